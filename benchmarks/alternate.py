@@ -53,10 +53,11 @@ def compare(
             size = {"distinct_tokens": tokens["distinct"], "label_tokens": tokens["labels"]}
             floors = [time_floor(model, **size)]
             for run, worker, steps in turns:
-                if run.error is not None or step > steps:
+                if run.error is not None:
                     continue
                 with _recording_failure(run, worker):
-                    _take_step(run, worker, f"{source.stem}, step {step}")
+                    for due in _steps_due(step, steps):
+                        _take_step(run, worker, f"{source.stem}, step {due}")
                 if step == steps:
                     worker.close()  # its memory goes to those that remain
                 if step > 0 and run.setting.tool == OURS:  # the share that matters most gets both sides
@@ -65,6 +66,14 @@ def compare(
                 result.tokens.append(tokens)
                 result.floor_seconds.append(sum(floors) / len(floors))
     return result
+
+
+def _steps_due(step: int, timed_steps: int) -> list[int]:
+    # A worker keeps much of its peak memory while it waits. One with a single timed step need not
+    # wait: it warms up just before that step, and ends just after.
+    if timed_steps == 1:
+        return [0, 1] if step == 1 else []
+    return [step] if step <= timed_steps else []
 
 
 def _take_step(run: Run, worker: WorkerProcess, where: str) -> None:

@@ -53,7 +53,8 @@ _FACTORY_KEEP = {"disable_gradient_checkpointing": True}
 
 # "RxN" is N micro-batches of R padded rows, with activations kept. At their defaults, all three peers
 # recompute activations. ms-swift refuses padding_free without FlashAttention, which needs a GPU, and
-# LLaMA-Factory drops padding only by packing.
+# LLaMA-Factory drops padding only by packing. On a CPU, TRL computes logits at every position, labelled
+# or not, and has no option against it.
 SETTINGS = [
     Setting(OURS, "defaults", {}, fastest=True),
     Setting("ms-swift", "1x8", _cut(1) | _SWIFT_KEEP, fastest=True),

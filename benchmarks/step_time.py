@@ -5,8 +5,10 @@
 
 Every tool trains SmolLM2-135M-Instruct in fp32, with AdamW and LoRA (rank 8, alpha 32, all linear
 layers, no dropout), on the same 8 rows a step. After a warm-up step they take turns, one step at a
-time. The settings are in settings.py. All chosen settings stay in memory together, and an "8x1" or
-"padding-free" one can need 13 GiB or more: check those one tool at a time.
+time. The settings are in settings.py. Those with several timed steps stay in memory together, and an
+"8x1" or "padding-free" one can need 13 GiB, so re-check the choice of "fastest" with one step:
+
+    python benchmarks/step_time.py --data_dir DIR --steps 1 --tools trl --settings 1x8 2x4 8x1 padding-free
 
 Markdown goes to stdout and progress to stderr. The exit code is 1 if a tool failed, or if its first
 loss or its number of trained weights shows that it did other work than the rest.
@@ -14,6 +16,7 @@ loss or its number of trained weights shows that it did other work than the rest
 
 import argparse
 import json
+import signal
 import sys
 import tempfile
 from dataclasses import asdict
@@ -64,6 +67,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # end the workers, as Ctrl-C does
     # These import torch, which --help and a mistyped flag should not wait for.
     from alternate import compare
     from workload import MODEL, copy_model

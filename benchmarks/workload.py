@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import logging
 
 from settings import ROWS_PER_STEP
 
@@ -26,6 +27,8 @@ class Row:
 
 def copy_model(folder: Path, layers: int | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Save the model in fp32, since LLaMA-Factory takes its dtype from the model's config."""
+    logging.set_verbosity_error()  # or `layers` lists every weight that it leaves out
+    logging.disable_progress_bar()
     depth = {} if layers is None else {"num_hidden_layers": layers}
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, **depth)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
