@@ -22,12 +22,8 @@ class Peer:
 
 PEERS = {
     "trl": Peer(folder="trl", package="trl", version="1.20.0", transformers="5.27.1", peft="0.22.0"),
-    "ms-swift": Peer(
-        folder="swift", package="ms-swift", version="4.6.0", transformers="5.19.0", peft="0.20.0"
-    ),
-    "llama-factory": Peer(
-        folder="lf", package="llamafactory", version="0.9.5", transformers="5.6.0", peft="0.18.1"
-    ),
+    "ms-swift": Peer(folder="swift", package="ms-swift", version="4.6.0", transformers="5.19.0", peft="0.20.0"),
+    "llama-factory": Peer(folder="lf", package="llamafactory", version="0.9.5", transformers="5.6.0", peft="0.18.1"),
 }
 
 

@@ -36,9 +36,7 @@ class WorkerError(Exception):
 
 
 class WorkerProcess:
-    def __init__(
-        self, setting: Setting, *, python: Path, model: Path, data: Path, steps: int, folder: Path
-    ) -> None:
+    def __init__(self, setting: Setting, *, python: Path, model: Path, data: Path, steps: int, folder: Path) -> None:
         folder.mkdir()
         job = {
             "tool": setting.tool,

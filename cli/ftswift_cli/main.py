@@ -1,0 +1,60 @@
+"""Picks the subcommand, and turns failures into one line and an exit code."""
+
+import difflib
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ftswift.arguments.command_line import help_text, parse_words
+from ftswift.data.display import printable
+from ftswift.errors import FtswiftError, InputError
+from ftswift_cli.console import console
+
+COMMANDS = {
+    "sft": "Fine-tune a model on conversations.",
+    "infer": "Ask a model or checkpoint a question, answer a file, or chat.",
+    "export": "Merge an adapter into its base model.",
+    "data": "Show a data file as training will see it.",
+    "demo": "Train a small model for a minute, with its answers before and after.",
+}
+BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    with console():
+        try:
+            _dispatch(list(sys.argv[1:] if argv is None else argv))
+            sys.stdout.flush()
+        except FtswiftError as error:
+            print(f"error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+            return BAD_INPUT if isinstance(error, InputError) else FAILED
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            return INTERRUPTED
+        except BrokenPipeError:
+            # The reader, such as `head`, has had enough. Python would complain again as it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _dispatch(words: list[str]) -> None:
+    name, *flags = words or ["--help"]
+    if name in ("-h", "--help"):
+        listing = "\n".join(f"  {command:8}{summary}" for command, summary in COMMANDS.items())
+        print(f"usage: ftswift COMMAND [--flag VALUE]...\n\n{listing}\n\nftswift COMMAND --help lists its flags.")
+        return
+    if name == "--version":
+        from importlib.metadata import version
+
+        print(f"ftswift {version('ftswift')}")
+        return
+    if name not in COMMANDS:
+        nearest = difflib.get_close_matches(name, COMMANDS, n=1)
+        advice = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(COMMANDS)}."
+        raise InputError(f"Unknown command {name!r}. {advice}")
+    command = import_module(f"ftswift_cli.{name}")
+    if "-h" in flags or "--help" in flags:
+        print(help_text(command.ARGUMENTS, f"ftswift {name}", COMMANDS[name]))
+    else:
+        command.run(command.ARGUMENTS(**parse_words(command.ARGUMENTS, flags)))

@@ -1,0 +1,24 @@
+"""`ftswift sft`."""
+
+import shlex
+from pathlib import Path
+
+from ftswift.arguments.commands import SftArguments
+from ftswift.checkpoint.run_folder import LOSS_CURVE
+from ftswift.sft import sft_main
+
+ARGUMENTS = SftArguments
+
+
+def run(args: SftArguments) -> None:
+    result = sft_main(args)
+    print(f"Checkpoint: {result['last_model_checkpoint']}")
+    if result["best_model_checkpoint"]:
+        print(f"Best:       {result['best_model_checkpoint']} (score {result['best_metric']:.4f})")
+    print(f"Loss curve: {Path(result['output_dir']) / LOSS_CURVE}")
+    run_flags = f"--ckpt_dir {shlex.quote(result['output_dir'])}" + " --trust_remote_code" * args.trust_remote_code
+    print(f"Next:\n  ftswift infer {run_flags}")
+    if args.val_dataset or args.dataset_test_ratio:
+        print(f"  ftswift infer {run_flags} --load_dataset_config true")
+    if args.sft_type == "lora":
+        print(f"  ftswift export {run_flags} --merge_lora true")

@@ -1,0 +1,57 @@
+"""Fine-tune language models. The names below are the whole public API; each is imported on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ftswift.arguments.commands import ExportArguments, InferArguments, SftArguments
+    from ftswift.arguments.trainer import SwiftOptions
+    from ftswift.errors import FtswiftError, InputError
+    from ftswift.export.main import export_main
+    from ftswift.infer import infer_main
+    from ftswift.sft import sft_main
+    from ftswift.trainer.hub_mixin import PushToHubMixin
+    from ftswift.trainer.swift_mixin import SwiftMixin
+    from ftswift.trainer.trainers import Seq2SeqTrainer, Trainer
+
+__all__ = [
+    "ExportArguments",
+    "FtswiftError",
+    "InferArguments",
+    "InputError",
+    "PushToHubMixin",
+    "Seq2SeqTrainer",
+    "SftArguments",
+    "SwiftMixin",
+    "SwiftOptions",
+    "Trainer",
+    "export_main",
+    "infer_main",
+    "sft_main",
+]
+
+_HOMES = {
+    "ExportArguments": "arguments.commands",
+    "FtswiftError": "errors",
+    "InferArguments": "arguments.commands",
+    "InputError": "errors",
+    "PushToHubMixin": "trainer.hub_mixin",
+    "Seq2SeqTrainer": "trainer.trainers",
+    "SftArguments": "arguments.commands",
+    "SwiftMixin": "trainer.swift_mixin",
+    "SwiftOptions": "arguments.trainer",
+    "Trainer": "trainer.trainers",
+    "export_main": "export.main",
+    "infer_main": "infer",
+    "sft_main": "sft",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ftswift' has no attribute {name!r}")
+    return getattr(import_module(f"ftswift.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,91 @@
+"""A command's arguments: flat keywords outside, small frozen groups inside."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+from ftswift.arguments.config_file import read_config_file
+from ftswift.arguments.option import Option, options_of
+from ftswift.errors import InputError
+
+Group = TypeVar("Group")
+
+
+class Arguments:
+    _groups: ClassVar[tuple[type, ...]]
+    _declined: ClassVar[Mapping[str, str]] = {}
+    """Flags of other tools that this command does not take, each with what to do instead."""
+    _positional: ClassVar[str | None] = None
+
+    def __init__(self, *, config: Any = None, **values: Any) -> None:
+        given = self._read(read_config_file(config), f" in {config}") if config is not None else {}
+        given |= self._read(values, "")
+        self.__dict__["_given"] = frozenset(given)
+        self.__dict__["_values"] = {
+            group: group(**{o.name: given[o.name] for o in options_of(group) if o.name in given})
+            for group in self._groups
+        }
+        self._check()
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name in (values := self._flat()):
+            return values[name]
+        raise AttributeError(f"{type(self).__name__} has no option {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"{type(self).__name__} is read-only; pass {name}= when you create it")
+
+    def __repr__(self) -> str:
+        given = ", ".join(f"{name}={value!r}" for name, value in self._flat().items() if name in self._given)
+        return f"{type(self).__name__}({given})"
+
+    def _check(self) -> None:
+        """Rules that span groups."""
+
+    def _group(self, group: type[Group]) -> Group:
+        return self._values[group]
+
+    def _flat(self) -> dict[str, Any]:
+        return {name: value for group in self._values.values() for name, value in dataclasses.asdict(group).items()}
+
+    def _refuse_given(self, names: Sequence[str], reason: str) -> None:
+        """No flag is accepted and ignored."""
+        for name in names:
+            if name in self._given:
+                raise InputError(f"--{name} has no effect {reason}; leave it out.")
+
+    @classmethod
+    def _options(cls) -> dict[str, Option]:
+        """Every option under its name and each alias."""
+        options = [option for group in cls._groups for option in options_of(group)]
+        return {name: option for option in options for name in (option.name, *option.aliases)}
+
+    @classmethod
+    def _option(cls, key: str, where: str = "") -> Option:
+        name, options = key.replace("-", "_"), cls._options()
+        if name in options:
+            return options[name]
+        if name in cls._declined:
+            raise InputError(f"--{name}{where} is not offered: {cls._declined[name]}.")
+        nearest = difflib.get_close_matches(name.lower(), [*options, "config"], n=1)
+        advice = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
+        raise InputError(f"Unknown flag --{key}{where}. {advice}")
+
+    @classmethod
+    def _read(cls, values: Mapping[str, Any], where: str) -> dict[str, Any]:
+        read: dict[str, Any] = {}
+        for key, value in values.items():
+            option = cls._option(key, where)
+            if option.name in read:
+                raise InputError(f"--{key}{where} is another name for --{option.name}; give only one.")
+            if value is not None:
+                read[option.name] = option.read(value)
+        return read
+
+    @classmethod
+    def _of(cls, arguments: Self | Sequence[str]) -> Self:
+        """`arguments` themselves, or those that a command line's words give."""
+        from ftswift.arguments.command_line import parse_words
+
+        return cls(**parse_words(cls, arguments)) if isinstance(arguments, Sequence) else arguments

@@ -1,0 +1,142 @@
+"""The arguments of each command. Their keywords are the command's flags."""
+
+from ftswift.arguments.base import Arguments
+from ftswift.arguments.data import (
+    DatasetOptions,
+    LengthOptions,
+    PreviewOptions,
+    PromptOptions,
+    ValidationOptions,
+)
+from ftswift.arguments.inference import CheckpointOptions, MergeOptions, QuestionOptions, SamplingOptions
+from ftswift.arguments.model import LoadOptions, SourceOptions, TunerOptions
+from ftswift.arguments.option import options_of
+from ftswift.arguments.trainer import (
+    BatchOptions,
+    EvaluationOptions,
+    LoggingOptions,
+    OptimizerOptions,
+    RuntimeOptions,
+    SaveOptions,
+    SwiftOptions,
+)
+from ftswift.errors import InputError
+
+NO_PUSHING = "this version does not push to a hub; upload the exported folder with the hub's own client"
+ONE_PROCESS = "this version trains in one process"
+DECLINED_BY_SFT = {
+    **dict.fromkeys(
+        ["push_to_hub", "hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "hub_strategy"],
+        NO_PUSHING,
+    ),
+    **dict.fromkeys(
+        ["deepspeed", "fsdp", "fsdp_config", "ddp_backend", "ddp_timeout", "ddp_find_unused_parameters"],
+        ONE_PROCESS,
+    ),
+    **dict.fromkeys(["packing", "padding_free"], "the tuned path already trains without padding"),
+    **dict.fromkeys(["do_train", "do_eval", "do_predict"], "sft always trains, and validates if it has rows for that"),
+    "auto_find_batch_size": "the tuned path already fits micro-batches to memory; see --token_budget",
+    "use_liger_kernel": "the tuned path already computes the loss in chunks",
+    "logging_first_step": "step 1 is always logged",
+    "logging_nan_inf_filter": "a loss that is not finite always stops the run",
+    "remove_unused_columns": "extra columns are always dropped",
+    "predict_with_generate": "answer a file after training, with ftswift infer --val_dataset",
+}
+
+
+def _names(*groups: type) -> list[str]:
+    return [option.name for group in groups for option in options_of(group)]
+
+
+class SftArguments(Arguments):
+    """What `sft_main` takes: `SftArguments(model=..., dataset=[...], sft_type="lora")`."""
+
+    _groups = (
+        SourceOptions,
+        LoadOptions,
+        DatasetOptions,
+        ValidationOptions,
+        PromptOptions,
+        LengthOptions,
+        TunerOptions,
+        BatchOptions,
+        OptimizerOptions,
+        SwiftOptions,
+        EvaluationOptions,
+        SaveOptions,
+        LoggingOptions,
+        RuntimeOptions,
+    )
+    _declined = DECLINED_BY_SFT
+
+    def _check(self) -> None:
+        if not self.model:
+            raise InputError("--model is missing; name a folder or a hub id.")
+        if not self.dataset:
+            raise InputError("--dataset is missing; name one or more JSONL files.")
+        if self.sft_type == "full":
+            self._refuse_given(_names(TunerOptions)[1:], "with --sft_type full")
+        if self.warmup_steps is not None:
+            self._refuse_given(["warmup_ratio"], "beside --warmup_steps")
+        if self.save_strategy != "steps":
+            self._refuse_given(["save_steps"], f"with --save_strategy {self.save_strategy}")
+        if len(self._dtypes_asked()) > 1:
+            raise InputError("--dtype, --bf16 and --fp16 disagree; give only --dtype.")
+        self._check_validation()
+
+    def _check_validation(self) -> None:
+        settings = [*_names(EvaluationOptions)[1:], "eval_batch_size"]
+        settings = [name for name in settings if getattr(self, name) is not False]
+        if self._group(ValidationOptions).validates:
+            if self.eval_strategy == "no":
+                self._refuse_given(settings, "with --eval_strategy no")
+            elif self.eval_strategy == "epoch":
+                self._refuse_given(["eval_steps"], "with --eval_strategy epoch")
+            return
+        if self.eval_strategy != "no":
+            settings.append("eval_strategy")
+        self._refuse_given(settings, "without --val_dataset or --dataset_test_ratio")
+
+    def _dtypes_asked(self) -> set[str]:
+        return {self.dtype, *(name for name in ("bf16", "fp16") if getattr(self, name))} - {"auto"}
+
+
+class InferArguments(Arguments):
+    """What `infer_main` takes: `InferArguments(ckpt_dir=..., prompt=...)`."""
+
+    _groups = (CheckpointOptions, SourceOptions, LoadOptions, QuestionOptions, PromptOptions, SamplingOptions)
+
+    def _check(self) -> None:
+        if not self.ckpt_dir and not self.model:
+            raise InputError("Name what should answer: --ckpt_dir for a run or checkpoint, or --model.")
+        if self.load_dataset_config and not self.ckpt_dir:
+            raise InputError("--load_dataset_config needs the run that saved the rows; add --ckpt_dir.")
+        if not self._group(QuestionOptions).from_file:
+            self._refuse_given(["result_path", "max_batch_size"], "without --val_dataset")
+        if self.temperature == 0:
+            self._refuse_given(["top_k", "top_p"], "unless --temperature is above 0")
+
+
+class ExportArguments(Arguments):
+    """What `export_main` takes: `ExportArguments(ckpt_dir=..., merge_lora=True)`."""
+
+    _groups = (CheckpointOptions, MergeOptions, SourceOptions)
+    _declined = dict.fromkeys(["push_to_hub", "hub_model_id", "hub_token"], NO_PUSHING)
+
+    def _check(self) -> None:
+        if not self.ckpt_dir:
+            raise InputError("--ckpt_dir is missing; name a checkpoint or a run's folder.")
+        if not self.merge_lora:
+            raise InputError("There is nothing to export; add --merge_lora true.")
+
+
+class DataArguments(Arguments):
+    _groups = (DatasetOptions, SourceOptions, PromptOptions, LengthOptions, PreviewOptions)
+    _positional = "dataset"
+
+    def _check(self) -> None:
+        if not self.dataset:
+            raise InputError("Name the file to show, before any flag: ftswift data FILE.")
+        if not self.model:
+            needing_model = [*_names(SourceOptions, LengthOptions, PreviewOptions), "template_type"]
+            self._refuse_given(needing_model, "without --model")

@@ -1,0 +1,72 @@
+"""Options for using what a run produced."""
+
+from dataclasses import dataclass
+
+from ftswift.arguments.model import DTYPE_SYNONYMS, DTYPES
+from ftswift.arguments.option import option
+from ftswift.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOptions:
+    """Checkpoint."""
+
+    ckpt_dir: str | None = option(
+        None,
+        "A checkpoint, or a run's folder (its best checkpoint, else its last). --model then replaces its base.",
+        aliases=["adapters"],
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuestionOptions:
+    """What to answer (with none of these, a chat in the terminal)."""
+
+    prompt: str | None = option(None, "One question.")
+    val_dataset: tuple[str, ...] = option((), "JSONL files to answer; FILE#50 samples 50 rows.")
+    load_dataset_config: bool = option(
+        False, "Answer the validation rows that were saved with the run.", aliases=["load_data_args"]
+    )
+    result_path: str | None = option(None, "Write a file's answers to this new JSONL file, not to stdout.")
+    max_batch_size: int = option(8, "Rows answered together.", aliases=["batch_size"], minimum=1)
+
+    def __post_init__(self) -> None:
+        if (self.prompt is not None) + bool(self.val_dataset) + self.load_dataset_config > 1:
+            raise InputError("Give only one of --prompt, --val_dataset and --load_dataset_config.")
+        if self.prompt is not None and not self.prompt.strip():
+            raise InputError("--prompt is empty; type a question after it, in quotes.")
+
+    @property
+    def from_file(self) -> bool:
+        return bool(self.val_dataset) or self.load_dataset_config
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    """Generation."""
+
+    max_new_tokens: int = option(512, "The most tokens in an answer.", minimum=1)
+    temperature: float = option(0.0, "0 always takes the likeliest token; above 0 samples.", minimum=0)
+    top_k: int = option(50, "Sample among this many tokens; 0 for all.", minimum=0)
+    top_p: float = option(1.0, "Sample within this much of the probability.", minimum=0)
+    repetition_penalty: float = option(1.0, "Above 1 discourages repeats.", minimum=0.01)
+    seed: int = option(42, "Seed for sampling.", minimum=0, below=2**32)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"--top_p is {self.top_p}; it must be above 0 and at most 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeOptions:
+    """Merging."""
+
+    merge_lora: bool = option(False, "Merge the adapter into its base model.")
+    output_dir: str | None = option(None, "A new folder for the result; <checkpoint>-merged if unset.")
+    dtype: str = option(
+        "auto",
+        "Precision of the merged weights; auto is the one that the run trained in.",
+        aliases=["torch_dtype"],
+        choices=DTYPES,
+        synonyms=DTYPE_SYNONYMS,
+    )

@@ -1,0 +1,108 @@
+"""Declaring one option, and turning what a user typed into its value."""
+
+import dataclasses
+import json
+import math
+import os
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ftswift.errors import InputError
+
+TRUE_WORDS = ("true", "1", "yes", "on")
+FALSE_WORDS = ("false", "0", "no", "off")
+KIND_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    tuple: "one or more names",
+    dict: "a JSON object",
+}
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    aliases: Sequence[str] = (),
+    choices: Sequence[str] = (),
+    synonyms: Mapping[str, str] | None = None,
+    minimum: float | None = None,
+    below: float | None = None,
+    upstream: bool = False,
+) -> Any:
+    """A field of an option group. `aliases` are other names for the flag and `synonyms` other
+    spellings of its values; an `upstream` option goes to `TrainingArguments` under its own name."""
+    details = {
+        "help": help,
+        "aliases": tuple(aliases),
+        "choices": tuple(choices),
+        "synonyms": synonyms or {},
+        "minimum": minimum,
+        "below": below,
+        "upstream": upstream,
+    }
+    return dataclasses.field(default=default, metadata=details)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    name: str
+    kind: type
+    default: Any
+    help: str
+    aliases: tuple[str, ...]
+    choices: tuple[str, ...]
+    synonyms: Mapping[str, str]
+    minimum: float | None
+    below: float | None
+    upstream: bool
+
+    def read(self, given: Any) -> Any:
+        """The checked value, from command-line text, a config file or Python."""
+        try:
+            value = _convert(given, self.kind)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"--{self.name} is {given!r}; it must be {KIND_NAMES[self.kind]}.") from error
+        if self.choices:
+            value = self.synonyms.get(value.lower(), value.lower())
+            if value not in self.choices:
+                raise InputError(f"--{self.name} is {given!r}; choose from {', '.join(self.choices)}.")
+        if self.minimum is not None and value < self.minimum:
+            raise InputError(f"--{self.name} is {given}; it must be at least {self.minimum}.")
+        if self.below is not None and value >= self.below:
+            raise InputError(f"--{self.name} is {given}; it must be below {self.below}.")
+        return value
+
+
+def options_of(group: type) -> list[Option]:
+    return [
+        Option(name=field.name, kind=_kind(field.type), default=field.default, **field.metadata)
+        for field in dataclasses.fields(group)
+    ]
+
+
+def _kind(annotation: Any) -> type:
+    if isinstance(annotation, types.UnionType):
+        annotation = typing.get_args(annotation)[0]
+    return typing.get_origin(annotation) or annotation
+
+
+def _convert(value: Any, kind: type) -> Any:
+    if kind is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(item, str) for item in items)
+    if kind is dict:
+        return dict(json.loads(value) if isinstance(value, str) else value)
+    if kind is str:
+        return os.fsdecode(value)
+    if kind is bool:
+        return (TRUE_WORDS + FALSE_WORDS).index(str(value).strip().lower()) < len(TRUE_WORDS)
+    number = float(value)
+    if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError(value)
+    return kind(number)

@@ -1,0 +1,203 @@
+"""Options of the training loop. Those marked `upstream` are `TrainingArguments` fields."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ftswift.arguments.option import option, options_of
+from ftswift.errors import InputError
+
+DEFAULT_STEP_ROWS = 16
+INTERVALS = ("no", "steps", "epoch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwiftOptions:
+    """The tuned path.
+
+    `SwiftMixin` takes these as `swift_options=`.
+    """
+
+    fast_path: bool = option(True, "Use the tuned path: the same gradients in less time.")
+    token_budget: int | None = option(
+        None, "The most tokens in a micro-batch; chosen from free memory if unset.", minimum=1
+    )
+    gradient_checkpointing: bool | None = option(
+        None,
+        "Recompute activations to save memory. If unset, the tuned path does so for rows over the budget.",
+        aliases=["activation_checkpointing"],
+    )
+
+    def __post_init__(self) -> None:
+        for declared in options_of(type(self)):
+            if (value := getattr(self, declared.name)) is not None:
+                object.__setattr__(self, declared.name, declared.read(value))
+        if self.token_budget is not None and not self.fast_path:
+            raise InputError("--token_budget has no effect with --fast_path false; leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions:
+    """Batches."""
+
+    batch_size: int | None = option(
+        None,
+        "Rows on a device. A step has batch_size x gradient_accumulation_steps rows: 16 if neither is given.",
+        aliases=["per_device_train_batch_size"],
+        minimum=1,
+    )
+    gradient_accumulation_steps: int | None = option(None, "Batches in a step.", minimum=1)
+    eval_batch_size: int | None = option(
+        None,
+        "Rows in a validation batch; as in training if unset.",
+        aliases=["per_device_eval_batch_size"],
+        minimum=1,
+    )
+    train_sampler_random: bool = option(True, "Shuffle the rows each epoch.", aliases=["train_dataloader_shuffle"])
+    group_by_length: bool = option(False, "Put rows of similar length in one step.")
+    train_sampling_strategy: str | None = option(
+        None,
+        "transformers' name for the two flags above.",
+        choices=["random", "sequential", "group_by_length"],
+    )
+    dataloader_drop_last: bool | None = option(None, "Skip an epoch's incomplete last batch.", upstream=True)
+    dataloader_num_workers: int | None = option(None, "Processes that prepare batches.", minimum=0, upstream=True)
+    dataloader_prefetch_factor: int | None = option(None, "Batches that each keeps ready.", minimum=1, upstream=True)
+    dataloader_persistent_workers: bool | None = option(None, "Keep workers between epochs.", upstream=True)
+    dataloader_pin_memory: bool | None = option(None, "Pin batches for faster copies to a GPU.", upstream=True)
+
+    def __post_init__(self) -> None:
+        if self.group_by_length and not self.train_sampler_random:
+            raise InputError("--group_by_length shuffles, so it cannot go with --train_sampler_random false.")
+        if self.train_sampling_strategy and (self.group_by_length or not self.train_sampler_random):
+            raise InputError(
+                "--train_sampling_strategy replaces --group_by_length and --train_sampler_random; give one."
+            )
+        if self.dataloader_persistent_workers and not self.dataloader_num_workers:
+            raise InputError("--dataloader_persistent_workers needs --dataloader_num_workers of 1 or more.")
+
+    @property
+    def cut(self) -> tuple[int, int]:
+        """Rows in a batch, and batches in a step."""
+        if self.batch_size is None and self.gradient_accumulation_steps is None:
+            return 1, DEFAULT_STEP_ROWS
+        return self.batch_size or 1, self.gradient_accumulation_steps or 1
+
+    @property
+    def sampling(self) -> str:
+        if self.group_by_length:
+            return "group_by_length"
+        return self.train_sampling_strategy or ("random" if self.train_sampler_random else "sequential")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions:
+    """Optimizer and schedule."""
+
+    learning_rate: float | None = option(None, "Peak rate: 1e-4 for LoRA, 1e-5 for full training.", minimum=0)
+    num_train_epochs: float = option(1.0, "Passes over the data.", minimum=0, upstream=True)
+    max_steps: int | None = option(None, "Train this many steps, whatever the epochs.", minimum=-1, upstream=True)
+    lr_scheduler_type: str = option("cosine", "cosine, linear, constant, ...", upstream=True)
+    lr_scheduler_kwargs: dict[str, Any] | None = option(None, "Settings of that schedule.", upstream=True)
+    warmup_ratio: float = option(0.05, "The share of the steps that warm up.", minimum=0, below=1)
+    warmup_steps: float | None = option(None, "Warm-up as a number of steps.", minimum=0)
+    optim: str | None = option(None, "One of transformers' optimizers; AdamW if unset.", upstream=True)
+    optim_args: str | None = option(None, "That optimizer's settings: a=1,b=2.", upstream=True)
+    weight_decay: float = option(0.1, "Decay of all but norms and biases.", minimum=0, upstream=True)
+    adam_beta1: float = option(0.9, "Adam's first beta.", minimum=0, below=1, upstream=True)
+    adam_beta2: float = option(0.95, "Adam's second beta.", minimum=0, below=1, upstream=True)
+    adam_epsilon: float = option(1e-8, "Adam's epsilon.", minimum=0, upstream=True)
+    max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 for none.", minimum=0, upstream=True)
+    label_smoothing_factor: float = option(
+        0.0, "Label smoothing.", aliases=["label_smoothing"], minimum=0, below=1, upstream=True
+    )
+    neftune_noise_alpha: float | None = option(None, "NEFTune's embedding noise.", minimum=0, upstream=True)
+
+    def __post_init__(self) -> None:
+        if self.max_steps == 0 or (self.num_train_epochs == 0 and (self.max_steps or -1) < 0):
+            raise InputError("The run would have no steps: --max_steps and --num_train_epochs must be above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions:
+    """Validation."""
+
+    eval_strategy: str | None = option(
+        None,
+        "When to validate; as often as saving if unset.",
+        aliases=["evaluation_strategy"],
+        choices=INTERVALS,
+    )
+    eval_steps: float | None = option(None, "Steps between validations; --save_steps if unset.", minimum=0)
+    eval_delay: float | None = option(None, "Steps (or epochs) before the first one.", minimum=0, upstream=True)
+    eval_on_start: bool | None = option(None, "Also validate before step 1.", upstream=True)
+    metric_for_best_model: str | None = option(None, "loss (if unset), acc, or one file's NAME_loss or NAME_acc.")
+    greater_is_better: bool | None = option(None, "Whether that metric should rise.", upstream=True)
+    load_best_model_at_end: bool | None = option(None, "End with the best weights in memory.", upstream=True)
+    early_stopping_patience: int | None = option(
+        None, "Stop after this many validations with no gain.", aliases=["early_stop_interval"], minimum=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions:
+    """Saving."""
+
+    output_dir: str | None = option(None, "The run's folder; output/<model>/v<N>-<time> if unset.")
+    overwrite_output_dir: bool = option(False, "Replace the run in that folder. Other files are kept.")
+    resume_from_checkpoint: str | None = option(None, "Continue from a checkpoint, or from a run's last one.")
+    ignore_data_skip: bool | None = option(None, "On resuming, start the epoch's data again.", upstream=True)
+    save_strategy: str = option("steps", "When to save; the last step always is.", choices=INTERVALS, upstream=True)
+    save_steps: float | None = option(None, "Steps between saves: 50 for LoRA, 200 for full training.", minimum=0)
+    save_total_limit: int = option(2, "Checkpoints to keep; 0 or -1 for all.", minimum=-1, upstream=True)
+    save_only_model: bool = option(False, "Leave out what resuming needs.", upstream=True)
+
+    def __post_init__(self) -> None:
+        if self.overwrite_output_dir and self.resume_from_checkpoint:
+            raise InputError("--overwrite_output_dir would delete the run to be resumed; give one of the two.")
+        if self.save_steps == 0:
+            raise InputError("--save_steps is 0; to save only at the end, use --save_strategy no.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggingOptions:
+    """Logging."""
+
+    logging_strategy: str = option("steps", "When to log.", choices=INTERVALS, upstream=True)
+    logging_steps: float = option(5, "Steps between logs.", minimum=0, upstream=True)
+    report_to: tuple[str, ...] = option(("tensorboard",), "Trackers, such as tensorboard or wandb; or none.")
+    run_name: str | None = option(None, "The run's name in trackers.", upstream=True)
+    project: str | None = option(None, "The project's name in Trackio.", upstream=True)
+    disable_tqdm: bool = option(False, "Plain lines in place of the progress bar.", upstream=True)
+    log_level: str | None = option(
+        None,
+        "transformers' own verbosity.",
+        choices=["debug", "info", "warning", "error", "passive"],
+        upstream=True,
+    )
+    include_num_input_tokens_seen: str | None = option(
+        None,
+        "Also log the tokens seen.",
+        choices=["no", "all", "non_padding"],
+        synonyms={"true": "all", "false": "no"},
+        upstream=True,
+    )
+    skip_memory_metrics: bool | None = option(None, "false adds transformers' memory report.", upstream=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions:
+    """Runtime."""
+
+    seed: int = option(42, "Seed for the adapter, dropout and row order.", minimum=0, below=2**32, upstream=True)
+    data_seed: int | None = option(None, "A separate seed for row order.", minimum=0, below=2**32, upstream=True)
+    full_determinism: bool | None = option(None, "Use only deterministic kernels.", upstream=True)
+    use_cpu: bool = option(False, "Ignore any accelerator.", upstream=True)
+    bf16: bool = option(False, "The same as --dtype bf16.")
+    fp16: bool = option(False, "The same as --dtype fp16.")
+    tf32: bool | None = option(None, "Allow TF32 matrix products on CUDA.", upstream=True)
+    torch_compile: bool | None = option(None, "Compile the model, on the plain path.", upstream=True)
+    torch_compile_backend: str | None = option(None, "torch.compile's backend.", upstream=True)
+    torch_compile_mode: str | None = option(None, "torch.compile's mode.", upstream=True)
+    torch_empty_cache_steps: int | None = option(
+        None, "Steps between emptyings of the device's cache.", minimum=1, upstream=True
+    )

@@ -1,0 +1,1 @@
+"""Run folders and checkpoints: writing, finding and describing them."""

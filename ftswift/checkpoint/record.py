@@ -1,0 +1,61 @@
+"""`sft_args.json`: a run's flags, and what was worked out from them."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+from ftswift.errors import InputError
+from ftswift.models.source import ModelIdentity
+
+RECORD_FILE = "sft_args.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    base_model: ModelIdentity
+    dtype: str
+    template_type: str
+    template_date: str
+    system: str | None
+    enable_thinking: bool | None
+    token_budget: int | None
+    flags: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def date(self) -> datetime:
+        return datetime.fromisoformat(self.template_date)
+
+    def write(self, folder: Path) -> None:
+        resolved = asdict(self)
+        content = {**resolved.pop("flags"), "ftswift": {"format_version": FORMAT_VERSION, **resolved}}
+        (folder / RECORD_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """None for a folder that ftswift did not write; ms-swift uses the same file name."""
+        path = folder / RECORD_FILE
+        if not path.is_file():
+            return None
+        flags = read_json(path)
+        if "ftswift" not in flags:
+            return None
+        try:
+            resolved = dict(flags.pop("ftswift"))
+            if resolved.pop("format_version") > FORMAT_VERSION:
+                raise InputError(f"{path} was written by a newer ftswift; upgrade to open it.")
+            return cls(**{**resolved, "base_model": ModelIdentity(**resolved["base_model"])}, flags=flags)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged ({error}); copy it from another checkpoint of the run.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read ({error}); use another checkpoint.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a JSON object; use another checkpoint.")
+    return content

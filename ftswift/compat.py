@@ -1,0 +1,68 @@
+"""Every difference between the supported versions of transformers, and its private switches that we use."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import huggingface_hub.utils
+import transformers
+from torch.utils.checkpoint import checkpoint
+
+
+def recomputation_field() -> str:
+    """The `TrainingArguments` field that turns recomputation on; its old name now warns."""
+    names = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
+    return "activation_checkpointing" if "activation_checkpointing" in names else "gradient_checkpointing"
+
+
+def asks_for_recomputation(training_arguments: Any) -> bool:
+    return bool(getattr(training_arguments, recomputation_field()))
+
+
+def is_recomputing(model: Any) -> bool:
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+
+
+@contextmanager
+def recomputing(model: Any) -> Iterator[None]:
+    """Recompute activations for one pass. The public switch also adds an embedding hook on each call."""
+    model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=partial(checkpoint, use_reentrant=False))
+    try:
+        yield
+    finally:
+        model._set_gradient_checkpointing(enable=False)
+
+
+@contextmanager
+def loss_weighted(trainer: Any, share: float) -> Iterator[None]:
+    """Make `Trainer.training_step` multiply the loss by `share`, and guess nothing about its scale."""
+    switch = "loss_is_scaled_for_ga" if hasattr(trainer, "loss_is_scaled_for_ga") else "model_accepts_loss_kwargs"
+    before = getattr(trainer, switch), getattr(trainer, "current_gradient_accumulation_steps", 1)
+    setattr(trainer, switch, False)
+    trainer.current_gradient_accumulation_steps = 1 / share
+    try:
+        yield
+    finally:
+        setattr(trainer, switch, before[0])
+        trainer.current_gradient_accumulation_steps = before[1]
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """transformers draws one for every load and save. Its switch also moves the hub client's."""
+    switches = transformers.utils.logging
+    was_on, hub_was_off = (
+        switches.is_progress_bar_enabled(),
+        huggingface_hub.utils.are_progress_bars_disabled(),
+    )
+    if was_on:
+        switches.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            switches.enable_progress_bar()
+        if was_on and hub_was_off:
+            huggingface_hub.utils.disable_progress_bars()

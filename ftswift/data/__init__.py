@@ -1,0 +1,1 @@
+"""File -> conversation -> tokens and labels -> batch. Reading imports no torch."""

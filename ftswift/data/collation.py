@@ -1,0 +1,28 @@
+"""From examples to a padded batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ftswift.data.encoding import IGNORED, Example
+
+
+@dataclass(frozen=True)
+class PaddingCollator:
+    """Pads on the right and masks by position, never by id: the pad token may also end answers."""
+
+    pad_token_id: int
+
+    def __call__(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+        ids = [example["input_ids"] for example in examples]
+        return {
+            "input_ids": pad(ids, self.pad_token_id),
+            "attention_mask": pad([[1] * len(row) for row in ids], 0),
+            "labels": pad([example["labels"] for example in examples], IGNORED),
+        }
+
+
+def pad(rows: Sequence[Sequence[int]], filler: int, side: str = "right") -> torch.Tensor:
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side=side)

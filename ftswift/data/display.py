@@ -1,0 +1,53 @@
+"""Showing a person what will be trained on."""
+
+import os
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from statistics import mean, median
+from typing import TextIO
+
+from ftswift.data.encoding import IGNORED, Encoder, Example
+
+CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def wants_colour(stream: TextIO) -> bool:
+    return not os.environ.get("NO_COLOR") and (bool(os.environ.get("FORCE_COLOR")) or stream.isatty())
+
+
+def printable(text: str) -> str:
+    """Text from data or from a model must not drive the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
+
+
+def legend(*, colour: bool) -> str:
+    return "trained text is " + (_highlight("green", True) if colour else "in [[double brackets]]")
+
+
+def show_example(encoder: Encoder, example: Example, *, colour: bool, brief: bool = False) -> str:
+    """The example's text with its labels marked. `brief` fits it into a few lines."""
+    ids, labels = example["input_ids"], example["labels"]
+    if encoder.is_encoder_decoder:
+        ids, labels = ids + labels, [IGNORED] * len(ids) + labels
+    stretches = []
+    for trained, pairs in groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORED):
+        text = printable(encoder.template.tokenizer.decode([token for token, _ in pairs]))
+        if brief:
+            text = text.replace("\n", "\\n")
+            text = text if len(text) <= 220 else f"{text[:100]} ... {text[-100:]}"
+        stretches.append(_highlight(text, colour) if trained else text)
+    return "".join([*stretches[:4], " ..."] if brief and len(stretches) > 5 else stretches)
+
+
+def length_statistics(examples: Sequence[Example]) -> str:
+    lengths = [len(example["input_ids"]) for example in examples]
+    labelled = [len(example["labels"]) - example["labels"].count(IGNORED) for example in examples]
+    return (
+        f"{len(examples):,} rows; tokens a row: min {min(lengths)}, median {median(lengths):.0f}, "
+        f"mean {mean(lengths):.0f}, max {max(lengths)}; labelled: mean {mean(labelled):.0f}"
+    )
+
+
+def _highlight(text: str, colour: bool) -> str:
+    return f"\x1b[1;32m{text}\x1b[0m" if colour else f"[[{text}]]"

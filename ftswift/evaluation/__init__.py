@@ -1,0 +1,1 @@
+"""Generating answers, and plotting how a run went."""

@@ -1,0 +1,72 @@
+"""Answering conversations with a loaded model."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+import torch
+
+from ftswift.arguments.inference import SamplingOptions
+from ftswift.data.collation import pad
+from ftswift.data.conversation import Conversation
+from ftswift.data.template import TemplateFaultError
+from ftswift.errors import InputError
+from ftswift.models.stopping import drop_unused_sampling_settings, stop_at_end_of_turn, stop_ids
+from ftswift.models.text import ModelText
+
+
+class Responder:
+    def __init__(self, model: Any, text: ModelText, sampling: SamplingOptions, system: str | None) -> None:
+        self._model = model.eval()
+        self._text = text
+        self._sampling = sampling
+        self._system = system
+        self._stop_string = stop_at_end_of_turn(model, text.encoder)
+        # The flags alone decide how to sample, not the model's own settings.
+        model.generation_config.do_sample = False
+        model.generation_config.max_length = None
+        drop_unused_sampling_settings(model.generation_config)
+        torch.manual_seed(sampling.seed)
+
+    def answer(self, conversations: Sequence[Conversation]) -> list[str]:
+        prompts = [self._prompt(conversation) for conversation in conversations]
+        is_encoder_decoder = self._text.encoder.is_encoder_decoder
+        side, device = "right" if is_encoder_decoder else "left", self._model.device
+        ids = pad(prompts, self._text.pad_token_id, side).to(device)
+        mask = pad([[1] * len(prompt) for prompt in prompts], 0, side).to(device)
+        output = self._model.generate(input_ids=ids, attention_mask=mask, **self._settings(ids.shape[1]))
+        return [self._decode(row) for row in output[:, 1 if is_encoder_decoder else ids.shape[1] :].tolist()]
+
+    def _prompt(self, conversation: Conversation) -> list[int]:
+        try:
+            ids = self._text.encoder.prompt_ids(conversation.with_default_system(self._system).messages)
+        except TemplateFaultError as fault:
+            raise InputError(f"{conversation.origin}: {fault}. Change it, or choose a --template_type.") from fault
+        if (limit := self._text.position_limit) is not None and len(ids) >= limit:
+            raise InputError(f"{conversation.origin} has {len(ids)} tokens, and the model holds {limit}; shorten it.")
+        return ids
+
+    def _settings(self, prompt_length: int) -> dict[str, Any]:
+        sampling, limit = self._sampling, self._text.position_limit
+        room = sampling.max_new_tokens
+        if limit is not None:
+            room = min(room, limit - (1 if self._text.encoder.is_encoder_decoder else prompt_length))
+        settings: dict[str, Any] = {
+            "max_new_tokens": room,
+            "repetition_penalty": sampling.repetition_penalty,
+            "pad_token_id": self._text.pad_token_id,
+            "use_cache": True,
+        }
+        if sampling.temperature > 0:
+            settings |= {"do_sample": True, "temperature": sampling.temperature}
+            settings |= {"top_k": sampling.top_k, "top_p": sampling.top_p}
+        if self._stop_string:
+            settings |= {"stop_strings": [self._stop_string], "tokenizer": self._text.tokenizer}
+        return settings
+
+    def _decode(self, ids: list[int]) -> str:
+        stops = stop_ids(self._model)
+        answer = self._text.tokenizer.decode(
+            list(takewhile(lambda token: token not in stops, ids)), skip_special_tokens=True
+        )
+        return (answer.partition(self._stop_string)[0] if self._stop_string else answer).strip()

@@ -1,0 +1,91 @@
+"""What can be told about a model by looking at it. The self-check tests the rest."""
+
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+def base_of(model: nn.Module) -> Any:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def why_not_a_language_model(model: nn.Module) -> str | None:
+    base = base_of(model)
+    if not (isinstance(base, PreTrainedModel) and base.can_generate() and base.get_output_embeddings() is not None):
+        return "the model is not one of transformers' generating language models"
+    if base.main_input_name != "input_ids":
+        return "the model does not read tokens"
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            return "the adapter depends on where each row begins"
+    return None
+
+
+def why_cut_matters(model: nn.Module, longest_row: int) -> str | None:
+    """Why the result depends on which rows share a forward pass, if it does."""
+    config = _text_config(model)
+    if getattr(config, "output_router_logits", False):
+        return "the router's balance loss depends on which rows share a batch"
+    if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
+        return "batch normalisation depends on which rows share a batch"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        kind = settings.get("rope_type", "default")
+        if kind == "longrope" or "dynamic" in kind:
+            threshold = config.max_position_embeddings
+            if kind == "longrope":
+                threshold = settings.get("original_max_position_embeddings", threshold)
+            if longest_row >= threshold:
+                return f"{kind} position scaling depends on a batch's longest row from {threshold} tokens on"
+    return None
+
+
+def has_balance_loss(model: nn.Module) -> bool:
+    return bool(getattr(_text_config(model), "output_router_logits", False))
+
+
+def why_not_packable(model: nn.Module) -> str | None:
+    config = _text_config(model)
+    if base_of(model).config.is_encoder_decoder:
+        return "the model is an encoder-decoder"
+    if others := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYER_TYPES:
+        return f"its {', '.join(sorted(others))} layers would mix rows"
+    if any(isinstance(module, nn.Conv1d | nn.RNNBase) for module in model.modules()):
+        return "its convolutions or recurrent layers would mix rows"
+    if not type(base_of(model)).is_backend_compatible():
+        return "its attention cannot be replaced"
+    return None
+
+
+def last_mlp(model: nn.Module) -> nn.Module | None:
+    """No later layer reads its output, so it is needed only where there is a label."""
+    if base_of(model).config.is_encoder_decoder:
+        return None
+    depth = getattr(_text_config(model), "num_hidden_layers", None)
+    for module in base_of(model).get_decoder().modules():
+        if isinstance(module, nn.ModuleList) and len(module) == depth:
+            return getattr(module[-1], "mlp", None)
+    return None
+
+
+def finish_logits(logits: Tensor, config: Any) -> Tensor:
+    """What Cohere, Granite and Gemma models do to the head's output."""
+    if (factor := getattr(config, "logit_scale", None)) is not None:
+        logits = logits * factor
+    if (divisor := getattr(config, "logits_scaling", None)) is not None:
+        logits = logits / divisor
+    if (cap := getattr(config, "final_logit_softcapping", None)) is not None:
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+def _text_config(model: nn.Module) -> Any:
+    base = base_of(model)
+    if not isinstance(base, PreTrainedModel):
+        return None
+    return base.config if base.config.is_encoder_decoder else base.config.get_text_config()

@@ -1,0 +1,111 @@
+"""Rows laid end to end, each shared prefix once.
+
+Sorted rows are the leaves of their prefix tree in depth-first order, so a row adds only the tokens that
+follow what it shares with the row before it. In that layout, the tokens that may attend to a given token
+are one unbroken run: itself, up to `visible_until` it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ftswift.data.template import common_prefix_length
+
+# A shorter prefix saves less than the extra attention call for it costs.
+MIN_SHARED_TOKENS = 4
+
+
+@dataclass(frozen=True, order=True)
+class Row:
+    ids: tuple[int, ...]
+    """Up to the last token that predicts a label: what follows cannot affect the loss."""
+    label_positions: tuple[int, ...]
+    targets: tuple[int, ...]
+    index: int
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The slots that one row adds."""
+
+    start: int
+    stop: int
+    path: torch.Tensor
+    """The slot of each of the row's tokens, the shared ones first."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """A rectangle of attention that needs no mask."""
+
+    queries: slice
+    keys: slice
+    causal: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    segments: tuple[Segment, ...]
+    visible_until: torch.Tensor
+    masks: dict[Any, Any] = field(default_factory=dict)
+    """What a kernel builds for one layer and reuses in the others."""
+
+    @cached_property
+    def longest_row(self) -> int:
+        return max(len(segment.path) for segment in self.segments)
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """Each query's own segment comes before the prefixes that it reads."""
+        own, shared = [], []
+        for segment in self.segments:
+            own.append(Block(slice(segment.start, segment.stop), slice(segment.start, segment.stop), True))
+            start = segment.start
+            limits, counts = self.visible_until[segment.start : segment.stop].unique_consecutive(return_counts=True)
+            for limit, count in zip(limits.tolist(), counts.tolist(), strict=True):
+                if limit > segment.stop:
+                    shared.append(Block(slice(segment.stop, limit), slice(start, start + count), False))
+                start += count
+        return own + shared
+
+
+@dataclass(frozen=True)
+class Pack:
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor
+    label_slots: torch.Tensor
+    layout: Layout
+
+
+def shared_length(previous: Row, row: Row) -> int:
+    length = common_prefix_length(previous.ids, row.ids)
+    return length if length >= MIN_SHARED_TOKENS else 0
+
+
+def pack(rows: Sequence[Row]) -> Pack:
+    """`rows` must be sorted."""
+    ids: list[int] = []
+    positions: list[int] = []
+    label_slots: list[int] = []
+    path: list[int] = []
+    segments = []
+    for index, row in enumerate(rows):
+        shared, start = shared_length(rows[index - 1], row) if index else 0, len(ids)
+        ids += row.ids[shared:]
+        positions += range(shared, len(row.ids))
+        path = [*path[:shared], *range(start, len(ids))]
+        label_slots += [path[position] for position in row.label_positions]
+        if len(ids) > start:
+            segments.append(Segment(start, len(ids), torch.tensor(path)))
+    visible_until = torch.empty(len(ids), dtype=torch.long)
+    for segment in segments:
+        visible_until[segment.path] = segment.stop
+    return Pack(
+        torch.tensor([ids]),
+        torch.tensor([positions]),
+        torch.tensor(label_slots),
+        Layout(tuple(segments), visible_until),
+    )

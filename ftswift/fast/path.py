@@ -1,0 +1,100 @@
+"""Deciding how a model's steps are run, and saying so."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ftswift import compat
+from ftswift.arguments.trainer import SwiftOptions
+from ftswift.fast import anatomy
+from ftswift.fast.budget import choose_token_budget
+from ftswift.fast.planning import Limits, MicroBatch, why_unsuitable
+from ftswift.fast.self_check import choose_parts
+from ftswift.fast.tuned_model import TunedModel
+from ftswift_backends import Backend
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TunedPath:
+    tuned_model: TunedModel
+    limits: Limits
+    recomputes_long_rows: bool
+
+    def why_not_for(self, batch: Mapping[str, Any]) -> str | None:
+        model = self.tuned_model.model
+        unsuitable = why_unsuitable(batch, is_encoder_decoder=anatomy.base_of(model).config.is_encoder_decoder)
+        return unsuitable or anatomy.why_cut_matters(model, batch["input_ids"].shape[1])
+
+    def cut(self, batch: Mapping[str, Any]) -> list[MicroBatch]:
+        return self.tuned_model.cut(batch, self.limits)
+
+    @contextmanager
+    def engaged(self, micro_batch: MicroBatch) -> Iterator[None]:
+        """Surrounds one micro-batch's forward and backward pass."""
+        with ExitStack() as stack:
+            stack.enter_context(self.tuned_model.engaged(micro_batch))
+            if self.recomputes_long_rows and micro_batch.tokens > self.limits.budget:
+                stack.enter_context(compat.recomputing(anatomy.base_of(self.tuned_model.model)))
+            yield
+
+
+def announce_plain_path(reason: str) -> None:
+    logger.warning("Tuned path: off, because %s.", reason)
+
+
+def build_tuned_path(
+    model: nn.Module,
+    options: SwiftOptions,
+    training_arguments: Any,
+    backend: Backend,
+    *,
+    longest_row: int = 0,
+) -> TunedPath | None:
+    """None, and one log line, when the steps must take the plain path."""
+    if not options.fast_path:
+        return None
+    reason = (
+        anatomy.why_not_a_language_model(model)
+        or _why_arguments_forbid(training_arguments)
+        or anatomy.why_cut_matters(model, longest_row)
+    )
+    if reason:
+        announce_plain_path(reason)
+        return None
+    verdict = choose_parts(model)
+    if verdict.parts is None:
+        announce_plain_path(verdict.notes[0])
+        return None
+
+    base = anatomy.base_of(model)
+    always_recomputes = compat.asks_for_recomputation(training_arguments) or compat.is_recomputing(base)
+    budget = options.token_budget or choose_token_budget(
+        model, backend.free_memory(), recomputes=always_recomputes, all_logits=not verdict.parts.label_logits
+    )
+    if verdict.notes:
+        logger.warning("Tuned path: on, with a budget of %d tokens, but %s.", budget, "; ".join(verdict.notes))
+    else:
+        logger.info("Tuned path: on (no padding, shared prefixes, label-only logits, budget %d tokens).", budget)
+    return TunedPath(
+        TunedModel(model, verdict.parts, training_arguments.label_smoothing_factor),
+        Limits(budget, backend.saturating_tokens),
+        recomputes_long_rows=(
+            options.gradient_checkpointing is None and not always_recomputes and base.supports_gradient_checkpointing
+        ),
+    )
+
+
+def _why_arguments_forbid(training_arguments: Any) -> str | None:
+    if training_arguments.neftune_noise_alpha:
+        return "NEFTune's noise depends on the padded length"
+    if training_arguments.torch_compile:
+        return "torch_compile is on"
+    if training_arguments.use_liger_kernel:
+        return "use_liger_kernel is on"
+    return None

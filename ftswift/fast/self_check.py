@@ -1,0 +1,158 @@
+"""Tuned against plain on a few short rows, to learn which savings a model can take."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from ftswift.data.collation import PaddingCollator
+from ftswift.data.encoding import IGNORED, Example
+from ftswift.errors import one_line
+from ftswift.fast import anatomy
+from ftswift.fast.kernels import kernels_for
+from ftswift.fast.planning import Limits
+from ftswift.fast.tuned_model import Parts, TunedModel
+
+# Relative errors allowed in the losses and in the gradient.
+FULL_PRECISION_TOLERANCES = (2e-5, 2e-3)
+HALF_PRECISION_TOLERANCES = (3e-2, 0.3)
+WATCHED_PARAMETERS = 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    parts: Parts | None
+    """None when not even re-cut padded batches give the model's own loss."""
+    notes: tuple[str, ...] = ()
+    """Each saving that is off, and why."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    losses: Tensor
+    """Each label's, then the mean that the model reports."""
+    gradient: Tensor
+
+
+def choose_parts(model: nn.Module) -> Verdict:
+    with _undisturbed(model):
+        check = _Check(model)
+        if check.fault:
+            return Verdict(None, (check.fault,))
+        obstacle = anatomy.why_not_packable(model)
+        kernels = () if obstacle else kernels_for(anatomy.base_of(model).device)
+        notes = [f"no packing or shared prefixes: {obstacle}"] if obstacle else []
+        everything = Parts(
+            kernel=kernels[0] if kernels else None,
+            label_logits=True,
+            label_mlp=anatomy.last_mlp(model) is not None,
+        )
+        if check.why_wrong(everything) is None:
+            return Verdict(everything, tuple(notes))
+
+        parts = Parts()
+        if fault := check.why_wrong(parts):
+            return Verdict(None, (f"the model computes a loss of its own ({fault})",))
+        for kernel in kernels:
+            if (fault := check.why_wrong(Parts(kernel=kernel))) is None:
+                parts = Parts(kernel=kernel)
+                break
+            notes.append(f"no packing or shared prefixes with the {kernel.__name__} kernel: {fault}")
+        for candidate, loss in (
+            ({"label_logits": True}, "logits for every token"),
+            ({"label_mlp": everything.label_mlp}, "the last MLP for every token"),
+        ):
+            extended = replace(parts, **candidate)  # type: ignore[arg-type]
+            if fault := check.why_wrong(extended):
+                notes.append(f"{loss}: {fault}")
+            else:
+                parts = extended
+        return Verdict(parts, tuple(notes))
+
+
+class _Check:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._base = anatomy.base_of(model)
+        self._batch = {name: rows.to(self._base.device) for name, rows in _trial_batch(self._base).items()}
+        self._watched = _watched_parameters(model)
+        half = self._base.dtype != torch.float32 or torch.is_autocast_enabled(self._base.device.type)
+        rounds_products = self._base.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        self._tolerances = HALF_PRECISION_TOLERANCES if half or rounds_products else FULL_PRECISION_TOLERANCES
+        self.fault: str | None = None
+        try:
+            self._plain = self._run_plain()
+        except Exception as error:  # noqa: BLE001 - the real batch will show whether the model works at all
+            self.fault = f"the model rejects a plain batch of tokens ({one_line(error, 100)})"
+
+    def why_wrong(self, parts: Parts) -> str | None:
+        try:
+            tuned = self._run_tuned(parts)
+        except Exception as error:  # noqa: BLE001 - an unknown architecture can fail in any way
+            return one_line(error, 100)
+        pairs = {
+            "loss": (tuned.losses, self._plain.losses),
+            "gradient": (tuned.gradient, self._plain.gradient),
+        }
+        for (name, (ours, theirs)), tolerance in zip(pairs.items(), self._tolerances, strict=True):
+            if not (ours - theirs).norm() <= tolerance * theirs.norm():
+                return f"the self-check found another {name}"
+        return None
+
+    def _run_plain(self) -> _Outcome:
+        output = self._model(**self._batch, use_cache=False)
+        logits, labels = output.logits.detach(), self._batch["labels"].to(output.logits.device)
+        if not self._base.config.is_encoder_decoder:
+            logits, labels = logits[:, :-1], labels[:, 1:]
+        labelled = labels != IGNORED
+        each = nn.functional.cross_entropy(logits[labelled].float(), labels[labelled], reduction="none")
+        return self._outcome(each, output.loss)
+
+    def _run_tuned(self, parts: Parts) -> _Outcome:
+        tuned = TunedModel(self._model, parts)
+        (micro_batch,) = tuned.cut(self._batch, Limits(sys.maxsize, sys.maxsize))
+        with tuned.engaged(micro_batch):
+            loss = tuned(micro_batch)
+            in_row_order = loss.each[micro_batch.label_rows.argsort(stable=True)]
+            return self._outcome(in_row_order, loss.total / len(loss.each))
+
+    def _outcome(self, each: Tensor, mean: Tensor) -> _Outcome:
+        gradients = torch.autograd.grad(mean, self._watched, materialize_grads=True) if self._watched else ()
+        flat = [gradient.flatten().float().cpu() for gradient in gradients]
+        # The mean is weighted like all the labels together, so that a small extra loss term shows.
+        losses = torch.cat([each.cpu(), mean.detach().float().cpu().reshape(1) * len(each) ** 0.5])
+        return _Outcome(losses, torch.cat([torch.zeros(1), *flat]))
+
+
+def _trial_batch(base: nn.Module) -> dict[str, Tensor]:
+    """Rows of uneven length; two share a prefix."""
+    vocabulary = base.get_input_embeddings().num_embeddings  # type: ignore[operator]
+    # The middle of a vocabulary holds ordinary tokens; its ends hold special ones and padding.
+    tokens = torch.randint(vocabulary // 4, vocabulary // 2, (26,), generator=torch.Generator().manual_seed(0)).tolist()
+    rows = [tokens[:11], tokens[:6] + tokens[11:18], tokens[18:]]
+    if base.config.is_encoder_decoder:  # type: ignore[union-attr]
+        return PaddingCollator(0)([Example(input_ids=row, labels=row[4:]) for row in rows])
+    return PaddingCollator(0)([Example(input_ids=row, labels=[IGNORED] * 2 + row[2:]) for row in rows])
+
+
+def _watched_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """A few from each end, none of them large: a second copy of every gradient might not fit."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    small = [parameter for parameter in trainable if parameter.numel() <= 2**22] or trainable[-1:]
+    return small[:WATCHED_PARAMETERS] + small[WATCHED_PARAMETERS:][-WATCHED_PARAMETERS:]
+
+
+@contextmanager
+def _undisturbed(model: nn.Module) -> Iterator[None]:
+    """Dropout off and gradients on; afterwards, the modes and the random state as they were."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,116 @@
+"""The tuned path's one entry point: a micro-batch in, its loss out."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ftswift.fast import anatomy
+from ftswift.fast.attention import PackedCall, packed_attention
+from ftswift.fast.kernels import Kernel
+from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
+from ftswift.fast.planning import Batch, Limits, MicroBatch, cut_packed, cut_padded
+
+# Logits in a chunk. On a CPU this keeps a chunk under the size at which malloc maps fresh pages.
+CPU_CHUNK_LOGITS = 2**23 - 2**16
+ACCELERATOR_CHUNK_LOGITS = 2**27
+MIN_CHUNK_ROWS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """Which savings a model can take."""
+
+    kernel: Kernel | None = None
+    """Packs rows and shares their prefixes; None pads them."""
+    label_logits: bool = False
+    label_mlp: bool = False
+
+
+class TunedModel(nn.Module):
+    """Wraps a language model, with or without an adapter, and leaves it as it was between steps."""
+
+    def __init__(self, model: nn.Module, parts: Parts, smoothing: float = 0.0) -> None:
+        super().__init__()
+        self.model = model
+        self.parts = parts
+        self.smoothing = smoothing
+
+    def cut(self, batch: Batch, limits: Limits) -> list[MicroBatch]:
+        """Rows with no label are left out, so the list may be empty."""
+        if self.parts.kernel is not None:
+            return cut_packed(batch, limits)
+        base = anatomy.base_of(self.model)
+        decoder_inputs = base.prepare_decoder_input_ids_from_labels if base.config.is_encoder_decoder else None
+        return cut_padded(batch, limits, decoder_inputs)
+
+    @contextmanager
+    def engaged(self, micro_batch: MicroBatch) -> Iterator[None]:
+        """Must surround the backward pass too: recomputation runs the layers again there."""
+        with ExitStack() as stack:
+            if micro_batch.layout is not None:
+                stack.enter_context(packed_attention(anatomy.base_of(self.model).config.get_text_config()))
+            if self.parts.label_mlp and (mlp := anatomy.last_mlp(self.model)) is not None:
+                stack.enter_context(_only_at(mlp, micro_batch.label_slots.unique()))
+            yield
+
+    def forward(self, micro_batch: MicroBatch) -> LabelLoss:
+        base = anatomy.base_of(self.model)
+        inputs: dict[str, Any] = {name: tensor.to(base.device) for name, tensor in micro_batch.inputs.items()}
+        if micro_batch.layout is not None and self.parts.kernel is not None:
+            inputs["ftswift_packed"] = PackedCall(micro_batch.layout, self.parts.kernel)
+        head, config = base.get_output_embeddings(), base.config.get_text_config()
+        if self.parts.label_logits:
+            with _intercepted(head) as head_inputs:
+                vocabulary = self.model(**inputs, use_cache=False).logits.shape[-1]
+            (states,) = head_inputs
+        else:
+            states = self.model(**inputs, use_cache=False).logits
+            vocabulary = states.shape[-1]
+
+        def logits_of(rows: Tensor) -> Tensor:
+            return anatomy.finish_logits(head(rows), config) if self.parts.label_logits else rows
+
+        chunk_logits = CPU_CHUNK_LOGITS if states.device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
+        return chunked_cross_entropy(
+            states.flatten(0, 1).index_select(0, micro_batch.label_slots.to(states.device)),
+            micro_batch.targets,
+            logits_of,
+            parameters=[p for p in head.parameters() if p.requires_grad] if self.parts.label_logits else [],
+            smoothing=self.smoothing,
+            chunk_rows=max(MIN_CHUNK_ROWS, chunk_logits // vocabulary),
+        )
+
+
+@contextmanager
+def _intercepted(head: nn.Module) -> Iterator[list[Tensor]]:
+    """Collects what the model feeds its head, and gives the head no tokens in its place."""
+    collected: list[Tensor] = []
+
+    def divert(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+        collected.append(inputs[0])
+        return (inputs[0][:, :0],)
+
+    with head.register_forward_pre_hook(divert):
+        yield collected
+
+
+@contextmanager
+def _only_at(module: nn.Module, slots: Tensor) -> Iterator[None]:
+    """Makes a position-wise module compute `slots` alone, and return zeros elsewhere."""
+    shape = torch.Size()
+
+    def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        nonlocal shape
+        shape = inputs[0].shape[:2]
+        return (inputs[0].flatten(0, 1).index_select(0, slots.to(inputs[0].device)).unsqueeze(0), *inputs[1:])
+
+    def widen(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        whole = output.new_zeros(shape.numel(), output.shape[-1])
+        return whole.index_copy(0, slots.to(output.device), output[0]).unflatten(0, shape)
+
+    with module.register_forward_pre_hook(narrow), module.register_forward_hook(widen):
+        yield

@@ -1,0 +1,98 @@
+"""`infer_main`: answer a prompt or a file. torch is imported only once the input has proved good."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from ftswift.arguments.commands import InferArguments
+from ftswift.arguments.data import DatasetOptions, PromptOptions
+from ftswift.arguments.inference import QuestionOptions, SamplingOptions
+from ftswift.arguments.model import LoadOptions, SourceOptions
+from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
+from ftswift.checkpoint.run_folder import HELD_OUT_FILE, writable_folder
+from ftswift.data.conversation import Conversation
+from ftswift.data.selection import read_datasets
+from ftswift.errors import InputError
+from ftswift.models.source import locate_model
+
+if TYPE_CHECKING:
+    from ftswift.evaluation.generation import Responder
+
+logger = logging.getLogger(__name__)
+
+
+def infer_main(arguments: InferArguments | Sequence[str]) -> list[dict[str, Any]]:
+    """Returns a dict for each question: its `messages`, the model's `response`, and the file's own
+    answer as `label` (None if it has none)."""
+    return list(answers(InferArguments._of(arguments)))
+
+
+def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
+    questions = args._group(QuestionOptions)
+    rows = [_without_answer(row) for row in _conversations(args)]
+    result_path = _new_file(questions.result_path) if questions.result_path else None
+    responder = responder_for(args)
+    matches = []
+    with ExitStack() as stack:
+        bar = stack.enter_context(tqdm(total=len(rows), unit="row", disable=None if questions.from_file else True))
+        if result_path is not None:
+            result_path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(result_path.open("x", encoding="utf-8", buffering=1))
+        for start in range(0, len(rows), questions.max_batch_size):
+            batch = rows[start : start + questions.max_batch_size]
+            for (question, label), response in zip(batch, responder.answer([row for row, _ in batch]), strict=True):
+                result = {"messages": list(question.messages), "response": response, "label": label}
+                if result_path is not None:
+                    file.write(json.dumps(result, ensure_ascii=False) + "\n")
+                if label is not None:
+                    matches.append(response == label.strip())
+                bar.update()
+                yield result
+    if matches:
+        logger.info("Exact match: %d of %d (%.1f%%).", sum(matches), len(matches), 100 * sum(matches) / len(matches))
+
+
+def responder_for(args: InferArguments) -> "Responder":
+    checkpoint = find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None
+    given = args._group(SourceOptions)
+    source = locate_model(checkpoint.weights_source(given) if checkpoint else given)
+
+    from ftswift.evaluation.opening import open_responder
+
+    return open_responder(
+        source, checkpoint, args._group(LoadOptions), args._group(PromptOptions), args._group(SamplingOptions)
+    )
+
+
+def _conversations(args: InferArguments) -> list[Conversation]:
+    if args.prompt is not None:
+        return [Conversation(({"role": "user", "content": args.prompt},), "--prompt")]
+    specs = [str(_held_out_file(find_checkpoint(args.ckpt_dir)))] if args.load_dataset_config else args.val_dataset
+    if not specs:
+        raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
+    return read_datasets(specs, seed=DatasetOptions().dataset_seed, system=None, need_answers=False)
+
+
+def _held_out_file(checkpoint: Checkpoint) -> Path:
+    path = checkpoint.folder.resolve().parent / HELD_OUT_FILE
+    if not path.is_file():
+        raise InputError(f"The run of {checkpoint.folder} saved no validation rows; name a file with --val_dataset.")
+    return path
+
+
+def _without_answer(row: Conversation) -> tuple[Conversation, str | None]:
+    *earlier, last = row.messages
+    return (replace(row, messages=tuple(earlier)), last["content"]) if last["role"] == "assistant" else (row, None)
+
+
+def _new_file(location: str) -> Path:
+    path = Path(location).expanduser()
+    if path.exists():
+        raise InputError(f"--result_path {location} already exists; remove it or choose another name.")
+    return writable_folder(location, "--result_path")

@@ -1,0 +1,103 @@
+"""Loading weights in the right precision, on the right device."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import PeftModel
+from safetensors import SafetensorError
+
+from ftswift import compat
+from ftswift.arguments.model import LoadOptions
+from ftswift.errors import InputError, one_line
+from ftswift.models.source import ModelSource
+from ftswift_backends import Backend
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+ATTENTION_SYNONYMS = {"flash_attn": "flash_attention_2"}
+
+
+def choose_dtype(asked: str, backend: Backend) -> str:
+    if asked == "auto":
+        return next(name for name, dtype in DTYPES.items() if dtype == backend.preferred_dtype())
+    if warning := backend.dtype_warning(DTYPES[asked]):
+        logger.warning("--dtype %s: %s.", asked, warning)
+    return asked
+
+
+def load_model(source: ModelSource, options: LoadOptions, device: torch.device) -> Any:
+    """`options.dtype` must be resolved already."""
+    name = source.identity.name
+    device_map = _device_map(options.device_map) or device
+    loader = _loader(source)
+    source.fetch_weights()
+    try:
+        with compat.without_progress_bars():
+            model, report = loader.from_pretrained(
+                source.folder,
+                dtype=DTYPES[options.dtype],
+                device_map=device_map,
+                attn_implementation=ATTENTION_SYNONYMS.get(options.attn_impl or "", options.attn_impl),
+                trust_remote_code=source.trust_remote_code,
+                use_kernels=False,  # on, it fetches and runs code from Hugging Face, whichever hub was chosen
+                output_loading_info=True,
+            )
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise InputError(
+            f"{name} cannot be loaded: {one_line(error)}. Check --model, --attn_impl and --device_map."
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name} lacks {len(missing)} of the weights that {type(model).__name__} needs, such as {missing[0]}. "
+            "Name a whole language model."
+        )
+    return model
+
+
+def load_adapter(model: Any, folder: Path) -> Any:
+    try:
+        return PeftModel.from_pretrained(model, str(folder))
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise InputError(
+            f"The adapter in {folder} is damaged or does not fit its base model: {one_line(error, 200)}. "
+            "Check --ckpt_dir and --model."
+        ) from error
+
+
+def _loader(source: ModelSource) -> Any:
+    config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+    if config.is_encoder_decoder:
+        loader, known = (
+            transformers.AutoModelForSeq2SeqLM,
+            transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+        )
+    else:
+        loader, known = transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in known and loader.__name__ not in getattr(config, "auto_map", {}):
+        raise InputError(
+            f"{source.identity.name} is a {config.model_type} model; name a causal or encoder-decoder language model."
+        )
+    return loader
+
+
+def _device_map(text: str | None) -> Any:
+    if text is None or text in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return text
+    try:
+        device_map = json.loads(text) if text.lstrip().startswith("{") else {"": text}
+        devices = [torch.device(place) for place in device_map.values() if place != "disk"]
+    except (ValueError, RuntimeError, TypeError) as error:
+        raise InputError(f"--device_map is {text!r}; use auto, a device such as cuda:0, or a JSON map.") from error
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    for device in devices:
+        present = (
+            accelerator and device.type == accelerator.type and (device.index or 0) < torch.accelerator.device_count()
+        )
+        if device.type != "cpu" and not present:
+            raise InputError(f"--device_map names {device}, which this machine does not have; try auto.")
+    return device_map

@@ -1,0 +1,133 @@
+"""From `--model` to a folder of files. Imports no torch."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import ftswift_hub
+from ftswift.arguments.model import SourceOptions
+from ftswift.errors import FtswiftError, InputError
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
+WEIGHT_FORMATS = (r"model.*\.safetensors", r"pytorch_model.*\.bin")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelIdentity:
+    """What a run records, to find the same model again."""
+
+    name: str
+    """A repo id, or an absolute path when `hub` is None."""
+    hub: str | None = None
+    revision: str | None = None
+
+    def as_options(self, *, trust_remote_code: bool) -> SourceOptions:
+        model = f"{self.hub}:{self.name}" if self.hub else self.name
+        return SourceOptions(model=model, model_revision=self.revision, trust_remote_code=trust_remote_code)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """`folder` holds the config and tokenizer. The weights wait until the data has proved good."""
+
+    identity: ModelIdentity
+    folder: Path
+    trust_remote_code: bool
+    snapshot: ftswift_hub.Snapshot | None = None
+
+    def fetch_weights(self) -> None:
+        if self.snapshot is not None:
+            with _explained():
+                _download(self.snapshot, _weight_files(self.snapshot))
+
+    @property
+    def stock_reference(self) -> tuple[str, str | None]:
+        """The name and revision under which transformers and PEFT find this model by themselves."""
+        if self.identity.hub == "hf":
+            return self.identity.name, self.identity.revision
+        return str(self.folder), None
+
+
+def locate_model(options: SourceOptions) -> ModelSource:
+    prefix, name = ftswift_hub.split_hub_prefix(options.model or "")
+    if prefix is None and _is_meant_as_path(name):
+        return _local_model(Path(name).expanduser(), options)
+    if not HUB_ID.fullmatch(name):
+        raise InputError(f"--model {options.model} is not a hub id; those look like owner/name.")
+    with _explained():
+        chosen = prefix or ftswift_hub.choose_hub(options.use_hf)
+        if prefix and options.use_hf is not None and ftswift_hub.choose_hub(options.use_hf) != prefix:
+            raise InputError(f"--model {options.model} and --use_hf name different hubs; give one of the two.")
+        snapshot = ftswift_hub.find_snapshot(
+            name,
+            options.model_revision,
+            chosen_hub=chosen,
+            may_switch=not options.trust_remote_code,
+            is_complete=_is_complete,
+        )
+        if "config.json" not in snapshot.files or not _weight_files(snapshot):
+            raise InputError(f"{name} has no config.json, or no weights beside it; name a transformers model.")
+        suffixes = SETTINGS_SUFFIXES + ((".py",) if options.trust_remote_code else ())
+        folder = _download(snapshot, [file for file in snapshot.files if "/" not in file and file.endswith(suffixes)])
+    identity = ModelIdentity(name=name, hub=snapshot.hub, revision=snapshot.revision)
+    return ModelSource(identity, folder, options.trust_remote_code, snapshot)
+
+
+def _is_meant_as_path(name: str) -> bool:
+    owner, slash, _ = name.partition("/")
+    return not HUB_ID.fullmatch(name) or Path(name).exists() or bool(slash and Path(owner).is_dir())
+
+
+def _local_model(folder: Path, options: SourceOptions) -> ModelSource:
+    if not folder.is_dir():
+        advice = f", or write hf:{folder} or ms:{folder} for a hub repo" if HUB_ID.fullmatch(str(folder)) else ""
+        raise InputError(f"The model {folder} is not a folder on this machine. Check --model{advice}.")
+    if not (folder / "config.json").is_file():
+        advice = "Name a transformers model's folder; a run or an adapter goes to --ckpt_dir of infer or export"
+        raise InputError(f"The model {folder} has no config.json. {advice}.")
+    if options.model_revision:
+        raise InputError(f"--model_revision has no effect on the folder {folder}; leave it out.")
+    return ModelSource(ModelIdentity(name=str(folder.resolve())), folder.resolve(), options.trust_remote_code)
+
+
+def _weight_files(snapshot: ftswift_hub.Snapshot) -> list[str]:
+    """One format only: repos often hold the same weights several times."""
+    by_format = (
+        [file for file in snapshot.files if re.fullmatch(form, file) and "/" not in file] for form in WEIGHT_FORMATS
+    )
+    return next(filter(None, by_format), [])
+
+
+def _is_complete(snapshot: ftswift_hub.Snapshot) -> bool:
+    weights = set(_weight_files(snapshot))
+    if not weights or snapshot.cached_at is None:
+        return False
+    shard_lists = [
+        set(json.loads(index.read_bytes())["weight_map"].values()) for index in snapshot.cached_at.glob("*.index.json")
+    ]
+    return not shard_lists or any(shards <= weights for shards in shard_lists)
+
+
+def _download(snapshot: ftswift_hub.Snapshot, files: list[str]) -> Path:
+    return snapshot.cached_at or ftswift_hub.open_hub(snapshot.hub).download(snapshot, files)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except ftswift_hub.HubChoiceError as error:
+        raise InputError(f"{error}.") from error
+    except ftswift_hub.RepoUnavailableError as error:
+        raise InputError(
+            f"The model {error}. Check --model and the hub: USE_HF=1 is Hugging Face, USE_HF=0 ModelScope."
+        ) from error
+    except ftswift_hub.HubUnreachableError as error:
+        raise FtswiftError(
+            f"{error}. Check the network, give --model a folder, or pick the other hub "
+            "(USE_HF=1 is Hugging Face, USE_HF=0 ModelScope)."
+        ) from error

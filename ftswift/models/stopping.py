@@ -1,0 +1,63 @@
+"""Making sure that a trained model's answers end."""
+
+import logging
+from typing import Any
+
+import torch
+
+from ftswift.data.answers import end_of_turn
+from ftswift.data.encoding import Encoder
+
+logger = logging.getLogger(__name__)
+
+SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+
+
+def end_of_turn_ids(encoder: Encoder) -> list[int]:
+    if encoder.is_encoder_decoder:
+        return []
+    return encoder.template.tokenizer.encode(end_of_turn(encoder.template), add_special_tokens=False)
+
+
+def stop_at_end_of_turn(model: Any, encoder: Encoder) -> str | None:
+    """Add the template's end-of-turn token to those that end generation. A mark of several tokens
+    cannot be added; it is returned, for use as a stop string."""
+    mark = end_of_turn_ids(encoder)
+    if len(mark) != 1:
+        return end_of_turn(encoder.template) if mark else None
+    if mark[0] not in (stops := stop_ids(model)):
+        model.generation_config.eos_token_id = [*stops, *mark]
+    return None
+
+
+def stop_ids(model: Any) -> list[int]:
+    stops = model.generation_config.eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or [])
+
+
+def drop_unused_sampling_settings(generation_config: Any) -> None:
+    """A temperature without sampling loads, but is rejected when it is saved, hours later."""
+    if not generation_config.do_sample:
+        for name in SAMPLING_SETTINGS:
+            setattr(generation_config, name, None)
+
+
+@torch.no_grad()
+def warn_if_it_cannot_learn_to_stop(model: Any, encoder: Encoder) -> None:
+    """A base model often has chat markers that it never saw. Their rows in the head are near zero or
+    copies of one another, so with the head frozen no hidden state can pick one out."""
+    mark, weight = end_of_turn_ids(encoder), model.get_output_embeddings().weight
+    if not mark and not encoder.is_encoder_decoder:
+        logger.warning("The chat template puts no mark after an answer, so the model cannot learn to stop.")
+    head_trains = any(parameter.requires_grad for parameter in model.get_output_embeddings().parameters())
+    if len(mark) != 1 or head_trains or mark[0] >= len(weight):
+        return
+    norms = weight.norm(dim=1).float()
+    likeness = (weight @ weight[mark[0]]).float() / (norms * norms[mark[0]])
+    likeness[mark[0]] = 0
+    if norms[mark[0]] < 0.05 * norms.median() or likeness.nan_to_num().max() > 0.995:
+        logger.warning(
+            "This model never trained %s, which ends each answer, and LoRA leaves the head frozen: it may never "
+            "stop. Use --template_type default, or --lora_target_modules all-linear lm_head.",
+            end_of_turn(encoder.template),
+        )

@@ -1,0 +1,88 @@
+"""A model's config, tokenizer and template: all that is needed to encode data, without its weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+from transformers import AutoConfig, AutoTokenizer
+
+from ftswift.arguments.data import LengthOptions
+from ftswift.data.conversation import Conversation, reasoning_of
+from ftswift.data.encoding import Encoder
+from ftswift.data.template import ChatTemplate, TemplateFaultError, install_template
+from ftswift.errors import InputError, one_line
+from ftswift.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class ModelText:
+    config: Any
+    tokenizer: Any
+    template_type: str
+    encoder: Encoder
+
+    @property
+    def pad_token_id(self) -> int:
+        """Padding is masked by position, so any token will do."""
+        candidates = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id)
+        return next((token for token in candidates if token is not None), 0)
+
+    @property
+    def position_limit(self) -> int | None:
+        """A model with a table of positions has none past its end; rotary ones can run on."""
+        config = self.config.get_text_config()
+        return None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+
+    def limited(self, lengths: LengthOptions) -> LengthOptions:
+        return replace(lengths, max_length=min(lengths.max_length, self.position_limit or lengths.max_length))
+
+    def thinking_like(self, conversations: Sequence[Conversation]) -> Self:
+        reasons = any(reasoning_of(m) for row in conversations for m in row.messages if m["role"] == "assistant")
+        try:
+            template = self.encoder.template.matching_thinking(reasons)
+        except TemplateFaultError as fault:
+            raise InputError(f"For a plain question and answer, {fault}. Choose a --template_type.") from fault
+        return replace(self, encoder=replace(self.encoder, template=template))
+
+
+def load_text(
+    source: ModelSource,
+    template_type: str,
+    *,
+    date: datetime,
+    enable_thinking: bool | None = None,
+    tokenizer_folder: Path | None = None,
+) -> ModelText:
+    config = _load(AutoConfig, source.folder, source, "config")
+    tokenizer = load_tokenizer(source, tokenizer_folder)
+    template_type = install_template(
+        tokenizer,
+        template_type,
+        is_encoder_decoder=config.is_encoder_decoder,
+        model_name=source.identity.name,
+    )
+    encoder = Encoder(ChatTemplate(tokenizer, date, enable_thinking), config.is_encoder_decoder)
+    return ModelText(config, tokenizer, template_type, encoder)
+
+
+def load_tokenizer(source: ModelSource, folder: Path | None = None) -> Any:
+    """From `folder` if that has one, as a checkpoint does; else the model's own."""
+    if folder is None or not (folder / "tokenizer_config.json").is_file():
+        folder = source.folder
+    tokenizer = _load(AutoTokenizer, folder, source, "tokenizer")
+    # With its files missing, transformers builds a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+        raise InputError(f"{source.identity.name} has no tokenizer files; copy them beside its config.json.")
+    return tokenizer
+
+
+def _load(loader: Any, folder: Path, source: ModelSource, what: str) -> Any:
+    try:
+        return loader.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+    except (OSError, ValueError, ImportError, KeyError, TypeError) as error:
+        name = source.identity.name
+        if "trust_remote_code" in str(error):
+            raise InputError(f"{name} comes with its own code. Read it, then add --trust_remote_code.") from error
+        raise InputError(f"The {what} of {name} cannot be loaded: {one_line(error)}. Check --model.") from error

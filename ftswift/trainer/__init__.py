@@ -1,0 +1,1 @@
+"""The mixins over transformers' Trainer, and their collaborators."""

@@ -1,0 +1,82 @@
+"""Counting a batch's labels, and how many of them a model got right."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ftswift.data.encoding import IGNORED
+
+
+@dataclass
+class Tally:
+    """Sums over labels. They stay on the device until they are read."""
+
+    loss: Any = 0.0
+    labels: int = 0
+    correct: Any = 0
+    scored: Any = 0
+
+    def add_loss(self, mean: Tensor, labels: int) -> None:
+        if labels:
+            self.loss = self.loss + mean.detach().float() * labels
+            self.labels += labels
+
+    def add_hits(self, correct: Any, scored: Any) -> None:
+        self.correct, self.scored = self.correct + correct, self.scored + scored
+
+    def add(self, other: Self) -> None:
+        self.loss, self.labels = self.loss + other.loss, self.labels + other.labels
+        self.add_hits(other.correct, other.scored)
+
+    def means(self, prefix: str = "") -> dict[str, float]:
+        ratios = {"loss": (self.loss, self.labels), "acc": (self.correct, self.scored)}
+        return {prefix + name: float(total) / float(count) for name, (total, count) in ratios.items() if count}
+
+
+@dataclass(frozen=True)
+class LabelReader:
+    name: str | None
+    shifted: bool
+    """Whether position i predicts label i + 1, so that the first label is never scored."""
+
+    @classmethod
+    def of(cls, model: nn.Module, label_names: list[str]) -> Self:
+        generators = (m for m in model.modules() if isinstance(m, PreTrainedModel) and m.can_generate())
+        language_model = next(generators, None)
+        shifted = language_model is not None and not language_model.config.is_encoder_decoder
+        return cls("labels" if "labels" in label_names else next(iter(label_names), None), shifted)
+
+    def scored(self, batch: Any) -> Tensor | None:
+        labels = batch.get(self.name) if isinstance(batch, Mapping) else None
+        if not isinstance(labels, Tensor):
+            return None
+        if not self.shifted or labels.ndim != 2:
+            return labels
+        return batch["shift_labels"] if "shift_labels" in batch else labels[:, 1:]
+
+    def count(self, batch: Any) -> int | None:
+        labels = self.scored(batch)
+        return None if labels is None else int((labels != IGNORED).sum())
+
+    @contextmanager
+    def scoring(self, model: nn.Module, batch: Any, tally: Tally) -> Iterator[None]:
+        """Reads accuracy off the first forward pass, whoever's `compute_loss` makes it."""
+        labels = self.scored(batch)
+
+        def score(_: nn.Module, inputs: Any, output: Any) -> None:
+            nonlocal labels
+            logits = output.get("logits") if isinstance(output, Mapping) else output
+            if labels is not None and not labels.is_floating_point() and isinstance(logits, Tensor):
+                guesses = logits.detach().argmax(-1)
+                if self.shifted and guesses.ndim == labels.ndim == 2 and guesses.shape[1] == labels.shape[1] + 1:
+                    guesses = guesses[:, :-1]
+                if guesses.shape == labels.shape:
+                    tally.add_hits((guesses == labels.to(guesses.device)).sum(), (labels != IGNORED).sum())
+            labels = None
+
+        with model.register_forward_hook(score):
+            yield

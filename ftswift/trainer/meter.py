@@ -1,0 +1,58 @@
+"""Speed, memory and accuracy of a training run."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerCallback
+
+from ftswift.trainer.labels import Tally
+from ftswift_backends import Backend
+
+GIB = 2**30
+
+
+class Meter(TrainerCallback):
+    """Rates cover this process's steps, from the start of training to the end of the latest."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.since_log = Tally()
+        self._started = self._seconds = 0.0
+        self._steps = 0
+        self._tokens: Any = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._started, self._seconds, self._steps, self._tokens = time.perf_counter(), 0.0, 0, 0
+        self.since_log = Tally()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._steps += 1
+        self._seconds = time.perf_counter() - self._started
+
+    def count_tokens(self, batch: Any) -> None:
+        """Without padding; a shared prefix counts once for each row, as other tools count it."""
+        if isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), Tensor):
+            mask = batch.get("attention_mask")
+            masked = isinstance(mask, Tensor) and mask.shape == ids.shape
+            self._tokens = self._tokens + (torch.count_nonzero(batch["attention_mask"]) if masked else ids.numel())
+
+    def rates(self) -> dict[str, float]:
+        seconds = self._seconds or float("inf")
+        return {
+            "peak_memory_gib": self._backend.peak_memory() / GIB,
+            "steps_per_second": self._steps / seconds,
+            "tokens_per_second": float(self._tokens) / seconds,
+        }
+
+    def take_log_entries(self) -> dict[str, float]:
+        accuracy, self.since_log = self.since_log.means(), Tally()
+        rates = self.rates()
+        return {
+            **accuracy,
+            "memory(GiB)": round(rates["peak_memory_gib"], 3),
+            "train_speed(iter/s)": rates["steps_per_second"],
+            "tokens/s": rates["tokens_per_second"],
+        }

@@ -1,0 +1,54 @@
+"""Progress on stderr: a bar on a terminal, a line for each log elsewhere."""
+
+import logging
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+from transformers import TrainerCallback
+
+logger = logging.getLogger(__name__)
+
+SHOWN = {
+    "loss": "loss {:.4f}",
+    "acc": "acc {:.3f}",
+    "tokens/s": "{:.0f} tokens/s",
+    "memory(GiB)": "{:.1f} GiB",
+}
+
+
+class Progress(TrainerCallback):
+    def __init__(self) -> None:
+        self._bar: tqdm[Any] | None = None
+        self._started, self._first_step = 0.0, 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._started, self._first_step = time.perf_counter(), state.global_step
+        if not args.disable_tqdm and sys.stderr.isatty():
+            self._bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        step = f"step {state.global_step}/{state.max_steps}"
+        if "loss" in logs:
+            figures = [form.format(logs[name]) for name, form in SHOWN.items() if name in logs]
+            if self._bar is not None:
+                self._bar.set_postfix_str(", ".join(figures[:2]))
+            else:
+                logger.info("%s: %s, %s left", step, ", ".join(figures), self._time_left(state))
+        elif scores := [
+            f"{k} {v:.4f}" for k, v in logs.items() if k.startswith("eval") and k.endswith(("_loss", "_acc"))
+        ]:
+            logger.info("%s: %s", step, ", ".join(scores))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _time_left(self, state: Any) -> str:
+        pace = (time.perf_counter() - self._started) / max(state.global_step - self._first_step, 1)
+        return tqdm.format_interval(pace * (state.max_steps - state.global_step))

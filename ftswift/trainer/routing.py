@@ -1,0 +1,68 @@
+"""Which batches of a Trainer take the tuned path."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ftswift.arguments.trainer import SwiftOptions
+from ftswift.fast.anatomy import has_balance_loss
+from ftswift.fast.path import TunedPath, announce_plain_path, build_tuned_path
+from ftswift_backends import Backend
+
+STEP_METHODS = ("compute_loss", "training_step", "prediction_step")
+
+
+class Router:
+    def __init__(self, trainer: Any, options: SwiftOptions, backend: Backend) -> None:
+        self._trainer = trainer
+        self._options = options
+        self._backend = backend
+        self._decided_for: Any = None
+        self._path: TunedPath | None = None
+        self._announced: set[str] = set()
+
+    def adopt(self, path: TunedPath | None) -> None:
+        """Use a decision that was already made for the trainer's model."""
+        self._decided_for, self._path = self._trainer.model, path
+
+    def path_for(self, batch: Any) -> TunedPath | None:
+        if self._decided_for is not self._trainer.model:
+            self.adopt(self._decide())
+        if self._path is None:
+            return None
+        reason = self._path.why_not_for(batch) if isinstance(batch, Mapping) else "the batch is not a mapping"
+        if reason is None:
+            return self._path
+        if reason not in self._announced:
+            self._announced.add(reason)
+            announce_plain_path(reason)
+        return None
+
+    def weighs_by_labels(self) -> bool:
+        """Whether each batch's loss is a mean over its labels, to be weighted by their share of the step's.
+        A `compute_loss_func` divides by the step's count itself, and a balance loss is not such a mean."""
+        trainer = self._trainer
+        return (
+            self._backend.is_single_process(trainer)
+            and trainer.compute_loss_func is None
+            and not has_balance_loss(trainer.model)
+        )
+
+    def is_customised(self, method: str) -> bool:
+        owners = [owner for owner in type(self._trainer).__mro__ if method in vars(owner)]
+        ours = ("transformers.", "ftswift.")
+        return method in vars(self._trainer) or not all(owner.__module__.startswith(ours) for owner in owners)
+
+    def _decide(self) -> TunedPath | None:
+        trainer = self._trainer
+        if not self._options.fast_path:
+            return None
+        if not self._backend.is_single_process(trainer):
+            announce_plain_path("the run has several processes or devices")
+        elif trainer.compute_loss_func is not None:
+            announce_plain_path("the trainer has a compute_loss_func")
+        elif method := next(filter(self.is_customised, STEP_METHODS), None):
+            announce_plain_path(f"the trainer has its own {method}")
+        else:
+            with trainer.accelerator.autocast():
+                return build_tuned_path(trainer.model, self._options, trainer.args, self._backend)
+        return None

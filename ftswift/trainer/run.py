@@ -1,0 +1,161 @@
+"""One `sft` run, from checked input to a finished folder."""
+
+import logging
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.data import LengthOptions
+from ftswift.arguments.model import LoadOptions, TunerOptions
+from ftswift.arguments.trainer import SwiftOptions
+from ftswift.checkpoint.finding import best_checkpoint, finished_checkpoints
+from ftswift.checkpoint.record import RunRecord
+from ftswift.checkpoint.run_folder import HELD_OUT_FILE, LOSS_CURVE, RunFolder
+from ftswift.data import display
+from ftswift.data.collation import PaddingCollator
+from ftswift.data.conversation import shared_system
+from ftswift.data.encoding import Example
+from ftswift.data.reading import conversation_lines
+from ftswift.data.selection import Selection
+from ftswift.errors import InputError
+from ftswift.evaluation.curves import plot_loss
+from ftswift.fast.path import build_tuned_path
+from ftswift.models.loading import DTYPES, choose_dtype, load_model
+from ftswift.models.source import ModelSource
+from ftswift.models.stopping import stop_at_end_of_turn, warn_if_it_cannot_learn_to_stop
+from ftswift.models.text import ModelText, load_text
+from ftswift.models.tuner import attach_tuner, describe_trainable
+from ftswift.trainer.progress import Progress
+from ftswift.trainer.schedule_callbacks import EarlyStopping, SaveWhatMatters
+from ftswift.trainer.trainers import Seq2SeqTrainer
+from ftswift.trainer.training_arguments import build_training_arguments
+from ftswift_backends import Backend, NativeBackend, default_device
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    args: SftArguments, rows: Selection, source: ModelSource, folder: RunFolder, callbacks: Sequence[Any]
+) -> dict[str, Any]:
+    earlier = folder.resumes_from.record if folder.resumes_from else None
+    date = earlier.date if earlier else datetime.now().replace(microsecond=0)
+    text = load_text(source, args.template_type, date=date).thinking_like(rows.train)
+    lengths = text.limited(args._group(LengthOptions))
+    examples = text.encoder.encode(rows.train, lengths, "the training data")
+    validation = {
+        name: text.encoder.encode(held_out, lengths, f"the validation data {name}")
+        for name, held_out in rows.validation.items()
+    }
+    backend = NativeBackend(default_device(use_cpu=args.use_cpu or args.device_map == "cpu"))
+    dtype = choose_dtype(next(iter(args._dtypes_asked()), "auto"), backend)
+    arguments_for = partial(
+        build_training_arguments,
+        args,
+        output_dir=folder.path,
+        dtype=dtype,
+        validation_names=list(validation),
+        backend=backend,
+    )
+    training_arguments = arguments_for(whole_steps=False)
+    if training_arguments.dataloader_drop_last and len(examples) < math.prod(_cut(training_arguments)):
+        raise InputError(f"--dataloader_drop_last leaves none of the {len(examples)} rows; lower --batch_size.")
+    _show_data(text, examples)
+    model = _prepare_model(args, source, text, dtype, backend)
+
+    options = args._group(SwiftOptions)
+    if earlier and options.fast_path and options.token_budget is None:
+        options = replace(options, token_budget=earlier.token_budget)
+    longest_row = max(len(example["input_ids"]) for split in (examples, *validation.values()) for example in split)
+    with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
+        path = build_tuned_path(model, options, training_arguments, backend, longest_row=longest_row)
+    record = RunRecord(
+        base_model=source.identity,
+        dtype=dtype,
+        template_type=text.template_type,
+        template_date=date.isoformat(),
+        system=shared_system(rows.train) or args.system,
+        enable_thinking=text.encoder.template.enable_thinking,
+        token_budget=path.limits.budget if path else None,
+        flags=args._flat(),
+    )
+
+    folder.create()
+    record.write(folder.path)
+    if held_out_lines := [line for split in rows.validation.values() for line in conversation_lines(split)]:
+        (folder.path / HELD_OUT_FILE).write_text("\n".join(held_out_lines) + "\n", encoding="utf-8")
+    trainer = Seq2SeqTrainer(
+        model,
+        arguments_for(whole_steps=True) if path else training_arguments,
+        data_collator=PaddingCollator(text.pad_token_id),
+        train_dataset=examples,
+        eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), None),
+        processing_class=text.tokenizer,
+        callbacks=[*_stoppers(args), *callbacks, SaveWhatMatters()],
+        swift_options=options,
+    )
+    trainer._router.adopt(path)
+    trainer._writer = replace(trainer._writer, record=record, base_reference=source.stock_reference)
+    _run(trainer, folder)
+    return _summary(trainer, folder)
+
+
+def _cut(training_arguments: Any) -> tuple[int, int]:
+    return training_arguments.per_device_train_batch_size, training_arguments.gradient_accumulation_steps
+
+
+def _show_data(text: ModelText, examples: list[Example]) -> None:
+    colour = display.wants_colour(sys.stderr)
+    row = display.show_example(text.encoder, examples[0], colour=colour, brief=True)
+    logger.info("First row (%s):\n  %s", display.legend(colour=colour), row)
+    logger.info("Data: %s.", display.length_statistics(examples))
+
+
+def _prepare_model(args: SftArguments, source: ModelSource, text: ModelText, dtype: str, backend: Backend) -> Any:
+    # Weights that train stay fp32 under autocast: half precision would round small updates away.
+    weights = replace(args._group(LoadOptions), dtype="fp32" if args.sft_type == "full" else dtype)
+    model = load_model(source, weights, backend.device)
+    stop_at_end_of_turn(model, text.encoder)
+    transformers.set_seed(args.seed)
+    model = attach_tuner(model, args._group(TunerOptions))
+    warn_if_it_cannot_learn_to_stop(model, text.encoder)
+    logger.info("Model: %s, %s on %s.", source.identity.name, dtype, backend.device.type)
+    logger.info("Trainable: %s.", describe_trainable(model))
+    return model
+
+
+def _stoppers(args: SftArguments) -> list[Any]:
+    return [EarlyStopping(args.early_stopping_patience)] if args.early_stopping_patience else []
+
+
+def _run(trainer: Any, folder: RunFolder) -> None:
+    progress = Progress()
+    for stock in (transformers.ProgressCallback, transformers.PrinterCallback):
+        trainer.remove_callback(stock)
+    trainer.add_callback(progress)
+    logger.info("Training in %s, %d rows a step.", folder.path, math.prod(_cut(trainer.args)))
+    try:
+        trainer.train(str(folder.resumes_from.folder) if folder.resumes_from else None)
+    finally:
+        progress.close()
+    plot_loss(trainer.state.log_history, folder.path / LOSS_CURVE)
+
+
+def _summary(trainer: Any, folder: RunFolder) -> dict[str, Any]:
+    best = best_checkpoint(folder.path)
+    return {
+        "output_dir": str(folder.path),
+        "last_model_checkpoint": str(finished_checkpoints(folder.path)[-1]),
+        "best_model_checkpoint": str(best) if best else None,
+        "best_metric": trainer.state.best_metric,
+        "global_step": trainer.state.global_step,
+        "log_history": trainer.state.log_history,
+        "perf": trainer.perf,
+    }

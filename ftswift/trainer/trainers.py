@@ -1,0 +1,14 @@
+"""transformers' two Trainers with both mixins."""
+
+import transformers
+
+from ftswift.trainer.hub_mixin import PushToHubMixin
+from ftswift.trainer.swift_mixin import SwiftMixin
+
+
+class Trainer(PushToHubMixin, SwiftMixin, transformers.Trainer):
+    """`transformers.Trainer` with `SwiftMixin` and `PushToHubMixin`."""
+
+
+class Seq2SeqTrainer(PushToHubMixin, SwiftMixin, transformers.Seq2SeqTrainer):
+    """`transformers.Seq2SeqTrainer` with `SwiftMixin` and `PushToHubMixin`."""

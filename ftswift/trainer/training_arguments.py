@@ -1,0 +1,93 @@
+"""From our option groups to transformers' `TrainingArguments`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import Seq2SeqTrainingArguments, Trainer
+from transformers.integrations import get_available_reporting_integrations
+
+from ftswift import compat
+from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.trainer import BatchOptions
+from ftswift.errors import InputError, one_line
+from ftswift_backends import Backend
+
+DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
+DEFAULT_SAVE_STEPS = {"lora": 50, "full": 200}
+
+
+def build_training_arguments(
+    args: SftArguments,
+    *,
+    output_dir: Path,
+    dtype: str,
+    validation_names: Sequence[str],
+    backend: Backend,
+    whole_steps: bool,
+) -> Any:
+    """With `whole_steps` the Trainer loads each step as one batch, which the tuned path then cuts."""
+    batches = args._group(BatchOptions)
+    rows, accumulation = batches.cut
+    if whole_steps:
+        rows, accumulation = rows * accumulation, 1
+    save_steps = args.save_steps or DEFAULT_SAVE_STEPS[args.sft_type]
+    flat = args._flat()
+    fields = {o.name: flat[o.name] for o in args._options().values() if o.upstream and flat[o.name] is not None}
+    fields |= {
+        "output_dir": str(output_dir),
+        "per_device_train_batch_size": rows,
+        "gradient_accumulation_steps": accumulation,
+        "per_device_eval_batch_size": batches.eval_batch_size or rows,
+        "train_sampling_strategy": batches.sampling,
+        "learning_rate": DEFAULT_RATES[args.sft_type] if args.learning_rate is None else args.learning_rate,
+        "warmup_steps": args.warmup_ratio if args.warmup_steps is None else args.warmup_steps,
+        "save_steps": save_steps,
+        "save_total_limit": args.save_total_limit if args.save_total_limit > 0 else None,
+        "report_to": _trackers(args.report_to),
+        "logging_nan_inf_filter": False,
+        "use_cpu": backend.device.type == "cpu",
+        "bf16": dtype == "bf16",
+        "fp16": dtype == "fp16",
+        compat.recomputation_field(): bool(args.gradient_checkpointing),
+        **_evaluation_fields(args, validation_names, save_steps),
+    }
+    if dtype == "fp16" and backend.device.type == "cpu":
+        raise InputError("--dtype fp16 cannot train on a CPU; use fp32 or bf16.")
+    try:
+        training_arguments = Seq2SeqTrainingArguments(**fields)
+        # Fails now, and not after the model has loaded, if the optimizer's package is missing.
+        Trainer.get_optimizer_cls_and_kwargs(training_arguments)
+    except (ValueError, ImportError) as error:
+        raise InputError(f"transformers refuses these flags: {one_line(error)}.") from error
+    backend.configure(training_arguments)
+    return training_arguments
+
+
+def _evaluation_fields(args: SftArguments, names: Sequence[str], save_steps: float) -> dict[str, Any]:
+    if not names or args.eval_strategy == "no":
+        return {}
+    metric = (args.metric_for_best_model or "loss").removeprefix("eval_")
+    scopes = ["", *(f"{name}_" for name in names if len(names) > 1)]
+    metrics = [scope + kind for scope in scopes for kind in ("loss", "acc")]
+    if metric not in metrics:
+        raise InputError(f"--metric_for_best_model is {metric!r}; choose from {', '.join(metrics)}.")
+    with_saves = "epoch" if args.save_strategy == "epoch" and not args.eval_steps else "steps"
+    return {
+        "eval_strategy": args.eval_strategy or with_saves,
+        "eval_steps": args.eval_steps or save_steps,
+        "metric_for_best_model": metric,
+    }
+
+
+def _trackers(asked: Sequence[str]) -> list[str]:
+    available = get_available_reporting_integrations()
+    if tuple(asked) == ("all",):
+        return available
+    for name in asked:
+        if name not in (*available, "none"):
+            raise InputError(
+                f"--report_to {name}: no such tracker is installed. Install it, or choose from "
+                f"{', '.join([*available, 'none'])}."
+            )
+    return [name for name in asked if name != "none"]

@@ -1,0 +1,87 @@
+"""Which hub a repo comes from."""
+
+import logging
+import os
+from collections.abc import Callable
+
+from ftswift_hub.base import Hub, HubError, HubUnreachableError, Snapshot
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_HUB = "ms"
+SPARE_HUB = "hf"
+
+
+class HubChoiceError(HubError):
+    """The user's choice of hub cannot be understood."""
+
+
+def open_hub(name: str) -> Hub:
+    """The hub called `hf` or `ms`. Its client is imported here, so the other's need not be installed."""
+    if name == "hf":
+        from ftswift_hub.huggingface import HuggingFaceHub
+
+        return HuggingFaceHub()
+    try:
+        from ftswift_hub.modelscope import ModelScopeHub
+    except ModuleNotFoundError as error:
+        raise HubUnreachableError("ModelScope's client is missing (pip install modelscope-hub)") from error
+    return ModelScopeHub()
+
+
+def split_hub_prefix(reference: str) -> tuple[str | None, str]:
+    """`hf:owner/name` gives ("hf", "owner/name"); without a prefix the hub is None."""
+    prefix, colon, rest = reference.partition(":")
+    return (prefix, rest) if colon and prefix in ("hf", "ms") else (None, reference)
+
+
+def choose_hub(use_hf: bool | None) -> str | None:
+    """The hub that the flag or else USE_HF names; None when the user chose neither."""
+    if use_hf is not None:
+        return "hf" if use_hf else "ms"
+    setting = os.environ.get("USE_HF", "").strip().lower()
+    if not setting:
+        return None
+    if setting in ("1", "true", "yes", "on"):
+        return "hf"
+    if setting in ("0", "false", "no", "off"):
+        return "ms"
+    raise HubChoiceError(f"USE_HF is {setting!r}; set it to 1 for Hugging Face or 0 for ModelScope")
+
+
+def find_snapshot(
+    repo_id: str,
+    revision: str | None,
+    *,
+    chosen_hub: str | None,
+    may_switch: bool,
+    is_complete: Callable[[Snapshot], bool],
+) -> Snapshot:
+    """Find a repo to download. The same id can belong to someone else on the other hub, so that is
+    tried only when the user chose no hub, the caller allows it, and the default hub is down."""
+    try:
+        return _on_hub_or_cached(open_hub(chosen_hub or DEFAULT_HUB), repo_id, revision, is_complete)
+    except HubUnreachableError as outage:
+        if chosen_hub is not None or not may_switch:
+            raise
+        spare = open_hub(SPARE_HUB)
+        logger.warning("%s; getting %s from %s. Set USE_HF=1 to go straight there.", outage, repo_id, spare.title)
+        return _on_hub_or_cached(spare, repo_id, revision, is_complete)
+
+
+def _on_hub_or_cached(
+    hub: Hub, repo_id: str, revision: str | None, is_complete: Callable[[Snapshot], bool]
+) -> Snapshot:
+    def whole_copy() -> Snapshot | None:
+        copy = hub.cached(repo_id, revision)
+        return copy if copy is not None and is_complete(copy) else None
+
+    if hub.is_immutable(revision) and (copy := whole_copy()):
+        return copy
+    try:
+        return hub.resolve(repo_id, revision)
+    except HubUnreachableError as outage:
+        if (copy := whole_copy()) is None:
+            raise
+        logger.warning("%s; using the cached copy of %s.", outage, repo_id)
+        return copy
