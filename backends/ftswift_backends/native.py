@@ -20,7 +20,7 @@ class NativeBackend:
 
     @property
     def saturating_tokens(self) -> int:
-        return 1024 if self.device.type == "cpu" else 16384
+        return 512 if self.device.type == "cpu" else 16384
 
     def preferred_dtype(self) -> torch.dtype:
         if self.device.type != "cuda":

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,11 @@ from ftswift.fast.tuned_model import Parts, TunedModel
 FULL_PRECISION_TOLERANCES = (2e-5, 2e-3)
 HALF_PRECISION_TOLERANCES = (3e-2, 0.3)
 WATCHED_PARAMETERS = 4
+SMALLER_SAVINGS = {
+    "label_logits": "logits for every token",
+    "label_mlp": "the last MLP for every token",
+    "fused_lora": "PEFT's own LoRA layers",
+}
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,7 @@ def choose_parts(model: nn.Module) -> Verdict:
         obstacle = anatomy.why_not_packable(model)
         kernels = () if obstacle else kernels_for(anatomy.base_of(model).device)
         notes = [f"no packing or shared prefixes: {obstacle}"] if obstacle else []
-        everything = Parts(
-            kernel=kernels[0] if kernels else None,
-            label_logits=True,
-            label_mlp=anatomy.last_mlp(model) is not None,
-        )
+        everything = Parts(kernel=next(iter(kernels), None), label_logits=True, label_mlp=True, fused_lora=True)
         if check.why_wrong(everything) is None:
             return Verdict(everything, tuple(notes))
 
@@ -61,15 +63,12 @@ def choose_parts(model: nn.Module) -> Verdict:
                 parts = Parts(kernel=kernel)
                 break
             notes.append(f"no packing or shared prefixes with the {kernel.__name__} kernel: {fault}")
-        for candidate, loss in (
-            ({"label_logits": True}, "logits for every token"),
-            ({"label_mlp": everything.label_mlp}, "the last MLP for every token"),
-        ):
-            extended = replace(parts, **candidate)  # type: ignore[arg-type]
-            if fault := check.why_wrong(extended):
-                notes.append(f"{loss}: {fault}")
+        for saving, instead in SMALLER_SAVINGS.items():
+            switch: dict[str, Any] = {saving: True}
+            if fault := check.why_wrong(replace(parts, **switch)):
+                notes.append(f"{instead}: {fault}")
             else:
-                parts = extended
+                parts = replace(parts, **switch)
         return Verdict(parts, tuple(notes))
 
 
@@ -127,13 +126,13 @@ class _Check:
         return _Outcome(losses, torch.cat([torch.zeros(1), *flat]))
 
 
-def _trial_batch(base: nn.Module) -> dict[str, Tensor]:
+def _trial_batch(base: Any) -> dict[str, Tensor]:
     """Rows of uneven length; two share a prefix."""
-    vocabulary = base.get_input_embeddings().num_embeddings  # type: ignore[operator]
+    vocabulary = base.get_input_embeddings().num_embeddings
     # The middle of a vocabulary holds ordinary tokens; its ends hold special ones and padding.
     tokens = torch.randint(vocabulary // 4, vocabulary // 2, (26,), generator=torch.Generator().manual_seed(0)).tolist()
     rows = [tokens[:11], tokens[:6] + tokens[11:18], tokens[18:]]
-    if base.config.is_encoder_decoder:  # type: ignore[union-attr]
+    if base.config.is_encoder_decoder:
         return PaddingCollator(0)([Example(input_ids=row, labels=row[4:]) for row in rows])
     return PaddingCollator(0)([Example(input_ids=row, labels=[IGNORED] * 2 + row[2:]) for row in rows])
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ftswift.fast import anatomy
 from ftswift.fast.attention import PackedCall, packed_attention
 from ftswift.fast.kernels import Kernel
+from ftswift.fast.lora import fused_lora
 from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
 from ftswift.fast.planning import Batch, Limits, MicroBatch, cut_packed, cut_padded
 
@@ -28,6 +29,7 @@ class Parts:
     """Packs rows and shares their prefixes; None pads them."""
     label_logits: bool = False
     label_mlp: bool = False
+    fused_lora: bool = False
 
 
 class TunedModel(nn.Module):
@@ -55,6 +57,8 @@ class TunedModel(nn.Module):
                 stack.enter_context(packed_attention(anatomy.base_of(self.model).config.get_text_config()))
             if self.parts.label_mlp and (mlp := anatomy.last_mlp(self.model)) is not None:
                 stack.enter_context(_only_at(mlp, micro_batch.label_slots.unique()))
+            if self.parts.fused_lora:
+                stack.enter_context(fused_lora(self.model))
             yield
 
     def forward(self, micro_batch: MicroBatch) -> LabelLoss:

@@ -1,0 +1,58 @@
+"""Small templates that behave as the real families' do. None has generation markers."""
+
+SPECIAL_TOKENS = [
+    *("<s>", "<|im_start|>", "<|im_end|>", "</s>", "<|header|>", "<|/header|>", "<|eot|>"),
+    *("<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]", "<|end|>"),
+]
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+# Writes its own BOS, trims each turn, and prints the date.
+LLAMA3 = (
+    "{{ bos_token + '<|header|>system<|/header|>\\n\\nToday: ' + strftime_now('%d %b %Y') + '<|eot|>' }}"
+    "{% for m in messages %}{{ '<|header|>' + m.role + '<|/header|>\\n\\n' + m.content | trim + '<|eot|>' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|header|>assistant<|/header|>\\n\\n' }}{% endif %}"
+)
+
+# No generation prompt, and the system prompt moves to the last user turn.
+MISTRAL = (
+    "{{ bos_token }}{% set users = messages | selectattr('role', 'eq', 'user') | list %}{% for m in messages %}"
+    "{% if m.role == 'user' %}[INST]{% if m is sameas users[-1] and messages[0].role == 'system' %}"
+    "{{ messages[0].content + '\\n\\n' }}{% endif %}{{ m.content }}[/INST]"
+    "{% elif m.role == 'assistant' %}{{ m.content + '</s>' }}{% endif %}{% endfor %}"
+)
+
+# Renames the assistant and refuses a system prompt.
+GEMMA = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'system' %}{{ raise_exception('No system role here') }}{% endif %}"
+    "{{ '<start_of_turn>' + ('model' if m.role == 'assistant' else 'user') + '\\n' + m.content | trim }}"
+    "{{ '<end_of_turn>\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<start_of_turn>model\\n' }}{% endif %}"
+)
+
+# A second terminator after the whole conversation.
+PHI3 = (
+    "{% for m in messages %}{{ '<|header|>' + m.role + '\\n' + m.content + '<|end|>\\n' }}{% endfor %}"
+    "{{ '<|header|>assistant\\n' if add_generation_prompt else '</s>' }}"
+)
+
+_THINKING_TURNS = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}"
+    "{% if m.role == 'assistant' %}"
+    "{% set parts = m.content.split('</think>') %}"
+    "{% set thought = m.reasoning_content or (parts[0].split('<think>')[-1] if parts[1:] else '') %}"
+    "{% if loop.last %}{{ '<think>\\n' + thought.strip() + '\\n</think>\\n\\n' }}{% endif %}"
+    "{{ parts[-1].lstrip() }}{% else %}{{ m.content }}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
+)
+
+# Only the last turn keeps its reasoning, and it gets an empty block if it has none.
+QWEN3 = _THINKING_TURNS + (
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}"
+    "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}{% endif %}"
+)
+
+# The generation prompt opens the block itself.
+ALWAYS_THINKS = _THINKING_TURNS + "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}{% endif %}"

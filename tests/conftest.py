@@ -1,0 +1,64 @@
+import os
+
+# Before any client is imported: nothing but Hugging Face model downloads may leave this machine.
+os.environ |= {
+    "MODELSCOPE_ENDPOINT": "http://127.0.0.1:9",
+    "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+for name in ("USE_HF", "NO_COLOR", "FORCE_COLOR"):
+    os.environ.pop(name, None)
+
+from dataclasses import dataclass  # noqa: E402
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+import tiny  # noqa: E402
+from ftswift_cli.main import main  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs `ftswift ...` in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, code=0):
+        capsys.readouterr()
+        finished = Finished(main([str(word) for word in words]), *capsys.readouterr())
+        assert finished.code == code, finished.err
+        return finished
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "colours.jsonl", tiny.colour_rows())
+
+
+@pytest.fixture
+def sft(cli, model_folder, dataset):
+    """`ftswift sft` on the tiny model into `out`; later flags override these."""
+
+    def run(*flags, code=0, data=dataset):
+        return cli("sft", "--model", model_folder, "--dataset", data, "--output_dir", "out", *flags, code=code)
+
+    return run

@@ -1,0 +1,230 @@
+"""The tuned path gives plain transformers + PEFT's loss and gradients."""
+
+import logging
+
+import pytest
+import torch
+import transformers
+
+import tiny
+from ftswift import SwiftOptions, Trainer
+
+FULLY_TUNED = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "phi3", "gpt2", "mixtral", "cohere", "granite"]
+ALL_PARTS_ON = "Tuned path: on (no padding, shared prefixes, label-only logits"
+# Rows in a batch, batches in a step, and options.
+CUTS = {
+    "8x1": (8, 1, {}),
+    "4x2": (4, 2, {}),
+    "1x8": (1, 8, {}),
+    "small budget": (8, 1, {"token_budget": 60}),
+    "rows over the budget": (8, 1, {"token_budget": 8}),
+    "recomputed": (4, 2, {"gradient_checkpointing": True}),
+}
+
+
+@pytest.fixture(autouse=True)
+def _capture_decisions(caplog):
+    caplog.set_level(logging.INFO, "ftswift")
+
+
+def tuned_step(model, rows, folder, cut="8x1", **overrides):
+    batch, accumulation, options = CUTS[cut]
+    arguments = tiny.training_arguments(
+        folder, per_device_train_batch_size=batch, gradient_accumulation_steps=accumulation, **overrides
+    )
+    (step,) = tiny.trainer_steps(Trainer, model, rows, arguments, swift_options=SwiftOptions(**options))
+    return step
+
+
+@pytest.mark.parametrize("prefix", [0, 14])
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+@pytest.mark.parametrize("kind", FULLY_TUNED)
+def test_every_cut_gives_the_padded_batch_result(kind, tuner, prefix, tmp_path, caplog):
+    model = tiny.with_lora(tiny.model(kind)) if tuner == "lora" else tiny.model(kind)
+    rows = tiny.token_rows(prefix=prefix)
+    expected = tiny.plain_step(model, rows)
+
+    for cut in CUTS:
+        caplog.clear()
+        tiny.assert_same_step(tuned_step(model, rows, tmp_path, cut), expected)
+        assert ALL_PARTS_ON in caplog.text, cut
+        assert "Tuned path: off" not in caplog.text, cut
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("lfm2", "conv layers would mix rows"), ("bloom", "attention cannot be replaced"), ("t5", "encoder-decoder")],
+)
+def test_a_model_that_cannot_be_packed_says_why_and_stays_exact(kind, reason, tmp_path, caplog):
+    model, rows = tiny.model(kind), tiny.token_rows(prefix=6)
+    if kind == "t5":
+        rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"][: 2 + n]} for n, row in enumerate(rows)]
+    expected = tiny.plain_step(model, rows)
+
+    for cut in ("8x1", "1x8", "small budget"):
+        tiny.assert_same_step(tuned_step(model, rows, tmp_path, cut), expected)
+    assert reason in caplog.text
+    assert "logits for every token" not in caplog.text
+
+
+def test_only_distinct_tokens_and_labelled_logits_are_computed(tmp_path):
+    model, rows = tiny.model("llama"), tiny.token_rows(prefix=14)
+    seen = {"embedding": [], "head": [], "last mlp": []}
+    for name, module in zip(seen, (model.model.embed_tokens, model.lm_head, model.model.layers[-1].mlp.up_proj)):  # noqa: B905
+        # The self-check runs in evaluation mode.
+        module.register_forward_hook(
+            lambda module, inputs, output, name=name: seen[name].append(output.shape[:-1].numel() * module.training)
+        )
+
+    tuned_step(model, rows, tmp_path)
+
+    predictors = [[at for at, label in enumerate(row["labels"][1:]) if label != -100] for row in rows]
+    needed = {
+        tuple(row["input_ids"][: n + 1]) for row, at in zip(rows, predictors, strict=True) for n in range(at[-1] + 1)
+    }
+    labelled = {tuple(row["input_ids"][: n + 1]) for row, at in zip(rows, predictors, strict=True) for n in at}
+    assert sum(seen["embedding"]) == len(needed)
+    assert sum(seen["head"]) == sum(map(len, predictors))
+    assert sum(seen["last mlp"]) == len(labelled)
+
+
+@pytest.mark.parametrize(("cut", "passes"), [("small budget", 1), ("rows over the budget", 2), ("recomputed", 2)])
+def test_layers_run_again_only_when_memory_or_the_user_asks(cut, passes, tmp_path):
+    model, calls = tiny.model("llama"), []
+    for module in (model.model.embed_tokens, model.model.layers[0].input_layernorm):
+        module.register_forward_hook(lambda module, *_: calls.append(module) if module.training else None)
+
+    tuned_step(model, tiny.token_rows(prefix=14), tmp_path, cut)
+
+    assert calls.count(model.model.layers[0].input_layernorm) == passes * calls.count(model.model.embed_tokens) > 0
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]},
+        {"target_modules": ["embed_tokens", "up_proj"]},
+        {"use_dora": True},
+        {"use_rslora": True, "bias": "all"},
+    ],
+    ids=str,
+)
+def test_other_adapters_stay_exact(lora, tmp_path, caplog):
+    model, rows = tiny.with_lora(tiny.model("qwen2"), **lora), tiny.token_rows(prefix=14)
+    expected = tiny.plain_step(model, rows)
+
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path), expected)
+    assert ALL_PARTS_ON in caplog.text
+
+
+@pytest.mark.parametrize("cut", ["8x1", "1x8"])
+def test_label_smoothing_matches_torch(cut, tmp_path):
+    model, rows = tiny.model("llama"), tiny.token_rows(prefix=14)
+    batch = tiny.padded(rows)
+    logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:], label_smoothing=0.2)
+    loss.backward()
+    expected = loss.item(), tiny.gradients(model)
+
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path, cut, label_smoothing_factor=0.2), expected)
+
+
+@pytest.mark.parametrize("cut", ["8x1", "1x8"])
+def test_rows_with_no_label_add_nothing(cut, tmp_path):
+    model, rows = tiny.model("llama"), tiny.token_rows()
+    for row in rows[2:5]:
+        row["labels"] = [-100] * len(row["labels"])
+    expected = tiny.plain_step(model, rows)
+
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path, cut), expected)
+
+
+def test_repeated_rows_and_rows_that_begin_other_rows(tmp_path):
+    model, rows = tiny.model("llama"), tiny.token_rows(6, prefix=14)
+    rows += [rows[0], {"input_ids": rows[1]["input_ids"][:9], "labels": rows[1]["input_ids"][:9]}]
+    expected = tiny.plain_step(model, rows)
+
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path), expected)
+
+
+def test_a_balance_loss_keeps_the_users_cut(tmp_path, caplog):
+    model, rows = tiny.model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5), tiny.token_rows()
+    arguments = tiny.training_arguments(tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=2)
+    (expected,) = tiny.trainer_steps(transformers.Trainer, model, rows, arguments)
+
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path, "4x2"), expected)
+    assert "balance loss" in caplog.text
+
+
+@pytest.mark.parametrize(("prefix", "tuned"), [(0, True), (14, False)])
+@pytest.mark.parametrize("scaling", ["longrope", "dynamic"])
+def test_length_dependent_rope_is_exact_on_both_sides_of_its_threshold(scaling, prefix, tuned, tmp_path, caplog):
+    if scaling == "longrope":
+        rope = {"rope_type": scaling, "short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "rope_theta": 100.0}
+        model = tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=30)
+    else:
+        rope = {"rope_type": scaling, "factor": 8.0, "rope_theta": 100.0}
+        model = tiny.model("llama", rope_parameters=rope, max_position_embeddings=30)
+    rows = tiny.token_rows(prefix=prefix)
+    expected = tiny.plain_step(model, rows)
+
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path, "small budget"), expected)
+    assert ("position scaling" not in caplog.text) == tuned
+
+
+class MixesNeighbours(transformers.LlamaForCausalLM):
+    """Leaks between packed rows, with nothing in its config or modules to show it."""
+
+    def forward(self, input_ids, labels=None, **kwargs):
+        embedded = self.model.embed_tokens(input_ids)
+        kwargs["inputs_embeds"] = embedded + 0.1 * torch.nn.functional.pad(embedded, (0, 0, 1, -1))
+        return super().forward(labels=labels, **kwargs)
+
+
+class SharpensLogits(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None, **kwargs):
+        output = super().forward(input_ids, **kwargs)
+        output.logits = 1.5 * output.logits
+        if labels is not None:
+            output["loss"] = self.loss_function(output.logits, labels, self.config.vocab_size)
+        return output
+
+
+class AddsItsOwnLoss(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None, **kwargs):
+        output = super().forward(input_ids, labels=labels, **kwargs)
+        if labels is not None:
+            output.loss = output.loss + 1e-3 * self.model.norm.weight.square().sum()
+        return output
+
+
+@pytest.mark.parametrize(
+    ("model_class", "verdict"),
+    [(MixesNeighbours, "no packing"), (SharpensLogits, "logits for every token"), (AddsItsOwnLoss, "loss of its own")],
+)
+def test_the_self_check_guards_an_unknown_architecture(model_class, verdict, tmp_path, caplog):
+    model, rows = model_class(tiny.model("llama").config), tiny.token_rows(prefix=14)
+    expected = tiny.plain_step(model, rows)
+
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path), expected)
+    assert verdict in caplog.text
+
+
+def test_the_model_is_left_as_it_was(tmp_path):
+    model, rows = tiny.with_lora(tiny.model("llama")), tiny.token_rows(prefix=14)
+    before = model(**tiny.padded(rows)).logits
+
+    tuned_step(model, rows, tmp_path, "rows over the budget")
+
+    assert model.config._attn_implementation == "eager"
+    assert not any("forward" in vars(module) or module._forward_pre_hooks for module in model.modules())
+    assert torch.equal(model(**tiny.padded(rows)).logits, before)
+
+
+def test_half_precision_stays_close(tmp_path, caplog):
+    model, rows = tiny.with_lora(tiny.model("llama", initializer_range=0.05)), tiny.token_rows(prefix=14)
+    expected = tiny.plain_step(model, rows)
+
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path, bf16=True), expected, tolerance=0.08)
+    assert ALL_PARTS_ON in caplog.text
