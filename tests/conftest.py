@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before any client is imported: nothing but Hugging Face model downloads may leave this machine.
@@ -21,6 +22,11 @@ from ftswift_cli.main import main  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Each Trainer run starts with a full collection, which would walk all of torch's objects again.
+    gc.freeze()
 
 
 @dataclass

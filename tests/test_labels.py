@@ -49,7 +49,8 @@ def test_labels_are_each_answer_and_its_end_of_turn_token(name, exchanges, syste
 
     (example,) = encode(tokenizer, messages)
 
-    assert example["input_ids"] == tokenizer.apply_chat_template(messages, strftime_now=DATE.strftime)["input_ids"]
+    dated = tokenizer.chat_template.replace("strftime_now('%d %b %Y')", "'17 May 2031'")
+    assert example["input_ids"] == tokenizer.apply_chat_template(messages, chat_template=dated)["input_ids"]
     assert trained(tokenizer, example) == [answer + END_OF_TURN[name] for _, answer in exchanges]
     assert all(label in (-100, token) for token, label in zip(example["input_ids"], example["labels"], strict=True))
 

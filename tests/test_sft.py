@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ def losses(run="out"):
 
 
 def checkpoints(run="out"):
-    return sorted(int(path.name.split("-")[1]) for path in Path(run).glob("checkpoint-*"))
+    return sorted(int(path.name.split("-")[1]) for path in Path(run).glob("checkpoint-*[0-9]"))
 
 
 def test_a_run_shows_a_screenful_and_leaves_logs_a_curve_and_checkpoints(sft):
@@ -89,7 +90,9 @@ def test_row_order_flags(model_folder, dataset, tmp_path):
     in_file = [len(ids) for ids in tiny.tokenizer().apply_chat_template(tiny.colour_rows())["input_ids"]]
     assert lengths("a", train_sampler_random=False, max_steps=1) == in_file
     assert lengths("b", max_steps=1) != in_file
-    assert lengths("c", group_by_length=True, max_steps=1)[:6] == sorted(in_file, reverse=True)[:6]
+    grouped = lengths("c", group_by_length=True, max_steps=1)
+    assert (grouped[0], sorted(grouped)) == (max(in_file), sorted(in_file))
+    assert sum(earlier < later for earlier, later in pairwise(grouped)) <= 4  # once for each sorted stretch
 
 
 def test_each_validation_file_gets_its_own_loss(sft, model_folder, tmp_path):

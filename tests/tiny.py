@@ -61,7 +61,9 @@ def model(kind, **overrides):
     config = transformers.AutoConfig.for_model(kind, **tokens | ARCHITECTURES[kind] | overrides)
     loader = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
     # Eager attention is the textbook formula, with nothing in common with the kernels under test.
-    return loader.from_config(config, attn_implementation="eager")
+    built = loader.from_config(config, attn_implementation="eager")
+    built.get_input_embeddings().weight.data[2].normal_(std=0.2)  # the pad row starts at zero, but it is EOS too
+    return built
 
 
 def with_lora(base, **overrides):

@@ -10,6 +10,7 @@ from ftswift.errors import InputError
 from ftswift.textfile import read_text
 
 ROLES = ("system", "user", "assistant")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 EXAMPLE_ROW = '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
 # These change what a row means, so dropping them like any other extra key would train the wrong thing.
 UNREAD_KEYS = (
@@ -102,8 +103,8 @@ def _message(turn: Any, number: int) -> Message:
     if role == "assistant":
         if not message["content"].strip():
             raise _BadRowError(f"message {number} is an empty answer; fill it in or remove the row")
-        if turn.get("reasoning_content"):
-            message["reasoning_content"] = _text(turn["reasoning_content"], number)
+        if reasoning := next(filter(None, map(turn.get, REASONING_KEYS)), None):
+            message["reasoning_content"] = _text(reasoning, number)
     return message
 
 

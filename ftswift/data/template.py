@@ -33,6 +33,7 @@ BUILT_IN_TEMPLATES = {
         "{%- if add_generation_prompt -%}{{ '<|im_start|>assistant\\n' }}{%- endif -%}"
     ),
 }
+CURRENT_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"'\\]*)\1\s*\)""")
 SAMPLE_QUESTION: Message = {"role": "user", "content": "?"}
 
 
@@ -75,11 +76,16 @@ class ChatTemplate:
                 list(messages),
                 tokenize=False,
                 add_generation_prompt=for_answer,
-                strftime_now=self.date.strftime,
+                chat_template=self._dated_source,
                 **thinking,
             )
         except jinja2.TemplateError as error:
             raise TemplateFaultError(f"the chat template refuses this row ({one_line(error)})") from error
+
+    @cached_property
+    def _dated_source(self) -> str:
+        source = self.tokenizer.get_chat_template()
+        return CURRENT_DATE_CALL.sub(lambda call: repr(self.date.strftime(call["format"])), source)
 
     @cached_property
     def generation_prompt(self) -> str:

@@ -130,7 +130,7 @@ def flex(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Sco
             device=query.device,
         )
     cap = scoring.softcap
-    attend: Callable[..., Any] = _compiled(flex_attention) if query.is_cuda else flex_attention
+    attend: Any = _compiled(flex_attention) if query.is_cuda else flex_attention
     return attend(
         query,
         key,

@@ -128,7 +128,7 @@ class _Check:
 
 def _trial_batch(base: Any) -> dict[str, Tensor]:
     """Rows of uneven length; two share a prefix."""
-    vocabulary = base.get_input_embeddings().num_embeddings
+    vocabulary = len(base.get_input_embeddings().weight)
     # The middle of a vocabulary holds ordinary tokens; its ends hold special ones and padding.
     tokens = torch.randint(vocabulary // 4, vocabulary // 2, (26,), generator=torch.Generator().manual_seed(0)).tolist()
     rows = [tokens[:11], tokens[:6] + tokens[11:18], tokens[18:]]

@@ -1,7 +1,6 @@
 """Loading weights in the right precision, on the right device."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,6 @@ from ftswift.errors import InputError, one_line
 from ftswift.models.source import ModelSource
 from ftswift_backends import Backend
 
-logger = logging.getLogger(__name__)
-
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 ATTENTION_SYNONYMS = {"flash_attn": "flash_attention_2"}
 
@@ -25,8 +22,6 @@ ATTENTION_SYNONYMS = {"flash_attn": "flash_attention_2"}
 def choose_dtype(asked: str, backend: Backend) -> str:
     if asked == "auto":
         return next(name for name, dtype in DTYPES.items() if dtype == backend.preferred_dtype())
-    if warning := backend.dtype_warning(DTYPES[asked]):
-        logger.warning("--dtype %s: %s.", asked, warning)
     return asked
 
 

@@ -67,8 +67,8 @@ def train(
     training_arguments = arguments_for(whole_steps=False)
     if training_arguments.dataloader_drop_last and len(examples) < math.prod(_cut(training_arguments)):
         raise InputError(f"--dataloader_drop_last leaves none of the {len(examples)} rows; lower --batch_size.")
-    _show_data(text, examples)
     model = _prepare_model(args, source, text, dtype, backend)
+    _show_data(text, examples)
 
     options = args._group(SwiftOptions)
     if earlier and options.fast_path and options.token_budget is None:
@@ -126,6 +126,8 @@ def _prepare_model(args: SftArguments, source: ModelSource, text: ModelText, dty
     transformers.set_seed(args.seed)
     model = attach_tuner(model, args._group(TunerOptions))
     warn_if_it_cannot_learn_to_stop(model, text.encoder)
+    if warning := backend.dtype_warning(DTYPES[dtype]):
+        logger.warning("--dtype %s: %s.", dtype, warning)
     logger.info("Model: %s, %s on %s.", source.identity.name, dtype, backend.device.type)
     logger.info("Trainable: %s.", describe_trainable(model))
     return model

@@ -84,11 +84,11 @@ class SwiftMixin(_Trainer):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         self._meter.count_tokens(inputs)
-        labels = self._labels.count(inputs)
+        labels, path = self._labels.count(inputs), self._router.path_for(inputs)
         if self._step_labels is None or labels is None or not self._router.weighs_by_labels():
             with self._labels.scoring(model, inputs, self._meter.since_log):
                 loss = super().training_step(model, inputs, num_items_in_batch)
-        elif path := self._router.path_for(inputs):
+        elif path is not None:
             loss = self._tuned_step(path, model, inputs, self._step_labels)
         else:
             with self._labels.scoring(model, inputs, self._meter.since_log):

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import Seq2SeqTrainingArguments, Trainer
+import torch
+from transformers import Seq2SeqTrainingArguments, Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 
 from ftswift import compat
@@ -56,12 +57,18 @@ def build_training_arguments(
         raise InputError("--dtype fp16 cannot train on a CPU; use fp32 or bf16.")
     try:
         training_arguments = Seq2SeqTrainingArguments(**fields)
-        # Fails now, and not after the model has loaded, if the optimizer's package is missing.
-        Trainer.get_optimizer_cls_and_kwargs(training_arguments)
-    except (ValueError, ImportError) as error:
+        _try_optimizer_and_schedule(training_arguments)
+    except (ValueError, ImportError, TypeError) as error:
         raise InputError(f"transformers refuses these flags: {one_line(error)}.") from error
     backend.configure(training_arguments)
     return training_arguments
+
+
+def _try_optimizer_and_schedule(training_arguments: Any) -> None:
+    """So that a missing package or setting fails now, and not after the model has loaded."""
+    Trainer.get_optimizer_cls_and_kwargs(training_arguments)
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=training_arguments.learning_rate)
+    get_scheduler(training_arguments.lr_scheduler_type, stand_in, 1, 10**9, training_arguments.lr_scheduler_kwargs)
 
 
 def _evaluation_fields(args: SftArguments, names: Sequence[str], save_steps: float) -> dict[str, Any]:
