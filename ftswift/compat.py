@@ -11,6 +11,17 @@ import transformers
 from torch.utils.checkpoint import checkpoint
 
 
+@contextmanager
+def meanwhile(holder: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of one object for the length of a block."""
+    before = getattr(holder, name, None)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, before)
+
+
 def recomputation_field() -> str:
     """The `TrainingArguments` field that turns recomputation on; its old name now warns."""
     names = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
@@ -39,14 +50,13 @@ def recomputing(model: Any) -> Iterator[None]:
 def loss_weighted(trainer: Any, share: float) -> Iterator[None]:
     """Make `Trainer.training_step` multiply the loss by `share`, and guess nothing about its scale."""
     switch = "loss_is_scaled_for_ga" if hasattr(trainer, "loss_is_scaled_for_ga") else "model_accepts_loss_kwargs"
-    before = getattr(trainer, switch), getattr(trainer, "current_gradient_accumulation_steps", 1)
-    setattr(trainer, switch, False)
-    trainer.current_gradient_accumulation_steps = 1 / share
-    try:
+    with meanwhile(trainer, switch, False), meanwhile(trainer, "current_gradient_accumulation_steps", 1 / share):
         yield
-    finally:
-        setattr(trainer, switch, before[0])
-        trainer.current_gradient_accumulation_steps = before[1]
+
+
+def declares_loss_scale(trainer: Any) -> bool:
+    """Whether the user has told the Trainer how their loss is scaled. Older versions cannot be told."""
+    return getattr(trainer, "loss_is_scaled_for_ga", None) is not None
 
 
 @contextmanager

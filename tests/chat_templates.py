@@ -56,3 +56,10 @@ QWEN3 = _THINKING_TURNS + (
 
 # The generation prompt opens the block itself.
 ALWAYS_THINKS = _THINKING_TURNS + "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}{% endif %}"
+
+# The next turn's header is the only end of an answer, and a turn with no reasoning has just the closing tag.
+GLM = (
+    "{% for m in messages %}{% if m.role == 'user' %}{{ '[INST]' + m.content }}{% else %}"
+    "{{ '[/INST]' + ('' if '</think>' in m.content else '</think>') + m.content }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '[/INST]' + ('</think>' if enable_thinking is false else '<think>') }}{% endif %}"
+)

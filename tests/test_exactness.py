@@ -9,7 +9,7 @@ import transformers
 import tiny
 from ftswift import SwiftOptions, Trainer
 
-FULLY_TUNED = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "phi3", "gpt2", "mixtral", "cohere", "granite"]
+OTHERS = ["qwen2", "qwen3", "mistral", "phi3", "gpt2", "mixtral", "cohere", "granite"]
 ALL_PARTS_ON = "Tuned path: on (no padding, shared prefixes, label-only logits"
 # Rows in a batch, batches in a step, and options.
 CUTS = {
@@ -27,6 +27,11 @@ def _capture_decisions(caplog):
     caplog.set_level(logging.INFO, "ftswift")
 
 
+def in_a_step(module):
+    """The self-check's passes run in evaluation mode, or without gradients."""
+    return module.training and torch.is_grad_enabled()
+
+
 def tuned_step(model, rows, folder, cut="8x1", **overrides):
     batch, accumulation, options = CUTS[cut]
     arguments = tiny.training_arguments(
@@ -38,7 +43,7 @@ def tuned_step(model, rows, folder, cut="8x1", **overrides):
 
 @pytest.mark.parametrize("prefix", [0, 14])
 @pytest.mark.parametrize("tuner", ["lora", "full"])
-@pytest.mark.parametrize("kind", FULLY_TUNED)
+@pytest.mark.parametrize("kind", ["llama", "gemma2", *(pytest.param(kind, marks=pytest.mark.slow) for kind in OTHERS)])
 def test_every_cut_gives_the_padded_batch_result(kind, tuner, prefix, tmp_path, caplog):
     model = tiny.with_lora(tiny.model(kind)) if tuner == "lora" else tiny.model(kind)
     rows = tiny.token_rows(prefix=prefix)
@@ -53,11 +58,16 @@ def test_every_cut_gives_the_padded_batch_result(kind, tuner, prefix, tmp_path, 
 
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("lfm2", "conv layers would mix rows"), ("bloom", "attention cannot be replaced"), ("t5", "encoder-decoder")],
+    [
+        ("lfm2", "conv layers would mix rows"),
+        ("bloom", "attention cannot be replaced"),
+        ("t5", "encoder-decoder"),
+        ("m2m_100", "encoder-decoder"),
+    ],
 )
 def test_a_model_that_cannot_be_packed_says_why_and_stays_exact(kind, reason, tmp_path, caplog):
     model, rows = tiny.model(kind), tiny.token_rows(prefix=6)
-    if kind == "t5":
+    if model.config.is_encoder_decoder:
         rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"][: 2 + n]} for n, row in enumerate(rows)]
     expected = tiny.plain_step(model, rows)
 
@@ -71,9 +81,8 @@ def test_only_distinct_tokens_and_labelled_logits_are_computed(tmp_path):
     model, rows = tiny.model("llama"), tiny.token_rows(prefix=14)
     seen = {"embedding": [], "head": [], "last mlp": []}
     for name, module in zip(seen, (model.model.embed_tokens, model.lm_head, model.model.layers[-1].mlp.up_proj)):  # noqa: B905
-        # The self-check runs in evaluation mode.
         module.register_forward_hook(
-            lambda module, inputs, output, name=name: seen[name].append(output.shape[:-1].numel() * module.training)
+            lambda module, inputs, output, name=name: seen[name].append(output.shape[:-1].numel() * in_a_step(module))
         )
 
     tuned_step(model, rows, tmp_path)
@@ -92,7 +101,7 @@ def test_only_distinct_tokens_and_labelled_logits_are_computed(tmp_path):
 def test_layers_run_again_only_when_memory_or_the_user_asks(cut, passes, tmp_path):
     model, calls = tiny.model("llama"), []
     for module in (model.model.embed_tokens, model.model.layers[0].input_layernorm):
-        module.register_forward_hook(lambda module, *_: calls.append(module) if module.training else None)
+        module.register_forward_hook(lambda module, *_: calls.append(module) if in_a_step(module) else None)
 
     tuned_step(model, tiny.token_rows(prefix=14), tmp_path, cut)
 
@@ -194,7 +203,7 @@ class SharpensLogits(transformers.LlamaForCausalLM):
 class AddsItsOwnLoss(transformers.LlamaForCausalLM):
     def forward(self, input_ids, labels=None, **kwargs):
         output = super().forward(input_ids, labels=labels, **kwargs)
-        if labels is not None:
+        if labels is not None and self.training:
             output.loss = output.loss + 1e-3 * self.model.norm.weight.square().sum()
         return output
 

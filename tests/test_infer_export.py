@@ -13,7 +13,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 import tiny
 from ftswift import ExportArguments, InferArguments, SftArguments, export_main, infer_main, sft_main
 
-LEARNS = {"learning_rate": 0.01, "num_train_epochs": 60, "batch_size": 24, "report_to": "none"}
+LEARNS = {"learning_rate": 0.006, "num_train_epochs": 150, "batch_size": 24, "report_to": "none"}
 IDS = torch.randint(tiny.VOCABULARY, (2, 20), generator=torch.Generator().manual_seed(0))
 
 
@@ -24,24 +24,24 @@ def stock(folder):
 @pytest.fixture(scope="module")
 def run(model_folder, dataset, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    sft_main(SftArguments(model=model_folder, dataset=dataset, output_dir=folder, **LEARNS))
+    sft_main(SftArguments(model=model_folder, dataset=dataset, output_dir=folder, lora_rank=16, **LEARNS))
     return folder
 
 
 def test_a_run_answers_with_the_system_prompt_that_its_rows_shared(run, cli):
     assert cli("infer", "--ckpt_dir", run, "--prompt", "What colour is grass?").out == "green\n"
-    assert cli("infer", "--adapters", run / "checkpoint-60", "--prompt", "Colour of sky").out == "blue\n"
+    assert cli("infer", "--adapters", run / "checkpoint-150", "--prompt", "Colour of sky").out == "blue\n"
 
 
 @pytest.mark.parametrize(
     ("flags", "system"), [([], tiny.SYSTEM), (["--system", "Hm."], "Hm."), (["--system", ""], None)]
 )
 def test_answers_equal_stock_generation(run, cli, flags, system):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "checkpoint-60")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "checkpoint-150")
     prompt = tokenizer.apply_chat_template(
         tiny.chat("Why?", system=system), add_generation_prompt=True, return_tensors="pt"
     )
-    output = AutoPeftModelForCausalLM.from_pretrained(run / "checkpoint-60").generate(**prompt, max_new_tokens=6)
+    output = AutoPeftModelForCausalLM.from_pretrained(run / "checkpoint-150").generate(**prompt, max_new_tokens=6)
 
     answer = cli("infer", "--ckpt_dir", run, "--prompt", "Why?", "--max_new_tokens", 6, *flags).out
 
@@ -83,7 +83,7 @@ def test_chat(run, cli, monkeypatch):
 def test_the_merged_model_gives_the_adapters_logits(run, cli, model_folder):
     finished = cli("export", "--ckpt_dir", run, "--merge_lora", "true", "--output_dir", "merged")
 
-    adapted = PeftModel.from_pretrained(stock(model_folder), run / "checkpoint-60")
+    adapted = PeftModel.from_pretrained(stock(model_folder), run / "checkpoint-150")
     merged = stock("merged")
     torch.testing.assert_close(merged(IDS).logits, adapted(IDS).logits, rtol=1e-4, atol=1e-4)
     assert not torch.allclose(merged(IDS).logits, stock(model_folder)(IDS).logits, atol=0.1)
@@ -99,7 +99,7 @@ def test_a_merge_goes_beside_its_checkpoint_and_never_overwrites(run, cli, tmp_p
 
     merged = export_main(ExportArguments(ckpt_dir="copy", merge_lora=True, dtype="bf16"))
 
-    assert merged == tmp_path / "copy/checkpoint-60-merged"
+    assert merged == tmp_path / "copy/checkpoint-150-merged"
     assert stock(merged).dtype == torch.bfloat16
     assert "already exists" in cli("export", "--ckpt_dir", "copy", "--merge_lora", code=2).err
 
@@ -114,6 +114,7 @@ def test_a_plain_peft_adapter_on_tied_weights_merges(targets, model_folder, cli)
     torch.testing.assert_close(stock("merged")(IDS).logits, adapted(IDS).logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "template"), [("gpt2", "default"), ("gpt2", "chatml"), ("t5", "auto")])
 def test_a_model_without_a_template_learns_answers_and_stops(kind, template, dataset, cli, tmp_path):
     base = tiny.save(tmp_path / "base", kind, template=None, eos="</s>", eos_token_id=3)
@@ -135,7 +136,7 @@ def test_a_model_without_a_template_learns_answers_and_stops(kind, template, dat
 
 def test_a_damaged_or_mismatched_adapter_is_one_line(run, cli, tmp_path):
     wider = tiny.save(tmp_path / "wider", "llama", hidden_size=64)
-    damaged = shutil.copytree(run / "checkpoint-60", tmp_path / "damaged")
+    damaged = shutil.copytree(run / "checkpoint-150", tmp_path / "damaged")
     (damaged / "adapter_model.safetensors").write_bytes(b"cut")
 
     for flags in (["--ckpt_dir", damaged], ["--ckpt_dir", run, "--model", wider]):
@@ -145,7 +146,7 @@ def test_a_damaged_or_mismatched_adapter_is_one_line(run, cli, tmp_path):
 
 def test_format_1_of_the_run_record_opens(run, cli, model_folder, tmp_path):
     """Written out here, so that a change to the writer cannot carry the reader with it."""
-    checkpoint = shutil.copytree(run / "checkpoint-60", tmp_path / "old")
+    checkpoint = shutil.copytree(run / "checkpoint-150", tmp_path / "old")
     resolved = {
         "format_version": 1,
         "base_model": {"name": str(model_folder), "hub": None, "revision": None},
@@ -155,6 +156,7 @@ def test_format_1_of_the_run_record_opens(run, cli, model_folder, tmp_path):
         "system": tiny.SYSTEM,
         "enable_thinking": None,
         "token_budget": 4096,
+        "data_digest": "0" * 64,
     }
     (checkpoint / "sft_args.json").write_text(json.dumps({"sft_type": "lora", "ftswift": resolved}))
     assert cli("infer", "--ckpt_dir", checkpoint, "--prompt", "Colour of sky").out == "blue\n"

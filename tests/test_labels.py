@@ -51,7 +51,10 @@ def test_labels_are_each_answer_and_its_end_of_turn_token(name, exchanges, syste
 
     dated = tokenizer.chat_template.replace("strftime_now('%d %b %Y')", "'17 May 2031'")
     assert example["input_ids"] == tokenizer.apply_chat_template(messages, chat_template=dated)["input_ids"]
-    assert trained(tokenizer, example) == [answer + END_OF_TURN[name] for _, answer in exchanges]
+    expected = [answer + END_OF_TURN[name] for _, answer in exchanges]
+    if name == "ALWAYS_THINKS":  # serving opens the block, so closing it is the model's job
+        expected[-1] = "\n</think>\n\n" + expected[-1]
+    assert trained(tokenizer, example) == expected
     assert all(label in (-100, token) for token, label in zip(example["input_ids"], example["labels"], strict=True))
 
 
@@ -94,8 +97,9 @@ def test_reasoning_is_trained_once_and_what_the_template_drops_is_counted(name, 
 
 
 @pytest.mark.parametrize("answer", ["Two", "<think>\nhm\n</think>\n\nTwo"])
-def test_serving_prompts_with_exactly_the_tokens_that_had_no_label(answer):
-    template = ChatTemplate(tiny.tokenizer(templates.QWEN3), DATE).matching_thinking("think" in answer)
+@pytest.mark.parametrize("name", ["QWEN3", "ALWAYS_THINKS", "GLM"])
+def test_serving_prompts_with_exactly_the_tokens_that_had_no_label(name, answer):
+    template = ChatTemplate(tiny.tokenizer(getattr(templates, name)), DATE).matching_thinking("think" in answer)
     encoder, messages = Encoder(template, False), tiny.chat("2?", answer)
 
     (example,) = encoder.encode([Conversation(tuple(messages), "")], LengthOptions(), "")
@@ -103,6 +107,13 @@ def test_serving_prompts_with_exactly_the_tokens_that_had_no_label(answer):
     prompt = encoder.prompt_ids(messages[:1])
     assert example["input_ids"][: len(prompt)] == prompt
     assert next(at for at, label in enumerate(example["labels"]) if label != -100) == len(prompt)
+
+
+@pytest.mark.parametrize(("name", "warning"), [("GLM", "teaches no stop"), ("QWEN3", "otherwise than when it serves")])
+def test_a_template_that_trains_otherwise_than_it_serves_is_reported(name, warning, caplog):
+    encode(tiny.tokenizer(getattr(templates, name)), tiny.chat("a", "b"))
+
+    assert warning in caplog.text
 
 
 def test_an_end_of_turn_mark_of_ordinary_tokens_is_labelled():

@@ -134,6 +134,54 @@ def test_a_users_loss_is_the_one_that_trains(tmp_path, caplog):
     assert "has its own compute_loss" in caplog.text
 
 
+class Scorer(nn.Module):
+    """A language model under a regression head, with a second kind of label."""
+
+    def __init__(self):
+        super().__init__()
+        self.language_model, self.head = tiny.model("llama"), nn.Linear(tiny.VOCABULARY, 1)
+
+    def forward(self, input_ids, labels, other_labels=None):
+        scores = self.head(self.language_model(input_ids).logits[:, -1])
+        return {"loss": nn.functional.mse_loss(scores, labels if other_labels is None else other_labels)}
+
+
+@pytest.mark.parametrize(
+    "labels", [{"labels": torch.ones(8, 1)}, {"labels": torch.full((8, 5), -100), "other_labels": torch.ones(8, 1)}]
+)
+def test_labels_that_are_not_next_tokens_still_train(labels, tmp_path):
+    model, batch = Scorer(), {"input_ids": torch.randint(tiny.VOCABULARY, (8, 5)), **labels}
+    trainer = Trainer(model, tiny.training_arguments(tmp_path), lambda _: batch, tiny.token_rows())
+
+    assert trainer.train().training_loss == pytest.approx(model(**batch)["loss"].item())
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("5.1"), reason="this Trainer has no loss_is_scaled_for_ga")
+def test_a_declared_loss_scale_keeps_the_stock_weighting(tmp_path):
+    class Stock(OwnLoss):
+        loss_is_scaled_for_ga = False
+
+    class Mixed(SwiftMixin, Stock):
+        pass
+
+    model, rows = tiny.model("llama"), tiny.token_rows()
+    arguments = tiny.training_arguments(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=8)
+
+    tiny.assert_same_step(*(tiny.trainer_steps(kind, model, rows, arguments)[0] for kind in (Mixed, Stock)))
+
+
+def test_a_trainer_that_prepares_its_own_inputs_gets_real_batches(tmp_path):
+    class Relabels(SwiftMixin, transformers.Trainer):
+        def _prepare_inputs(self, inputs):
+            return {**inputs, "labels": inputs["labels"].clamp(max=50)}
+
+    model, rows = tiny.model("llama"), tiny.token_rows()
+    relabelled = [{**row, "labels": [min(label, 50) for label in row["labels"]]} for row in rows]
+    expected = tiny.plain_step(model, relabelled)
+
+    tiny.assert_same_step(tiny.trainer_steps(Relabels, model, rows, tiny.training_arguments(tmp_path))[0], expected)
+
+
 def test_a_left_padded_batch_takes_the_plain_path(tmp_path, caplog):
     model, rows = tiny.model("gpt2"), tiny.token_rows()
     batch = {name: tensor.flip(1) for name, tensor in tiny.padded(rows).items()}

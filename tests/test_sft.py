@@ -154,6 +154,48 @@ def test_a_resumed_run_ends_with_the_same_weights_log_and_budget(sft):
     )
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--max_steps 4", "nothing is left to resume"),
+        ("--resume_from_checkpoint out/checkpoint-2", "comes after the checkpoint to resume"),
+        ("--model other", "not the one that the run to resume trained on"),
+        ("--template_type default", "training rows differ"),
+        ("--dataset_test_ratio 0.2", "--dataset_test_ratio is 0.2"),
+    ],
+)
+def test_a_resume_that_would_be_another_run_is_refused_and_changes_nothing(sft, flags, message, model_folder):
+    sft("--max_steps", 4, "--save_steps", 2)
+    shutil.copytree(model_folder, "other")
+    before = {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+
+    assert message in sft("--max_steps", 6, "--resume_from_checkpoint", "out", *flags.split(), code=2).err
+    assert {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()} == before
+
+
+def test_rotation_keeps_the_best_the_last_and_folders_that_are_not_checkpoints(sft):
+    Path("out/checkpoint-1-merged").mkdir(parents=True)
+
+    sft(*"--dataset_test_ratio 0.2 --learning_rate 0 --max_steps 4 --save_steps 1 --save_total_limit 1".split())  # noqa: SIM905
+
+    assert checkpoints() == [1, 4]
+    assert Path("out/checkpoint-1-merged").is_dir()
+
+
+def test_dropping_the_last_batch_spares_validation(sft):
+    sft("--dataset_test_ratio", 0.1, "--batch_size", 4, "--dataloader_drop_last")
+
+    assert [entry["global_step"] for entry in log("eval_loss")] == [5]
+
+
+def test_a_models_folder_is_refused_as_the_output(sft, model_folder):
+    assert "holds a model's config" in sft("--output_dir", model_folder, code=2).err
+
+
+def test_a_state_space_model_trains_with_the_default_adapter(sft, tmp_path):
+    assert "no packing" in sft("--model", tiny.save(tmp_path / "mamba", "mamba")).err
+
+
 def test_a_run_is_replaced_only_on_request_and_other_files_stay(sft):
     sft()
     kept = [Path("out/notes.txt"), Path("out/checkpoint-2-merged/config.json"), Path("out/images/mine.png")]
@@ -205,6 +247,7 @@ def test_rows_that_are_dropped_are_counted_aloud(sft):
         ("--optim adam9", "adam9"),
         ("--report_to nothing", "no such tracker"),
         ("--attn_impl quick", "quick"),
+        ("--attn_impl flex_attention", "cannot train on a CPU"),
         ("--device_map cuda:7", "does not have"),
         ("--dtype fp16", "cannot train on a CPU"),
         ("--dataset_test_ratio 0.2 --metric_for_best_model bleu", "choose from loss, acc"),

@@ -48,6 +48,17 @@ ARCHITECTURES = {
     "granite": {**_DECODER, "logits_scaling": 4.0},
     "lfm2": {**_DECODER, "layer_types": ["conv", "full_attention"]},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "m2m_100": {
+        **{"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48},
+        **{
+            "dropout": 0.0,
+            "attention_dropout": 0.0,
+            "encoder_layerdrop": 0.0,
+            "decoder_layerdrop": 0.0,
+            "init_std": 0.2,
+        },
+    },
     "t5": {
         **{"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4},
         **{"dropout_rate": 0.0, "decoder_start_token_id": 0},
@@ -59,7 +70,7 @@ def model(kind, **overrides):
     torch.manual_seed(0)
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 2, "bos_token_id": 0, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(kind, **tokens | ARCHITECTURES[kind] | overrides)
-    loader = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+    loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     # Eager attention is the textbook formula, with nothing in common with the kernels under test.
     built = loader.from_config(config, attn_implementation="eager")
     built.get_input_embeddings().weight.data[2].normal_(std=0.2)  # the pad row starts at zero, but it is EOS too

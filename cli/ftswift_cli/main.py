@@ -8,7 +8,7 @@ from importlib import import_module
 
 from ftswift.arguments.command_line import help_text, parse_words
 from ftswift.data.display import printable
-from ftswift.errors import FtswiftError, InputError
+from ftswift.errors import FtswiftError, InputError, one_line
 from ftswift_cli.console import console
 
 COMMANDS = {
@@ -35,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:
             # The reader, such as `head`, has had enough. Python would complain again as it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except OSError as error:
+            print(f"error: {one_line(error)}. Check the disk's space and permissions.", file=sys.stderr)
+            return FAILED
     return 0
 
 

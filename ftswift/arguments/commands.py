@@ -78,6 +78,9 @@ class SftArguments(Arguments):
             self._refuse_given(_names(TunerOptions)[1:], "with --sft_type full")
         if self.warmup_steps is not None:
             self._refuse_given(["warmup_ratio"], "beside --warmup_steps")
+        if self.lr_scheduler_type == "constant":
+            warm_up = [name for name in ("warmup_ratio", "warmup_steps") if getattr(self, name)]
+            self._refuse_given(warm_up, "with --lr_scheduler_type constant (constant_with_warmup has one)")
         if self.save_strategy != "steps":
             self._refuse_given(["save_steps"], f"with --save_strategy {self.save_strategy}")
         if len(self._dtypes_asked()) > 1:

@@ -148,7 +148,9 @@ class SaveOptions:
     ignore_data_skip: bool | None = option(None, "On resuming, start the epoch's data again.", upstream=True)
     save_strategy: str = option("steps", "When to save; the last step always is.", choices=INTERVALS, upstream=True)
     save_steps: float | None = option(None, "Steps between saves: 50 for LoRA, 200 for full training.", minimum=0)
-    save_total_limit: int = option(2, "Checkpoints to keep; 0 or -1 for all.", minimum=-1, upstream=True)
+    save_total_limit: int = option(
+        2, "Checkpoints to keep, the best and the last among them; 0 or -1 for all.", minimum=-1
+    )
     save_only_model: bool = option(False, "Leave out what resuming needs.", upstream=True)
 
     def __post_init__(self) -> None:

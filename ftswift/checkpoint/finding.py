@@ -7,6 +7,7 @@ from pathlib import Path
 from ftswift.arguments.model import SourceOptions
 from ftswift.checkpoint.record import RunRecord, read_json
 from ftswift.errors import InputError
+from ftswift_hub import choose_hub
 
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
 STATE_FILE = "trainer_state.json"
@@ -34,6 +35,9 @@ class Checkpoint:
         if not self.is_adapter:
             return SourceOptions(model=str(self.folder.resolve()), trust_remote_code=trust)
         if self.record is not None:
+            hub = self.record.base_model.hub
+            if hub and given.use_hf is not None and choose_hub(given.use_hf) != hub:
+                raise InputError(f"--use_hf names another hub than the run's base came from ({hub}:); add --model too.")
             return self.record.base_model.as_options(trust_remote_code=trust)
         adapter = read_json(self.folder / ADAPTER_CONFIG)
         if not adapter.get("base_model_name_or_path"):
@@ -44,6 +48,10 @@ class Checkpoint:
             use_hf=given.use_hf,
             trust_remote_code=trust,
         )
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file()
 
 
 def finished_checkpoints(run: Path) -> list[Path]:
@@ -67,10 +75,9 @@ def find_checkpoint(location: str, *, flag: str = "--ckpt_dir", prefer_best: boo
     folder = Path(location).expanduser()
     if not folder.is_dir():
         raise InputError(f"{flag} {location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
-    holds_model = (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file()
     checkpoints = finished_checkpoints(folder)
-    if checkpoints and not (holds_model and prefer_best):
+    if checkpoints and not (holds_model(folder) and prefer_best):
         folder = (best_checkpoint(folder) if prefer_best else None) or checkpoints[-1]
-    elif not holds_model:
+    elif not holds_model(folder):
         raise InputError(f"{flag} {location} holds no checkpoint. Name a run's --output_dir or one of its checkpoints.")
     return Checkpoint(folder, RunRecord.read(folder))

@@ -22,6 +22,7 @@ class RunRecord:
     system: str | None
     enable_thinking: bool | None
     token_budget: int | None
+    data_digest: str
     flags: dict[str, Any] = field(default_factory=dict)
 
     @property

@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from ftswift.arguments.trainer import SaveOptions
-from ftswift.checkpoint.finding import CHECKPOINT_NAME, Checkpoint, find_checkpoint
+from ftswift.checkpoint.finding import CHECKPOINT_NAME, Checkpoint, find_checkpoint, finished_checkpoints, holds_model
 from ftswift.checkpoint.record import RECORD_FILE
 from ftswift.errors import InputError
 
@@ -42,7 +42,15 @@ def plan_run_folder(options: SaveOptions, model: str, inputs: Iterable[Path]) ->
     else:
         path = resumed.folder.resolve().parent if resumed else writable_folder(_next_version(model), "--output_dir")
     if resumed and path.resolve() == resumed.folder.resolve().parent:
+        newest = next(reversed(finished_checkpoints(path)), resumed.folder)
+        if newest.resolve() != resumed.folder.resolve():
+            raise InputError(
+                f"{newest} comes after the checkpoint to resume, and would pass for the result. "
+                "Resume that one, or give a new --output_dir."
+            )
         return RunFolder(path, resumed)
+    if holds_model(path):
+        raise InputError(f"--output_dir {path} holds a model's config, which would hide the run; choose another.")
     if not _holds_run(path):
         if (path / HELD_OUT_FILE).exists():
             raise InputError(f"{path / HELD_OUT_FILE} has a name that runs use; choose another --output_dir.")

@@ -1,8 +1,8 @@
 """What goes into a checkpoint, beside and around the Trainer's own files."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,8 +39,8 @@ class CheckpointWriter:
             state_dict = _untied_state(trainer.model)
         with (
             compat.without_progress_bars(),
-            _meanwhile(trainer.args, "hub_token", None),  # the arguments are pickled whole
-            _meanwhile(None if self.use_cache is None else model.config, "use_cache", self.use_cache),
+            compat.meanwhile(trainer.args, "hub_token", None),  # the arguments are pickled whole
+            nullcontext() if self.use_cache is None else compat.meanwhile(model.config, "use_cache", self.use_cache),
         ):
             save(state_dict)
         if not trainer.args.should_save:
@@ -64,16 +64,3 @@ def _untied_state(model: nn.Module) -> StateDict:
         state[name] = (tensor.clone() if storage in seen else tensor).contiguous()
         seen.add(storage)
     return state
-
-
-@contextmanager
-def _meanwhile(holder: Any, name: str, value: Any) -> Iterator[None]:
-    if holder is None:
-        yield
-        return
-    before = getattr(holder, name)
-    setattr(holder, name, value)
-    try:
-        yield
-    finally:
-        setattr(holder, name, before)

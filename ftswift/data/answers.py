@@ -3,68 +3,109 @@
 Rendering ever longer prefixes does not work: thinking templates rewrite a turn once another follows.
 So the conversation is rendered once more with a placeholder for each answer. That gives the template's
 own text around the answers (the *frames*), and the answers are what lies between the frames in the real
-rendering.
+rendering. A frame ends with the assistant's *header* and then, in some templates, a *lead-in* such as an
+empty think block. The lead-in depends on the answer, so a frame is reliable only up to the header's end.
 """
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 from ftswift.data.conversation import Message
-from ftswift.data.template import SAMPLE_QUESTION, ChatTemplate, TemplateFaultError, common_prefix_length
+from ftswift.data.template import SAMPLE_EXCHANGE, ChatTemplate, TemplateFaultError, common_prefix_length
 
 PLACEHOLDER = "ftswift7answer7c1f0e9d"
-# A template's think block depends on the answer, so a frame is reliable only up to there.
-THINK_TAG = re.compile(r"\s*<think>(\s*</think>)?\s*\Z")
+EMPTY_THINK_BLOCK = re.compile(r"\s*<think>\s*</think>\s*")
+PAST_THE_HEADER = re.compile(r"<think>.*|<[^<>]*\Z", re.DOTALL)
 
 
-def answer_spans(template: ChatTemplate, messages: Sequence[Message], text: str) -> list[tuple[int, int]]:
-    """The characters of `text` to train on: each answer and its end-of-turn mark."""
-    frames = _frames(template, messages)
-    answers = [message["content"] for message in messages if message["role"] == "assistant"]
-    if len(answers) != len(frames) - 1:
-        raise TemplateFaultError(f"the chat template shows {len(frames) - 1} answers for the row's {len(answers)}")
-    spans, cursor = [], 0
-    for index, answer in enumerate(answers):
-        start = _answer_start(template, frames[index], text, cursor)
-        following = frames[index + 1]
-        if index + 1 < len(answers):
-            cursor = _answer_end(text, start, answer, _fixed_part(following))
-        else:
-            cursor = len(text) - len(following) if text.endswith(following) else -1
-        if cursor < start:
-            raise TemplateFaultError(f"the end of answer {index + 1} cannot be found in the chat template's output")
-        spans.append((start, cursor + len(_closing(template, following))))
-    return spans
+@dataclass(frozen=True)
+class Span:
+    """The characters to train on: one answer and its end-of-turn mark."""
+
+    start: int
+    end: int
+    as_served: bool
+    """Whether it begins where the generation prompt would end."""
+    closed: bool
 
 
-def end_of_turn(template: ChatTemplate) -> str:
-    """The mark that ends an answer: where generation should stop."""
-    exchange = [SAMPLE_QUESTION, {"role": "assistant", "content": "!"}]
-    return _closing(template, _frames(template, [*exchange, *exchange])[1]).strip()
+@dataclass(frozen=True)
+class AnswerFinder:
+    template: ChatTemplate
 
+    def spans(self, messages: Sequence[Message], text: str) -> list[Span]:
+        frames = self._frames(messages)
+        answers = [message["content"] for message in messages if message["role"] == "assistant"]
+        if len(answers) != len(frames) - 1:
+            raise TemplateFaultError(f"the chat template shows {len(frames) - 1} answers for the row's {len(answers)}")
+        spans, cursor = [], 0
+        for index, answer in enumerate(answers):
+            start, as_served = self._start(frames[index], text, cursor)
+            following = frames[index + 1]
+            if index + 1 < len(answers):
+                cursor = _answer_end(text, start, answer, self._through_header(following))
+            else:
+                cursor = len(text) - len(following) if text.endswith(following) else -1
+            if cursor < start:
+                raise TemplateFaultError(f"the end of answer {index + 1} cannot be found in the chat template's output")
+            closing = self._closing(following)
+            spans.append(Span(start, cursor + len(closing), as_served, bool(closing)))
+        return spans
 
-def _frames(template: ChatTemplate, messages: Sequence[Message]) -> list[str]:
-    blank = {"role": "assistant", "content": PLACEHOLDER}
-    return template.render([blank if m["role"] == "assistant" else m for m in messages]).split(PLACEHOLDER)
+    @cached_property
+    def end_of_turn(self) -> str:
+        """The mark that ends an answer: where generation should stop."""
+        _, between, last = self._sample_frames
+        return (self._closing(last) or self._closing(between)).strip()
 
+    @cached_property
+    def _sample_frames(self) -> list[str]:
+        frames = self._frames(SAMPLE_EXCHANGE * 2)
+        if len(frames) != 3:
+            raise TemplateFaultError("the chat template does not show each answer once")
+        return frames
 
-def _fixed_part(frame: str) -> str:
-    """The frame up to the end of the assistant's header, without any think block after that."""
-    if THINK_TAG.search(frame[-64:]) is None:
-        return frame
-    return frame[: frame.rindex("<think>")]
+    @cached_property
+    def _header(self) -> str:
+        """What the generation prompt and a rendered answer begin with alike."""
+        asked, prompt = self.template.render(SAMPLE_EXCHANGE[:1], for_answer=True), self.template.generation_prompt
+        shared = common_prefix_length(asked, self._frames(SAMPLE_EXCHANGE)[0])
+        return PAST_THE_HEADER.sub("", asked[len(asked) - len(prompt) : shared])
 
+    @cached_property
+    def _lead_ins(self) -> list[str]:
+        headed = [frame for frame in self._sample_frames[:-1] if self._header and self._header in frame]
+        return sorted((frame.rpartition(self._header)[2] for frame in headed), key=len, reverse=True)
 
-def _answer_start(template: ChatTemplate, frame: str, text: str, cursor: int) -> int:
-    if text.startswith(frame, cursor):
-        return cursor + len(frame)
-    fixed = _fixed_part(frame)
-    if not text.startswith(fixed, cursor):
-        raise TemplateFaultError("the chat template's text around an answer depends on that answer")
-    # The turn has reasoning of its own. An opening tag that serving supplies is not the model's to write.
-    start = cursor + len(fixed)
-    _, tag, after_tag = template.generation_prompt.partition("<think>")
-    return start + len(tag + after_tag) if text.startswith(tag + after_tag, start) else start
+    def _frames(self, messages: Sequence[Message]) -> list[str]:
+        blank = {"role": "assistant", "content": PLACEHOLDER}
+        return self.template.render([blank if m["role"] == "assistant" else m for m in messages]).split(PLACEHOLDER)
+
+    def _through_header(self, frame: str) -> str:
+        return frame.removesuffix(next((lead for lead in self._lead_ins if frame.endswith(self._header + lead)), ""))
+
+    def _start(self, frame: str, text: str, cursor: int) -> tuple[int, bool]:
+        """The model writes all that the generation prompt does not supply, but for an empty think block."""
+        reliable = self._through_header(frame)
+        if not text.startswith(reliable, cursor):
+            raise TemplateFaultError("the chat template's text around an answer depends on that answer")
+        after_header, supplied = cursor + len(reliable), self.template.generation_prompt[len(self._header) :]
+        lead_in = frame[len(reliable) :] if text.startswith(frame, cursor) else ""
+        if not text.startswith(supplied, after_header):
+            return after_header + len(lead_in), False
+        if not supplied and EMPTY_THINK_BLOCK.fullmatch(lead_in):
+            return after_header + len(lead_in), False
+        return after_header + len(supplied), True
+
+    def _closing(self, frame: str) -> str:
+        """The start of `frame` that ends the answer before it, and none of the next turn's header."""
+        if mark := self.template.leading_special_token.match(frame):
+            return mark.group()
+        # A mark of ordinary tokens: it is what also follows a conversation's last answer.
+        shared = frame[: common_prefix_length(frame, self._sample_frames[-1])]
+        return shared.rstrip() or shared
 
 
 def _answer_end(text: str, start: int, answer: str, following: str) -> int:
@@ -73,13 +114,3 @@ def _answer_end(text: str, start: int, answer: str, following: str) -> int:
         if text.startswith(written + following, start):
             return start + len(written)
     return text.find(following, start)
-
-
-def _closing(template: ChatTemplate, frame: str) -> str:
-    """The start of `frame` that ends the answer before it, and none of the next turn's header."""
-    if mark := template.leading_special_token.match(frame):
-        return mark.group()
-    # A mark of ordinary tokens: it is what also follows a conversation's last answer.
-    last = _frames(template, [SAMPLE_QUESTION, {"role": "assistant", "content": "!"}])[-1]
-    shared = frame[: common_prefix_length(frame, last)]
-    return shared.rstrip() or shared

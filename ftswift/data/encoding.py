@@ -5,10 +5,11 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypedDict
 
 from ftswift.arguments.data import LengthOptions
-from ftswift.data.answers import answer_spans
+from ftswift.data.answers import AnswerFinder
 from ftswift.data.conversation import Conversation, Message, reasoning_of
 from ftswift.data.template import ChatTemplate, TemplateFaultError, adds_bos, common_prefix_length
 from ftswift.errors import InputError
@@ -30,6 +31,10 @@ class Encoder:
     template: ChatTemplate
     is_encoder_decoder: bool
 
+    @cached_property
+    def answers(self) -> AnswerFinder:
+        return AnswerFinder(self.template)
+
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         """What the model reads before it answers."""
         text = self.template.render(messages, for_answer=True)
@@ -50,9 +55,10 @@ class Encoder:
             examples += filter(None, (self._fit(example, lengths, losses) for example in whole))
         report = "; ".join(f"{count} {what}" for what, count in losses.items())
         if not examples:
+            other_way = "" if lengths.truncation_strategy == "left" else ", or use --truncation_strategy left"
             raise InputError(
                 f"No label is left in {name} at {lengths.max_length} tokens a row ({report}). "
-                "Raise --max_length, or keep the rows' ends with --truncation_strategy left."
+                f"Raise --max_length{other_way}."
             )
         if losses:
             logger.warning(
@@ -72,12 +78,16 @@ class Encoder:
                 if message["role"] == "assistant" and index > 0
             ]
         text = self.template.render(messages)
-        spans = answer_spans(self.template, messages, text)
+        spans = self.answers.spans(messages, text)
         answers = [message for message in messages if message["role"] == "assistant"]
-        for answer, (start, end) in zip(answers, spans, strict=True):
-            if reasoning_of(answer) not in text[start:end]:
+        for answer, span in zip(answers, spans, strict=True):
+            if reasoning_of(answer) not in text[span.start : span.end]:
                 losses["turn(s) whose reasoning the chat template leaves out"] += 1
-        return [self._labelled(text, spans)]
+        if spans and not spans[-1].as_served:
+            losses["whose last answer the chat template begins otherwise than when it serves (a think block?)"] += 1
+        if spans and not spans[-1].closed:
+            losses["whose last answer gets no end-of-turn mark from the chat template, so teaches no stop"] += 1
+        return [self._labelled(text, [(span.start, span.end) for span in spans])]
 
     def _target_ids(self, answer: str) -> list[int]:
         return self.template.tokenizer(text_target=answer, verbose=False)["input_ids"]

@@ -34,7 +34,7 @@ BUILT_IN_TEMPLATES = {
     ),
 }
 CURRENT_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"'\\]*)\1\s*\)""")
-SAMPLE_QUESTION: Message = {"role": "user", "content": "?"}
+SAMPLE_EXCHANGE: list[Message] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
 
 
 class TemplateFaultError(Exception):
@@ -90,8 +90,8 @@ class ChatTemplate:
     @cached_property
     def generation_prompt(self) -> str:
         """What serving appends to make the model answer."""
-        asked = self.render([SAMPLE_QUESTION], for_answer=True)
-        return asked[common_prefix_length(asked, self.render([SAMPLE_QUESTION])) :]
+        asked = self.render(SAMPLE_EXCHANGE[:1], for_answer=True)
+        return asked[common_prefix_length(asked, self.render(SAMPLE_EXCHANGE[:1])) :]
 
     @cached_property
     def leading_special_token(self) -> re.Pattern[str]:
@@ -103,9 +103,9 @@ class ChatTemplate:
     def matching_thinking(self, data_has_reasoning: bool) -> "ChatTemplate":
         """With the thinking switch set as the data is, if that changes only the generation prompt."""
         switched = ChatTemplate(self.tokenizer, self.date, data_has_reasoning)
-        exchange = [SAMPLE_QUESTION, {"role": "assistant", "content": "!"}]
         only_prompt_differs = (
-            switched.render(exchange) == self.render(exchange) and switched.generation_prompt != self.generation_prompt
+            switched.render(SAMPLE_EXCHANGE) == self.render(SAMPLE_EXCHANGE)
+            and switched.generation_prompt != self.generation_prompt
         )
         return switched if only_prompt_differs else self
 

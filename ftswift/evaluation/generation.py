@@ -21,7 +21,10 @@ class Responder:
         self._text = text
         self._sampling = sampling
         self._system = system
-        self._stop_string = stop_at_end_of_turn(model, text.encoder)
+        try:
+            self._stop_string = stop_at_end_of_turn(model, text.encoder)
+        except TemplateFaultError as fault:
+            raise InputError(f"For a plain conversation, {fault}. Choose a --template_type.") from fault
         # The flags alone decide how to sample, not the model's own settings.
         model.generation_config.do_sample = False
         model.generation_config.max_length = None

@@ -29,7 +29,7 @@ def why_not_a_language_model(model: nn.Module) -> str | None:
 def why_cut_matters(model: nn.Module, longest_row: int) -> str | None:
     """Why the result depends on which rows share a forward pass, if it does."""
     config = _text_config(model)
-    if getattr(config, "output_router_logits", False):
+    if has_balance_loss(model):
         return "the router's balance loss depends on which rows share a batch"
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         return "batch normalisation depends on which rows share a batch"
@@ -57,6 +57,8 @@ def why_not_packable(model: nn.Module) -> str | None:
         return f"its {', '.join(sorted(others))} layers would mix rows"
     if any(isinstance(module, nn.Conv1d | nn.RNNBase) for module in model.modules()):
         return "its convolutions or recurrent layers would mix rows"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention's temperature depends on the place in the batch"
     if not type(base_of(model)).is_backend_compatible():
         return "its attention cannot be replaced"
     return None
@@ -71,6 +73,14 @@ def last_mlp(model: nn.Module) -> nn.Module | None:
         if isinstance(module, nn.ModuleList) and len(module) == depth:
             return getattr(module[-1], "mlp", None)
     return None
+
+
+def decoder_inputs(model: nn.Module, labels: Tensor) -> Tensor:
+    base = base_of(model)
+    if hasattr(base, "prepare_decoder_input_ids_from_labels"):
+        return base.prepare_decoder_input_ids_from_labels(labels)
+    shifted = nn.functional.pad(labels[:, :-1], (1, 0), value=base.config.decoder_start_token_id)
+    return shifted.masked_fill(shifted < 0, base.config.pad_token_id)
 
 
 def finish_logits(logits: Tensor, config: Any) -> Tensor:

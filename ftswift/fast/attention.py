@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from ftswift import compat
 from ftswift.fast.kernels import Kernel, Scoring
 from ftswift.fast.packing import Layout
 
@@ -37,12 +38,8 @@ def packed_attention(config: Any) -> Iterator[None]:
     """Switch one model over. Outside this block it saves and generates as if ftswift were absent."""
     AttentionInterface.register(IMPLEMENTATION, _attend)
     AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
-    original = config._attn_implementation_internal
-    config._attn_implementation_internal = IMPLEMENTATION
-    try:
+    with compat.meanwhile(config, "_attn_implementation_internal", IMPLEMENTATION):
         yield
-    finally:
-        config._attn_implementation_internal = original
 
 
 def _describe_mask(*, local_size: int | None = None, **_: Any) -> _Reach:

@@ -57,7 +57,7 @@ def choose_parts(model: nn.Module) -> Verdict:
 
         parts = Parts()
         if fault := check.why_wrong(parts):
-            return Verdict(None, (f"the model computes a loss of its own ({fault})",))
+            return Verdict(None, (f"the model cannot take re-cut batches ({fault})",))
         for kernel in kernels:
             if (fault := check.why_wrong(Parts(kernel=kernel))) is None:
                 parts = Parts(kernel=kernel)
@@ -84,6 +84,8 @@ class _Check:
         self.fault: str | None = None
         try:
             self._plain = self._run_plain()
+            if self._adds_to_loss_in_training():
+                self.fault = "the model computes a loss of its own"
         except Exception as error:  # noqa: BLE001 - the real batch will show whether the model works at all
             self.fault = f"the model rejects a plain batch of tokens ({one_line(error, 100)})"
 
@@ -101,14 +103,27 @@ class _Check:
                 return f"the self-check found another {name}"
         return None
 
+    @torch.no_grad()
+    def _adds_to_loss_in_training(self) -> bool:
+        """The rest of the check runs without dropout, so it would miss a term that only training has."""
+        self._model.train()
+        try:
+            each, mean = self._plain_losses()
+        finally:
+            self._model.eval()
+        return bool((mean - each.mean()).abs() > self._tolerances[0] * each.mean())
+
     def _run_plain(self) -> _Outcome:
+        return self._outcome(*self._plain_losses())
+
+    def _plain_losses(self) -> tuple[Tensor, Tensor]:
         output = self._model(**self._batch, use_cache=False)
         logits, labels = output.logits.detach(), self._batch["labels"].to(output.logits.device)
         if not self._base.config.is_encoder_decoder:
             logits, labels = logits[:, :-1], labels[:, 1:]
         labelled = labels != IGNORED
         each = nn.functional.cross_entropy(logits[labelled].float(), labels[labelled], reduction="none")
-        return self._outcome(each, output.loss)
+        return each, output.loss.to(each.device)
 
     def _run_tuned(self, parts: Parts) -> _Outcome:
         tuned = TunedModel(self._model, parts)
@@ -148,9 +163,10 @@ def _watched_parameters(model: nn.Module) -> list[nn.Parameter]:
 def _undisturbed(model: nn.Module) -> Iterator[None]:
     """Dropout off and gradients on; afterwards, the modes and the random state as they were."""
     modes = {module: module.training for module in model.modules()}
+    gpus = list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
     model.eval()
     try:
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with torch.random.fork_rng(devices=gpus), torch.enable_grad():
             yield
     finally:
         for module, training in modes.items():

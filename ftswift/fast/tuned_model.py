@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,9 +46,8 @@ class TunedModel(nn.Module):
         """Rows with no label are left out, so the list may be empty."""
         if self.parts.kernel is not None:
             return cut_packed(batch, limits)
-        base = anatomy.base_of(self.model)
-        decoder_inputs = base.prepare_decoder_input_ids_from_labels if base.config.is_encoder_decoder else None
-        return cut_padded(batch, limits, decoder_inputs)
+        has_decoder = anatomy.base_of(self.model).config.is_encoder_decoder
+        return cut_padded(batch, limits, partial(anatomy.decoder_inputs, self.model) if has_decoder else None)
 
     @contextmanager
     def engaged(self, micro_batch: MicroBatch) -> Iterator[None]:

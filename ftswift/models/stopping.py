@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ftswift.data.answers import end_of_turn
 from ftswift.data.encoding import Encoder
 
 logger = logging.getLogger(__name__)
@@ -16,7 +15,7 @@ SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "eps
 def end_of_turn_ids(encoder: Encoder) -> list[int]:
     if encoder.is_encoder_decoder:
         return []
-    return encoder.template.tokenizer.encode(end_of_turn(encoder.template), add_special_tokens=False)
+    return encoder.template.tokenizer.encode(encoder.answers.end_of_turn, add_special_tokens=False)
 
 
 def stop_at_end_of_turn(model: Any, encoder: Encoder) -> str | None:
@@ -24,7 +23,7 @@ def stop_at_end_of_turn(model: Any, encoder: Encoder) -> str | None:
     cannot be added; it is returned, for use as a stop string."""
     mark = end_of_turn_ids(encoder)
     if len(mark) != 1:
-        return end_of_turn(encoder.template) if mark else None
+        return encoder.answers.end_of_turn if mark else None
     if mark[0] not in (stops := stop_ids(model)):
         model.generation_config.eos_token_id = [*stops, *mark]
     return None
@@ -47,8 +46,6 @@ def warn_if_it_cannot_learn_to_stop(model: Any, encoder: Encoder) -> None:
     """A base model often has chat markers that it never saw. Their rows in the head are near zero or
     copies of one another, so with the head frozen no hidden state can pick one out."""
     mark, weight = end_of_turn_ids(encoder), model.get_output_embeddings().weight
-    if not mark and not encoder.is_encoder_decoder:
-        logger.warning("The chat template puts no mark after an answer, so the model cannot learn to stop.")
     head_trains = any(parameter.requires_grad for parameter in model.get_output_embeddings().parameters())
     if len(mark) != 1 or head_trains or mark[0] >= len(weight):
         return
@@ -59,5 +56,5 @@ def warn_if_it_cannot_learn_to_stop(model: Any, encoder: Encoder) -> None:
         logger.warning(
             "This model never trained %s, which ends each answer, and LoRA leaves the head frozen: it may never "
             "stop. Use --template_type default, or --lora_target_modules all-linear lm_head.",
-            end_of_turn(encoder.template),
+            encoder.answers.end_of_turn,
         )

@@ -1,6 +1,7 @@
 """Choosing which weights train."""
 
 import logging
+import re
 from typing import Any
 
 from peft import LoraConfig, get_peft_model
@@ -24,6 +25,7 @@ def attach_tuner(model: Any, options: TunerOptions) -> Any:
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
         target_modules=targets,
+        exclude_modules=_mamba_outputs(model) if targets == ALL_LINEAR else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
     )
@@ -61,6 +63,12 @@ def _targets(model: Any, asked: tuple[str, ...]) -> str | list[str]:
             choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
             raise InputError(f"--lora_target_modules: the model has no {target!r}. Its linear layers are {choices}.")
     return named + (linear if len(named) < len(asked) else [])
+
+
+def _mamba_outputs(model: nn.Module) -> list[str] | None:
+    """Mamba's kernels read `out_proj`'s weight directly, which would bypass an adapter; PEFT refuses it."""
+    mixers = [name for name, module in model.named_modules() if re.search("Mamba.*Mixer", type(module).__name__)]
+    return [f"{name}.out_proj" for name in mixers] or None
 
 
 def _report_unadapted_experts(model: nn.Module) -> None:

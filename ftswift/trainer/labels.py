@@ -39,23 +39,24 @@ class Tally:
 
 @dataclass(frozen=True)
 class LabelReader:
-    name: str | None
-    shifted: bool
-    """Whether position i predicts label i + 1, so that the first label is never scored."""
+    names: tuple[str, ...]
+    causal: bool
 
     @classmethod
     def of(cls, model: nn.Module, label_names: list[str]) -> Self:
         generators = (m for m in model.modules() if isinstance(m, PreTrainedModel) and m.can_generate())
         language_model = next(generators, None)
-        shifted = language_model is not None and not language_model.config.is_encoder_decoder
-        return cls("labels" if "labels" in label_names else next(iter(label_names), None), shifted)
+        return cls(tuple(label_names), language_model is not None and not language_model.config.is_encoder_decoder)
 
     def scored(self, batch: Any) -> Tensor | None:
-        labels = batch.get(self.name) if isinstance(batch, Mapping) else None
-        if not isinstance(labels, Tensor):
+        """None when the batch has several kinds of label, since no one count then fits its loss."""
+        present = [batch[name] for name in self.names if name in batch] if isinstance(batch, Mapping) else []
+        if len(present) != 1 or not isinstance(labels := present[0], Tensor):
             return None
-        if not self.shifted or labels.ndim != 2:
+        one_for_each_token = labels.ndim == 2 and labels.shape == getattr(batch.get("input_ids"), "shape", None)
+        if not (self.causal and one_for_each_token) or labels.is_floating_point():
             return labels
+        # Position i predicts label i + 1, so the first label is never scored.
         return batch["shift_labels"] if "shift_labels" in batch else labels[:, 1:]
 
     def count(self, batch: Any) -> int | None:
@@ -72,7 +73,7 @@ class LabelReader:
             logits = output.get("logits") if isinstance(output, Mapping) else output
             if labels is not None and not labels.is_floating_point() and isinstance(logits, Tensor):
                 guesses = logits.detach().argmax(-1)
-                if self.shifted and guesses.ndim == labels.ndim == 2 and guesses.shape[1] == labels.shape[1] + 1:
+                if self.causal and guesses.ndim == labels.ndim == 2 and guesses.shape[1] == labels.shape[1] + 1:
                     guesses = guesses[:, :-1]
                 if guesses.shape == labels.shape:
                     tally.add_hits((guesses == labels.to(guesses.device)).sum(), (labels != IGNORED).sum())

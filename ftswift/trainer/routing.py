@@ -1,14 +1,18 @@
 """Which batches of a Trainer take the tuned path."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
+from ftswift import compat
 from ftswift.arguments.trainer import SwiftOptions
 from ftswift.fast.anatomy import has_balance_loss
 from ftswift.fast.path import TunedPath, announce_plain_path, build_tuned_path
 from ftswift_backends import Backend
 
-STEP_METHODS = ("compute_loss", "training_step", "prediction_step")
+logger = logging.getLogger(__name__)
+
+STEP_METHODS = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs", "_prepare_input")
 
 
 class Router:
@@ -44,23 +48,35 @@ class Router:
         return (
             self._backend.is_single_process(trainer)
             and trainer.compute_loss_func is None
+            and not compat.declares_loss_scale(trainer)
             and not has_balance_loss(trainer.model)
         )
 
-    def is_customised(self, method: str) -> bool:
+    def averages_validation_by_labels(self) -> bool:
+        return not (self._is_customised("prediction_step") or compat.declares_loss_scale(self._trainer))
+
+    def _is_customised(self, method: str) -> bool:
         owners = [owner for owner in type(self._trainer).__mro__ if method in vars(owner)]
         ours = ("transformers.", "ftswift.")
         return method in vars(self._trainer) or not all(owner.__module__.startswith(ours) for owner in owners)
 
     def _decide(self) -> TunedPath | None:
         trainer = self._trainer
+        accumulates = trainer.args.gradient_accumulation_steps > 1
+        if accumulates and self._is_customised("compute_loss") and self.weighs_by_labels():
+            logger.warning(
+                "Your compute_loss is taken as a mean over the batch's labels, and weighted by their number. "
+                "If it is not, set loss_is_scaled_for_ga on the trainer to keep the stock scaling."
+            )
         if not self._options.fast_path:
             return None
         if not self._backend.is_single_process(trainer):
             announce_plain_path("the run has several processes or devices")
         elif trainer.compute_loss_func is not None:
             announce_plain_path("the trainer has a compute_loss_func")
-        elif method := next(filter(self.is_customised, STEP_METHODS), None):
+        elif compat.declares_loss_scale(trainer):
+            announce_plain_path("the trainer sets loss_is_scaled_for_ga")
+        elif method := next(filter(self._is_customised, STEP_METHODS), None):
             announce_plain_path(f"the trainer has its own {method}")
         else:
             with trainer.accelerator.autocast():

@@ -12,12 +12,15 @@ from typing import Any
 import torch
 import transformers
 
+from ftswift import compat
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.data import LengthOptions
 from ftswift.arguments.model import LoadOptions, TunerOptions
 from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint.finding import best_checkpoint, finished_checkpoints
 from ftswift.checkpoint.record import RunRecord
+from ftswift.checkpoint.resuming import digest, refuse_another_run
+from ftswift.checkpoint.rotation import Rotation
 from ftswift.checkpoint.run_folder import HELD_OUT_FILE, LOSS_CURVE, RunFolder
 from ftswift.data import display
 from ftswift.data.collation import PaddingCollator
@@ -27,7 +30,7 @@ from ftswift.data.reading import conversation_lines
 from ftswift.data.selection import Selection
 from ftswift.errors import InputError
 from ftswift.evaluation.curves import plot_loss
-from ftswift.fast.path import build_tuned_path
+from ftswift.fast.path import TunedPath, build_tuned_path
 from ftswift.models.loading import DTYPES, choose_dtype, load_model
 from ftswift.models.source import ModelSource
 from ftswift.models.stopping import stop_at_end_of_turn, warn_if_it_cannot_learn_to_stop
@@ -40,6 +43,18 @@ from ftswift.trainer.training_arguments import build_training_arguments
 from ftswift_backends import Backend, NativeBackend, default_device
 
 logger = logging.getLogger(__name__)
+
+
+class _RunTrainer(Seq2SeqTrainer):
+    def adopt(self, path: TunedPath | None, record: RunRecord, source: ModelSource) -> None:
+        """The path is chosen before the Trainer is made, because it decides the Trainer's batch size."""
+        self._router.adopt(path)
+        self._writer = replace(self._writer, record=record, base_reference=source.stock_reference)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Every validation row counts, also under --dataloader_drop_last."""
+        with compat.meanwhile(self.args, "dataloader_drop_last", False):
+            return super().get_eval_dataloader(eval_dataset)
 
 
 def train(
@@ -65,8 +80,9 @@ def train(
         backend=backend,
     )
     training_arguments = arguments_for(whole_steps=False)
-    if training_arguments.dataloader_drop_last and len(examples) < math.prod(_cut(training_arguments)):
-        raise InputError(f"--dataloader_drop_last leaves none of the {len(examples)} rows; lower --batch_size.")
+    total_steps, data_digest = _count_steps(training_arguments, len(examples)), digest(examples)
+    if folder.resumes_from is not None:
+        refuse_another_run(folder.resumes_from, source.identity, data_digest, total_steps)
     model = _prepare_model(args, source, text, dtype, backend)
     _show_data(text, examples)
 
@@ -84,6 +100,7 @@ def train(
         system=shared_system(rows.train) or args.system,
         enable_thinking=text.encoder.template.enable_thinking,
         token_budget=path.limits.budget if path else None,
+        data_digest=data_digest,
         flags=args._flat(),
     )
 
@@ -91,24 +108,30 @@ def train(
     record.write(folder.path)
     if held_out_lines := [line for split in rows.validation.values() for line in conversation_lines(split)]:
         (folder.path / HELD_OUT_FILE).write_text("\n".join(held_out_lines) + "\n", encoding="utf-8")
-    trainer = Seq2SeqTrainer(
+    trainer = _RunTrainer(
         model,
         arguments_for(whole_steps=True) if path else training_arguments,
         data_collator=PaddingCollator(text.pad_token_id),
         train_dataset=examples,
         eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), None),
         processing_class=text.tokenizer,
-        callbacks=[*_stoppers(args), *callbacks, SaveWhatMatters()],
+        callbacks=[*_limits(args), *callbacks, SaveWhatMatters()],
         swift_options=options,
     )
-    trainer._router.adopt(path)
-    trainer._writer = replace(trainer._writer, record=record, base_reference=source.stock_reference)
+    trainer.adopt(path, record, source)
     _run(trainer, folder)
     return _summary(trainer, folder)
 
 
-def _cut(training_arguments: Any) -> tuple[int, int]:
-    return training_arguments.per_device_train_batch_size, training_arguments.gradient_accumulation_steps
+def _count_steps(training_arguments: Any, rows: int) -> int:
+    whole, rest = divmod(rows, training_arguments.per_device_train_batch_size)
+    batches = whole + bool(rest and not training_arguments.dataloader_drop_last)
+    if not batches:
+        raise InputError(f"--dataloader_drop_last leaves none of the {rows} rows; lower --batch_size.")
+    if training_arguments.max_steps > 0:
+        return training_arguments.max_steps
+    steps_in_epoch = math.ceil(batches / training_arguments.gradient_accumulation_steps)
+    return math.ceil(training_arguments.num_train_epochs * steps_in_epoch)
 
 
 def _show_data(text: ModelText, examples: list[Example]) -> None:
@@ -133,8 +156,9 @@ def _prepare_model(args: SftArguments, source: ModelSource, text: ModelText, dty
     return model
 
 
-def _stoppers(args: SftArguments) -> list[Any]:
-    return [EarlyStopping(args.early_stopping_patience)] if args.early_stopping_patience else []
+def _limits(args: SftArguments) -> list[Any]:
+    stopping = [EarlyStopping(args.early_stopping_patience)] if args.early_stopping_patience else []
+    return [*stopping, Rotation(args.save_total_limit)] if args.save_total_limit > 0 else stopping
 
 
 def _run(trainer: Any, folder: RunFolder) -> None:
@@ -142,7 +166,7 @@ def _run(trainer: Any, folder: RunFolder) -> None:
     for stock in (transformers.ProgressCallback, transformers.PrinterCallback):
         trainer.remove_callback(stock)
     trainer.add_callback(progress)
-    logger.info("Training in %s, %d rows a step.", folder.path, math.prod(_cut(trainer.args)))
+    logger.info("Training in %s, %d rows a step.", folder.path, trainer.get_total_train_batch_size(trainer.args))
     try:
         trainer.train(str(folder.resumes_from.folder) if folder.resumes_from else None)
     finally:

@@ -114,7 +114,7 @@ class SwiftMixin(_Trainer):
         else:
             with self._labels.scoring(model, inputs, self._evaluated):
                 result = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
-        if labels and result[0] is not None and not self._router.is_customised("prediction_step"):
+        if labels and result[0] is not None and self._router.averages_validation_by_labels():
             self._evaluated.add_loss(result[0], labels)
         return result
 

@@ -44,7 +44,6 @@ def build_training_arguments(
         "learning_rate": DEFAULT_RATES[args.sft_type] if args.learning_rate is None else args.learning_rate,
         "warmup_steps": args.warmup_ratio if args.warmup_steps is None else args.warmup_steps,
         "save_steps": save_steps,
-        "save_total_limit": args.save_total_limit if args.save_total_limit > 0 else None,
         "report_to": _trackers(args.report_to),
         "logging_nan_inf_filter": False,
         "use_cpu": backend.device.type == "cpu",
@@ -55,6 +54,8 @@ def build_training_arguments(
     }
     if dtype == "fp16" and backend.device.type == "cpu":
         raise InputError("--dtype fp16 cannot train on a CPU; use fp32 or bf16.")
+    if args.attn_impl == "flex_attention" and backend.device.type == "cpu":
+        raise InputError("--attn_impl flex_attention cannot train on a CPU; use sdpa or eager.")
     try:
         training_arguments = Seq2SeqTrainingArguments(**fields)
         _try_optimizer_and_schedule(training_arguments)
