@@ -2,6 +2,7 @@
 
 Each weight is used once forward and once for its input's gradient, so the floor is
 4 FLOP x (decoder weights x distinct tokens + output-head weights x label tokens).
+It is timed with MKL and with oneDNN, and the faster counts.
 """
 
 import time
@@ -25,9 +26,21 @@ def time_floor(model: PreTrainedModel, *, distinct_tokens: int, label_tokens: in
         )
         for shape, tokens in {(weight.shape, tokens) for weight, tokens in products}
     }
-    started = time.perf_counter()
-    for weight, tokens in products:
-        inputs, outputs, gradients = buffers[weight.shape, tokens]
-        torch.mm(inputs, weight.T, out=outputs)
-        torch.mm(outputs, weight, out=gradients)
-    return time.perf_counter() - started
+    seconds = []
+    for multiply in (_by_default, _by_onednn) if torch.backends.mkldnn.is_available() else (_by_default,):
+        started = time.perf_counter()
+        for weight, tokens in products:
+            inputs, outputs, gradients = buffers[weight.shape, tokens]
+            multiply(inputs, weight, outputs)
+            multiply(outputs, weight.T, gradients)
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
+
+
+def _by_default(rows: torch.Tensor, weight: torch.Tensor, result: torch.Tensor) -> None:
+    torch.mm(rows, weight.T, out=result)
+
+
+def _by_onednn(rows: torch.Tensor, weight: torch.Tensor, result: torch.Tensor) -> None:
+    """It cannot write into a given tensor."""
+    torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")

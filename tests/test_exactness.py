@@ -8,6 +8,7 @@ import transformers
 
 import tiny
 from ftswift import SwiftOptions, Trainer
+from ftswift.fast import products
 
 OTHERS = ["qwen2", "qwen3", "mistral", "phi3", "gpt2", "mixtral", "cohere", "granite"]
 ALL_PARTS_ON = "Tuned path: on (no padding, shared prefixes, label-only logits"
@@ -54,6 +55,18 @@ def test_every_cut_gives_the_padded_batch_result(kind, tuner, prefix, tmp_path, 
         tiny.assert_same_step(tuned_step(model, rows, tmp_path, cut), expected)
         assert ALL_PARTS_ON in caplog.text, cut
         assert "Tuned path: off" not in caplog.text, cut
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+def test_either_library_of_products_gives_the_same_result(onednn, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
+    model, rows = tiny.with_lora(tiny.model("qwen2")), tiny.token_rows(prefix=14)
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            weight.data.normal_()
+
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path), tiny.plain_step(model, rows))
+    assert ALL_PARTS_ON in caplog.text
 
 
 @pytest.mark.parametrize(

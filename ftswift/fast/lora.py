@@ -10,6 +10,8 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from ftswift.fast.products import FrozenLinear, linear
+
 
 @contextmanager
 def fused_lora(model: nn.Module) -> Iterator[None]:
@@ -22,6 +24,14 @@ def fused_lora(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             del layer.forward
+
+
+def through_head(head: nn.Module, rows: Tensor) -> Tensor:
+    """The output head has no adapter as a rule, and is then one frozen product."""
+    is_plain = type(head) is nn.Linear and not _is_hooked(head) and not any(p.requires_grad for p in head.parameters())
+    if is_plain and not torch.is_autocast_enabled(rows.device.type):
+        return FrozenLinear.apply(rows, head.weight, head.bias)
+    return head(rows)
 
 
 def _is_plain(layer: Any) -> bool:
@@ -63,11 +73,11 @@ class _Projection(torch.autograd.Function):
         reduced = (x @ a.T).mul_(scale)
         ctx.save_for_backward(x, weight, a, b, reduced)
         ctx.scale = scale
-        return nn.functional.linear(x, weight, bias).addmm_(reduced, b.T)
+        return linear(x, weight, bias).addmm_(reduced, b.T)
 
     @staticmethod
     def backward(ctx: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, reduced = ctx.saved_tensors
         of_reduced = (of_y @ b).mul_(ctx.scale)
-        of_x = (of_y @ weight).addmm_(of_reduced, a) if ctx.needs_input_grad[0] else None
+        of_x = linear(of_y, weight.T).addmm_(of_reduced, a) if ctx.needs_input_grad[0] else None
         return of_x, None, None, of_reduced.T @ x, (reduced.T @ of_y).T, None

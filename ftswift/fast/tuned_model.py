@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ftswift.fast import anatomy
 from ftswift.fast.attention import PackedCall, packed_attention
 from ftswift.fast.kernels import Kernel
-from ftswift.fast.lora import fused_lora
+from ftswift.fast.lora import fused_lora, through_head
 from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
 from ftswift.fast.planning import Batch, Limits, MicroBatch, cut_packed, cut_padded
 
@@ -76,7 +76,9 @@ class TunedModel(nn.Module):
             vocabulary = states.shape[-1]
 
         def logits_of(rows: Tensor) -> Tensor:
-            return anatomy.finish_logits(head(rows), config) if self.parts.label_logits else rows
+            if not self.parts.label_logits:
+                return rows
+            return anatomy.finish_logits(through_head(head, rows) if self.parts.fused_lora else head(rows), config)
 
         chunk_logits = CPU_CHUNK_LOGITS if states.device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
         return chunked_cross_entropy(
