@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ftswift.arguments.commands import ExportArguments, InferArguments, SftArguments
     from ftswift.arguments.trainer import SwiftOptions
-    from ftswift.errors import FtswiftError, InputError
+    from ftswift.errors import FtswiftError, InputError, TrainingInterrupted
     from ftswift.export.main import export_main
     from ftswift.infer import infer_main
     from ftswift.sft import sft_main
@@ -25,6 +25,7 @@ __all__ = [
     "SwiftMixin",
     "SwiftOptions",
     "Trainer",
+    "TrainingInterrupted",
     "export_main",
     "infer_main",
     "sft_main",
@@ -41,6 +42,7 @@ _HOMES = {
     "SwiftMixin": "trainer.swift_mixin",
     "SwiftOptions": "arguments.trainer",
     "Trainer": "trainer.trainers",
+    "TrainingInterrupted": "errors",
     "export_main": "export.main",
     "infer_main": "infer",
     "sft_main": "sft",

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,27 @@ def meanwhile(holder: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(holder, name, before)
+
+
+@contextmanager
+def without_tokens(training_arguments: Any) -> Iterator[None]:
+    """Blanks `hub_token`, and any secret field of that kind in a subclass."""
+    secrets = [name for name in vars(training_arguments) if name.endswith(("hub_token", "auth_token"))]
+    with ExitStack() as stack:
+        for name in secrets:
+            stack.enter_context(meanwhile(training_arguments, name, None))
+        yield
+
+
+def unlogged_loss(trainer: Any) -> tuple[float, int]:
+    """The sum of the losses since the last log, and that log's step. The Trainer saves neither."""
+    return trainer._tr_loss.item(), trainer._globalstep_last_logged
+
+
+def restore_unlogged_loss(trainer: Any, total: float, last_logged: int) -> None:
+    trainer._tr_loss += total
+    trainer._total_loss_scalar -= total  # the closing mean is over this process's steps
+    trainer._globalstep_last_logged = last_logged
 
 
 def recomputation_field() -> str:

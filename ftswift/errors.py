@@ -9,6 +9,17 @@ class InputError(FtswiftError, ValueError):
     """A flag, file or model name is wrong. Exit code 2 on the command line."""
 
 
+class TrainingInterrupted(FtswiftError):
+    """A signal stopped the run, and `checkpoint` holds its last step. Exit code 128 + `signal` on the command line."""
+
+    def __init__(self, message: str, signal: int, checkpoint: str) -> None:
+        super().__init__(message, signal, checkpoint)
+        self.signal, self.checkpoint = signal, checkpoint
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
 def one_line(error: BaseException, limit: int = 300) -> str:
     """Another library's error, short enough to quote inside one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__

@@ -15,7 +15,8 @@ from ftswift.arguments.data import DatasetOptions, PromptOptions
 from ftswift.arguments.inference import QuestionOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, SourceOptions
 from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
-from ftswift.checkpoint.run_folder import HELD_OUT_FILE, writable_folder
+from ftswift.checkpoint.names import HELD_OUT_FILE
+from ftswift.checkpoint.run_folder import writable_folder
 from ftswift.data.conversation import Conversation
 from ftswift.data.selection import read_datasets
 from ftswift.errors import InputError

@@ -8,9 +8,11 @@ from typing import Any
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.data import DatasetOptions, ValidationOptions
 from ftswift.arguments.model import SourceOptions
-from ftswift.arguments.trainer import SaveOptions
-from ftswift.checkpoint.resuming import pinned_source, refuse_changed_flags
-from ftswift.checkpoint.run_folder import plan_run_folder
+from ftswift.arguments.saving import SaveOptions
+from ftswift.checkpoint.record import RunRecord
+from ftswift.checkpoint.resuming import pinned_source, refuse_another_model, refuse_changed_flags
+from ftswift.checkpoint.run_folder import choose_run_folder, plan_run
+from ftswift.checkpoint.store import CheckpointStore
 from ftswift.data.selection import parse_spec, select_rows
 from ftswift.errors import InputError
 from ftswift.models.source import locate_model
@@ -20,23 +22,31 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
     """Fine-tunes a model. `arguments` may be a command line's words; `callbacks` are `TrainerCallback`s.
 
     Returns `output_dir`, `last_model_checkpoint`, `best_model_checkpoint` and `best_metric` (None without
-    validation), `global_step`, `log_history` and `perf`.
+    validation), `global_step`, `log_history` and `perf` (empty if the run had already finished). A signal
+    raises `TrainingInterrupted`, once the step is saved.
     """
     args = SftArguments._of(arguments)
     if os.environ.get("WORLD_SIZE", "1") != "1" or os.environ.get("NPROC_PER_NODE", "1") != "1":
         raise InputError("This version trains in one process; start it without torchrun, WORLD_SIZE or NPROC_PER_NODE.")
     rows = select_rows(args._group(DatasetOptions), args._group(ValidationOptions), args.system)
-    inputs = [
-        Path(args.model).expanduser(),
-        *(parse_spec(spec)[0] for spec in args.dataset + args.val_dataset),
-    ]
-    folder = plan_run_folder(args._group(SaveOptions), args.model, inputs)
-    source = args._group(SourceOptions)
-    if folder.resumes_from is not None and (record := folder.resumes_from.record) is not None:
-        refuse_changed_flags(record, args)
-        source = pinned_source(record, source)
-    located = locate_model(source)
+    saving, only_model = args._group(SaveOptions), args.resume_only_model
+    store = CheckpointStore(choose_run_folder(saving, args.model, only_model=only_model))
+    with store.opened():
+        folder = plan_run(store, saving, _inputs(args), only_model=only_model)
+        source = args._group(SourceOptions)
+        earlier = RunRecord.read(folder.resumes_from.folder) if folder.resumes_from else None
+        if earlier is not None:
+            refuse_changed_flags(earlier, args)
+            source = pinned_source(earlier, source)
+        located = locate_model(source)
+        if earlier is not None and not (only_model and args.sft_type == "full"):
+            refuse_another_model(earlier, located.identity)
 
-    from ftswift.trainer.run import train
+        from ftswift.trainer.run import train
 
-    return train(args, rows, located, folder, callbacks)
+        return train(args, rows, located, folder, None if only_model else earlier, callbacks)
+
+
+def _inputs(args: SftArguments) -> list[Path]:
+    named = [Path(name).expanduser() for name in (args.model, *args.additional_saved_files)]
+    return named + [parse_spec(spec)[0] for spec in args.dataset + args.val_dataset]

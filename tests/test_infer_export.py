@@ -136,7 +136,7 @@ def test_a_model_without_a_template_learns_answers_and_stops(kind, template, dat
 
 def test_a_damaged_or_mismatched_adapter_is_one_line(run, cli, tmp_path):
     wider = tiny.save(tmp_path / "wider", "llama", hidden_size=64)
-    damaged = shutil.copytree(run / "checkpoint-150", tmp_path / "damaged")
+    damaged = shutil.copytree(run / "checkpoint-150", tmp_path / "damaged", ignore=shutil.ignore_patterns("ftswift_*"))
     (damaged / "adapter_model.safetensors").write_bytes(b"cut")
 
     for flags in (["--ckpt_dir", damaged], ["--ckpt_dir", run, "--model", wider]):

@@ -301,11 +301,13 @@ def test_a_push_is_refused_rather_than_sent_to_the_wrong_hub(tmp_path):
 
 @pytest.mark.parametrize("hook", PRIVATE_HOOKS)
 def test_the_private_hooks_that_we_override_have_not_changed(hook):
-    assert list(inspect.signature(getattr(transformers.Trainer, hook)).parameters)[1:] == PRIVATE_HOOKS[hook]
+    assert list(inspect.signature(getattr(transformers.Trainer, hook)).parameters)[1:] == PRIVATE_HOOKS[hook].split()
 
 
 def test_every_private_override_is_listed():
-    private = {name for name in vars(SwiftMixin) if name.startswith("_") and not name.startswith("__")}
+    private = {
+        name for part in SwiftMixin.__mro__ for name in vars(part) if name.startswith("_") and not name.startswith("__")
+    }
 
     assert {name for name in private if hasattr(transformers.Trainer, name)} == set(PRIVATE_HOOKS)
 

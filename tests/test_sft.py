@@ -138,50 +138,6 @@ def test_the_last_step_is_saved_under_any_strategy(sft, strategy):
     assert checkpoints() == [3]
 
 
-def test_a_resumed_run_ends_with_the_same_weights_log_and_budget(sft):
-    flags = ["--batch_size", 4, "--lora_dropout", 0.2, "--logging_steps", 1, "--save_steps", 3, "--learning_rate", 0.01]
-    sft(*flags, "--token_budget", 50)
-    whole, weights = losses(), load_file("out/checkpoint-6/adapter_model.safetensors")
-    Path("out/checkpoint-6/trainer_state.json").unlink()  # as a kill during that save leaves it
-
-    resumed = sft(*flags, "--resume_from_checkpoint", "out")
-
-    assert "budget 50 tokens" in resumed.err
-    assert losses() == whole
-    torch.testing.assert_close(load_file("out/checkpoint-6/adapter_model.safetensors"), weights, rtol=0, atol=0)
-    assert (
-        "--learning_rate is 0.5" in sft(*flags, "--resume_from_checkpoint", "out", "--learning_rate", 0.5, code=2).err
-    )
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--max_steps 4", "nothing is left to resume"),
-        ("--resume_from_checkpoint out/checkpoint-2", "comes after the checkpoint to resume"),
-        ("--model other", "not the one that the run to resume trained on"),
-        ("--template_type default", "training rows differ"),
-        ("--dataset_test_ratio 0.2", "--dataset_test_ratio is 0.2"),
-    ],
-)
-def test_a_resume_that_would_be_another_run_is_refused_and_changes_nothing(sft, flags, message, model_folder):
-    sft("--max_steps", 4, "--save_steps", 2)
-    shutil.copytree(model_folder, "other")
-    before = {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
-
-    assert message in sft("--max_steps", 6, "--resume_from_checkpoint", "out", *flags.split(), code=2).err
-    assert {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()} == before
-
-
-def test_rotation_keeps_the_best_the_last_and_folders_that_are_not_checkpoints(sft):
-    Path("out/checkpoint-1-merged").mkdir(parents=True)
-
-    sft(*"--dataset_test_ratio 0.2 --learning_rate 0 --max_steps 4 --save_steps 1 --save_total_limit 1".split())  # noqa: SIM905
-
-    assert checkpoints() == [1, 4]
-    assert Path("out/checkpoint-1-merged").is_dir()
-
-
 def test_dropping_the_last_batch_spares_validation(sft):
     sft("--dataset_test_ratio", 0.1, "--batch_size", 4, "--dataloader_drop_last")
 

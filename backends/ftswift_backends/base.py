@@ -32,5 +32,8 @@ class Backend(Protocol):
     def is_single_process(self, trainer: Any) -> bool:
         """Whether one unwrapped model sees the whole step."""
 
+    def saves_alone(self, trainer: Any) -> bool:
+        """Whether this process holds and writes the whole of a checkpoint."""
+
     def accumulating(self, trainer: Any, model: torch.nn.Module, *, last: bool) -> AbstractContextManager[Any]:
         """Surrounds one micro-batch's forward and backward pass."""

@@ -50,8 +50,10 @@ class NativeBackend:
             training_arguments.dataloader_pin_memory = False
 
     def is_single_process(self, trainer: Any) -> bool:
-        engine = trainer.accelerator.distributed_type.value
-        return engine == "NO" and trainer.args.world_size == 1 and trainer.args.n_gpu <= 1
+        return self.saves_alone(trainer) and trainer.args.n_gpu <= 1
+
+    def saves_alone(self, trainer: Any) -> bool:
+        return trainer.accelerator.distributed_type.value == "NO" and trainer.args.world_size == 1
 
     def accumulating(self, trainer: Any, model: torch.nn.Module, *, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else trainer.accelerator.no_sync(model)

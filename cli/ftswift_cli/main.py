@@ -2,13 +2,14 @@
 
 import difflib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from ftswift.arguments.command_line import help_text, parse_words
 from ftswift.data.display import printable
-from ftswift.errors import FtswiftError, InputError, one_line
+from ftswift.errors import FtswiftError, InputError, TrainingInterrupted, one_line
 from ftswift_cli.console import console
 
 COMMANDS = {
@@ -16,9 +17,10 @@ COMMANDS = {
     "infer": "Ask a model or checkpoint a question, answer a file, or chat.",
     "export": "Merge an adapter into its base model.",
     "data": "Show a data file as training will see it.",
+    "checkpoints": "List a run's checkpoints, and verify them.",
     "demo": "Train a small model for a minute, with its answers before and after.",
 }
-BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
+BAD_INPUT, FAILED, SIGNALLED = 2, 1, 128
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,12 +28,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             _dispatch(list(sys.argv[1:] if argv is None else argv))
             sys.stdout.flush()
+        except TrainingInterrupted as stop:
+            print(stop, file=sys.stderr)
+            return SIGNALLED + stop.signal
         except FtswiftError as error:
             print(f"error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
             return BAD_INPUT if isinstance(error, InputError) else FAILED
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
-            return INTERRUPTED
+            return SIGNALLED + signal.SIGINT
         except BrokenPipeError:
             # The reader, such as `head`, has had enough. Python would complain again as it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -44,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(words: list[str]) -> None:
     name, *flags = words or ["--help"]
     if name in ("-h", "--help"):
-        listing = "\n".join(f"  {command:8}{summary}" for command, summary in COMMANDS.items())
+        listing = "\n".join(f"  {command:13}{summary}" for command, summary in COMMANDS.items())
         print(f"usage: ftswift COMMAND [--flag VALUE]...\n\n{listing}\n\nftswift COMMAND --help lists its flags.")
         return
     if name == "--version":

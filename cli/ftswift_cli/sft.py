@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.checkpoint.run_folder import LOSS_CURVE
+from ftswift.checkpoint.names import LOSS_CURVE
 from ftswift.sft import sft_main
 
 ARGUMENTS = SftArguments

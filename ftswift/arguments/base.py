@@ -16,7 +16,8 @@ class Arguments:
     _groups: ClassVar[tuple[type, ...]]
     _declined: ClassVar[Mapping[str, str]] = {}
     """Flags of other tools that this command does not take, each with what to do instead."""
-    _positional: ClassVar[str | None] = None
+    _positional: ClassVar[tuple[str, str] | None] = None
+    """The option that may be given without its flag, and how the usage line shows it."""
 
     def __init__(self, *, config: Any = None, **values: Any) -> None:
         given = self._read(read_config_file(config), f" in {config}") if config is not None else {}

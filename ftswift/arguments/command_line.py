@@ -1,10 +1,11 @@
 """From the words of a command line to keywords, and from option groups to help."""
 
 import argparse
+import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ftswift.arguments.option import Option, options_of
+from ftswift.arguments.option import FALSE_WORDS, TRUE_WORDS, Option, options_of
 from ftswift.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,8 +21,8 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_words(arguments: "type[Arguments]", words: Sequence[str]) -> dict[str, Any]:
     canonical = [_canonical(arguments, word) for word in words]
-    if arguments._positional and words and not words[0].startswith("--"):
-        canonical.insert(0, f"--{arguments._positional}")
+    if arguments._positional and (start := _positional_start(arguments, canonical)) is not None:
+        canonical.insert(start, f"--{arguments._positional[0]}")
     values, stray = _parser(arguments, "ftswift").parse_known_args(canonical)
     if stray:
         raise InputError(f"{stray[0]!r} belongs to no flag. Flags start with --, and a value with spaces needs quotes.")
@@ -31,7 +32,7 @@ def parse_words(arguments: "type[Arguments]", words: Sequence[str]) -> dict[str,
 def help_text(arguments: "type[Arguments]", command: str, description: str) -> str:
     parser = _parser(arguments, command)
     parser.description = description
-    parser.usage = f"{command} {'FILE... ' if arguments._positional else ''}[--flag VALUE]..."
+    parser.usage = f"{command} {arguments._positional[1] + ' ' if arguments._positional else ''}[--flag VALUE]..."
     parser.epilog = "Hyphens work in place of underscores. A BOOL is true or false, or stands alone for true."
     return parser.format_help()
 
@@ -46,6 +47,31 @@ def describe(option: Option) -> str:
     if option.aliases:
         parts.append(f"Also {', '.join(f'--{alias}' for alias in option.aliases)}.")
     return " ".join(parts)
+
+
+def command_words(arguments: "Arguments", **changes: Any) -> list[str]:
+    """The flags that give these arguments again. A change to None leaves a flag out."""
+    given = {name: value for name, value in arguments._flat().items() if name in arguments._given}
+    words = []
+    for name, value in (given | changes).items():
+        if value is None or value == ():
+            continue
+        texts = [v if isinstance(v, str) else json.dumps(v) for v in (value if isinstance(value, tuple) else [value])]
+        if any(text.startswith("-") for text in texts):
+            words += [f"--{name}={text}" for text in texts]
+        else:
+            words += [f"--{name}", *texts]
+    return words
+
+
+def _positional_start(arguments: "type[Arguments]", words: Sequence[str]) -> int | None:
+    """It comes first, or after booleans only: `checkpoints --verify out`."""
+    booleans = {f"--{option.name}" for option in arguments._options().values() if option.kind is bool}
+    for index, word in enumerate(words):
+        is_a_value = index > 0 and words[index - 1] in booleans and word.lower() in TRUE_WORDS + FALSE_WORDS
+        if word.partition("=")[0] not in booleans and not is_a_value:
+            return None if word.startswith("--") else index
+    return None
 
 
 def _canonical(arguments: "type[Arguments]", word: str) -> str:

@@ -11,14 +11,15 @@ from ftswift.arguments.data import (
 from ftswift.arguments.inference import CheckpointOptions, MergeOptions, QuestionOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, SourceOptions, TunerOptions
 from ftswift.arguments.option import options_of
+from ftswift.arguments.saving import KeepingOptions, ListingOptions, SaveOptions
 from ftswift.arguments.trainer import (
     BatchOptions,
     EvaluationOptions,
     LoggingOptions,
     OptimizerOptions,
     RuntimeOptions,
-    SaveOptions,
     SwiftOptions,
+    TunedPathOptions,
 )
 from ftswift.errors import InputError
 
@@ -37,6 +38,8 @@ DECLINED_BY_SFT = {
     **dict.fromkeys(["do_train", "do_eval", "do_predict"], "sft always trains, and validates if it has rows for that"),
     "auto_find_batch_size": "the tuned path already fits micro-batches to memory; see --token_budget",
     "use_liger_kernel": "the tuned path already computes the loss in chunks",
+    "enable_jit_checkpoint": "SIGTERM always saves a checkpoint",
+    "restore_callback_states_from_checkpoint": "early stopping's count is always restored",
     "logging_first_step": "step 1 is always logged",
     "logging_nan_inf_filter": "a loss that is not finite always stops the run",
     "remove_unused_columns": "extra columns are always dropped",
@@ -61,9 +64,10 @@ class SftArguments(Arguments):
         TunerOptions,
         BatchOptions,
         OptimizerOptions,
-        SwiftOptions,
+        TunedPathOptions,
         EvaluationOptions,
         SaveOptions,
+        KeepingOptions,
         LoggingOptions,
         RuntimeOptions,
     )
@@ -85,7 +89,13 @@ class SftArguments(Arguments):
             self._refuse_given(["save_steps"], f"with --save_strategy {self.save_strategy}")
         if len(self._dtypes_asked()) > 1:
             raise InputError("--dtype, --bf16 and --fp16 disagree; give only --dtype.")
+        if not self.resume_from_checkpoint:
+            resuming = [name for name in ("resume_only_model", "ignore_data_skip") if getattr(self, name)]
+            self._refuse_given(resuming, "without --resume_from_checkpoint")
         self._check_validation()
+
+    def _swift_options(self) -> SwiftOptions:
+        return SwiftOptions(**{name: getattr(self, name) for name in _names(SwiftOptions)})
 
     def _check_validation(self) -> None:
         settings = [*_names(EvaluationOptions)[1:], "eval_batch_size"]
@@ -135,7 +145,7 @@ class ExportArguments(Arguments):
 
 class DataArguments(Arguments):
     _groups = (DatasetOptions, SourceOptions, PromptOptions, LengthOptions, PreviewOptions)
-    _positional = "dataset"
+    _positional = ("dataset", "FILE...")
 
     def _check(self) -> None:
         if not self.dataset:
@@ -143,3 +153,12 @@ class DataArguments(Arguments):
         if not self.model:
             needing_model = [*_names(SourceOptions, LengthOptions, PreviewOptions), "template_type"]
             self._refuse_given(needing_model, "without --model")
+
+
+class CheckpointsArguments(Arguments):
+    _groups = (ListingOptions,)
+    _positional = ("ckpt_dir", "DIR")
+
+    def _check(self) -> None:
+        if not self.ckpt_dir:
+            raise InputError("Name a run's folder or a checkpoint: ftswift checkpoints DIR.")

@@ -14,6 +14,7 @@ from ftswift.errors import InputError
 
 TRUE_WORDS = ("true", "1", "yes", "on")
 FALSE_WORDS = ("false", "0", "no", "off")
+INTERVALS = ("no", "steps", "epoch")
 KIND_NAMES = {
     bool: "true or false",
     int: "a whole number",

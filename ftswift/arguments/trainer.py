@@ -3,19 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftswift.arguments.option import option, options_of
+from ftswift.arguments.option import INTERVALS, option, options_of
+from ftswift.arguments.saving import KeepingOptions
 from ftswift.errors import InputError
 
 DEFAULT_STEP_ROWS = 16
-INTERVALS = ("no", "steps", "epoch")
 
 
 @dataclass(frozen=True, kw_only=True)
-class SwiftOptions:
-    """The tuned path.
-
-    `SwiftMixin` takes these as `swift_options=`.
-    """
+class TunedPathOptions:
+    """The tuned path."""
 
     fast_path: bool = option(True, "Use the tuned path: the same gradients in less time.")
     token_budget: int | None = option(
@@ -28,11 +25,20 @@ class SwiftOptions:
     )
 
     def __post_init__(self) -> None:
+        if self.token_budget is not None and not self.fast_path:
+            raise InputError("--token_budget has no effect with --fast_path false; leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwiftOptions(TunedPathOptions, KeepingOptions):
+    """What `SwiftMixin` takes as `swift_options=`. Each field is the `sft` flag of that name."""
+
+    def __post_init__(self) -> None:
         for declared in options_of(type(self)):
             if (value := getattr(self, declared.name)) is not None:
                 object.__setattr__(self, declared.name, declared.read(value))
-        if self.token_budget is not None and not self.fast_path:
-            raise InputError("--token_budget has no effect with --fast_path false; leave it out.")
+        TunedPathOptions.__post_init__(self)
+        KeepingOptions.__post_init__(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,28 +142,6 @@ class EvaluationOptions:
     early_stopping_patience: int | None = option(
         None, "Stop after this many validations with no gain.", aliases=["early_stop_interval"], minimum=1
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class SaveOptions:
-    """Saving."""
-
-    output_dir: str | None = option(None, "The run's folder; output/<model>/v<N>-<time> if unset.")
-    overwrite_output_dir: bool = option(False, "Replace the run in that folder. Other files are kept.")
-    resume_from_checkpoint: str | None = option(None, "Continue from a checkpoint, or from a run's last one.")
-    ignore_data_skip: bool | None = option(None, "On resuming, start the epoch's data again.", upstream=True)
-    save_strategy: str = option("steps", "When to save; the last step always is.", choices=INTERVALS, upstream=True)
-    save_steps: float | None = option(None, "Steps between saves: 50 for LoRA, 200 for full training.", minimum=0)
-    save_total_limit: int = option(
-        2, "Checkpoints to keep, the best and the last among them; 0 or -1 for all.", minimum=-1
-    )
-    save_only_model: bool = option(False, "Leave out what resuming needs.", upstream=True)
-
-    def __post_init__(self) -> None:
-        if self.overwrite_output_dir and self.resume_from_checkpoint:
-            raise InputError("--overwrite_output_dir would delete the run to be resumed; give one of the two.")
-        if self.save_steps == 0:
-            raise InputError("--save_steps is 0; to save only at the end, use --save_strategy no.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,17 +1,14 @@
 """From `--ckpt_dir` to one checkpoint and the model that it needs."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from ftswift.arguments.model import SourceOptions
+from ftswift.checkpoint.catalog import Saved, best_name, list_checkpoints
+from ftswift.checkpoint.names import ADAPTER_CONFIG
 from ftswift.checkpoint.record import RunRecord, read_json
 from ftswift.errors import InputError
 from ftswift_hub import choose_hub
-
-CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
-STATE_FILE = "trainer_state.json"
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -54,30 +51,24 @@ def holds_model(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file()
 
 
-def finished_checkpoints(run: Path) -> list[Path]:
-    """By step. The Trainer writes its state file last, so a save that was cut short has none."""
-    steps = {
-        int(match[1]): folder
-        for folder in run.iterdir()
-        if (match := CHECKPOINT_NAME.fullmatch(folder.name)) and (folder / STATE_FILE).is_file()
-    }
-    return [steps[step] for step in sorted(steps)]
-
-
 def best_checkpoint(run: Path) -> Path | None:
-    """Looked up by name, so that a run can be moved."""
-    checkpoints = finished_checkpoints(run)
-    best = read_json(checkpoints[-1] / STATE_FILE).get("best_model_checkpoint") if checkpoints else None
-    return next((folder for folder in checkpoints if best and folder.name == Path(best).name), None)
+    """The one that the newest readable state names."""
+    checkpoints = list_checkpoints(run)
+    state = next(filter(None, (saved.readable_state() for saved in reversed(checkpoints))), {})
+    return next((saved.folder for saved in checkpoints if saved.folder.name == best_name(state)), None)
 
 
-def find_checkpoint(location: str, *, flag: str = "--ckpt_dir", prefer_best: bool = True) -> Checkpoint:
+def find_checkpoint(location: str) -> Checkpoint:
+    """Only its weights are verified: the rest may be edited, or deleted to save space."""
     folder = Path(location).expanduser()
     if not folder.is_dir():
-        raise InputError(f"{flag} {location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
-    checkpoints = finished_checkpoints(folder)
-    if checkpoints and not (holds_model(folder) and prefer_best):
-        folder = (best_checkpoint(folder) if prefer_best else None) or checkpoints[-1]
+        raise InputError(f"--ckpt_dir {location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
+    checkpoints = list_checkpoints(folder)
+    # A Trainer script leaves its final model in the run's folder, but `sft` may have trained on since.
+    if checkpoints and (not holds_model(folder) or RunRecord.read(folder)):
+        folder = best_checkpoint(folder) or checkpoints[-1].folder
     elif not holds_model(folder):
-        raise InputError(f"{flag} {location} holds no checkpoint. Name a run's --output_dir or one of its checkpoints.")
+        raise InputError(f"--ckpt_dir {location} holds no checkpoint. Name a run's --output_dir or a checkpoint in it.")
+    if (saved := Saved.at(folder)).manifest and (fault := saved.fault(only_weights=True)):
+        raise InputError(f"{folder} is damaged: {fault}. ftswift checkpoints --verify shows which others are whole.")
     return Checkpoint(folder, RunRecord.read(folder))

@@ -6,10 +6,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
+from ftswift.checkpoint.names import RECORD_FILE
 from ftswift.errors import InputError
 from ftswift.models.source import ModelIdentity
 
-RECORD_FILE = "sft_args.json"
 FORMAT_VERSION = 1
 
 
@@ -29,10 +29,13 @@ class RunRecord:
     def date(self) -> datetime:
         return datetime.fromisoformat(self.template_date)
 
-    def write(self, folder: Path) -> None:
+    def text(self) -> str:
         resolved = asdict(self)
         content = {**resolved.pop("flags"), "ftswift": {"format_version": FORMAT_VERSION, **resolved}}
-        (folder / RECORD_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        return json.dumps(content, indent=2) + "\n"
+
+    def write(self, folder: Path) -> None:
+        (folder / RECORD_FILE).write_text(self.text(), encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -52,11 +55,11 @@ class RunRecord:
             raise InputError(f"{path} is damaged ({error}); copy it from another checkpoint of the run.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, advice: str = "use another checkpoint") -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read ({error}); use another checkpoint.") from error
+        raise InputError(f"{path} cannot be read ({error}); {advice}.") from error
     if not isinstance(content, dict):
-        raise InputError(f"{path} is not a JSON object; use another checkpoint.")
+        raise InputError(f"{path} is not a JSON object; {advice}.")
     return content

@@ -1,36 +1,44 @@
-"""What a resumed run must keep from the one that it continues."""
+"""What a resumed `sft` run must keep from the one that it continues. Checked before the model loads."""
 
 import hashlib
 import json
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.model import SourceOptions, TunerOptions
-from ftswift.arguments.option import options_of
-from ftswift.checkpoint.finding import STATE_FILE, Checkpoint
-from ftswift.checkpoint.record import RunRecord, read_json
+from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.trainer import BatchOptions
+from ftswift.checkpoint.record import RunRecord
 from ftswift.data.encoding import Example
 from ftswift.errors import InputError
 from ftswift.models.source import ModelIdentity
 
-# The saved weights, optimizer state and place in the data would override these, or be wrong for them.
-FIXED_FLAGS = (
-    *(option.name for option in options_of(TunerOptions)),
-    *("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("batch_size", "gradient_accumulation_steps", "dataloader_drop_last", "seed", "data_seed"),
+SHAPE_FLAGS = ("sft_type", "lora_rank", "lora_alpha", "lora_target_modules")
+# The saved optimizer state, best score and place in the data would override these, or be wrong for them.
+COURSE_FLAGS = (
+    *("learning_rate", "optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("dataloader_drop_last", "seed", "data_seed"),
     *("train_sampler_random", "group_by_length", "train_sampling_strategy"),
     *("dataset_test_ratio", "metric_for_best_model", "greater_is_better"),
 )
+AFRESH = "or keep only its weights with --resume_only_model"
 
 
 def refuse_changed_flags(record: RunRecord, args: SftArguments) -> None:
-    for name in FIXED_FLAGS:
+    for name in SHAPE_FLAGS + (() if args.resume_only_model else COURSE_FLAGS):
         now = getattr(args, name)
         before = record.flags.get(name, now)
         if _shown(before) != _shown(now):
-            raise InputError(
-                f"--{name} is {_shown(now)}, but the run to resume had it {_shown(before)}. Repeat the run's own flags."
-            )
+            advice = "Repeat the run's own flags" + (f", {AFRESH}" if name in COURSE_FLAGS else "")
+            raise InputError(f"--{name} is {_shown(now)}, but the run to resume had it {_shown(before)}. {advice}.")
+    rows, rows_before = _rows_in_step(args._flat()), _rows_in_step(record.flags)
+    if rows != rows_before and not args.resume_only_model:
+        raise InputError(
+            f"--batch_size x --gradient_accumulation_steps is {rows}, but the run to resume had it {rows_before}. "
+            f"Repeat the run's own flags, {AFRESH}."
+        )
 
 
 def pinned_source(record: RunRecord, given: SourceOptions) -> SourceOptions:
@@ -41,6 +49,14 @@ def pinned_source(record: RunRecord, given: SourceOptions) -> SourceOptions:
     return given
 
 
+def refuse_another_model(record: RunRecord, model: ModelIdentity) -> None:
+    """A folder that is gone may have moved; the weights themselves are compared once they have loaded."""
+    before = record.base_model
+    if before != model and (before.hub is not None or Path(before.name).exists()):
+        was = " at ".join(filter(None, (before.name, before.revision)))
+        raise InputError(f"--model is not the one that the run to resume trained on, {was}. Name that one.")
+
+
 def digest(examples: Iterable[Example]) -> str:
     """Of tokens and labels, so that it covers the files, the sample, the template and the length limit."""
     hashed = hashlib.sha256()
@@ -49,22 +65,18 @@ def digest(examples: Iterable[Example]) -> str:
     return hashed.hexdigest()
 
 
-def refuse_another_run(checkpoint: Checkpoint, model: ModelIdentity, data_digest: str, total_steps: int) -> None:
-    if (record := checkpoint.record) is not None:
-        if record.base_model != model:
-            was = " at ".join(filter(None, (record.base_model.name, record.base_model.revision)))
-            raise InputError(f"--model is not the one that the run to resume trained on, {was}. Name that one.")
-        if record.data_digest != data_digest:
-            raise InputError(
-                "The training rows differ from those of the run to resume. Give the same files, --system, "
-                "--template_type and --max_length, or start a new run."
-            )
-    if (done := read_json(checkpoint.folder / STATE_FILE).get("global_step", 0)) >= total_steps:
+def refuse_other_data(record: RunRecord, data_digest: str) -> None:
+    if record.data_digest != data_digest:
         raise InputError(
-            f"{checkpoint.folder} has done {done} of {total_steps} steps, so nothing is left to resume. "
-            "To train on, raise --num_train_epochs or --max_steps."
+            "The training rows differ from those of the run to resume. Give the same files, --system, "
+            f"--template_type and --max_length, {AFRESH}."
         )
 
 
+def _rows_in_step(flags: Mapping[str, Any]) -> int:
+    rows, accumulation = flags.get("batch_size"), flags.get("gradient_accumulation_steps")
+    return math.prod(BatchOptions(batch_size=rows, gradient_accumulation_steps=accumulation).cut)
+
+
 def _shown(value: object) -> str:
-    return "unset" if value is None else " ".join(value) if isinstance(value, list | tuple) else str(value)
+    return "unset" if value is None else " ".join(sorted(value)) if isinstance(value, list | tuple) else str(value)

@@ -1,29 +1,16 @@
-"""Keeping only a run's newest checkpoints and its best."""
+"""Which checkpoints to delete."""
 
-import shutil
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
-
-from transformers import TrainerCallback
-
-from ftswift.checkpoint.finding import STATE_FILE, best_checkpoint, finished_checkpoints
+from collections.abc import Collection, Sequence
 
 
-def surplus(checkpoints: Sequence[Path], best: Path | None, limit: int) -> list[Path]:
-    """What to delete of `checkpoints`, oldest first. The best and the newest stay, even over the limit."""
-    spare = [folder for folder in checkpoints[:-1] if folder != best]
-    return spare[: max(len(checkpoints) - limit, 0)]
+def surplus(
+    names: Sequence[str], limit: int | None, *, protected: Collection[str], damaged: Collection[str] = ()
+) -> list[str]:
+    """`names` run from oldest to newest. The newest and the `protected` stay, even over the limit.
 
-
-class Rotation(TrainerCallback):
-    """In place of the Trainer's own, which also deletes folders such as `checkpoint-50-merged`."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        run = Path(args.output_dir)
-        for folder in surplus(finished_checkpoints(run), best_checkpoint(run), self._limit):
-            (folder / STATE_FILE).unlink()  # first, so that a half-deleted one does not count as finished
-            shutil.rmtree(folder)
+    Damaged ones go first: they would otherwise push out the older one that the run fell back on.
+    """
+    if limit is None or limit <= 0:
+        return []
+    spare = sorted((name for name in names[:-1] if name not in protected), key=lambda name: name not in damaged)
+    return spare[: max(len(names) - limit, 0)]

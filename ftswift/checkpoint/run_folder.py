@@ -1,72 +1,89 @@
-"""Choosing a run's folder, and touching it only once nothing else can be refused."""
+"""Choosing an `sft` run's folder, and changing it only once nothing else can be refused."""
 
 import os
 import re
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from ftswift.arguments.trainer import SaveOptions
-from ftswift.checkpoint.finding import CHECKPOINT_NAME, Checkpoint, find_checkpoint, finished_checkpoints, holds_model
-from ftswift.checkpoint.record import RECORD_FILE
+from ftswift.arguments.saving import SaveOptions
+from ftswift.checkpoint.finding import holds_model
+from ftswift.checkpoint.names import CHECKPOINT_NAME, HELD_OUT_FILE, LOG_FILE, LOSS_CURVE, RECORD_FILE
+from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point
+from ftswift.checkpoint.space import bytes_in
+from ftswift.checkpoint.store import CheckpointStore
 from ftswift.errors import InputError
-
-LOG_FILE = "logging.jsonl"
-HELD_OUT_FILE = "val_dataset.jsonl"
-LOSS_CURVE = "images/loss.png"
-RESUME_FILES = ("optimizer.pt", "scheduler.pt", "rng_state.pth", "trainer_state.json")
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Path
-    resumes_from: Checkpoint | None
+    store: CheckpointStore
+    resumes_from: ResumePoint | None
     replaced: tuple[Path, ...] = ()
 
-    def create(self) -> None:
+    @property
+    def path(self) -> Path:
+        return self.store.run
+
+    @property
+    def replaced_bytes(self) -> int:
+        return sum(bytes_in(entry) for entry in self.replaced if entry.is_dir() and not entry.is_symlink())
+
+    def remove_replaced(self) -> None:
         for entry in self.replaced:
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.rmtree(entry)
+            if entry.is_dir():
+                self.store.remove(entry)
             else:
                 entry.unlink()
-        self.path.mkdir(parents=True, exist_ok=True)
 
 
-def plan_run_folder(options: SaveOptions, model: str, inputs: Iterable[Path]) -> RunFolder:
-    """`inputs` are the files and folders that the run reads, which it must not replace."""
-    resumed = _resumable(options.resume_from_checkpoint) if options.resume_from_checkpoint else None
+def choose_run_folder(options: SaveOptions, model: str, *, only_model: bool) -> Path:
     if options.output_dir is not None:
-        path = writable_folder(options.output_dir, "--output_dir")
-    else:
-        path = resumed.folder.resolve().parent if resumed else writable_folder(_next_version(model), "--output_dir")
-    if resumed and path.resolve() == resumed.folder.resolve().parent:
-        newest = next(reversed(finished_checkpoints(path)), resumed.folder)
-        if newest.resolve() != resumed.folder.resolve():
-            raise InputError(
-                f"{newest} comes after the checkpoint to resume, and would pass for the result. "
-                "Resume that one, or give a new --output_dir."
-            )
-        return RunFolder(path, resumed)
+        return writable_folder(options.output_dir, "--output_dir")
+    request = options.resume_from_checkpoint
+    parent = Path("output") / (Path(model.rpartition(":")[2]).resolve().name or "model")
+    versions = {(int(match[1]), run) for run in parent.glob("v*") if (match := re.match(r"v(\d+)-", run.name))}
+    newest, path = max(versions, default=(-1, None))
+    if request != AUTO or path is None:
+        path = parent / f"v{newest + 1}-{datetime.now():%Y%m%d-%H%M%S}"
+    if request and request != AUTO and not only_model and (named := Path(request).expanduser()).is_dir():
+        if _checkpoint_folders(named):
+            path = named
+        elif CHECKPOINT_NAME.fullmatch(named.absolute().name):
+            path = named.absolute().parent
+    return writable_folder(path, "--output_dir")
+
+
+def plan_run(store: CheckpointStore, options: SaveOptions, inputs: Iterable[Path], *, only_model: bool) -> RunFolder:
+    """`inputs` are the files and folders that the run reads, which it must not replace."""
+    path, request = store.run, options.resume_from_checkpoint
+    point = choose_resume_point(request, store, only_model=only_model) if request else None
+    if point and point.folder.absolute().parent.resolve() == path.resolve():
+        return RunFolder(store, point)
     if holds_model(path):
         raise InputError(f"--output_dir {path} holds a model's config, which would hide the run; choose another.")
     if not _holds_run(path):
         if (path / HELD_OUT_FILE).exists():
             raise InputError(f"{path / HELD_OUT_FILE} has a name that runs use; choose another --output_dir.")
-        return RunFolder(path, resumed)
-    if resumed:
-        raise InputError(f"--output_dir {path} holds another run than the one to resume; leave the flag out.")
+        return RunFolder(store, point)
+    if request == AUTO:  # the run ended before its first save
+        return RunFolder(store, None)
+    if point:
+        raise InputError(
+            f"--output_dir {path} holds another run than the one to resume. Choose another folder, or continue "
+            "that one with --resume_from_checkpoint auto."
+        )
     if not options.overwrite_output_dir:
         raise InputError(
             f"--output_dir {path} already holds a run. Choose another folder, continue it with "
-            f"--resume_from_checkpoint {path}, or replace it with --overwrite_output_dir."
+            "--resume_from_checkpoint auto, or replace it with --overwrite_output_dir."
         )
     replaced = _run_entries(path)
     for needed in inputs:
         if any(needed.resolve().is_relative_to(entry.resolve()) for entry in replaced):
             raise InputError(f"--overwrite_output_dir would delete {needed}, which this run reads; copy it elsewhere.")
-    return RunFolder(path, None, replaced)
+    return RunFolder(store, None, replaced)
 
 
 def writable_folder(location: str | Path, flag: str) -> Path:
@@ -79,23 +96,6 @@ def writable_folder(location: str | Path, flag: str) -> Path:
     if not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"{flag} {location}: {existing} cannot be written to. Choose another folder.")
     return path
-
-
-def _resumable(location: str) -> Checkpoint:
-    checkpoint = find_checkpoint(location, flag="--resume_from_checkpoint", prefer_best=False)
-    # The Trainer would go on without these in silence, to another result.
-    if missing := [name for name in RESUME_FILES if not (checkpoint.folder / name).is_file()]:
-        raise InputError(
-            f"{checkpoint.folder} cannot be resumed: it has no {missing[0]}. "
-            "Name a checkpoint that was saved without --save_only_model."
-        )
-    return checkpoint
-
-
-def _next_version(model: str) -> Path:
-    parent = Path("output") / (Path(model.rpartition(":")[2]).resolve().name or "model")
-    taken = [int(match[1]) for run in parent.glob("v*") if (match := re.match(r"v(\d+)-", run.name))]
-    return parent / f"v{max(taken, default=-1) + 1}-{datetime.now():%Y%m%d-%H%M%S}"
 
 
 def _checkpoint_folders(path: Path) -> list[Path]:
@@ -111,5 +111,6 @@ def _run_entries(path: Path) -> tuple[Path, ...]:
     return (
         *_checkpoint_folders(path),
         *filter(Path.exists, files),
+        *path.glob(f"{LOG_FILE}.[0-9]*"),
         *path.glob("runs/*/events.out.tfevents.*"),
     )

@@ -4,63 +4,133 @@ import json
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
-from torch import Tensor, nn
+from safetensors.torch import load_file, save_file
+from torch import nn
 from transformers import PreTrainedModel
 
 from ftswift import compat
-from ftswift.checkpoint.finding import ADAPTER_CONFIG
+from ftswift.arguments.saving import KeepingOptions
+from ftswift.checkpoint import companions
+from ftswift.checkpoint.names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE
 from ftswift.checkpoint.record import RunRecord, read_json
+from ftswift.checkpoint.space import Size, bytes_in
+from ftswift.checkpoint.weights import StateDict, adapter_folder, adapter_weights, trained_outside_adapters
+from ftswift.models.source import ModelSource
 
-StateDict = dict[str, Tensor]
+TOKENIZER_BYTES_PER_ENTRY = 70
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointWriter:
+    options: KeepingOptions
     use_cache: bool | None = None
     """The model's own setting, which the Trainer turns off for training."""
     record: RunRecord | None = None
-    base_reference: tuple[str, str | None] | None = None
-    """The base model's name and revision for stock PEFT. Written in afterwards: given a hub id, PEFT
-    would call the hub during every save."""
+    source: ModelSource | None = None
 
-    def write(
-        self,
-        trainer: Any,
-        folder: Path,
-        state_dict: StateDict | None,
-        save: Callable[[StateDict | None], None],
-    ) -> None:
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        if state_dict is None and not isinstance(model, PreTrainedModel | PeftModel):
-            state_dict = _untied_state(trainer.model)
+    def for_model(self, model: nn.Module, run: Path) -> "ModelWriter":
+        base = self.source.folder if self.source else companions.find_base_folder(model)
+        additional = companions.locate_additional_files(self.options.additional_saved_files, base, run)
+        copies = companions.inherited_files(model, base) | additional
+        return ModelWriter(self, model, copies, companions.base_configuration(base))
+
+
+@dataclass(frozen=True)
+class ModelWriter:
+    settings: CheckpointWriter
+    model: Any
+    copies: dict[str, Path]
+    base_configuration: dict[str, Any]
+
+    def write(self, args: Any, folder: Path, state: StateDict | None, save: Callable[[StateDict | None], None]) -> None:
+        """`save` is the Trainer's own `_save`."""
+        model, use_cache = self.model, self.settings.use_cache
+        if state is None and not isinstance(model, PreTrainedModel | PeftModel):
+            state = _untied(model.state_dict())
         with (
             compat.without_progress_bars(),
-            compat.meanwhile(trainer.args, "hub_token", None),  # the arguments are pickled whole
-            nullcontext() if self.use_cache is None else compat.meanwhile(model.config, "use_cache", self.use_cache),
+            compat.without_tokens(args),  # the arguments are pickled whole
+            nullcontext() if use_cache is None else compat.meanwhile(model.config, "use_cache", use_cache),
         ):
-            save(state_dict)
-        if not trainer.args.should_save:
+            save(state)
+        if not args.should_save:
             return
-        if self.record is not None:
-            self.record.write(folder)
-        if self.base_reference is not None and (folder / ADAPTER_CONFIG).is_file():
-            name, revision = self.base_reference
-            config = read_json(folder / ADAPTER_CONFIG) | {
-                "base_model_name_or_path": name,
-                "revision": revision,
-            }
+        if isinstance(model, PeftModel):
+            self._complete_adapter(folder, state)
+        if not self.settings.options.save_safetensors:
+            self._convert_to_bin(folder)
+        companions.write_configuration(folder, model, self.base_configuration, self.settings.record)
+        companions.copy_files(self.copies, folder)
+
+    def write_arguments(self, args: Any, folder: Path) -> None:
+        with compat.without_tokens(args):
+            torch.save(args, folder / ARGUMENTS_FILE)
+        if self.settings.record is not None:
+            self.settings.record.write(folder)
+        else:
+            plain = {name: value for name, value in args.to_dict().items() if not name.endswith("_token")}
+            (folder / RECORD_FILE).write_text(json.dumps(plain, indent=2, default=str) + "\n", encoding="utf-8")
+
+    def size(self, args: Any, tokenizer: Any, *, own_optimizer: bool = False) -> Size:
+        trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
+        held = [*adapter_weights(self.model), *trainable] if isinstance(self.model, PeftModel) else None
+        weights = {tensor.data_ptr(): tensor.nbytes for tensor in held or self.model.state_dict().values()}
+        copied = sum(bytes_in(path) if path.is_dir() else path.stat().st_size for path in self.copies.values())
+        certain = sum(weights.values()) + copied
+        moments = 0 if args.save_only_model else 2 * sum(weight.nbytes for weight in trainable)
+        small = TOKENIZER_BYTES_PER_ENTRY * getattr(tokenizer, "vocab_size", 0)
+        # Other optimizers than AdamW mostly keep less.
+        keeps_moments = not own_optimizer and args.optim in ("adamw_torch", "adamw_torch_fused")
+        return Size(at_least=certain + moments * keeps_moments, likely=certain + moments + small)
+
+    @cached_property
+    def _extra_names(self) -> list[str]:
+        return trained_outside_adapters(self.model)
+
+    def _complete_adapter(self, folder: Path, state: StateDict | None) -> None:
+        if (generation_config := getattr(self.model, "generation_config", None)) is not None:
+            generation_config.save_pretrained(folder)
+        # An engine that passes its own state has sharded the model, whose tensors then say nothing.
+        if state is None and self._extra_names:
+            extra = {name: self.model.get_parameter(name).detach() for name in self._extra_names}
+            save_file(_untied(extra), folder / EXTRA_WEIGHTS, metadata={"format": "pt"})
+        if self.settings.source is not None:
+            # Written in afterwards: given a hub id, PEFT would call the hub during every save.
+            name, revision = self.settings.source.stock_reference
+            config = read_json(folder / ADAPTER_CONFIG) | {"base_model_name_or_path": name, "revision": revision}
             (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
+    def _convert_to_bin(self, folder: Path) -> None:
+        """transformers 5 writes only safetensors, and still reads these."""
+        if isinstance(self.model, PeftModel):
+            files = [adapter_folder(folder, name) / "adapter_model.safetensors" for name in self.model.peft_config]
+        else:
+            files = [*folder.glob("model.safetensors"), *folder.glob("model-*-of-*.safetensors")]
+        for file in files:
+            torch.save(load_file(file), file.with_name(_bin_name(file.name)))
+            file.unlink()
+        for index in folder.glob("model.safetensors.index.json"):
+            content = read_json(index)
+            content["weight_map"] = {name: _bin_name(shard) for name, shard in content["weight_map"].items()}
+            index.with_name(_bin_name(index.name)).write_text(json.dumps(content, indent=2), encoding="utf-8")
+            index.unlink()
 
-def _untied_state(model: nn.Module) -> StateDict:
+
+def _bin_name(name: str) -> str:
+    return ("pytorch_" if name.startswith("model") else "") + name.replace(".safetensors", ".bin")
+
+
+def _untied(state: StateDict) -> StateDict:
     """safetensors refuses tensors that share memory."""
-    state, seen = {}, set()
-    for name, tensor in model.state_dict().items():
+    untied, seen = {}, set()
+    for name, tensor in state.items():
         storage = tensor.untyped_storage().data_ptr()
-        state[name] = (tensor.clone() if storage in seen else tensor).contiguous()
+        untied[name] = (tensor.clone() if storage in seen else tensor).contiguous()
         seen.add(storage)
-    return state
+    return untied

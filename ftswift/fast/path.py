@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ftswift import compat
-from ftswift.arguments.trainer import SwiftOptions
+from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.fast import anatomy
 from ftswift.fast.budget import choose_token_budget
 from ftswift.fast.planning import Limits, MicroBatch, why_unsuitable
@@ -50,7 +50,7 @@ def announce_plain_path(reason: str) -> None:
 
 def build_tuned_path(
     model: nn.Module,
-    options: SwiftOptions,
+    options: TunedPathOptions,
     training_arguments: Any,
     backend: Backend,
     *,

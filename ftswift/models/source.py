@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import ftswift_hub
 from ftswift.arguments.model import SourceOptions
@@ -43,6 +43,14 @@ class ModelSource:
         if self.snapshot is not None:
             with _explained():
                 _download(self.snapshot, _weight_files(self.snapshot))
+
+    def fetch_named(self, names: Sequence[str]) -> None:
+        """Those of these files and folders that the repo has."""
+        if self.snapshot is not None:
+            held = [file for file in self.snapshot.files if any(PurePath(file).is_relative_to(name) for name in names)]
+            if held:
+                with _explained():
+                    _download(self.snapshot, held)
 
     @property
     def stock_reference(self) -> tuple[str, str | None]:

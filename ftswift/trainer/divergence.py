@@ -25,9 +25,23 @@ class DivergenceGuard(TrainerCallback):
             raise _diverged("gradient", state, args)
 
 
+@torch.no_grad()
+def refuse_non_finite_weights(model: torch.nn.Module, state: Any, args: Any) -> None:
+    """A finite gradient can still overflow a weight. Saved, that would push out a good checkpoint."""
+    sums = [weight.sum(dtype=torch.float32).cpu() for weight in model.parameters() if weight.requires_grad]
+    if sums and not torch.stack(sums).isfinite().all():
+        raise FtswiftError(
+            f"A weight became NaN or infinite by step {state.global_step}, which is not saved; {_advice(args)}"
+        )
+
+
 def _diverged(what: str, state: Any, args: Any) -> FtswiftError:
-    precision = ", or use --dtype bf16 or fp32" if args.fp16 else ", or try --dtype fp32" if args.bf16 else ""
+    step = state.global_step + 1
     return FtswiftError(
-        f"The {what} became NaN or infinite at step {state.global_step + 1}, so the run stopped before that update; "
-        f"earlier checkpoints are kept. Lower --learning_rate (now {args.learning_rate:g}){precision}."
+        f"The {what} became NaN or infinite at step {step}, so the run stopped before that update; {_advice(args)}"
     )
+
+
+def _advice(args: Any) -> str:
+    precision = ", or use --dtype bf16 or fp32" if args.fp16 else ", or try --dtype fp32" if args.bf16 else ""
+    return f"earlier checkpoints are kept. Lower --learning_rate (now {args.learning_rate:g}){precision}."

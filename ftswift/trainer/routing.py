@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ftswift import compat
-from ftswift.arguments.trainer import SwiftOptions
+from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.fast.anatomy import has_balance_loss
 from ftswift.fast.path import TunedPath, announce_plain_path, build_tuned_path
 from ftswift_backends import Backend
@@ -16,7 +17,7 @@ STEP_METHODS = ("compute_loss", "training_step", "prediction_step", "_prepare_in
 
 
 class Router:
-    def __init__(self, trainer: Any, options: SwiftOptions, backend: Backend) -> None:
+    def __init__(self, trainer: Any, options: TunedPathOptions, backend: Backend) -> None:
         self._trainer = trainer
         self._options = options
         self._backend = backend
@@ -27,6 +28,17 @@ class Router:
     def adopt(self, path: TunedPath | None) -> None:
         """Use a decision that was already made for the trainer's model."""
         self._decided_for, self._path = self._trainer.model, path
+
+    @property
+    def budget(self) -> int | None:
+        return self._path.limits.budget if self._path else None
+
+    def reuse_budget(self, budget: int | None) -> None:
+        """A budget chosen anew from free memory would change the order of sums and of dropout draws."""
+        if budget and self._options.fast_path and self._options.token_budget is None:
+            self._options = replace(self._options, token_budget=budget)
+            if self._path is not None:
+                self._path = replace(self._path, limits=replace(self._path.limits, budget=budget))
 
     def path_for(self, batch: Any) -> TunedPath | None:
         if self._decided_for is not self._trainer.model:

@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -12,55 +12,44 @@ from typing import Any
 import torch
 import transformers
 
-from ftswift import compat
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.data import LengthOptions
 from ftswift.arguments.model import LoadOptions, TunerOptions
-from ftswift.arguments.trainer import SwiftOptions
-from ftswift.checkpoint.finding import best_checkpoint, finished_checkpoints
+from ftswift.checkpoint.companions import locate_additional_files
 from ftswift.checkpoint.record import RunRecord
-from ftswift.checkpoint.resuming import digest, refuse_another_run
-from ftswift.checkpoint.rotation import Rotation
-from ftswift.checkpoint.run_folder import HELD_OUT_FILE, LOSS_CURVE, RunFolder
+from ftswift.checkpoint.resuming import digest, refuse_other_data
+from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.data import display
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.conversation import shared_system
 from ftswift.data.encoding import Example
 from ftswift.data.reading import conversation_lines
 from ftswift.data.selection import Selection
-from ftswift.errors import InputError
-from ftswift.evaluation.curves import plot_loss
-from ftswift.fast.path import TunedPath, build_tuned_path
+from ftswift.errors import InputError, TrainingInterrupted
+from ftswift.fast.path import build_tuned_path
 from ftswift.models.loading import DTYPES, choose_dtype, load_model
 from ftswift.models.source import ModelSource
 from ftswift.models.stopping import stop_at_end_of_turn, warn_if_it_cannot_learn_to_stop
 from ftswift.models.text import ModelText, load_text
 from ftswift.models.tuner import attach_tuner, describe_trainable
-from ftswift.trainer.progress import Progress
-from ftswift.trainer.schedule_callbacks import EarlyStopping, SaveWhatMatters
-from ftswift.trainer.trainers import Seq2SeqTrainer
+from ftswift.trainer.early_stopping import EarlyStopping
+from ftswift.trainer.run_ending import summary, summary_if_finished, with_resume_command
+from ftswift.trainer.run_trainer import RunFiles, RunTrainer
 from ftswift.trainer.training_arguments import build_training_arguments
 from ftswift_backends import Backend, NativeBackend, default_device
 
 logger = logging.getLogger(__name__)
 
 
-class _RunTrainer(Seq2SeqTrainer):
-    def adopt(self, path: TunedPath | None, record: RunRecord, source: ModelSource) -> None:
-        """The path is chosen before the Trainer is made, because it decides the Trainer's batch size."""
-        self._router.adopt(path)
-        self._writer = replace(self._writer, record=record, base_reference=source.stock_reference)
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """Every validation row counts, also under --dataloader_drop_last."""
-        with compat.meanwhile(self.args, "dataloader_drop_last", False):
-            return super().get_eval_dataloader(eval_dataset)
-
-
 def train(
-    args: SftArguments, rows: Selection, source: ModelSource, folder: RunFolder, callbacks: Sequence[Any]
+    args: SftArguments,
+    rows: Selection,
+    source: ModelSource,
+    folder: RunFolder,
+    earlier: RunRecord | None,
+    callbacks: Sequence[Any],
 ) -> dict[str, Any]:
-    earlier = folder.resumes_from.record if folder.resumes_from else None
+    """`earlier` is the record of the run that this one continues."""
     date = earlier.date if earlier else datetime.now().replace(microsecond=0)
     text = load_text(source, args.template_type, date=date).thinking_like(rows.train)
     lengths = text.limited(args._group(LengthOptions))
@@ -81,12 +70,16 @@ def train(
     )
     training_arguments = arguments_for(whole_steps=False)
     total_steps, data_digest = _count_steps(training_arguments, len(examples)), digest(examples)
-    if folder.resumes_from is not None:
-        refuse_another_run(folder.resumes_from, source.identity, data_digest, total_steps)
+    if earlier is not None:
+        refuse_other_data(earlier, data_digest)
+    if (finished := summary_if_finished(args, folder, total_steps)) is not None:
+        return finished
+    source.fetch_named(args.additional_saved_files)
+    locate_additional_files(args.additional_saved_files, source.folder, folder.path)
     model = _prepare_model(args, source, text, dtype, backend)
     _show_data(text, examples)
 
-    options = args._group(SwiftOptions)
+    options = args._swift_options()
     if earlier and options.fast_path and options.token_budget is None:
         options = replace(options, token_budget=earlier.token_budget)
     longest_row = max(len(example["input_ids"]) for split in (examples, *validation.values()) for example in split)
@@ -104,23 +97,24 @@ def train(
         flags=args._flat(),
     )
 
-    folder.create()
-    record.write(folder.path)
-    if held_out_lines := [line for split in rows.validation.values() for line in conversation_lines(split)]:
-        (folder.path / HELD_OUT_FILE).write_text("\n".join(held_out_lines) + "\n", encoding="utf-8")
-    trainer = _RunTrainer(
+    held_out = [line for split in rows.validation.values() for line in conversation_lines(split)]
+    stopping = [EarlyStopping(args.early_stopping_patience)] if args.early_stopping_patience else []
+    trainer = RunTrainer(
         model,
         arguments_for(whole_steps=True) if path else training_arguments,
         data_collator=PaddingCollator(text.pad_token_id),
         train_dataset=examples,
         eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), None),
         processing_class=text.tokenizer,
-        callbacks=[*_limits(args), *callbacks, SaveWhatMatters()],
+        callbacks=[RunFiles(record, held_out), *stopping, *callbacks],
         swift_options=options,
     )
-    trainer.adopt(path, record, source)
-    _run(trainer, folder)
-    return _summary(trainer, folder)
+    trainer.adopt(path, record, source, folder)
+    try:
+        trainer.train_with_progress()
+    except TrainingInterrupted as stop:
+        raise with_resume_command(stop, args, folder) from None
+    return summary(folder, asdict(trainer.state), trainer.perf)
 
 
 def _count_steps(training_arguments: Any, rows: int) -> int:
@@ -154,34 +148,3 @@ def _prepare_model(args: SftArguments, source: ModelSource, text: ModelText, dty
     logger.info("Model: %s, %s on %s.", source.identity.name, dtype, backend.device.type)
     logger.info("Trainable: %s.", describe_trainable(model))
     return model
-
-
-def _limits(args: SftArguments) -> list[Any]:
-    stopping = [EarlyStopping(args.early_stopping_patience)] if args.early_stopping_patience else []
-    return [*stopping, Rotation(args.save_total_limit)] if args.save_total_limit > 0 else stopping
-
-
-def _run(trainer: Any, folder: RunFolder) -> None:
-    progress = Progress()
-    for stock in (transformers.ProgressCallback, transformers.PrinterCallback):
-        trainer.remove_callback(stock)
-    trainer.add_callback(progress)
-    logger.info("Training in %s, %d rows a step.", folder.path, trainer.get_total_train_batch_size(trainer.args))
-    try:
-        trainer.train(str(folder.resumes_from.folder) if folder.resumes_from else None)
-    finally:
-        progress.close()
-    plot_loss(trainer.state.log_history, folder.path / LOSS_CURVE)
-
-
-def _summary(trainer: Any, folder: RunFolder) -> dict[str, Any]:
-    best = best_checkpoint(folder.path)
-    return {
-        "output_dir": str(folder.path),
-        "last_model_checkpoint": str(finished_checkpoints(folder.path)[-1]),
-        "best_model_checkpoint": str(best) if best else None,
-        "best_metric": trainer.state.best_metric,
-        "global_step": trainer.state.global_step,
-        "log_history": trainer.state.log_history,
-        "perf": trainer.perf,
-    }

@@ -1,21 +1,24 @@
-"""`SwiftMixin`: the tuned path, exact accumulation and run metrics over any transformers Trainer."""
+"""`SwiftMixin`: the tuned path, exact accumulation, run metrics and safe checkpoints over any transformers Trainer."""
 
+import logging
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations import TensorBoardCallback
 
 from ftswift import compat
 from ftswift.arguments.trainer import SwiftOptions
+from ftswift.checkpoint.durable import is_disk_full
 from ftswift.checkpoint.writer import CheckpointWriter
 from ftswift.errors import InputError
 from ftswift.fast.path import TunedPath
 from ftswift.models.stopping import drop_unused_sampling_settings
 from ftswift.models.tuner import count_parameters
 from ftswift.trainer import signature
+from ftswift.trainer.checkpoint_mixin import CheckpointMixin
 from ftswift.trainer.divergence import DivergenceGuard
 from ftswift.trainer.labels import LabelReader, Tally
 from ftswift.trainer.meter import Meter
@@ -23,17 +26,23 @@ from ftswift.trainer.routing import Router
 from ftswift.trainer.run_log import RunLog
 from ftswift_backends import NativeBackend
 
-if TYPE_CHECKING:
-    from transformers import Trainer as _Trainer
-else:
-    _Trainer = object
+logger = logging.getLogger(__name__)
 
 # The private Trainer methods that are overridden, with their parameters. A test holds transformers to them.
-PRIVATE_HOOKS = {"_save": ["output_dir", "state_dict"], "_set_signature_columns_if_needed": []}
+PRIVATE_HOOKS = {
+    "_finalize_training": "trial num_train_samples start_time",
+    "_load_best_model": "",
+    "_load_from_checkpoint": "resume_from_checkpoint model",
+    "_load_optimizer_and_scheduler": "checkpoint",
+    "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate",
+    "_save": "output_dir state_dict",
+    "_save_checkpoint": "model trial",
+    "_set_signature_columns_if_needed": "",
+}
 TUNED_INPUT = "ftswift_micro_batch"
 
 
-class SwiftMixin(_Trainer):
+class SwiftMixin(CheckpointMixin):
     """Put it before the Trainer class: `class MyTrainer(SwiftMixin, transformers.Trainer)`.
 
     It adds the keyword `swift_options`, and accepts `tokenizer` for `processing_class`.
@@ -49,10 +58,12 @@ class SwiftMixin(_Trainer):
     ) -> None:
         if tokenizer is not None and kwargs.setdefault("processing_class", tokenizer) is not tokenizer:
             raise InputError("tokenizer= is the old name of processing_class=; give only one.")
-        self._writer = CheckpointWriter(use_cache=getattr(getattr(model, "config", None), "use_cache", None))
+        options = swift_options or SwiftOptions()
+        use_cache = getattr(getattr(model, "config", None), "use_cache", None)
+        self._writer = CheckpointWriter(options=options, use_cache=use_cache)
         super().__init__(*(() if model is None and not args else (model, *args)), **kwargs)
 
-        options = swift_options or SwiftOptions()
+        self.state.last_model_checkpoint = None
         if options.gradient_checkpointing is not None:
             setattr(self.args, compat.recomputation_field(), options.gradient_checkpointing)
         if self.args.label_names is None:
@@ -62,10 +73,10 @@ class SwiftMixin(_Trainer):
         self._backend = NativeBackend(self.args.device)
         self._router = Router(self, options, self._backend)
         self._labels = LabelReader.of(self.model, self.label_names)
-        self._meter, self._guard = Meter(self._backend), DivergenceGuard()
+        self._meter, self._guard, self._run_log = Meter(self._backend), DivergenceGuard(), RunLog()
         self._step_labels: int | None = None
         self._evaluated, self._evaluated_together = Tally(), Tally()
-        for callback in (self._meter, self._guard, RunLog()):
+        for callback in (self._meter, self._guard, self._run_log):
             self.add_callback(callback)
 
     @property
@@ -156,11 +167,14 @@ class SwiftMixin(_Trainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
             logs = {"loss": logs["loss"], **self._meter.take_log_entries(), **logs}
-        super().log(logs, *args, **kwargs)
-
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        folder = Path(output_dir or self.args.output_dir)
-        self._writer.write(self, folder, state_dict, partial(super()._save, output_dir))
+        try:
+            super().log(logs, *args, **kwargs)
+        except OSError as error:
+            # Its writer does not recover, and the run matters more than its curves.
+            if not is_disk_full(error) or self.pop_callback(TensorBoardCallback) is None:
+                raise
+            logger.warning("TensorBoard is off for the rest of this run: %s.", error.strerror)
+            self._run_log.fall_behind()
 
     def _set_signature_columns_if_needed(self) -> None:
         first_time = self._signature_columns is None

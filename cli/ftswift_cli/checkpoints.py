@@ -1,0 +1,33 @@
+"""`ftswift checkpoints`."""
+
+from ftswift.arguments.commands import CheckpointsArguments
+from ftswift.checkpoint.listing import Entry, describe_run
+from ftswift.checkpoint.space import show_size
+from ftswift.data.display import printable
+from ftswift.errors import FtswiftError
+
+ARGUMENTS = CheckpointsArguments
+HEADER = ("step", "time", "size", "metric", "best", "state")
+
+
+def run(args: CheckpointsArguments) -> None:
+    entries = describe_run(args.ckpt_dir, verify=args.verify)
+    rows = [HEADER, *map(_cells, entries)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(printable("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))
+    if args.verify and (damaged := sum(entry.damaged for entry in entries)):
+        raise FtswiftError(
+            f"Damaged: {damaged} of {len(entries)}. --resume_from_checkpoint auto takes the newest whole one."
+        )
+
+
+def _cells(entry: Entry) -> tuple[str, ...]:
+    return (
+        "-" if entry.step is None else str(entry.step),
+        f"{entry.time:%Y-%m-%d %H:%M:%S}",
+        show_size(entry.size),
+        "{} {:.4f}".format(*entry.metric) if entry.metric else "-",
+        "best" if entry.best else "-",
+        entry.state,
+    )

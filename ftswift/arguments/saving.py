@@ -1,0 +1,58 @@
+"""Options for a run's folder and its checkpoints."""
+
+from dataclasses import dataclass
+
+from ftswift.arguments.option import INTERVALS, option
+from ftswift.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions:
+    """Saving and resuming."""
+
+    output_dir: str | None = option(None, "The run's folder; output/<model>/v<N>-<time> if unset.")
+    overwrite_output_dir: bool = option(False, "Replace the run in that folder. Other files are kept.")
+    resume_from_checkpoint: str | None = option(
+        None, "A checkpoint, a run's folder, or auto: this run's newest whole checkpoint, if it has one."
+    )
+    ignore_data_skip: bool | None = option(None, "On resuming, start the epoch's data again.", upstream=True)
+    save_strategy: str = option("steps", "When to save; the last step always is.", choices=INTERVALS, upstream=True)
+    save_steps: float | None = option(None, "Steps between saves: 50 for LoRA, 200 for full training.", minimum=0)
+    save_total_limit: int = option(
+        2, "Checkpoints to keep, the best and the last among them; 0 or -1 for all.", minimum=-1, upstream=True
+    )
+    save_only_model: bool = option(False, "Leave out what resuming needs.", upstream=True)
+
+    def __post_init__(self) -> None:
+        if self.overwrite_output_dir and self.resume_from_checkpoint:
+            raise InputError("--overwrite_output_dir would delete the run to be resumed; give one of the two.")
+        if self.resume_from_checkpoint == "":
+            raise InputError("--resume_from_checkpoint is empty; name a checkpoint, a run's folder or auto.")
+        if self.save_steps == 0:
+            raise InputError("--save_steps is 0; to save only at the end, use --save_strategy no.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeepingOptions:
+    """Checkpoints."""
+
+    save_minutes: float | None = option(None, "Also save when this many minutes have passed without a save.")
+    save_safetensors: bool = option(True, "false writes the weights as .bin files.")
+    additional_saved_files: tuple[str, ...] = option(
+        (), "Files and folders to copy into each checkpoint, from the model's folder or by path."
+    )
+    resume_only_model: bool = option(
+        False, "Take only the checkpoint's weights; the optimizer, schedule and step count start afresh."
+    )
+
+    def __post_init__(self) -> None:
+        if self.save_minutes is not None and self.save_minutes <= 0:
+            raise InputError(f"--save_minutes is {self.save_minutes:g}; it must be above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListingOptions:
+    """Listing."""
+
+    ckpt_dir: str | None = option(None, "A run's folder, or one checkpoint.")
+    verify: bool = option(False, "Check every file's hash, and exit with 1 on damage.")

@@ -1,0 +1,112 @@
+"""What identifies a Trainer's run, so that a resume can name what has changed."""
+
+import json
+from collections.abc import Mapping, Sequence, Sized
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from ftswift.errors import InputError
+
+SAMPLED_ROWS = 64
+SAMPLED_TENSORS, SAMPLED_VALUES = 4, 32
+OPTIMIZER_SETTINGS = {"initial_lr": "learning rate", "weight_decay": "decay", "betas": "beta pair", "eps": "epsilon"}
+
+
+def run_settings(trainer: Any) -> dict[str, Any]:
+    args, data = trainer.args, trainer.train_dataset
+    return {
+        "rows_in_step": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+        "training_rows": len(data) if isinstance(data, Sized) else None,
+        "training_rows_digest": _digest_rows(data),
+        "learning_rate": args.learning_rate,
+        "seed": args.seed,
+        "data_seed": args.data_seed,
+        "train_sampling_strategy": args.train_sampling_strategy,
+        "dataloader_drop_last": args.dataloader_drop_last,
+        "metric_for_best_model": args.metric_for_best_model,
+        "greater_is_better": args.greater_is_better,
+    }
+
+
+def refuse_other_settings(saved: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
+    for name, value in now.items():
+        if (before := saved.get(name, value)) == value:
+            continue
+        if name == "training_rows_digest":
+            if before and value:
+                raise refusal(folder, "the training rows differ from its own")
+        else:
+            shown = {"rows_in_step": "the batch size x accumulation", "training_rows": "the number of training rows"}
+            raise refusal(folder, f"{shown.get(name, name)} is {value}, and was {before}")
+
+
+def optimizer_settings(optimizer: Any) -> list[dict[str, Any]]:
+    """For each group, by readable name. Loading a saved state overwrites these in silence."""
+    return [
+        {shown: _plain(group[key]) for key, shown in OPTIMIZER_SETTINGS.items() if key in group}
+        for group in optimizer.param_groups
+    ]
+
+
+def refuse_other_optimizer(saved: Sequence[Mapping[str, Any]], now: Sequence[Mapping[str, Any]], folder: Path) -> None:
+    for before, group in zip(saved, now, strict=True):
+        if before.keys() != group.keys():
+            raise refusal(folder, "it was saved with another optimizer or schedule")
+        for name, value in group.items():
+            if before[name] != value:
+                raise refusal(folder, f"the {name} is {value}, and was {before[name]}")
+
+
+def frozen_sample(model: nn.Module) -> dict[str, list[float]]:
+    """A few of the weights that a checkpoint leaves out. They tell one base model from another, wherever it is."""
+    frozen = [
+        (name, weight)
+        for name, weight in model.named_parameters()
+        if not weight.requires_grad and weight.is_floating_point() and weight.ndim == 2 and not weight.is_meta
+    ]
+    # Not adapters: an inactive one is frozen too.
+    frozen = [(name, w) for name, w in frozen if not any(f".{a}." in name for a in getattr(model, "peft_config", ()))]
+    chosen = frozen[:: max(len(frozen) // SAMPLED_TENSORS, 1)]
+    return {name: weight[0, :SAMPLED_VALUES].float().tolist() for name, weight in chosen}
+
+
+def refuse_other_base(saved: Mapping[str, list[float]], model: nn.Module, folder: Path) -> None:
+    weights = dict(model.named_parameters())
+    for name, values in saved.items():
+        weight = weights.get(name)
+        if weight is None or weight.requires_grad or not weight.is_floating_point() or weight.is_meta:
+            continue
+        now, before = weight[0, :SAMPLED_VALUES].float().cpu(), torch.tensor(values)
+        # The tolerance lets a base be held in another precision.
+        if now.shape != before.shape or not torch.allclose(now, before, rtol=1e-2, atol=1e-6):
+            raise InputError(f"{folder} was trained on another base model: {name} differs. Load that one.")
+
+
+def refusal(folder: Path, difference: str) -> InputError:
+    return InputError(
+        f"{folder} cannot be continued: {difference}. Repeat the run's own settings, or keep only its weights "
+        "with --resume_only_model."
+    )
+
+
+def _digest_rows(data: Any) -> str | None:
+    """Of evenly spaced rows, and only where reading one can neither cost much nor draw random numbers."""
+    is_table = type(data).__module__.startswith("datasets.") and isinstance(data, Sized)
+    if not (isinstance(data, list | tuple) or (is_table and data.format["type"] != "custom")):
+        return None
+    rows = [data[index] for index in range(0, len(data), max(len(data) // SAMPLED_ROWS, 1))]
+    return xxhash.xxh3_128_hexdigest(json.dumps(rows, default=_plain_or_kind, skipkeys=True).encode())
+
+
+def _plain_or_kind(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+def _plain(value: Any) -> Any:
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value and float(value)

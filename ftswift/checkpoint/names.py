@@ -1,0 +1,24 @@
+"""The names of things in a run's folder and in a checkpoint."""
+
+import re
+
+LOG_FILE = "logging.jsonl"
+HELD_OUT_FILE = "val_dataset.jsonl"
+LOSS_CURVE = "images/loss.png"
+# The stock Trainer's pushes leave out names that begin with an underscore.
+LOCK_FILE = "_ftswift.lock"
+SCRATCH_FOLDER = "_ftswift_scratch"
+
+CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
+MANIFEST_FILE = "ftswift_manifest.json"
+CONTINUATION_FILE = "ftswift_state.json"
+RECORD_FILE = "sft_args.json"
+STATE_FILE = "trainer_state.json"
+ARGUMENTS_FILE = "training_args.bin"
+CONFIGURATION_FILE = "configuration.json"
+ADAPTER_CONFIG = "adapter_config.json"
+EXTRA_WEIGHTS = "ftswift_extra.safetensors"
+RESUME_FILES = ("optimizer.pt", "scheduler.pt", "rng_state.pth")
+WEIGHTS_NAME = re.compile(
+    r"(adapter_model|pytorch_model|model|ftswift_extra)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+)

@@ -1,0 +1,85 @@
+"""From `resume_from_checkpoint` to a checkpoint that has been verified."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftswift.checkpoint.catalog import Saved, list_saved
+from ftswift.checkpoint.finding import holds_model
+from ftswift.checkpoint.store import CheckpointStore
+from ftswift.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    saved: Saved
+    only_model: bool
+
+    @property
+    def folder(self) -> Path:
+        return self.saved.folder
+
+
+def choose_resume_point(request: str, store: CheckpointStore, *, only_model: bool) -> ResumePoint | None:
+    """`request` is `auto`, a checkpoint or a run's folder. None means that `auto` found nothing to continue."""
+    if request == AUTO:
+        return _newest_whole(store.run, store, only_model)
+    folder = Path(request).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"--resume_from_checkpoint {request}: no such folder. Name a checkpoint, a run, or auto.")
+    named = Saved.at(folder)
+    # A run's folder may hold a final model and a state file of its own, beside its checkpoints.
+    if point := _newest_whole(folder, store, only_model):
+        return point
+    if not (named.is_checkpoint or (only_model and holds_model(folder))):
+        raise InputError(f"--resume_from_checkpoint {request} holds no checkpoint. Use auto to start if there is none.")
+    if fault := named.fault(only_weights=only_model):
+        raise InputError(
+            f"{folder} is damaged: {fault}. Name the run's folder, or auto, to fall back on an earlier checkpoint."
+        )
+    return _usable(ResumePoint(named, only_model))
+
+
+def is_finished(state: dict[str, Any], total_steps: int, patience: int | None) -> bool:
+    """Whether the saved `trainer_state.json` leaves nothing to do for a run of this length and early stopping."""
+    callbacks = [stored for stored in (state.get("stateful_callbacks") or {}).values() if isinstance(stored, dict)]
+    waited = max(
+        (each.get("attributes", {}).get("early_stopping_patience_counter", 0) for each in callbacks), default=0
+    )
+    return state["global_step"] >= total_steps or (patience is not None and waited >= patience)
+
+
+def _newest_whole(run: Path, store: CheckpointStore, only_model: bool) -> ResumePoint | None:
+    skipped: list[tuple[Saved, str]] = []
+    point = None
+    for saved in reversed(list_saved(run)):
+        if fault := saved.fault(only_weights=only_model) if saved.is_checkpoint else "its save was cut short":
+            skipped.append((saved, fault))
+        else:
+            point = _usable(ResumePoint(saved, only_model))
+            break
+    if point is None and any(saved.is_checkpoint for saved, _ in skipped):
+        faults = "; ".join(f"{saved.folder.name}: {fault}" for saved, fault in skipped)
+        raise InputError(
+            f"No checkpoint in {run} is whole ({faults}). Restore one from a copy, keep whole weights with "
+            "--resume_only_model, or delete them to start again."
+        )
+    for saved, fault in skipped:
+        logger.warning("Skipping %s: %s.", saved.folder, fault)
+    if run.resolve() == store.run.resolve():
+        store.damaged.update(saved.folder.name for saved, _ in skipped)
+    return point
+
+
+def _usable(point: ResumePoint) -> ResumePoint:
+    if not (point.only_model or point.saved.resumable):
+        raise InputError(
+            f"{point.folder} has no optimizer state: it was saved with --save_only_model. "
+            "Add --resume_only_model to keep its weights and start the schedule again."
+        )
+    return point

@@ -1,0 +1,156 @@
+"""Putting checkpoints into a run's folder and taking them out, so that a `checkpoint-N` is always whole.
+
+All else happens in the scratch folder: `saving/` holds the checkpoint being written, `replaced/` the one
+that it displaces, and `removing/` those being deleted. Each enters or leaves the run by one rename.
+"""
+
+import logging
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import takewhile
+from pathlib import Path
+
+from ftswift.checkpoint import durable
+from ftswift.checkpoint.catalog import Saved, list_checkpoints
+from ftswift.checkpoint.lock import locked
+from ftswift.checkpoint.manifest import Manifest, describe_files, files_in
+from ftswift.checkpoint.names import MANIFEST_FILE, SCRATCH_FOLDER
+from ftswift.checkpoint.rotation import surplus
+
+logger = logging.getLogger(__name__)
+
+FLUSHES_AT_ONCE = 16
+
+
+class CheckpointStore:
+    def __init__(self, run: Path) -> None:
+        self.run = run
+        self.damaged: set[str] = set()
+        """Names that were found damaged, for rotation to take first."""
+        self._scratch = run / SCRATCH_FOLDER
+        self._is_open = False
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Takes the folder for this process. Folders made for it go again if nothing was put there."""
+        if self._is_open:
+            yield
+            return
+        absolute = self.run.absolute()
+        with ExitStack() as stack:
+            new_folders = list(takewhile(lambda folder: not folder.exists(), (absolute, *absolute.parents)))
+            stack.callback(_remove_empty, new_folders)
+            self.run.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(self.run))
+            try:
+                durable.probe(self._scratch, self.run)
+            finally:
+                self._clear_scratch()
+            for folder in new_folders:
+                durable.flush_folder(folder.parent)
+            self._is_open = True
+            stack.callback(setattr, self, "_is_open", False)
+            yield
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty folder to write a checkpoint in. Whatever is not published is removed."""
+        try:
+            (self._scratch / "saving").mkdir(parents=True)
+            yield self._scratch / "saving"
+        finally:
+            self._clear_scratch()
+
+    def publish(self, staged: Path, *, step: int, resumable: bool, metric: str | None) -> Path:
+        target = self.run / staged.name
+        if target.is_dir() and not Saved.at(target).is_checkpoint:
+            _keep_other_files(target, staged)
+        sequence, unnumbered = 0, {}
+        for saved in list_checkpoints(self.run):
+            if saved.manifest:
+                sequence = saved.manifest.sequence
+            elif saved.folder != target:
+                unnumbered[saved.folder.name] = sequence
+        now = datetime.now(UTC).isoformat(timespec="microseconds")
+        manifest = Manifest(
+            step=step, sequence=sequence + 1, saved_at=now, resumable=resumable, metric=metric, unnumbered=unnumbered
+        )
+        seal(staged, manifest)
+        self._move_in(staged)
+        return target
+
+    def copy_in(self, checkpoint: Path, name: str) -> None:
+        """Brings another run's checkpoint here, as it is."""
+        with self.staging() as staging:
+            staged = shutil.copytree(checkpoint, staging / name)
+            for file in staged.rglob("*"):
+                durable.flush_file(file) if file.is_file() else durable.flush_folder(file)
+            durable.flush_folder(staged)
+            self._move_in(staged)
+
+    def rotate(self, limit: int | None, protected: Collection[str]) -> None:
+        names = [saved.folder.name for saved in list_checkpoints(self.run) if not saved.folder.is_symlink()]
+        try:
+            for name in surplus(names, limit, protected=protected, damaged=self.damaged):
+                self._move_out(name, "removing")
+            self._clear_scratch()
+        except OSError as error:
+            # The new checkpoint is safe, and the next rotation tries again.
+            logger.warning("An old checkpoint in %s could not be deleted: %s.", self.run, error)
+
+    def remove(self, checkpoint: Path) -> None:
+        self._move_out(checkpoint.name, "removing")
+        self._clear_scratch()
+
+    def _move_in(self, staged: Path) -> None:
+        target = self.run / staged.name
+        if os.path.lexists(target):
+            self._move_out(target.name, "replaced")
+        staged.rename(target)
+        durable.flush_folder(self.run)
+        self.damaged.discard(target.name)
+
+    def _move_out(self, name: str, place: str) -> None:
+        (self._scratch / place).mkdir(parents=True, exist_ok=True)
+        (self.run / name).rename(self._scratch / place / name)
+        if place == "removing":
+            durable.flush_folder(self.run)  # or a power cut could bring the name back without its files
+
+    def _clear_scratch(self) -> None:
+        for displaced in (self._scratch / "replaced").glob("*"):
+            if not os.path.lexists(self.run / displaced.name):  # its replacement never arrived
+                displaced.rename(self.run / displaced.name)
+        if self._scratch.exists():
+            shutil.rmtree(self._scratch)
+
+
+def seal(folder: Path, manifest: Manifest) -> None:
+    """Lists the folder's files in its manifest and flushes all to disk. Hashing runs while the disk is busy."""
+    names = files_in(folder)
+    with ThreadPoolExecutor(FLUSHES_AT_ONCE) as pool:
+        flushes = [pool.submit(durable.flush_file, folder / name) for name in names]
+        text = replace(manifest, files=describe_files(folder, names)).text()
+        durable.replace_text(folder / MANIFEST_FILE, text)
+        for flush in flushes:
+            flush.result()
+    for parent in {folder, *((folder / name).parent for name in names)}:
+        durable.flush_folder(parent)
+
+
+def _keep_other_files(target: Path, staged: Path) -> None:
+    """A subclass may write into `checkpoint-N` before the Trainer does."""
+    for name in files_in(target):
+        if not (staged / name).exists():
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(target / name, staged / name)
+
+
+def _remove_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        if folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()

@@ -1,0 +1,150 @@
+"""Loading a checkpoint's weights into a live model: all of them, or an error.
+
+The Trainer's own loading only warns about missing weights, and misses those that `save_pretrained` renamed.
+"""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ftswift import compat
+from ftswift.checkpoint.names import ADAPTER_CONFIG, EXTRA_WEIGHTS
+from ftswift.checkpoint.record import read_json
+from ftswift.errors import InputError, one_line
+
+StateDict = dict[str, Tensor]
+
+ADAPTER_SHAPE = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def load_weights(model: nn.Module, folder: Path) -> None:
+    with refusing_unsafe_files(folder):
+        try:
+            missing, unexpected = (_load_adapters if isinstance(model, PeftModel) else _load_whole)(model, folder)
+        except (RuntimeError, OSError, SafetensorError) as error:
+            raise _misfit(folder, one_line(error, 200)) from error
+    if missing:
+        raise _misfit(folder, f"it lacks {len(missing)} of the model's weights, such as {min(missing)}")
+    if unexpected:
+        raise _misfit(folder, f"the model lacks {len(unexpected)} of its weights, such as {min(unexpected)}")
+
+
+@contextmanager
+def refusing_unsafe_files(folder: Path) -> Iterator[None]:
+    """torch's files are only ever read with `weights_only`."""
+    try:
+        yield
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"A file in {folder} holds more than tensors and plain values. Loading it could run code, so it is "
+            "refused. If the weights are sound, add --resume_only_model."
+        ) from error
+
+
+def adapter_folder(folder: Path, adapter: str) -> Path:
+    """Where PEFT saves it."""
+    return folder if adapter == "default" else folder / adapter
+
+
+def adapter_weights(model: PeftModel) -> list[Tensor]:
+    states = (get_peft_model_state_dict(model, None, name, save_embedding_layers=False) for name in model.peft_config)
+    return [tensor for state in states for tensor in state.values()]
+
+
+def trained_outside_adapters(model: nn.Module) -> list[str]:
+    """Weights that the user unfroze by hand, which PEFT does not save."""
+    if not isinstance(model, PeftModel):
+        return []
+    saved = {tensor.data_ptr() for tensor in adapter_weights(model)}
+    return [
+        name for name, weight in model.named_parameters() if weight.requires_grad and weight.data_ptr() not in saved
+    ]
+
+
+def _load_adapters(model: PeftModel, folder: Path) -> tuple[set[str], set[str]]:
+    missing = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    unexpected: set[str] = set()
+    for name, config in model.peft_config.items():
+        place = adapter_folder(folder, name)
+        if len(model.peft_config) == 1 and not place.is_dir():
+            place = folder
+        file = next((place / file for file in ADAPTER_FILES if (place / file).is_file()), None)
+        if file is None:
+            raise _misfit(folder, f"it has no adapter named {name!r}")
+        _refuse_another_shape(config.to_dict(), place)
+        result = set_peft_model_state_dict(model, _read(file), adapter_name=name)
+        missing &= set(result.missing_keys)
+        unexpected |= set(result.unexpected_keys)
+        if config.is_prompt_learning:  # PEFT loads these by another route, and reports them wrongly
+            missing = {key for key in missing if not key.startswith(f"prompt_encoder.{name}.embedding.")}
+            unexpected.discard("prompt_embeddings")
+    if (folder / EXTRA_WEIGHTS).is_file():
+        result = model.load_state_dict(_read(folder / EXTRA_WEIGHTS), strict=False)
+        missing &= set(result.missing_keys)
+        unexpected |= set(result.unexpected_keys)
+    return missing, unexpected
+
+
+def _refuse_another_shape(now: dict[str, Any], place: Path) -> None:
+    saved = read_json(place / ADAPTER_CONFIG)
+    for key in ADAPTER_SHAPE:
+        if key in saved and key in now and (saved[key] or None) != (now[key] or None):
+            raise _misfit(place, f"its adapter has {key}={saved[key]}, and this run's has {key}={now[key]}")
+
+
+def _load_whole(model: nn.Module, folder: Path) -> tuple[set[str], set[str]]:
+    files = _model_files(folder)
+    missing, unexpected = _load_states(model, map(_read, files))
+    if (missing or unexpected) and isinstance(model, PreTrainedModel):
+        # Some models, such as mixtures of experts, are saved under their original names. Only this maps them back.
+        with compat.without_progress_bars():
+            converted, report = type(model).from_pretrained(
+                folder, config=model.config, dtype=model.dtype, output_loading_info=True, use_kernels=False
+            )
+        if report["missing_keys"] or report["unexpected_keys"]:
+            return set(report["missing_keys"]), set(report["unexpected_keys"])
+        return _load_states(model, iter([converted.state_dict()]))
+    return missing, unexpected
+
+
+def _load_states(model: nn.Module, states: Iterator[StateDict]) -> tuple[set[str], set[str]]:
+    own = model.state_dict()
+    missing, unexpected = set(own), set()
+    for state in states:
+        result = model.load_state_dict(state, strict=False)
+        missing &= set(result.missing_keys)
+        unexpected |= set(result.unexpected_keys)
+    loaded = {tensor.data_ptr() for name, tensor in own.items() if name not in missing}
+    return {name for name in missing if own[name].data_ptr() not in loaded}, unexpected  # tied ones came too
+
+
+def _model_files(folder: Path) -> list[Path]:
+    for name in MODEL_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
+    raise _misfit(folder, "it holds an adapter, and this run trains the whole model")
+
+
+def _read(file: Path) -> StateDict:
+    if file.suffix == ".safetensors":
+        return load_file(file)
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _misfit(folder: Path, reason: str) -> InputError:
+    return InputError(
+        f"{folder} does not fit this run's model: {reason}. Repeat the run's own model and LoRA settings."
+    )

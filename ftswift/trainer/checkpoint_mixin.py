@@ -1,0 +1,195 @@
+"""The half of `SwiftMixin` that saves and resumes."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from ftswift import compat
+from ftswift.checkpoint import space
+from ftswift.checkpoint.catalog import Saved
+from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point
+from ftswift.checkpoint.store import CheckpointStore
+from ftswift.checkpoint.weights import load_weights
+from ftswift.checkpoint.writer import CheckpointWriter, ModelWriter
+from ftswift.errors import FtswiftError, InputError
+from ftswift.trainer.continuity import Continuity
+from ftswift.trainer.loader_workers import steady_workers
+from ftswift.trainer.save_schedule import SaveSchedule
+from ftswift.trainer.saver import Saver
+from ftswift.trainer.stop_signals import StopSignals
+from ftswift_backends import Backend
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Trainer
+else:
+    _Trainer = object
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Keepers:
+    """What looks after the checkpoints of one call of `train`."""
+
+    continuity: Continuity
+    saver: Saver
+    schedule: SaveSchedule
+
+
+class CheckpointMixin(_Trainer):
+    _backend: Backend
+    _writer: CheckpointWriter
+    _keepers: _Keepers | None = None
+    """None until training begins, and when several processes leave the saving to the stock Trainer."""
+    _writer_in_training: ModelWriter | None = None
+    _always_saves_last_step = False
+
+    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """`resume_from_checkpoint` is a checkpoint, a run's folder, True for `output_dir`, or "auto"."""
+        if not self._backend.saves_alone(self):
+            self._leave_saving_to_the_trainer(resume_from_checkpoint)
+            return super().train(resume_from_checkpoint, trial, *args, **kwargs)
+        store, signals = self._store_for(trial), StopSignals()
+        with store.opened(), compat.meanwhile(self, "_writer_in_training", None):
+            continuity = Continuity(self, store, self._resume_point(resume_from_checkpoint, store))
+            if continuity.finished:
+                output = continuity.reopen_finished_run()
+                self._load_best_if_asked()
+                return output
+            self._keepers = keepers = self._make_keepers(store, continuity, signals)
+            resumed = continuity.resumed
+            with (
+                signals.listening(),
+                self._with_callbacks(continuity, keepers.saver, keepers.schedule),
+                compat.meanwhile(self.args, "eval_on_start", False) if resumed else nullcontext(),
+            ):
+                output = super().train(str(resumed) if resumed else None, trial, *args, **kwargs)
+            keepers.schedule.stop_if_asked()
+            signals.raise_again()
+            return output
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super().get_eval_dataloader(*args, **kwargs)
+        steady_workers(loader, self.args.seed)
+        return loader
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Tensor, grad_norm: Any, model: nn.Module, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._keepers is None:
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+            return
+        schedule = self._keepers.schedule
+        schedule.postpone_if_early()
+        with schedule.surviving_a_failed_save():
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+            if schedule.owes_a_save():
+                self._save_checkpoint(model, trial)
+                self.control: Any = self.callback_handler.on_save(self.args, self.state, self.control)
+        self._keepers.saver.accept_changes()
+        schedule.stop_if_asked()
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        write = partial(super()._save_checkpoint, model, trial)
+        if self._keepers is None:
+            write()
+        else:
+            self._keepers.saver.save(write, trial)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        self._model_writer().write(self.args, folder, state_dict, partial(super()._save, output_dir))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if self._keepers is None or model is not None:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            self._keepers.continuity.load_model(Path(resume_from_checkpoint))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        load = partial(super()._load_optimizer_and_scheduler, checkpoint)
+        if self._keepers is None or checkpoint is None:
+            load()
+        else:
+            self._keepers.continuity.load_optimizer(Path(checkpoint), load)
+
+    def _load_best_model(self) -> None:
+        if not self._backend.saves_alone(self):
+            super()._load_best_model()
+            return
+        best = Path(self.state.best_model_checkpoint)
+        if fault := Saved.at(best).fault(only_weights=True) if best.is_dir() else "it is gone":
+            raise FtswiftError(f"The best checkpoint, {best}, cannot be loaded: {fault}. The last one is kept.")
+        load_weights(self.model, best)
+
+    def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
+        if self._keepers is None:
+            return super()._finalize_training(trial, num_train_samples, start_time)
+        self._require_the_best()
+        # With a limit of 1, the Trainer would now delete the newest checkpoint.
+        with compat.meanwhile(self.args, "save_total_limit", None):
+            return super()._finalize_training(trial, num_train_samples, start_time)
+
+    def _store_for(self, trial: Any) -> CheckpointStore:
+        return CheckpointStore(Path(self._get_output_dir(trial)))
+
+    def _resume_point(self, request: Any, store: CheckpointStore) -> ResumePoint | None:
+        only_model = self._writer.options.resume_only_model
+        if not request:
+            if only_model:
+                raise InputError("resume_only_model has no effect without train(resume_from_checkpoint=...).")
+            return None
+        return choose_resume_point(str(store.run if request is True else request), store, only_model=only_model)
+
+    def _make_keepers(self, store: CheckpointStore, continuity: Continuity, signals: StopSignals) -> _Keepers:
+        size = self._model_writer().size(self.args, self.processing_class, own_optimizer=self.optimizer is not None)
+        minutes = self._writer.options.save_minutes
+        saves = self._always_saves_last_step or self.args.save_strategy != "no" or minutes is not None
+        if saves:
+            space.require_room_for_one(store.run, size)
+        schedule = SaveSchedule(self, store.run, size, signals, minutes=minutes, last_step=saves)
+        return _Keepers(continuity, Saver(self, store, continuity, size), schedule)
+
+    def _model_writer(self) -> ModelWriter:
+        """Kept while training: what it works out from the model would add to every pause."""
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        writer = self._writer_in_training
+        if writer is None or writer.model is not model:
+            writer = self._writer.for_model(model, Path(self.args.output_dir))
+        if self.is_in_train and self._keepers is not None:
+            self._writer_in_training = writer
+        return writer
+
+    @contextmanager
+    def _with_callbacks(self, *callbacks: Any) -> Iterator[None]:
+        for callback in callbacks:
+            self.add_callback(callback)
+        try:
+            yield
+        finally:
+            for callback in callbacks:
+                self.pop_callback(callback)
+
+    def _require_the_best(self) -> None:
+        state = self.state
+        if self.args.load_best_model_at_end and state.best_global_step and not state.best_model_checkpoint:
+            raise FtswiftError(
+                f"The best checkpoint, of step {state.best_global_step}, is gone or damaged. The last one is kept."
+            )
+
+    def _load_best_if_asked(self) -> None:
+        self._require_the_best()
+        if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+            self._load_best_model()
+
+    def _leave_saving_to_the_trainer(self, request: Any) -> None:
+        options = self._writer.options
+        if request == AUTO or options.save_minutes or options.resume_only_model:
+            raise InputError('"auto", save_minutes and resume_only_model need a run in one process; leave them out.')
+        logger.warning("With several processes or an engine, checkpoints are the stock Trainer's, and not atomic.")

@@ -1,0 +1,177 @@
+"""Making a resumed run the same run: what the Trainer forgets to save, restore or compare."""
+
+import json
+import logging
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import TrainOutput
+
+from ftswift import compat
+from ftswift.checkpoint import fingerprint
+from ftswift.checkpoint.catalog import Saved, best_name
+from ftswift.checkpoint.names import CONTINUATION_FILE, STATE_FILE
+from ftswift.checkpoint.record import read_json
+from ftswift.checkpoint.resume_point import ResumePoint, is_finished
+from ftswift.checkpoint.store import CheckpointStore
+from ftswift.checkpoint.weights import load_weights, refusing_unsafe_files
+from ftswift.errors import one_line
+from ftswift.trainer.labels import Tally
+from ftswift.trainer.loader_workers import steady_workers
+
+logger = logging.getLogger(__name__)
+
+
+class Continuity(TrainerCallback):
+    """Serves one call of `train`."""
+
+    def __init__(self, trainer: Any, store: CheckpointStore, point: ResumePoint | None) -> None:
+        self._trainer, self._store, self._point = trainer, store, point
+        self.resumed = point.folder if point and not point.only_model else None
+        self._settings = fingerprint.run_settings(trainer)
+        self._frozen: dict[str, list[float]] = {}
+        self._saved: dict[str, Any] = {}
+        self._epoch_rng: dict[str, Any] | None = None
+        self._mid_epoch = False
+        self.finished = False
+        if point is not None:
+            if point.saved.fault(hashes=False) is None and (point.folder / CONTINUATION_FILE).is_file():
+                self._saved = read_json(point.folder / CONTINUATION_FILE, "delete it to go on without it")
+            if point.only_model:
+                self.load_model(point.folder)
+            else:
+                self._compare_runs(point)
+
+    def write(self, folder: Path) -> None:
+        loss, last_logged = compat.unlogged_loss(self._trainer)
+        hits = self._trainer._meter.since_log
+        content = {
+            "settings": self._settings,
+            "frozen_sample": self._frozen,
+            "token_budget": self._trainer._router.budget,
+            "unlogged": {"loss": loss, "after_step": last_logged, "correct": int(hits.correct), "of": int(hits.scored)},
+            "epoch_rng": self._epoch_rng,
+        }
+        (folder / CONTINUATION_FILE).write_text(json.dumps(content) + "\n", encoding="utf-8")
+
+    def load_model(self, folder: Path) -> None:
+        fingerprint.refuse_other_base(self._saved.get("frozen_sample", {}), self._trainer.model, folder)
+        load_weights(self._trainer.model, folder)
+
+    def load_optimizer(self, folder: Path, load: Callable[[], None]) -> None:
+        optimizer, schedule = self._trainer.optimizer, self._trainer.lr_scheduler
+        wanted = fingerprint.optimizer_settings(optimizer)
+        with refusing_unsafe_files(folder):
+            try:
+                load()
+                self._trainer._load_rng_state(str(folder))  # so that a bad file is refused before the first step
+            except (ValueError, KeyError) as error:
+                raise fingerprint.refusal(folder, f"its state is for another run ({one_line(error, 120)})") from error
+        fingerprint.refuse_other_optimizer(fingerprint.optimizer_settings(optimizer), wanted, folder)
+        if isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
+            # The saved rate is for the saved run's length and warm-up.
+            schedule.last_epoch -= 1
+            schedule.step()
+
+    def reopen_finished_run(self) -> TrainOutput:
+        """Leaves the trainer as the end of that run did."""
+        assert self.resumed is not None
+        trainer = self._trainer
+        self.load_model(self.resumed)
+        trainer.state = TrainerState.load_from_json(str(self.resumed / STATE_FILE))
+        trainer.state.last_model_checkpoint = str(self.resumed)
+        self._find_best(trainer.state, self.resumed)
+        logger.info("%s ends a finished run, so there is nothing to train.", self.resumed)
+        return TrainOutput(trainer.state.global_step, 0.0, {"train_runtime": 0.0})
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
+        trainer = self._trainer
+        steady_workers(train_dataloader, args.seed)
+        state.last_model_checkpoint = str(self.resumed) if self.resumed else None
+        self._frozen = fingerprint.frozen_sample(trainer.model)
+        if self._point and self._point.only_model:
+            if trainer.model_init is not None:  # `train` has made the model anew
+                self.load_model(self._point.folder)
+            trainer.optimizer.state.clear()
+            logger.info("Starting from the weights of %s.", self._point.folder)
+        if self.resumed is None:
+            return
+        logger.info("Resuming from %s, at step %d of %d.", self.resumed, state.global_step, state.max_steps)
+        self._find_best(state, self.resumed)
+        self._restore_callbacks(state)
+        trainer._router.reuse_budget(self._saved.get("token_budget"))
+        if unlogged := self._saved.get("unlogged"):
+            compat.restore_unlogged_loss(trainer, unlogged["loss"], unlogged["after_step"])
+            trainer._meter.since_log = Tally(correct=unlogged["correct"], scored=unlogged["of"])
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """A sampler may draw the epoch's order from the global generators. To find its place in an epoch, a
+        resumed run gives it their state at that epoch's start; the Trainer then restores the step's own."""
+        if self.resumed and self._epoch_rng is None:
+            if not self._mid_epoch:
+                self._trainer._load_rng_state(str(self.resumed))
+            elif self._saved.get("epoch_rng"):
+                _set_rng(self._saved["epoch_rng"])
+        self._epoch_rng = _get_rng()
+
+    def _compare_runs(self, point: ResumePoint) -> None:
+        trainer, state = self._trainer, point.saved.state()
+        fingerprint.refuse_other_settings(self._saved.get("settings", {}), self._settings, point.folder)
+        _, epoch_steps, *_, total = trainer.set_initial_training_values(trainer.args, trainer.get_train_dataloader())
+        step = state["global_step"]
+        # All that a stock checkpoint tells of its data and batch size is how far through them it was.
+        if self._settings["training_rows"] and not self._saved and abs(state["epoch"] * epoch_steps - step) >= 1:
+            were = round(step / state["epoch"])
+            difference = f"an epoch has {epoch_steps} steps, and had about {were}, so the data or batch size differ"
+            raise fingerprint.refusal(point.folder, difference)
+        self._mid_epoch = bool(step % epoch_steps) and not trainer.args.ignore_data_skip
+        stoppers = [cb for cb in trainer.callback_handler.callbacks if isinstance(cb, EarlyStoppingCallback)]
+        self.finished = is_finished(state, total, stoppers[0].early_stopping_patience if stoppers else None)
+        if not self.finished and total != state["max_steps"]:
+            logger.warning("The run now has %d steps, not %d; its schedule follows suit.", total, state["max_steps"])
+
+    def _find_best(self, state: Any, resumed: Path) -> None:
+        """Beside the checkpoint, wherever that is now. A run that goes on in another folder gets a copy."""
+        if (name := best_name(read_json(resumed / STATE_FILE))) is None:
+            return
+        best, state.best_model_checkpoint = resumed.absolute().parent / name, None
+        if name == f"checkpoint-{state.global_step}":
+            best = resumed  # which may have been renamed
+        if fault := Saved.at(best).fault(only_weights=True) if best.is_dir() else "it is gone":
+            logger.warning("The best checkpoint so far, %s, cannot be used: %s.", best, fault)
+            return
+        here = self._store.run / name
+        if here.resolve() != best.resolve():
+            self._store.copy_in(best, name)
+        state.best_model_checkpoint = str(here)
+        logger.info("The best checkpoint so far is %s.", here)
+
+    def _restore_callbacks(self, state: Any) -> None:
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, ExportableState):
+                # The Trainer fails at its next save on a callback that the saved run did not have.
+                stored = state.stateful_callbacks.setdefault(type(callback).__name__, callback.state())
+                if isinstance(callback, EarlyStoppingCallback) and isinstance(stored, dict):
+                    callback.early_stopping_patience_counter = stored["attributes"]["early_stopping_patience_counter"]
+
+
+def _get_rng() -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": [kind, np.asarray(keys).tolist(), *rest],
+        "torch": torch.get_rng_state().numpy().tobytes().hex(),
+    }
+
+
+def _set_rng(saved: dict[str, Any]) -> None:
+    version, keys, gauss = saved["python"]
+    random.setstate((version, tuple(keys), gauss))
+    np.random.set_state(tuple(saved["numpy"]))
+    torch.set_rng_state(torch.frombuffer(bytearray.fromhex(saved["torch"]), dtype=torch.uint8))

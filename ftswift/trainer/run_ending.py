@@ -1,0 +1,66 @@
+"""How an `sft` run ends: finished now, finished before, or stopped by a signal."""
+
+import logging
+import shlex
+from typing import Any
+
+from ftswift.arguments.command_line import command_words
+from ftswift.arguments.commands import SftArguments
+from ftswift.checkpoint.catalog import list_checkpoints
+from ftswift.checkpoint.finding import best_checkpoint
+from ftswift.checkpoint.names import LOG_FILE, LOSS_CURVE
+from ftswift.checkpoint.resume_point import AUTO, is_finished
+from ftswift.checkpoint.run_folder import RunFolder
+from ftswift.errors import InputError, TrainingInterrupted
+from ftswift.evaluation.curves import plot_loss
+from ftswift.trainer.run_log import write_log
+
+logger = logging.getLogger(__name__)
+
+
+def summary(folder: RunFolder, state: dict[str, Any], perf: dict[str, float]) -> dict[str, Any]:
+    plot_loss(state["log_history"], folder.path / LOSS_CURVE)
+    best = best_checkpoint(folder.path)
+    whole = [saved for saved in list_checkpoints(folder.path) if saved.folder.name not in folder.store.damaged]
+    return {
+        "output_dir": str(folder.path),
+        "last_model_checkpoint": str(whole[-1].folder),
+        "best_model_checkpoint": str(best) if best else None,
+        "best_metric": state["best_metric"],
+        "global_step": state["global_step"],
+        "log_history": state["log_history"],
+        "perf": perf,
+    }
+
+
+def summary_if_finished(args: SftArguments, folder: RunFolder, total_steps: int) -> dict[str, Any] | None:
+    """A scheduler's retry must succeed on a finished run. Naming one to resume is a mistake."""
+    point = folder.resumes_from
+    if point is None or point.only_model:
+        return None
+    state = point.saved.state()
+    if not is_finished(state, total_steps, args.early_stopping_patience):
+        return None
+    done = state["global_step"]
+    limit = "--num_train_epochs or --max_steps" if done >= total_steps else "--early_stopping_patience"
+    news = f"{point.folder} ended its run at step {done} of {total_steps}, so nothing is left to resume."
+    if args.resume_from_checkpoint != AUTO:
+        raise InputError(f"{news} To train on, raise {limit}.")
+    logger.info("%s", news)
+    log = folder.path / LOG_FILE
+    if not log.is_file() or log.read_bytes().count(b"\n") < len(state["log_history"]):
+        write_log(log, state["log_history"])
+    return summary(folder, state, {})
+
+
+def with_resume_command(stop: TrainingInterrupted, args: SftArguments, folder: RunFolder) -> TrainingInterrupted:
+    words = command_words(
+        args,
+        output_dir=str(folder.path),
+        overwrite_output_dir=None,
+        resume_only_model=None,
+        ignore_data_skip=None,
+        resume_from_checkpoint=AUTO,
+    )
+    news = str(stop).splitlines()[0]
+    return TrainingInterrupted(f"{news}\nTo go on:\n  ftswift sft {shlex.join(words)}", stop.signal, stop.checkpoint)

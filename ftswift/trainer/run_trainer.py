@@ -1,0 +1,72 @@
+"""The Trainer of an `sft` run, which takes over what was decided before the model loaded."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ftswift import compat
+from ftswift.checkpoint import space
+from ftswift.checkpoint.durable import replace_text
+from ftswift.checkpoint.names import HELD_OUT_FILE, RECORD_FILE
+from ftswift.checkpoint.record import RunRecord
+from ftswift.checkpoint.resume_point import ResumePoint
+from ftswift.checkpoint.run_folder import RunFolder
+from ftswift.checkpoint.store import CheckpointStore
+from ftswift.fast.path import TunedPath
+from ftswift.models.source import ModelSource
+from ftswift.trainer.progress import Progress
+from ftswift.trainer.trainers import Seq2SeqTrainer
+
+logger = logging.getLogger(__name__)
+
+
+class RunTrainer(Seq2SeqTrainer):
+    _always_saves_last_step = True
+
+    def adopt(self, path: TunedPath | None, record: RunRecord, source: ModelSource, folder: RunFolder) -> None:
+        """The path is chosen before the Trainer is made, because it decides the Trainer's batch size."""
+        self._router.adopt(path)
+        self._writer = replace(self._writer, record=record, source=source)
+        self._folder = folder
+
+    def train_with_progress(self) -> None:
+        folder, progress = self._folder, Progress()
+        if folder.replaced:
+            size = self._model_writer().size(self.args, self.processing_class)
+            space.require_room_for_one(folder.path, size, reclaimed=folder.replaced_bytes)
+            folder.remove_replaced()
+        for stock in (transformers.ProgressCallback, transformers.PrinterCallback):
+            self.remove_callback(stock)
+        self.add_callback(progress)
+        logger.info("Training in %s, %d rows a step.", folder.path, self.get_total_train_batch_size(self.args))
+        try:
+            self.train()
+        finally:
+            progress.close()
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Every validation row counts, also under --dataloader_drop_last."""
+        with compat.meanwhile(self.args, "dataloader_drop_last", False):
+            return super().get_eval_dataloader(eval_dataset)
+
+    def _store_for(self, trial: Any) -> CheckpointStore:
+        return self._folder.store
+
+    def _resume_point(self, request: Any, store: CheckpointStore) -> ResumePoint | None:
+        return self._folder.resumes_from
+
+
+class RunFiles(transformers.TrainerCallback):
+    """Writes the run's own files once training has begun, so that a refused resume changes nothing."""
+
+    def __init__(self, record: RunRecord, held_out_lines: Sequence[str]) -> None:
+        self._files = {RECORD_FILE: record.text(), HELD_OUT_FILE: "".join(line + "\n" for line in held_out_lines)}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        for name, text in self._files.items():
+            if text:
+                replace_text(Path(args.output_dir) / name, text)

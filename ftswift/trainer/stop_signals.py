@@ -1,0 +1,60 @@
+"""Turning a request to stop into a flag that the training loop reads between steps."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+STOP_SIGNALS = tuple(signal.Signals[name] for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name))
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self._earlier: dict[int, Any] = {}
+        self._process = os.getpid()
+        self._ctrl_c_seen = False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Python lets only the main thread listen. A signal that was being ignored stays so."""
+        if threading.current_thread() is threading.main_thread():
+            wanted = [number for number in STOP_SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+            self._earlier = {number: signal.signal(number, self._receive) for number in wanted}
+        try:
+            yield
+        finally:
+            for number, handler in self._earlier.items():
+                signal.signal(number, handler)
+
+    def pass_on(self) -> None:
+        """Calls the program's own handler, such as a scheduler's that requeues the job."""
+        handler = self._earlier.get(self.received or 0)
+        if callable(handler) and handler is not signal.default_int_handler:
+            handler(self.received, None)
+
+    def raise_again(self) -> None:
+        """For one that came too late to stop anything; it must not be lost."""
+        if self.received is not None:
+            signal.raise_signal(self.received)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process:  # a forked child has no step to finish
+            signal.signal(number, self._earlier[number])
+            signal.raise_signal(number)
+            return
+        if number == signal.SIGINT:
+            if self._ctrl_c_seen:
+                raise KeyboardInterrupt
+            self._ctrl_c_seen = True
+        if self.received is None:
+            self.received = signal.Signals(number)
+            again = " Press Ctrl-C again to stop without saving." if number == signal.SIGINT else ""
+            with suppress(RuntimeError):  # the signal may have come in the middle of a write to the same stream
+                logger.warning("%s: finishing this step, then saving.%s", self.received.name, again)

@@ -1,0 +1,9 @@
+dataset: rows.jsonl
+output_dir: run
+batch_size: 6
+num_train_epochs: 1.5
+learning_rate: 0.01
+lora_rank: 2
+save_steps: 3
+logging_steps: 2
+report_to: [none]
