@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ftswift.arguments.commands import ExportArguments, InferArguments, SftArguments
+    from ftswift.arguments.hub import HubOptions
     from ftswift.arguments.trainer import SwiftOptions
     from ftswift.errors import FtswiftError, InputError, TrainingInterrupted
     from ftswift.export.main import export_main
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ExportArguments",
     "FtswiftError",
+    "HubOptions",
     "InferArguments",
     "InputError",
     "PushToHubMixin",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "ExportArguments": "arguments.commands",
     "FtswiftError": "errors",
+    "HubOptions": "arguments.hub",
     "InferArguments": "arguments.commands",
     "InputError": "errors",
     "PushToHubMixin": "trainer.hub_mixin",

@@ -77,7 +77,7 @@ def _conversations(args: InferArguments) -> list[Conversation]:
     specs = [str(_held_out_file(find_checkpoint(args.ckpt_dir)))] if args.load_dataset_config else args.val_dataset
     if not specs:
         raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
-    return read_datasets(specs, seed=DatasetOptions().dataset_seed, system=None, need_answers=False)
+    return read_datasets(specs, seed=DatasetOptions().dataset_seed, system=None, need_answers=False, for_training=False)
 
 
 def _held_out_file(checkpoint: Checkpoint) -> Path:

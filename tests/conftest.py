@@ -7,16 +7,19 @@ os.environ |= {
     "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",
     "TPU_SKIP_MDS_QUERY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_XET": "1",  # the loopback hub does not speak it
     "CUDA_VISIBLE_DEVICES": "",
 }
 for name in ("USE_HF", "NO_COLOR", "FORCE_COLOR"):
     os.environ.pop(name, None)
 
 from dataclasses import dataclass  # noqa: E402
+from pathlib import Path  # noqa: E402
 
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+import loopback  # noqa: E402
 import tiny  # noqa: E402
 from ftswift_cli.main import main  # noqa: E402
 
@@ -48,6 +51,34 @@ def cli(capsys, tmp_path, monkeypatch):
         return finished
 
     return run
+
+
+@dataclass
+class Hubs:
+    hf: loopback.HuggingFace
+    ms: loopback.ModelScope
+    home: Path
+
+
+@pytest.fixture
+def hubs(tmp_path_factory, monkeypatch):
+    """Both hubs on loopback, with this process and its children pointed at them, logged in, and with empty caches."""
+    home = tmp_path_factory.mktemp("home")
+    with loopback.serving(loopback.HuggingFace) as hf, loopback.serving(loopback.ModelScope) as ms:
+        environment = {
+            **{"HF_ENDPOINT": hf.url, "HF_TOKEN": hf.token},
+            **{"HF_HOME": home / "hf", "HF_HUB_CACHE": home / "hf/hub"},
+            **{"MODELSCOPE_ENDPOINT": ms.url, "MODELSCOPE_API_TOKEN": ms.token},
+            **{"MODELSCOPE_CACHE": home / "ms", "MODELSCOPE_HOME": home / "ms-home"},
+        }
+        for name, value in environment.items():
+            monkeypatch.setenv(name, str(value))
+        yield Hubs(hf, ms, home)
+
+
+@pytest.fixture(params=["hf", "ms"])
+def hub(request, hubs):
+    return getattr(hubs, request.param)
 
 
 @pytest.fixture(scope="session")

@@ -119,7 +119,7 @@ def start(function, *args, output=os.devnull):
     """A real process, forked from one that has only imported, so that it starts at once."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["ftswift.trainer.run", "transformers.models.llama.modeling_llama", "pytest"])
-    process = context.Process(target=_run, args=(function, args, str(output), str(Path.cwd())))
+    process = context.Process(target=_run, args=(function, args, str(output), str(Path.cwd()), dict(os.environ)))
     process.start()
     return process
 
@@ -132,7 +132,9 @@ def finish(process):
     return process.exitcode
 
 
-def _run(function, args, output, folder):
+def _run(function, args, output, folder, environment):
+    os.environ.clear()
+    os.environ.update(environment)
     os.chdir(folder)
     os.setpgid(0, 0)  # so that a test can signal the whole job, and nothing else
     multiprocessing.set_start_method("fork", force=True)  # the default of a process that a user starts

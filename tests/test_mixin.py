@@ -10,7 +10,7 @@ from torch import nn
 
 import ftswift
 import tiny
-from ftswift import FtswiftError, InputError, SwiftMixin, SwiftOptions, Trainer
+from ftswift import FtswiftError, SwiftMixin, SwiftOptions, Trainer
 from ftswift.trainer.swift_mixin import PRIVATE_HOOKS
 
 
@@ -294,20 +294,14 @@ def test_nan_stops_the_run_before_the_weights_or_a_checkpoint_get_it(what, tmp_p
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
 
 
-def test_a_push_is_refused_rather_than_sent_to_the_wrong_hub(tmp_path):
-    with pytest.raises(InputError, match="does not push"):
-        Trainer(Tagger(), tiny.training_arguments(tmp_path, push_to_hub=True, hub_token="x"))
-
-
 @pytest.mark.parametrize("hook", PRIVATE_HOOKS)
 def test_the_private_hooks_that_we_override_have_not_changed(hook):
     assert list(inspect.signature(getattr(transformers.Trainer, hook)).parameters)[1:] == PRIVATE_HOOKS[hook].split()
 
 
 def test_every_private_override_is_listed():
-    private = {
-        name for part in SwiftMixin.__mro__ for name in vars(part) if name.startswith("_") and not name.startswith("__")
-    }
+    parts = (*SwiftMixin.__mro__, ftswift.PushToHubMixin)
+    private = {name for part in parts for name in vars(part) if name.startswith("_") and not name.startswith("__")}
 
     assert {name for name in private if hasattr(transformers.Trainer, name)} == set(PRIVATE_HOOKS)
 

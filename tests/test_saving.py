@@ -67,7 +67,7 @@ def test_an_adapters_checkpoint_describes_its_base_and_lists_every_file(sft, bas
         },
     }
     assert sorted(path.name for path in Path("out").iterdir()) == [
-        *("checkpoint-2", "images", "logging.jsonl", "runs", "sft_args.json")
+        *("README.md", "checkpoint-2", "images", "logging.jsonl", "runs", "sft_args.json")
     ]
 
 

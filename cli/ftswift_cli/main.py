@@ -10,14 +10,19 @@ from importlib import import_module
 from ftswift.arguments.command_line import help_text, parse_words
 from ftswift.data.display import printable
 from ftswift.errors import FtswiftError, InputError, TrainingInterrupted, one_line
+from ftswift.hubs import explained
 from ftswift_cli.console import console
 
 COMMANDS = {
     "sft": "Fine-tune a model on conversations.",
     "infer": "Ask a model or checkpoint a question, answer a file, or chat.",
-    "export": "Merge an adapter into its base model.",
+    "export": "Merge an adapter into its base model, push it to a hub, or both.",
     "data": "Show a data file as training will see it.",
     "checkpoints": "List a run's checkpoints, and verify them.",
+    "hub push": "Finish a run's pushes, or push a run or model to repos.",
+    "hub pull": "Download a repo into a folder.",
+    "hub sync": "Copy what differs from one repo or folder to another.",
+    "hub status": "Show what a run has pushed, and what is still queued.",
     "demo": "Train a small model for a minute, with its answers before and after.",
 }
 BAD_INPUT, FAILED, SIGNALLED = 2, 1, 128
@@ -48,6 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(words: list[str]) -> None:
     name, *flags = words or ["--help"]
+    if name == "hub":
+        action, *flags = flags or ["--help"]
+        name = action if action in ("-h", "--help") else f"hub {action}"
     if name in ("-h", "--help"):
         listing = "\n".join(f"  {command:13}{summary}" for command, summary in COMMANDS.items())
         print(f"usage: ftswift COMMAND [--flag VALUE]...\n\n{listing}\n\nftswift COMMAND --help lists its flags.")
@@ -61,8 +69,9 @@ def _dispatch(words: list[str]) -> None:
         nearest = difflib.get_close_matches(name, COMMANDS, n=1)
         advice = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(COMMANDS)}."
         raise InputError(f"Unknown command {name!r}. {advice}")
-    command = import_module(f"ftswift_cli.{name}")
+    command = import_module(f"ftswift_cli.{name.replace(' ', '_')}")
     if "-h" in flags or "--help" in flags:
         print(help_text(command.ARGUMENTS, f"ftswift {name}", COMMANDS[name]))
     else:
-        command.run(command.ARGUMENTS(**parse_words(command.ARGUMENTS, flags)))
+        with explained():
+            command.run(command.ARGUMENTS(**parse_words(command.ARGUMENTS, flags)))

@@ -16,6 +16,8 @@ def run(args: SftArguments) -> None:
     if result["best_model_checkpoint"]:
         print(f"Best:       {result['best_model_checkpoint']} (score {result['best_metric']:.4f})")
     print(f"Loss curve: {Path(result['output_dir']) / LOSS_CURVE}")
+    for url in result["hub_urls"]:
+        print(f"Pushed to:  {url}")
     run_flags = f"--ckpt_dir {shlex.quote(result['output_dir'])}" + " --trust_remote_code" * args.trust_remote_code
     print(f"Next:\n  ftswift infer {run_flags}")
     if args.val_dataset or args.dataset_test_ratio:

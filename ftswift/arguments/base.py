@@ -1,6 +1,5 @@
 """A command's arguments: flat keywords outside, small frozen groups inside."""
 
-import dataclasses
 import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
@@ -30,8 +29,9 @@ class Arguments:
         self._check()
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and name in (values := self._flat()):
-            return values[name]
+        for group in () if name.startswith("_") else self._values.values():
+            if name in vars(group):
+                return getattr(group, name)
         raise AttributeError(f"{type(self).__name__} has no option {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -48,7 +48,9 @@ class Arguments:
         return self._values[group]
 
     def _flat(self) -> dict[str, Any]:
-        return {name: value for group in self._values.values() for name, value in dataclasses.asdict(group).items()}
+        """Without secrets, since this is what gets stored and shown."""
+        shown = ((group, o.name) for group in self._values.values() for o in options_of(type(group)) if not o.secret)
+        return {name: getattr(group, name) for group, name in shown}
 
     def _refuse_given(self, names: Sequence[str], reason: str) -> None:
         """No flag is accepted and ignored."""

@@ -24,6 +24,8 @@ def parse_words(arguments: "type[Arguments]", words: Sequence[str]) -> dict[str,
     if arguments._positional and (start := _positional_start(arguments, canonical)) is not None:
         canonical.insert(start, f"--{arguments._positional[0]}")
     values, stray = _parser(arguments, "ftswift").parse_known_args(canonical)
+    if stray and any(word.startswith("--hub_token") for word in canonical):  # the stray word may be the token
+        raise InputError("A word belongs to no flag. Flags start with --, and a value with spaces needs quotes.")
     if stray:
         raise InputError(f"{stray[0]!r} belongs to no flag. Flags start with --, and a value with spaces needs quotes.")
     return vars(values)
@@ -86,8 +88,10 @@ def _parser(arguments: "type[Arguments]", command: str) -> argparse.ArgumentPars
     parser.add_argument(
         "--config", metavar="FILE", help="A YAML or JSON file of these flags; the command line overrides it."
     )
+    sections: dict[str, Any] = {}
     for group in arguments._groups:
-        section = parser.add_argument_group(group.__doc__.splitlines()[0].rstrip(".") if group.__doc__ else None)
+        title = (group.__doc__ or "").splitlines()[0].rstrip(".")
+        section = sections[title] = sections.get(title) or parser.add_argument_group(title)
         for option in options_of(group):
             shapes: dict[type, dict[str, Any]] = {
                 bool: {"nargs": "?", "const": "true"},

@@ -8,6 +8,7 @@ from ftswift.arguments.data import (
     PromptOptions,
     ValidationOptions,
 )
+from ftswift.arguments.hub import PushOptions, RepoOptions, StrategyOptions, TokenOptions, WaitingOptions
 from ftswift.arguments.inference import CheckpointOptions, MergeOptions, QuestionOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, SourceOptions, TunerOptions
 from ftswift.arguments.option import options_of
@@ -23,13 +24,8 @@ from ftswift.arguments.trainer import (
 )
 from ftswift.errors import InputError
 
-NO_PUSHING = "this version does not push to a hub; upload the exported folder with the hub's own client"
 ONE_PROCESS = "this version trains in one process"
 DECLINED_BY_SFT = {
-    **dict.fromkeys(
-        ["push_to_hub", "hub_model_id", "hub_token", "hub_private_repo", "hub_revision", "hub_strategy"],
-        NO_PUSHING,
-    ),
     **dict.fromkeys(
         ["deepspeed", "fsdp", "fsdp_config", "ddp_backend", "ddp_timeout", "ddp_find_unused_parameters"],
         ONE_PROCESS,
@@ -38,6 +34,7 @@ DECLINED_BY_SFT = {
     **dict.fromkeys(["do_train", "do_eval", "do_predict"], "sft always trains, and validates if it has rows for that"),
     "auto_find_batch_size": "the tuned path already fits micro-batches to memory; see --token_budget",
     "use_liger_kernel": "the tuned path already computes the loss in chunks",
+    "hub_always_push": "a push is never skipped, only displaced by a newer one",
     "enable_jit_checkpoint": "SIGTERM always saves a checkpoint",
     "restore_callback_states_from_checkpoint": "early stopping's count is always restored",
     "logging_first_step": "step 1 is always logged",
@@ -68,6 +65,11 @@ class SftArguments(Arguments):
         EvaluationOptions,
         SaveOptions,
         KeepingOptions,
+        PushOptions,
+        RepoOptions,
+        StrategyOptions,
+        WaitingOptions,
+        TokenOptions,
         LoggingOptions,
         RuntimeOptions,
     )
@@ -92,6 +94,14 @@ class SftArguments(Arguments):
         if not self.resume_from_checkpoint:
             resuming = [name for name in ("resume_only_model", "ignore_data_skip") if getattr(self, name)]
             self._refuse_given(resuming, "without --resume_from_checkpoint")
+        if not self.push_to_hub:
+            self._refuse_given(["hub_model_id", *_names(RepoOptions, StrategyOptions)], "without --push_to_hub")
+            if self.resume_from_checkpoint != "auto":
+                self._refuse_given(["push_timeout"], "without --push_to_hub")
+        elif not self.hub_model_id and self.output_dir is None:
+            raise InputError("--push_to_hub needs a repo; add --hub_model_id owner/name.")
+        elif self.save_only_model and self.push_hub_strategy == "checkpoint":
+            raise InputError("--save_only_model leaves --push_hub_strategy checkpoint nothing to resume; give one.")
         self._check_validation()
 
     def _swift_options(self) -> SwiftOptions:
@@ -133,14 +143,19 @@ class InferArguments(Arguments):
 class ExportArguments(Arguments):
     """What `export_main` takes: `ExportArguments(ckpt_dir=..., merge_lora=True)`."""
 
-    _groups = (CheckpointOptions, MergeOptions, SourceOptions)
-    _declined = dict.fromkeys(["push_to_hub", "hub_model_id", "hub_token"], NO_PUSHING)
+    _groups = (CheckpointOptions, MergeOptions, SourceOptions, PushOptions, RepoOptions, WaitingOptions, TokenOptions)
 
     def _check(self) -> None:
         if not self.ckpt_dir:
             raise InputError("--ckpt_dir is missing; name a checkpoint or a run's folder.")
+        if not self.push_to_hub:
+            self._refuse_given(["hub_model_id", *_names(RepoOptions, WaitingOptions)], "without --push_to_hub")
+        elif not self.hub_model_id and self.output_dir is None:
+            raise InputError("--push_to_hub needs a repo; add --hub_model_id owner/name.")
         if not self.merge_lora:
-            raise InputError("There is nothing to export; add --merge_lora true.")
+            if not self.push_to_hub:
+                raise InputError("There is nothing to export; add --merge_lora true or --push_to_hub true.")
+            self._refuse_given(["output_dir", "dtype", "model", "model_revision"], "without --merge_lora")
 
 
 class DataArguments(Arguments):

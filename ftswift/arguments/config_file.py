@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from ftswift.errors import InputError, one_line
+from ftswift.errors import InputError
 from ftswift.textfile import read_text
 
 
@@ -18,7 +18,10 @@ def read_config_file(file: str | os.PathLike[str]) -> dict[str, Any]:
         # JSON may be indented with tabs, which YAML forbids.
         root = yaml.compose(text.replace("\t", " ") if text.lstrip().startswith("{") else text, yaml.SafeLoader)
     except yaml.YAMLError as error:
-        raise InputError(f"{file} is not valid YAML or JSON: {one_line(error)}.") from error
+        # Not YAML's own message: it quotes the line, which may hold a token.
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "a bad character"
+        where = f"line {mark.line + 1}, column {mark.column + 1}, " if mark else ""
+        raise InputError(f"{file} is not valid YAML or JSON: {where}{problem}.") from None
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{file} must hold flags and their values, one `name: value` to a line.")
     values: dict[str, Any] = {}

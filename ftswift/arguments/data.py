@@ -12,7 +12,9 @@ TEMPLATE_TYPES = ("auto", "default", "default-generation", "chatml")
 class DatasetOptions:
     """Data."""
 
-    dataset: tuple[str, ...] = option((), 'JSONL files of {"messages": [...]} rows; FILE#500 samples 500.')
+    dataset: tuple[str, ...] = option(
+        (), 'JSONL files of {"messages": [...]} rows, or hf:owner/name; FILE#500 samples 500.'
+    )
     dataset_seed: int = option(42, "Seed for sampling rows and for the validation split.")
 
 

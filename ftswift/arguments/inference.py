@@ -13,7 +13,7 @@ class CheckpointOptions:
 
     ckpt_dir: str | None = option(
         None,
-        "A checkpoint, or a run's folder (its best checkpoint, else its last). --model then replaces its base.",
+        "A checkpoint, a run's folder (its best, else its last), or hf:owner/name. --model then replaces its base.",
         aliases=["adapters"],
     )
 

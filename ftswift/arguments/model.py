@@ -22,6 +22,7 @@ class SourceOptions:
         None,
         "true: Hugging Face; false: ModelScope. If unset, USE_HF decides, then ModelScope is tried first.",
     )
+    check_model: bool = option(True, "Say when a model's folder has fallen behind the hub that it came from.")
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
 
 

@@ -35,9 +35,11 @@ def option(
     minimum: float | None = None,
     below: float | None = None,
     upstream: bool = False,
+    secret: bool = False,
 ) -> Any:
     """A field of an option group. `aliases` are other names for the flag and `synonyms` other
-    spellings of its values; an `upstream` option goes to `TrainingArguments` under its own name."""
+    spellings of its values; an `upstream` option goes to `TrainingArguments` under its own name.
+    A `secret` one is never shown or stored."""
     details = {
         "help": help,
         "aliases": tuple(aliases),
@@ -46,8 +48,9 @@ def option(
         "minimum": minimum,
         "below": below,
         "upstream": upstream,
+        "secret": secret,
     }
-    return dataclasses.field(default=default, metadata=details)
+    return dataclasses.field(default=default, repr=not secret, metadata=details)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,12 +65,15 @@ class Option:
     minimum: float | None
     below: float | None
     upstream: bool
+    secret: bool
 
     def read(self, given: Any) -> Any:
         """The checked value, from command-line text, a config file or Python."""
         try:
             value = _convert(given, self.kind)
         except (TypeError, ValueError) as error:
+            if self.secret:
+                raise InputError(f"--{self.name} must be {KIND_NAMES[self.kind]}.") from None
             raise InputError(f"--{self.name} is {given!r}; it must be {KIND_NAMES[self.kind]}.") from error
         if self.choices:
             value = self.synonyms.get(value.lower(), value.lower())
@@ -85,6 +91,13 @@ def options_of(group: type) -> list[Option]:
         Option(name=field.name, kind=_kind(field.type), default=field.default, **field.metadata)
         for field in dataclasses.fields(group)
     ]
+
+
+def check_values(group: Any) -> None:
+    """For a group that users make themselves, which no command line has checked."""
+    for declared in options_of(type(group)):
+        if (value := getattr(group, declared.name)) is not None:
+            object.__setattr__(group, declared.name, declared.read(value))
 
 
 def _kind(annotation: Any) -> type:

@@ -13,7 +13,7 @@ class SaveOptions:
     output_dir: str | None = option(None, "The run's folder; output/<model>/v<N>-<time> if unset.")
     overwrite_output_dir: bool = option(False, "Replace the run in that folder. Other files are kept.")
     resume_from_checkpoint: str | None = option(
-        None, "A checkpoint, a run's folder, or auto: this run's newest whole checkpoint, if it has one."
+        None, "A checkpoint, a run's folder, hf:owner/name, or auto: this run's newest whole checkpoint, if any."
     )
     ignore_data_skip: bool | None = option(None, "On resuming, start the epoch's data again.", upstream=True)
     save_strategy: str = option("steps", "When to save; the last step always is.", choices=INTERVALS, upstream=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftswift.arguments.option import INTERVALS, option, options_of
+from ftswift.arguments.option import INTERVALS, check_values, option
 from ftswift.arguments.saving import KeepingOptions
 from ftswift.errors import InputError
 
@@ -34,9 +34,7 @@ class SwiftOptions(TunedPathOptions, KeepingOptions):
     """What `SwiftMixin` takes as `swift_options=`. Each field is the `sft` flag of that name."""
 
     def __post_init__(self) -> None:
-        for declared in options_of(type(self)):
-            if (value := getattr(self, declared.name)) is not None:
-                object.__setattr__(self, declared.name, declared.read(value))
+        check_values(self)
         TunedPathOptions.__post_init__(self)
         KeepingOptions.__post_init__(self)
 

@@ -7,7 +7,9 @@ from ftswift.arguments.model import SourceOptions
 from ftswift.checkpoint.catalog import Saved, best_name, list_checkpoints
 from ftswift.checkpoint.names import ADAPTER_CONFIG
 from ftswift.checkpoint.record import RunRecord, read_json
+from ftswift.checkpoint.remote import fetch_model
 from ftswift.errors import InputError
+from ftswift.hubs import names_a_repo
 from ftswift_hub import choose_hub
 
 
@@ -30,7 +32,9 @@ class Checkpoint:
         if given.model_revision:
             raise InputError("--model_revision has no effect without --model; the checkpoint names its base.")
         if not self.is_adapter:
-            return SourceOptions(model=str(self.folder.resolve()), trust_remote_code=trust)
+            return SourceOptions(
+                model=str(self.folder.resolve()), trust_remote_code=trust, check_model=given.check_model
+            )
         if self.record is not None:
             hub = self.record.base_model.hub
             if hub and given.use_hf is not None and choose_hub(given.use_hf) != hub:
@@ -43,6 +47,7 @@ class Checkpoint:
             model=adapter["base_model_name_or_path"],
             model_revision=adapter.get("revision"),
             use_hf=given.use_hf,
+            check_model=given.check_model,
             trust_remote_code=trust,
         )
 
@@ -60,7 +65,7 @@ def best_checkpoint(run: Path) -> Path | None:
 
 def find_checkpoint(location: str) -> Checkpoint:
     """Only its weights are verified: the rest may be edited, or deleted to save space."""
-    folder = Path(location).expanduser()
+    folder = fetch_model(location) if names_a_repo(location) else Path(location).expanduser()
     if not folder.is_dir():
         raise InputError(f"--ckpt_dir {location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
     checkpoints = list_checkpoints(folder)

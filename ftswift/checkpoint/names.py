@@ -8,6 +8,9 @@ LOSS_CURVE = "images/loss.png"
 # The stock Trainer's pushes leave out names that begin with an underscore.
 LOCK_FILE = "_ftswift.lock"
 SCRATCH_FOLDER = "_ftswift_scratch"
+QUEUE_FOLDER = "_ftswift_uploads"
+SAVED_MODEL_FOLDER = "_ftswift_model"
+LAST_CHECKPOINT = "last-checkpoint"
 
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
 MANIFEST_FILE = "ftswift_manifest.json"

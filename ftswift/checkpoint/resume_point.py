@@ -7,8 +7,10 @@ from typing import Any
 
 from ftswift.checkpoint.catalog import Saved, list_saved
 from ftswift.checkpoint.finding import holds_model
+from ftswift.checkpoint.remote import fetch_checkpoint, fetch_model
 from ftswift.checkpoint.store import CheckpointStore
 from ftswift.errors import InputError
+from ftswift.hubs import names_a_repo
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +28,16 @@ class ResumePoint:
 
 
 def choose_resume_point(request: str, store: CheckpointStore, *, only_model: bool) -> ResumePoint | None:
-    """`request` is `auto`, a checkpoint or a run's folder. None means that `auto` found nothing to continue."""
+    """`request` is `auto`, a checkpoint, a run's folder or a repo. None means that `auto` found nothing."""
     if request == AUTO:
         return _newest_whole(store.run, store, only_model)
+    if names_a_repo(request):
+        folder = fetch_model(request) if only_model else fetch_checkpoint(request)
+        if fault := (saved := Saved.at(folder)).fault(only_weights=only_model):
+            raise InputError(
+                f"The checkpoint from {request} is damaged: {fault}. Name another, as in {request}/checkpoint-N."
+            )
+        return _usable(ResumePoint(saved, only_model))
     folder = Path(request).expanduser()
     if not folder.is_dir():
         raise InputError(f"--resume_from_checkpoint {request}: no such folder. Name a checkpoint, a run, or auto.")

@@ -11,7 +11,9 @@ from pathlib import Path
 from ftswift.arguments.data import DatasetOptions, ValidationOptions
 from ftswift.data.conversation import Conversation
 from ftswift.data.reading import read_conversations
+from ftswift.data.remote import fetch_data_files
 from ftswift.errors import InputError
+from ftswift.hubs import names_a_repo
 
 logger = logging.getLogger(__name__)
 
@@ -35,17 +37,18 @@ def select_rows(data: DatasetOptions, validation: ValidationOptions, system: str
         name = re.sub(r"\W+", "_", parse_spec(spec)[0].stem)
         while name in named:
             name += "_2"
-        named[name] = read_datasets([spec], seed=data.dataset_seed, system=system)
+        named[name] = read_datasets([spec], seed=data.dataset_seed, system=system, for_training=False)
     return Selection(train, named)
 
 
 def read_datasets(
-    specs: Sequence[str], *, seed: int, system: str | None, need_answers: bool = True
+    specs: Sequence[str], *, seed: int, system: str | None, need_answers: bool = True, for_training: bool = True
 ) -> list[Conversation]:
     rows = []
     for spec in specs:
         path, count = parse_spec(spec)
-        in_file = read_conversations(path, need_answers=need_answers)
+        files = fetch_data_files(path.as_posix(), for_training=for_training) if names_a_repo(spec) else [path]
+        in_file = [row for file in files for row in read_conversations(file, need_answers=need_answers)]
         if count is not None and count > len(in_file):
             logger.warning("%s has %d rows; they are repeated to make %d.", path, len(in_file), count)
         rows += in_file if count is None else _sample(in_file, count, seed)

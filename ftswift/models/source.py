@@ -1,6 +1,7 @@
 """From `--model` to a folder of files. Imports no torch."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,9 @@ from pathlib import Path, PurePath
 import ftswift_hub
 from ftswift.arguments.model import SourceOptions
 from ftswift.errors import FtswiftError, InputError
+from ftswift_hub.origin import why_behind
+
+logger = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
@@ -27,7 +31,9 @@ class ModelIdentity:
 
     def as_options(self, *, trust_remote_code: bool) -> SourceOptions:
         model = f"{self.hub}:{self.name}" if self.hub else self.name
-        return SourceOptions(model=model, model_revision=self.revision, trust_remote_code=trust_remote_code)
+        return SourceOptions(
+            model=model, model_revision=self.revision, trust_remote_code=trust_remote_code, check_model=False
+        )
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,8 @@ def _local_model(folder: Path, options: SourceOptions) -> ModelSource:
         raise InputError(f"The model {folder} has no config.json. {advice}.")
     if options.model_revision:
         raise InputError(f"--model_revision has no effect on the folder {folder}; leave it out.")
+    if options.check_model and (news := why_behind(folder)):
+        logger.warning("%s is behind its hub: %s. --check_model false skips this check.", folder, news)
     return ModelSource(ModelIdentity(name=str(folder.resolve())), folder.resolve(), options.trust_remote_code)
 
 
@@ -128,7 +136,7 @@ def _download(snapshot: ftswift_hub.Snapshot, files: list[str]) -> Path:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except ftswift_hub.HubChoiceError as error:
+    except (ftswift_hub.HubChoiceError, ftswift_hub.HubRefusedError) as error:
         raise InputError(f"{error}.") from error
     except ftswift_hub.RepoUnavailableError as error:
         raise InputError(

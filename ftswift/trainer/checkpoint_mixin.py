@@ -92,7 +92,7 @@ class CheckpointMixin(_Trainer):
             if schedule.owes_a_save():
                 self._save_checkpoint(model, trial)
                 self.control: Any = self.callback_handler.on_save(self.args, self.state, self.control)
-        self._keepers.saver.accept_changes()
+        self._keepers.saver.settle()
         schedule.stop_if_asked()
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:

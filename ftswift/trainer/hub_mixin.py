@@ -1,26 +1,234 @@
-"""`PushToHubMixin`: the one place where a Trainer's pushes pass."""
+"""`PushToHubMixin`: a Trainer's pushes, to either hub or both, through a queue on disk."""
 
-from typing import Any, NoReturn
+import logging
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from ftswift.errors import InputError
+from transformers import TrainerCallback
+
+from ftswift import compat
+from ftswift.arguments.hub import HubOptions, RepoOptions
+from ftswift.checkpoint.names import SAVED_MODEL_FOLDER
+from ftswift.errors import FtswiftError, TrainingInterrupted
+from ftswift.hubs import with_token
+from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
+from ftswift.publishing.publisher import Model, Publisher
+from ftswift.publishing.targets import connect, name_targets
+from ftswift_hub.base import files_under
+from ftswift_hub.outbox import Target
+from ftswift_hub.readme import README
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Trainer
+else:
+    _Trainer = object
+
+logger = logging.getLogger(__name__)
 
 
-class PushToHubMixin:
-    """This version pushes to no hub, and refuses a request to.
+class PushToHubMixin(_Trainer):
+    """Put it first: `class MyTrainer(PushToHubMixin, SwiftMixin, transformers.Trainer)`. It also works alone.
 
-    Left alone, the Trainer would send the model and the token to Hugging Face, though ModelScope is
-    the default hub and the token may be one of its own.
+    It adds the keyword `hub_options`. `hub_model_id` may hold several repos, with spaces between.
     """
 
-    def init_hf_repo(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise _refusal()
+    def __init__(self, *args: Any, hub_options: HubOptions | None = None, **kwargs: Any) -> None:
+        # Before the Trainer's own, which calls `init_hf_repo`.
+        self._hub_options = hub_options or HubOptions()
+        self._publisher: Publisher | None = None
+        self._card_details = CardDetails()
+        self._latest_checkpoint: Path | None = None
+        super().__init__(*args, **kwargs)
+        self.add_callback(_OnTrainBegin(self))
 
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise _refusal()
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        """Checks the token and creates the repos, on whichever hubs they are."""
+        self.push_in_progress = None
+        if self.is_world_process_zero():
+            self._publisher = self._connect(token, private, None)
+            self.hub_model_id = self._publisher.targets[0].repo.repo_id
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """With `push_to_hub`, it ends by pushing the result and waiting, and raises if a push has not arrived."""
+        self._latest_checkpoint = None
+        if not self.args.push_to_hub:
+            return super().train(*args, **kwargs)
+        hubs = [target.repo.hub for target in self._targets(None, None)] if self.args.hub_token else []
+        try:
+            with with_token(self.args.hub_token, hubs):  # a checkpoint to resume may come from there
+                output = super().train(*args, **kwargs)
+        except BaseException as error:
+            self._end_pushes_after(error)
+            raise
+        self._push_result()
+        return output
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        with compat.without_tokens(self.args), _keeping(folder / README, self.args.should_save):
+            super().save_model(output_dir, _internal_call=True)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save")
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> str | Future[str] | None:
+        """Saves the model in `output_dir` and pushes it. Returns the first repo's address, or a future of it."""
+        self._card_details = replace(self._card_details, **card)
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        listed = self._save_at_root()
+        if not self.is_world_process_zero():
+            return None
+        publisher = self._publisher
+        if publisher is None or (token, private) != (None, None) or revision not in (None, self.args.hub_revision):
+            if publisher is not None:
+                publisher.stop()
+            publisher = self._connect(token, private, revision)
+            self.hub_model_id = publisher.targets[0].repo.repo_id
+        self._describe_to(publisher)
+        model = Model(folder=Path(self.args.output_dir), listed=listed, state=asdict(self.state))
+        publisher.push_model(model, commit_message or "End of training")
+        if blocking:
+            return _delivered(publisher)
+        pool = ThreadPoolExecutor(1)
+        future = pool.submit(_delivered, publisher)
+        pool.shutdown(wait=False)
+        return future
+
+    def create_model_card(self, **details: Any) -> None:
+        """Takes the Trainer's keywords, which later pushes use too. A README of the user's own is left alone."""
+        self._card_details = replace(self._card_details, **details)
+        if self.is_world_process_zero():
+            folder = Path(self.args.output_dir)
+            facts = ModelFacts.of(folder, folder, asdict(self.state), self._card_settings())
+            repo = self._publisher.targets[0].repo if self._publisher else None
+            write_card(folder, render_card(facts, repo, self._card_details, has_curve=False))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        self._latest_checkpoint = Path(checkpoint_folder)
+        if self._publisher is not None:
+            self.callback_handler.on_push_begin(self.args, self.state, self.control)
+            self._describe_to(self._publisher)
+            with _surviving_a_full_disk():
+                self._publisher.push_checkpoint(self._latest_checkpoint)
+
+    def _finish_current_push(self) -> None:
+        """`train` waits instead, once the run's results are all on disk."""
+
+    def _begin_pushes(self) -> None:
+        """A kill may have come between a save and its push, so a resumed run pushes its checkpoint again."""
+        if self.args.push_to_hub and self._publisher is None and self.is_world_process_zero():
+            self.init_hf_repo()
+        if self.args.push_to_hub and self._publisher is not None:
+            with _surviving_a_full_disk():
+                self._publisher.start()
+            resumed = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+            if self.state.global_step and resumed.is_dir():
+                self._push_from_checkpoint(str(resumed))
+
+    def _push_result(self) -> None:
+        latest = self._latest_checkpoint or Path(getattr(self.state, "last_model_checkpoint", None) or "")
+        is_final = latest.name == f"checkpoint-{self.state.global_step}"
+        # Under a limit of 1, the stock Trainer ends by deleting the last checkpoint, which `end` has not pushed.
+        if not is_final or (not latest.is_dir() and self._strategy() == "end"):
+            self.push_to_hub()
+        elif self._publisher is not None:
+            self._describe_to(self._publisher)
+            if latest.is_dir():
+                self._publisher.push_checkpoint(latest, final=True, best_is_final=self.args.load_best_model_at_end)
+            self._publisher.wait()
+
+    def _end_pushes_after(self, error: BaseException) -> None:
+        """A stopped run may go on elsewhere, so its checkpoint is worth waiting for."""
+        if self._publisher is None:
+            return
+        if not isinstance(error, TrainingInterrupted):
+            self._publisher.leave()
+            return
+        try:
+            self._publisher.wait()
+        except FtswiftError as failure:
+            logger.warning("%s", failure)
+
+    def _save_at_root(self) -> list[str]:
+        """Aside first, to learn which files are the model's."""
+        root = Path(self.args.output_dir)
+        self.save_model(str(root / SAVED_MODEL_FOLDER), _internal_call=True)
+        listed = [name for name in files_under(root / SAVED_MODEL_FOLDER) if name != README]
+        if self.args.should_save:
+            for name in listed:
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                (root / SAVED_MODEL_FOLDER / name).replace(root / name)
+            shutil.rmtree(root / SAVED_MODEL_FOLDER)
+        return listed
+
+    def _connect(self, token: str | None, private: bool | None, revision: str | None) -> Publisher:
+        targets = self._targets(private, revision)
+        with with_token(token or self.args.hub_token, [target.repo.hub for target in targets]):
+            return Publisher(Path(self.args.output_dir), connect(targets), self._hub_options.push_timeout)
+
+    def _targets(self, private: bool | None, revision: str | None) -> list[Target]:
+        named = self.args.hub_model_id or [Path(self.args.output_dir).resolve().name]
+        options = RepoOptions(
+            hub_private_repo=self.args.hub_private_repo if private is None else private,
+            hub_revision=revision or self.args.hub_revision,
+        )
+        references = named.split() if isinstance(named, str) else named
+        return name_targets(references, self._hub_options.use_hf, options, self._strategy())
+
+    def _strategy(self) -> str | None:
+        return (
+            self._hub_options.push_hub_strategy
+            or HubOptions(push_hub_strategy=self.args.hub_strategy.value).push_hub_strategy
+        )
+
+    def _describe_to(self, publisher: Publisher) -> None:
+        publisher.details, publisher.settings = self._card_details, self._card_settings()
+
+    def _card_settings(self) -> dict[str, Any]:
+        arguments = {name: getattr(value, "value", value) for name, value in vars(self.args).items()}
+        plain = {name: value for name, value in arguments.items() if not name.endswith("_token")}
+        return plain | {"base_model": getattr(self.model, "name_or_path", None)}
 
 
-def _refusal() -> InputError:
-    return InputError(
-        "This version of ftswift does not push to a hub. Leave push_to_hub off, and upload the saved folder "
-        "with the hub's own client."
-    )
+class _OnTrainBegin(TrainerCallback):
+    def __init__(self, trainer: PushToHubMixin) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._trainer._begin_pushes()
+
+
+def _delivered(publisher: Publisher) -> str:
+    publisher.wait()
+    return publisher.urls()[0]
+
+
+@contextmanager
+def _surviving_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        logger.warning("A push could not be queued (%s). Training goes on, and the next save tries again.", error)
+
+
+@contextmanager
+def _keeping(readme: Path, is_writer: bool) -> Iterator[None]:
+    """PEFT rewrites a README that it finds."""
+    before = readme.read_bytes() if is_writer and readme.is_file() else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            readme.write_bytes(before)

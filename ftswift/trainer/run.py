@@ -32,8 +32,9 @@ from ftswift.models.source import ModelSource
 from ftswift.models.stopping import stop_at_end_of_turn, warn_if_it_cannot_learn_to_stop
 from ftswift.models.text import ModelText, load_text
 from ftswift.models.tuner import attach_tuner, describe_trainable
+from ftswift.publishing.publisher import Publisher
 from ftswift.trainer.early_stopping import EarlyStopping
-from ftswift.trainer.run_ending import summary, summary_if_finished, with_resume_command
+from ftswift.trainer.run_ending import conclude, conclude_if_finished, with_resume_command
 from ftswift.trainer.run_trainer import RunFiles, RunTrainer
 from ftswift.trainer.training_arguments import build_training_arguments
 from ftswift_backends import Backend, NativeBackend, default_device
@@ -47,6 +48,7 @@ def train(
     source: ModelSource,
     folder: RunFolder,
     earlier: RunRecord | None,
+    publisher: Publisher | None,
     callbacks: Sequence[Any],
 ) -> dict[str, Any]:
     """`earlier` is the record of the run that this one continues."""
@@ -72,7 +74,7 @@ def train(
     total_steps, data_digest = _count_steps(training_arguments, len(examples)), digest(examples)
     if earlier is not None:
         refuse_other_data(earlier, data_digest)
-    if (finished := summary_if_finished(args, folder, total_steps)) is not None:
+    if (finished := conclude_if_finished(args, folder, total_steps, publisher)) is not None:
         return finished
     source.fetch_named(args.additional_saved_files)
     locate_additional_files(args.additional_saved_files, source.folder, folder.path)
@@ -109,12 +111,12 @@ def train(
         callbacks=[RunFiles(record, held_out), *stopping, *callbacks],
         swift_options=options,
     )
-    trainer.adopt(path, record, source, folder)
+    trainer.adopt(path, record, source, folder, publisher)
     try:
         trainer.train_with_progress()
     except TrainingInterrupted as stop:
         raise with_resume_command(stop, args, folder) from None
-    return summary(folder, asdict(trainer.state), trainer.perf)
+    return conclude(args, folder, asdict(trainer.state), trainer.perf, publisher)
 
 
 def _count_steps(training_arguments: Any, rows: int) -> int:

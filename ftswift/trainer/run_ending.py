@@ -13,27 +13,44 @@ from ftswift.checkpoint.resume_point import AUTO, is_finished
 from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.errors import InputError, TrainingInterrupted
 from ftswift.evaluation.curves import plot_loss
+from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
+from ftswift.publishing.publisher import Publisher
+from ftswift.publishing.pushing import deliver_pending
 from ftswift.trainer.run_log import write_log
 
 logger = logging.getLogger(__name__)
 
 
-def summary(folder: RunFolder, state: dict[str, Any], perf: dict[str, float]) -> dict[str, Any]:
+def conclude(
+    args: SftArguments, folder: RunFolder, state: dict[str, Any], perf: dict[str, float], publisher: Publisher | None
+) -> dict[str, Any]:
+    """The local results come first, so that a failed push costs none of them."""
     plot_loss(state["log_history"], folder.path / LOSS_CURVE)
     best = best_checkpoint(folder.path)
-    whole = [saved for saved in list_checkpoints(folder.path) if saved.folder.name not in folder.store.damaged]
+    *_, last = (s.folder for s in list_checkpoints(folder.path) if s.folder.name not in folder.store.damaged)
+    if publisher is not None:
+        publisher.push_checkpoint(last, final=True, best_is_final=bool(args.load_best_model_at_end))
+        publisher.wait()
+    else:
+        facts = ModelFacts.of(best or last, best or last, None, {})
+        write_card(folder.path, render_card(facts, None, CardDetails(), has_curve=True))
+        if args.resume_from_checkpoint == AUTO:
+            deliver_pending(folder.path, args.push_timeout)
     return {
         "output_dir": str(folder.path),
-        "last_model_checkpoint": str(whole[-1].folder),
+        "last_model_checkpoint": str(last),
         "best_model_checkpoint": str(best) if best else None,
         "best_metric": state["best_metric"],
         "global_step": state["global_step"],
         "log_history": state["log_history"],
         "perf": perf,
+        "hub_urls": publisher.urls() if publisher else [],
     }
 
 
-def summary_if_finished(args: SftArguments, folder: RunFolder, total_steps: int) -> dict[str, Any] | None:
+def conclude_if_finished(
+    args: SftArguments, folder: RunFolder, total_steps: int, publisher: Publisher | None
+) -> dict[str, Any] | None:
     """A scheduler's retry must succeed on a finished run. Naming one to resume is a mistake."""
     point = folder.resumes_from
     if point is None or point.only_model:
@@ -50,7 +67,7 @@ def summary_if_finished(args: SftArguments, folder: RunFolder, total_steps: int)
     log = folder.path / LOG_FILE
     if not log.is_file() or log.read_bytes().count(b"\n") < len(state["log_history"]):
         write_log(log, state["log_history"])
-    return summary(folder, state, {})
+    return conclude(args, folder, state, {}, publisher)
 
 
 def with_resume_command(stop: TrainingInterrupted, args: SftArguments, folder: RunFolder) -> TrainingInterrupted:
@@ -62,5 +79,8 @@ def with_resume_command(stop: TrainingInterrupted, args: SftArguments, folder: R
         ignore_data_skip=None,
         resume_from_checkpoint=AUTO,
     )
+    token = ", add your --hub_token to" if args.hub_token else ""
     news = str(stop).splitlines()[0]
-    return TrainingInterrupted(f"{news}\nTo go on:\n  ftswift sft {shlex.join(words)}", stop.signal, stop.checkpoint)
+    return TrainingInterrupted(
+        f"{news}\nTo go on{token}:\n  ftswift sft {shlex.join(words)}", stop.signal, stop.checkpoint
+    )

@@ -18,6 +18,7 @@ from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.checkpoint.store import CheckpointStore
 from ftswift.fast.path import TunedPath
 from ftswift.models.source import ModelSource
+from ftswift.publishing.publisher import Publisher
 from ftswift.trainer.progress import Progress
 from ftswift.trainer.trainers import Seq2SeqTrainer
 
@@ -27,11 +28,19 @@ logger = logging.getLogger(__name__)
 class RunTrainer(Seq2SeqTrainer):
     _always_saves_last_step = True
 
-    def adopt(self, path: TunedPath | None, record: RunRecord, source: ModelSource, folder: RunFolder) -> None:
+    def adopt(
+        self,
+        path: TunedPath | None,
+        record: RunRecord,
+        source: ModelSource,
+        folder: RunFolder,
+        publisher: Publisher | None,
+    ) -> None:
         """The path is chosen before the Trainer is made, because it decides the Trainer's batch size."""
         self._router.adopt(path)
         self._writer = replace(self._writer, record=record, source=source)
-        self._folder = folder
+        self._folder, self._publisher = folder, publisher
+        self.args.push_to_hub = publisher is not None
 
     def train_with_progress(self) -> None:
         folder, progress = self._folder, Progress()
@@ -47,6 +56,9 @@ class RunTrainer(Seq2SeqTrainer):
             self.train()
         finally:
             progress.close()
+
+    def _push_result(self) -> None:
+        """`run_ending` does, after the run's curve and card are on disk."""
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Every validation row counts, also under --dataloader_drop_last."""

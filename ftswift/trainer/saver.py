@@ -54,17 +54,19 @@ class Saver(TrainerCallback):
             state.last_model_checkpoint = str(folder)
             self._published = folder, _stamps(folder)
             self._needed = sum(size for _, size, _ in self._published[1])
-            if trainer.args.push_to_hub:
-                trainer._push_from_checkpoint(str(folder))
             best = [Path(state.best_model_checkpoint).name] if state.best_model_checkpoint else []
-            self._store.rotate(trainer.args.save_total_limit, {*best, *self._being_uploaded(folder)})
+            self._store.rotate(trainer.args.save_total_limit, {*best, *self._being_uploaded()})
 
-    def accept_changes(self) -> None:
-        """Subclasses and `on_save` callbacks add and rewrite files, which must not pass for damage."""
-        if self._published is not None:
-            (folder, stamps), self._published = self._published, None
-            if folder.is_dir() and _stamps(folder) != stamps and (manifest := Saved.at(folder).manifest):
-                seal(folder, manifest)
+    def settle(self) -> None:
+        """Takes in what subclasses and `on_save` callbacks wrote, which must not pass for damage, and then pushes."""
+        if self._published is None:
+            return
+        (folder, stamps), self._published = self._published, None
+        if folder.is_dir() and _stamps(folder) != stamps and (manifest := Saved.at(folder).manifest):
+            seal(folder, manifest)
+        if folder.is_dir() and self._trainer.args.push_to_hub:
+            self._pushed = self._being_uploaded() | {folder.name}
+            self._trainer._push_from_checkpoint(str(folder))
 
     def _write_and_publish(self, write: Callable[[], None], trial: Any) -> Path:
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
@@ -83,11 +85,10 @@ class Saver(TrainerCallback):
                 staged, step=state.global_step, resumable=not args.save_only_model, metric=metric
             )
 
-    def _being_uploaded(self, newest: Path) -> set[str]:
-        """The Trainer's pushes read from the checkpoints themselves, in the background."""
+    def _being_uploaded(self) -> set[str]:
+        """The stock Trainer's pushes read from the checkpoints themselves. Ours have links of their own."""
         push = getattr(self._trainer, "push_in_progress", None)
-        self._pushed = self._pushed | {newest.name} if push is not None and not push.is_done() else set()
-        return self._pushed
+        return self._pushed if push is not None and not push.is_done() else set()
 
     def _explain(self, error: Exception) -> str:
         run, step = self._store.run, self._trainer.state.global_step

@@ -28,13 +28,15 @@ from ftswift_backends import NativeBackend
 
 logger = logging.getLogger(__name__)
 
-# The private Trainer methods that are overridden, with their parameters. A test holds transformers to them.
+# The private Trainer methods that the mixins override, and their parameters. A test holds transformers to them.
 PRIVATE_HOOKS = {
     "_finalize_training": "trial num_train_samples start_time",
+    "_finish_current_push": "",
     "_load_best_model": "",
     "_load_from_checkpoint": "resume_from_checkpoint model",
     "_load_optimizer_and_scheduler": "checkpoint",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate",
+    "_push_from_checkpoint": "checkpoint_folder",
     "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",
     "_set_signature_columns_if_needed": "",

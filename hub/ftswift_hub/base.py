@@ -1,21 +1,54 @@
 """What every hub offers, and how it fails."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+TITLES = {"hf": "Hugging Face", "ms": "ModelScope"}
+
+Progress = Callable[[str, str, float], None]
+"""Told the stage (`hashed`, `sent` or `worked`), the file's name, and how far that file has come."""
+
 
 class HubError(Exception):
-    """A hub call failed; the message is written for the user."""
+    """A hub call failed; the message is written for the user, and holds no token."""
 
 
 class HubUnreachableError(HubError):
-    """The hub gave no usable answer, so nothing is known about the repo."""
+    """The hub gave no usable answer, so nothing is known about the repo. Worth trying again."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class RepoUnavailableError(HubError):
     """The hub answered: no such repo or revision, or no access to it."""
+
+
+class HubRefusedError(HubError):
+    """The hub said no, or what was asked cannot be done. Trying again would change nothing."""
+
+
+@dataclass(frozen=True)
+class Repo:
+    hub: str
+    repo_id: str
+    revision: str | None = None
+    kind: str = "model"
+
+    def __str__(self) -> str:
+        return f"{self.hub}:{self.repo_id}" + (f"@{self.revision}" if self.revision else "")
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    size: int
+    sha256: str | None = None
+    git_id: str | None = None
+    """All that Hugging Face tells of a small file."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +68,20 @@ class Snapshot:
 class Hub(Protocol):
     name: str
     title: str
+    token_variable: str
+
+    @property
+    def token(self) -> str | None:
+        """The one that was given, or the client's own."""
 
     def resolve(self, repo_id: str, revision: str | None) -> Snapshot:
-        """Ask the hub what the repo holds. Fails within seconds when the hub is down."""
+        """Ask the hub what a model's repo holds. Fails within seconds when the hub is down."""
 
     def cached(self, repo_id: str, revision: str | None) -> Snapshot | None:
-        """What the client's cache holds of the repo, which may be only part of it."""
+        """What the client's cache holds of a model's repo, which may be only part of it."""
+
+    def cached_folder(self, repo: Repo) -> Path | None:
+        """The same for a repo of any kind."""
 
     def download(self, snapshot: Snapshot, files: Sequence[str]) -> Path:
         """Bring `files` into the client's cache and return their folder."""
@@ -48,11 +89,37 @@ class Hub(Protocol):
     def is_immutable(self, revision: str | None) -> bool:
         """Whether a cached copy of `revision` can never be out of date."""
 
+    def url(self, repo: Repo) -> str: ...
+
+    def writer(self) -> str:
+        """The token's user. Refuses a token that is known not to write."""
+
+    def is_private(self, repo: Repo) -> bool | None:
+        """None when there is no such repo."""
+
+    def create(self, repo: Repo, *, private: bool) -> str | None:
+        """Returns the licence that the hub made us choose, if any."""
+
+    def require_branch(self, repo: Repo) -> None:
+        """Makes `repo.revision` where the hub can, and else refuses one that is missing."""
+
+    def list_files(self, repo: Repo) -> dict[str, RemoteFile]: ...
+
+    def fetch(self, repo: Repo, names: Collection[str], folder: Path | None) -> Path:
+        """Downloads into `folder`, or else the client's cache, and returns where."""
+
+    def commit(
+        self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: Progress
+    ) -> None:
+        """One commit, or none."""
+
 
 def files_under(folder: Path) -> tuple[str, ...]:
     return tuple(sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()))
 
 
-def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return lines[0] if lines else type(error).__name__
+def first_line(error: BaseException | str, token: str | None = None) -> str:
+    """Clients and servers quote requests in their errors, and signed addresses are secrets too."""
+    text = str(error).replace(token, "***") if token else str(error)
+    lines = re.sub(r"(https?://[^\s?'\"]+)\?[^\s'\"]+", r"\1", text).strip().splitlines()
+    return "".join(filter(str.isprintable, lines[0]))[:300].rstrip(".") if lines else type(error).__name__

@@ -2,37 +2,52 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable
 
-from ftswift_hub.base import Hub, HubError, HubUnreachableError, Snapshot
+from ftswift_hub.base import Hub, HubError, HubUnreachableError, Repo, Snapshot
+from ftswift_hub.tokens import given_token
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_HUB = "ms"
 SPARE_HUB = "hf"
+REFERENCE = re.compile(r"(?P<id>\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(?P<inside>[^@]*?))?/?(?:@(?P<revision>\S+))?", re.ASCII)
 
 
 class HubChoiceError(HubError):
     """The user's choice of hub cannot be understood."""
 
 
-def open_hub(name: str) -> Hub:
+def open_hub(name: str, token: str | None = None) -> Hub:
     """The hub called `hf` or `ms`. Its client is imported here, so the other's need not be installed."""
+    token = token or given_token(name)
     if name == "hf":
         from ftswift_hub.huggingface import HuggingFaceHub
 
-        return HuggingFaceHub()
+        return HuggingFaceHub(token)
     try:
         from ftswift_hub.modelscope import ModelScopeHub
     except ModuleNotFoundError as error:
         raise HubUnreachableError("ModelScope's client is missing (pip install modelscope-hub)") from error
-    return ModelScopeHub()
+    return ModelScopeHub(token)
 
 
 def split_hub_prefix(reference: str) -> tuple[str | None, str]:
     """`hf:owner/name` gives ("hf", "owner/name"); without a prefix the hub is None."""
     prefix, colon, rest = reference.partition(":")
     return (prefix, rest) if colon and prefix in ("hf", "ms") else (None, reference)
+
+
+def parse_reference(text: str, use_hf: bool | None = None, kind: str = "model") -> tuple[Repo, str]:
+    """`[hf:|ms:]owner/name[/path][@revision]` gives the repo and the path in it."""
+    prefix, rest = split_hub_prefix(text)
+    match = REFERENCE.fullmatch(rest)
+    if match is None or ".." in rest.split("/"):
+        raise HubChoiceError(f"{text!r} is not a repo. Write it as owner/name, hf:owner/name or ms:owner/name")
+    return Repo(prefix or choose_hub(use_hf) or DEFAULT_HUB, match["id"], match["revision"], kind), match[
+        "inside"
+    ] or ""
 
 
 def choose_hub(use_hf: bool | None) -> str | None:

@@ -1,25 +1,57 @@
 """Hugging Face, through `huggingface_hub`."""
 
 import glob
+import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
+import huggingface_hub
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, try_to_load_from_cache
+from huggingface_hub.utils._runtime import is_xet_available
 
-from ftswift_hub.base import HubUnreachableError, RepoUnavailableError, Snapshot, files_under, first_line
+from ftswift_hub.base import (
+    TITLES,
+    HubError,
+    HubRefusedError,
+    HubUnreachableError,
+    Progress,
+    RemoteFile,
+    Repo,
+    RepoUnavailableError,
+    Snapshot,
+    files_under,
+    first_line,
+)
+from ftswift_hub.digests import WatchedFile
+from ftswift_hub.tokens import clean_token
 
 LISTING_SECONDS = 15
+WATCHED_FROM_BYTES = 2**20
 
 
 class HuggingFaceHub:
     name = "hf"
-    title = "Hugging Face"
+    title = TITLES[name]
+    token_variable = "HF_TOKEN"
+
+    def __init__(self, token: str | None = None) -> None:
+        # The client reads these two only when it is imported.
+        endpoint, self._cache = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, os.environ.get("HF_HUB_CACHE")
+        self._given_token = token
+        self._api = HfApi(endpoint=endpoint, token=token)
+
+    @property
+    def token(self) -> str | None:
+        return self._given_token or clean_token(huggingface_hub.get_token(), self.token_variable)
 
     def resolve(self, repo_id: str, revision: str | None) -> Snapshot:
         with self._translated_errors(repo_id, revision):
-            info = HfApi().model_info(repo_id, revision=revision, timeout=LISTING_SECONDS)
+            info = self._api.model_info(repo_id, revision=revision, timeout=LISTING_SECONDS)
         return Snapshot(
             hub=self.name,
             repo_id=repo_id,
@@ -30,7 +62,7 @@ class HuggingFaceHub:
 
     def cached(self, repo_id: str, revision: str | None) -> Snapshot | None:
         with self._translated_errors(repo_id, revision):
-            config = try_to_load_from_cache(repo_id, "config.json", revision=revision)
+            config = try_to_load_from_cache(repo_id, "config.json", cache_dir=self._cache, revision=revision)
         if not isinstance(config, str):
             return None
         folder = Path(config).parent
@@ -38,52 +70,174 @@ class HuggingFaceHub:
             hub=self.name, repo_id=repo_id, revision=folder.name, files=files_under(folder), cached_at=folder
         )
 
+    def cached_folder(self, repo: Repo) -> Path | None:
+        try:
+            place = self._api.snapshot_download(
+                repo.repo_id,
+                repo_type=repo.kind,
+                revision=repo.revision,
+                allow_patterns=[],
+                cache_dir=self._cache,
+                local_files_only=True,
+            )
+        except errors.LocalEntryNotFoundError:
+            return None
+        return Path(place)
+
     def download(self, snapshot: Snapshot, files: Sequence[str]) -> Path:
         cached = self.cached(snapshot.repo_id, snapshot.requested_revision)
         if cached and cached.cached_at and cached.revision == snapshot.revision and set(files) <= set(cached.files):
             return cached.cached_at
 
-        def fetch(revision: str | None) -> Path:
-            patterns = [glob.escape(name) for name in files]
-            return Path(snapshot_download(snapshot.repo_id, revision=revision, allow_patterns=patterns))
-
-        with self._translated_errors(snapshot.repo_id, snapshot.revision):
-            # Only a download by branch name teaches the cache that name, which offline runs need.
-            folder = fetch(snapshot.requested_revision)
-            return folder if folder.name == snapshot.revision else fetch(snapshot.revision)
+        # Only a download by branch name teaches the cache that name, which offline runs need.
+        folder = self.fetch(Repo(self.name, snapshot.repo_id, snapshot.requested_revision), files, None)
+        if folder.name == snapshot.revision:
+            return folder
+        return self.fetch(Repo(self.name, snapshot.repo_id, snapshot.revision), files, None)
 
     def is_immutable(self, revision: str | None) -> bool:
         return re.fullmatch("[0-9a-f]{40}", revision or "") is not None
 
+    def url(self, repo: Repo) -> str:
+        return f"{self._api.endpoint}/{'datasets/' * (repo.kind == 'dataset')}{repo.repo_id}"
+
+    def writer(self) -> str:
+        with self._translated_errors("", None, writing=True):
+            account = self._api.whoami()
+        if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise HubRefusedError(f"The {self.title} token can only read. Make one that can write")
+        return account["name"]
+
+    def is_private(self, repo: Repo) -> bool | None:
+        with self._translated_errors(repo.repo_id, None):
+            try:
+                return bool(self._api.repo_info(repo.repo_id, repo_type=repo.kind, timeout=LISTING_SECONDS).private)
+            except errors.RepositoryNotFoundError:
+                return None
+
+    def create(self, repo: Repo, *, private: bool) -> str | None:
+        with self._translated_errors(repo.repo_id, None, writing=True):
+            # None leaves it to an organisation that makes its repos private.
+            self._api.create_repo(repo.repo_id, repo_type=repo.kind, private=private or None, exist_ok=True)
+        return None
+
+    def require_branch(self, repo: Repo) -> None:
+        with self._translated_errors(repo.repo_id, repo.revision, writing=True):
+            self._api.create_branch(repo.repo_id, branch=repo.revision or "main", repo_type=repo.kind, exist_ok=True)
+
+    def list_files(self, repo: Repo) -> dict[str, RemoteFile]:
+        with self._translated_errors(repo.repo_id, repo.revision):
+            # Asked first because it fails at once in an outage, which the listing does not.
+            commit = self._api.repo_info(
+                repo.repo_id, revision=repo.revision, repo_type=repo.kind, timeout=LISTING_SECONDS
+            ).sha
+            tree = self._api.list_repo_tree(repo.repo_id, recursive=True, revision=commit, repo_type=repo.kind)
+            return {
+                entry.path: RemoteFile(entry.size, entry.lfs.sha256)
+                if entry.lfs
+                else RemoteFile(entry.size, None, entry.blob_id)
+                for entry in tree
+                if isinstance(entry, huggingface_hub.hf_api.RepoFile)
+            }
+
+    def fetch(self, repo: Repo, names: Collection[str], folder: Path | None) -> Path:
+        with self._translated_errors(repo.repo_id, repo.revision):
+            place = self._api.snapshot_download(
+                repo.repo_id,
+                repo_type=repo.kind,
+                revision=repo.revision,
+                allow_patterns=[glob.escape(name) for name in names],
+                cache_dir=self._cache,
+                local_dir=folder,
+            )
+        return Path(place)
+
+    def commit(
+        self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: Progress
+    ) -> None:
+        with self._translated_errors(repo.repo_id, repo.revision, writing=True), ExitStack() as stack:
+            if is_xet_available():
+                stack.enter_context(_reporting_work(partial(progress, "worked", "")))
+            additions = [self._addition(name, path, progress, stack) for name, path in adds.items()]
+            self._api.create_commit(
+                repo.repo_id,
+                [*additions, *map(CommitOperationDelete, deletes)],
+                commit_message=message,
+                repo_type=repo.kind,
+                revision=repo.revision,
+            )
+
+    def _addition(self, name: str, path: Path, progress: Progress, stack: ExitStack) -> CommitOperationAdd:
+        if is_xet_available() or path.stat().st_size < WATCHED_FROM_BYTES:  # Xet reads files by itself
+            return CommitOperationAdd(name, path)
+        file = stack.enter_context(WatchedFile(path, partial(progress, "worked", name)))
+        addition = CommitOperationAdd(name, file)
+        _ = addition.upload_info.sha256  # read now, so that later reads are the upload's
+        file.on_read = partial(progress, "sent", name)
+        return addition
+
     @contextmanager
-    def _translated_errors(self, repo_id: str, revision: str | None) -> Iterator[None]:
+    def _translated_errors(self, repo_id: str, revision: str | None, *, writing: bool = False) -> Iterator[None]:
         try:
             yield
-        except errors.RevisionNotFoundError as error:
-            raise RepoUnavailableError(f"{repo_id} has no revision {revision!r} on {self.title}") from error
-        except errors.GatedRepoError as error:
-            raise RepoUnavailableError(
-                f"{repo_id} is gated on {self.title} (accept its terms there and set HF_TOKEN)"
-            ) from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise RepoUnavailableError(
-                f"{repo_id} was not found on {self.title} (a private repo needs HF_TOKEN)"
-            ) from error
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            if status in (401, 403, 404):
-                raise RepoUnavailableError(
-                    f"{repo_id} was not found on {self.title}, or access to it was refused (HTTP {status})"
-                ) from error
-            raise HubUnreachableError(f"{self.title} answered with HTTP {status}") from error
+        except HubError:
+            raise
         except Exception as error:
-            if not _is_network_failure(error):
+            # A failed large file is a RuntimeError around the real error.
+            cause = error.__cause__ if type(error) is RuntimeError and error.__cause__ else error
+            if (translated := self._translate(cause, repo_id, revision, writing)) is None:
                 raise
-            raise HubUnreachableError(f"{self.title} cannot be reached ({first_line(error)})") from error
+            raise translated from None  # the client's own error may quote the token
+
+    def _translate(self, error: BaseException, repo_id: str, revision: str | None, writing: bool) -> HubError | None:
+        if _is_network_failure(error) or (writing and type(error) is RuntimeError):  # the latter is Xet's
+            return HubUnreachableError(f"{self.title} cannot be reached ({first_line(error, self.token)})")
+        if isinstance(error, errors.HfHubHTTPError):
+            status = error.response.status_code
+            if status in (408, 409, 412, 429) or status >= 500:
+                pause = error.response.headers.get("Retry-After", "")
+                message = f"{self.title} answered with HTTP {status}"
+                return HubUnreachableError(message, float(pause) if pause.isdecimal() else None)
+            if writing and status == 401:
+                return HubRefusedError(f"{self.title} refused the token. Check --hub_token or {self.token_variable}")
+            if writing:
+                reason = first_line(error.server_message or "no reason given", self.token)
+                return HubRefusedError(f"{self.title} refused with HTTP {status} ({reason})")
+        if isinstance(error, errors.RevisionNotFoundError):
+            return RepoUnavailableError(f"{repo_id} has no revision {revision!r} on {self.title}")
+        if isinstance(error, errors.GatedRepoError):
+            return RepoUnavailableError(f"{repo_id} is gated on {self.title} (accept its terms there and set HF_TOKEN)")
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) and not writing:
+            return RepoUnavailableError(f"{repo_id} was not found on {self.title} (a private repo needs HF_TOKEN)")
+        if isinstance(error, errors.HfHubHTTPError):
+            refusal = f"or access to it was refused (HTTP {error.response.status_code})"
+            return RepoUnavailableError(f"{repo_id} was not found on {self.title}, {refusal}")
+        if isinstance(error, ValueError) and writing:  # such as a README's invalid metadata
+            return HubRefusedError(f"{self.title} refused: {first_line(' '.join(str(error).split()), self.token)}")
+        return None
 
 
-def _is_network_failure(error: Exception) -> bool:
-    if isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError):
+@contextmanager
+def _reporting_work(report: Callable[[float], None]) -> Iterator[None]:
+    """Xet tells nothing of its progress, but hashes and compresses as it sends."""
+    done, started = threading.Event(), time.process_time()
+
+    def watch() -> None:
+        before = started
+        while not done.wait(5):
+            if (now := time.process_time()) - before > 0.05:
+                report(now - started)
+            before = now
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _is_network_failure(error: BaseException) -> bool:
+    if isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError | ConnectionError):
         return True
     # Matched by name: huggingface_hub 1.x raises httpx's class, 2.x that of httpx2.
     return any(base.__name__ == "TransportError" for base in type(error).__mro__)

@@ -1,68 +1,187 @@
-"""ModelScope, through `modelscope_hub`."""
+"""ModelScope, through `modelscope_hub`.
 
+Commits go through its lower-level `legacy` client. `upload_folder` may split a push, creates a missing repo as
+public, trusts a cache file over the hub, and hides whether a failure is worth trying again.
+"""
+
+import base64
 import glob
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
 
+import requests
 from modelscope_hub import HubApi, HubConfig, errors
 
-from ftswift_hub.base import HubUnreachableError, RepoUnavailableError, Snapshot, files_under, first_line
-from ftswift_hub.reachability import why_unreachable
+from ftswift_hub.base import (
+    TITLES,
+    HubRefusedError,
+    HubUnreachableError,
+    Progress,
+    RemoteFile,
+    Repo,
+    RepoUnavailableError,
+    Snapshot,
+    files_under,
+    first_line,
+)
+from ftswift_hub.digests import LocalFile, WatchedFile
+from ftswift_hub.reachability import require_reachable
+from ftswift_hub.tokens import clean_token
 
 DEFAULT_REVISION = "master"
+UNSTATED_LICENCE = "Other"
+PUBLIC = 5
+LARGE_FROM_BYTES = 2**16
+LARGE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+ALWAYS_SMALL = ("README.md", "config.json", "configuration.json", ".gitattributes")
 
 
 class ModelScopeHub:
     name = "ms"
-    title = "ModelScope"
+    title = TITLES[name]
+    token_variable = "MODELSCOPE_API_TOKEN"
 
-    def __init__(self) -> None:
+    def __init__(self, token: str | None = None) -> None:
         # A new config reads the environment now; the client's shared one keeps its first reading.
-        self._config = HubConfig()
+        self._config = HubConfig(token=token)
+        self._config.token = clean_token(self._config.token, self.token_variable)
         self._api = HubApi(self._config)
 
+    @property
+    def token(self) -> str | None:
+        return self._config.token
+
     def resolve(self, repo_id: str, revision: str | None) -> Snapshot:
-        # The client alone retries a dead endpoint for over a minute.
-        if reason := why_unreachable(str(self._config.endpoint)):
-            raise HubUnreachableError(f"{self.title} cannot be reached ({reason})")
-        if "/" not in repo_id:
-            raise RepoUnavailableError(f"{repo_id} was not found on {self.title}, where ids are owner/name")
         revision = revision or DEFAULT_REVISION
-        with self._translated_errors(repo_id, revision):
-            listing = self._api.list_repo_files(repo_id, "model", revision=revision)
-        files = tuple(file.path for file in listing if not file.is_dir)
+        files = tuple(self.list_files(Repo(self.name, repo_id, revision)))
         return Snapshot(hub=self.name, repo_id=repo_id, revision=revision, files=files)
 
     def cached(self, repo_id: str, revision: str | None) -> Snapshot | None:
         revision = revision or DEFAULT_REVISION
-        try:
-            folder = self._api.download_repo(repo_id, "model", revision=revision, local_files_only=True)
-        except errors.CacheNotFound:
+        if (folder := self.cached_folder(Repo(self.name, repo_id, revision))) is None:
             return None
         return Snapshot(hub=self.name, repo_id=repo_id, revision=revision, files=files_under(folder), cached_at=folder)
 
+    def cached_folder(self, repo: Repo) -> Path | None:
+        revision = repo.revision or DEFAULT_REVISION
+        try:
+            return self._api.download_repo(repo.repo_id, repo.kind, revision=revision, local_files_only=True)
+        except errors.CacheNotFound:
+            return None
+
     def download(self, snapshot: Snapshot, files: Sequence[str]) -> Path:
-        with self._translated_errors(snapshot.repo_id, snapshot.revision):
-            return self._api.download_repo(
-                snapshot.repo_id,
-                "model",
-                revision=snapshot.revision,
-                allow_patterns=[glob.escape(name) for name in files],
-            )
+        return self.fetch(Repo(self.name, snapshot.repo_id, snapshot.revision), files, None)
 
     def is_immutable(self, revision: str | None) -> bool:
         return False
 
+    def url(self, repo: Repo) -> str:
+        return f"{self._config.endpoint}/{repo.kind}s/{repo.repo_id}"
+
+    def writer(self) -> str:
+        self._require_reachable()
+        with self._translated_errors(None):
+            return str(self._api.whoami().username)
+
+    def is_private(self, repo: Repo) -> bool | None:
+        self._require_reachable()
+        with self._translated_errors(repo):
+            try:
+                info = self._api.get_repo(repo.repo_id, repo.kind)
+            except errors.NotExistError:
+                return None
+        return bool(info.private) or info.visibility not in (None, PUBLIC)
+
+    def create(self, repo: Repo, *, private: bool) -> str | None:
+        with self._translated_errors(None), suppress(errors.AlreadyExistsError):
+            visibility = "private" if private else "public"
+            self._api.create_repo(repo.repo_id, repo.kind, visibility=visibility, license=UNSTATED_LICENCE)
+            return UNSTATED_LICENCE
+        return None
+
+    def require_branch(self, repo: Repo) -> None:
+        with self._translated_errors(repo):
+            known = [entry.get("Revision") for entry in self._api.list_repo_revisions(repo.repo_id, repo.kind)]
+        if repo.revision not in known:
+            raise HubRefusedError(
+                f"{repo.repo_id} has no branch {repo.revision!r}, and {self.title}'s client cannot make one. "
+                "Create it on the repo's page"
+            )
+
+    def list_files(self, repo: Repo) -> dict[str, RemoteFile]:
+        self._require_reachable()
+        if "/" not in repo.repo_id:
+            raise RepoUnavailableError(f"{repo.repo_id} was not found on {self.title}, where ids are owner/name")
+        with self._translated_errors(repo):
+            listing = self._api.list_repo_files(repo.repo_id, repo.kind, revision=repo.revision)
+        return {file.path: RemoteFile(file.size, file.sha256) for file in listing if not file.is_dir}
+
+    def fetch(self, repo: Repo, names: Collection[str], folder: Path | None) -> Path:
+        with self._translated_errors(repo):
+            place = self._api.download_repo(
+                repo.repo_id,
+                repo.kind,
+                revision=repo.revision or DEFAULT_REVISION,
+                allow_patterns=[glob.escape(name) for name in names],
+                local_dir=folder,
+            )
+        if folder is None:
+            _drop_stale_model_files(place, self.list_files(repo))
+        return place
+
+    def commit(
+        self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: Progress
+    ) -> None:
+        blank = {"type": "normal", "size": 0, "sha256": "", "content": "", "encoding": ""}
+        actions = [{**blank, "action": "delete", "path": name} for name in deletes]
+        with self._translated_errors(None):
+            for name, path in adds.items():
+                actions.append({**blank, "action": "create", "path": name, **self._content(repo, name, path, progress)})
+            self._api.legacy.create_commit(repo.repo_id, repo.kind, actions, message, repo.revision or DEFAULT_REVISION)
+
+    def _content(self, repo: Repo, name: str, path: Path, progress: Progress) -> dict[str, Any]:
+        file, base_name = LocalFile(path, partial(progress, "worked", name)), PurePosixPath(name).name
+        is_large = file.size > LARGE_FROM_BYTES or (file.size > 0 and name.endswith(LARGE_SUFFIXES))
+        if base_name in ALWAYS_SMALL or not is_large:
+            return {"size": file.size, "content": base64.b64encode(path.read_bytes()).decode(), "encoding": "base64"}
+        wanted = self._api.legacy.validate_blobs(repo.repo_id, repo.kind, [{"oid": file.sha256, "size": file.size}])
+        if address := wanted.get(file.sha256):  # or else the hub holds it already
+            with WatchedFile(path, partial(progress, "sent", name)) as stream:
+                self._api.legacy.upload_blob(address, stream, file.size)
+        return {"type": "lfs", "size": file.size, "sha256": file.sha256}
+
+    def _require_reachable(self) -> None:
+        """The client alone retries a dead endpoint for over a minute."""
+        require_reachable(str(self._config.endpoint), self.title)
+
     @contextmanager
-    def _translated_errors(self, repo_id: str, revision: str) -> Iterator[None]:
+    def _translated_errors(self, reading: Repo | None) -> Iterator[None]:
+        """The client's own errors are not chained, since they may quote the token."""
         try:
             yield
-        except (errors.NotExistError, errors.InvalidParameter) as error:
-            raise RepoUnavailableError(f"{repo_id} at {revision!r} was not found on {self.title}") from error
-        except (errors.AuthenticationError, errors.PermissionDeniedError) as error:
-            raise RepoUnavailableError(
-                f"{self.title} refused access to {repo_id} (a private repo needs MODELSCOPE_API_TOKEN)"
-            ) from error
-        except errors.HubError as error:
-            raise HubUnreachableError(f"{self.title} failed ({first_line(error)})") from error
+        except (errors.HubError, requests.RequestException) as error:
+            status = getattr(error, "status_code", None)
+            reason = first_line(getattr(error, "message", None) or error, self.token)
+            if not isinstance(error, errors.APIError) or error.retryable or status in (408, 429):
+                pause = getattr(error, "retry_after", None)
+                raise HubUnreachableError(f"{self.title} failed ({reason})", pause) from None
+            if reading is None and isinstance(error, errors.AuthenticationError):
+                advice = f"Check --hub_token or {self.token_variable}"
+                raise HubRefusedError(f"{self.title} refused the token. {advice}") from None
+            if reading is None:
+                raise HubRefusedError(f"{self.title} refused with HTTP {status} ({reason})") from None
+            if isinstance(error, errors.AuthenticationError | errors.PermissionDeniedError):
+                advice = f"a private repo needs {self.token_variable}"
+                raise RepoUnavailableError(f"{self.title} refused access to {reading.repo_id} ({advice})") from None
+            place = f"{reading.repo_id} at {reading.revision or DEFAULT_REVISION!r}"
+            raise RepoUnavailableError(f"{place} was not found on {self.title}") from None
+
+
+def _drop_stale_model_files(cache: Path, listed: Collection[str]) -> None:
+    """The cache has one folder for a branch, and keeps weights that the repo has since replaced by others."""
+    for name in files_under(cache):
+        if name not in listed and name.endswith((*LARGE_SUFFIXES, ".index.json", "config.json")):
+            (cache / name).unlink(missing_ok=True)

@@ -1,23 +1,39 @@
-"""A quick check that something answers at an endpoint."""
+"""Not waiting long for a hub that is down."""
 
-import queue
 import threading
 import urllib.error
 import urllib.request
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from http.client import HTTPException
+from typing import TypeVar
+
+from ftswift_hub.base import HubUnreachableError
 
 PROBE_SECONDS = 4.0
+Result = TypeVar("Result")
 
 
-def why_unreachable(url: str) -> str | None:
-    """Why `url` gives no usable answer within a few seconds, or None if it does. Sends no token."""
-    outcome: queue.Queue[str | None] = queue.Queue()
-    # A socket timeout does not cover a name lookup that hangs; a daemon thread can be left behind.
-    threading.Thread(target=lambda: outcome.put(_probe(url)), daemon=True).start()
-    try:
-        return outcome.get(timeout=PROBE_SECONDS)
-    except queue.Empty:
-        return f"no answer in {PROBE_SECONDS:.0f} s"
+def within(seconds: float, title: str, call: Callable[[], Result]) -> Result:
+    """A socket timeout covers neither a name lookup nor a client's retries; a daemon thread can be left behind."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:  # noqa: BLE001 - raised again in the caller's thread
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise HubUnreachableError(f"{title} cannot be reached (no answer in {seconds:g} s)")
+    return outcome.result()
+
+
+def require_reachable(url: str, title: str) -> None:
+    """Fails within a few seconds if `url` gives no usable answer. Sends no token."""
+    if reason := within(PROBE_SECONDS, title, lambda: _probe(url)):
+        raise HubUnreachableError(f"{title} cannot be reached ({reason})")
 
 
 def _probe(url: str) -> str | None:

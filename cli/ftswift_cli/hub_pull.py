@@ -1,0 +1,16 @@
+"""`ftswift hub pull`."""
+
+import sys
+
+from ftswift.arguments.hub_commands import HubPullArguments
+from ftswift.publishing.copying import pull
+
+ARGUMENTS = HubPullArguments
+
+
+def run(args: HubPullArguments) -> None:
+    changes = pull(args)
+    print(f"Files downloaded: {len(changes.copied)}.", file=sys.stderr)
+    if changes.extra:
+        print(f"Files here that the repo lacks: {len(changes.extra)}; hub sync --delete removes them.", file=sys.stderr)
+    print(args.operands[1])

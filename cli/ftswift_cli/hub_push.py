@@ -1,0 +1,10 @@
+"""`ftswift hub push`."""
+
+from ftswift.arguments.hub_commands import HubPushArguments
+from ftswift.publishing.pushing import push_folder
+
+ARGUMENTS = HubPushArguments
+
+
+def run(args: HubPushArguments) -> None:
+    print("\n".join(push_folder(args)))

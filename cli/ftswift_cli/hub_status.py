@@ -1,0 +1,25 @@
+"""`ftswift hub status`."""
+
+import shlex
+
+from ftswift.arguments.hub_commands import HubStatusArguments
+from ftswift.checkpoint.space import show_size
+from ftswift.data.display import printable
+from ftswift.publishing.pushing import queue_status
+
+ARGUMENTS = HubStatusArguments
+
+
+def run(args: HubStatusArguments) -> None:
+    statuses = queue_status(args.operands[0])
+    for status in statuses:
+        pending = f"{'; '.join(status.pending)} ({show_size(status.pending_bytes)})" if status.pending else "nothing"
+        lines = [
+            f"{status.target.repo} ({status.target.strategy})",
+            f"  delivered: {f'{status.delivered}, at {status.delivered_at}' if status.delivered else 'nothing'}",
+            f"  pending:   {pending}",
+            *([f"  error:     {status.error}"] if status.error else []),
+        ]
+        print("\n".join(map(printable, lines)))
+    if any(status.pending for status in statuses):
+        print(f"To finish: ftswift hub push {shlex.quote(args.operands[0])}")

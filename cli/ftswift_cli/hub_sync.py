@@ -1,0 +1,21 @@
+"""`ftswift hub sync`."""
+
+import sys
+
+from ftswift.arguments.hub_commands import HubSyncArguments
+from ftswift.data.display import printable
+from ftswift.publishing.copying import sync
+
+ARGUMENTS = HubSyncArguments
+
+
+def run(args: HubSyncArguments) -> None:
+    changes = sync(args)
+    listed = {"add": changes.added, "update": changes.updated, "delete": changes.extra if args.delete else []}
+    for action, names in listed.items():
+        for name in names:
+            print(f"{action:7}{printable(name)}")
+    counts = ", ".join(f"{len(names)} to {action}" for action, names in listed.items())
+    kept = f" Files that only the destination has: {len(changes.extra)}; --delete removes them."
+    ending = "Dry run, so nothing was changed" if args.dry_run else "Done"
+    print(f"{ending}: {counts}.{kept if changes.extra and not args.delete else ''}", file=sys.stderr)

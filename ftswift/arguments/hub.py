@@ -1,0 +1,103 @@
+"""Options for pushing to the hubs, and for the `hub` commands."""
+
+from dataclasses import dataclass
+
+from ftswift.arguments.option import check_values, option
+from ftswift.errors import InputError
+
+STRATEGIES = ("end", "push_best", "push_last", "checkpoint", "all_checkpoints")
+DEFAULT_STRATEGY = "push_best"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PushOptions:
+    """Hubs."""
+
+    push_to_hub: bool = option(False, "Push the result to a hub.")
+    hub_model_id: tuple[str, ...] = option(
+        (), "The repos to push to: name, owner/name, hf:owner/name or ms:owner/name. --output_dir's name if unset."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepoOptions:
+    """Hubs."""
+
+    hub_private_repo: bool | None = option(None, "Create the repo as private, and refuse a public one.")
+    hub_revision: str | None = option(None, "The branch to push to; on ModelScope it must exist.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrategyOptions:
+    """Hubs."""
+
+    push_hub_strategy: str | None = option(
+        None,
+        f"What the repo holds; {DEFAULT_STRATEGY} if unset.",
+        aliases=["hub_strategy"],
+        choices=STRATEGIES,
+        synonyms={"every_save": "push_last"},
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaitingOptions:
+    """Hubs."""
+
+    push_timeout: float = option(300.0, "Stop waiting for an upload after this many seconds without progress.")
+
+    def __post_init__(self) -> None:
+        if self.push_timeout <= 0:
+            raise InputError(f"--push_timeout is {self.push_timeout:g}; it must be above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenOptions:
+    """Hubs."""
+
+    hub_token: str | None = option(
+        None, "One hub's token; else HF_TOKEN, MODELSCOPE_API_TOKEN or the client's stored login.", secret=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubChoiceOptions:
+    """Hubs."""
+
+    use_hf: bool | None = option(
+        None, "The hub of a repo without hf: or ms:. true is Hugging Face; if unset, USE_HF decides, else ModelScope."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubOptions(StrategyOptions, WaitingOptions, HubChoiceOptions):
+    """What `PushToHubMixin` takes as `hub_options=`. Each field is the `sft` flag of that name."""
+
+    def __post_init__(self) -> None:
+        check_values(self)
+        WaitingOptions.__post_init__(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperandOptions:
+    """Operands."""
+
+    operands: tuple[str, ...] = option((), "The folders and repos of the usage line; the flag itself can be left out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopyOptions:
+    """Copying."""
+
+    repo_type: str = option("model", "The kind of repo.", choices=["model", "dataset"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class SyncOptions:
+    """Copying."""
+
+    dry_run: bool = option(False, "Only list what would change.")
+    delete: bool = option(False, "Also delete the files that only the destination has.")
+    hub_private_repo: bool | None = option(
+        None, "Create the destination as private, and refuse a public one. If unset, true for a private source."
+    )

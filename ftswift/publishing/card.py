@@ -1,0 +1,212 @@
+"""The model card: metadata in each hub's own keys, and no local path."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any, Self
+
+import yaml
+
+from ftswift.checkpoint.durable import replace_text
+from ftswift.checkpoint.names import ADAPTER_CONFIG, LOSS_CURVE, RECORD_FILE, STATE_FILE
+from ftswift.checkpoint.record import RunRecord, read_json
+from ftswift.models.source import HUB_ID
+from ftswift_hub import Repo, split_hub_prefix
+from ftswift_hub.readme import README, is_replaceable, signed
+
+SHOWN_SETTINGS = (
+    *("learning_rate", "lr_scheduler_type", "num_train_epochs", "max_steps", "batch_size"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "weight_decay", "max_length", "seed"),
+)
+SHOWN_ADAPTER = ("r", "lora_alpha", "lora_dropout")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CardDetails:
+    """What a user may add, under the names of `Trainer.create_model_card`."""
+
+    language: Any = None
+    license: str | None = None
+    tags: Any = None
+    model_name: str | None = None
+    finetuned_from: str | None = None
+    tasks: Any = None
+    dataset_tags: Any = None
+    dataset: Any = None
+    dataset_args: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    base: Repo | None = None
+    """Its hub is "" when only the name is known."""
+    base_name: str | None = None
+    is_adapter: bool = False
+    task: str | None = None
+    has_template: bool = False
+    system: str | None = None
+    thinking: bool | None = None
+    data: Sequence[str] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    step: int | None = None
+
+    @classmethod
+    def of(cls, model: Path, trained: Path, state: Mapping[str, Any] | None, settings: Mapping[str, Any]) -> Self:
+        """`trained` is the checkpoint that `model` came from. `state` and `settings` stand in for its own."""
+        record, adapter = RunRecord.read(trained), _read(trained / ADAPTER_CONFIG)
+        flags = {**settings, **_read(trained / RECORD_FILE)}
+        state = state or _read(trained / STATE_FILE)
+        if record is not None:
+            name, hub, revision = record.base_model.name, record.base_model.hub, record.base_model.revision
+        else:
+            name, revision = adapter.get("base_model_name_or_path") or flags.get("base_model"), adapter.get("revision")
+            hub = "hf" if name and HUB_ID.fullmatch(name) and not Path(name).exists() else None
+        config = _read(model / "config.json")
+        is_seq2seq = config.get("is_encoder_decoder") or adapter.get("task_type") == "SEQ_2_SEQ_LM"
+        generates = (model / "generation_config.json").is_file() or adapter.get("task_type") == "CAUSAL_LM"
+        shown = {key: flags.get(key) for key in SHOWN_SETTINGS} | {key: adapter.get(key) for key in SHOWN_ADAPTER}
+        return cls(
+            base=Repo(hub, name, revision) if hub else None,
+            base_name=name if hub or not name else PureWindowsPath(name).name,
+            is_adapter=(model / ADAPTER_CONFIG).is_file(),
+            task="text2text-generation" if is_seq2seq else "text-generation" if generates else None,
+            has_template=(model / "chat_template.jinja").is_file(),
+            system=record.system if record else None,
+            thinking=record.enable_thinking if record else None,
+            data=flags.get("dataset") or () if record else (),
+            settings={key: value for key, value in shown.items() if value not in (None, -1)},
+            metrics=_latest_metrics(state.get("log_history", [])),
+            step=state.get("global_step"),
+        )
+
+
+def render_card(facts: ModelFacts, repo: Repo | None, details: CardDetails, *, has_curve: bool) -> str:
+    """Without a repo, it is for the local folder."""
+    title = details.model_name or (repo.repo_id.rpartition("/")[2] if repo else "Fine-tuned model")
+    base = details.finetuned_from or facts.base_name
+    data = [*(_data_name(spec) for spec in facts.data), *_listed(details.dataset), *_listed(details.dataset_args)]
+    summary = "An adapter" if facts.is_adapter else "A model"
+    summary += f" fine-tuned from {_code(base)}" if base else " trained"
+    summary += f" on {', '.join(map(_code, data))}" if data else ""
+    summary += f", at step {facts.step}," if facts.step else ""
+    metadata = yaml.safe_dump(_metadata(facts, repo, details), allow_unicode=True, sort_keys=False)
+    parts = [f"---\n{metadata}---", f"# {_plain(title)}", f"{summary} with ftswift."]
+    if facts.task:
+        snippet = _snippet(facts, repo)
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", snippet))])
+        parts += ["## Use", f"{fence}python\n{snippet}\n{fence}"]
+    if facts.metrics:
+        parts += ["## Results", _table("metric", {name: f"{value:.4f}" for name, value in facts.metrics.items()})]
+    parts += [f"![Loss curve]({LOSS_CURVE})"] if has_curve else []
+    parts += ["## Settings", _table("setting", facts.settings)] if facts.settings else []
+    return signed("\n\n".join(parts) + "\n")
+
+
+def write_card(folder: Path, card: str) -> None:
+    """Unless the README there is the user's own."""
+    if not (folder / README).exists() or is_replaceable((folder / README).read_bytes()):
+        replace_text(folder / README, card)
+
+
+def _metadata(facts: ModelFacts, repo: Repo | None, details: CardDetails) -> dict[str, Any]:
+    """A hub's keys may name only that hub's repos."""
+    hub = repo.hub if repo else "hf"
+    base = details.finetuned_from or (facts.base.repo_id if facts.base and facts.base.hub == hub else None)
+    on_hub = [split_hub_prefix(spec) for spec in facts.data]
+    data = ["/".join(re.split("[/#@]", name)[:2]) for prefix, name in on_hub if prefix == hub]
+    data = [*dict.fromkeys([*data, *_listed(details.dataset_tags)])]
+    tasks = _listed(details.tasks or facts.task)
+    content = {
+        "license": details.license,
+        "language": _listed(details.language),
+        "tags": [*dict.fromkeys(["ftswift", *_listed(details.tags)])],
+    }
+    if hub == "hf":
+        content |= {
+            "base_model": base,
+            "library_name": "peft" if facts.is_adapter else "transformers",
+            # Hugging Face has retired its tag for encoder-decoder generation.
+            "pipeline_tag": next((task for task in tasks if task != "text2text-generation"), None),
+            "datasets": data,
+        }
+    else:
+        content |= {"base_model": _listed(base), "frameworks": ["Pytorch"], "tasks": tasks, "datasets": data}
+    return {key: value for key, value in content.items() if value}
+
+
+def _snippet(facts: ModelFacts, repo: Repo | None) -> str:
+    loader = "AutoModelForSeq2SeqLM" if facts.task == "text2text-generation" else "AutoModelForCausalLM"
+    sources = [repo, facts.base if facts.is_adapter else None]
+    lines = ["from modelscope import snapshot_download"] if any(s and s.hub == "ms" for s in sources) else []
+    lines += ["from peft import PeftModel"] if facts.is_adapter else []
+    own = _location(repo) if repo else repr("CHECKPOINT_FOLDER")
+    lines += [
+        f"from transformers import {loader}, AutoTokenizer",
+        "",
+        f"tokenizer = AutoTokenizer.from_pretrained({own})",
+    ]
+    if facts.is_adapter:
+        base = _location(facts.base) if facts.base else repr("BASE_MODEL_FOLDER")
+        lines += [f"base = {loader}.from_pretrained({base})", f"model = PeftModel.from_pretrained(base, {own})"]
+    else:
+        lines += [f"model = {loader}.from_pretrained({own})"]
+    if facts.has_template:
+        system = [{"role": "system", "content": facts.system}] if facts.system else []
+        thinking = "" if facts.thinking is None else f", enable_thinking={facts.thinking}"
+        lines += [
+            f"messages = {[*system, {'role': 'user', 'content': 'Hello!'}]!r}",
+            f"options = dict(add_generation_prompt=True, return_tensors='pt'{thinking})",
+            "inputs = tokenizer.apply_chat_template(messages, **options)",
+        ]
+    else:
+        lines += ["inputs = tokenizer('Hello!', return_tensors='pt')"]
+    start = "0" if facts.task == "text2text-generation" else "0, inputs['input_ids'].shape[1] :"
+    lines += ["output = model.generate(**inputs, max_new_tokens=64)"]
+    return "\n".join([*lines, f"print(tokenizer.decode(output[{start}], skip_special_tokens=True))"])
+
+
+def _location(repo: Repo) -> str:
+    arguments = repr(repo.repo_id) + (f", revision={repo.revision!r}" if repo.revision else "")
+    return f"snapshot_download({arguments})" if repo.hub == "ms" else arguments
+
+
+def _latest_metrics(history: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    timings = ("_runtime", "_per_second", "_time")
+    return {
+        name: value
+        for entry in history
+        for name, value in entry.items()
+        if (name in ("loss", "acc") or name.startswith("eval_"))
+        and isinstance(value, int | float)
+        and not name.endswith(timings)
+    }
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def _data_name(spec: str) -> str:
+    return spec if split_hub_prefix(spec)[0] else PureWindowsPath(spec).name
+
+
+def _listed(value: Any) -> list[str]:
+    return [] if not value else [value] if isinstance(value, str) else list(map(str, value))
+
+
+def _table(heading: str, rows: Mapping[str, Any]) -> str:
+    cells = (f"| {_plain(name)} | {_plain(value)} |" for name, value in rows.items())
+    return "\n".join([f"| {heading} | value |", "| --- | --- |", *cells])
+
+
+def _plain(value: Any) -> str:
+    """As text, whatever Markdown or HTML is in it."""
+    return re.sub(r"([\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(str(value).split()))
+
+
+def _code(text: str) -> str:
+    text = " ".join(text.split())
+    mark = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{mark} {text} {mark}" if "`" in text else f"`{text}`"

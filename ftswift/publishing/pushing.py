@@ -1,0 +1,132 @@
+"""Pushing a folder that is already on disk: `ftswift hub push`, `export`, and a finished run."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
+from ftswift.arguments.hub_commands import HubPushArguments
+from ftswift.checkpoint.catalog import list_checkpoints
+from ftswift.checkpoint.finding import find_checkpoint, holds_model
+from ftswift.checkpoint.names import ADAPTER_CONFIG, QUEUE_FOLDER, RECORD_FILE
+from ftswift.checkpoint.record import read_json
+from ftswift.errors import InputError
+from ftswift.hubs import explained, with_token
+from ftswift.publishing import contents
+from ftswift.publishing.publisher import Model, Publisher
+from ftswift.publishing.targets import connect, name_targets
+from ftswift_hub.outbox import Outbox, Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueStatus:
+    target: Target
+    pending: list[str]
+    pending_bytes: int
+    delivered: str | None
+    delivered_at: str | None
+    error: str | None
+
+
+def push_folder(args: HubPushArguments) -> list[str]:
+    """Returns the repos' addresses."""
+    location, *references = args.operands
+    folder = _existing_folder(location)
+    queued = _outboxes(folder)
+    is_run = bool(queued or list_checkpoints(folder))
+    if not is_run:
+        args._refuse_given(["push_hub_strategy"], "on a folder that is not a run's")
+        if not holds_model(folder):
+            raise InputError(f"{location} holds no run or model. To copy other files, use ftswift hub sync.")
+    if not references and not queued:
+        raise InputError(f"{location} has not been pushed before, so name a repo: ftswift hub push DIR REPO.")
+    targets = name_targets(references, args.use_hf, args._group(RepoOptions), None) or [box.target for box in queued]
+    with with_token(args.hub_token, [target.repo.hub for target in targets]):
+        if not is_run:
+            find_checkpoint(location)  # refuses damaged weights
+            return push_model(Model(folder=folder), connect(targets), args.push_timeout)
+        # What a run had queued is what it meant to push. Only the other repos get the folder as it is now.
+        waiting = [] if references or args.push_hub_strategy else [box.target for box in queued if box.pending()]
+        afresh = [target for target in targets if target not in waiting]
+        afresh = [replace(t, strategy=args.push_hub_strategy or t.strategy or DEFAULT_STRATEGY) for t in afresh]
+        root = _root_model(folder) if afresh else None
+        waiting, afresh = connect(waiting), connect(afresh)
+        for target in afresh:
+            _queue_run(Publisher(folder, [target], args.push_timeout), root)
+        publisher = Publisher(folder, [*waiting, *afresh], args.push_timeout)
+        publisher.wait()
+        return publisher.urls()
+
+
+def push_model(model: Model, targets: Sequence[Target], timeout: float) -> list[str]:
+    with tempfile.TemporaryDirectory() as queue:
+        publisher = Publisher(model.folder, targets, timeout, elsewhere=Path(queue))
+        publisher.push_model(model, "Upload the model")
+        publisher.wait()
+        return publisher.urls()
+
+
+def deliver_pending(run: Path, timeout: float) -> None:
+    if waiting := [outbox.target for outbox in _outboxes(run) if outbox.pending()]:
+        Publisher(run, connect(waiting), timeout).wait()
+
+
+def queue_status(location: str) -> list[QueueStatus]:
+    folder, statuses = _existing_folder(location), []
+    if not (outboxes := _outboxes(folder)):
+        raise InputError(f"{location} has no upload queue: nothing was pushed from it. Name a run's --output_dir.")
+    with explained():
+        for outbox in outboxes:
+            pushes, news = outbox.pending(), outbox.news()
+            sizes = (path.stat().st_size for push in pushes for path in push.files().values() if path.exists())
+            statuses.append(
+                QueueStatus(
+                    target=outbox.target,
+                    pending=[push.message for push in pushes],
+                    pending_bytes=sum(sizes),
+                    delivered=news.get("delivered"),
+                    delivered_at=news.get("delivered_at"),
+                    error=news.get("error") if pushes else None,
+                )
+            )
+    return statuses
+
+
+def _root_model(run: Path) -> Model | None:
+    """The model that a Trainer script saved in the run's own folder, if that is the run's result."""
+    if find_checkpoint(str(run)).folder != run:
+        return None
+    adapters = {path.parent.name for path in run.glob(f"*/{ADAPTER_CONFIG}")}
+    own = [name for name in contents.model_files(run) if "/" not in name or name.partition("/")[0] in adapters]
+    return Model(folder=run, listed=own)
+
+
+def _queue_run(publisher: Publisher, root: Model | None) -> None:
+    run, strategy = publisher.folder, publisher.targets[0].strategy
+    checkpoints = list_checkpoints(run)
+    whole = {"checkpoint": checkpoints[-1:], "all_checkpoints": checkpoints}.get(strategy or "", [])
+    for saved in whole or ([] if root else checkpoints[-1:]):
+        if fault := saved.fault(only_weights=not whole):
+            raise InputError(f"{saved.folder} is damaged: {fault}. Resume the run, or delete that checkpoint.")
+    try:
+        for saved in whole[:-1]:
+            publisher.push_checkpoint(saved.folder)
+        if whole or not root:
+            flags = read_json(run / RECORD_FILE) if (run / RECORD_FILE).is_file() else {}
+            best_is_final = bool(flags.get("load_best_model_at_end"))
+            publisher.push_checkpoint(checkpoints[-1].folder, final=True, best_is_final=best_is_final)
+        if root:
+            publisher.push_model(root, "Upload the model")
+    finally:
+        publisher.stop()
+
+
+def _outboxes(run: Path) -> list[Outbox]:
+    return Outbox.all_in(run / QUEUE_FOLDER)
+
+
+def _existing_folder(location: str) -> Path:
+    if not (folder := Path(location).expanduser()).is_dir():
+        raise InputError(f"{location}: no such folder. Name a run's --output_dir, a checkpoint or a model.")
+    return folder

@@ -1,0 +1,59 @@
+"""From what the user named to repos that are ready for a push."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from ftswift.arguments.hub import RepoOptions
+from ftswift.errors import InputError
+from ftswift.hubs import explained
+from ftswift_hub import HubUnreachableError, choose_hub, open_hub, parse_reference, split_hub_prefix
+from ftswift_hub.choice import DEFAULT_HUB
+from ftswift_hub.outbox import Target
+from ftswift_hub.preparing import prepare_repo, require_token
+from ftswift_hub.reachability import within
+
+logger = logging.getLogger(__name__)
+
+CONNECTING_SECONDS = 30
+
+
+def name_targets(
+    references: Sequence[str], use_hf: bool | None, options: RepoOptions, strategy: str | None
+) -> list[Target]:
+    targets = []
+    for reference in references:
+        with explained():
+            repo, inside = parse_reference(reference, use_hf)
+        if inside:
+            raise InputError(f"{reference} names a folder in a repo; a push goes to a whole repo, owner/name.")
+        if repo.revision and options.hub_revision:
+            raise InputError(f"{reference} and --hub_revision both name a branch; give one.")
+        repo = replace(repo, revision=repo.revision or options.hub_revision)
+        targets.append(Target(repo, options.hub_private_repo, strategy))
+    return [*dict.fromkeys(targets)]
+
+
+def token_hubs(targets: Sequence[Target], read: Sequence[str], use_hf: bool | None) -> set[str]:
+    """Where `--hub_token` would go: to the hubs that are pushed to, else those read from by name, else the default."""
+    named = {target.repo.hub for target in targets} or {hub for text in read if (hub := split_hub_prefix(text)[0])}
+    with explained():
+        return named or {choose_hub(use_hf) or DEFAULT_HUB}
+
+
+def connect(targets: Sequence[Target]) -> list[Target]:
+    """Checks the tokens and creates the repos. An outage stops nothing: the sender checks again before it pushes."""
+    connected = []
+    with explained():
+        hubs = [open_hub(target.repo.hub) for target in targets]
+        for hub in hubs:
+            require_token(hub)
+        for hub, target in zip(hubs, targets, strict=True):
+            prepare = partial(prepare_repo, hub, target.repo, target.private, partial(logger.info, "%s"))
+            try:
+                connected.append(replace(target, repo=within(CONNECTING_SECONDS, hub.title, prepare)))
+            except HubUnreachableError as outage:
+                logger.warning("%s. Pushes to %s will be queued; the token has not been checked.", outage, target.repo)
+                connected.append(target)
+    return [*dict.fromkeys(connected)]

@@ -1,0 +1,134 @@
+"""One push: compare with the repo, commit what differs, and check that it arrived."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from ftswift_hub.base import Hub, HubRefusedError, HubUnreachableError, Progress, RemoteFile, Repo
+from ftswift_hub.digests import LocalFile
+from ftswift_hub.outbox import Push
+from ftswift_hub.readme import README, is_replaceable
+
+ATTRIBUTES = ".gitattributes"
+LEDGER = "ftswift_pushed.json"
+"""In the repo: the weights that we put there, so that any machine can tell which it may remove."""
+LARGE_SUFFIXES = (".safetensors", ".bin", ".pt")
+# A config goes with its weights: left beside a merged model, an adapter's would be applied a second time.
+MODEL_PART = re.compile(r".*\.(safetensors|bin)(\.index\.json)?|(adapter_)?config\.json")
+MOST_EMPTY_COMMITS = 3
+
+
+class Delivery:
+    """Kept across attempts, so that files are hashed once."""
+
+    def __init__(self, hub: Hub, repo: Repo, progress: Progress, say: Callable[[str], None]) -> None:
+        self._hub, self._repo, self._progress, self._say = hub, repo, progress, say
+        self._local: dict[str, LocalFile] = {}
+        self._empty_commits = 0
+
+    def attempt(self, push: Push, on_plan: Callable[[int], None]) -> None:
+        """Starts from the repo's listing, since a commit whose answer was lost may have landed."""
+        if not self._local:
+            files = push.files().items()
+            self._local = {name: LocalFile(path, partial(self._progress, "hashed", name)) for name, path in files}
+        remote, wanted = self._hub.list_files(self._repo), dict(self._local)
+        with tempfile.TemporaryDirectory() as scratch:
+            held = self._read_small_files(remote, Path(scratch, "held"))
+            rewritten = {ATTRIBUTES: _attributes(held.get(ATTRIBUTES, b""), wanted)}
+            deletes = [name for name in push.deletes if name in remote]
+            if push.places:
+                if (
+                    README in held
+                    and is_replaceable(wanted[README].path.read_bytes())
+                    and not is_replaceable(held[README])
+                ):
+                    del wanted[README]
+                rewritten[LEDGER], deletes = _update_ledger(held.get(LEDGER), push, wanted, remote)
+            for name, content in rewritten.items():
+                Path(scratch, name).write_bytes(content)
+                if content:
+                    wanted[name] = LocalFile(Path(scratch, name))
+            adds = {name: file for name, file in wanted.items() if not file.matches(remote.get(name))}
+            if not adds and not deletes:
+                return
+            on_plan(sum(file.size for file in adds.values()))
+            paths = {name: file.path for name, file in adds.items()}
+            self._hub.commit(self._repo, paths, deletes, push.message, self._progress)
+            self._check_arrival(adds, deletes)
+        if push.places and deletes:
+            self._say(f"Removed from {self._repo}, as stale: {', '.join(deletes)}.")
+
+    def _read_small_files(self, remote: Mapping[str, RemoteFile], folder: Path) -> dict[str, bytes]:
+        names = [name for name in (ATTRIBUTES, LEDGER) if name in remote]
+        if README in remote and README in self._local and not self._local[README].matches(remote[README]):
+            names.append(README)
+        if names:
+            self._hub.fetch(self._repo, names, folder)
+        if not all((folder / name).is_file() and LocalFile(folder / name).matches(remote[name]) for name in names):
+            raise HubUnreachableError(f"{self._hub.title} served other files than it listed")
+        return {name: (folder / name).read_bytes() for name in names}
+
+    def _check_arrival(self, adds: Mapping[str, LocalFile], deletes: list[str]) -> None:
+        remote = self._hub.list_files(self._repo)
+        wrong = [name for name, file in adds.items() if not file.matches(remote.get(name))]
+        if wrong := wrong + [name for name in deletes if name in remote]:
+            self._empty_commits += 1
+            fault = f"{self._hub.title} accepted the commit, but {wrong[0]} in {self._repo} is not as it was sent"
+            if self._empty_commits >= MOST_EMPTY_COMMITS:
+                raise HubRefusedError(f"{fault}. Check whether the repo's .gitignore leaves it out")
+            raise HubUnreachableError(fault)
+
+
+def _attributes(held: bytes, wanted: Mapping[str, LocalFile]) -> bytes:
+    """The repo's lines, then the folder's, then one for each kind of weights that has none."""
+    lines = held.splitlines()
+    if ATTRIBUTES in wanted:
+        lines += [line for line in wanted[ATTRIBUTES].path.read_bytes().splitlines() if line not in lines]
+    tracked = {line.split()[0] for line in lines if b"filter=lfs" in line}
+    for suffix in LARGE_SUFFIXES:
+        if (pattern := f"*{suffix}".encode()) not in tracked and any(name.endswith(suffix) for name in wanted):
+            lines.append(pattern + b" filter=lfs diff=lfs merge=lfs -text")
+    return held if lines == held.splitlines() else b"\n".join(lines) + b"\n"
+
+
+def _update_ledger(
+    held: bytes | None, push: Push, wanted: Mapping[str, LocalFile], remote: Mapping[str, RemoteFile]
+) -> tuple[bytes, list[str]]:
+    """The new ledger, and the files that this push makes stale. One that someone has replaced since is theirs."""
+    places = _read_ledger(held)
+    stale = []
+    for place in push.places:
+        names = [name for name in wanted if _place_of(name, push.places) == place]
+        now = {name: wanted[name] for name in names if place or MODEL_PART.fullmatch(PurePosixPath(name).name)}
+        for name, (sha256, git_id) in places.get(place, {}).items():
+            if (
+                name not in wanted
+                and name in remote
+                and (remote[name].sha256 == sha256 or remote[name].git_id == git_id)
+            ):
+                stale.append(name)
+        places[place] = {
+            name: [file.sha256, file.git_id("sha1") if file.size < 2**24 else ""] for name, file in now.items()
+        }
+    # A numbered checkpoint is pushed once, and would only make the ledger grow.
+    kept = {place: files for place, files in places.items() if not place.startswith("checkpoint-")}
+    return json.dumps({"format_version": 1, "places": kept}, indent=1, sort_keys=True).encode() + b"\n", stale
+
+
+def _read_ledger(held: bytes | None) -> dict[str, dict[str, list[str]]]:
+    try:
+        places = json.loads(held or b"")["places"]
+        return {
+            place: {name: [sha256, git_id] for name, (sha256, git_id) in files.items()}
+            for place, files in places.items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return {}  # without a ledger nothing counts as ours, so nothing is removed
+
+
+def _place_of(name: str, places: tuple[str, ...]) -> str:
+    first = name.partition("/")[0]
+    return first if first in places else ""

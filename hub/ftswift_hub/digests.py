@@ -1,0 +1,52 @@
+"""Comparing local files with what a hub lists."""
+
+import hashlib
+import io
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ftswift_hub.base import RemoteFile
+
+READ_SIZE = 2**20
+
+
+class LocalFile:
+    def __init__(self, path: Path, on_read: Callable[[int], None] = lambda position: None) -> None:
+        self.path, self._on_read = path, on_read
+        self.size = path.stat().st_size
+
+    @cached_property
+    def sha256(self) -> str:
+        return self._digest(hashlib.sha256())
+
+    def matches(self, remote: RemoteFile | None) -> bool:
+        if remote is None or remote.size != self.size:
+            return False
+        if remote.sha256 or not remote.git_id:
+            return remote.sha256 == self.sha256
+        return remote.git_id == self.git_id("sha256" if len(remote.git_id) == 64 else "sha1")
+
+    def git_id(self, kind: str) -> str:
+        return self._digest(hashlib.new(kind, b"blob %d\0" % self.size))
+
+    def _digest(self, hashed: Any) -> str:
+        with self.path.open("rb") as file:
+            while block := file.read(READ_SIZE):
+                hashed.update(block)
+                self._on_read(file.tell())
+        return hashed.hexdigest()
+
+
+class WatchedFile(io.BufferedReader):
+    """Tells `on_read` its position as a client reads it."""
+
+    def __init__(self, path: Path, on_read: Callable[[int], None]) -> None:
+        super().__init__(io.FileIO(path))
+        self.on_read = on_read
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        block = super().read(size)
+        self.on_read(self.tell())
+        return block

@@ -1,0 +1,75 @@
+"""Copying between repos and folders, sending only what differs."""
+
+import tempfile
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from ftswift_hub.base import Hub, HubRefusedError, HubUnreachableError, RemoteFile, Repo
+from ftswift_hub.digests import LocalFile
+
+
+@dataclass(frozen=True)
+class Changes:
+    added: list[str]
+    updated: list[str]
+    extra: list[str]
+    """What only the destination has."""
+
+    @classmethod
+    def between(cls, source: Collection[str], destination: Collection[str], same: Collection[str]) -> "Changes":
+        return cls(
+            added=sorted(name for name in source if name not in destination),
+            updated=sorted(name for name in source if name in destination and name not in same),
+            extra=sorted(name for name in destination if name not in source),
+        )
+
+    @property
+    def copied(self) -> list[str]:
+        return self.added + self.updated
+
+
+def list_safely(hub: Hub, repo: Repo) -> dict[str, RemoteFile]:
+    """Names from a server become paths here."""
+    files = hub.list_files(repo)
+    for name in files:
+        if PurePosixPath(name).is_absolute() or PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+            raise HubRefusedError(f"{repo} lists a file outside itself, {name!r}")
+    return files
+
+
+def fetch_verified(hub: Hub, repo: Repo, files: Mapping[str, RemoteFile], folder: Path | None) -> Path:
+    """In an outage, a client may hand back an older copy as a success."""
+    place = hub.fetch(repo, list(files), folder)
+    for name, remote in files.items():
+        if not (place / name).is_file() or not LocalFile(place / name).matches(remote):
+            raise HubUnreachableError(f"{name} of {repo} did not arrive as {hub.title} lists it")
+    return place
+
+
+def same_on_both(
+    hub: Hub, repo: Repo, source: Mapping[str, RemoteFile], destination: Mapping[str, RemoteFile]
+) -> set[str]:
+    """The hubs hash small files in different ways, so those are read to be compared."""
+    pairs = {name: (file, destination[name]) for name, file in source.items() if name in destination}
+    pairs = {name: (one, other) for name, (one, other) in pairs.items() if one.size == other.size}
+    comparable = {name for name, (one, other) in pairs.items() if bool(one.sha256) == bool(other.sha256)}
+    same = {name for name in comparable if pairs[name][0] == pairs[name][1]}
+    if unknown := {name: source[name] for name in pairs.keys() - comparable}:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = fetch_verified(hub, repo, unknown, Path(scratch))
+            same |= {name for name in unknown if LocalFile(folder / name).matches(destination[name])}
+    return same
+
+
+def download_into(hub: Hub, repo: Repo, files: Mapping[str, RemoteFile], folder: Path, inside: str = "") -> None:
+    """Nothing in `folder` changes until every file has arrived. `inside` is taken off the front of each name."""
+    if not files:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="_ftswift_pull.", dir=folder) as scratch:
+        fetched = fetch_verified(hub, repo, files, Path(scratch))
+        for name in files:
+            target = folder / PurePosixPath(name).relative_to(inside)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (fetched / name).replace(target)

@@ -1,0 +1,65 @@
+"""Whether a folder that came from a hub has fallen behind it."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from ftswift_hub.base import HubError, RemoteFile, Repo
+from ftswift_hub.choice import open_hub
+from ftswift_hub.digests import LocalFile
+from ftswift_hub.reachability import within
+
+ORIGIN_FILE = ".ftswift_origin.json"
+CHECK_SECONDS = 1.5
+HASHED_UP_TO = 2**24
+CACHE_FOLDERS = {
+    "hf": re.compile(r".*/models--(?P<name>[^/]+)/snapshots/[0-9a-f]{40}"),
+    "ms": re.compile(r".*/models/(?P<name>[^/]+--[^/]+)/snapshots/(?P<revision>[^/]+)"),
+}
+
+
+def remember_origin(folder: Path, repo: Repo, files: Mapping[str, RemoteFile]) -> None:
+    content = {"repo": asdict(repo), "sha256": {name: file.sha256 for name, file in files.items() if file.sha256}}
+    (folder / ORIGIN_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def origin_of(folder: Path) -> tuple[Repo, dict[str, str]] | None:
+    """The repo, and the hashes that are known without reading the files."""
+    try:
+        content = json.loads((folder / ORIGIN_FILE).read_bytes())
+        return Repo(**content["repo"]), dict(content["sha256"])
+    except (OSError, ValueError, KeyError, TypeError):
+        pass  # it was not pulled by us, but may be in a client's cache
+    for hub, pattern in CACHE_FOLDERS.items():
+        if match := pattern.fullmatch(folder.absolute().as_posix()):
+            # Hugging Face's cache names a large file's content by its SHA-256.
+            blobs = {path.name: path.resolve().name for path in folder.iterdir() if path.is_symlink()}
+            repo = Repo(hub, match["name"].replace("--", "/", 1), match.groupdict().get("revision"))
+            return repo, {name: blob for name, blob in blobs.items() if len(blob) == 64}
+    return None
+
+
+def why_behind(folder: Path) -> str | None:
+    """None also when that cannot be learnt at once, as when offline."""
+    if (origin := origin_of(folder)) is None:
+        return None
+    repo, hashes = origin
+    try:
+        hub = open_hub(repo.hub)
+        changed = within(CHECK_SECONDS, hub.title, lambda: _changed(folder, hub.list_files(repo), hashes))
+    except HubError:
+        return None
+    return f"{changed[0]} differs on {repo}" if changed else None
+
+
+def _changed(folder: Path, remote: Mapping[str, RemoteFile], hashes: Mapping[str, str]) -> list[str]:
+    def differs(name: str, file: RemoteFile) -> bool:
+        if name in hashes and file.sha256:
+            return hashes[name] != file.sha256
+        local = LocalFile(folder / name)
+        return local.size != file.size or (local.size <= HASHED_UP_TO and not local.matches(file))
+
+    model_files = {name: file for name, file in remote.items() if not name.startswith(".") and not name.endswith(".md")}
+    return [name for name, file in model_files.items() if (folder / name).is_file() and differs(name, file)]

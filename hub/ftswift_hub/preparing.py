@@ -1,0 +1,36 @@
+"""Making sure that a repo can be pushed to, as the user wants it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ftswift_hub.base import Hub, HubRefusedError, Repo
+
+
+def require_token(hub: Hub) -> None:
+    if not hub.token:
+        raise HubRefusedError(
+            f"Pushing to {hub.title} needs a token. Set {hub.token_variable}, give --hub_token, or log in there"
+        )
+
+
+def prepare_repo(hub: Hub, repo: Repo, private: bool | None, say: Callable[[str], None]) -> Repo:
+    """Checks the token, and creates the repo if it is missing. Returns it with its owner."""
+    require_token(hub)
+    user = hub.writer()
+    if "/" not in repo.repo_id:
+        repo = replace(repo, repo_id=f"{user}/{repo.repo_id}")
+    is_private = hub.is_private(repo)
+    if is_private is None:
+        licence = hub.create(repo, private=bool(private))
+        is_private = hub.is_private(repo)
+        chosen = f" {hub.title} needs a licence, so it has {licence!r}; choose yours on its page." if licence else ""
+        say(f"Created the {'private' if is_private else 'public'} repo {hub.url(repo)}.{chosen}")
+    elif is_private and private is False:
+        say(f"{repo} is private, and stays so.")
+    if private and not is_private:
+        raise HubRefusedError(
+            f"{repo} is public, and a private repo was asked for. Make it private on {hub.title}, or name another"
+        )
+    if repo.revision:
+        hub.require_branch(repo)
+    return repo

@@ -1,0 +1,125 @@
+"""What both hubs must do, through their real clients.
+
+It runs against loopback servers. `FTSWIFT_LIVE_HUBS="hf ms"` points it at the live hubs with your tokens, where it
+leaves private repos named ftswift-contract-*.
+"""
+
+import os
+import random
+import subprocess
+import sys
+import uuid
+from dataclasses import replace
+
+import pytest
+
+from ftswift_hub import HubRefusedError, Repo, RepoUnavailableError, open_hub
+from ftswift_hub.digests import LocalFile
+from ftswift_hub.preparing import prepare_repo
+
+LIVE = os.environ.get("FTSWIFT_LIVE_HUBS", "").split()
+
+
+@pytest.fixture(params=LIVE or ["hf", "ms"])
+def client(request, monkeypatch):
+    if LIVE:
+        monkeypatch.delenv("MODELSCOPE_ENDPOINT")
+    else:
+        request.getfixturevalue("hubs")
+    return open_hub(request.param)
+
+
+def new_repo(client, kind="model"):
+    return prepare_repo(client, Repo(client.name, f"ftswift-contract-{uuid.uuid4().hex[:8]}", kind=kind), True, print)
+
+
+def commit(client, repo, folder, files, deletes=()):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    reports = []
+    client.commit(repo, {name: folder / name for name in files}, deletes, "Test", lambda *news: reports.append(news))
+    return reports
+
+
+def test_a_bare_name_becomes_a_private_repo_of_the_tokens_user(client):
+    repo = new_repo(client)
+
+    assert repo.repo_id.startswith(f"{client.writer()}/")
+    assert client.is_private(repo) is True
+    assert prepare_repo(client, repo, None, print) == repo
+    assert client.is_private(replace(repo, repo_id=f"{repo.repo_id}-absent")) is None
+    with pytest.raises(RepoUnavailableError):
+        client.list_files(replace(repo, repo_id=f"{repo.repo_id}-absent"))
+
+
+def test_a_wrong_token_is_refused_and_not_quoted(client):
+    with pytest.raises(HubRefusedError, match="refused the token") as refusal:
+        open_hub(client.name, "not-a-real-token").writer()
+
+    assert "not-a-real-token" not in str(refusal.getrepr(chain=True).chain[0][1])
+
+
+@pytest.mark.parametrize("kind", ["model", "dataset"])
+def test_large_and_small_files_arrive_list_download_and_go(client, kind, tmp_path):
+    repo, weights = new_repo(client, kind), random.Random(0).randbytes(3 * 2**20) + b"\0"
+    files = {"model.safetensors": b"\0" + weights, "a b/名 [1].json": b"{}", "empty.txt": b"", "old.txt": b"old"}
+
+    reports = commit(client, repo, tmp_path / "sent", files)
+    commit(client, repo, tmp_path / "sent", {"new.txt": b"new"}, ["old.txt"])
+
+    listing, expected = client.list_files(repo), [*files.keys() - {"old.txt"}, "new.txt"]
+    assert "old.txt" not in listing
+    assert listing["model.safetensors"].sha256
+    assert LIVE or ("sent", "model.safetensors", len(weights) + 1) in reports
+    fetched = client.fetch(repo, expected, tmp_path / "fetched")
+    for name in expected:
+        assert LocalFile(tmp_path / "sent" / name).matches(listing[name])
+        assert (fetched / name).read_bytes() == (tmp_path / "sent" / name).read_bytes()
+    assert not LocalFile(tmp_path / "sent/old.txt").matches(listing["new.txt"])
+
+
+def test_a_listing_of_several_pages_is_whole(client, tmp_path):
+    repo, files = new_repo(client, "dataset"), {f"part{n % 3}/{n}.txt": b"%d" % n for n in range(230)}
+
+    commit(client, repo, tmp_path, files)
+
+    assert files.keys() <= client.list_files(repo).keys()
+
+
+def test_a_branch_is_made_or_its_absence_explained(client, tmp_path):
+    repo = new_repo(client)
+    branch = replace(repo, revision="trial")
+    if client.name == "ms":
+        with pytest.raises(HubRefusedError, match="has no branch 'trial'"):
+            client.require_branch(branch)
+        return
+
+    client.require_branch(branch)
+    client.require_branch(branch)
+    commit(client, branch, tmp_path, {"a.txt": b"a"})
+
+    assert "a.txt" in client.list_files(branch)
+    assert "a.txt" not in client.list_files(repo)
+
+
+STOCK = {
+    "hf": "source = sys.argv[1]; from huggingface_hub import snapshot_download; snapshot_download(source)",
+    "ms": "from modelscope import snapshot_download; source = snapshot_download(sys.argv[1])",
+}
+COMPARE = """
+import torch, transformers
+theirs, ours = (transformers.AutoModelForCausalLM.from_pretrained(each).state_dict() for each in (source, sys.argv[2]))
+torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
+"""
+
+
+@pytest.mark.slow
+def test_the_stock_libraries_load_what_was_pushed(client, cli, model_folder):
+    repo = new_repo(client)
+
+    cli("hub", "push", model_folder, repo)
+
+    subprocess.run(
+        [sys.executable, "-c", f"import sys; {STOCK[client.name]}{COMPARE}", repo.repo_id, model_folder], check=True
+    )
