@@ -58,6 +58,7 @@ class ModelFacts:
         record, adapter = RunRecord.read(trained), _read(trained / ADAPTER_CONFIG)
         flags = {**settings, **_read(trained / RECORD_FILE)}
         state = state or _read(trained / STATE_FILE)
+        name: Any
         if record is not None:
             name, hub, revision = record.base_model.name, record.base_model.hub, record.base_model.revision
         else:
