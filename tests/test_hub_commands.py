@@ -27,6 +27,11 @@ def test_pull_gets_only_what_differs_and_overwrites_only_its_own(hub, cli):
     assert hub.downloaded == {"sub/notes.txt"}
     cli("hub", "pull", f"{reference}/sub", "part")
     assert visible(runs.contents("part")) == {"notes.txt": b"two"}
+    hub.seed("acme/x", {"sub/notes.txt": b"three"})
+    cli("hub", "pull", f"{reference}/sub", "part")
+    assert Path("part/notes.txt").read_text() == "three"
+    Path("copy/config.json").write_text("edited")
+    assert "would be overwritten" in cli("hub", "pull", reference, "copy", code=2).err
     Path("part/config.json").write_text("mine")
     assert "would be overwritten" in cli("hub", "pull", reference, "part", code=2).err
     assert Path("part/config.json").read_text() == "mine"
@@ -76,6 +81,32 @@ def test_sync_between_a_folder_and_a_data_set(hub, cli):
     assert hub.repos["datasets", "me/rows"].files() == {"a.jsonl": b"{}"}
     assert visible(runs.contents("back")) == {"a.jsonl": b"{}"}
     assert Path("back/.git/HEAD").exists()
+
+
+@pytest.mark.slow
+def test_a_synced_run_keeps_its_checkpoints_whole_and_its_data_at_home(hubs, sft, cli):
+    sft("--dataset_test_ratio", 0.2)
+    Path("out/answers.jsonl").write_text("{}")
+    hubs.hf.seed("me/x", {".gitignore": b"x"})
+
+    cli("hub", "sync", "out", "hf:me/x")
+    cli("hub", "pull", "hf:me/x", "copy")
+
+    files = hubs.hf.repo("me/x").files()
+    assert inside(files, "checkpoint-2") == runs.contents("out/checkpoint-2")
+    assert [name for name in files if name.endswith(".jsonl") or name.startswith("runs")] == ["logging.jsonl"]
+    assert cli("hub", "sync", "copy", "hf:me/x", "--delete").out == ""
+
+
+@pytest.mark.slow
+def test_more_files_than_modelscope_takes_in_a_commit_all_arrive(hubs, cli):
+    Path("many").mkdir()
+    for number in range(2001):
+        Path("many", f"{number}.txt").write_text("x")
+
+    cli("hub", "sync", "many", "ms:me/rows", "--repo_type", "dataset")
+
+    assert sum(name.endswith(".txt") for name in hubs.ms.repos["datasets", "me/rows"].files()) == 2001
 
 
 @pytest.mark.slow

@@ -78,6 +78,7 @@ def test_private_things_stay_and_the_repos_own_files_are_kept(hub, sft):
         **{"answers.jsonl": "{}", "generated_predictions.txt": "x", "train.json": "[{}]", "rows.csv": "a", ".env": "a"},
         **{"a.json.sagemaker-uploading": "", "b.md.sagemaker-uploaded": "", "data/x.md": "x", "images/cat.png": "x"},
         **{"checkpoint-9-merged/config.json": "{}", "draft.md": "x", ".gitignore": "draft*", "NOTES.md": "kept"},
+        **{"squad.json": '{"data": []}', "service_account.json": "{}"},
         "launch.py": f"token = '{hub.token}'",
     }
     for name, text in local.items():
@@ -325,6 +326,46 @@ def test_a_run_that_saves_nothing_still_pushes_its_final_model(hubs, tmp_path):
     pushed = load(hubs.hf.repo("me/name").files()["model.safetensors"])
     assert torch.equal(pushed["model.norm.weight"], model.model.norm.weight)
     assert not hubs.ms.requests
+
+
+@pytest.mark.slow
+def test_push_best_needs_no_metric_and_the_repo_can_be_changed_by_attribute(hubs, tmp_path):
+    often = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2, "max_steps": 6}
+    arguments = tiny.training_arguments(tmp_path, push_to_hub=True, hub_model_id="hf:x", learning_rate=0.03, **often)
+    data = tiny.padded, tiny.token_rows(), tiny.token_rows(seed=1)
+    trainer = Alone(runs.MODELS["lora"](), arguments, *data, hub_options=HubOptions(push_hub_strategy="push_best"))
+
+    trainer.train()
+    trainer.hub_model_id = "ms:y"
+    trainer.push_to_hub()
+
+    _, best = min((log["eval_loss"], log["step"]) for log in trainer.state.log_history if "eval_loss" in log)
+    assert best < 6
+    assert hubs.hf.repo("me/x").files()[WEIGHTS] == weights(best, tmp_path)
+    assert hubs.ms.repo("me/y").files()[WEIGHTS] == weights(6, tmp_path)
+
+
+def test_a_broken_gitignore_is_refused_before_training(hubs, sft):
+    Path("out").mkdir()
+    Path("out/.gitignore").write_text("*.log\nlogs\\\n")
+
+    assert ".gitignore, line 2" in sft("--push_to_hub", code=2).err
+    assert not runs.steps("out")
+
+
+@pytest.mark.slow
+def test_a_models_folder_sends_only_the_model_and_never_leaves_a_repo_without_weights(hubs, cli, model_folder):
+    shutil.copytree(model_folder, "model")
+    for name in ("data/train.txt", "customers.db", "old/optimizer.pt", "keys.json"):
+        Path("model", name).parent.mkdir(exist_ok=True)
+        Path("model", name).write_text("{}")
+
+    assert "not pushed: customers.db, data/train.txt" in cli("hub", "push", "model", "hf:x").err
+    Path("model/.gitignore").write_text("*.safetensors")
+    assert "keeps model.safetensors out" in cli("hub", "push", "model", "hf:x").err
+
+    ours = {"README.md", ".gitattributes", "ftswift_pushed.json"}
+    assert hubs.hf.repo("me/x").files().keys() == {path.name for path in model_folder.iterdir()} | ours
 
 
 def test_hub_options_are_checked():

@@ -100,8 +100,9 @@ def test_a_hub_that_is_down_throughout_leaves_the_results_and_a_command(hub, wor
         ({"on": "PUT /blobs", "drops": "midway", "times": 2}, 1),
         ({"on": COMMIT, "drops": "after"}, 1),
         ({"on": COMMIT, "ignores": True}, 2),
+        ({"on": COMMIT, "status": 409, "message": "commit lock busy, please try again"}, 2),
     ],
-    ids=["throttled", "5xx", "dropped mid-file", "landed unseen", "accepted and lost"],
+    ids=["throttled", "5xx", "dropped mid-file", "landed unseen", "accepted and lost", "busy"],
 )
 def test_a_passing_fault_ends_in_the_right_bytes_and_one_commit(fault, commits_sent, hub, cli, model_folder):
     hub.faults.append(active := Fault(**fault))
@@ -192,6 +193,49 @@ def test_a_signal_delivers_its_checkpoint_before_the_run_ends(hub, words, cli):
         sft_main(words, callbacks=[runs.At({2: lambda: signal.raise_signal(signal.SIGTERM)})])
 
     assert inside(hub.repo("me/x").files(), "last-checkpoint") == runs.contents("out/checkpoint-2")
+
+
+@pytest.mark.slow
+def test_finishing_a_queue_keeps_the_runs_terms_and_leaves_a_finished_repo_alone(hubs, words, cli, monkeypatch):
+    for hub in (hubs.hf, hubs.ms):
+        hub.go_down()
+    flags = ["--hub_model_id", "hf:x", "ms:x", "--hub_private_repo", "--hub_strategy", "checkpoint"]
+    cli("sft", *words, *flags, "--push_timeout", 1, code=1)
+    for hub in (hubs.hf, hubs.ms):
+        hub.faults.clear()
+
+    with monkeypatch.context() as wrong:
+        wrong.setenv("HF_TOKEN", "hf_wrongwrong")
+        assert "refused the token" in cli("hub", "push", "out", code=1).err
+    assert at_root(hubs.ms) == weights(6)
+    hubs.ms.seed("me/x", {WEIGHTS: b"\0newer"})
+    cli("hub", "push", "out", "hf:me/x", "hf:other")
+    cli("hub", "push", "out")
+
+    assert at_root(hubs.ms) == b"\0newer"
+    assert hubs.hf.repo("me/x").private
+    assert hubs.hf.repo("me/other").private
+    assert inside(hubs.hf.repo("me/x").files(), "last-checkpoint") == runs.contents("out/checkpoint-6")
+
+
+@pytest.mark.slow
+def test_a_run_killed_before_its_only_push_is_finished_too(hubs, words, cli):
+    with pytest.raises(runs.Killed):
+        sft_main([*words, "--hub_model_id", "ms:x", "--hub_strategy", "end"], callbacks=[runs.KillAt(2)])
+
+    cli("hub", "push", "out")
+
+    assert at_root(hubs.ms) == weights(2)
+
+
+def test_a_push_that_has_lost_a_file_is_not_sent(hubs, cli):
+    outbox = Outbox.open(Path("run/_ftswift_uploads"), Target(Repo("ms", "me/x")))
+    outbox.add({"model.safetensors": b"weights", "config.json": b"{}"}, "Step 1", places=("",))
+    outbox.pending()[0].files()["model.safetensors"].unlink()
+    (outbox.folder / "news.json").write_text("")
+
+    assert "Step 1" in cli("hub", "status", "run").out
+    assert "has lost model.safetensors" in cli("hub", "push", "run", code=1).err
 
 
 def test_only_a_push_whose_places_are_all_filled_later_is_dropped(tmp_path):

@@ -30,9 +30,10 @@ def pull(args: HubPullArguments) -> Changes:
     with with_token(args.hub_token, [repo.hub]):
         files, changes = _compare_with_folder(repo, inside, folder)
         origin = origin_of(folder)
-        if changes.updated and (origin is None or origin[0] != repo):
+        pulled = origin.hashes if origin and origin.repo == repo else {}
+        if own := [name for name in changes.updated if LocalFile(folder / name).sha256 != pulled.get(name)]:
             raise InputError(
-                f"{folder / changes.updated[0]} is not from {repo}, and would be overwritten. Choose a new folder, "
+                f"{folder / own[0]} is not as it came from {repo}, and would be overwritten. Choose a new folder, "
                 "or use ftswift hub sync."
             )
         _copy_to_folder(repo, inside, folder, files, changes)
@@ -80,8 +81,7 @@ def _compare_with_folder(repo: Repo, inside: str, folder: Path) -> tuple[dict[st
 def _copy_to_folder(repo: Repo, inside: str, folder: Path, files: Mapping[str, RemoteFile], changes: Changes) -> None:
     wanted = {str(PurePosixPath(inside, name)): files[name] for name in changes.copied}
     download_into(open_hub(repo.hub), repo, wanted, folder, inside)
-    if not inside:
-        remember_origin(folder, repo, files)
+    remember_origin(folder, repo, inside, files)
 
 
 def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Changes:
@@ -110,6 +110,8 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Ch
     held.pop(ATTRIBUTES, None)
     if isinstance(source, Path):
         names = local.keys() - {ATTRIBUTES}
+        # A file that is here and is kept back has not been deleted.
+        held = {name: file for name, file in held.items() if name in names or not (source / name).exists()}
         same = {name for name in names if LocalFile(source / name).matches(held.get(name))}
     else:
         names, same = listed.keys() - {ATTRIBUTES}, same_on_both(source_hub, source, listed, held)

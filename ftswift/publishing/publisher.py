@@ -51,6 +51,7 @@ class Publisher:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        contents.ignore_rules(self.folder)
         with explained():
             self._tokens = {target.repo.hub: open_hub(target.repo.hub).token for target in self.targets}
         self._couriers: list[Courier] = []

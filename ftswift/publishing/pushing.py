@@ -3,13 +3,14 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.hub_commands import HubPushArguments
 from ftswift.checkpoint.catalog import list_checkpoints
 from ftswift.checkpoint.finding import find_checkpoint, holds_model
-from ftswift.checkpoint.names import ADAPTER_CONFIG, QUEUE_FOLDER, RECORD_FILE
+from ftswift.checkpoint.names import QUEUE_FOLDER, RECORD_FILE
 from ftswift.checkpoint.record import read_json
 from ftswift.errors import InputError
 from ftswift.hubs import explained, with_token
@@ -41,17 +42,20 @@ def push_folder(args: HubPushArguments) -> list[str]:
             raise InputError(f"{location} holds no run or model. To copy other files, use ftswift hub sync.")
     if not references and not queued:
         raise InputError(f"{location} has not been pushed before, so name a repo: ftswift hub push DIR REPO.")
-    targets = name_targets(references, args.use_hf, args._group(RepoOptions), None) or [box.target for box in queued]
+    contents.ignore_rules(folder)
+    named = name_targets(references, args.use_hf, args._group(RepoOptions), None)
+    targets = [_as_the_run_had_it(target, queued) for target in named] or [box.target for box in queued]
     with with_token(args.hub_token, [target.repo.hub for target in targets]):
         if not is_run:
             find_checkpoint(location)  # refuses damaged weights
+            contents.report_left_out(folder)
             return push_model(Model(folder=folder), connect(targets), args.push_timeout)
-        # What a run had queued is what it meant to push. Only the other repos get the folder as it is now.
-        waiting = [] if references or args.push_hub_strategy else [box.target for box in queued if box.pending()]
+        # What a run queued is what it meant to push, and a repo may have had newer things from elsewhere since.
+        waiting = [] if named or args.push_hub_strategy else [box.target for box in queued if _is_current(box, folder)]
         afresh = [target for target in targets if target not in waiting]
         afresh = [replace(t, strategy=args.push_hub_strategy or t.strategy or DEFAULT_STRATEGY) for t in afresh]
         root = _root_model(folder) if afresh else None
-        waiting, afresh = connect(waiting), connect(afresh)
+        afresh = connect(afresh)  # a waiting repo's sender checks it, so that one refusal holds up no other
         for target in afresh:
             _queue_run(Publisher(folder, [target], args.push_timeout), root)
         publisher = Publisher(folder, [*waiting, *afresh], args.push_timeout)
@@ -69,7 +73,7 @@ def push_model(model: Model, targets: Sequence[Target], timeout: float) -> list[
 
 def deliver_pending(run: Path, timeout: float) -> None:
     if waiting := [outbox.target for outbox in _outboxes(run) if outbox.pending()]:
-        Publisher(run, connect(waiting), timeout).wait()
+        Publisher(run, waiting, timeout).wait()
 
 
 def queue_status(location: str) -> list[QueueStatus]:
@@ -97,9 +101,25 @@ def _root_model(run: Path) -> Model | None:
     """The model that a Trainer script saved in the run's own folder, if that is the run's result."""
     if find_checkpoint(str(run)).folder != run:
         return None
-    adapters = {path.parent.name for path in run.glob(f"*/{ADAPTER_CONFIG}")}
-    own = [name for name in contents.model_files(run) if "/" not in name or name.partition("/")[0] in adapters]
-    return Model(folder=run, listed=own)
+    return Model(folder=run)
+
+
+def _as_the_run_had_it(target: Target, queued: Sequence[Outbox]) -> Target:
+    """Naming a repo again keeps its strategy, and a private run stays private in any repo."""
+    same = next((box.target for box in queued if box.serves(target.repo)), None)
+    was_private = same.private if same else any(box.target.private for box in queued) or None
+    return Target(
+        target.repo, was_private if target.private is None else target.private, same.strategy if same else None
+    )
+
+
+def _is_current(outbox: Outbox, run: Path) -> bool:
+    """A kill can come between a save and its push, or before the only push of `end`."""
+    saves = [saved.manifest.saved_at for saved in list_checkpoints(run) if saved.manifest]
+    queued_at = outbox.queued_at()
+    if queued_at is None:
+        return bool(outbox.pending())
+    return all(datetime.fromisoformat(saved_at) <= queued_at for saved_at in saves)
 
 
 def _queue_run(publisher: Publisher, root: Model | None) -> None:

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from ftswift import compat
 from ftswift.arguments.hub import HubOptions, RepoOptions
 from ftswift.checkpoint.names import SAVED_MODEL_FOLDER
-from ftswift.errors import FtswiftError, TrainingInterrupted
+from ftswift.errors import FtswiftError, InputError, TrainingInterrupted
 from ftswift.hubs import with_token
 from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
 from ftswift.publishing.publisher import Model, Publisher
@@ -41,17 +41,18 @@ class PushToHubMixin(_Trainer):
         # Before the Trainer's own, which calls `init_hf_repo`.
         self._hub_options = hub_options or HubOptions()
         self._publisher: Publisher | None = None
+        self._announced_id: str | None = None
         self._card_details = CardDetails()
         self._latest_checkpoint: Path | None = None
         super().__init__(*args, **kwargs)
         self.add_callback(_OnTrainBegin(self))
+        self._define_the_best()
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Checks the token and creates the repos, on whichever hubs they are."""
         self.push_in_progress = None
         if self.is_world_process_zero():
             self._publisher = self._connect(token, private, None)
-            self.hub_model_id = self._publisher.targets[0].repo.repo_id
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """With `push_to_hub`, it ends by pushing the result and waiting, and raises if a push has not arrived."""
@@ -91,11 +92,13 @@ class PushToHubMixin(_Trainer):
         if not self.is_world_process_zero():
             return None
         publisher = self._publisher
-        if publisher is None or (token, private) != (None, None) or revision not in (None, self.args.hub_revision):
+        if self.hub_model_id not in (None, self._announced_id):  # the stock way to change the repo
+            self.args.hub_model_id, self._publisher = self.hub_model_id, None
+        is_usual = (token, private) == (None, None) and revision in (None, self.args.hub_revision)
+        if publisher is None or self._publisher is None or not is_usual:
             if publisher is not None:
                 publisher.stop()
             publisher = self._connect(token, private, revision)
-            self.hub_model_id = publisher.targets[0].repo.repo_id
         self._describe_to(publisher)
         model = Model(folder=Path(self.args.output_dir), listed=listed, state=asdict(self.state))
         publisher.push_model(model, commit_message or "End of training")
@@ -120,18 +123,26 @@ class PushToHubMixin(_Trainer):
         if self._publisher is not None:
             self.callback_handler.on_push_begin(self.args, self.state, self.control)
             self._describe_to(self._publisher)
-            with _surviving_a_full_disk():
+            with _training_regardless():
                 self._publisher.push_checkpoint(self._latest_checkpoint)
 
     def _finish_current_push(self) -> None:
         """`train` waits instead, once the run's results are all on disk."""
+
+    def _define_the_best(self) -> None:
+        """Without a metric the Trainer keeps no best, and `push_best` would push the last."""
+        args = self.args
+        if self._strategy() == "push_best" and args.eval_strategy != "no" and not args.metric_for_best_model:
+            if isinstance(self.eval_dataset, dict):
+                raise InputError("push_best needs to know which validation set decides; set metric_for_best_model.")
+            args.metric_for_best_model, args.greater_is_better = "loss", False
 
     def _begin_pushes(self) -> None:
         """A kill may have come between a save and its push, so a resumed run pushes its checkpoint again."""
         if self.args.push_to_hub and self._publisher is None and self.is_world_process_zero():
             self.init_hf_repo()
         if self.args.push_to_hub and self._publisher is not None:
-            with _surviving_a_full_disk():
+            with _training_regardless():
                 self._publisher.start()
             resumed = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
             if self.state.global_step and resumed.is_dir():
@@ -176,7 +187,10 @@ class PushToHubMixin(_Trainer):
     def _connect(self, token: str | None, private: bool | None, revision: str | None) -> Publisher:
         targets = self._targets(private, revision)
         with with_token(token or self.args.hub_token, [target.repo.hub for target in targets]):
-            return Publisher(Path(self.args.output_dir), connect(targets), self._hub_options.push_timeout)
+            publisher = Publisher(Path(self.args.output_dir), connect(targets), self._hub_options.push_timeout)
+        self._announced_id = publisher.targets[0].repo.repo_id
+        self.hub_model_id: str | None = self._announced_id
+        return publisher
 
     def _targets(self, private: bool | None, revision: str | None) -> list[Target]:
         named = self.args.hub_model_id or [Path(self.args.output_dir).resolve().name]
@@ -216,10 +230,10 @@ def _delivered(publisher: Publisher) -> str:
 
 
 @contextmanager
-def _surviving_a_full_disk() -> Iterator[None]:
+def _training_regardless() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, InputError) as error:
         logger.warning("A push could not be queued (%s). Training goes on, and the next save tries again.", error)
 
 

@@ -111,7 +111,7 @@ class Hub(Protocol):
     def commit(
         self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: Progress
     ) -> None:
-        """One commit, or none."""
+        """One commit, or none, unless the hub limits the files in one."""
 
 
 def files_under(folder: Path) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ class Delivery:
     def attempt(self, push: Push, on_plan: Callable[[int], None]) -> None:
         """Starts from the repo's listing, since a commit whose answer was lost may have landed."""
         if not self._local:
+            push.require_whole()
             files = push.files().items()
             self._local = {name: LocalFile(path, partial(self._progress, "hashed", name)) for name, path in files}
         remote, wanted = self._hub.list_files(self._repo), dict(self._local)
@@ -102,6 +103,8 @@ def _update_ledger(
     stale = []
     for place in push.places:
         names = [name for name in wanted if _place_of(name, push.places) == place]
+        if not any(name.endswith(LARGE_SUFFIXES) for name in names):
+            continue  # with no weights to take their place, the old ones stay
         now = {name: wanted[name] for name in names if place or MODEL_PART.fullmatch(PurePosixPath(name).name)}
         for name, (sha256, git_id) in places.get(place, {}).items():
             if (

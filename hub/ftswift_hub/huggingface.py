@@ -207,7 +207,9 @@ class HuggingFaceHub:
             return RepoUnavailableError(f"{repo_id} has no revision {revision!r} on {self.title}")
         if isinstance(error, errors.GatedRepoError):
             return RepoUnavailableError(f"{repo_id} is gated on {self.title} (accept its terms there and set HF_TOKEN)")
-        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) and not writing:
+        if isinstance(error, errors.HFValidationError):
+            return RepoUnavailableError(f"{repo_id} is not a name that {self.title} allows")
+        if isinstance(error, errors.RepositoryNotFoundError) and not writing:
             return RepoUnavailableError(f"{repo_id} was not found on {self.title} (a private repo needs HF_TOKEN)")
         if isinstance(error, errors.HfHubHTTPError):
             refusal = f"or access to it was refused (HTTP {error.response.status_code})"

@@ -6,6 +6,7 @@ public, trusts a cache file over the hub, and hides whether a failure is worth t
 
 import base64
 import glob
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -37,6 +38,12 @@ PUBLIC = 5
 LARGE_FROM_BYTES = 2**16
 LARGE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 ALWAYS_SMALL = ("README.md", "config.json", "configuration.json", ".gitattributes")
+MOST_ACTIONS = 2000
+# The hub reports a commit that lost a race as the caller's fault, or as a success with this code.
+BUSY_CODE = "10030000001"
+BUSY_WORDS = re.compile(
+    "branch changed|could not update refs|please retry|try again|rejected by repository policy", re.I
+)
 
 
 class ModelScopeHub:
@@ -96,6 +103,8 @@ class ModelScopeHub:
         return bool(info.private) or info.visibility not in (None, PUBLIC)
 
     def create(self, repo: Repo, *, private: bool) -> str | None:
+        if repo.revision not in (None, DEFAULT_REVISION):
+            raise HubRefusedError(f"{repo.repo_id} does not exist, so create it and {repo.revision!r} on {self.title}")
         with self._translated_errors(None), suppress(errors.AlreadyExistsError):
             visibility = "private" if private else "public"
             self._api.create_repo(repo.repo_id, repo.kind, visibility=visibility, license=UNSTATED_LICENCE)
@@ -136,11 +145,14 @@ class ModelScopeHub:
         self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: Progress
     ) -> None:
         blank = {"type": "normal", "size": 0, "sha256": "", "content": "", "encoding": ""}
-        actions = [{**blank, "action": "delete", "path": name} for name in deletes]
+        actions, revision = [], repo.revision or DEFAULT_REVISION
         with self._translated_errors(None):
             for name, path in adds.items():
                 actions.append({**blank, "action": "create", "path": name, **self._content(repo, name, path, progress)})
-            self._api.legacy.create_commit(repo.repo_id, repo.kind, actions, message, repo.revision or DEFAULT_REVISION)
+            actions += [{**blank, "action": "delete", "path": name} for name in deletes]
+            for start in range(0, len(actions), MOST_ACTIONS):
+                part = actions[start : start + MOST_ACTIONS]
+                self._api.legacy.create_commit(repo.repo_id, repo.kind, part, message, revision)
 
     def _content(self, repo: Repo, name: str, path: Path, progress: Progress) -> dict[str, Any]:
         file, base_name = LocalFile(path, partial(progress, "worked", name)), PurePosixPath(name).name
@@ -165,7 +177,7 @@ class ModelScopeHub:
         except (errors.HubError, requests.RequestException) as error:
             status = getattr(error, "status_code", None)
             reason = first_line(getattr(error, "message", None) or error, self.token)
-            if not isinstance(error, errors.APIError) or error.retryable or status in (408, 429):
+            if not isinstance(error, errors.APIError) or error.retryable or status in (408, 429) or _is_busy(error):
                 pause = getattr(error, "retry_after", None)
                 raise HubUnreachableError(f"{self.title} failed ({reason})", pause) from None
             if reading is None and isinstance(error, errors.AuthenticationError):
@@ -178,6 +190,12 @@ class ModelScopeHub:
                 raise RepoUnavailableError(f"{self.title} refused access to {reading.repo_id} ({advice})") from None
             place = f"{reading.repo_id} at {reading.revision or DEFAULT_REVISION!r}"
             raise RepoUnavailableError(f"{place} was not found on {self.title}") from None
+
+
+def _is_busy(error: errors.APIError) -> bool:
+    body = error.response_body if isinstance(error.response_body, dict) else {}
+    has_code = str(body.get("Code", body.get("code"))) == BUSY_CODE
+    return has_code or (error.status_code in (400, 409) and BUSY_WORDS.search(error.message) is not None)
 
 
 def _drop_stale_model_files(cache: Path, listed: Collection[str]) -> None:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ftswift_hub.base import HubError, RemoteFile, Repo
@@ -20,16 +20,24 @@ CACHE_FOLDERS = {
 }
 
 
-def remember_origin(folder: Path, repo: Repo, files: Mapping[str, RemoteFile]) -> None:
-    content = {"repo": asdict(repo), "sha256": {name: file.sha256 for name, file in files.items() if file.sha256}}
+@dataclass(frozen=True)
+class Origin:
+    repo: Repo
+    inside: str
+    hashes: dict[str, str]
+    """The SHA-256 that files had when they came, where that is known."""
+
+
+def remember_origin(folder: Path, repo: Repo, inside: str, files: Mapping[str, RemoteFile]) -> None:
+    hashes = {name: file.sha256 or LocalFile(folder / name).sha256 for name, file in files.items()}
+    content = {"repo": asdict(repo), "inside": inside, "sha256": hashes}
     (folder / ORIGIN_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def origin_of(folder: Path) -> tuple[Repo, dict[str, str]] | None:
-    """The repo, and the hashes that are known without reading the files."""
+def origin_of(folder: Path) -> Origin | None:
     try:
         content = json.loads((folder / ORIGIN_FILE).read_bytes())
-        return Repo(**content["repo"]), dict(content["sha256"])
+        return Origin(Repo(**content["repo"]), content["inside"], dict(content["sha256"]))
     except (OSError, ValueError, KeyError, TypeError):
         pass  # it was not pulled by us, but may be in a client's cache
     for hub, pattern in CACHE_FOLDERS.items():
@@ -37,15 +45,15 @@ def origin_of(folder: Path) -> tuple[Repo, dict[str, str]] | None:
             # Hugging Face's cache names a large file's content by its SHA-256.
             blobs = {path.name: path.resolve().name for path in folder.iterdir() if path.is_symlink()}
             repo = Repo(hub, match["name"].replace("--", "/", 1), match.groupdict().get("revision"))
-            return repo, {name: blob for name, blob in blobs.items() if len(blob) == 64}
+            return Origin(repo, "", {name: blob for name, blob in blobs.items() if len(blob) == 64})
     return None
 
 
 def why_behind(folder: Path) -> str | None:
     """None also when that cannot be learnt at once, as when offline."""
-    if (origin := origin_of(folder)) is None:
+    if (origin := origin_of(folder)) is None or origin.inside:
         return None
-    repo, hashes = origin
+    repo, hashes = origin.repo, origin.hashes
     try:
         hub = open_hub(repo.hub)
         changed = within(CHECK_SECONDS, hub.title, lambda: _changed(folder, hub.list_files(repo), hashes))
@@ -62,4 +70,5 @@ def _changed(folder: Path, remote: Mapping[str, RemoteFile], hashes: Mapping[str
         return local.size != file.size or (local.size <= HASHED_UP_TO and not local.matches(file))
 
     model_files = {name: file for name, file in remote.items() if not name.startswith(".") and not name.endswith(".md")}
-    return [name for name, file in model_files.items() if (folder / name).is_file() and differs(name, file)]
+    gone = [path.name for path in folder.glob("*.safetensors") if path.name not in remote]
+    return gone + [name for name, file in model_files.items() if (folder / name).is_file() and differs(name, file)]

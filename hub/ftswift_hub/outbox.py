@@ -19,7 +19,7 @@ from filelock import FileLock
 from ftswift_hub.base import HubRefusedError, Repo, files_under
 
 FORMAT_VERSION = 1
-TARGET_FILE, PUSH_FILE, NEWS_FILE = "target.json", "push.json", "news.json"
+TARGET_FILE, PUSH_FILE, NEWS_FILE, QUEUED_FILE = "target.json", "push.json", "news.json", "queued.json"
 CLAIMED = ".sending"
 
 Content = Path | bytes
@@ -50,6 +50,11 @@ class Push:
     def files(self) -> dict[str, Path]:
         return {name: self.folder / "files" / name for name in files_under(self.folder / "files")}
 
+    def require_whole(self) -> None:
+        """A clean-up of the disk may have taken its weights."""
+        if lost := set(json.loads((self.folder / PUSH_FILE).read_bytes()).get("files", ())) - self.files().keys():
+            raise HubRefusedError(f"{self.folder} has lost {min(lost)}. Delete it, and push the run to its repo again")
+
 
 class Outbox:
     def __init__(self, folder: Path) -> None:
@@ -62,7 +67,7 @@ class Outbox:
     @classmethod
     def open(cls, queue: Path, target: Target) -> Self:
         """One for each repo, also when its owner was not known before."""
-        known = next((outbox for outbox in cls.all_in(queue) if _same_repo(outbox.target.repo, target.repo)), None)
+        known = next((outbox for outbox in cls.all_in(queue) if outbox.serves(target.repo)), None)
         if known is None:
             folders = (queue / f"{target.repo.hub}-{number}" for number in count(1))
             known = cls(next(folder for folder in folders if not (folder / TARGET_FILE).exists()))
@@ -83,6 +88,9 @@ class Outbox:
             return Target(**content | {"repo": Repo(**content["repo"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise HubRefusedError(f"{self.folder} is damaged. Delete it, and push the run again") from error
+
+    def serves(self, repo: Repo) -> bool:
+        return _same_repo(self.target.repo, repo)
 
     def retarget(self, target: Target) -> None:
         _replace_json(self.folder / TARGET_FILE, {"format_version": FORMAT_VERSION, **asdict(target)})
@@ -115,11 +123,11 @@ class Outbox:
                 (draft / "files").mkdir(parents=True)
                 for name, content in files.items():
                     _place(content, draft / "files" / name, lasting)
-                _write(
-                    draft / PUSH_FILE, json.dumps({"message": message, "places": places, "deletes": deletes}).encode()
-                )
+                push = {"message": message, "places": places, "deletes": deletes, "files": list(files)}
+                _write(draft / PUSH_FILE, json.dumps(push).encode())
                 number = max((int(folder.stem) for folder in self._push_folders()), default=0) + 1
                 draft.rename(self.folder / f"{number:06}")
+                _replace_json(self.folder / QUEUED_FILE, {"at": datetime.now(UTC).isoformat()})
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
         self._drop_superseded()
@@ -142,8 +150,12 @@ class Outbox:
 
     def news(self) -> dict[str, Any]:
         """`delivered` and `delivered_at` of the last push that arrived, and any `error` since."""
-        path = self.folder / NEWS_FILE
-        return json.loads(path.read_bytes()) if path.exists() else {}
+        return _read_note(self.folder / NEWS_FILE)
+
+    def queued_at(self) -> datetime | None:
+        """When the last push was added."""
+        moment = _read_note(self.folder / QUEUED_FILE).get("at")
+        return datetime.fromisoformat(moment) if moment else None
 
     def note_delivery(self, push: Push) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
@@ -188,6 +200,14 @@ def _place(content: Content, path: Path, lasting: bool) -> None:
             shutil.copyfile(content, path)
         else:
             path.symlink_to(content.resolve())
+
+
+def _read_note(path: Path) -> dict[str, Any]:
+    """No push depends on one, so a damaged note is as good as none."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
 
 
 def _write(path: Path, content: bytes) -> None:

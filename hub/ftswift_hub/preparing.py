@@ -29,7 +29,8 @@ def prepare_repo(hub: Hub, repo: Repo, private: bool | None, say: Callable[[str]
         say(f"{repo} is private, and stays so.")
     if private and not is_private:
         raise HubRefusedError(
-            f"{repo} is public, and a private repo was asked for. Make it private on {hub.title}, or name another"
+            f"{repo} is public, and a private repo was asked for. Make it private on {hub.title}, name another, "
+            "or give --hub_private_repo false"
         )
     if repo.revision:
         hub.require_branch(repo)

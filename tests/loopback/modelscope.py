@@ -7,7 +7,7 @@ from typing import ClassVar
 from loopback.server import USER, Hub, RefusalError, Repository, sha256
 
 REPO = "(models|datasets)/([^/]+/[^/]+)"
-PRIVATE, LISTING_LIMIT = 1, 3000
+PRIVATE, LISTING_LIMIT, MOST_ACTIONS = 1, 3000, 2000
 PLACEHOLDER = "---\nlicense: other\n---\n### 当前模型的贡献者未提供更加详细的模型介绍。\n".encode()
 
 
@@ -81,6 +81,8 @@ class ModelScope(Hub):
     def commit(self, request, kind, repo_id, revision):
         repo, asked, adds = self.open(request, kind, repo_id, writing=True), request.json(), {}
         repo.sha(revision)
+        if len(asked["actions"]) > MOST_ACTIONS:
+            raise RefusalError(422, "too many actions")
         for action in asked["actions"]:
             if action["action"] == "create":
                 is_large = action["type"] == "lfs"
