@@ -319,3 +319,49 @@ def test_a_checkpoint_of_a_newer_format_is_refused_rather_than_skipped(first_sav
 
     with pytest.raises(InputError, match="newer ftswift"):
         runs.trained(tmp_path / "run", resume="auto")
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(tiny.token_rows(13))
+
+
+@pytest.mark.parametrize("step", [3, 4, 6, 8])
+def test_data_without_a_length_resumes_in_any_pass(step, tmp_path):
+    settings = {"rows": Stream(), "max_steps": 10, "save_steps": step}
+    whole = runs.trained(tmp_path / "whole", **settings)
+    runs.killed_at(step + 1, tmp_path / "run", **settings)
+
+    runs.assert_identical(runs.trained(tmp_path / "run", resume="auto", **settings), whole)
+
+
+def test_resuming_into_another_runs_folder_is_refused(tmp_path):
+    runs.trained(tmp_path / "other", max_steps=3, seed=1)
+    runs.killed_at(4, tmp_path / "run")
+    before = runs.contents(tmp_path / "other/checkpoint-3")
+
+    with pytest.raises(InputError, match="holds another run"):
+        runs.trained(tmp_path / "other", resume=tmp_path / "run")
+
+    assert runs.contents(tmp_path / "other/checkpoint-3") == before
+
+
+def test_another_base_is_noticed_without_the_optimizers_file(tmp_path):
+    runs.trained(tmp_path / "run", max_steps=3)
+    (tmp_path / "run/checkpoint-3/optimizer.pt").unlink()
+    other = tiny.with_lora(tiny.model("llama", initializer_range=0.1))
+
+    with pytest.raises(InputError, match="another base model"):
+        runs.trained(tmp_path / "new", other, resume=tmp_path / "run", options={"resume_only_model": True})
+
+
+@pytest.mark.parametrize(("name", "text"), [("adapter_config.json", None), ("trainer_state.json", "{}")])
+def test_a_stock_checkpoint_without_a_needed_part_is_skipped(name, text, tmp_path):
+    runs.killed_at(7, tmp_path, kind=transformers.Trainer)
+    path = tmp_path / "checkpoint-6" / name
+    path.unlink() if text is None else path.write_text(text)
+    begun = []
+
+    runs.trained(tmp_path, resume="auto", callbacks=[runs.At({4: lambda: begun.append(4)})])
+
+    assert begun

@@ -101,7 +101,7 @@ def test_one_command_line_starts_continues_and_then_does_nothing(cli, model_fold
         ("--dataset_test_ratio 0.2", "--dataset_test_ratio is 0.2"),
         ("--batch_size 4", "is 8, but the run to resume had it 6"),
         ("--lora_rank 4", "--lora_rank is 4, but the run to resume had it 8"),
-        ("--lora_rank 4 --resume_only_model", "--lora_rank is 4"),
+        ("--lora_rank 4 --resume_only_model --resume_from_checkpoint out", "--lora_rank is 4"),
         ("--learning_rate 0.5", "--learning_rate is 0.5"),
         ("--resume_from_checkpoint out/images", "holds no checkpoint"),
     ],
@@ -121,7 +121,18 @@ def test_a_run_with_no_whole_checkpoint_is_not_started_over(sft, out):
     assert "checkpoint-5: optimizer.pt is missing" in sft(*RUN, *AUTO, code=2).err
     assert "is damaged" in sft(*RUN, "--resume_from_checkpoint", "out/checkpoint-6", code=2).err
     sft(
-        *RUN, *AUTO, "--resume_only_model", "--max_steps", 2, "--save_steps", 1, "--learning_rate", 0, "--batch_size", 1
+        *RUN,
+        "--resume_from_checkpoint",
+        "out",
+        "--resume_only_model",
+        "--max_steps",
+        2,
+        "--save_steps",
+        1,
+        "--learning_rate",
+        0,
+        "--batch_size",
+        1,
     )
 
     assert runs.steps(out) == [1, 2]
@@ -183,3 +194,32 @@ def test_a_run_of_format_1_opens(cli, tmp_path):
     assert "at step 3 of 6" in resumed.err
     # Not bit for bit: another machine sums in another order.
     torch.testing.assert_close(load_file("run/checkpoint-6/adapter_model.safetensors"), expected, rtol=0, atol=1e-4)
+
+
+def test_a_retry_finds_a_run_without_optimizer_state_finished_and_its_best_damaged(sft, dataset, tmp_path):
+    flags = [*AUTO, "--save_only_model", "--val_dataset", dataset, "--save_steps", 1, "--greater_is_better", "true"]
+    sft(*flags)
+    runs.damage(Path("out/checkpoint-1/adapter_model.safetensors"), "truncated")
+
+    again = sft(*flags)
+
+    assert "is damaged" in again.err
+    assert "Best" not in again.out
+    assert "is damaged" in sft(*flags, "--load_best_model_at_end", code=1).err
+    assert "no optimizer state" in sft(*flags, "--max_steps", 9, code=2).err
+    assert "at every retry" in sft(*flags, "--resume_only_model", code=2).err
+    fewer = tiny.write_rows(tmp_path / "fewer.jsonl", tiny.colour_rows()[:3])
+    assert "validation rows differ" in sft(*flags, "--val_dataset", fewer, code=2).err
+
+
+def test_an_additional_file_that_cannot_be_read_costs_no_checkpoint(model_folder, dataset, sft):
+    Path("assets").mkdir()
+    Path("assets/link").symlink_to("../target")
+    assert "assets/link cannot be read" in sft("--additional_saved_files", "assets", code=2).err
+    Path("target").write_text("x")
+    Path("README.md").write_text("mine")
+    words = ["--model", model_folder, "--dataset", dataset, "--output_dir", "out", "--additional_saved_files"]
+
+    sft_main([*map(str, words), "assets", "README.md"], callbacks=[runs.At({1: Path("target").unlink})])
+
+    assert Path("out/checkpoint-2/README.md").read_text() == "mine"

@@ -67,6 +67,15 @@ class Saved:
         except InputError:
             return None  # `fault` reports it
 
+    def holds_intact(self, name: str) -> bool:
+        if self.manifest is None or name not in self.manifest.files:
+            return False
+        try:
+            self.manifest.check(self.folder, [name], hashes=True)
+        except DamageError:
+            return False
+        return True
+
     def fault(self, *, hashes: bool = True, only_weights: bool = False) -> str | None:
         """What is wrong with it, if anything. Without `hashes`, only names and sizes are compared."""
         try:
@@ -114,6 +123,12 @@ def in_save_order(found: Sequence[Saved]) -> list[Saved]:
         return follows, 2, time if telling else 0, saved.step or 0
 
     return sorted(found, key=place)
+
+
+def is_same_run(one: Saved, other: Saved) -> bool:
+    """Whether the losses that both have logged agree."""
+    logs = [(saved.readable_state() or {}).get("log_history") or [] for saved in (one, other)]
+    return all(ours.get("loss") == theirs.get("loss") for ours, theirs in zip(*logs, strict=False))
 
 
 def best_name(state: dict[str, Any]) -> str | None:

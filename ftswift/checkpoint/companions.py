@@ -1,6 +1,8 @@
 """Files that go beside the weights: ModelScope's `configuration.json`, and copies from the base model's folder."""
 
 import json
+import logging
+import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,6 +17,8 @@ from ftswift.checkpoint.record import RunRecord, read_json
 from ftswift.errors import InputError
 from ftswift.models.loading import DTYPES
 from ftswift.models.source import HUB_ID
+
+logger = logging.getLogger(__name__)
 
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
@@ -57,6 +61,9 @@ def locate_additional_files(asked: Iterable[str], base: Path | None, run: Path) 
             raise InputError(f"--additional_saved_files {entry}: a checkpoint has a {name} already. Rename it.")
         if run.resolve().is_relative_to(source.resolve()):
             raise InputError(f"--additional_saved_files {entry} holds the run's own folder. Name what is in it.")
+        for file in (source, *source.rglob("*")):
+            if not os.access(file, os.R_OK):
+                raise InputError(f"--additional_saved_files {entry}: {file} cannot be read. Mend or remove it.")
         located[name] = source
     return located
 
@@ -78,14 +85,16 @@ def inherited_files(model: nn.Module, base: Path | None) -> dict[str, Path]:
 
 
 def copy_files(sources: Mapping[str, Path], folder: Path) -> None:
-    """What the Trainer has just written wins. Links are followed: a hub's cache is made of them."""
+    """What the Trainer has just written wins, but for PEFT's blank card. Links are followed, as a cache needs."""
     for name, source in sources.items():
-        if (target := folder / name).exists():
+        if (target := folder / name).exists() and name != "README.md":
             continue
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if source.is_dir():
-            shutil.copytree(source, target, copy_function=shutil.copyfile)
+        if not os.access(source, os.R_OK):
+            logger.warning("%s can no longer be read, and is left out of this checkpoint.", source)
+        elif source.is_dir():
+            copy_files({entry.name: entry for entry in source.iterdir()}, target)
         else:
+            target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
 
 

@@ -57,8 +57,8 @@ def _entry(saved: Saved, best: bool, verify: bool) -> Entry:
 
 def _metric(saved: Saved) -> tuple[str, float] | None:
     """Its step's validation score, or else the latest training loss."""
-    history: list[dict[str, Any]] = (saved.readable_state() or {}).get("log_history", [])
+    history: list[dict[str, Any]] = (saved.readable_state() or {}).get("log_history") or []
     name = (saved.manifest and saved.manifest.metric) or "eval_loss"
     scores = [(name, entry[name]) for entry in history if name in entry and entry.get("step") == saved.step]
     losses = [("loss", entry["loss"]) for entry in history if "loss" in entry]
-    return next(reversed(scores or losses), None)
+    return next((pair for pair in reversed(scores or losses) if isinstance(pair[1], int | float)), None)

@@ -23,6 +23,7 @@ class RunRecord:
     enable_thinking: bool | None
     token_budget: int | None
     data_digest: str
+    validation_digest: str | None = None
     flags: dict[str, Any] = field(default_factory=dict)
 
     @property

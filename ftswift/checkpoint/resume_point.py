@@ -26,9 +26,21 @@ class ResumePoint:
     def folder(self) -> Path:
         return self.saved.folder
 
+    def require_state(self) -> None:
+        """Only a run with steps left needs it."""
+        if not (self.only_model or self.saved.resumable):
+            raise InputError(
+                f"{self.folder} has no optimizer state: it was saved with --save_only_model. "
+                "Name it, and add --resume_only_model to keep its weights and start the schedule again."
+            )
+
 
 def choose_resume_point(request: str, store: CheckpointStore, *, only_model: bool) -> ResumePoint | None:
     """`request` is `auto`, a checkpoint, a run's folder or a repo. None means that `auto` found nothing."""
+    if request == AUTO and only_model:
+        raise InputError(
+            "With --resume_only_model, auto would start afresh at every retry. Name the checkpoint or run."
+        )
     if request == AUTO:
         return _newest_whole(store.run, store, only_model)
     if names_a_repo(request):
@@ -37,7 +49,7 @@ def choose_resume_point(request: str, store: CheckpointStore, *, only_model: boo
             raise InputError(
                 f"The checkpoint from {request} is damaged: {fault}. Name another, as in {request}/checkpoint-N."
             )
-        return _usable(ResumePoint(saved, only_model))
+        return ResumePoint(saved, only_model)
     folder = Path(request).expanduser()
     if not folder.is_dir():
         raise InputError(f"--resume_from_checkpoint {request}: no such folder. Name a checkpoint, a run, or auto.")
@@ -51,7 +63,10 @@ def choose_resume_point(request: str, store: CheckpointStore, *, only_model: boo
         raise InputError(
             f"{folder} is damaged: {fault}. Name the run's folder, or auto, to fall back on an earlier checkpoint."
         )
-    return _usable(ResumePoint(named, only_model))
+    newest = list_saved(store.run)[-1:]
+    if folder.resolve().parent == store.run.resolve() and newest and newest[0].folder.name != folder.resolve().name:
+        logger.warning("%s is newer, and auto will take it until this run has saved.", newest[0].folder)
+    return ResumePoint(named, only_model)
 
 
 def is_finished(state: dict[str, Any], total_steps: int, patience: int | None) -> bool:
@@ -70,7 +85,7 @@ def _newest_whole(run: Path, store: CheckpointStore, only_model: bool) -> Resume
         if fault := saved.fault(only_weights=only_model) if saved.is_checkpoint else "its save was cut short":
             skipped.append((saved, fault))
         else:
-            point = _usable(ResumePoint(saved, only_model))
+            point = ResumePoint(saved, only_model)
             break
     if point is None and any(saved.is_checkpoint for saved, _ in skipped):
         faults = "; ".join(f"{saved.folder.name}: {fault}" for saved, fault in skipped)
@@ -82,13 +97,4 @@ def _newest_whole(run: Path, store: CheckpointStore, only_model: bool) -> Resume
         logger.warning("Skipping %s: %s.", saved.folder, fault)
     if run.resolve() == store.run.resolve():
         store.damaged.update(saved.folder.name for saved, _ in skipped)
-    return point
-
-
-def _usable(point: ResumePoint) -> ResumePoint:
-    if not (point.only_model or point.saved.resumable):
-        raise InputError(
-            f"{point.folder} has no optimizer state: it was saved with --save_only_model. "
-            "Add --resume_only_model to keep its weights and start the schedule again."
-        )
     return point

@@ -65,11 +65,16 @@ def digest(examples: Iterable[Example]) -> str:
     return hashed.hexdigest()
 
 
-def refuse_other_data(record: RunRecord, data_digest: str) -> None:
+def refuse_other_data(record: RunRecord, data_digest: str, validation_digest: str | None) -> None:
     if record.data_digest != data_digest:
         raise InputError(
             "The training rows differ from those of the run to resume. Give the same files, --system, "
             f"--template_type and --max_length, {AFRESH}."
+        )
+    if validation_digest and record.validation_digest not in (None, validation_digest):
+        raise InputError(
+            "The validation rows differ from those of the run to resume, so its scores could not be compared. "
+            f"Give the same --val_dataset, {AFRESH}."
         )
 
 

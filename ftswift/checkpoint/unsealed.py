@@ -7,7 +7,14 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ftswift.checkpoint.manifest import DamageError
-from ftswift.checkpoint.names import RESUME_FILES, STATE_FILE, WEIGHTS_NAME
+from ftswift.checkpoint.names import ADAPTER_CONFIG, RESUME_FILES, STATE_FILE, WEIGHTS_NAME
+
+STATE_KEYS: dict[str, type | tuple[type, ...]] = {
+    "global_step": int,
+    "max_steps": int,
+    "epoch": (int, float),
+    "log_history": list,
+}
 
 
 def check(folder: Path, *, contents: bool, only_weights: bool) -> None:
@@ -15,7 +22,7 @@ def check(folder: Path, *, contents: bool, only_weights: bool) -> None:
     weights = [path for depth in ("*", "*/*") for path in folder.glob(depth) if WEIGHTS_NAME.fullmatch(path.name)]
     if not weights:
         raise DamageError("it has no weights")
-    needed = list(weights)
+    needed = weights + [path.with_name(ADAPTER_CONFIG) for path in weights if path.name.startswith("adapter_model")]
     if not only_weights:
         optimizer_state = [folder / name for name in RESUME_FILES]
         needed += [folder / STATE_FILE, *(optimizer_state if any(map(Path.exists, optimizer_state)) else [])]
@@ -31,7 +38,9 @@ def check(folder: Path, *, contents: bool, only_weights: bool) -> None:
 
 def _open(path: Path, contents: bool) -> None:
     if path.suffix == ".json":
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_text("utf-8"))
+        if path.name == STATE_FILE and not all(isinstance(content[key], kind) for key, kind in STATE_KEYS.items()):
+            raise DamageError(f"{STATE_FILE} is not a Trainer's state")
         for shard in content["weight_map"].values() if path.name.endswith(".index.json") else []:
             if not (path.parent / shard).is_file():
                 raise DamageError(f"{shard} is missing")

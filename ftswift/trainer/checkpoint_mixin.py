@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ftswift import compat
 from ftswift.checkpoint import space
-from ftswift.checkpoint.catalog import Saved
+from ftswift.checkpoint.catalog import Saved, is_same_run, list_checkpoints
 from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point
 from ftswift.checkpoint.store import CheckpointStore
 from ftswift.checkpoint.weights import load_weights
@@ -79,6 +79,10 @@ class CheckpointMixin(_Trainer):
         steady_workers(loader, self.args.seed)
         return loader
 
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        place = super()._init_training_state(*args, **kwargs)
+        return (self._keepers.continuity.place_in_stream or place) if self._keepers else place
+
     def _maybe_log_save_evaluate(
         self, tr_loss: Tensor, grad_norm: Any, model: nn.Module, trial: Any, *args: Any, **kwargs: Any
     ) -> None:
@@ -140,15 +144,27 @@ class CheckpointMixin(_Trainer):
         return CheckpointStore(Path(self._get_output_dir(trial)))
 
     def _resume_point(self, request: Any, store: CheckpointStore) -> ResumePoint | None:
-        only_model = self._writer.options.resume_only_model
+        only_model, earlier = self._writer.options.resume_only_model, list_checkpoints(store.run)
         if not request:
             if only_model:
                 raise InputError("resume_only_model has no effect without train(resume_from_checkpoint=...).")
+            if earlier:
+                logger.warning(
+                    "%s holds an earlier run, whose checkpoints this one will overwrite and rotate away. "
+                    'train("auto") would continue it.',
+                    store.run,
+                )
             return None
-        return choose_resume_point(str(store.run if request is True else request), store, only_model=only_model)
+        point = choose_resume_point(str(store.run if request is True else request), store, only_model=only_model)
+        is_from_elsewhere = point and point.folder.absolute().parent.resolve() != store.run.resolve()
+        # A run that came back from a hub or a copy may find its own checkpoints here.
+        if point and is_from_elsewhere and earlier and not only_model and not is_same_run(earlier[-1], point.saved):
+            raise InputError(f"output_dir {store.run} holds another run than {point.folder}. Choose another folder.")
+        return point
 
     def _make_keepers(self, store: CheckpointStore, continuity: Continuity, signals: StopSignals) -> _Keepers:
-        size = self._model_writer().size(self.args, self.processing_class, own_optimizer=self.optimizer is not None)
+        self._writer_in_training = writer = self._model_writer()
+        size = writer.size(self.args, self.processing_class, own_optimizer=self.optimizer is not None)
         minutes = self._writer.options.save_minutes
         saves = self._always_saves_last_step or self.args.save_strategy != "no" or minutes is not None
         if saves:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import random
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,7 @@ from transformers.trainer_utils import TrainOutput
 from ftswift import compat
 from ftswift.checkpoint import fingerprint
 from ftswift.checkpoint.catalog import Saved, best_name
-from ftswift.checkpoint.names import CONTINUATION_FILE, STATE_FILE
+from ftswift.checkpoint.names import CONTINUATION_FILE, LOG_FILE, STATE_FILE
 from ftswift.checkpoint.record import read_json
 from ftswift.checkpoint.resume_point import ResumePoint, is_finished
 from ftswift.checkpoint.store import CheckpointStore
@@ -24,6 +25,7 @@ from ftswift.checkpoint.weights import load_weights, refusing_unsafe_files
 from ftswift.errors import one_line
 from ftswift.trainer.labels import Tally
 from ftswift.trainer.loader_workers import steady_workers
+from ftswift.trainer.run_log import write_log
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +42,10 @@ class Continuity(TrainerCallback):
         self._epoch_rng: dict[str, Any] | None = None
         self._mid_epoch = False
         self.finished = False
+        self.place_in_stream: tuple[int, int] | None = None
+        """Passes and batches to skip in data without a length. The Trainer would count as if in the first pass."""
         if point is not None:
-            if point.saved.fault(hashes=False) is None and (point.folder / CONTINUATION_FILE).is_file():
+            if point.saved.holds_intact(CONTINUATION_FILE):
                 self._saved = read_json(point.folder / CONTINUATION_FILE, "delete it to go on without it")
             if point.only_model:
                 self.load_model(point.folder)
@@ -87,6 +91,9 @@ class Continuity(TrainerCallback):
         trainer.state = TrainerState.load_from_json(str(self.resumed / STATE_FILE))
         trainer.state.last_model_checkpoint = str(self.resumed)
         self._find_best(trainer.state, self.resumed)
+        log = self._store.run / LOG_FILE
+        if log.is_file() and log.read_bytes().count(b"\n") < len(trainer.state.log_history):
+            write_log(log, trainer.state.log_history)
         logger.info("%s ends a finished run, so there is nothing to train.", self.resumed)
         return TrainOutput(trainer.state.global_step, 0.0, {"train_runtime": 0.0})
 
@@ -122,6 +129,8 @@ class Continuity(TrainerCallback):
 
     def _compare_runs(self, point: ResumePoint) -> None:
         trainer, state = self._trainer, point.saved.state()
+        if unknown := state.keys() - vars(TrainerState()).keys():
+            raise fingerprint.refusal(point.folder, f"its state has {min(unknown)}, from another transformers version")
         fingerprint.refuse_other_settings(self._saved.get("settings", {}), self._settings, point.folder)
         _, epoch_steps, *_, total = trainer.set_initial_training_values(trainer.args, trainer.get_train_dataloader())
         step = state["global_step"]
@@ -131,8 +140,14 @@ class Continuity(TrainerCallback):
             difference = f"an epoch has {epoch_steps} steps, and had about {were}, so the data or batch size differ"
             raise fingerprint.refusal(point.folder, difference)
         self._mid_epoch = bool(step % epoch_steps) and not trainer.args.ignore_data_skip
+        if self._settings["training_rows"] is None and self._mid_epoch:
+            passes = math.ceil(state["epoch"]) - 1
+            batches = (state["epoch"] - passes) * state["max_steps"] * trainer.args.gradient_accumulation_steps
+            self.place_in_stream = passes, round(batches)
         stoppers = [cb for cb in trainer.callback_handler.callbacks if isinstance(cb, EarlyStoppingCallback)]
         self.finished = is_finished(state, total, stoppers[0].early_stopping_patience if stoppers else None)
+        if not self.finished:
+            point.require_state()
         if not self.finished and total != state["max_steps"]:
             logger.warning("The run now has %d steps, not %d; its schedule follows suit.", total, state["max_steps"])
 

@@ -72,8 +72,9 @@ def train(
     )
     training_arguments = arguments_for(whole_steps=False)
     total_steps, data_digest = _count_steps(training_arguments, len(examples)), digest(examples)
+    validation_digest = digest(row for split in validation.values() for row in split) if validation else None
     if earlier is not None:
-        refuse_other_data(earlier, data_digest)
+        refuse_other_data(earlier, data_digest, validation_digest)
     if (finished := conclude_if_finished(args, folder, total_steps, publisher)) is not None:
         return finished
     source.fetch_named(args.additional_saved_files)
@@ -96,6 +97,7 @@ def train(
         enable_thinking=text.encoder.template.enable_thinking,
         token_budget=path.limits.budget if path else None,
         data_digest=data_digest,
+        validation_digest=validation_digest,
         flags=args._flat(),
     )
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from ftswift.arguments.command_line import command_words
 from ftswift.arguments.commands import SftArguments
-from ftswift.checkpoint.catalog import list_checkpoints
+from ftswift.checkpoint.catalog import Saved, list_checkpoints
 from ftswift.checkpoint.finding import best_checkpoint
 from ftswift.checkpoint.names import LOG_FILE, LOSS_CURVE
 from ftswift.checkpoint.resume_point import AUTO, is_finished
 from ftswift.checkpoint.run_folder import RunFolder
-from ftswift.errors import InputError, TrainingInterrupted
+from ftswift.errors import FtswiftError, InputError, TrainingInterrupted
 from ftswift.evaluation.curves import plot_loss
 from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
 from ftswift.publishing.publisher import Publisher
@@ -27,6 +27,12 @@ def conclude(
     """The local results come first, so that a failed push costs none of them."""
     plot_loss(state["log_history"], folder.path / LOSS_CURVE)
     best = best_checkpoint(folder.path)
+    if best and (fault := Saved.at(best).fault(only_weights=True)):
+        news = f"The best checkpoint, {best}, is damaged: {fault}. The last one is kept."
+        if args.load_best_model_at_end:
+            raise FtswiftError(news)
+        logger.warning("%s", news)
+        best = None
     *_, last = (s.folder for s in list_checkpoints(folder.path) if s.folder.name not in folder.store.damaged)
     if publisher is not None:
         publisher.push_checkpoint(last, final=True, best_is_final=bool(args.load_best_model_at_end))
@@ -57,6 +63,7 @@ def conclude_if_finished(
         return None
     state = point.saved.state()
     if not is_finished(state, total_steps, args.early_stopping_patience):
+        point.require_state()
         return None
     done = state["global_step"]
     limit = "--num_train_epochs or --max_steps" if done >= total_steps else "--early_stopping_patience"
@@ -75,12 +82,13 @@ def with_resume_command(stop: TrainingInterrupted, args: SftArguments, folder: R
         args,
         output_dir=str(folder.path),
         overwrite_output_dir=None,
-        resume_only_model=None,
+        resume_only_model=args.save_only_model or None,
         ignore_data_skip=None,
-        resume_from_checkpoint=AUTO,
+        resume_from_checkpoint=stop.checkpoint if args.save_only_model else AUTO,
     )
-    token = ", add your --hub_token to" if args.hub_token else ""
+    how = ", add your --hub_token to" if args.hub_token else ""
+    how = " from its weights alone" * args.save_only_model + how
     news = str(stop).splitlines()[0]
     return TrainingInterrupted(
-        f"{news}\nTo go on{token}:\n  ftswift sft {shlex.join(words)}", stop.signal, stop.checkpoint
+        f"{news}\nTo go on{how}:\n  ftswift sft {shlex.join(words)}", stop.signal, stop.checkpoint
     )

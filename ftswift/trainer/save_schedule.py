@@ -65,7 +65,7 @@ class SaveSchedule(TrainerCallback):
             yield
         except SaveFailedError as failure:
             if self._is_last_chance():
-                raise FtswiftError(f"{failure} Free some space, then resume.") from failure
+                raise FtswiftError(f"{failure} Mend that, then resume.") from failure
             logger.warning("%s Training goes on, and the next save tries again.", failure)
             self._trainer.control.should_save = self._postponed = False
             self._note_try()

@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 PRIVATE_HOOKS = {
     "_finalize_training": "trial num_train_samples start_time",
     "_finish_current_push": "",
+    "_init_training_state": "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint trial",
     "_load_best_model": "",
     "_load_from_checkpoint": "resume_from_checkpoint model",
     "_load_optimizer_and_scheduler": "checkpoint",
