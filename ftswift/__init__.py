@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ftswift.arguments.commands import ExportArguments, InferArguments, SftArguments
     from ftswift.arguments.hub import HubOptions
+    from ftswift.arguments.optimizer import GaLoreConfig
     from ftswift.arguments.trainer import SwiftOptions
     from ftswift.errors import FtswiftError, InputError, TrainingInterrupted
     from ftswift.export.main import export_main
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ExportArguments",
     "FtswiftError",
+    "GaLoreConfig",
     "HubOptions",
     "InferArguments",
     "InputError",
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     "ExportArguments": "arguments.commands",
     "FtswiftError": "errors",
+    "GaLoreConfig": "arguments.optimizer",
     "HubOptions": "arguments.hub",
     "InferArguments": "arguments.commands",
     "InputError": "errors",

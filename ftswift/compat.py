@@ -1,7 +1,7 @@
 """Every difference between the supported versions of transformers, and its private switches that we use."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -78,6 +78,21 @@ def loss_weighted(trainer: Any, share: float) -> Iterator[None]:
 def declares_loss_scale(trainer: Any) -> bool:
     """Whether the user has told the Trainer how their loss is scaled. Older versions cannot be told."""
     return getattr(trainer, "loss_is_scaled_for_ga", None) is not None
+
+
+def name_after_loading(model: Any) -> Callable[[str], str | None]:
+    """What `from_pretrained` would call a stored tensor; None if it would convert it, as when it stacks experts."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    rules, weights = get_model_conversion_mapping(model), model.state_dict()
+    renamings, converters = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
+
+    def rename(stored: str) -> str | None:
+        name, converted_by = rename_source_key(stored, renamings, converters, model.base_model_prefix, weights)
+        return stored if name not in weights and stored in weights else None if converted_by else name
+
+    return rename
 
 
 @contextmanager

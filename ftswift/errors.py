@@ -1,5 +1,7 @@
 """Failures whose message is written for the user: what, where, and how to fix it."""
 
+from importlib.util import find_spec
+
 
 class FtswiftError(Exception):
     """The job failed for a reason that ftswift can explain. Exit code 1 on the command line."""
@@ -18,6 +20,11 @@ class TrainingInterrupted(FtswiftError):
 
     def __str__(self) -> str:
         return self.args[0]
+
+
+def require_extra(package: str, extra: str, needed_by: str) -> None:
+    if find_spec(package) is None:
+        raise InputError(f"{needed_by} needs {package}. Run: pip install {package}  (ftswift's extra {extra!r}).")
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:

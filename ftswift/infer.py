@@ -13,7 +13,7 @@ from tqdm import tqdm
 from ftswift.arguments.commands import InferArguments
 from ftswift.arguments.data import DatasetOptions, PromptOptions
 from ftswift.arguments.inference import QuestionOptions, SamplingOptions
-from ftswift.arguments.model import LoadOptions, SourceOptions
+from ftswift.arguments.model import LoadOptions, QuantizationOptions, SourceOptions
 from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
 from ftswift.checkpoint.names import HELD_OUT_FILE
 from ftswift.checkpoint.run_folder import writable_folder
@@ -63,11 +63,18 @@ def responder_for(args: InferArguments) -> "Responder":
     checkpoint = find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None
     given = args._group(SourceOptions)
     source = locate_model(checkpoint.weights_source(given) if checkpoint else given)
+    quantization = args._group(QuantizationOptions)
+    quantization = checkpoint.quantization(quantization) if checkpoint else quantization
 
     from ftswift.evaluation.opening import open_responder
 
     return open_responder(
-        source, checkpoint, args._group(LoadOptions), args._group(PromptOptions), args._group(SamplingOptions)
+        source,
+        checkpoint,
+        args._group(LoadOptions),
+        quantization,
+        args._group(PromptOptions),
+        args._group(SamplingOptions),
     )
 
 

@@ -20,6 +20,7 @@ from ftswift.hubs import with_token
 from ftswift.models.source import locate_model
 from ftswift.publishing.publisher import Publisher
 from ftswift.publishing.targets import connect, name_targets, token_hubs
+from ftswift.textfile import read_text
 from ftswift_hub.outbox import Target
 
 
@@ -43,6 +44,7 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
 
 def _check_and_train(args: SftArguments, targets: Sequence[Target], callbacks: Sequence[Any]) -> dict[str, Any]:
     rows = select_rows(args._group(DatasetOptions), args._group(ValidationOptions), args.system)
+    new_tokens = _new_tokens(args.new_special_tokens)
     saving, only_model = args._group(SaveOptions), args.resume_only_model
     store = CheckpointStore(choose_run_folder(saving, args.model, only_model=only_model))
     with store.opened():
@@ -60,9 +62,16 @@ def _check_and_train(args: SftArguments, targets: Sequence[Target], callbacks: S
 
         from ftswift.trainer.run import train
 
-        return train(args, rows, located, folder, None if only_model else earlier, publisher, callbacks)
+        return train(args, rows, new_tokens, located, folder, None if only_model else earlier, publisher, callbacks)
 
 
 def _inputs(args: SftArguments) -> list[Path]:
     named = [Path(name).expanduser() for name in (args.model, *args.additional_saved_files)]
     return named + [parse_spec(spec)[0] for spec in args.dataset + args.val_dataset]
+
+
+def _new_tokens(given: Sequence[str]) -> list[str]:
+    tokens = [token for word in given for token in (read_text(Path(word)).split() if word.endswith(".txt") else [word])]
+    if given and not (tokens and all(token.strip() for token in tokens)):
+        raise InputError("--new_special_tokens has an empty token or file; give tokens such as '<tool>'.")
+    return [*dict.fromkeys(tokens)]

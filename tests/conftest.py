@@ -8,6 +8,7 @@ os.environ |= {
     "TPU_SKIP_MDS_QUERY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_XET": "1",  # the loopback hub does not speak it
+    "LOCAL_KERNELS": "kernels-community/quantization-bitsandbytes=/nowhere",  # or importing bitsandbytes fetches it
     "CUDA_VISIBLE_DEVICES": "",
 }
 for name in ("USE_HF", "NO_COLOR", "FORCE_COLOR"):

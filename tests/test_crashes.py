@@ -183,7 +183,7 @@ def test_a_second_process_is_refused_until_the_first_is_dead(words, uninterrupte
             time.sleep(0.05)
         before = runs.contents("out/checkpoint-2")
         for flags in (AUTO, ["--overwrite_output_dir"]):
-            assert "Another process is training in out" in cli(*words, *flags, code=2).err
+            assert "Another process is working in out" in cli(*words, *flags, code=2).err
         with pytest.raises(InputError, match="Another process"):
             runs.trained("out")
         assert runs.contents("out/checkpoint-2") == before

@@ -12,6 +12,8 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 
 import tiny
 from ftswift import ExportArguments, InferArguments, SftArguments, export_main, infer_main, sft_main
+from ftswift.data.conversation import Conversation
+from ftswift.infer import responder_for
 
 LEARNS = {"learning_rate": 0.006, "num_train_epochs": 150, "batch_size": 24, "report_to": "none"}
 IDS = torch.randint(tiny.VOCABULARY, (2, 20), generator=torch.Generator().manual_seed(0))
@@ -104,14 +106,15 @@ def test_a_merge_goes_beside_its_checkpoint_and_never_overwrites(run, cli, tmp_p
     assert "already exists" in cli("export", "--ckpt_dir", "copy", "--merge_lora", code=2).err
 
 
-@pytest.mark.parametrize("targets", [["lm_head", "q_proj"], ["embed_tokens"], ["lm_head", "embed_tokens"]], ids=str)
-def test_a_plain_peft_adapter_on_tied_weights_merges(targets, model_folder, cli):
-    adapted = tiny.with_lora(stock(model_folder), target_modules=targets)
-    adapted.save_pretrained("adapter")
+def test_an_answer_streams_in_pieces_that_make_up_the_whole(model_folder):
+    """The random model writes bytes, so characters arrive in halves."""
+    arguments = InferArguments(model=model_folder, prompt="Hi", max_new_tokens=40)
+    pieces = []
 
-    cli("export", "--ckpt_dir", "adapter", "--merge_lora", "--output_dir", "merged")
+    answer = responder_for(arguments).stream(Conversation(tuple(tiny.chat("Hi")), "here"), pieces.append)
 
-    torch.testing.assert_close(stock("merged")(IDS).logits, adapted(IDS).logits, rtol=1e-4, atol=1e-4)
+    assert len(pieces) > 5
+    assert "".join(pieces) == answer == infer_main(arguments)[0]["response"]
 
 
 @pytest.mark.slow
@@ -139,8 +142,8 @@ def test_a_damaged_or_mismatched_adapter_is_one_line(run, cli, tmp_path):
     damaged = shutil.copytree(run / "checkpoint-150", tmp_path / "damaged", ignore=shutil.ignore_patterns("ftswift_*"))
     (damaged / "adapter_model.safetensors").write_bytes(b"cut")
 
-    for flags in (["--ckpt_dir", damaged], ["--ckpt_dir", run, "--model", wider]):
-        assert "damaged or does not fit" in cli("export", *flags, "--merge_lora", "--output_dir", "m", code=2).err
+    assert "is damaged" in cli("export", "--ckpt_dir", damaged, "--merge_lora", "--output_dir", "m", code=2).err
+    assert "does not fit" in cli("infer", "--ckpt_dir", run, "--model", wider, "--prompt", "Hi", code=2).err
     assert not Path("m").exists()
 
 

@@ -46,5 +46,5 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, ensure_ascii=False))
 
 
-def print_answer(answer: str) -> None:
-    print(printable(answer) if sys.stdout.isatty() else answer, flush=True)
+def print_piece(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -5,20 +5,21 @@ import sys
 from ftswift.arguments.commands import InferArguments
 from ftswift.data.conversation import Conversation, Message
 from ftswift.infer import answers, responder_for
-from ftswift_cli.console import print_answer, print_json
+from ftswift_cli.console import print_json, print_piece
 
 ARGUMENTS = InferArguments
 
 
 def run(args: InferArguments) -> None:
-    if args.prompt is None and not args.val_dataset and not args.load_dataset_config:
+    if args.prompt is not None:
+        responder_for(args).stream(Conversation(({"role": "user", "content": args.prompt},), "--prompt"), print_piece)
+        print()
+    elif args.val_dataset or args.load_dataset_config:
+        for result in answers(args):
+            if not args.result_path:
+                print_json(result)
+    else:
         _chat(args)
-        return
-    for result in answers(args):
-        if args.prompt is not None:
-            print_answer(result["response"])
-        elif not args.result_path:
-            print_json(result)
 
 
 def _chat(args: InferArguments) -> None:
@@ -34,6 +35,6 @@ def _chat(args: InferArguments) -> None:
             history.clear()
         elif line.strip():
             history.append({"role": "user", "content": line.strip()})
-            (answer,) = responder.answer([Conversation(tuple(history), "The conversation")])
+            answer = responder.stream(Conversation(tuple(history), "The conversation"), print_piece)
             history.append({"role": "assistant", "content": answer})
-            print_answer(answer)
+            print(flush=True)

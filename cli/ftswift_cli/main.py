@@ -16,7 +16,7 @@ from ftswift_cli.console import console
 COMMANDS = {
     "sft": "Fine-tune a model on conversations.",
     "infer": "Ask a model or checkpoint a question, answer a file, or chat.",
-    "export": "Merge an adapter into its base model, push it to a hub, or both.",
+    "export": "Merge an adapter into its base model, convert to GGUF, push to a hub.",
     "data": "Show a data file as training will see it.",
     "checkpoints": "List a run's checkpoints, and verify them.",
     "hub push": "Finish a run's pushes, or push a run or model to repos.",

@@ -8,9 +8,18 @@ from ftswift.arguments.data import (
     PromptOptions,
     ValidationOptions,
 )
+from ftswift.arguments.export import MergeOptions, ResultOptions
 from ftswift.arguments.hub import PushOptions, RepoOptions, StrategyOptions, TokenOptions, WaitingOptions
-from ftswift.arguments.inference import CheckpointOptions, MergeOptions, QuestionOptions, SamplingOptions
-from ftswift.arguments.model import LoadOptions, SourceOptions, TunerOptions
+from ftswift.arguments.inference import CheckpointOptions, QuestionOptions, SamplingOptions
+from ftswift.arguments.model import (
+    FreezingOptions,
+    LoadOptions,
+    LoraOptions,
+    QuantizationOptions,
+    SourceOptions,
+    TunerOptions,
+)
+from ftswift.arguments.optimizer import GaLoreOptions, RateOptions
 from ftswift.arguments.option import options_of
 from ftswift.arguments.saving import KeepingOptions, ListingOptions, SaveOptions
 from ftswift.arguments.trainer import (
@@ -48,19 +57,29 @@ def _names(*groups: type) -> list[str]:
     return [option.name for group in groups for option in options_of(group)]
 
 
+def _check_quantization(arguments: Arguments) -> None:
+    if arguments.quantization_bit != 4:
+        arguments._refuse_given(_names(QuantizationOptions)[1:], "without --quantization_bit 4")
+
+
 class SftArguments(Arguments):
     """What `sft_main` takes: `SftArguments(model=..., dataset=[...], sft_type="lora")`."""
 
     _groups = (
         SourceOptions,
         LoadOptions,
+        QuantizationOptions,
         DatasetOptions,
         ValidationOptions,
         PromptOptions,
         LengthOptions,
         TunerOptions,
+        LoraOptions,
+        FreezingOptions,
         BatchOptions,
         OptimizerOptions,
+        RateOptions,
+        GaLoreOptions,
         TunedPathOptions,
         EvaluationOptions,
         SaveOptions,
@@ -80,8 +99,8 @@ class SftArguments(Arguments):
             raise InputError("--model is missing; name a folder or a hub id.")
         if not self.dataset:
             raise InputError("--dataset is missing; name one or more JSONL files.")
-        if self.sft_type == "full":
-            self._refuse_given(_names(TunerOptions)[1:], "with --sft_type full")
+        self._check_tuner()
+        self._check_galore()
         if self.warmup_steps is not None:
             self._refuse_given(["warmup_ratio"], "beside --warmup_steps")
         if self.lr_scheduler_type == "constant":
@@ -105,7 +124,33 @@ class SftArguments(Arguments):
         self._check_validation()
 
     def _swift_options(self) -> SwiftOptions:
-        return SwiftOptions(**{name: getattr(self, name) for name in _names(SwiftOptions)})
+        flags = {name: getattr(self, name) for name in _names(SwiftOptions)}
+        return SwiftOptions(**flags, galore_config=self._group(GaLoreOptions).config)
+
+    def _check_tuner(self) -> None:
+        _check_quantization(self)
+        if self.sft_type == "full":
+            self._refuse_given([*_names(LoraOptions), "lora_lr_ratio", "lora_embedding_lr"], "with --sft_type full")
+            if self.quantization_bit:
+                raise InputError("Quantized weights cannot train. Use --sft_type lora, or drop --quantization_bit.")
+            return
+        self._refuse_given(_names(FreezingOptions), "with --sft_type lora, which freezes the base")
+        if self.quantization_bit and self._group(LoraOptions).moves_the_base:
+            raise InputError(
+                f"--init_lora_weights {self.init_lora_weights} rewrites the base's weights, which "
+                "--quantization_bit has rounded; give one of the two."
+            )
+
+    def _check_galore(self) -> None:
+        if not self.use_galore:
+            self._refuse_given(_names(GaLoreOptions)[1:], "without --use_galore")
+        elif self.sft_type != "full":
+            raise InputError("--use_galore trains the model's own weights; add --sft_type full.")
+        elif self.galore_optim_per_parameter:
+            reason = "with --galore_optim_per_parameter, which updates during a step's one backward pass"
+            self._refuse_given(["max_grad_norm"] if self.max_grad_norm else [], reason)
+            if (self.gradient_accumulation_steps or 1) > 1:
+                raise InputError("--galore_optim_per_parameter cannot accumulate; give the whole step as --batch_size.")
 
     def _check_validation(self) -> None:
         settings = [*_names(EvaluationOptions)[1:], "eval_batch_size"]
@@ -127,9 +172,18 @@ class SftArguments(Arguments):
 class InferArguments(Arguments):
     """What `infer_main` takes: `InferArguments(ckpt_dir=..., prompt=...)`."""
 
-    _groups = (CheckpointOptions, SourceOptions, LoadOptions, QuestionOptions, PromptOptions, SamplingOptions)
+    _groups = (
+        CheckpointOptions,
+        SourceOptions,
+        LoadOptions,
+        QuantizationOptions,
+        QuestionOptions,
+        PromptOptions,
+        SamplingOptions,
+    )
 
     def _check(self) -> None:
+        _check_quantization(self)
         if not self.ckpt_dir and not self.model:
             raise InputError("Name what should answer: --ckpt_dir for a run or checkpoint, or --model.")
         if self.load_dataset_config and not self.ckpt_dir:
@@ -143,7 +197,17 @@ class InferArguments(Arguments):
 class ExportArguments(Arguments):
     """What `export_main` takes: `ExportArguments(ckpt_dir=..., merge_lora=True)`."""
 
-    _groups = (CheckpointOptions, MergeOptions, SourceOptions, PushOptions, RepoOptions, WaitingOptions, TokenOptions)
+    _groups = (
+        CheckpointOptions,
+        MergeOptions,
+        ResultOptions,
+        SourceOptions,
+        QuantizationOptions,
+        PushOptions,
+        RepoOptions,
+        WaitingOptions,
+        TokenOptions,
+    )
 
     def _check(self) -> None:
         if not self.ckpt_dir:
@@ -152,10 +216,20 @@ class ExportArguments(Arguments):
             self._refuse_given(["hub_model_id", *_names(RepoOptions, WaitingOptions)], "without --push_to_hub")
         elif not self.hub_model_id and self.output_dir is None:
             raise InputError("--push_to_hub needs a repo; add --hub_model_id owner/name.")
-        if not self.merge_lora:
+        _check_quantization(self)
+        if not self._writes():
             if not self.push_to_hub:
-                raise InputError("There is nothing to export; add --merge_lora true or --push_to_hub true.")
-            self._refuse_given(["output_dir", "dtype", "model", "model_revision"], "without --merge_lora")
+                raise InputError("There is nothing to export; add --merge_lora true, --to_gguf or --push_to_hub true.")
+            self._refuse_merging_flags("without --merge_lora")
+            self._refuse_given(
+                ["output_dir", "overwrite_output_dir", "model", "model_revision"], "without --merge_lora"
+            )
+
+    def _writes(self) -> bool:
+        return bool(self.merge_lora or self.to_gguf or self.to_ollama)
+
+    def _refuse_merging_flags(self, reason: str) -> None:
+        self._refuse_given(_names(MergeOptions, QuantizationOptions)[1:], reason)
 
 
 class DataArguments(Arguments):

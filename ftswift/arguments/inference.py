@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from ftswift.arguments.model import DTYPE_SYNONYMS, DTYPES
 from ftswift.arguments.option import option
 from ftswift.errors import InputError
 
@@ -55,18 +54,3 @@ class SamplingOptions:
     def __post_init__(self) -> None:
         if not 0 < self.top_p <= 1:
             raise InputError(f"--top_p is {self.top_p}; it must be above 0 and at most 1.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class MergeOptions:
-    """Merging."""
-
-    merge_lora: bool = option(False, "Merge the adapter into its base model.")
-    output_dir: str | None = option(None, "A new folder for the result; <checkpoint>-merged if unset.")
-    dtype: str = option(
-        "auto",
-        "Precision of the merged weights; auto is the one that the run trained in.",
-        aliases=["torch_dtype"],
-        choices=DTYPES,
-        synonyms=DTYPE_SYNONYMS,
-    )

@@ -1,8 +1,10 @@
 """Options that name a model, load it and choose what trains."""
 
+import re
 from dataclasses import dataclass
 
 from ftswift.arguments.option import option
+from ftswift.errors import InputError, require_extra
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 DTYPE_SYNONYMS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -46,6 +48,32 @@ class LoadOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class QuantizationOptions:
+    """Quantization."""
+
+    quantization_bit: int | None = option(
+        None,
+        "Hold the base model in 4 or 8 bits, with bitsandbytes; 0 for neither. A checkpoint's own setting if unset.",
+        aliases=["quant_bits"],
+    )
+    bnb_4bit_quant_type: str = option("nf4", "The 4-bit format.", choices=["nf4", "fp4"])
+    bnb_4bit_comp_dtype: str = option(
+        "auto",
+        "Precision of its products; auto is --dtype.",
+        aliases=["bnb_4bit_compute_dtype"],
+        choices=DTYPES,
+        synonyms=DTYPE_SYNONYMS,
+    )
+    bnb_4bit_use_double_quant: bool = option(True, "Also quantize the scales.")
+
+    def __post_init__(self) -> None:
+        if self.quantization_bit not in (None, 0, 4, 8):
+            raise InputError(f"--quantization_bit is {self.quantization_bit}; choose from 4, 8 and 0.")
+        if self.quantization_bit:
+            require_extra("bitsandbytes", "quant", "--quantization_bit")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TunerOptions:
     """What trains."""
 
@@ -55,6 +83,15 @@ class TunerOptions:
         aliases=["train_type", "tuner_type"],
         choices=["lora", "full"],
     )
+    new_special_tokens: tuple[str, ...] = option(
+        (), "Tokens to add and train, or a .txt file of them. Under LoRA, only their rows train and are saved."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraOptions:
+    """LoRA."""
+
     lora_rank: int = option(8, "Rank of the adapter.", minimum=1)
     lora_alpha: int = option(32, "The update is scaled by alpha / rank.", minimum=1)
     lora_dropout: float = option(0.0, "Dropout on the adapter's input.", aliases=["lora_dropout_p"], minimum=0, below=1)
@@ -63,3 +100,53 @@ class TunerOptions:
         "Names of the modules to adapt; all-linear (or ALL) is every linear layer but the head.",
         aliases=["target_modules"],
     )
+    lora_modules_to_save: tuple[str, ...] = option(
+        (), "Modules that train whole, and are saved with the adapter.", aliases=["modules_to_save"]
+    )
+    use_dora: bool = option(False, "DoRA: also learn each output's magnitude.")
+    use_rslora: bool = option(False, "Scale by alpha / sqrt(rank).")
+    init_lora_weights: str = option(
+        "true",
+        "true (PEFT's default), gaussian, orthogonal, olora, pissa or pissa_niter_<N>.",
+        aliases=["init_weights"],
+    )
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"true|gaussian|orthogonal|olora|pissa(_niter_\d+)?", self.init_lora_weights.lower()):
+            raise InputError(
+                f"--init_lora_weights is {self.init_lora_weights!r}; choose from true, gaussian, orthogonal, olora, "
+                "pissa and pissa_niter_<N>."
+            )
+
+    @property
+    def moves_the_base(self) -> bool:
+        """Whether the adapter starts as a part that is taken out of the base's weights."""
+        return self.init_lora_weights.lower().startswith(("pissa", "olora"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FreezingOptions:
+    """Full training."""
+
+    freeze_parameters: tuple[str, ...] = option(
+        (),
+        "Prefixes of the parameters' names, or the fraction of the weights to freeze from the bottom up.",
+        aliases=["freeze_parameters_ratio"],
+    )
+    additional_trainable_parameters: tuple[str, ...] = option(
+        (), "Prefixes of frozen parameters that train after all.", aliases=["trainable_parameters"]
+    )
+
+    def __post_init__(self) -> None:
+        if self.fraction is not None and not 0 <= self.fraction <= 1:
+            raise InputError(f"--freeze_parameters is {self.fraction:g}; a fraction lies between 0 and 1.")
+        if self.additional_trainable_parameters and not self.freeze_parameters:
+            raise InputError(
+                "--additional_trainable_parameters has no effect without --freeze_parameters. Under LoRA, "
+                "use --lora_modules_to_save."
+            )
+
+    @property
+    def fraction(self) -> float | None:
+        only, *others = self.freeze_parameters or [""]
+        return float(only) if not others and re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e-?\d+)?", only) else None

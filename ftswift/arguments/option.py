@@ -90,6 +90,7 @@ def options_of(group: type) -> list[Option]:
     return [
         Option(name=field.name, kind=_kind(field.type), default=field.default, **field.metadata)
         for field in dataclasses.fields(group)
+        if field.metadata
     ]
 
 
@@ -112,6 +113,8 @@ def _convert(value: Any, kind: type) -> Any:
         return tuple(_convert(item, str) for item in items)
     if kind is dict:
         return dict(json.loads(value) if isinstance(value, str) else value)
+    if kind is str and isinstance(value, int | float):  # as YAML reads `true` or `0.5`
+        return json.dumps(value)
     if kind is str:
         return os.fsdecode(value)
     if kind is bool:

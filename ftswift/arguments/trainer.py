@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ftswift.arguments.optimizer import GaLoreConfig, RateOptions
 from ftswift.arguments.option import INTERVALS, check_values, option
 from ftswift.arguments.saving import KeepingOptions
 from ftswift.errors import InputError
@@ -30,13 +31,18 @@ class TunedPathOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SwiftOptions(TunedPathOptions, KeepingOptions):
-    """What `SwiftMixin` takes as `swift_options=`. Each field is the `sft` flag of that name."""
+class SwiftOptions(TunedPathOptions, KeepingOptions, RateOptions):
+    """What `SwiftMixin` takes as `swift_options=`. Each other field is the `sft` flag of that name."""
+
+    galore_config: GaLoreConfig | None = None
 
     def __post_init__(self) -> None:
         check_values(self)
         TunedPathOptions.__post_init__(self)
         KeepingOptions.__post_init__(self)
+        RateOptions.__post_init__(self)
+        if not isinstance(self.galore_config, GaLoreConfig | None):
+            raise InputError("galore_config must be an ftswift.GaLoreConfig.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +110,9 @@ class OptimizerOptions:
     lr_scheduler_kwargs: dict[str, Any] | None = option(None, "Settings of that schedule.", upstream=True)
     warmup_ratio: float = option(0.05, "The share of the steps that warm up.", minimum=0, below=1)
     warmup_steps: float | None = option(None, "Warm-up as a number of steps.", minimum=0)
-    optim: str | None = option(None, "One of transformers' optimizers; AdamW if unset.", upstream=True)
+    optim: str | None = option(
+        None, "One of transformers' optimizers, such as adamw_8bit; AdamW if unset.", upstream=True
+    )
     optim_args: str | None = option(None, "That optimizer's settings: a=1,b=2.", upstream=True)
     weight_decay: float = option(0.1, "Decay of all but norms and biases.", minimum=0, upstream=True)
     adam_beta1: float = option(0.9, "Adam's first beta.", minimum=0, below=1, upstream=True)

@@ -1,12 +1,13 @@
 """From `--ckpt_dir` to one checkpoint and the model that it needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import QuantizationOptions, SourceOptions
+from ftswift.checkpoint import foreign
 from ftswift.checkpoint.catalog import Saved, best_name, list_checkpoints
 from ftswift.checkpoint.names import ADAPTER_CONFIG
-from ftswift.checkpoint.record import RunRecord, read_json
+from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.remote import fetch_model
 from ftswift.errors import InputError
 from ftswift.hubs import names_a_repo
@@ -40,16 +41,13 @@ class Checkpoint:
             if hub and given.use_hf is not None and choose_hub(given.use_hf) != hub:
                 raise InputError(f"--use_hf names another hub than the run's base came from ({hub}:); add --model too.")
             return self.record.base_model.as_options(trust_remote_code=trust)
-        adapter = read_json(self.folder / ADAPTER_CONFIG)
-        if not adapter.get("base_model_name_or_path"):
-            raise InputError(f"The adapter in {self.folder} does not name its base model; add --model.")
-        return SourceOptions(
-            model=adapter["base_model_name_or_path"],
-            model_revision=adapter.get("revision"),
-            use_hf=given.use_hf,
-            check_model=given.check_model,
-            trust_remote_code=trust,
-        )
+        name, revision, hub = foreign.base_of_adapter(self.folder)
+        use_hf = True if hub == "hf" and choose_hub(given.use_hf) is None else given.use_hf
+        return replace(given, model=name, model_revision=revision, use_hf=use_hf)
+
+    def quantization(self, given: QuantizationOptions) -> QuantizationOptions:
+        """An adapter's base is held as it was in training, unless the user says otherwise."""
+        return foreign.quantization_of(self.folder) if given.quantization_bit is None and self.is_adapter else given
 
 
 def holds_model(folder: Path) -> bool:

@@ -13,7 +13,10 @@ from ftswift.errors import InputError
 
 SAMPLED_ROWS = 64
 SAMPLED_TENSORS, SAMPLED_VALUES = 4, 32
-OPTIMIZER_SETTINGS = {"initial_lr": "learning rate", "weight_decay": "decay", "betas": "beta pair", "eps": "epsilon"}
+OPTIMIZER_SETTINGS = {
+    **{"initial_lr": "learning rate", "weight_decay": "decay", "betas": "beta pair", "eps": "epsilon"},
+    **{"galore": "rank, gap, scale or side of GaLore"},
+}
 
 
 def run_settings(trainer: Any) -> dict[str, Any]:
@@ -109,4 +112,6 @@ def _plain_or_kind(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value and float(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.item() if isinstance(value, torch.Tensor) else value

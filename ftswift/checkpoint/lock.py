@@ -23,7 +23,7 @@ def locked(run: Path) -> Iterator[None]:
         lock.acquire()
     except filelock.Timeout as error:
         raise InputError(
-            f"Another process is training in {run}. Wait for it, stop it, or choose another --output_dir."
+            f"Another process is working in {run}. Wait for it, stop it, or choose another --output_dir."
         ) from error
     except PermissionError as error:
         raise InputError(f"{path} cannot be locked ({error.strerror}). Choose another --output_dir.") from error

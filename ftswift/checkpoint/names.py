@@ -20,6 +20,7 @@ STATE_FILE = "trainer_state.json"
 ARGUMENTS_FILE = "training_args.bin"
 CONFIGURATION_FILE = "configuration.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 EXTRA_WEIGHTS = "ftswift_extra.safetensors"
 RESUME_FILES = ("optimizer.pt", "scheduler.pt", "rng_state.pth")
 WEIGHTS_NAME = re.compile(

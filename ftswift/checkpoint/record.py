@@ -1,6 +1,7 @@
 """`sft_args.json`: a run's flags, and what was worked out from them."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -24,6 +25,9 @@ class RunRecord:
     token_budget: int | None
     data_digest: str
     validation_digest: str | None = None
+    new_tokens: Sequence[str] = ()
+    base_sample: dict[str, list[float]] = field(default_factory=dict)
+    """The first values of a few matrices in the base's files, by which `export` knows it."""
     flags: dict[str, Any] = field(default_factory=dict)
 
     @property

@@ -8,17 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import QuantizationOptions, SourceOptions
+from ftswift.arguments.optimizer import GaLoreOptions, RateOptions
+from ftswift.arguments.option import options_of
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.checkpoint.record import RunRecord
 from ftswift.data.encoding import Example
 from ftswift.errors import InputError
 from ftswift.models.source import ModelIdentity
 
-SHAPE_FLAGS = ("sft_type", "lora_rank", "lora_alpha", "lora_target_modules")
+SHAPE_FLAGS = (
+    *("sft_type", "lora_rank", "lora_alpha", "lora_target_modules", "lora_modules_to_save"),
+    *("use_dora", "use_rslora", "init_lora_weights", "new_special_tokens"),
+)
 # The saved optimizer state, best score and place in the data would override these, or be wrong for them.
 COURSE_FLAGS = (
     *("learning_rate", "optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("freeze_parameters", "additional_trainable_parameters"),
+    *(flag.name for group in (RateOptions, GaLoreOptions, QuantizationOptions) for flag in options_of(group)),
     *("dataloader_drop_last", "seed", "data_seed"),
     *("train_sampler_random", "group_by_length", "train_sampling_strategy"),
     *("dataset_test_ratio", "metric_for_best_model", "greater_is_better"),
@@ -29,7 +36,7 @@ AFRESH = "or keep only its weights with --resume_only_model"
 def refuse_changed_flags(record: RunRecord, args: SftArguments) -> None:
     for name in SHAPE_FLAGS + (() if args.resume_only_model else COURSE_FLAGS):
         now = getattr(args, name)
-        before = record.flags.get(name, now)
+        before = record.flags.get(name, args._option(name).default)  # a flag that is newer than the run
         if _shown(before) != _shown(now):
             advice = "Repeat the run's own flags" + (f", {AFRESH}" if name in COURSE_FLAGS else "")
             raise InputError(f"--{name} is {_shown(now)}, but the run to resume had it {_shown(before)}. {advice}.")
@@ -84,4 +91,10 @@ def _rows_in_step(flags: Mapping[str, Any]) -> int:
 
 
 def _shown(value: object) -> str:
-    return "unset" if value is None else " ".join(sorted(value)) if isinstance(value, list | tuple) else str(value)
+    return (
+        "unset"
+        if value in (None, (), [])
+        else " ".join(sorted(value))
+        if isinstance(value, list | tuple)
+        else str(value)
+    )

@@ -34,6 +34,15 @@ def show_size(size: float) -> str:
     return f"{size:.1f} {unit}"
 
 
+def require_room(folder: Path, needed: int, what: str) -> None:
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < needed:
+        raise InputError(
+            f"{what} needs {show_size(needed)}, and its disk has {show_size(usage.free)} free. "
+            "Free some space, or choose another --output_dir."
+        )
+
+
 def require_room_for_one(run: Path, size: Size, *, reclaimed: int = 0) -> None:
     usage = shutil.disk_usage(run)
     if usage.total and usage.free + reclaimed < size.at_least:  # some mounts report nothing but zeros

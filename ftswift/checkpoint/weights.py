@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ftswift import compat
-from ftswift.checkpoint.names import ADAPTER_CONFIG, EXTRA_WEIGHTS
+from ftswift.checkpoint.names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS
 from ftswift.checkpoint.record import read_json
 from ftswift.errors import InputError, one_line
+from ftswift.models import pissa
 
 StateDict = dict[str, Tensor]
 
 ADAPTER_SHAPE = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -82,8 +82,10 @@ def _load_adapters(model: PeftModel, folder: Path) -> tuple[set[str], set[str]]:
         file = next((place / file for file in ADAPTER_FILES if (place / file).is_file()), None)
         if file is None:
             raise _misfit(folder, f"it has no adapter named {name!r}")
-        _refuse_another_shape(config.to_dict(), place)
-        result = set_peft_model_state_dict(model, _read(file), adapter_name=name)
+        _refuse_another_shape(
+            pissa.widened_config(config.to_dict()) if pissa.has_start(model) else config.to_dict(), place
+        )
+        result = set_peft_model_state_dict(model, pissa.narrowed(model, _read(file)), adapter_name=name)
         missing &= set(result.missing_keys)
         unexpected |= set(result.unexpected_keys)
         if config.is_prompt_learning:  # PEFT loads these by another route, and reports them wrongly

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -21,6 +21,7 @@ from ftswift.checkpoint.names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGH
 from ftswift.checkpoint.record import RunRecord, read_json
 from ftswift.checkpoint.space import Size, bytes_in
 from ftswift.checkpoint.weights import StateDict, adapter_folder, adapter_weights, trained_outside_adapters
+from ftswift.models import pissa
 from ftswift.models.source import ModelSource
 
 TOKENIZER_BYTES_PER_ENTRY = 70
@@ -57,6 +58,7 @@ class ModelWriter:
             compat.without_progress_bars(),
             compat.without_tokens(args),  # the arguments are pickled whole
             nullcontext() if use_cache is None else compat.meanwhile(model.config, "use_cache", use_cache),
+            self._without_grown_tables(),
         ):
             save(state)
         if not args.should_save:
@@ -93,6 +95,13 @@ class ModelWriter:
     def _extra_names(self) -> list[str]:
         return trained_outside_adapters(self.model)
 
+    def _without_grown_tables(self) -> AbstractContextManager[None]:
+        """PEFT saves a grown embedding whole if it has a base to compare with. The new rows are in the adapter."""
+        record = self.settings.record
+        if record and record.new_tokens and isinstance(self.model, PeftModel):
+            return compat.meanwhile(self.model.active_peft_config, "base_model_name_or_path", "")
+        return nullcontext()
+
     def _complete_adapter(self, folder: Path, state: StateDict | None) -> None:
         if (generation_config := getattr(self.model, "generation_config", None)) is not None:
             generation_config.save_pretrained(folder)
@@ -104,6 +113,9 @@ class ModelWriter:
             # Written in afterwards: given a hub id, PEFT would call the hub during every save.
             name, revision = self.settings.source.stock_reference
             config = read_json(folder / ADAPTER_CONFIG) | {"base_model_name_or_path": name, "revision": revision}
+            if pissa.has_start(self.model):
+                file, config = folder / "adapter_model.safetensors", pissa.widened_config(config)
+                save_file(pissa.widened(self.model, load(file.read_bytes())), file, metadata={"format": "pt"})
             (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
     def _convert_to_bin(self, folder: Path) -> None:

@@ -6,11 +6,12 @@ from datetime import datetime
 
 from ftswift.arguments.data import PromptOptions
 from ftswift.arguments.inference import SamplingOptions
-from ftswift.arguments.model import LoadOptions
+from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.checkpoint.finding import Checkpoint
 from ftswift.checkpoint.record import RunRecord
 from ftswift.evaluation.generation import Responder
-from ftswift.models.loading import choose_dtype, load_adapter, load_model
+from ftswift.models.adapter import Adapter, load_adapter
+from ftswift.models.loading import choose_dtype, load_model
 from ftswift.models.source import ModelSource
 from ftswift.models.text import load_text
 from ftswift_backends import NativeBackend, default_device
@@ -22,6 +23,7 @@ def open_responder(
     source: ModelSource,
     checkpoint: Checkpoint | None,
     load: LoadOptions,
+    quantization: QuantizationOptions,
     prompt: PromptOptions,
     sampling: SamplingOptions,
 ) -> Responder:
@@ -35,10 +37,12 @@ def open_responder(
         tokenizer_folder=checkpoint.folder if checkpoint else None,
     )
     backend = NativeBackend(default_device())
-    model = load_model(source, replace(load, dtype=choose_dtype(load.dtype, backend)), backend.device)
-    if checkpoint is not None and checkpoint.is_adapter:
-        model = load_adapter(model, checkpoint.folder)
+    adapter = Adapter.at(checkpoint.folder) if checkpoint and checkpoint.is_adapter else None
+    model = load_model(source, replace(load, dtype=choose_dtype(load.dtype, backend)), backend.device, quantization)
+    if adapter is not None:
+        model = load_adapter(model, adapter)
     system = prompt.system if prompt.system is not None or record is None else record.system
     remembered = ", with the run's system prompt" if system and prompt.system is None else ""
-    logger.info("Answering from %s%s.", checkpoint.folder if checkpoint else source.identity.name, remembered)
-    return Responder(model, text, sampling, system)
+    held = f" in {quantization.quantization_bit} bits" if quantization.quantization_bit else ""
+    logger.info("Answering from %s%s%s.", checkpoint.folder if checkpoint else source.identity.name, held, remembered)
+    return Responder(model, text, sampling, system, shown_tokens=record.new_tokens if record else ())

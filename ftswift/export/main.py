@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ftswift.arguments.commands import ExportArguments
 from ftswift.arguments.hub import RepoOptions
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import QuantizationOptions, SourceOptions
 from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
+from ftswift.checkpoint.names import STATE_FILE
 from ftswift.checkpoint.run_folder import writable_folder
 from ftswift.errors import InputError
 from ftswift.hubs import names_a_repo, with_token
@@ -21,33 +22,58 @@ logger = logging.getLogger(__name__)
 
 
 def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
-    """Merges an adapter into its base model, pushes the result, or both. Returns the result's folder."""
+    """Merges an adapter into its base model, converts to GGUF, pushes, or all three. Returns the result's folder."""
     args = ExportArguments._of(arguments)
     repos = args.hub_model_id or [Path(args.output_dir or ".").resolve().name]
     targets = name_targets(repos, args.use_hf, args._group(RepoOptions), None) if args.push_to_hub else []
     with with_token(args.hub_token, token_hubs(targets, [args.ckpt_dir, args.model or ""], args.use_hf)):
         checkpoint = find_checkpoint(args.ckpt_dir)
-        result = _merged_folder(args, checkpoint) if args.merge_lora else checkpoint.folder
-        source = locate_model(checkpoint.weights_source(args._group(SourceOptions))) if args.merge_lora else None
-        targets = connect(targets)
-        if source is not None:
-            from ftswift.export.merge import merge_adapter
+        if not args._writes():
+            result, targets = checkpoint.folder, connect(targets)
+        else:
+            quantization = _check_merge(args, checkpoint)
+            source = locate_model(checkpoint.weights_source(args._group(SourceOptions)))
+            result, targets = _result_folder(args, checkpoint, source.folder), connect(targets)
 
-            merge_adapter(checkpoint, source, result, args.dtype)
+            from ftswift.export.exporting import export
+
+            export(args, checkpoint, source, quantization, result)
         if targets:
             for url in push_model(Model(folder=result, trained=checkpoint.folder), targets, args.push_timeout):
                 logger.info("It is at %s", url)
     return result
 
 
-def _merged_folder(args: ExportArguments, checkpoint: Checkpoint) -> Path:
+def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationOptions:
     if not checkpoint.is_adapter:
-        raise InputError(f"{checkpoint.folder} is a whole model with no adapter to merge; use it as it is.")
+        if args.merge_lora:
+            raise InputError(f"{checkpoint.folder} is a whole model with no adapter to merge; use it as it is.")
+        args._refuse_merging_flags("on a whole model")
+    quantization = checkpoint.quantization(args._group(QuantizationOptions))
+    if args.dequantize and not quantization.quantization_bit:
+        raise InputError(
+            f"--dequantize has no effect: {checkpoint.folder} does not say that its base was quantized. "
+            "If it was, add --quantization_bit."
+        )
+    return quantization
+
+
+def _result_folder(args: ExportArguments, checkpoint: Checkpoint, base: Path) -> Path:
     # Not beside a checkpoint that is in a hub's cache.
     beside = (
         re.split("[:/]", args.ckpt_dir.rstrip("/"))[-1] if names_a_repo(args.ckpt_dir) else checkpoint.folder.resolve()
     )
-    target = writable_folder(args.output_dir or f"{beside}-merged", "--output_dir")
-    if target.exists() and any(target.iterdir()):
-        raise InputError(f"{target} already exists and is not empty; remove it or choose another --output_dir.")
+    target = writable_folder(
+        args.output_dir or f"{beside}-{'merged' if checkpoint.is_adapter else 'gguf'}", "--output_dir"
+    )
+    if target.resolve() == Path.cwd() or target.is_mount():
+        raise InputError(f"--output_dir {target} cannot be replaced in one step; name a new folder inside it.")
+    if not (entries := list(target.iterdir()) if target.exists() else []):
+        return target
+    if not args.overwrite_output_dir:
+        raise InputError(f"{target} already exists. Choose another --output_dir, or add --overwrite_output_dir.")
+    is_an_export = any(entry.name == "config.json" or entry.suffix == ".gguf" for entry in entries)
+    has_more = any(entry.is_dir() or entry.name == STATE_FILE for entry in entries)
+    if not is_an_export or has_more or target.resolve() in (base.resolve(), checkpoint.folder.resolve()):
+        raise InputError(f"{target} holds something other than an earlier export; choose another --output_dir.")
     return target

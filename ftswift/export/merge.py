@@ -1,85 +1,139 @@
-"""Merging a LoRA adapter into its base model, through PEFT."""
+"""Merging an adapter into its base: the checks, the choice of method, and the files that result."""
 
 import logging
-import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
-from safetensors import SafetensorError
-
-from ftswift import compat
-from ftswift.arguments.model import LoadOptions
+from ftswift.arguments.export import MergeOptions
+from ftswift.arguments.model import QuantizationOptions
+from ftswift.checkpoint import space
 from ftswift.checkpoint.finding import Checkpoint
-from ftswift.checkpoint.record import RunRecord
-from ftswift.errors import FtswiftError, one_line
-from ftswift.models.loading import DTYPES, load_adapter, load_model
+from ftswift.checkpoint.names import ADAPTER_CONFIG, CONTINUATION_FILE
+from ftswift.checkpoint.record import read_json
+from ftswift.errors import InputError
+from ftswift.export import companions
+from ftswift.export.edits import NotStreamableError, moves_the_base
+from ftswift.export.layout import Layout
+from ftswift.export.serving import Serving
+from ftswift.export.shards import write_shards
+from ftswift.export.streaming import Dequantizing, StreamedMerge
+from ftswift.export.verifying import Verification, fits_in_memory
+from ftswift.models.adapter import PREFIX, Adapter
+from ftswift.models.loading import DTYPES
 from ftswift.models.source import ModelSource
-from ftswift.models.stopping import drop_unused_sampling_settings, stop_at_end_of_turn
-from ftswift.models.text import load_text, load_tokenizer
+from ftswift.models.stored import first_difference
+from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
 
 logger = logging.getLogger(__name__)
 
-
-def merge_adapter(checkpoint: Checkpoint, source: ModelSource, target: Path, dtype: str) -> None:
-    record = checkpoint.record
-    if dtype == "auto":
-        dtype = record.dtype if record else "fp32"
-    logger.info("Merging %s into %s, as %s.", checkpoint.folder, source.identity.name, dtype)
-    # In fp32 whatever is written, so that the sum is rounded once.
-    base = load_model(source, LoadOptions(dtype="fp32"), torch.device("cpu"))
-    adapted = load_adapter(base, checkpoint.folder)
-    _untie_if_adapted(base)
-    model = adapted.merge_and_unload(safe_merge=True).to(DTYPES[dtype])
-    drop_unused_sampling_settings(model.generation_config)
-    stop_string = None
-    if record is None:
-        tokenizer = load_tokenizer(source, checkpoint.folder)
-    else:
-        text = load_text(source, "auto", date=record.date, tokenizer_folder=checkpoint.folder)
-        tokenizer, stop_string = text.tokenizer, stop_at_end_of_turn(model, text.encoder)
-    _write_whole(target, model, tokenizer, replace(record, dtype=dtype, flags={}) if record else None)
-    if record is not None:
-        _report_what_callers_must_pass(record, stop_string, target)
+NOTABLE_ROUNDING = 0.25
 
 
-def _untie_if_adapted(model: Any) -> None:
-    """An update to one of a tied embedding and head would be merged into both."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if head is None or not any(isinstance(layer, BaseTunerLayer) for layer in (embedding, head)):
-        return
-    head = head.get_base_layer() if isinstance(head, BaseTunerLayer) else head
-    if head.weight is embedding.weight:
-        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+class Merge:
+    """Making one refuses all that can be refused before the weights are read."""
 
+    def __init__(
+        self, checkpoint: Checkpoint, source: ModelSource, options: MergeOptions, quantization: QuantizationOptions
+    ) -> None:
+        self._checkpoint, self._source, self._options, self._quantization = checkpoint, source, options, quantization
+        self._adapter = Adapter.at(checkpoint.folder)
+        if "num_virtual_tokens" in self._adapter.config:
+            raise InputError(f"{checkpoint.folder} holds a learnt prompt, which cannot be merged; use it as it is.")
+        state_file = checkpoint.folder / CONTINUATION_FILE
+        state = read_json(state_file, "delete it") if state_file.is_file() else {}
+        self._refuse_stacked_adapters(state)
+        source.fetch_weights()
+        self._layout = Layout.for_adapter(source, self._adapter)
+        self._refuse_another_base(state)
+        stored_as = next((name for name, dtype in DTYPES.items() if dtype == self._layout.stored.main_dtype()), "fp32")
+        self._trained_in = checkpoint.record.dtype if checkpoint.record else stored_as
+        self._dtype = self._trained_in if options.dtype == "auto" else options.dtype
+        self._streamed = self._plan()
 
-def _write_whole(target: Path, model: Any, tokenizer: Any, record: RunRecord | None) -> None:
-    """Written aside and renamed, so that the folder is whole or absent."""
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-            draft = Path(scratch) / target.name
-            with compat.without_progress_bars():
-                model.save_pretrained(draft)
-            tokenizer.save_pretrained(draft)
-            if record is not None:
-                record.write(draft)
-            draft.replace(target)
-    except (OSError, SafetensorError) as error:
-        raise FtswiftError(f"{target} could not be written: {one_line(error)}. The checkpoint is untouched.") from error
+    def write(self, folder: Path, serving: Serving) -> None:
+        checkpoint, source, dtype = self._checkpoint, self._source, DTYPES[self._dtype]
+        logger.info("Merging %s into %s, as %s.", checkpoint.folder, source.identity.name, self._dtype)
+        if self._streamed is None:
+            from ftswift.export.through_peft import merge_through_peft
 
+            rounding = self._quantization if self._options.dequantize else None
+            merge_through_peft(
+                *(source, self._layout.loader, self._adapter, rounding),
+                folder=folder,
+                dtype=dtype,
+                shard_size=self._options.shard_bytes,
+            )
+        else:
+            self._stream(self._streamed, folder)
+        companions.write_generation_config(source, folder, serving.end_of_turn_id)
+        companions.write_tokenizer(source, checkpoint.folder, serving.tokenizer, folder)
+        if checkpoint.record is not None:
+            replace(checkpoint.record, dtype=self._dtype, base_sample={}, flags={}).write(folder)
+        facts = ModelFacts.of(folder, checkpoint.folder, None, {})
+        write_card(folder, render_card(facts, None, CardDetails(), has_curve=False))
+        self._verify(folder, serving)
 
-def _report_what_callers_must_pass(record: RunRecord, stop_string: str | None, target: Path) -> None:
-    needs = []
-    if record.system:
-        needs.append(f'the system prompt it was trained with ("system" under "ftswift" in {target / "sft_args.json"})')
-    if record.enable_thinking is not None:
-        needs.append(f"enable_thinking={record.enable_thinking}")
-    if stop_string:
-        needs.append(f"the stop string {stop_string!r}")
-    if needs:
-        logger.warning("Outside ftswift, give this model %s.", " and ".join(needs))
+    def _plan(self) -> StreamedMerge | None:
+        dequantizing = Dequantizing(self._quantization, DTYPES[self._trained_in]) if self._options.dequantize else None
+        try:
+            if self._source.is_quantized:
+                raise NotStreamableError("the base is stored quantized")
+            return StreamedMerge(self._adapter, self._layout, DTYPES[self._dtype], dequantizing)
+        except NotStreamableError as reason:
+            logger.warning("This adapter is merged through PEFT, with the whole model in memory, because %s.", reason)
+            return None
+
+    def _stream(self, merge: StreamedMerge, folder: Path) -> None:
+        space.require_room(folder.parent, sum(tensor.size for tensor in merge.tensors), "The merged model")
+        write_shards(merge.tensors, folder, self._options.shard_bytes)
+        companions.write_config(self._source, folder, merge.dtype, merge.config_changes)
+        if merge.rounding.share > NOTABLE_ROUNDING:
+            logger.warning(
+                "Rounding to %s makes an error of %.0f%% of the adapter's update. Use --dtype %s to keep more of it.",
+                *(self._dtype, 100 * merge.rounding.share, "fp16 or fp32" if self._dtype == "bf16" else "fp32"),
+            )
+
+    def _verify(self, folder: Path, serving: Serving) -> None:
+        fits = fits_in_memory(sum(weight.numel() for weight in self._layout.model.parameters()))
+        if self._options.verify is None and not fits:
+            logger.warning("The merge is not verified, since the model does not fit in memory; --verify would try.")
+        elif self._options.verify is not False:
+            # The scales of a 4-bit base depend on the precision that it was loaded in.
+            in_half = self._quantization.quantization_bit and self._trained_in != "fp32"
+            Verification(
+                source=self._source,
+                loader=self._layout.loader,
+                adapter=self._adapter,
+                quantization=self._quantization,
+                dequantized=self._options.dequantize,
+                dtype=self._dtype,
+                computed_in=self._trained_in if in_half else "fp32" if fits else "bf16",
+                ids=[*serving.probe(), *self._adapter.trained_tokens[:32]],
+            ).run(folder)
+
+    def _refuse_stacked_adapters(self, state: Mapping[str, list[str]]) -> None:
+        folder = self._checkpoint.folder
+        if len(active := state.get("active_adapters", [])) > 1:
+            raise InputError(
+                f"{folder} was trained with the adapters {' and '.join(active)} together, and export merges one. "
+                "Combine them with PEFT's add_weighted_adapter."
+            )
+        if others := sorted(path.parent.name for path in folder.glob(f"*/{ADAPTER_CONFIG}")):
+            logger.warning("The adapters in the subfolders of %s are not merged: %s.", folder, ", ".join(others))
+
+    def _refuse_another_base(self, state: Mapping[str, Mapping[str, list[float]]]) -> None:
+        record = self._checkpoint.record
+        sample = record.base_sample if record else {}
+        if not sample and not moves_the_base(self._adapter):
+            frozen = {
+                k.removeprefix(PREFIX).replace(".base_layer", ""): v for k, v in state.get("frozen_sample", {}).items()
+            }
+            sample = {
+                self._layout.stored_name[name]: v for name, v in frozen.items() if name in self._layout.stored_name
+            }
+        if name := first_difference(sample, self._layout.stored):
+            raise InputError(
+                f"{self._source.identity.name} is not the base that {self._checkpoint.folder} was trained on: {name} "
+                "differs. Name that one with --model; if another adapter was merged into it first, export that first."
+            )

@@ -33,6 +33,8 @@ def why_cut_matters(model: nn.Module, longest_row: int) -> str | None:
         return "the router's balance loss depends on which rows share a batch"
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         return "batch normalisation depends on which rows share a batch"
+    if getattr(base_of(model), "is_loaded_in_8bit", False):
+        return "8-bit layers choose their outlier columns from the whole batch"
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         kind = settings.get("rope_type", "default")

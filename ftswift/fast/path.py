@@ -1,6 +1,7 @@
 """Deciding how a model's steps are run, and saying so."""
 
 import logging
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -31,8 +32,9 @@ class TunedPath:
         unsuitable = why_unsuitable(batch, is_encoder_decoder=anatomy.base_of(model).config.is_encoder_decoder)
         return unsuitable or anatomy.why_cut_matters(model, batch["input_ids"].shape[1])
 
-    def cut(self, batch: Mapping[str, Any]) -> list[MicroBatch]:
-        return self.tuned_model.cut(batch, self.limits)
+    def cut(self, batch: Mapping[str, Any], *, whole: bool = False) -> list[MicroBatch]:
+        """A `whole` batch that is over the budget recomputes its activations."""
+        return self.tuned_model.cut(batch, Limits(sys.maxsize, sys.maxsize) if whole else self.limits)
 
     @contextmanager
     def engaged(self, micro_batch: MicroBatch) -> Iterator[None]:

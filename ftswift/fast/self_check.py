@@ -79,6 +79,7 @@ class _Check:
         self._batch = {name: rows.to(self._base.device) for name, rows in _trial_batch(self._base).items()}
         self._watched = _watched_parameters(model)
         half = self._base.dtype != torch.float32 or torch.is_autocast_enabled(self._base.device.type)
+        half |= any(getattr(layer, "compute_dtype", None) not in (None, torch.float32) for layer in model.modules())
         rounds_products = self._base.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         self._tolerances = HALF_PRECISION_TOLERANCES if half or rounds_products else FULL_PRECISION_TOLERANCES
         self.fault: str | None = None

@@ -1,17 +1,16 @@
 """Loading weights in the right precision, on the right device."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from peft import PeftModel
 from safetensors import SafetensorError
 
 from ftswift import compat
-from ftswift.arguments.model import LoadOptions
+from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.errors import InputError, one_line
+from ftswift.models.quantization import import_bitsandbytes, keep_trainable_layout, loading_config
 from ftswift.models.source import ModelSource
 from ftswift_backends import Backend
 
@@ -25,12 +24,19 @@ def choose_dtype(asked: str, backend: Backend) -> str:
     return asked
 
 
-def load_model(source: ModelSource, options: LoadOptions, device: torch.device) -> Any:
+def load_model(
+    source: ModelSource,
+    options: LoadOptions,
+    device: torch.device,
+    quantization: QuantizationOptions | None = None,
+    loader: Any = None,
+) -> Any:
     """`options.dtype` must be resolved already."""
     name = source.identity.name
     device_map = _device_map(options.device_map) or device
-    loader = _loader(source)
+    loader, quantizing = loader or language_model_loader(source), _quantizing(source, options.dtype, quantization)
     source.fetch_weights()
+    import_bitsandbytes()
     try:
         with compat.without_progress_bars():
             model, report = loader.from_pretrained(
@@ -41,6 +47,7 @@ def load_model(source: ModelSource, options: LoadOptions, device: torch.device) 
                 trust_remote_code=source.trust_remote_code,
                 use_kernels=False,  # on, it fetches and runs code from Hugging Face, whichever hub was chosen
                 output_loading_info=True,
+                **quantizing,
             )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise InputError(
@@ -51,20 +58,11 @@ def load_model(source: ModelSource, options: LoadOptions, device: torch.device) 
             f"{name} lacks {len(missing)} of the weights that {type(model).__name__} needs, such as {missing[0]}. "
             "Name a whole language model."
         )
+    keep_trainable_layout(model)
     return model
 
 
-def load_adapter(model: Any, folder: Path) -> Any:
-    try:
-        return PeftModel.from_pretrained(model, str(folder))
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"The adapter in {folder} is damaged or does not fit its base model: {one_line(error, 200)}. "
-            "Check --ckpt_dir and --model."
-        ) from error
-
-
-def _loader(source: ModelSource) -> Any:
+def language_model_loader(source: ModelSource) -> Any:
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
     if config.is_encoder_decoder:
         loader, known = (
@@ -78,6 +76,15 @@ def _loader(source: ModelSource) -> Any:
             f"{source.identity.name} is a {config.model_type} model; name a causal or encoder-decoder language model."
         )
     return loader
+
+
+def _quantizing(source: ModelSource, dtype: str, options: QuantizationOptions | None) -> dict[str, Any]:
+    if options is None or not options.quantization_bit:
+        return {}
+    if source.is_quantized:
+        raise InputError(f"{source.identity.name} is quantized already; leave out --quantization_bit.")
+    products = dtype if options.bnb_4bit_comp_dtype == "auto" else options.bnb_4bit_comp_dtype
+    return {"quantization_config": loading_config(options, DTYPES[products])}
 
 
 def _device_map(text: str | None) -> Any:

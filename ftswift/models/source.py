@@ -16,7 +16,7 @@ from ftswift_hub.origin import why_behind
 logger = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
+SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", "LICENSE", "NOTICE")
 WEIGHT_FORMATS = (r"model.*\.safetensors", r"pytorch_model.*\.bin")
 
 
@@ -57,6 +57,10 @@ class ModelSource:
             if held:
                 with _explained():
                     _download(self.snapshot, held)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(json.loads((self.folder / "config.json").read_bytes()).get("quantization_config"))
 
     @property
     def stock_reference(self) -> tuple[str, str | None]:

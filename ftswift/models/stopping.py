@@ -55,6 +55,6 @@ def warn_if_it_cannot_learn_to_stop(model: Any, encoder: Encoder) -> None:
     if norms[mark[0]] < 0.05 * norms.median() or likeness.nan_to_num().max() > 0.995:
         logger.warning(
             "This model never trained %s, which ends each answer, and LoRA leaves the head frozen: it may never "
-            "stop. Use --template_type default, or --lora_target_modules all-linear lm_head.",
-            encoder.answers.end_of_turn,
+            "stop. Use --template_type default, or train its rows with --new_special_tokens '%s'.",
+            *[encoder.answers.end_of_turn] * 2,
         )

@@ -14,6 +14,7 @@ from ftswift.data.encoding import Encoder
 from ftswift.data.template import ChatTemplate, TemplateFaultError, install_template
 from ftswift.errors import InputError, one_line
 from ftswift.models.source import ModelSource
+from ftswift.models.vocabulary import add_tokens
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class ModelText:
     tokenizer: Any
     template_type: str
     encoder: Encoder
+    known_tokens: int
+    """How many the tokenizer had before any were added."""
 
     @property
     def pad_token_id(self) -> int:
@@ -54,9 +57,12 @@ def load_text(
     date: datetime,
     enable_thinking: bool | None = None,
     tokenizer_folder: Path | None = None,
+    new_tokens: Sequence[str] = (),
 ) -> ModelText:
-    config = _load(AutoConfig, source.folder, source, "config")
+    config = load_config(source)
     tokenizer = load_tokenizer(source, tokenizer_folder)
+    known_tokens = len(tokenizer)
+    add_tokens(tokenizer, new_tokens)
     template_type = install_template(
         tokenizer,
         template_type,
@@ -64,7 +70,11 @@ def load_text(
         model_name=source.identity.name,
     )
     encoder = Encoder(ChatTemplate(tokenizer, date, enable_thinking), config.is_encoder_decoder)
-    return ModelText(config, tokenizer, template_type, encoder)
+    return ModelText(config, tokenizer, template_type, encoder, known_tokens)
+
+
+def load_config(source: ModelSource) -> Any:
+    return _load(AutoConfig, source.folder, source, "config")
 
 
 def load_tokenizer(source: ModelSource, folder: Path | None = None) -> Any:

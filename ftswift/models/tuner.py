@@ -1,45 +1,66 @@
-"""Choosing which weights train."""
+"""Attaching a LoRA adapter, and counting what trains."""
 
 import logging
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ftswift.arguments.model import TunerOptions
+from ftswift.arguments.model import LoraOptions
 from ftswift.errors import InputError, one_line
+from ftswift.models import pissa
 
 logger = logging.getLogger(__name__)
 
 ALL_LINEAR = "all-linear"
 
 
-def attach_tuner(model: Any, options: TunerOptions) -> Any:
-    if options.sft_type == "full":
-        return model
-    targets = _targets(model, options.lora_target_modules)
+def attach_lora(model: Any, options: LoraOptions, new_tokens: Sequence[int]) -> Any:
+    targets, start = _targets(model, options.lora_target_modules), options.init_lora_weights.lower()
+    _require_modules(model, options.lora_modules_to_save, "lora_modules_to_save")
+    _refuse_quantized(model, options.lora_modules_to_save)
+    tables = _token_tables(model)
+    if adapted_tables := [name for name in tables if targets != ALL_LINEAR and _is_named(name, targets)]:
+        if options.moves_the_base:
+            raise InputError(f"--init_lora_weights {start} cannot adapt {adapted_tables[0]}; drop it from the targets.")
+        if new_tokens:
+            raise InputError(f"--new_special_tokens trains rows of {adapted_tables[0]}; drop it from the targets.")
+    rows = {name: list(new_tokens) for name in tables if not _is_named(name, options.lora_modules_to_save)}
+    if len(rows) == 2 and model.get_input_embeddings().weight is model.get_output_embeddings().weight:
+        rows.popitem()  # PEFT gives a tied head the embedding's rows
     config = LoraConfig(
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
         target_modules=targets,
         exclude_modules=_mamba_outputs(model) if targets == ALL_LINEAR else None,
+        modules_to_save=list(options.lora_modules_to_save) or None,
+        trainable_token_indices=rows if new_tokens and rows else None,
+        use_dora=options.use_dora,
+        use_rslora=options.use_rslora,
+        init_lora_weights=True if start == "true" else start,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
     )
     try:
         adapted = get_peft_model(model, config)
-    except ValueError as error:
-        raise InputError(f"LoRA cannot be attached: {one_line(error, 160)}. Check --lora_target_modules.") from error
+    except (ValueError, TypeError) as error:
+        raise InputError(f"LoRA cannot be attached: {one_line(error, 160)}. Check the --lora_* flags.") from error
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:  # half precision would round small updates away
+            parameter.data = parameter.data.float()
+    if options.moves_the_base:
+        pissa.remember_start(adapted)
     _report_unadapted_experts(adapted)
     return adapted
 
 
 def count_parameters(model: nn.Module) -> tuple[int, int]:
     """Trainable, and all."""
-    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
+    sizes = [(_size(parameter), parameter.requires_grad) for parameter in model.parameters()]
     return sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
 
 
@@ -50,19 +71,49 @@ def describe_trainable(model: nn.Module) -> str:
     return f"{trainable:,} of {total:,} parameters ({trainable / total:.2%}){where}"
 
 
+def _size(parameter: nn.Parameter) -> int:
+    """A 4-bit parameter packs several weights in each element."""
+    packed = getattr(parameter, "quant_state", None)
+    return parameter.numel() if packed is None else packed.shape.numel()
+
+
 def _targets(model: Any, asked: tuple[str, ...]) -> str | list[str]:
     named = [name for name in asked if name.lower() not in ("all", ALL_LINEAR)]
     if not named:
         return ALL_LINEAR
+    _require_modules(model, named, "lora_target_modules")
+    return named + (_linear_layers(model) if len(named) < len(asked) else [])
+
+
+def _linear_layers(model: Any) -> list[str]:
     head = model.get_output_embeddings()
-    modules = dict(model.named_modules())
-    linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D) and module is not head]
-    for target in named:
-        # PEFT complains only when no target at all matches.
-        if not any(name == target or name.endswith(f".{target}") for name in modules):
-            choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise InputError(f"--lora_target_modules: the model has no {target!r}. Its linear layers are {choices}.")
-    return named + (linear if len(named) < len(asked) else [])
+    return [
+        name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head
+    ]
+
+
+def _token_tables(model: Any) -> list[str]:
+    """The names of the embedding and the head."""
+    names = {module: name for name, module in model.named_modules()}
+    return [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
+
+
+def _is_named(name: str, targets: Iterable[str]) -> bool:
+    return any(name == target or name.endswith(f".{target}") for target in targets)
+
+
+def _require_modules(model: Any, targets: Iterable[str], flag: str) -> None:
+    """PEFT complains only when no target at all matches."""
+    for target in targets:
+        if not any(_is_named(name, [target]) for name, _ in model.named_modules()):
+            choices = ", ".join(sorted({name.rpartition(".")[2] for name in _linear_layers(model)}))
+            raise InputError(f"--{flag}: the model has no {target!r}. Its linear layers are {choices}.")
+
+
+def _refuse_quantized(model: Any, whole: Sequence[str]) -> None:
+    for name, module in model.named_modules():
+        if _is_named(name, whole) and not all(parameter.is_floating_point() for parameter in module.parameters()):
+            raise InputError(f"--lora_modules_to_save: {name} is quantized, and cannot train whole. Leave it out.")
 
 
 def _mamba_outputs(model: nn.Module) -> list[str] | None:

@@ -45,6 +45,7 @@ class ModelFacts:
     is_adapter: bool = False
     task: str | None = None
     has_template: bool = False
+    has_new_tokens: bool = False
     system: str | None = None
     thinking: bool | None = None
     data: Sequence[str] = ()
@@ -73,7 +74,8 @@ class ModelFacts:
             base_name=name if hub or not name else PureWindowsPath(name).name,
             is_adapter=(model / ADAPTER_CONFIG).is_file(),
             task="text2text-generation" if is_seq2seq else "text-generation" if generates else None,
-            has_template=(model / "chat_template.jinja").is_file(),
+            has_template=any((folder / "chat_template.jinja").is_file() for folder in (model, trained)),
+            has_new_tokens=bool(record and record.new_tokens),
             system=record.system if record else None,
             thinking=record.enable_thinking if record else None,
             data=flags.get("dataset") or () if record else (),
@@ -150,7 +152,10 @@ def _snippet(facts: ModelFacts, repo: Repo | None) -> str:
     ]
     if facts.is_adapter:
         base = _location(facts.base) if facts.base else repr("BASE_MODEL_FOLDER")
-        lines += [f"base = {loader}.from_pretrained({base})", f"model = PeftModel.from_pretrained(base, {own})"]
+        lines += [f"base = {loader}.from_pretrained({base})"]
+        if facts.has_new_tokens:
+            lines += ["base.resize_token_embeddings(max(len(tokenizer), base.config.vocab_size))"]
+        lines += [f"model = PeftModel.from_pretrained(base, {own})"]
     else:
         lines += [f"model = {loader}.from_pretrained({own})"]
     if facts.has_template:

@@ -1,4 +1,4 @@
-"""The half of `SwiftMixin` that saves and resumes."""
+"""The part of `SwiftMixin` that saves and resumes."""
 
 import logging
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from ftswift import compat
+from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint import space
 from ftswift.checkpoint.catalog import Saved, is_same_run, list_checkpoints
 from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point
@@ -44,6 +45,7 @@ class _Keepers:
 
 class CheckpointMixin(_Trainer):
     _backend: Backend
+    _options: SwiftOptions
     _writer: CheckpointWriter
     _keepers: _Keepers | None = None
     """None until training begins, and when several processes leave the saving to the stock Trainer."""
@@ -144,7 +146,7 @@ class CheckpointMixin(_Trainer):
         return CheckpointStore(Path(self._get_output_dir(trial)))
 
     def _resume_point(self, request: Any, store: CheckpointStore) -> ResumePoint | None:
-        only_model, earlier = self._writer.options.resume_only_model, list_checkpoints(store.run)
+        only_model, earlier = self._options.resume_only_model, list_checkpoints(store.run)
         if not request:
             if only_model:
                 raise InputError("resume_only_model has no effect without train(resume_from_checkpoint=...).")
@@ -164,8 +166,10 @@ class CheckpointMixin(_Trainer):
 
     def _make_keepers(self, store: CheckpointStore, continuity: Continuity, signals: StopSignals) -> _Keepers:
         self._writer_in_training = writer = self._model_writer()
-        size = writer.size(self.args, self.processing_class, own_optimizer=self.optimizer is not None)
-        minutes = self._writer.options.save_minutes
+        size = writer.size(
+            self.args, self.processing_class, own_optimizer=bool(self.optimizer or self._options.galore_config)
+        )
+        minutes = self._options.save_minutes
         saves = self._always_saves_last_step or self.args.save_strategy != "no" or minutes is not None
         if saves:
             space.require_room_for_one(store.run, size)
@@ -205,7 +209,7 @@ class CheckpointMixin(_Trainer):
             self._load_best_model()
 
     def _leave_saving_to_the_trainer(self, request: Any) -> None:
-        options = self._writer.options
+        options = self._options
         if request == AUTO or options.save_minutes or options.resume_only_model:
             raise InputError('"auto", save_minutes and resume_only_model need a run in one process; leave them out.')
         logger.warning("With several processes or an engine, checkpoints are the stock Trainer's, and not atomic.")

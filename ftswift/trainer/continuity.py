@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from peft import PeftModel
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
@@ -52,11 +53,18 @@ class Continuity(TrainerCallback):
             else:
                 self._compare_runs(point)
 
+    @property
+    def finds_norms_by_class(self) -> bool:
+        """A run that began under the stock Trainer keeps its groups, in which an oddly named norm decays."""
+        return self.resumed is None or bool(self._saved.get("norms_by_class"))
+
     def write(self, folder: Path) -> None:
         loss, last_logged = compat.unlogged_loss(self._trainer)
-        hits = self._trainer._meter.since_log
+        hits, is_adapted = self._trainer._meter.since_log, isinstance(self._trainer.model, PeftModel)
         content = {
             "settings": self._settings,
+            "norms_by_class": self.finds_norms_by_class,
+            "active_adapters": list(self._trainer.model.active_adapters) if is_adapted else [],
             "frozen_sample": self._frozen,
             "token_budget": self._trainer._router.budget,
             "unlogged": {"loss": loss, "after_step": last_logged, "correct": int(hits.correct), "of": int(hits.scored)},

@@ -14,7 +14,7 @@ import transformers
 
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.data import LengthOptions
-from ftswift.arguments.model import LoadOptions, TunerOptions
+from ftswift.arguments.model import FreezingOptions, LoadOptions, LoraOptions, QuantizationOptions
 from ftswift.checkpoint.companions import locate_additional_files
 from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.resuming import digest, refuse_other_data
@@ -27,11 +27,14 @@ from ftswift.data.reading import conversation_lines
 from ftswift.data.selection import Selection
 from ftswift.errors import InputError, TrainingInterrupted
 from ftswift.fast.path import build_tuned_path
+from ftswift.models.freezing import freeze
 from ftswift.models.loading import DTYPES, choose_dtype, load_model
 from ftswift.models.source import ModelSource
 from ftswift.models.stopping import stop_at_end_of_turn, warn_if_it_cannot_learn_to_stop
+from ftswift.models.stored import sample_stored_weights
 from ftswift.models.text import ModelText, load_text
-from ftswift.models.tuner import attach_tuner, describe_trainable
+from ftswift.models.tuner import attach_lora, describe_trainable
+from ftswift.models.vocabulary import make_room
 from ftswift.publishing.publisher import Publisher
 from ftswift.trainer.early_stopping import EarlyStopping
 from ftswift.trainer.run_ending import conclude, conclude_if_finished, with_resume_command
@@ -45,6 +48,7 @@ logger = logging.getLogger(__name__)
 def train(
     args: SftArguments,
     rows: Selection,
+    new_tokens: Sequence[str],
     source: ModelSource,
     folder: RunFolder,
     earlier: RunRecord | None,
@@ -53,7 +57,7 @@ def train(
 ) -> dict[str, Any]:
     """`earlier` is the record of the run that this one continues."""
     date = earlier.date if earlier else datetime.now().replace(microsecond=0)
-    text = load_text(source, args.template_type, date=date).thinking_like(rows.train)
+    text = load_text(source, args.template_type, date=date, new_tokens=new_tokens).thinking_like(rows.train)
     lengths = text.limited(args._group(LengthOptions))
     examples = text.encoder.encode(rows.train, lengths, "the training data")
     validation = {
@@ -70,7 +74,7 @@ def train(
         validation_names=list(validation),
         backend=backend,
     )
-    training_arguments = arguments_for(whole_steps=False)
+    training_arguments = arguments_for(whole_steps=args.galore_optim_per_parameter)
     total_steps, data_digest = _count_steps(training_arguments, len(examples)), digest(examples)
     validation_digest = digest(row for split in validation.values() for row in split) if validation else None
     if earlier is not None:
@@ -79,7 +83,7 @@ def train(
         return finished
     source.fetch_named(args.additional_saved_files)
     locate_additional_files(args.additional_saved_files, source.folder, folder.path)
-    model = _prepare_model(args, source, text, dtype, backend)
+    model = _prepare_model(args, source, text, new_tokens, dtype, backend)
     _show_data(text, examples)
 
     options = args._swift_options()
@@ -98,6 +102,8 @@ def train(
         token_budget=path.limits.budget if path else None,
         data_digest=data_digest,
         validation_digest=validation_digest,
+        new_tokens=new_tokens,
+        base_sample=sample_stored_weights(source.folder) if args.sft_type == "lora" else {},
         flags=args._flat(),
     )
 
@@ -139,16 +145,26 @@ def _show_data(text: ModelText, examples: list[Example]) -> None:
     logger.info("Data: %s.", display.length_statistics(examples))
 
 
-def _prepare_model(args: SftArguments, source: ModelSource, text: ModelText, dtype: str, backend: Backend) -> Any:
+def _prepare_model(
+    args: SftArguments, source: ModelSource, text: ModelText, new_tokens: Sequence[str], dtype: str, backend: Backend
+) -> Any:
     # Weights that train stay fp32 under autocast: half precision would round small updates away.
     weights = replace(args._group(LoadOptions), dtype="fp32" if args.sft_type == "full" else dtype)
-    model = load_model(source, weights, backend.device)
+    model = load_model(source, weights, backend.device, args._group(QuantizationOptions))
     stop_at_end_of_turn(model, text.encoder)
     transformers.set_seed(args.seed)
-    model = attach_tuner(model, args._group(TunerOptions))
+    make_room(model, text.known_tokens, len(text.tokenizer))
+    if args.sft_type == "lora":
+        model = attach_lora(model, args._group(LoraOptions), text.tokenizer.convert_tokens_to_ids(list(new_tokens)))
+    else:
+        freeze(model, args._group(FreezingOptions))
+        tables = (model.get_input_embeddings(), model.get_output_embeddings())
+        if new_tokens and not all(table.weight.requires_grad for table in tables):
+            raise InputError("--freeze_parameters freezes the rows of --new_special_tokens; keep those trainable.")
     warn_if_it_cannot_learn_to_stop(model, text.encoder)
     if warning := backend.dtype_warning(DTYPES[dtype]):
         logger.warning("--dtype %s: %s.", dtype, warning)
-    logger.info("Model: %s, %s on %s.", source.identity.name, dtype, backend.device.type)
+    held = f" over a {args.quantization_bit}-bit base" if args.quantization_bit else ""
+    logger.info("Model: %s, %s%s on %s.", source.identity.name, dtype, held, backend.device.type)
     logger.info("Trainable: %s.", describe_trainable(model))
     return model

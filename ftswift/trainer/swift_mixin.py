@@ -18,10 +18,10 @@ from ftswift.fast.path import TunedPath
 from ftswift.models.stopping import drop_unused_sampling_settings
 from ftswift.models.tuner import count_parameters
 from ftswift.trainer import signature
-from ftswift.trainer.checkpoint_mixin import CheckpointMixin
 from ftswift.trainer.divergence import DivergenceGuard
 from ftswift.trainer.labels import LabelReader, Tally
 from ftswift.trainer.meter import Meter
+from ftswift.trainer.optimizer_mixin import GroupAnnouncer, OptimizerMixin
 from ftswift.trainer.routing import Router
 from ftswift.trainer.run_log import RunLog
 from ftswift_backends import NativeBackend
@@ -45,7 +45,7 @@ PRIVATE_HOOKS = {
 TUNED_INPUT = "ftswift_micro_batch"
 
 
-class SwiftMixin(CheckpointMixin):
+class SwiftMixin(OptimizerMixin):
     """Put it before the Trainer class: `class MyTrainer(SwiftMixin, transformers.Trainer)`.
 
     It adds the keyword `swift_options`, and accepts `tokenizer` for `processing_class`.
@@ -61,7 +61,7 @@ class SwiftMixin(CheckpointMixin):
     ) -> None:
         if tokenizer is not None and kwargs.setdefault("processing_class", tokenizer) is not tokenizer:
             raise InputError("tokenizer= is the old name of processing_class=; give only one.")
-        options = swift_options or SwiftOptions()
+        self._options = options = swift_options or SwiftOptions()
         use_cache = getattr(getattr(model, "config", None), "use_cache", None)
         self._writer = CheckpointWriter(options=options, use_cache=use_cache)
         super().__init__(*(() if model is None and not args else (model, *args)), **kwargs)
@@ -79,7 +79,7 @@ class SwiftMixin(CheckpointMixin):
         self._meter, self._guard, self._run_log = Meter(self._backend), DivergenceGuard(), RunLog()
         self._step_labels: int | None = None
         self._evaluated, self._evaluated_together = Tally(), Tally()
-        for callback in (self._meter, self._guard, self._run_log):
+        for callback in (GroupAnnouncer(self), self._meter, self._guard, self._run_log):
             self.add_callback(callback)
 
     @property
@@ -100,12 +100,13 @@ class SwiftMixin(CheckpointMixin):
         self._meter.count_tokens(inputs)
         labels, path = self._labels.count(inputs), self._router.path_for(inputs)
         if self._step_labels is None or labels is None or not self._router.weighs_by_labels():
-            with self._labels.scoring(model, inputs, self._meter.since_log):
+            with self._updating(), self._labels.scoring(model, inputs, self._meter.since_log):
                 loss = super().training_step(model, inputs, num_items_in_batch)
         elif path is not None:
-            loss = self._tuned_step(path, model, inputs, self._step_labels)
+            with self._updating():
+                loss = self._tuned_step(path, model, inputs, self._step_labels)
         else:
-            with self._labels.scoring(model, inputs, self._meter.since_log):
+            with self._updating(), self._labels.scoring(model, inputs, self._meter.since_log):
                 loss = self._weighted_step(model, inputs, labels, self._step_labels)
         self._guard.watch(loss)
         return loss
@@ -170,6 +171,8 @@ class SwiftMixin(CheckpointMixin):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
             logs = {"loss": logs["loss"], **self._meter.take_log_entries(), **logs}
+        if "grad_norm" in logs and self._layer_wise is not None:
+            logs["grad_norm"] = self._layer_wise.freed_gradient_norm()
         try:
             super().log(logs, *args, **kwargs)
         except OSError as error:
@@ -186,7 +189,7 @@ class SwiftMixin(CheckpointMixin):
             self._signature_columns: Any = [*dict.fromkeys(self._signature_columns + signature.input_names(self.model))]
 
     def _tuned_step(self, path: TunedPath, model: nn.Module, batch: Any, step_labels: int) -> Tensor:
-        loss, parts = torch.zeros((), device=self.args.device), path.cut(batch)
+        loss, parts = torch.zeros((), device=self.args.device), path.cut(batch, whole=self._layer_wise is not None)
         for part in parts:
             inputs = {TUNED_INPUT: partial(self._tuned_loss, path, part, self._meter.since_log)}
             with path.engaged(part), self._backend.accumulating(self, model, last=part is parts[-1]):

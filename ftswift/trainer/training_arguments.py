@@ -11,7 +11,9 @@ from transformers.integrations import get_available_reporting_integrations
 from ftswift import compat
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.trainer import BatchOptions
-from ftswift.errors import InputError, one_line
+from ftswift.errors import InputError, one_line, require_extra
+from ftswift.models.quantization import import_bitsandbytes
+from ftswift.optim.building import require_fit_for_galore
 from ftswift_backends import Backend
 
 DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
@@ -52,6 +54,13 @@ def build_training_arguments(
         compat.recomputation_field(): bool(args.gradient_checkpointing),
         **_evaluation_fields(args, validation_names, save_steps),
     }
+    if args.galore_optim_per_parameter:
+        fields["max_grad_norm"] = 0.0
+        if dtype == "fp16":
+            raise InputError("--galore_optim_per_parameter cannot unscale fp16 gradients; use --dtype bf16 or fp32.")
+    if "bit" in (args.optim or "") and "torch" not in args.optim:
+        require_extra("bitsandbytes", "quant", f"--optim {args.optim}")
+        import_bitsandbytes()
     if dtype == "fp16" and backend.device.type == "cpu":
         raise InputError("--dtype fp16 cannot train on a CPU; use fp32 or bf16.")
     if args.attn_impl == "flex_attention" and backend.device.type == "cpu":
@@ -61,6 +70,8 @@ def build_training_arguments(
         _try_optimizer_and_schedule(training_arguments)
     except (ValueError, ImportError, TypeError) as error:
         raise InputError(f"transformers refuses these flags: {one_line(error)}.") from error
+    if args.use_galore:
+        require_fit_for_galore(training_arguments)
     backend.configure(training_arguments)
     return training_arguments
 

@@ -1,0 +1,51 @@
+"""Options of `export`."""
+
+import re
+from dataclasses import dataclass
+
+from ftswift.arguments.model import DTYPE_SYNONYMS, DTYPES
+from ftswift.arguments.option import option
+from ftswift.errors import InputError, require_extra
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResultOptions:
+    """Result."""
+
+    output_dir: str | None = option(None, "A new folder; <checkpoint>-merged (or -gguf, for a whole model) if unset.")
+    overwrite_output_dir: bool = option(False, "Replace an earlier export in that folder.", aliases=["exist_ok"])
+    to_gguf: str | None = option(
+        None, "Also write a GGUF file, for Llama and Qwen models. An adapter is merged first.", choices=["f16", "q8_0"]
+    )
+    to_ollama: bool = option(False, "Also write Ollama's Modelfile, and the GGUF file in f16 unless told otherwise.")
+
+    def __post_init__(self) -> None:
+        if self.to_gguf or self.to_ollama:
+            require_extra("gguf", "gguf", "--to_gguf")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeOptions:
+    """Merging."""
+
+    merge_lora: bool = option(False, "Merge the adapter into its base model.")
+    dtype: str = option(
+        "auto",
+        "Precision of the merged weights; auto is the run's, or for another tool's adapter the base's.",
+        aliases=["torch_dtype"],
+        choices=DTYPES,
+        synonyms=DTYPE_SYNONYMS,
+    )
+    max_shard_size: str = option("5GB", "The most in one file of weights, such as 500MB or 2GiB.")
+    dequantize: bool = option(False, "Merge a QLoRA adapter into the quantized base's values, not the original's.")
+    verify: bool | None = option(None, "Compare the merged logits with the adapter's; on if the model fits in memory.")
+
+    def __post_init__(self) -> None:
+        if self.shard_bytes < 1:
+            raise InputError(f"--max_shard_size is {self.max_shard_size!r}; write it like 5GB or 500MiB.")
+
+    @property
+    def shard_bytes(self) -> int:
+        if match := re.fullmatch(r"(\d+\.?\d*) ?([KMGT])(I?)B?", self.max_shard_size.upper()):
+            return int(float(match[1]) * (1024 if match[3] else 1000) ** (1 + "KMGT".index(match[2])))
+        return 0

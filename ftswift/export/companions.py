@@ -1,0 +1,80 @@
+"""What goes beside merged weights. The base's files are copied, since a newer schema would break older servers."""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ftswift.checkpoint.record import read_json
+from ftswift.models.source import ModelSource
+from ftswift.models.text import load_tokenizer
+
+TOKENIZER_FILE = re.compile(
+    r"(tokenizer|tokenizer_config|vocab|special_tokens_map|added_tokens|tekken)\.json|(vocab|merges)\.txt"
+    r"|.*\.(model|tiktoken|spm)|chat_template\.jinja"
+)
+PROCESSOR_FILE = re.compile(r"(video_)?(pre)?processor_config\.json|chat_template\.json")
+OTHER_FILE = re.compile(r"configuration\.json|.*\.py|(LICEN[CS]E|NOTICE).*")
+TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+
+
+def write_config(source: ModelSource, folder: Path, dtype: torch.dtype, changes: Mapping[str, Any]) -> None:
+    config, name = read_json(source.folder / "config.json"), str(dtype).removeprefix("torch.")
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        part |= {key: name for key in ("dtype", "torch_dtype") if key in part}
+    if "dtype" not in config:
+        config["torch_dtype"] = name
+    for key, value in changes.items():
+        config.get("text_config", config)[key] = value
+        if key in config or key == "tie_word_embeddings":
+            config[key] = value
+    _write_json(folder / "config.json", config)
+
+
+def write_generation_config(source: ModelSource, folder: Path, end_of_turn: int | None) -> None:
+    if (source.folder / "generation_config.json").is_file():
+        settings = read_json(source.folder / "generation_config.json")
+    else:
+        config = read_json(source.folder / "config.json")
+        settings = {key: config[key] for key in TOKEN_SETTINGS if key in config}
+    stops = settings.get("eos_token_id")
+    stops = [stops] if isinstance(stops, int) else list(stops or [])
+    if end_of_turn is not None and end_of_turn not in stops:
+        settings["eos_token_id"] = [*stops, end_of_turn]
+        settings.pop("_from_model_config", None)  # or it could be rebuilt from the model's config
+    _write_json(folder / "generation_config.json", settings)
+
+
+def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder: Path) -> None:
+    """With the processor's files, the licence and any code of the base's."""
+    _copy(source.folder, folder, OTHER_FILE)
+    for origin in (source.folder, checkpoint):
+        _copy(origin, folder, PROCESSOR_FILE)
+    original = load_tokenizer(source) if (checkpoint / "tokenizer_config.json").is_file() else trained
+    if _identity(original) != _identity(trained):
+        trained.padding_side = original.padding_side
+        trained.save_pretrained(folder)
+        return
+    _copy(source.folder, folder, TOKENIZER_FILE)
+    if isinstance(trained.chat_template, str) and trained.chat_template != original.chat_template:
+        (folder / "chat_template.jinja").write_text(trained.chat_template, encoding="utf-8")
+        path = folder / "tokenizer_config.json"
+        _write_json(path, (read_json(path) if path.is_file() else {}) | {"chat_template": trained.chat_template})
+
+
+def _identity(tokenizer: Any) -> tuple[Any, ...]:
+    return len(tokenizer), tokenizer.get_added_vocab(), tokenizer.bos_token, tokenizer.eos_token
+
+
+def _copy(origin: Path, folder: Path, names: re.Pattern[str]) -> None:
+    for path in origin.iterdir():
+        if names.fullmatch(path.name) and path.is_file():
+            shutil.copyfile(path, folder / path.name)
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

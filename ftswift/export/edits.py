@@ -1,0 +1,128 @@
+"""Reading an adapter as changes to the base's tensors. Each of its tensors is used, or it is not streamed."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from ftswift.export.layout import Layout
+from ftswift.models.adapter import PREFIX, Adapter
+from ftswift.models.stored import Stored
+
+# Settings that the merge obeys or that cannot change it. Any other that is set may, so PEFT must do the merge.
+UNDERSTOOD = {
+    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "init_lora_weights"),
+    *("modules_to_save", "trainable_token_indices", "bias", "fan_in_fan_out", "ensure_weight_tying"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout", "task_type"),
+    *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping", "eva_config"),
+    *("megatron_core", "qalora_group_size", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+}
+LEAVES_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+LORA_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save)(?=\.)")
+
+
+class NotStreamableError(Exception):
+    """Says why, in words that follow "because"."""
+
+
+@dataclass
+class Lora:
+    scale: float
+    parts: dict[str, Stored] = field(default_factory=dict)
+    """`A`, `B` and perhaps `magnitude_vector`."""
+    on_embedding: bool = False
+
+
+@dataclass
+class Edit:
+    """Applied in this order."""
+
+    replacement: Stored | None = None
+    rows: tuple[list[int], Stored] | None = None
+    lora: Lora | None = None
+
+
+def read_edits(adapter: Adapter, layout: Layout) -> dict[str, Edit]:
+    """By the name of the weight in the loaded model; by its stored name where loading converts it."""
+    config = adapter.config
+    _require_plain_lora(config)
+    edits: dict[str, Edit] = {}
+    copies: dict[str, Stored] = {}
+
+    def edit_of(name: str) -> Edit:
+        return edits.setdefault(name, Edit())
+
+    for key, stored in (adapter.tensors | adapter.extra).items():
+        key = key.removeprefix(PREFIX)
+        if match := LORA_PART.fullmatch(key):
+            edit = edit_of(_place(f"{match[1]}.weight", layout))
+            edit.lora = edit.lora or Lora(_scale(config, match[1]))
+            edit.lora.parts[match[2].removeprefix("embedding_")] = stored
+            edit.lora.on_embedding |= match[2].startswith("embedding_")
+        elif key.endswith(TOKEN_ROWS):
+            module = key.removesuffix(TOKEN_ROWS)
+            for name in layout.tied_with(_place(f"{module}.weight", layout)):
+                # A tied head follows the embedding, unless it has rows of its own.
+                if name == f"{module}.weight" or edit_of(name).rows is None:
+                    edit_of(name).rows = _token_indices(config, module), stored
+        elif _is_a_copy(config, key):
+            copies[_place(WRAPPERS.sub("", key), layout)] = stored
+        else:
+            for name in layout.tied_with(_place(WRAPPERS.sub("", key), layout)):
+                edit_of(name).replacement = stored
+    for name, stored in copies.items():
+        edit_of(name).replacement, edit_of(name).rows = stored, None
+    needed = {"A", "B", "magnitude_vector"} if config.get("use_dora") else {"A", "B"}
+    for name, edit in edits.items():
+        if edit.lora and edit.lora.parts.keys() != needed:
+            raise adapter.misfit(f"its tensors for {name} are not {' and '.join(sorted(needed))}")
+    return edits
+
+
+def moves_the_base(adapter: Adapter) -> bool:
+    return adapter.config.get("init_lora_weights", True) not in LEAVES_THE_BASE
+
+
+def _require_plain_lora(config: dict[str, Any]) -> None:
+    if config.get("peft_type") != "LORA":
+        raise NotStreamableError(f"it is of type {config.get('peft_type')}")
+    if (start := config.get("init_lora_weights", True)) not in LEAVES_THE_BASE:
+        raise NotStreamableError(f"its {start} start must be taken out of the base again")
+    if unknown := [name for name, value in config.items() if value and name not in UNDERSTOOD]:
+        raise NotStreamableError(f"it sets {unknown[0]}")
+
+
+def _place(name: str, layout: Layout) -> str:
+    """An adapter from an older transformers has the names that are now only on disk."""
+    known = name if name in layout.weights else layout.loaded_name(name) or name
+    if any(each in layout.stored_name for each in layout.tied_with(known)):
+        return known
+    if name in layout.stored:
+        return name
+    raise NotStreamableError(f"the base's files have no tensor that is {name}")
+
+
+def _scale(config: dict[str, Any], module: str) -> float:
+    def setting(usual: str, patterns: str) -> float:
+        own = (value for key, value in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
+        return next(own, config.get(usual, 8))
+
+    rank = setting("r", "rank_pattern")
+    return setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _token_indices(config: dict[str, Any], module: str) -> list[int]:
+    indices = config.get("trainable_token_indices") or []
+    return (
+        next((rows for key, rows in indices.items() if module.endswith(key)), [])
+        if isinstance(indices, dict)
+        else indices
+    )
+
+
+def _is_a_copy(config: dict[str, Any], key: str) -> bool:
+    """PEFT trains a copy of each of `modules_to_save`, so a weight that was tied with it does not follow."""
+    is_inside = any(f"{module}." in key for module in config.get("modules_to_save") or ())
+    return is_inside and ".original_module." not in key

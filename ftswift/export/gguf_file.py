@@ -1,0 +1,127 @@
+"""A Llama or Qwen model as one GGUF file, written a tensor at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ftswift.errors import FtswiftError, InputError
+from ftswift.export.gguf_tokenizer import GgufTokenizer
+from ftswift.export.serving import Serving
+from ftswift.models.stored import Stored, StoredWeights
+
+FAMILIES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3"}
+ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+Q8_BLOCK, BLOCK_VALUES = 32, 2**22
+
+
+class GgufConversion:
+    """Making one refuses a model that cannot be converted."""
+
+    def __init__(self, serving: Serving, kind: str) -> None:
+        self._config, self._kind = serving.config, kind
+        config = serving.config
+        if config.model_type not in FAMILIES:
+            raise InputError(
+                f"--to_gguf converts {', '.join(FAMILIES)} models, and this is {config.model_type}. "
+                "Export without it, and use llama.cpp's own converter."
+            )
+        self._rope = dict(config.rope_parameters)
+        unusual = {
+            f"{self._rope.get('rope_type')} position scaling": self._rope.get("rope_type") not in ROPE_TYPES,
+            "sliding-window layers": "sliding_attention" in (getattr(config, "layer_types", None) or ()),
+            f"the activation {config.hidden_act}": config.hidden_act != "silu",
+        }
+        if feature := next((name for name, present in unusual.items() if present), None):
+            raise InputError(f"--to_gguf cannot express {feature}. Export without it.")
+        self._head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self._tokenizer = GgufTokenizer.of(serving)
+
+    def write(self, model: Path, path: Path, title: str) -> None:
+        family = gguf.MODEL_ARCH[FAMILIES[self._config.model_type]]
+        tensors = self._tensors(model, family)
+        writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[family])
+        try:
+            writer.add_name(title)
+            rows = tensors["token_embd.weight"][0][0]
+            self._describe(writer, rows)
+            self._tokenizer.write(writer, rows)
+            for name, (shape, _) in tensors.items():
+                block, size = gguf.GGML_QUANT_SIZES[self._type(shape)]
+                byte_shape = (*shape[:-1], shape[-1] // block * size)
+                writer.add_tensor_info(name, byte_shape, np.dtype("u1"), int(np.prod(byte_shape)), self._type(shape))
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name, (shape, read) in tqdm(tensors.items(), desc="GGUF", disable=None, leave=False):
+                writer.write_tensor_data(_encoded(name, read(), self._type(shape)))
+        finally:
+            writer.close()
+
+    def _tensors(self, model: Path, family: Any) -> dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]]:
+        stored = StoredWeights.of_model(model) or StoredWeights.in_files(sorted(model.glob("pytorch_model*.bin")))
+        names = gguf.get_tensor_name_map(family, self._config.num_hidden_layers)
+        tensors: dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]] = {}
+        for each in stored.values():
+            if not each.name.endswith(".inv_freq"):
+                if (name := names.get_name(each.name, (".weight", ".bias"))) is None:
+                    raise InputError(f"GGUF has no place for {each.name} of {model}. Export without --to_gguf.")
+                tensors[name] = each.shape, partial(self._read, each)
+        if self._rope["rope_type"] == "llama3":
+            tensors["rope_freqs.weight"] = (self._head_size // 2,), self._llama3_slowdown
+        return tensors
+
+    def _read(self, stored: Stored) -> Tensor:
+        weight = stored.read()
+        if self._config.model_type == "llama" and stored.name.split(".")[-2] in ("q_proj", "k_proj"):
+            # transformers rotates a head's two halves together, and llama.cpp's Llama its neighbouring pairs.
+            return weight.unflatten(0, (-1, 2, self._head_size // 2)).transpose(1, 2).flatten(0, 2)
+        return weight
+
+    def _type(self, shape: tuple[int, ...]) -> Any:
+        kinds = gguf.GGMLQuantizationType
+        if len(shape) == 1:
+            return kinds.F32
+        return kinds.Q8_0 if self._kind == "q8_0" and shape[-1] % Q8_BLOCK == 0 else kinds.F16
+
+    def _describe(self, writer: Any, vocabulary: int) -> None:
+        config, rope = self._config, self._rope
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{self._kind.upper()}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        writer.add_vocab_size(vocabulary)
+        writer.add_context_length(config.max_position_embeddings)
+        writer.add_block_count(config.num_hidden_layers)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_key_length(self._head_size)
+        writer.add_value_length(self._head_size)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        writer.add_rope_dimension_count(self._head_size)
+        writer.add_rope_freq_base(float(rope["rope_theta"]))
+        if rope["rope_type"] in ("linear", "yarn"):
+            writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+            writer.add_rope_scaling_factor(float(rope["factor"]))
+        if rope["rope_type"] == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+
+    def _llama3_slowdown(self) -> Tensor:
+        """How many times slower each pair turns than it would unscaled."""
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](self._config)
+        return self._rope["rope_theta"] ** -(torch.arange(0, self._head_size, 2) / self._head_size) / scaled
+
+
+def _encoded(name: str, weight: Tensor, kind: Any) -> np.ndarray:
+    blocks = weight.split(max(BLOCK_VALUES // weight.shape[-1], 1)) if weight.ndim > 1 else [weight]
+    if kind == gguf.GGMLQuantizationType.F16 and any(block.half().isinf().any() for block in blocks):
+        raise FtswiftError(f"{name} has values that f16 cannot hold; use --to_gguf q8_0.")
+    return np.concatenate([gguf.quantize(block.float().numpy(), kind) for block in blocks])

@@ -1,0 +1,105 @@
+"""A tokenizer in GGUF's terms. llama.cpp has its own splitting rules, chosen by name, so only known ones convert."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gguf import TokenType
+
+from ftswift.data.template import adds_bos
+from ftswift.errors import InputError
+from ftswift.export.serving import Serving
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+SPLITTERS = {
+    ("words",): "gpt-2",
+    ("digits", "words"): "smollm",
+    (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
+    (_WORDS + r"\p{N}" + _REST,): "qwen2",
+}
+SPACE_IN_A_MERGE = chr(ord(" ") + 256)
+
+
+@dataclass(frozen=True)
+class GgufTokenizer:
+    serving: Serving
+    description: Mapping[str, Any]
+    splitter: str | None
+    """None for a SentencePiece vocabulary."""
+
+    @classmethod
+    def of(cls, serving: Serving) -> "GgufTokenizer":
+        """From the loaded tokenizer, which transformers may have built otherwise than its file says."""
+        backend = getattr(serving.tokenizer, "backend_tokenizer", None)
+        description = json.loads(backend.to_str()) if backend else {"model": {}}
+        if description["model"].get("type") == "BPE":
+            if description["model"].get("byte_fallback") and "<0x0A>" in description["model"]["vocab"]:
+                return cls(serving, description, None)
+            if splitter := SPLITTERS.get(tuple(filter(None, map(_rule, _steps(description["pre_tokenizer"]))))):
+                return cls(serving, description, splitter)
+        raise InputError(
+            "--to_gguf does not know this model's tokenizer. Export without it, and use llama.cpp's own converter."
+        )
+
+    def write(self, writer: Any, rows: int) -> None:
+        """`rows` is the embedding's, which may be padded beyond the last token."""
+        tokenizer, serving = self.serving.tokenizer, self.serving
+        known = {index: token for token, index in tokenizer.get_vocab().items()}
+        if max(known) >= rows:
+            raise InputError(
+                f"The tokenizer has {max(known) + 1} tokens, and the embedding {rows} rows. Check --model."
+            )
+        tokens = [known.get(index, f"[PAD{index}]") for index in range(rows)]
+        added = {entry["id"]: entry["special"] for entry in self.description["added_tokens"]}
+        writer.add_token_list(tokens)
+        writer.add_token_types(
+            [self._type(i, token, added) if i in known else TokenType.UNUSED for i, token in enumerate(tokens)]
+        )
+        merges = [m.split(" ") if isinstance(m, str) else m for m in self.description["model"]["merges"]]
+        writer.add_tokenizer_model("gpt2" if self.splitter else "llama")
+        writer.add_tokenizer_pre(self.splitter or "default")
+        if self.splitter:
+            writer.add_token_merges([" ".join(part.replace(" ", SPACE_IN_A_MERGE) for part in m) for m in merges])
+        else:
+            # llama.cpp joins the pair whose result has the highest score.
+            scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
+            writer.add_token_scores([scores.get(token, -1e9) for token in tokens])
+            writer.add_add_space_prefix(self._adds_space())
+        ids = {name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "unk", "pad")}
+        for name, index in (ids | {"eot": serving.end_of_turn_id}).items():
+            if index is not None:
+                getattr(writer, f"add_{name}_token_id")(index)
+        writer.add_add_bos_token(adds_bos(tokenizer))
+        if serving.template:
+            writer.add_chat_template(tokenizer.get_chat_template())
+
+    def _type(self, index: int, token: str, added: Mapping[int, bool]) -> TokenType:
+        record = self.serving.record
+        if index in added:
+            # llama.cpp prints no control token, and the run's new ones are part of its answers.
+            is_shown = record and token in record.new_tokens and index != self.serving.end_of_turn_id
+            return TokenType.CONTROL if added[index] and not is_shown else TokenType.USER_DEFINED
+        is_byte = self.splitter is None and len(token) == 6 and token.startswith("<0x")
+        return TokenType.BYTE if is_byte else TokenType.NORMAL
+
+    def _adds_space(self) -> bool:
+        steps = [*_steps(self.description["normalizer"]), *_steps(self.description["pre_tokenizer"])]
+        return any(step["type"] == "Prepend" or step.get("prepend_scheme") in ("first", "always") for step in steps)
+
+
+def _steps(part: Mapping[str, Any] | None) -> Iterator[Mapping[str, Any]]:
+    if part and part["type"] == "Sequence":
+        for step in part.get("pretokenizers") or part.get("normalizers") or ():
+            yield from _steps(step)
+    elif part:
+        yield part
+
+
+def _rule(step: Mapping[str, Any]) -> str | None:
+    if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
+        return "words" if step["use_regex"] else None
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return "digits"
+    return step["pattern"].get("Regex", "unknown") if step["type"] == "Split" else "unknown"

@@ -1,0 +1,55 @@
+"""A Modelfile. Ollama may not use a GGUF's own template, so the text around the turns is read off a rendering."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from ftswift.data.template import ChatTemplate, TemplateFaultError, adds_bos
+from ftswift.errors import InputError
+from ftswift.export.serving import Serving
+
+MARK = "\ue000"
+
+
+def modelfile(serving: Serving, gguf_name: str) -> str:
+    if serving.template is None:
+        raise InputError("--to_ollama needs a chat template, and this model has none. Use --to_gguf alone.")
+    try:
+        opening, before_answer, before_question, prompt = _around(serving.template, ["user", "assistant", "user"])
+    except (TemplateFaultError, ValueError) as fault:
+        raise InputError("--to_ollama cannot follow this chat template. Use --to_gguf alone.") from fault
+    start, system = _literal(opening), serving.system
+    try:
+        before_system, after_system, _ = _around(serving.template, ["system", "user"])
+    except (TemplateFaultError, ValueError):
+        system = None  # the template has no system turn
+    else:
+        if system and '""' in system:  # a Modelfile cannot quote it, and a template can
+            start, system = _literal(before_system + system + after_system), None
+        given = _literal(before_system) + "{{ .System }}" + _literal(after_system)
+        start = "{{ if .System }}" + given + "{{ else }}" + start + "{{ end }}"
+    is_last = "eq (len (slice $.Messages $i)) 1"
+    template = (
+        start
+        + '{{ range $i, $m := .Messages }}{{ if eq .Role "user" }}{{ .Content }}'
+        + f"{{{{ if {is_last} }}}}{_literal(prompt)}{{{{ else }}}}{_literal(before_answer)}{{{{ end }}}}"
+        + '{{ else if eq .Role "assistant" }}{{ .Content }}'
+        + f"{{{{ if not ({is_last}) }}}}{_literal(before_question)}{{{{ end }}}}"
+        + "{{ end }}{{ end }}"
+    )
+    stops = dict.fromkeys(filter(None, (serving.end_of_turn, serving.tokenizer.eos_token)))
+    lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""', *([f'SYSTEM """{system}"""'] if system else [])]
+    return "\n".join([*lines, *(f'PARAMETER stop """{stop}"""' for stop in stops)]) + "\n"
+
+
+def _around(template: ChatTemplate, roles: Sequence[str]) -> list[str]:
+    """The text before, between and after these turns. Ollama adds the BOS token itself."""
+    text = template.render([{"role": role, "content": MARK} for role in roles], for_answer=True)
+    return (text.removeprefix(template.tokenizer.bos_token) if adds_bos(template.tokenizer) else text).split(MARK)
+
+
+def _literal(text: str) -> str:
+    """As text of a Go template inside triple quotes."""
+    if not re.search(r'["{}]', text):
+        return text
+    return '{{ "' + json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', "\\x22") + '" }}'

@@ -1,0 +1,71 @@
+"""How an exported model must be prompted and stopped, to answer as it was trained."""
+
+import logging
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+from ftswift.checkpoint.finding import Checkpoint
+from ftswift.checkpoint.names import RECORD_FILE
+from ftswift.checkpoint.record import RunRecord
+from ftswift.data.encoding import Encoder
+from ftswift.data.template import ChatTemplate, TemplateFaultError
+from ftswift.models.source import ModelSource
+from ftswift.models.stopping import end_of_turn_ids
+from ftswift.models.text import load_config, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+PROBE = "What is the capital of France, and how far is it from the sea?", "Paris, about 150 km."
+LONGEST_PROBE = 96
+
+
+@dataclass(frozen=True)
+class Serving:
+    config: Any
+    tokenizer: Any
+    record: RunRecord | None
+    template: ChatTemplate | None
+    end_of_turn: str | None = None
+    end_of_turn_id: int | None = None
+    """None also for a mark of several tokens."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, source: ModelSource) -> Self:
+        config, tokenizer, record = load_config(source), load_tokenizer(source, checkpoint.folder), checkpoint.record
+        if not tokenizer.chat_template:
+            return cls(config, tokenizer, record, None)
+        template = (
+            ChatTemplate(tokenizer, record.date, record.enable_thinking)
+            if record
+            else ChatTemplate(tokenizer, datetime.now())
+        )
+        encoder = Encoder(template, config.is_encoder_decoder)
+        try:
+            mark = end_of_turn_ids(encoder)
+        except TemplateFaultError as fault:
+            logger.warning("The end-of-turn token is unknown, since %s. The base's stop tokens are kept.", fault)
+            return cls(config, tokenizer, record, None)
+        end_of_turn = encoder.answers.end_of_turn if mark else None
+        return cls(config, tokenizer, record, template, end_of_turn, mark[0] if len(mark) == 1 else None)
+
+    @property
+    def system(self) -> str | None:
+        return self.record.system if self.record else None
+
+    def probe(self) -> list[int]:
+        exchange = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), PROBE, strict=True)]
+        text = self.template.render(exchange) if self.template else " ".join(PROBE)
+        return self.tokenizer.encode(text, add_special_tokens=self.template is None)[:LONGEST_PROBE]
+
+    def report_what_callers_must_pass(self, target: Path) -> None:
+        needs = []
+        if self.system:
+            needs.append(f'the system prompt it was trained with ("system" under "ftswift" in {target / RECORD_FILE})')
+        if self.record and self.record.enable_thinking is not None:
+            needs.append(f"enable_thinking={self.record.enable_thinking}")
+        if self.end_of_turn and self.end_of_turn_id is None:
+            needs.append(f"the stop string {self.end_of_turn!r}")
+        if needs:
+            logger.warning("Outside ftswift, give this model %s.", " and ".join(needs))

@@ -1,0 +1,69 @@
+"""Writing safetensors files one tensor at a time. The library's own writer needs a whole shard in memory."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ftswift.checkpoint.durable import flush_file
+from ftswift.models.stored import DTYPE_CODES
+
+CODES = {dtype: code for code, dtype in DTYPE_CODES.items()}
+FLUSH_EVERY = 2**27
+
+
+@dataclass(frozen=True)
+class Planned:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    blocks: Callable[[], Iterable[Tensor]]
+    """Its rows, in order."""
+
+    @property
+    def size(self) -> int:
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+
+def write_shards(tensors: Sequence[Planned], folder: Path, limit: int) -> None:
+    shards: list[list[Planned]] = [[]]
+    for tensor in tensors:
+        if shards[-1] and sum(each.size for each in shards[-1]) + tensor.size > limit:
+            shards.append([])
+        shards[-1].append(tensor)
+    names = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
+    total = sum(tensor.size for tensor in tensors)
+    with tqdm(total=total, desc="Merging", unit="B", unit_scale=True, disable=None, leave=False) as bar:
+        for name, shard in zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
+            _write_shard(shard, folder / name, bar.update)
+    if len(shards) > 1:
+        places = {tensor.name: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_shard(tensors: Sequence[Planned], path: Path, on_written: Callable[[int], object]) -> None:
+    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # so that each is aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for tensor in tensors:
+        start, end = end, end + tensor.size
+        header[tensor.name] = {"dtype": CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    flushes: list[Future[None]] = []
+    # The disk works while the next tensors are merged.
+    with path.open("wb") as file, ThreadPoolExecutor(1) as disk:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in tensors:
+            for block in tensor.blocks():
+                on_written(file.write(block.reshape(-1).view(torch.uint8).numpy().data))
+            if file.tell() > (len(flushes) + 1) * FLUSH_EVERY:
+                flushes.append(disk.submit(flush_file, path))
+    for flush in flushes:
+        flush.result()

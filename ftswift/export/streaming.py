@@ -1,0 +1,117 @@
+"""Planning a merge that reads, changes and writes one tensor at a time."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ftswift.arguments.model import QuantizationOptions
+from ftswift.export.arithmetic import Rounding, merged_blocks
+from ftswift.export.edits import Edit, NotStreamableError, read_edits
+from ftswift.export.layout import Layout
+from ftswift.export.shards import Planned
+from ftswift.models.adapter import Adapter
+from ftswift.models.quantization import as_quantized
+from ftswift.models.stored import Stored
+
+
+@dataclass(frozen=True)
+class Dequantizing:
+    options: QuantizationOptions
+    loaded_in: torch.dtype
+
+
+@dataclass
+class StreamedMerge:
+    """Making one checks every name and shape, and reads no weights."""
+
+    adapter: Adapter
+    layout: Layout
+    dtype: torch.dtype
+    dequantizing: Dequantizing | None
+    tensors: list[Planned] = field(default_factory=list)
+    config_changes: dict[str, Any] = field(default_factory=dict)
+    rounding: Rounding = field(default_factory=Rounding)
+
+    def __post_init__(self) -> None:
+        layout, model = self.layout, self.layout.model
+        if not layout.stored:
+            raise NotStreamableError("the base is not in safetensors files")
+        self._edits = read_edits(self.adapter, layout)
+        self._main_dtype = layout.stored.main_dtype()
+        self._rows = max(self.adapter.rows_needed(model), len(model.get_input_embeddings().weight))
+        self._tables: set[str] = set()
+        if self._rows > len(model.get_input_embeddings().weight):
+            self.config_changes["vocab_size"] = self._rows
+            tables = (model.get_input_embeddings(), model.get_output_embeddings())
+            self._tables = {tied for t in tables for name in layout.names_of(t) for tied in layout.tied_with(name)}
+        loaded_names = {stored: loaded for loaded, stored in layout.stored_name.items()}
+        for stored in layout.stored.values():
+            name = loaded_names.get(stored.name, stored.name)
+            self.tensors.append(self._plan(stored.name, name, stored))
+            self._untie_if_edited_apart(name, stored)
+
+    def _untie_if_edited_apart(self, name: str, stored: Stored) -> None:
+        tied, planned = self.layout.tied_with(name), {tensor.name for tensor in self.tensors}
+        if all(self._edits.get(other, Edit()) == self._edits.get(name, Edit()) for other in tied):
+            return
+        unwritten = [other for other in tied if other not in self.layout.stored_name and other not in planned]
+        self.tensors += [self._plan(other, other, stored) for other in unwritten]
+        # T5 also scales its output by that setting. transformers leaves stored weights that differ apart anyway.
+        if not self.layout.model.config.is_encoder_decoder:
+            self.config_changes["tie_word_embeddings"] = False
+
+    def _plan(self, written_name: str, name: str, stored: Stored) -> Planned:
+        edit = self._edits.get(name, Edit())
+        shape = (self._rows, *stored.shape[1:]) if name in self._tables else stored.shape
+        transposed = isinstance(self.layout.module_of(name), Conv1D) or bool(edit.lora and edit.lora.on_embedding)
+        self._require_fit(name, stored, shape, edit, transposed)
+        if not stored.dtype.is_floating_point:
+            return Planned(written_name, shape, stored.dtype, lambda: [(edit.replacement or stored).read()])
+        # What a half-precision model stores in fp32, such as a router's bias, needs it.
+        dtype = stored.dtype if stored.dtype == torch.float32 != self._main_dtype else self.dtype
+        return Planned(written_name, shape, dtype, partial(self._blocks, name, stored, edit, shape, transposed, dtype))
+
+    def _blocks(
+        self, name: str, stored: Stored, edit: Edit, shape: tuple[int, ...], transposed: bool, dtype: torch.dtype
+    ) -> Iterator[Tensor]:
+        weight = (edit.replacement or stored).read()
+        if weight.shape != shape:
+            mean = weight.mean(0, dtype=torch.float32).to(weight.dtype)
+            weight = torch.cat([weight, mean.expand(shape[0] - len(weight), *shape[1:])])
+        if self.dequantizing and edit.replacement is None and self._is_quantized(name):
+            weight = weight.to(self.dequantizing.loaded_in)
+            rounded = as_quantized(weight.T if transposed else weight, self.dequantizing.options)
+            weight = rounded.T if transposed else rounded
+        return merged_blocks(name, weight, edit, transposed=transposed, dtype=dtype, rounding=self.rounding)
+
+    def _is_quantized(self, name: str) -> bool:
+        """As transformers chooses: every linear layer but the head and those that the model keeps in fp32."""
+        module, model = self.layout.module_of(name), self.layout.model
+        is_kept = any(
+            re.search(rf"(^|\.){kept}\.", name) for kept in getattr(model, "_keep_in_fp32_modules", None) or ()
+        )
+        is_linear = type(module) is nn.Linear or isinstance(module, Conv1D)
+        return is_linear and name.endswith(".weight") and module is not model.get_output_embeddings() and not is_kept
+
+    def _require_fit(self, name: str, stored: Stored, shape: tuple[int, ...], edit: Edit, transposed: bool) -> None:
+        misfit = self.adapter.misfit
+        if edit.replacement and edit.replacement.shape != shape:
+            raise misfit(f"its {name} is {edit.replacement.shape}, and the base's {shape}")
+        if edit.rows and edit.rows[1].shape != (len(edit.rows[0]), *shape[1:]):
+            raise misfit(f"its new rows of {name} are {edit.rows[1].shape}")
+        if shape != stored.shape and len(shape) > 1 and not edit.replacement:
+            given = set(edit.rows[0]) if edit.rows else set()
+            if not given.issuperset(range(stored.shape[0], shape[0])):
+                raise misfit(f"its vocabulary has {shape[0]} tokens, and it did not save the new rows of {name}")
+        if edit.lora:
+            a, b = edit.lora.parts["A"].shape, edit.lora.parts["B"].shape
+            if len(shape) != 2 or len(a) != 2:
+                raise NotStreamableError(f"{name} is not a matrix")
+            if a[0] != b[1] or ((a[1], b[0]) if transposed else (b[0], a[1])) != shape:
+                raise misfit(f"its matrices for {name} are {b} and {a}, and that weight is {shape}")

@@ -1,0 +1,55 @@
+"""Merging in memory, for what cannot be streamed."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+
+from ftswift import compat
+from ftswift.arguments.model import LoadOptions, QuantizationOptions
+from ftswift.errors import InputError, one_line
+from ftswift.models.adapter import Adapter, load_adapter
+from ftswift.models.loading import load_model
+from ftswift.models.source import ModelSource
+from ftswift.models.stopping import drop_unused_sampling_settings
+
+
+def merge_through_peft(
+    source: ModelSource,
+    loader: Any,
+    adapter: Adapter,
+    quantization: QuantizationOptions | None,
+    *,
+    folder: Path,
+    dtype: torch.dtype,
+    shard_size: int,
+) -> None:
+    """With `quantization`, into the base as that rounds it. In fp32, so that the sum is rounded once."""
+    base = load_model(source, LoadOptions(dtype="fp32"), torch.device("cpu"), quantization, loader)
+    try:
+        if getattr(base, "is_quantized", False):
+            base = base.dequantize().float()
+        adapted = load_adapter(base, adapter)
+        _untie_if_adapted(base)
+        model = adapted.merge_and_unload(safe_merge=True).to(dtype)
+    except InputError:
+        raise
+    except (ValueError, NotImplementedError, AttributeError, RuntimeError) as error:
+        raise InputError(f"The adapter in {adapter.folder} cannot be merged: {one_line(error, 200)}.") from error
+    drop_unused_sampling_settings(model.generation_config)
+    with compat.without_progress_bars():
+        model.save_pretrained(folder, max_shard_size=shard_size)
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """An update to one of a tied embedding and head would be merged into both."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    kinds = BaseTunerLayer | AuxiliaryTrainingWrapper
+    if head is None or model.config.is_encoder_decoder or not any(isinstance(it, kinds) for it in (embedding, head)):
+        return
+    head = getattr(head, "original_module", head)
+    head = head.get_base_layer() if isinstance(head, BaseTunerLayer) else head
+    head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

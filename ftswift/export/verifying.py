@@ -1,0 +1,82 @@
+"""Comparing a merged model, loaded again from its files, with the adapter on its base."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftswift.arguments.model import LoadOptions, QuantizationOptions
+from ftswift.errors import FtswiftError
+from ftswift.models.adapter import Adapter, load_adapter
+from ftswift.models.loading import load_model
+from ftswift.models.source import ModelSource
+from ftswift_backends import NativeBackend
+
+logger = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+BYTES_PER_WEIGHT = 6  # fp32, and the stored copy that it is read from
+EXACT, ROUNDED = 1e-3, 0.25
+"""Of the logits' spread: more than this means that the merge is wrong."""
+
+
+def fits_in_memory(weights: int) -> bool:
+    return BYTES_PER_WEIGHT * weights < NativeBackend(CPU).free_memory()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    source: ModelSource
+    loader: Any
+    adapter: Adapter
+    quantization: QuantizationOptions
+    dequantized: bool
+    dtype: str
+    """The merged weights'."""
+    computed_in: str
+    ids: Sequence[int]
+
+    def run(self, merged_folder: Path) -> None:
+        trained, untrained = self._adapters_logits()
+        gc.collect()  # a PEFT model is a cycle, and two models may not fit
+        merged_source = replace(self.source, folder=merged_folder, snapshot=None)
+        merged = self._logits(load_model(merged_source, LoadOptions(dtype=self.computed_in), CPU, None, self.loader))
+        spread = (trained - trained.mean(-1, keepdim=True)).norm()
+        error, effect = (float((other - trained).norm() / spread) for other in (merged, untrained))
+        bits, agreed = self.quantization.quantization_bit, int((merged.argmax(-1) == trained.argmax(-1)).sum())
+        figures = (
+            f"differ from the adapter's{f' on its {bits}-bit base' if bits else ''} by {error:.1e} of their spread "
+            f"(at most {float((merged - trained).abs().max()):.1e}), against {effect:.1e} without the adapter; "
+            f"the likeliest token agrees at {agreed} of {len(trained)} places"
+        )
+        is_exact = self.dtype == self.computed_in == "fp32" and bits != 8 and not (bits and self._ran_in_half())
+        if bits and not self.dequantized:
+            logger.info("The merged logits %s.", figures)
+            if not error < effect / 2:
+                logger.warning("The original base is far from the one that was trained on. Try --dequantize.")
+        elif error < (EXACT if is_exact else ROUNDED):
+            logger.info("Verified: the merged logits %s.", figures)
+        else:
+            advice = "Keep using the adapter" if self.dtype == "fp32" else "Try --dtype fp32"
+            raise FtswiftError(f"The merged logits {figures}. Nothing was written. {advice}, or give --verify false.")
+
+    def _ran_in_half(self) -> bool:
+        return self.quantization.bnb_4bit_comp_dtype not in ("auto", "fp32")
+
+    def _adapters_logits(self) -> tuple[Tensor, Tensor]:
+        base = load_model(self.source, LoadOptions(dtype=self.computed_in), CPU, self.quantization, self.loader)
+        adapted = load_adapter(base, self.adapter)
+        trained = self._logits(adapted)
+        with adapted.disable_adapter():
+            return trained, self._logits(adapted)
+
+    @torch.no_grad()
+    def _logits(self, model: Any) -> Tensor:
+        ids = torch.tensor([self.ids])
+        inputs = {"input_ids": ids, "decoder_input_ids": ids} if model.config.is_encoder_decoder else {"input_ids": ids}
+        return model.eval()(**inputs, use_cache=False).logits[0].float()

@@ -1,0 +1,79 @@
+"""A saved PEFT adapter: what its files hold, and putting it on a model."""
+
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError
+
+from ftswift.checkpoint.names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS
+from ftswift.checkpoint.record import read_json
+from ftswift.errors import InputError, one_line
+from ftswift.models.stored import StoredWeights
+from ftswift.models.vocabulary import grow
+
+PREFIX = "base_model.model."
+TABLE_PART = re.compile(r"((base_layer|original_module|modules_to_save|token_adapter)\.)*weight|lora_B\.weight")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    config: dict[str, Any]
+    tensors: StoredWeights
+    extra: StoredWeights
+    """Weights that trained beside it, by parameter name."""
+
+    @classmethod
+    def at(cls, folder: Path) -> Self:
+        file = next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
+        if file is None:
+            raise InputError(f"{folder} has an adapter's config but no {ADAPTER_FILES[0]}. Copy it there.")
+        config, extra = read_json(folder / ADAPTER_CONFIG), folder.glob(EXTRA_WEIGHTS)
+        return cls(folder, config, StoredWeights.in_files([file]), StoredWeights.in_files(extra))
+
+    @property
+    def trained_tokens(self) -> list[int]:
+        indices = self.config.get("trainable_token_indices") or []
+        return sorted(
+            {index for part in (indices.values() if isinstance(indices, dict) else [indices]) for index in part}
+        )
+
+    def rows_needed(self, model: Any) -> int:
+        """In the vocabulary that it was trained with, if that was grown."""
+        tables = (model.get_input_embeddings(), model.get_output_embeddings())
+        starts = [f"{PREFIX}{name}." for name, module in model.named_modules() if any(module is t for t in tables)]
+        rows = [index + 1 for index in self.trained_tokens]
+        for start in starts:
+            parts = {name.removeprefix(start): each for name, each in self.tensors.items() if name.startswith(start)}
+            rows += [each.shape[0] for name, each in parts.items() if TABLE_PART.fullmatch(name)]
+        return max(rows, default=0)
+
+    def misfit(self, reason: str) -> InputError:
+        return InputError(
+            f"The adapter in {self.folder} is damaged or does not fit its base model: {reason}. "
+            "Check --ckpt_dir and --model."
+        )
+
+
+def load_adapter(model: Any, adapter: Adapter) -> Any:
+    """Every tensor finds its place, or it is an error."""
+    from peft import PeftModel  # a streamed merge has no need of it
+
+    grow(model, adapter.rows_needed(model))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys|.*tie_word_embeddings=True")
+            adapted = PeftModel.from_pretrained(model, str(adapter.folder))
+            report = adapted.load_adapter(str(adapter.folder), "default")  # only this call says what it left out
+        extra = {name: stored.read() for name, stored in adapter.extra.items()}
+        unused = report.unexpected_keys + adapted.load_state_dict(extra, strict=False).unexpected_keys
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        raise adapter.misfit(one_line(error, 200)) from error
+    if unused:
+        raise adapter.misfit(f"the model has no place for {len(unused)} of its tensors, such as {min(unused)}")
+    if report.missing_keys:
+        raise adapter.misfit(f"it lacks {min(report.missing_keys)}")
+    return adapted

@@ -1,0 +1,108 @@
+"""Weights as they lie on disk, read one tensor at a time."""
+
+import json
+import pickle
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ftswift.errors import InputError, one_line
+
+DTYPE_CODES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    **{"BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+}
+SAMPLED_MATRICES, SAMPLED_VALUES = 12, 16
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    file: Path
+    held: Tensor | None = None
+    """From a `.bin` file, which cannot be read in parts."""
+
+    def read(self) -> Tensor:
+        """The file is opened anew each time, since all that was read through a mapping stays in memory with it."""
+        if self.held is not None:
+            return self.held
+        with safe_open(self.file, "pt") as file:
+            return file.get_tensor(self.name)
+
+    def first_values(self, count: int) -> Tensor:
+        with safe_open(self.file, "pt") as file:
+            return file.get_slice(self.name)[:1][0, :count].float()
+
+
+class StoredWeights(dict[str, Stored]):
+    @classmethod
+    def of_model(cls, folder: Path) -> Self:
+        """Empty for a model that is not in safetensors files."""
+        if (folder / "model.safetensors").is_file():
+            return cls.in_files([folder / "model.safetensors"])
+        if not (index := folder / "model.safetensors.index.json").is_file():
+            return cls()
+        try:
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{index} is damaged. Download or copy the model again.") from error
+        return cls.in_files(folder / shard for shard in shards)
+
+    @classmethod
+    def in_files(cls, files: Iterable[Path]) -> Self:
+        found = cls()
+        for path in files:
+            try:
+                found.update(_in_safetensors(path) if path.suffix == ".safetensors" else _in_pickle(path))
+            except (OSError, SafetensorError, KeyError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+                raise InputError(f"{path} is damaged ({one_line(error, 120)}). Download or copy it again.") from error
+        return found
+
+    def count(self) -> int:
+        return sum(torch.Size(stored.shape).numel() for stored in self.values())
+
+    def main_dtype(self) -> torch.dtype:
+        sizes: dict[torch.dtype, int] = {}
+        for stored in self.values():
+            sizes[stored.dtype] = sizes.get(stored.dtype, 0) + torch.Size(stored.shape).numel()
+        return max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+
+def sample_stored_weights(folder: Path) -> dict[str, list[float]]:
+    stored = StoredWeights.of_model(folder)
+    matrices = sorted(name for name, each in stored.items() if len(each.shape) == 2 and each.dtype.is_floating_point)
+    chosen = matrices[:: max(len(matrices) // SAMPLED_MATRICES, 1) | 1]  # odd, so as not to pick one kind of layer
+    return {name: stored[name].first_values(SAMPLED_VALUES).tolist() for name in chosen}
+
+
+def first_difference(sample: Mapping[str, list[float]], stored: StoredWeights) -> str | None:
+    """The same weights in another precision, or without their names' first part, do not differ."""
+    for name, values in sample.items():
+        alike = (each for each in stored.values() if each.name.endswith(f".{name}") or name.endswith(f".{each.name}"))
+        found = stored.get(name) or next(alike, None)
+        if found is not None and len(found.shape) == 2 and found.dtype.is_floating_point:
+            now, before = found.first_values(len(values)), torch.tensor(values)
+            if now.shape != before.shape or not torch.allclose(now, before, rtol=1e-2, atol=1e-6):
+                return name
+    return None
+
+
+def _in_safetensors(path: Path) -> dict[str, Stored]:
+    with safe_open(path, "pt") as file:
+        slices = {name: file.get_slice(name) for name in file.offset_keys()}
+        return {
+            n: Stored(n, tuple(part.get_shape()), DTYPE_CODES[part.get_dtype()], path) for n, part in slices.items()
+        }
+
+
+def _in_pickle(path: Path) -> dict[str, Stored]:
+    state = torch.load(path, map_location="cpu", weights_only=True)
+    return {name: Stored(name, tuple(tensor.shape), tensor.dtype, path, tensor) for name, tensor in state.items()}

@@ -1,0 +1,1 @@
+"""Parameter groups, LoRA+ and GaLore."""

@@ -1,0 +1,141 @@
+"""The one function that sorts trainable parameters into an optimizer's groups."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from ftswift.arguments.optimizer import GaLoreConfig, RateOptions
+from ftswift.errors import InputError
+from ftswift.optim import parts
+
+LORA_PLUS_EMBEDDING_RATE = 1e-6
+
+Group = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Treatment:
+    labels: tuple[str, ...]
+    rate: float
+    decay: float
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.labels + ("no decay",) * (not self.decay)) or "default"
+
+    def but(self, label: str, **changes: Any) -> "_Treatment":
+        return replace(self, labels=(*self.labels, label), **changes)
+
+
+def parameter_groups(
+    model: nn.Module,
+    *,
+    rate: float,
+    decay: float,
+    decayed: Collection[str],
+    rates: RateOptions,
+    galore: GaLoreConfig | None,
+) -> list[Group]:
+    """Each trainable parameter is in exactly one. The first has the plain rate, if any does, since that is logged."""
+    trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if not has_rules(model, rates, galore):
+        # The stock Trainer's two, even if one is empty, so that each can resume the other's checkpoints.
+        return [
+            {"name": name, "params": [p for n, p in trainable.items() if (n in decayed) == decays], "lr": rate}
+            | {"weight_decay": decay * decays}
+            for name, decays in (("default", True), ("no decay", False))
+        ]
+    treatments = _models_own(model, trainable, rate, decay) or {
+        name: _Treatment((), rate, decay * (name in decayed)) for name in trainable
+    }
+    for name, (label, own_rate) in _module_rates(model, trainable, rates).items():
+        treatments[name] = treatments[name].but(label, rate=own_rate)
+    _apply_lora_plus(treatments, rates)
+    if galore is not None:
+        settings = {"galore": (galore.rank, galore.update_proj_gap, galore.scale, galore.proj_type)}
+        for name in parts.galore_targets(model, trainable, galore):
+            treatments[name] = treatments[name].but("GaLore", extra={**treatments[name].extra, **settings})
+    groups: dict[str, Group] = {}
+    for name, each in treatments.items():
+        blank = {**each.extra, "name": each.name, "params": [], "lr": each.rate, "weight_decay": each.decay}
+        groups.setdefault(repr(each), blank)["params"].append(trainable[name])
+    return sorted(groups.values(), key=lambda group: group["lr"] != rate)
+
+
+def has_rules(model: nn.Module, rates: RateOptions, galore: GaLoreConfig | None) -> bool:
+    return bool(rates._rate_flags() or galore or hasattr(model, "create_optimizer_param_groups"))
+
+
+def table(groups: Sequence[Mapping[str, Any]]) -> str:
+    rows = [("group", "tensors", "parameters", "rate", "decay")]
+    for number, group in enumerate(groups, start=1):
+        if tensors := group["params"]:
+            rate, size = group.get("initial_lr", group.get("lr")), sum(tensor.numel() for tensor in tensors)
+            numbers = f"{len(tensors)}", f"{size:,}", f"{float(rate or 0):g}", f"{group.get('weight_decay', 0):g}"
+            rows.append((str(group.get("name", f"group {number}")), *numbers))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  " + "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in rows
+    )
+
+
+def _models_own(model: Any, trainable: Mapping[str, nn.Parameter], rate: float, decay: float) -> dict[str, _Treatment]:
+    if not hasattr(model, "create_optimizer_param_groups"):
+        return {}
+    names = {id(parameter): name for name, parameter in trainable.items()}
+    treatments: dict[str, _Treatment] = {}
+    for number, group in enumerate(model.create_optimizer_param_groups(rate, decay), start=1):
+        extra = dict(group)
+        given = extra.pop("params")
+        label = str(extra.pop("name", f"the model's group {number}"))
+        treatment = _Treatment((label,), extra.pop("lr", rate), extra.pop("weight_decay", decay), extra)
+        for entry in [given] if isinstance(given, nn.Parameter) else given:
+            if (name := names.get(id(entry[1] if isinstance(entry, tuple) else entry))) is None:
+                continue  # frozen
+            if treatments.setdefault(name, treatment) is not treatment:
+                raise InputError(f"The model's create_optimizer_param_groups puts {name} in two groups.")
+    if missing := trainable.keys() - treatments.keys():
+        raise InputError(f"The model's create_optimizer_param_groups leaves out {min(missing)}. Add it, or freeze it.")
+    return treatments
+
+
+def _module_rates(model: nn.Module, names: Collection[str], rates: RateOptions) -> dict[str, tuple[str, float]]:
+    named_cases = {
+        "vit_lr": ("vision tower", parts.vision_tower),
+        "mm_projector_lr": ("projector", parts.projector),
+        "learning_rate_new_params": ("new parameters", parts.new_parameters),
+    }
+    rules: list[tuple[str, str, float, Iterable[str]]] = [
+        (flag, label, rate, find(model, names))
+        for flag, (label, find) in named_cases.items()
+        if (rate := getattr(rates, flag)) is not None
+    ]
+    rules += [(f"module_lr {it}", it, rate, parts.matching(names, [it])) for it, rate in rates._module_rates()]
+    chosen: dict[str, tuple[str, float]] = {}
+    for flag, label, rate, matched in reversed(rules):
+        if not (matched := set(matched)):
+            raise InputError(f"--{flag} matches no trainable parameter. Their names are like {min(names)}.")
+        if matched <= chosen.keys():
+            raise InputError(f"--{flag} has no effect: a later --module_lr takes all that it matches. Put it last.")
+        chosen |= dict.fromkeys(matched - chosen.keys(), (label, rate))
+    return chosen
+
+
+def _apply_lora_plus(treatments: dict[str, _Treatment], rates: RateOptions) -> None:
+    ratio, embedding_rate = rates.lora_lr_ratio, rates.lora_embedding_lr
+    embeddings = parts.matching(treatments, ["lora_embedding_[AB]"])
+    # DoRA's magnitudes go with B, as in PEFT's and the authors' optimizers.
+    faster = parts.matching(treatments, ["lora_B", "lora_magnitude_vector"])
+    if ratio is not None and not faster:
+        raise InputError("--lora_lr_ratio has no effect: no LoRA layer trains. Leave it out.")
+    if embedding_rate is not None and not embeddings:
+        raise InputError("--lora_embedding_lr has no effect: the embedding is not in --lora_target_modules.")
+    if embedding_rate is None and ratio not in (None, 1):
+        embedding_rate = LORA_PLUS_EMBEDDING_RATE
+    if ratio is not None:
+        treatments |= {name: treatments[name].but("LoRA B", rate=treatments[name].rate * ratio) for name in faster}
+    if embedding_rate is not None:
+        treatments |= {name: treatments[name].but("LoRA embedding", rate=embedding_rate) for name in embeddings}
