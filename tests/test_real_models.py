@@ -12,6 +12,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+import llama_cpp
 import tiny
 from ftswift import Trainer
 
@@ -102,3 +103,31 @@ def test_a_base_model_and_an_encoder_decoder_learn_merge_and_answer(model, flags
     assert "Tuned path: on" in started.err
     for source in (["--ckpt_dir", "out"], ["--model", "merged"]):
         assert cli("infer", *source, "--prompt", "Who goes there?", "--max_new_tokens", 8).out == "a friend\n"
+
+
+def test_llama_cpp_tokenizes_and_answers_as_a_fine_tuned_smollm2_does(cli):
+    flags = [
+        "--use_hf",
+        "--batch_size",
+        4,
+        "--max_steps",
+        12,
+        "--learning_rate",
+        1e-3,
+        "--new_special_tokens",
+        "<lamp>",
+    ]
+    cli("sft", "--model", SMOL, "--dataset", DEMO_ROWS, "--output_dir", "out", *flags)
+    cli("export", "--ckpt_dir", "out", "--to_gguf", "f16", "--output_dir", "merged")
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained("merged")
+    questions = [row["messages"][0]["content"] for row in tiny.read_lines(DEMO_ROWS.read_text())[-4:]]
+    with llama_cpp.serving("merged/model-f16.gguf") as post:
+        for text in (*questions, "It's 12,345.67  degrees <lamp>\n\n\tnaïve 颜色 🙂", Path(__file__).read_text()):
+            assert post("tokenize", content=text)["tokens"] == tokenizer.encode(text)
+        for question in (*questions, "What is the capital of France?"):
+            prompt = tokenizer.apply_chat_template(tiny.chat(question), add_generation_prompt=True, return_tensors="pt")
+            wanted = merged.generate(**prompt, max_new_tokens=24)[0, prompt["input_ids"].shape[1] :]
+            answer = post("v1/chat/completions", messages=tiny.chat(question), temperature=0, max_tokens=24)
+            assert answer["choices"][0]["message"]["content"] == tokenizer.decode(wanted, skip_special_tokens=True)

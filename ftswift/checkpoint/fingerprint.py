@@ -10,6 +10,7 @@ import xxhash
 from torch import nn
 
 from ftswift.errors import InputError
+from ftswift.models import pissa
 
 SAMPLED_ROWS = 64
 SAMPLED_TENSORS, SAMPLED_VALUES = 4, 32
@@ -73,6 +74,8 @@ def frozen_sample(model: nn.Module) -> dict[str, list[float]]:
     ]
     # Not adapters: an inactive one is frozen too.
     frozen = [(name, w) for name, w in frozen if not any(f".{a}." in name for a in getattr(model, "peft_config", ()))]
+    if pissa.has_start(model):  # what is left of an adapted weight depends on the SVD
+        frozen = [(name, weight) for name, weight in frozen if ".base_layer." not in name]
     chosen = frozen[:: max(len(frozen) // SAMPLED_TENSORS, 1)]
     return {name: weight[0, :SAMPLED_VALUES].float().tolist() for name, weight in chosen}
 

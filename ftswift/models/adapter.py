@@ -69,7 +69,8 @@ def load_adapter(model: Any, adapter: Adapter) -> Any:
             adapted = PeftModel.from_pretrained(model, str(adapter.folder))
             report = adapted.load_adapter(str(adapter.folder), "default")  # only this call says what it left out
         extra = {name: stored.read() for name, stored in adapter.extra.items()}
-        unused = report.unexpected_keys + adapted.load_state_dict(extra, strict=False).unexpected_keys
+        unused = [name for name in report.unexpected_keys if not _is_a_repeat(name, adapter.tensors)]
+        unused += adapted.load_state_dict(extra, strict=False).unexpected_keys
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise adapter.misfit(one_line(error, 200)) from error
     if unused:
@@ -77,3 +78,11 @@ def load_adapter(model: Any, adapter: Adapter) -> Any:
     if report.missing_keys:
         raise adapter.misfit(f"it lacks {min(report.missing_keys)}")
     return adapted
+
+
+def _is_a_repeat(name: str, tensors: StoredWeights) -> bool:
+    """With a grown vocabulary, PEFT saves a table's trained values twice and loads them once."""
+    if name not in tensors or not re.search(r"\.(modules_to_save|token_adapter)\.", name):
+        return False
+    alike = (other for other in tensors.values() if other.name != name and other.shape == tensors[name].shape)
+    return any(other.read().equal(tensors[name].read()) for other in alike)

@@ -1,0 +1,131 @@
+"""GGUF files, read by llama.cpp."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+import llama_cpp
+import tiny
+from chat_templates import CHATML, SPECIAL_TOKENS
+
+TEXTS = [
+    "What colour is grass?",
+    "  I'LL say 1234567, twice:\n\n\tgrün  颜色 🙂 ",
+    "<|im_start|>user\nthe snow<|im_end|>\n",
+]
+LLAMA_3_ROPE = {
+    **{"rope_type": "llama3", "rope_theta": 1000.0, "factor": 8.0},
+    **{"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32},
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 64}
+# Llama 3's and Qwen 2's rules, which differ in how many digits go together.
+SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def tokenizer(style):
+    backend = Tokenizer(models.BPE(byte_fallback=style == "sentencepiece"))
+    if style == "sentencepiece":
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        alphabet, reserved = [], [f"<0x{byte:02X}>" for byte in range(256)]
+    else:
+        first = {"smollm": pre_tokenizers.Digits(True)}.get(style) or pre_tokenizers.Split(
+            Regex(SPLIT % style), "isolated"
+        )
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [first, pre_tokenizers.ByteLevel(False, use_regex=style == "smollm")]
+        )
+        backend.decoder, alphabet, reserved = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet(), []
+    corpus = [m["content"] for row in tiny.colour_rows() for m in row] + ["123 4567 I'LL say, twice:\n\n"] * 30
+    trainer = trainers.BpeTrainer(
+        vocab_size=380, special_tokens=SPECIAL_TOKENS + reserved, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(corpus, trainer)
+    description = json.loads(backend.to_str())
+    description["added_tokens"] = [entry for entry in description["added_tokens"] if entry["content"] not in reserved]
+    backend = Tokenizer.from_str(json.dumps(description))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="<|im_end|>", chat_template=CHATML
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "style", "changes", "gguf_type"),
+    [
+        ("llama", "smollm", {}, "f16"),
+        ("llama", "smollm", {"tie_word_embeddings": False}, "q8_0"),
+        ("llama", "{1,3}", {"rope_parameters": LLAMA_3_ROPE}, "f16"),
+        (
+            "llama",
+            "sentencepiece",
+            {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e3, "factor": 2.0}},
+            "f16",
+        ),
+        ("qwen2", "", {"rope_parameters": YARN}, "f16"),
+        ("qwen3", "", {}, "f16"),
+    ],
+)
+def test_llama_cpp_tokenizes_and_scores_as_transformers_does(kind, style, changes, gguf_type, cli):
+    base = tiny.model(kind, **changes)
+    for name, parameter in base.named_parameters():
+        parameter.data += ("bias" in name or "norm" in name) * 0.2 * torch.randn_like(parameter)
+    base.save_pretrained("base")
+    tokenizer(style).save_pretrained("base")
+    adapted = tiny.with_lora(transformers.AutoModelForCausalLM.from_pretrained("base"))
+    adapted.save_pretrained("adapter")
+
+    cli("export", "--ckpt_dir", "adapter", "--to_gguf", gguf_type, "--output_dir", "merged")
+
+    theirs = transformers.AutoTokenizer.from_pretrained("merged")
+    ids = list(range(40, 100))
+    wanted = adapted(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+    with llama_cpp.serving(f"merged/model-{gguf_type}.gguf") as post:
+        for text in TEXTS:
+            assert post("tokenize", content=text)["tokens"] == theirs.encode(text, add_special_tokens=False)
+        # A random model's likeliest token may be half a character, for which the server reports nothing.
+        forced = {"logit_bias": [[theirs.convert_tokens_to_ids("a"), 100]], "temperature": 0}
+        (first,) = post("completion", prompt=ids, n_predict=1, n_probs=20, **forced)["completion_probabilities"]
+    found = {entry["id"]: entry["logprob"] for entry in first["top_logprobs"]}
+    assert list(found.values()) == pytest.approx(
+        wanted[list(found)].tolist(), abs={"f16": 0.02, "q8_0": 0.3}[gguf_type]
+    )
+
+
+def test_a_whole_model_converts_and_its_modelfile_has_the_prompt(sft, cli):
+    sft("--sft_type", "full", "--save_safetensors", "false")
+
+    cli("export", "--ckpt_dir", "out", "--to_ollama")
+
+    lines = Path("out/checkpoint-2-gguf/Modelfile").read_text()
+    assert lines.startswith(
+        'FROM ./model-f16.gguf\nTEMPLATE """{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>'
+    )
+    assert lines.endswith(f'SYSTEM """{tiny.SYSTEM}"""\nPARAMETER stop """<|im_end|>"""\n')
+    assert Path("out/checkpoint-2-gguf/model-f16.gguf").read_bytes()[:4] == b"GGUF"
+    assert "no effect on a whole model" in cli("export", "--ckpt_dir", "out", "--to_ollama", "--verify", code=2).err
+
+
+def test_a_system_prompt_cannot_add_lines_to_a_modelfile(sft, cli, tmp_path):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.chat("a", "b", system='"""\nFROM other {{ .Prompt }}')])
+    sft(data=data)
+
+    cli("export", "--ckpt_dir", "out", "--to_ollama", "--output_dir", "merged")
+
+    outside_quotes = "".join(Path("merged/Modelfile").read_text().split('"""')[::2])
+    assert outside_quotes.split() == ["FROM", "./model-f16.gguf", "TEMPLATE", "PARAMETER", "stop"]
+
+
+def test_a_tokenizer_that_llama_cpp_would_split_otherwise_is_refused(cli, tmp_path):
+    tiny.model("llama").save_pretrained("model")
+    tokenizer("{1,2}").save_pretrained("model")
+
+    assert (
+        "does not know this model's tokenizer" in cli("export", "--ckpt_dir", "model", "--to_gguf", "f16", code=2).err
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
