@@ -71,7 +71,13 @@ def _inputs(args: SftArguments) -> list[Path]:
 
 
 def _new_tokens(given: Sequence[str]) -> list[str]:
-    tokens = [token for word in given for token in (read_text(Path(word)).split() if word.endswith(".txt") else [word])]
+    tokens = [
+        token
+        for word in given
+        for token in (read_text(Path(word)).split() if word.lower().endswith(".txt") else [word])
+    ]
     if given and not (tokens and all(token.strip() for token in tokens)):
         raise InputError("--new_special_tokens has an empty token or file; give tokens such as '<tool>'.")
+    if joined := next((token for token in tokens if ">,<" in token), None):
+        raise InputError(f"--new_special_tokens {joined!r} would be one token; put spaces between them, not commas.")
     return [*dict.fromkeys(tokens)]

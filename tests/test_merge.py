@@ -156,9 +156,11 @@ def test_another_kind_of_adapter_merges_through_peft_and_a_prompt_is_refused(cli
         (lambda tensors, a: tensors.pop(a), "are not A and B", 2),
         (lambda tensors, a: tensors.update({"base_model.model.score.weight": torch.ones(2, 32)}), "score.weight", 2),
         (lambda tensors, a: tensors.update({a: torch.ones(4, 5)}), "does not fit", 2),
+        (lambda tensors, a: [tensors.pop(name) for name in list(tensors) if ".1." in name], "lacks the matrices", 2),
+        (lambda tensors, a: tensors.clear(), "holds no tensors", 2),
         (lambda tensors, a: tensors[a].fill_(torch.nan), "is not finite", 1),
     ],
-    ids=["missing", "unused", "misshapen", "NaN"],
+    ids=["missing", "unused", "misshapen", "a layer gone", "empty", "NaN"],
 )
 def test_no_tensor_is_passed_over(change, message, code, cli, tmp_path):
     saved_adapter(tmp_path, "llama")
@@ -168,6 +170,34 @@ def test_no_tensor_is_passed_over(change, message, code, cli, tmp_path):
 
     assert message in export(cli, "--verify", "false", code=code).splitlines()[-1]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "base"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"r": 8}, "its config says 8"),
+        ({"r": "4"}, "r cannot be '4'"),
+        ({"rank_pattern": {"*q_proj": 4}}, "rank_pattern cannot be"),
+        ({"init_lora_weights": "pissa_niter_4"}, "a random SVD"),
+    ],
+)
+def test_a_config_that_would_give_wrong_weights_is_refused(change, message, cli, tmp_path):
+    saved_adapter(tmp_path, "llama")
+    path = Path("adapter/adapter_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+
+    assert message in export(cli, "--verify", "false", code=2)
+
+
+def test_overwriting_spares_a_file_that_no_export_wrote(cli, tmp_path):
+    saved_adapter(tmp_path, "llama")
+    tiny.tokenizer({"default": tiny.CHATML, "tool_use": "tools"}).save_pretrained("base")
+    export(cli)
+    export(cli, "--overwrite_output_dir")
+    Path("merged/notes.txt").write_text("mine")
+
+    assert "notes.txt, which no export wrote" in export(cli, "--overwrite_output_dir", code=2)
+    assert transformers.AutoTokenizer.from_pretrained("merged").chat_template["tool_use"] == "tools"
 
 
 def test_a_wrong_merge_fails_its_verification_and_leaves_nothing(cli, tmp_path, monkeypatch):
@@ -263,9 +293,12 @@ def test_an_ms_swift_adapter_from_another_machine_finds_its_base(name, content, 
     hubs.ms.seed("acme/tiny", {path.name: path.read_bytes() for path in Path("base").iterdir()})
     shutil.rmtree("base")
     assert "which is not here; add --model" in export(cli, code=2)
-    Path("adapter", name).write_text(json.dumps(content))
+    Path("adapter", name).write_text(json.dumps(content | {"system": "Arr."}))
 
-    assert "Verified" in export(cli)
+    said = export(cli)
+
+    assert "Verified" in said
+    assert "trained with ('Arr.')" in said
 
 
 def test_a_hub_id_in_a_peft_adapter_is_hugging_faces(hubs, cli, tmp_path):
@@ -282,8 +315,8 @@ def test_a_hub_id_in_a_peft_adapter_is_hugging_faces(hubs, cli, tmp_path):
     ("flags", "message"),
     [
         ("--output_dir base", "already exists"),
-        ("--output_dir base --overwrite_output_dir", "other than an earlier export"),
-        ("--output_dir adapter --overwrite_output_dir", "other than an earlier export"),
+        ("--output_dir base --overwrite_output_dir", "what this export reads"),
+        ("--output_dir adapter --overwrite_output_dir", "what this export reads"),
         ("--max_shard_size big", "like 5GB"),
         ("--dequantize", "add --quantization_bit"),
         ("--to_gguf q4", "choose from f16"),

@@ -74,6 +74,9 @@ def test_module_rates_compose_and_norms_and_biases_do_not_decay(tmp_path):
     assert {name: found[name] for name in expected} == expected
     adapted = settings_by_name(runs.MODELS["lora"](), tmp_path, lora_lr_ratio=4, module_lr="mlp=2")
     assert {rate for rate, _ in adapted.values()} == {0.01, 0.04, 2, 8}
+    on_embedding = tiny.with_lora(tiny.model("qwen2"), target_modules=["q_proj", "embed_tokens"])
+    adapted = settings_by_name(on_embedding, tmp_path, lora_lr_ratio=4, learning_rate_new_params=2)
+    assert {rate for rate, _ in adapted.values()} == {0.01, 0.04, 2}
 
 
 def test_a_models_own_groups_are_the_start_and_must_cover_it(tmp_path):

@@ -184,6 +184,10 @@ def test_qlora_learns_and_merges_into_either_base(bits, kind, train, cli, tmp_pa
         ("--sft_type full --freeze_parameters model.layer", "no parameter's name starts"),
         ("--sft_type full --freeze_parameters 0.1 --new_special_tokens <a>", "freezes the rows"),
         ("--new_special_tokens missing.txt", "no such file"),
+        ("--new_special_tokens a", "ordinary text"),
+        ("--new_special_tokens <a>,<b>", "not commas"),
+        ("--new_special_tokens <a> --lora_modules_to_save lm_head", "add model.embed_tokens"),
+        ("--init_lora_weights pissa --lora_rank 24", "only rank 16"),
         ("--module_lr head=1", "matches no trainable"),
     ],
 )

@@ -23,6 +23,10 @@ class Checkpoint:
     def is_adapter(self) -> bool:
         return (self.folder / ADAPTER_CONFIG).is_file()
 
+    @property
+    def system(self) -> str | None:
+        return self.record.system if self.record else foreign.system_of(self.folder)
+
     def weights_source(self, given: SourceOptions) -> SourceOptions:
         """Where the model's own weights are. Trust in remote code is never inherited from a file."""
         trust = given.trust_remote_code
@@ -72,6 +76,8 @@ def find_checkpoint(location: str) -> Checkpoint:
         folder = best_checkpoint(folder) or checkpoints[-1].folder
     elif not holds_model(folder):
         raise InputError(f"--ckpt_dir {location} holds no checkpoint. Name a run's --output_dir or a checkpoint in it.")
+    if not holds_model(folder) and (named := sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))):
+        raise InputError(f"{folder} holds named adapters. Choose one, as in --ckpt_dir {named[0].parent}.")
     if (saved := Saved.at(folder)).manifest and (fault := saved.fault(only_weights=True)):
         raise InputError(f"{folder} is damaged: {fault}. ftswift checkpoints --verify shows which others are whole.")
     return Checkpoint(folder, RunRecord.read(folder))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ftswift.arguments.model import DTYPE_SYNONYMS, QuantizationOptions
+from ftswift.arguments.model import QuantizationOptions
 from ftswift.arguments.option import options_of
 from ftswift.checkpoint.names import ADAPTER_CONFIG, CONFIGURATION_FILE, RECORD_FILE
 from ftswift.checkpoint.record import read_json
@@ -27,23 +27,37 @@ def base_of_adapter(folder: Path) -> tuple[str, str | None, str | None]:
     name = str(adapter.get("base_model_name_or_path") or "")
     if name and Path(name).exists():
         return name, None, None
-    if HUB_ID.fullmatch(name):
-        return name, adapter.get("revision"), "hf"
-    # ms-swift leaves the training machine's cache folder in the adapter, and the id in its own files.
+    # ms-swift leaves the training machine's cache folder in the adapter, and what the user typed in its own files.
     own = str(settings.get("model") or settings.get("model_id_or_path") or "")
-    if HUB_ID.fullmatch(own):
+    if own and Path(own).is_dir():
+        return own, None, None
+    if HUB_ID.fullmatch(own) and own != name:
         revision = settings.get("model_revision")
         return own, None if revision in ("master", "main") else revision, "hf" if settings.get("use_hf") else None
+    if HUB_ID.fullmatch(name):
+        return name, adapter.get("revision"), "hf"
     where = f"names {name} as its base, which is not here" if name else "does not name its base model"
     raise InputError(f"The adapter in {folder} {where}; add --model.")
+
+
+def system_of(folder: Path) -> str | None:
+    return str(settings_of(folder).get("system") or "") or None
+
+
+def template_of(folder: Path) -> str | None:
+    settings = settings_of(folder)
+    return settings.get("template") or settings.get("template_type")
 
 
 def quantization_of(folder: Path) -> QuantizationOptions:
     """Only bitsandbytes quantizes a base as it loads; with other methods, the base itself is quantized."""
     settings, values = settings_of(folder), {}
-    if settings.get("quant_method", "bnb") in ("bnb", "bitsandbytes"):
-        for flag in options_of(QuantizationOptions):
-            if (value := next((settings[n] for n in (flag.name, *flag.aliases) if n in settings), None)) is not None:
-                plain = value.lower().removeprefix("torch.") if isinstance(value, str) else value
-                values[flag.name] = flag.read(DTYPE_SYNONYMS.get(plain, plain))
+    if str(settings.get("quant_method", "bnb")).strip().lower() not in ("bnb", "bitsandbytes"):
+        return QuantizationOptions()
+    for flag in options_of(QuantizationOptions):
+        if (value := next((settings[n] for n in (flag.name, *flag.aliases) if n in settings), None)) is not None:
+            try:
+                values[flag.name] = flag.read(value.removeprefix("torch.") if isinstance(value, str) else value)
+            except InputError as error:
+                raise InputError(f"The settings saved in {folder} cannot be used: {error}") from error
     return QuantizationOptions(**values) if values.get("quantization_bit") else QuantizationOptions()

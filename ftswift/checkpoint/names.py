@@ -10,6 +10,7 @@ LOCK_FILE = "_ftswift.lock"
 SCRATCH_FOLDER = "_ftswift_scratch"
 QUEUE_FOLDER = "_ftswift_uploads"
 SAVED_MODEL_FOLDER = "_ftswift_model"
+EXPORT_LIST = ".ftswift_export.json"
 LAST_CHECKPOINT = "last-checkpoint"
 
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")

@@ -41,7 +41,8 @@ def open_responder(
     model = load_model(source, replace(load, dtype=choose_dtype(load.dtype, backend)), backend.device, quantization)
     if adapter is not None:
         model = load_adapter(model, adapter)
-    system = prompt.system if prompt.system is not None or record is None else record.system
+    trained_with = checkpoint.system if checkpoint else record.system if record else None
+    system = trained_with if prompt.system is None else prompt.system
     remembered = ", with the run's system prompt" if system and prompt.system is None else ""
     held = f" in {quantization.quantization_bit} bits" if quantization.quantization_bit else ""
     logger.info("Answering from %s%s%s.", checkpoint.folder if checkpoint else source.identity.name, held, remembered)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ftswift.checkpoint.record import read_json
-from ftswift.models.source import ModelSource
+from ftswift.models.source import NAMED_TEMPLATES, ModelSource
 from ftswift.models.text import load_tokenizer
 
 TOKENIZER_FILE = re.compile(
@@ -60,6 +60,8 @@ def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder:
         trained.save_pretrained(folder)
         return
     _copy(source.folder, folder, TOKENIZER_FILE)
+    if (source.folder / NAMED_TEMPLATES).is_dir():
+        shutil.copytree(source.folder / NAMED_TEMPLATES, folder / NAMED_TEMPLATES, copy_function=shutil.copyfile)
     if isinstance(trained.chat_template, str) and trained.chat_template != original.chat_template:
         (folder / "chat_template.jinja").write_text(trained.chat_template, encoding="utf-8")
         path = folder / "tokenizer_config.json"

@@ -5,6 +5,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
 from ftswift.export.layout import Layout
 from ftswift.models.adapter import PREFIX, Adapter
 from ftswift.models.stored import Stored
@@ -29,6 +32,7 @@ class NotStreamableError(Exception):
 
 @dataclass
 class Lora:
+    rank: int
     scale: float
     parts: dict[str, Stored] = field(default_factory=dict)
     """`A`, `B` and perhaps `magnitude_vector`."""
@@ -58,7 +62,7 @@ def read_edits(adapter: Adapter, layout: Layout) -> dict[str, Edit]:
         key = key.removeprefix(PREFIX)
         if match := LORA_PART.fullmatch(key):
             edit = edit_of(_place(f"{match[1]}.weight", layout))
-            edit.lora = edit.lora or Lora(_scale(config, match[1]))
+            edit.lora = edit.lora or Lora(_setting(config, "r", "rank_pattern", match[1]), _scale(config, match[1]))
             edit.lora.parts[match[2].removeprefix("embedding_")] = stored
             edit.lora.on_embedding |= match[2].startswith("embedding_")
         elif key.endswith(TOKEN_ROWS):
@@ -78,6 +82,10 @@ def read_edits(adapter: Adapter, layout: Layout) -> dict[str, Edit]:
     for name, edit in edits.items():
         if edit.lora and edit.lora.parts.keys() != needed:
             raise adapter.misfit(f"its tensors for {name} are not {' and '.join(sorted(needed))}")
+        if edit.lora and (rank := edit.lora.parts["A"].shape[0]) != edit.lora.rank:
+            raise adapter.misfit(f"its matrices for {name} have rank {rank}, and its config says {edit.lora.rank}")
+    if missing := [name for name in _targeted(config, layout) if not edits.get(name, Edit()).lora]:
+        raise adapter.misfit(f"it lacks the matrices for {missing[0]}")
     return edits
 
 
@@ -104,13 +112,29 @@ def _place(name: str, layout: Layout) -> str:
     raise NotStreamableError(f"the base's files have no tensor that is {name}")
 
 
-def _scale(config: dict[str, Any], module: str) -> float:
-    def setting(usual: str, patterns: str) -> float:
-        own = (value for key, value in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
-        return next(own, config.get(usual, 8))
+def _targeted(config: dict[str, Any], layout: Layout) -> list[str]:
+    """The layers on which PEFT would expect an adapter. With only some layers chosen, none is certain."""
 
-    rank = setting("r", "rank_pattern")
-    return setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    def is_named(module: str, key: str) -> bool:
+        named = config.get(key) or []
+        if isinstance(named, str):
+            return re.fullmatch(named, module) is not None
+        return any(module == name or module.endswith(f".{name}") for name in named)
+
+    layers = (name for name, module in layout.modules.items() if isinstance(module, nn.Linear | nn.Embedding | Conv1D))
+    chosen = [name for name in layers if is_named(name, "target_modules") and not is_named(name, "exclude_modules")]
+    is_certain = config.get("layers_to_transform") is None
+    return [f"{name}.weight" for name in chosen if is_certain and not _is_a_copy(config, f"{name}.")]
+
+
+def _setting(config: dict[str, Any], usual: str, patterns: str, module: str) -> Any:
+    own = (value for key, value in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next(own, config.get(usual, 8))
+
+
+def _scale(config: dict[str, Any], module: str) -> float:
+    rank, alpha = _setting(config, "r", "rank_pattern", module), _setting(config, "lora_alpha", "alpha_pattern", module)
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
 def _token_indices(config: dict[str, Any], module: str) -> list[int]:

@@ -1,5 +1,6 @@
 """Filling an export's folder, which appears whole or not at all."""
 
+import json
 import logging
 import shutil
 from collections.abc import Iterator
@@ -14,11 +15,13 @@ from ftswift.arguments.model import QuantizationOptions
 from ftswift.checkpoint.durable import flush_file, flush_folder
 from ftswift.checkpoint.finding import Checkpoint
 from ftswift.checkpoint.lock import locked
+from ftswift.checkpoint.names import EXPORT_LIST
 from ftswift.errors import FtswiftError, one_line
 from ftswift.export.merge import Merge
 from ftswift.export.ollama import modelfile
 from ftswift.export.serving import Serving
 from ftswift.models.source import ModelSource
+from ftswift_hub.base import files_under
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +68,7 @@ def _drafted(target: Path) -> Iterator[Path]:
                 shutil.rmtree(leftover, ignore_errors=True)
             draft.mkdir()
             yield draft
+            (draft / EXPORT_LIST).write_text(json.dumps({"files": files_under(draft)}) + "\n", encoding="utf-8")
             for path in draft.rglob("*"):
                 (flush_file if path.is_file() else flush_folder)(path)
             flush_folder(draft)

@@ -9,7 +9,8 @@ from ftswift.arguments.commands import ExportArguments
 from ftswift.arguments.hub import RepoOptions
 from ftswift.arguments.model import QuantizationOptions, SourceOptions
 from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
-from ftswift.checkpoint.names import STATE_FILE
+from ftswift.checkpoint.names import EXPORT_LIST
+from ftswift.checkpoint.record import read_json
 from ftswift.checkpoint.run_folder import writable_folder
 from ftswift.errors import InputError
 from ftswift.hubs import names_a_repo, with_token
@@ -17,6 +18,7 @@ from ftswift.models.source import locate_model
 from ftswift.publishing.publisher import Model
 from ftswift.publishing.pushing import push_model
 from ftswift.publishing.targets import connect, name_targets, token_hubs
+from ftswift_hub.base import files_under
 
 logger = logging.getLogger(__name__)
 
@@ -68,12 +70,15 @@ def _result_folder(args: ExportArguments, checkpoint: Checkpoint, base: Path) ->
     )
     if target.resolve() == Path.cwd() or target.is_mount():
         raise InputError(f"--output_dir {target} cannot be replaced in one step; name a new folder inside it.")
-    if not (entries := list(target.iterdir()) if target.exists() else []):
+    if not (target.exists() and any(target.iterdir())):
         return target
     if not args.overwrite_output_dir:
         raise InputError(f"{target} already exists. Choose another --output_dir, or add --overwrite_output_dir.")
-    is_an_export = any(entry.name == "config.json" or entry.suffix == ".gguf" for entry in entries)
-    has_more = any(entry.is_dir() or entry.name == STATE_FILE for entry in entries)
-    if not is_an_export or has_more or target.resolve() in (base.resolve(), checkpoint.folder.resolve()):
-        raise InputError(f"{target} holds something other than an earlier export; choose another --output_dir.")
+    if target.resolve() in (base.resolve(), checkpoint.folder.resolve()):
+        raise InputError(f"{target} is what this export reads; choose another --output_dir.")
+    listed = read_json(target / EXPORT_LIST, "remove the folder") if (target / EXPORT_LIST).is_file() else {}
+    if foreign := sorted(set(files_under(target)) - {EXPORT_LIST, *listed.get("files", ())}):
+        raise InputError(
+            f"{target} holds {foreign[0]}, which no export wrote. Move it, or choose another --output_dir."
+        )
     return target

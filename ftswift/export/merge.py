@@ -119,7 +119,8 @@ class Merge:
                 f"{folder} was trained with the adapters {' and '.join(active)} together, and export merges one. "
                 "Combine them with PEFT's add_weighted_adapter."
             )
-        if others := sorted(path.parent.name for path in folder.glob(f"*/{ADAPTER_CONFIG}")):
+        inside = (path.parent.name for path in folder.glob(f"*/{ADAPTER_CONFIG}"))
+        if others := sorted(name for name in inside if "checkpoint" not in name):
             logger.warning("The adapters in the subfolders of %s are not merged: %s.", folder, ", ".join(others))
 
     def _refuse_another_base(self, state: Mapping[str, Mapping[str, list[float]]]) -> None:

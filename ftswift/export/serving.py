@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
+from ftswift.checkpoint import foreign
 from ftswift.checkpoint.finding import Checkpoint
 from ftswift.checkpoint.names import RECORD_FILE
 from ftswift.checkpoint.record import RunRecord
@@ -26,6 +27,7 @@ class Serving:
     config: Any
     tokenizer: Any
     record: RunRecord | None
+    system: str | None
     template: ChatTemplate | None
     end_of_turn: str | None = None
     end_of_turn_id: int | None = None
@@ -34,8 +36,11 @@ class Serving:
     @classmethod
     def of(cls, checkpoint: Checkpoint, source: ModelSource) -> Self:
         config, tokenizer, record = load_config(source), load_tokenizer(source, checkpoint.folder), checkpoint.record
+        system = checkpoint.system
+        if record is None and (named := foreign.template_of(checkpoint.folder)):
+            logger.warning("It was trained with ms-swift's template %r. Check that the tokenizer's agrees.", named)
         if not tokenizer.chat_template:
-            return cls(config, tokenizer, record, None)
+            return cls(config, tokenizer, record, system, None)
         template = (
             ChatTemplate(tokenizer, record.date, record.enable_thinking)
             if record
@@ -46,13 +51,9 @@ class Serving:
             mark = end_of_turn_ids(encoder)
         except TemplateFaultError as fault:
             logger.warning("The end-of-turn token is unknown, since %s. The base's stop tokens are kept.", fault)
-            return cls(config, tokenizer, record, None)
+            return cls(config, tokenizer, record, system, None)
         end_of_turn = encoder.answers.end_of_turn if mark else None
-        return cls(config, tokenizer, record, template, end_of_turn, mark[0] if len(mark) == 1 else None)
-
-    @property
-    def system(self) -> str | None:
-        return self.record.system if self.record else None
+        return cls(config, tokenizer, record, system, template, end_of_turn, mark[0] if len(mark) == 1 else None)
 
     def probe(self) -> list[int]:
         exchange = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), PROBE, strict=True)]
@@ -62,7 +63,8 @@ class Serving:
     def report_what_callers_must_pass(self, target: Path) -> None:
         needs = []
         if self.system:
-            needs.append(f'the system prompt it was trained with ("system" under "ftswift" in {target / RECORD_FILE})')
+            where = f'"system" under "ftswift" in {target / RECORD_FILE}' if self.record else repr(self.system)
+            needs.append(f"the system prompt it was trained with ({where})")
         if self.record and self.record.enable_thinking is not None:
             needs.append(f"enable_thinking={self.record.enable_thinking}")
         if self.end_of_turn and self.end_of_turn_id is None:

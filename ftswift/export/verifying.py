@@ -59,11 +59,13 @@ class Verification:
             logger.info("The merged logits %s.", figures)
             if not error < effect / 2:
                 logger.warning("The original base is far from the one that was trained on. Try --dequantize.")
-        elif error < (EXACT if is_exact else ROUNDED):
+        elif not error < (EXACT if is_exact else ROUNDED):
+            advice = "Check --model, or keep the adapter unmerged" if self.dtype == "fp32" else "Try --dtype fp32"
+            raise FtswiftError(f"The merged logits {figures}. Nothing was written. {advice}.")
+        elif error < effect / 2:
             logger.info("Verified: the merged logits %s.", figures)
         else:
-            advice = "Keep using the adapter" if self.dtype == "fp32" else "Try --dtype fp32"
-            raise FtswiftError(f"The merged logits {figures}. Nothing was written. {advice}, or give --verify false.")
+            logger.warning("The adapter changes too little to verify the merge: its logits %s.", figures)
 
     def _ran_in_half(self) -> bool:
         return self.quantization.bnb_4bit_comp_dtype not in ("auto", "fp32")

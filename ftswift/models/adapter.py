@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +19,29 @@ PREFIX = "base_model.model."
 TABLE_PART = re.compile(r"((base_layer|original_module|modules_to_save|token_adapter)\.)*weight|lora_B\.weight")
 
 
+def _is_pattern(text: Any) -> bool:
+    try:
+        return bool(re.compile(text))
+    except (re.error, TypeError):
+        return False
+
+
+def _are_overrides(value: Any) -> bool:
+    pairs = value.items() if isinstance(value, dict) else [] if not value else [(None, None)]
+    return all(_is_pattern(key) and isinstance(number, int | float) and number > 0 for key, number in pairs)
+
+
+CHECKS: dict[str, Callable[[Any], bool]] = {
+    "r": lambda value: isinstance(value, int) and value > 0,
+    "lora_alpha": lambda value: isinstance(value, int | float),
+    "rank_pattern": _are_overrides,
+    "alpha_pattern": _are_overrides,
+    "trainable_token_indices": lambda value: isinstance(value, list | dict | None),
+    "target_modules": lambda value: isinstance(value, list | None) or _is_pattern(value),
+    "exclude_modules": lambda value: isinstance(value, list | None) or _is_pattern(value),
+}
+
+
 @dataclass(frozen=True)
 class Adapter:
     folder: Path
@@ -32,7 +56,17 @@ class Adapter:
         if file is None:
             raise InputError(f"{folder} has an adapter's config but no {ADAPTER_FILES[0]}. Copy it there.")
         config, extra = read_json(folder / ADAPTER_CONFIG), folder.glob(EXTRA_WEIGHTS)
-        return cls(folder, config, StoredWeights.in_files([file]), StoredWeights.in_files(extra))
+        adapter = cls(folder, config, StoredWeights.in_files([file]), StoredWeights.in_files(extra))
+        if not adapter.tensors:
+            raise adapter.misfit("it holds no tensors, as when a sharded model is saved without gathering it")
+        if key := next((key for key, is_valid in CHECKS.items() if key in config and not is_valid(config[key])), None):
+            raise InputError(f"{folder / ADAPTER_CONFIG}: {key} cannot be {config[key]!r}. Restore the file.")
+        if str(config.get("init_lora_weights")).startswith("pissa_niter"):
+            raise InputError(
+                f"The adapter in {folder} was trained on a base that a random SVD had changed, and does not hold that "
+                "change. Save it with PEFT's path_initial_model_for_weight_conversion, or train it with ftswift sft."
+            )
+        return adapter
 
     @property
     def trained_tokens(self) -> list[int]:
@@ -74,7 +108,10 @@ def load_adapter(model: Any, adapter: Adapter) -> Any:
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise adapter.misfit(one_line(error, 200)) from error
     if unused:
-        raise adapter.misfit(f"the model has no place for {len(unused)} of its tensors, such as {min(unused)}")
+        raise InputError(
+            f"The base model has no place for {len(unused)} tensors of {adapter.folder}, such as {min(unused)}. "
+            "Check --model. A head that you added needs your own model class, and PEFT's merge."
+        )
     if report.missing_keys:
         raise adapter.misfit(f"it lacks {min(report.missing_keys)}")
     return adapted

@@ -12,13 +12,17 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from ftswift.errors import InputError
+
 ADAPTER = "default"
 
 
 def remember_start(model: nn.Module) -> None:
-    for module in model.modules():
+    for name, module in model.named_modules():
         if isinstance(module, LoraLayer):
             layer: Any = module
+            if (most := len(layer.lora_A[ADAPTER].weight)) < layer.r[ADAPTER]:
+                raise InputError(f"--init_lora_weights can take only rank {most} from {name}; lower --lora_rank.")
             layer.register_buffer("start_a", layer.lora_A[ADAPTER].weight.detach().clone(), persistent=False)
             layer.register_buffer("start_b", layer.lora_B[ADAPTER].weight.detach().clone(), persistent=False)
 

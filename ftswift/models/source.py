@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", "LICENSE", "NOTICE")
+NAMED_TEMPLATES = "additional_chat_templates"
 WEIGHT_FORMATS = (r"model.*\.safetensors", r"pytorch_model.*\.bin")
 
 
@@ -90,7 +91,8 @@ def locate_model(options: SourceOptions) -> ModelSource:
         if "config.json" not in snapshot.files or not _weight_files(snapshot):
             raise InputError(f"{name} has no config.json, or no weights beside it; name a transformers model.")
         suffixes = SETTINGS_SUFFIXES + ((".py",) if options.trust_remote_code else ())
-        folder = _download(snapshot, [file for file in snapshot.files if "/" not in file and file.endswith(suffixes)])
+        beside = [file for file in snapshot.files if "/" not in file.removeprefix(f"{NAMED_TEMPLATES}/")]
+        folder = _download(snapshot, [file for file in beside if file.endswith(suffixes)])
     identity = ModelIdentity(name=name, hub=snapshot.hub, revision=snapshot.revision)
     return ModelSource(identity, folder, options.trust_remote_code, snapshot)
 

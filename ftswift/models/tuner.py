@@ -29,8 +29,10 @@ def attach_lora(model: Any, options: LoraOptions, new_tokens: Sequence[int]) -> 
         if new_tokens:
             raise InputError(f"--new_special_tokens trains rows of {adapted_tables[0]}; drop it from the targets.")
     rows = {name: list(new_tokens) for name in tables if not _is_named(name, options.lora_modules_to_save)}
-    if len(rows) == 2 and model.get_input_embeddings().weight is model.get_output_embeddings().weight:
-        rows.popitem()  # PEFT gives a tied head the embedding's rows
+    if new_tokens and tables[0] in rows and model.get_input_embeddings().weight is model.get_output_embeddings().weight:
+        if tables[1] not in rows:
+            raise InputError(f"With new tokens, a tied head trains whole only with its embedding; add {tables[0]}.")
+        del rows[tables[1]]  # PEFT gives a tied head the embedding's rows
     config = LoraConfig(
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
@@ -47,8 +49,9 @@ def attach_lora(model: Any, options: LoraOptions, new_tokens: Sequence[int]) -> 
     )
     try:
         adapted = get_peft_model(model, config)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"LoRA cannot be attached: {one_line(error, 160)}. Check the --lora_* flags.") from error
+    except (ValueError, TypeError, AttributeError) as error:
+        advice = "Name plain linear layers with" if options.moves_the_base else "Check"
+        raise InputError(f"LoRA cannot be attached: {one_line(error, 160)}. {advice} --lora_target_modules.") from error
     for parameter in adapted.parameters():
         if parameter.requires_grad:  # half precision would round small updates away
             parameter.data = parameter.data.float()
@@ -111,6 +114,8 @@ def _require_modules(model: Any, targets: Iterable[str], flag: str) -> None:
 
 
 def _refuse_quantized(model: Any, whole: Sequence[str]) -> None:
+    if getattr(model, "is_quantized", False) and _mamba_outputs(model):
+        raise InputError("Mamba's kernels read its weights directly, so it cannot train quantized.")
     for name, module in model.named_modules():
         if _is_named(name, whole) and not all(parameter.is_floating_point() for parameter in module.parameters()):
             raise InputError(f"--lora_modules_to_save: {name} is quantized, and cannot train whole. Leave it out.")

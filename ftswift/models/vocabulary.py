@@ -9,6 +9,8 @@ from ftswift.errors import InputError
 
 
 def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> None:
+    if ordinary := set(tokens) & (tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()):
+        raise InputError(f"--new_special_tokens: {min(ordinary)!r} is ordinary text to this tokenizer. Choose another.")
     tokenizer.add_tokens(list(tokens), special_tokens=True)
     for token in tokens:
         if len(tokenizer.encode(token, add_special_tokens=False)) != 1:

@@ -51,9 +51,10 @@ def parameter_groups(
     treatments = _models_own(model, trainable, rate, decay) or {
         name: _Treatment((), rate, decay * (name in decayed)) for name in trainable
     }
-    for name, (label, own_rate) in _module_rates(model, trainable, rates).items():
+    module_rates = _module_rates(model, trainable, rates)
+    for name, (label, own_rate) in module_rates.items():
         treatments[name] = treatments[name].but(label, rate=own_rate)
-    _apply_lora_plus(treatments, rates)
+    _apply_lora_plus(treatments, rates, module_rates.keys())
     if galore is not None:
         settings = {"galore": (galore.rank, galore.update_proj_gap, galore.scale, galore.proj_type)}
         for name in parts.galore_targets(model, trainable, galore):
@@ -117,14 +118,17 @@ def _module_rates(model: nn.Module, names: Collection[str], rates: RateOptions) 
     chosen: dict[str, tuple[str, float]] = {}
     for flag, label, rate, matched in reversed(rules):
         if not (matched := set(matched)):
-            raise InputError(f"--{flag} matches no trainable parameter. Their names are like {min(names)}.")
+            raise InputError(
+                f"--{flag} matches no trainable parameter. Their names are like {min(names)}, and a tied head has "
+                "its embedding's."
+            )
         if matched <= chosen.keys():
             raise InputError(f"--{flag} has no effect: a later --module_lr takes all that it matches. Put it last.")
         chosen |= dict.fromkeys(matched - chosen.keys(), (label, rate))
     return chosen
 
 
-def _apply_lora_plus(treatments: dict[str, _Treatment], rates: RateOptions) -> None:
+def _apply_lora_plus(treatments: dict[str, _Treatment], rates: RateOptions, have_own_rate: Collection[str]) -> None:
     ratio, embedding_rate = rates.lora_lr_ratio, rates.lora_embedding_lr
     embeddings = parts.matching(treatments, ["lora_embedding_[AB]"])
     # DoRA's magnitudes go with B, as in PEFT's and the authors' optimizers.
@@ -135,6 +139,7 @@ def _apply_lora_plus(treatments: dict[str, _Treatment], rates: RateOptions) -> N
         raise InputError("--lora_embedding_lr has no effect: the embedding is not in --lora_target_modules.")
     if embedding_rate is None and ratio not in (None, 1):
         embedding_rate = LORA_PLUS_EMBEDDING_RATE
+        embeddings = [name for name in embeddings if name not in have_own_rate]
     if ratio is not None:
         treatments |= {name: treatments[name].but("LoRA B", rate=treatments[name].rate * ratio) for name in faster}
     if embedding_rate is not None:
