@@ -79,6 +79,15 @@ def test_large_and_small_files_arrive_list_download_and_go(client, kind, tmp_pat
     assert not LocalFile(tmp_path / "sent/old.txt").matches(listing["new.txt"])
 
 
+def test_equal_large_files_arrive_in_one_commit(client, tmp_path):
+    repo, weights = new_repo(client), b"\0" + random.Random(1).randbytes(8 * 2**20)
+    files = dict.fromkeys(["model.safetensors", "last-checkpoint/model.safetensors"], weights)
+
+    commit(client, repo, tmp_path, files)
+
+    assert all(LocalFile(tmp_path / name).matches(client.list_files(repo)[name]) for name in files)
+
+
 def test_a_listing_of_several_pages_is_whole(client, tmp_path):
     repo, files = new_repo(client, "dataset"), {f"part{n % 3}/{n}.txt": b"%d" % n for n in range(230)}
 

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -159,6 +160,12 @@ class HuggingFaceHub:
             if is_xet_available():
                 stack.enter_context(_reporting_work(partial(progress, "worked", "")))
             additions = [self._addition(name, path, progress, stack) for name, path in adds.items()]
+            # The client's threads would share one handle for equal files, such as the root's and a checkpoint's.
+            opened = [each for each in additions if isinstance(each.path_or_fileobj, WatchedFile)]
+            copies = Counter(each.upload_info.sha256 for each in opened)
+            for each in opened:
+                if copies[each.upload_info.sha256] > 1:
+                    self._api.preupload_lfs_files(repo.repo_id, [each], repo_type=repo.kind, revision=repo.revision)
             self._api.create_commit(
                 repo.repo_id,
                 [*additions, *map(CommitOperationDelete, deletes)],
