@@ -53,6 +53,7 @@ def drift(tmp_path, build, optim, **config):
     return worst, optimizers[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused", "adafactor"])
 @pytest.mark.parametrize("side", ["std", "reverse_std", "right", "left", "full"])
 def test_each_step_is_the_authors_across_refreshes(side, optim, tmp_path):
@@ -68,6 +69,7 @@ def test_8_bit_state_follows_32_bit_galore(tmp_path):
     assert 1e-4 < distance < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optim", ["adamw_torch_fused", "adamw_8bit", "adafactor"])
 def test_a_resume_between_refreshes_is_exact_and_needs_no_pickle(optim, tmp_path):
     run = {"options": options(rank=16, update_proj_gap=4), "optim": optim, "max_steps": 6, "save_steps": 2}

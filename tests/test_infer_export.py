@@ -15,6 +15,8 @@ from ftswift import ExportArguments, InferArguments, SftArguments, export_main, 
 from ftswift.data.conversation import Conversation
 from ftswift.infer import responder_for
 
+pytestmark = pytest.mark.slow
+
 LEARNS = {"learning_rate": 0.006, "num_train_epochs": 150, "batch_size": 24, "report_to": "none"}
 IDS = torch.randint(tiny.VOCABULARY, (2, 20), generator=torch.Generator().manual_seed(0))
 
@@ -117,7 +119,6 @@ def test_an_answer_streams_in_pieces_that_make_up_the_whole(model_folder):
     assert "".join(pieces) == answer == infer_main(arguments)[0]["response"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "template"), [("gpt2", "default"), ("gpt2", "chatml"), ("t5", "auto")])
 def test_a_model_without_a_template_learns_answers_and_stops(kind, template, dataset, cli, tmp_path):
     base = tiny.save(tmp_path / "base", kind, template=None, eos="</s>", eos_token_id=3)

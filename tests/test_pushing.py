@@ -37,13 +37,14 @@ def inside(files, place):
     return {Path(name).relative_to(place): body for name, body in files.items() if name.startswith(f"{place}/")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "at_root", "folders"),
     [
-        pytest.param("end", 6, {}, marks=pytest.mark.slow),
+        ("end", 6, {}),
         (None, 2, {}),
-        pytest.param("every_save", 6, {}, marks=pytest.mark.slow),
-        pytest.param("checkpoint", 6, {"last-checkpoint": 6}, marks=pytest.mark.slow),
+        ("every_save", 6, {}),
+        ("checkpoint", 6, {"last-checkpoint": 6}),
         ("all_checkpoints", 6, {"checkpoint-2": 2, "checkpoint-4": 4, "checkpoint-6": 6}),
     ],
 )

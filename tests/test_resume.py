@@ -41,6 +41,7 @@ def bare():
     return Tagger()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill", [5, 8], ids=["mid-epoch", "between epochs"])
 @pytest.mark.parametrize(
     "settings",
@@ -50,9 +51,7 @@ def bare():
         {"train_sampling_strategy": "group_by_length"},
         {"kind": OwnShuffle},
         {"eval_strategy": "epoch", "logging_strategy": "epoch", "metric_for_best_model": "loss"},
-        pytest.param(
-            {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, **BEST}, marks=pytest.mark.slow
-        ),
+        {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, **BEST},
     ],
     ids=["lora", "full", "grouped", "own loader", "by epoch", "workers"],
 )
@@ -70,6 +69,7 @@ def test_a_resumed_run_is_the_same_run(settings, kill, tmp_path):
     assert resumed.state.last_model_checkpoint == str(tmp_path / "cut/checkpoint-12")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("safetensors", [True, False])
 @pytest.mark.parametrize(
     "build",
@@ -121,6 +121,7 @@ def test_the_token_budget_is_kept_when_free_memory_has_changed(tmp_path, monkeyp
     runs.assert_identical(runs.trained(tmp_path, resume="auto", **settings), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", runs.MODELS)
 def test_checkpoints_pass_between_the_stock_trainer_and_ours(model, tmp_path):
     # One batch a step, so that both weigh the loss in the same order of operations.
@@ -214,6 +215,7 @@ def test_early_stopping_counts_across_a_resume_and_ends_the_run_for_good(tmp_pat
     assert runs.trained(tmp_path, resume="auto", **settings()).state.global_step == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["moved", "copied", "continued elsewhere"])
 def test_the_best_checkpoint_follows_the_run(how, tmp_path):
     # Training only makes these random rows worse, so the first validation is the best; it falls between saves.
@@ -326,6 +328,7 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(tiny.token_rows(13))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 4, 6, 8])
 def test_data_without_a_length_resumes_in_any_pass(step, tmp_path):
     settings = {"rows": Stream(), "max_steps": 10, "save_steps": step}
@@ -355,6 +358,7 @@ def test_another_base_is_noticed_without_the_optimizers_file(tmp_path):
         runs.trained(tmp_path / "new", other, resume=tmp_path / "run", options={"resume_only_model": True})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "text"), [("adapter_config.json", None), ("trainer_state.json", "{}")])
 def test_a_stock_checkpoint_without_a_needed_part_is_skipped(name, text, tmp_path):
     runs.killed_at(7, tmp_path, kind=transformers.Trainer)

@@ -64,6 +64,7 @@ def test_defaults_and_flags_reach_the_trainer(model_folder, dataset, tmp_path, m
     assert Path(result["last_model_checkpoint"]).match(f"output/{model_folder.name}/v0-*/checkpoint-2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 def test_the_losses_of_a_run_do_not_depend_on_its_cut_or_path(sft, tuner):
     common = ["--sft_type", tuner, "--logging_steps", 1, "--learning_rate", 3e-3, "--num_train_epochs", 2]

@@ -51,9 +51,8 @@ def train(model_folder, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(
-    "tuner", [pytest.param(name, marks=pytest.mark.slow) if index % 3 else name for index, name in enumerate(TUNERS)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("tuner", TUNERS)
 def test_the_tuned_path_is_exact_and_a_resume_is_the_same_run(tuner, train, caplog):
     tuned, plain = tiny.StepRecorder(), tiny.StepRecorder()
     gentle = f"{TUNERS[tuner]} --optim sgd --max_grad_norm 0"
@@ -71,6 +70,7 @@ def test_the_tuned_path_is_exact_and_a_resume_is_the_same_run(tuner, train, capl
     assert torch.equal(resumed(IDS).logits, whole(IDS).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tuner", [name for name, flags in TUNERS.items() if "bit" not in flags and "full" not in flags]
 )
@@ -90,6 +90,7 @@ def test_stock_peft_and_the_merge_give_the_trained_logits_on_the_original_base(t
     assert "through PEFT" not in said
 
 
+@pytest.mark.slow
 def test_pissa_starts_as_the_base_and_its_weights_outlive_another_seed(train, model_folder):
     flags = "--init_lora_weights pissa_niter_0"
     still = train(f"{flags} --learning_rate 0", folder="still")
@@ -101,6 +102,7 @@ def test_pissa_starts_as_the_base_and_its_weights_outlive_another_seed(train, mo
     torch.testing.assert_close(again(IDS).logits, trained(IDS).logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
 def test_only_the_new_tokens_rows_are_saved_and_they_show_in_answers(kind, train, cli, tmp_path):
     base = tiny.save(tmp_path / "base", kind)
@@ -143,6 +145,7 @@ def test_what_trains_and_its_state_are_fp32_over_a_half_precision_base(flags, tr
     assert {t.dtype for t in (*saved.values(), *(each["exp_avg"] for each in state.values()))} == {torch.float32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_qlora_learns_and_merges_into_either_base(bits, kind, train, cli, tmp_path, caplog):
