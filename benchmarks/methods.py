@@ -2,13 +2,14 @@
 
     python benchmarks/methods.py FILE
 
-Each is `sft` in a process of its own, on the same rows, 8 a step, with an eighth of the file held out. The processes
-take turns, one step at a time, so that a machine's slow minutes hit them all. That needs about 14 GiB.
+Each is `sft` in a process of its own, on the same rows, 8 a step, with an eighth of the file held out. Each method
+takes turns with a LoRA run, one step at a time, so that a machine's slow minutes hit both.
 """
 
 import argparse
 import tempfile
 import time
+from dataclasses import dataclass
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -29,6 +30,15 @@ METHODS = {
     "GaLore": "--learning_rate 1e-4 --sft_type full --use_galore",
     "full": "--learning_rate 1e-4 --sft_type full",
 }
+
+
+@dataclass(frozen=True)
+class Result:
+    loss_before: float
+    loss_after: float
+    seconds: list[float]
+    peak_gib: float
+    optimizer_mib: float
 
 
 class Turns(TrainerCallback):
@@ -55,32 +65,48 @@ def train(flags: str, data: Path, steps: int, pipe: Connection) -> None:
         run = sft_main([*words, *shared.split(), *flags.split()], callbacks=[turns])
         state = Path(run["last_model_checkpoint"], "optimizer.pt").stat().st_size / 2**20
     first, *_, last = (entry["eval_loss"] for entry in run["log_history"] if "eval_loss" in entry)
-    timing = f"{median(turns.seconds):.2f} | {turns.seconds[0]:.2f}"
-    pipe.send(f"{first:.3f} | {last:.3f} | {timing} | {run['perf']['peak_memory_gib']:.2f} | {state:.0f}")
+    pipe.send(Result(first, last, turns.seconds, run["perf"]["peak_memory_gib"], state))
+
+
+def train_in_turns(names: list[str], data: Path, steps: int) -> list[Result]:
+    context, pipes, processes = get_context("spawn"), [], []
+    for name in names:
+        ours, theirs = context.Pipe()
+        pipes.append(ours)
+        processes.append(context.Process(target=train, args=(METHODS[name], data, steps, theirs), daemon=True))
+        processes[-1].start()
+        theirs.close()
+        ours.recv()
+    for _ in range(steps):
+        replies = []
+        for pipe in pipes:
+            pipe.send(None)
+            replies.append(pipe.recv())
+    for process in processes:
+        process.join()
+    return replies
+
+
+def table_row(name: str, result: Result, lora: Result) -> str:
+    step = median(result.seconds)
+    losses = f"{result.loss_before:.3f} | {result.loss_after:.3f}"
+    timing = f"{step:.2f} | {step / median(lora.seconds):.2f} | {result.seconds[0]:.2f}"
+    return f"| {name} | {losses} | {timing} | {result.peak_gib:.2f} | {result.optimizer_mib:.0f} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help='a JSONL file of {"messages": [...]} rows')
-    parser.add_argument("--steps", type=int, default=20, help="default: 20")
-    args, context, pipes = parser.parse_args(), get_context("spawn"), {}
-    for name, flags in METHODS.items():
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=train, args=(flags, args.data, args.steps, theirs), daemon=True).start()
-        theirs.close()
-        pipes[name].recv()
-    results = {}
-    for _ in range(args.steps):
-        for name, pipe in pipes.items():
-            pipe.send(None)
-            results[name] = pipe.recv()
+    parser.add_argument("--steps", type=int, default=12, help="default: 12")
+    args, rows = parser.parse_args(), {}
+    for name in (name for name in METHODS if name != "LoRA"):
+        lora, result = train_in_turns(["LoRA", name], args.data, args.steps)
+        rows.setdefault("LoRA", table_row("LoRA", lora, lora))
+        rows[name] = table_row(name, result, lora)
     print(f"{describe_machine()}.\n")
-    print(
-        "| method | held-out loss before | after | median step, s | first step, s | peak GiB | optimizer state, MiB |"
-    )
-    print("| --- " * 7 + "|")
-    for name, cells in results.items():
-        print(f"| {name} | {cells} |")
+    print("| method | loss before | after | s a step | times LoRA's | first step, s | peak GiB | optimizer MiB |")
+    print("| --- " * 8 + "|")
+    print(*rows.values(), sep="\n")
 
 
 if __name__ == "__main__":
