@@ -20,7 +20,7 @@ from transformers import TrainerCallback
 
 from ftswift import sft_main
 from settings import ROWS_PER_STEP
-from tables import describe_machine
+from tables import describe_machine, format_table
 from workload import MODEL
 
 METHODS = {
@@ -30,6 +30,7 @@ METHODS = {
     "GaLore": "--learning_rate 1e-4 --sft_type full --use_galore",
     "full": "--learning_rate 1e-4 --sft_type full",
 }
+HEADER = ["method", "loss before", "after", "s a step", "times LoRA's", "first step, s", "peak GiB", "optimizer MiB"]
 
 
 @dataclass(frozen=True)
@@ -87,26 +88,31 @@ def train_in_turns(names: list[str], data: Path, steps: int) -> list[Result]:
     return replies
 
 
-def table_row(name: str, result: Result, lora: Result) -> str:
+def table_row(name: str, result: Result, lora: Result) -> list[str]:
     step = median(result.seconds)
-    losses = f"{result.loss_before:.3f} | {result.loss_after:.3f}"
-    timing = f"{step:.2f} | {step / median(lora.seconds):.2f} | {result.seconds[0]:.2f}"
-    return f"| {name} | {losses} | {timing} | {result.peak_gib:.2f} | {result.optimizer_mib:.0f} |"
+    return [
+        name,
+        f"{result.loss_before:.3f}",
+        f"{result.loss_after:.3f}",
+        f"{step:.2f}",
+        f"{step / median(lora.seconds):.2f}",
+        f"{result.seconds[0]:.2f}",
+        f"{result.peak_gib:.2f}",
+        f"{result.optimizer_mib:.0f}",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help='a JSONL file of {"messages": [...]} rows')
     parser.add_argument("--steps", type=int, default=12, help="default: 12")
-    args, rows = parser.parse_args(), {}
-    for name in (name for name in METHODS if name != "LoRA"):
-        lora, result = train_in_turns(["LoRA", name], args.data, args.steps)
-        rows.setdefault("LoRA", table_row("LoRA", lora, lora))
-        rows[name] = table_row(name, result, lora)
+    args = parser.parse_args()
+    pairs = {name: train_in_turns(["LoRA", name], args.data, args.steps) for name in METHODS if name != "LoRA"}
+    first_lora, _ = next(iter(pairs.values()))
+    rows = [table_row("LoRA", first_lora, first_lora)]
+    rows += [table_row(name, result, lora) for name, (lora, result) in pairs.items()]
     print(f"{describe_machine()}.\n")
-    print("| method | loss before | after | s a step | times LoRA's | first step, s | peak GiB | optimizer MiB |")
-    print("| --- " * 8 + "|")
-    print(*rows.values(), sep="\n")
+    print(format_table(HEADER, rows))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from transformers import TrainerCallback
 from ftswift import SftArguments, sft_main
 from ftswift_hub.outbox import Outbox
 from settings import ROWS_PER_STEP
-from tables import describe_machine
+from tables import describe_machine, mean_and_range
 from workload import MODEL
 
 COMMIT_SECONDS = 10
@@ -90,7 +90,7 @@ def measure(name: str, model: str, data: Path, stretches: int) -> str:
         )
         sft_main(arguments, callbacks=[timer])
     ours.send("done")
-    cells = [f"{fmean(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in timer.seconds.values()]
+    cells = [mean_and_range(each) for each in timer.seconds.values()]
     ratio = fmean(timer.seconds[True]) / fmean(timer.seconds[False])
     return f"| {name} | {ours.recv()} | {' | '.join(cells)} | {ratio:.3f} |"
 

@@ -59,7 +59,7 @@ def format_comparison(comparison: Comparison) -> str:
         [
             run.setting.label,
             str(len(run.seconds)),
-            _mean_and_range(run.seconds),
+            mean_and_range(run.seconds),
             "" if ours is None else f"{_ratio(run.seconds, ours.seconds):.2f}",
             f"{_ratio(comparison.floor_seconds, run.seconds):.0%}",
             f"{run.peak_gib:.1f}",
@@ -73,9 +73,9 @@ def format_comparison(comparison: Comparison) -> str:
     parts = [
         f"## {comparison.workload}",
         f"A mean step has {tokens['all']:.0f} tokens: {tokens['distinct']:.0f} distinct, "
-        f"{tokens['labels']:.0f} labelled. Floor: {_mean_and_range(comparison.floor_seconds)} s.\n"
+        f"{tokens['labels']:.0f} labelled. Floor: {mean_and_range(comparison.floor_seconds)} s.\n"
         f"Plain transformers' first loss: {losses}.",
-        _table(header, rows),
+        format_table(header, rows),
     ]
     if ours is not None and len(runs) > 1:
         parts.append(_headline(ours, [run for run in runs if run is not ours]))
@@ -85,7 +85,7 @@ def format_comparison(comparison: Comparison) -> str:
 def format_versions(comparisons: list[Comparison]) -> str:
     runs = {run.setting.tool: run for each in comparisons for run in each.runs if run.versions}
     rows = [[tool, *run.versions.values(), f"{run.trainable:,}"] for tool, run in runs.items()]
-    return _table(["tool", "version", "torch", "transformers", "peft", "trained weights"], rows)
+    return format_table(["tool", "version", "torch", "transformers", "peft", "trained weights"], rows)
 
 
 def _headline(ours: Run, peers: list[Run]) -> str:
@@ -102,10 +102,10 @@ def _ratio(above: list[float], below: list[float]) -> float:
     return sum(above[:shared]) / sum(below[:shared])
 
 
-def _mean_and_range(values: list[float]) -> str:
+def mean_and_range(values: list[float]) -> str:
     spread = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
     return f"{fmean(values):.2f}{spread}"
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def format_table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
