@@ -1,6 +1,7 @@
 """Every difference between the supported versions of transformers, and its private switches that we use."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -71,7 +72,15 @@ def recomputing(model: Any) -> Iterator[None]:
 def loss_weighted(trainer: Any, share: float) -> Iterator[None]:
     """Make `Trainer.training_step` multiply the loss by `share`, and guess nothing about its scale."""
     switch = "loss_is_scaled_for_ga" if hasattr(trainer, "loss_is_scaled_for_ga") else "model_accepts_loss_kwargs"
-    with meanwhile(trainer, switch, False), meanwhile(trainer, "current_gradient_accumulation_steps", 1 / share):
+    divisor = 1 / share if share else math.inf
+    with meanwhile(trainer, switch, False), meanwhile(trainer, "current_gradient_accumulation_steps", divisor):
+        yield
+
+
+@contextmanager
+def loading_as_one_process(accelerator: Any) -> Iterator[None]:
+    """A loader that is prepared in this block gives each rank every batch."""
+    with meanwhile(accelerator.state, "num_processes", 1), meanwhile(accelerator.state, "process_index", 0):
         yield
 
 

@@ -11,6 +11,10 @@ class InputError(FtswiftError, ValueError):
     """A flag, file or model name is wrong. Exit code 2 on the command line."""
 
 
+class RankError(FtswiftError):
+    """One of several processes died. The message may hold its traceback."""
+
+
 class TrainingInterrupted(FtswiftError):
     """A signal stopped the run, and `checkpoint` holds its last step. Exit code 128 + `signal` on the command line."""
 

@@ -1,6 +1,5 @@
 """`sft_main`. torch is imported only once the flags, files and model name have proved good."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,19 @@ from ftswift.arguments.model import SourceOptions
 from ftswift.arguments.saving import SaveOptions
 from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.resuming import pinned_source, refuse_another_model, refuse_changed_flags
-from ftswift.checkpoint.run_folder import choose_run_folder, plan_run
-from ftswift.checkpoint.store import CheckpointStore
+from ftswift.checkpoint.run_folder import opened_run
 from ftswift.data.selection import parse_spec, select_rows
+from ftswift.engines import engine_for, explained_by_backends, only_leader_logs
 from ftswift.errors import InputError
 from ftswift.hubs import with_token
+from ftswift.launching import launch_ranks
 from ftswift.models.source import locate_model
 from ftswift.publishing.publisher import Publisher
 from ftswift.publishing.targets import connect, name_targets, token_hubs
 from ftswift.textfile import read_text
+from ftswift_backends.choice import Engine, join, only
+from ftswift_backends.placement import Job, find_job, find_place
+from ftswift_backends.ranks import Ranks
 from ftswift_hub.outbox import Target
 
 
@@ -29,40 +32,46 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
 
     Returns `output_dir`, `last_model_checkpoint`, `best_model_checkpoint` and `best_metric` (None without
     validation), `global_step`, `log_history`, `perf` (empty if the run had already finished) and `hub_urls`.
-    A signal raises `TrainingInterrupted`, once the step is saved.
+    A signal raises `TrainingInterrupted`, once the step is saved. With several processes, each returns the same.
     """
     args = SftArguments._of(arguments)
-    if os.environ.get("WORLD_SIZE", "1") != "1" or os.environ.get("NPROC_PER_NODE", "1") != "1":
-        raise InputError("This version trains in one process; start it without torchrun, WORLD_SIZE or NPROC_PER_NODE.")
     repos = args.hub_model_id or [Path(args.output_dir or ".").resolve().name]
     strategy = args.push_hub_strategy or DEFAULT_STRATEGY
     targets = name_targets(repos, args.use_hf, args._group(RepoOptions), strategy) if args.push_to_hub else []
     read = [args.model, args.resume_from_checkpoint or "", *args.dataset, *args.val_dataset]
-    with with_token(args.hub_token, token_hubs(targets, read, args.use_hf)):
-        return _check_and_train(args, targets, callbacks)
+    with with_token(args.hub_token, token_hubs(targets, read, args.use_hf)), explained_by_backends():
+        job = find_job(args.nproc_per_node)
+        place = None if job else find_place()
+        engine = engine_for(args, job.processes * job.nodes if job else place.size if place else 1)
+        if job or (engine.zero is not None and place is None):  # DeepSpeed needs a launcher even for one process
+            return launch_ranks(job or Job(processes=1), args, callbacks)
+        ranks = join(engine, place)
+        with only_leader_logs(ranks):
+            return _check_and_train(args, engine, ranks, targets, callbacks)
 
 
-def _check_and_train(args: SftArguments, targets: Sequence[Target], callbacks: Sequence[Any]) -> dict[str, Any]:
-    rows = select_rows(args._group(DatasetOptions), args._group(ValidationOptions), args.system)
-    new_tokens = _new_tokens(args.new_special_tokens)
-    saving, only_model = args._group(SaveOptions), args.resume_only_model
-    store = CheckpointStore(choose_run_folder(saving, args.model, only_model=only_model))
-    with store.opened():
-        folder = plan_run(store, saving, _inputs(args), only_model=only_model)
-        source = args._group(SourceOptions)
-        earlier = RunRecord.read(folder.resumes_from.folder) if folder.resumes_from else None
+def _check_and_train(
+    args: SftArguments, engine: Engine, ranks: Ranks, targets: Sequence[Target], callbacks: Sequence[Any]
+) -> dict[str, Any]:
+    rows = ranks.in_turn(lambda: select_rows(args._group(DatasetOptions), args._group(ValidationOptions), args.system))
+    new_tokens, only_model = _new_tokens(args.new_special_tokens), args.resume_only_model
+    with opened_run(args._group(SaveOptions), args.model, _inputs(args), ranks, only_model=only_model) as folder:
+        source, point = args._group(SourceOptions), folder.resumes_from
+        earlier = ranks.from_leader(lambda: RunRecord.read(point.folder) if point else None)
         if earlier is not None:
             refuse_changed_flags(earlier, args)
             source = pinned_source(earlier, source)
-        located = locate_model(source)
-        if earlier is not None and not (only_model and args.sft_type == "full"):
-            refuse_another_model(earlier, located.identity)
+        located = ranks.in_turn(lambda: locate_model(source))
+        with ranks.together():
+            if ranks.leads and earlier is not None and not (only_model and args.sft_type == "full"):
+                refuse_another_model(earlier, located.identity)
+            publisher = Publisher(folder.path, connect(targets), args.push_timeout) if targets and ranks.leads else None
 
-        publisher = Publisher(folder.path, connect(targets), args.push_timeout) if targets else None
+        from ftswift.trainer.run import Inputs, train
 
-        from ftswift.trainer.run import train
-
-        return train(args, rows, new_tokens, located, folder, None if only_model else earlier, publisher, callbacks)
+        with only(engine):
+            inputs = Inputs(rows, new_tokens, located, None if only_model else earlier)
+            return train(args, inputs, engine, ranks, folder, publisher, callbacks)
 
 
 def _inputs(args: SftArguments) -> list[Path]:

@@ -1,6 +1,4 @@
-"""One interface over the engines that run a training step. Internal to ftswift."""
+"""One interface over the engines that run a training step. Internal to ftswift.
 
-from ftswift_backends.base import Backend
-from ftswift_backends.native import NativeBackend, default_device
-
-__all__ = ["Backend", "NativeBackend", "default_device"]
+`choice`, `launcher`, `placement`, `ranks` and `zero_config` import no torch, so that flags are checked at once.
+"""

@@ -1,39 +1,202 @@
-"""What the trainer and the tuned path ask of an engine."""
+"""What the trainer asks of an engine. The answers here are those of plain PyTorch on one device."""
 
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
+from torch import Tensor, nn
+
+from ftswift_backends import host_memory
+from ftswift_backends.ranks import Ranks
+
+State = dict[str, Any]
+
+ALONE = Ranks()
+# How an optimizer computes, not what: each device keeps its own.
+IMPLEMENTATION_SETTINGS = ("fused", "foreach", "capturable")
 
 
-class Backend(Protocol):
+def default_device(*, use_cpu: bool = False, index: int | None = None) -> torch.device:
+    accelerator = None if use_cpu else torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    return accelerator if index is None else torch.device(accelerator.type, index)
+
+
+def whole_shape(tensor: Tensor) -> torch.Size:
+    """ZeRO-3 leaves a parameter empty between its uses."""
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+class Backend:
+    name = "PyTorch"
+    holds_state = False
+    """Weights and optimizer state must be read with `whole` and `optimizer_state`, and set with their opposites."""
+    splits_weights = False
+    """A weight is whole only while its module runs."""
+    head_runs_once = False
+    """Each call of the output head gathers its weight, so all ranks must make as many."""
+    in_lockstep = False
+    """Each backward pass talks to the other ranks, so all must make as many."""
+    is_lazy = False
+    """Each new shape costs a compilation, and reading a value stalls the device."""
+
+    def __init__(self, device: torch.device, ranks: Ranks = ALONE) -> None:
+        self.device, self.ranks = device, ranks
+        self.why_stock_steps: str | None = None
+        self.why_stock_saves: str | None = None
+
+    # Set-up
+
     @property
-    def device(self) -> torch.device: ...
+    def devices(self) -> int:
+        """How many share a step's rows."""
+        return self.ranks.size
+
+    @property
+    def loading_device(self) -> torch.device | None:
+        """Where `from_pretrained` should put the weights; None leaves that to `place` or the engine."""
+        return self.device
+
+    def describe(self) -> str:
+        return self.device.type if self.name == Backend.name else f"{self.devices} x {self.device.type} ({self.name})"
+
+    def preferred_dtype(self) -> torch.dtype:
+        """What `--dtype auto` computes in."""
+        if self.device.type != "cuda":
+            return torch.float32
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+    def dtype_warning(self, dtype: torch.dtype) -> str | None:
+        if self.device.type == "cpu" and dtype != torch.float32:
+            return "half precision is several times slower than fp32 on a CPU without hardware for it"
+        return None
+
+    def training_fields(self) -> dict[str, Any]:
+        """Defaults for the `TrainingArguments` that ftswift builds."""
+        return {}
+
+    def configure(self, training_arguments: Any) -> None:
+        """Adjusts those arguments before a model loads."""
+        # With several GPUs in view the Trainer would pick nn.DataParallel and multiply the batch.
+        training_arguments._n_gpu = min(training_arguments.n_gpu, 1)
+        if self.device.type != "cuda":
+            training_arguments.dataloader_pin_memory = False
+
+    def place(self, model: Any, training_arguments: Any) -> nn.Module:
+        """Takes a model that has its adapter, and returns the one for the Trainer."""
+        return model
+
+    def wrap(self, trainer: Any) -> None:
+        """The last call before the Trainer makes its optimizer and hands the model to accelerate."""
+
+    def adopt_optimizer(self, optimizer: Any) -> None:
+        """Sees a new optimizer before the engine changes it."""
+
+    def parameter_groups(self, optimizer: Any) -> list[dict[str, Any]]:
+        """With the model's own parameters."""
+        return optimizer.param_groups
+
+    # Memory
 
     @property
     def saturating_tokens(self) -> int:
         """The micro-batch size past which the device gains no speed."""
-
-    def preferred_dtype(self) -> torch.dtype:
-        """What `--dtype auto` computes in."""
-
-    def dtype_warning(self, dtype: torch.dtype) -> str | None:
-        """Why training in `dtype` is a poor choice here, if it is."""
+        return 512 if self.device.type == "cpu" else 16384
 
     def free_memory(self) -> int:
         """Bytes that this process can still take on the device."""
+        if self.device.type != "cuda":
+            return host_memory.available() // (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self.devices > 1 else 1)
+        unclaimed, _ = torch.cuda.mem_get_info(self.device)
+        return unclaimed + torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
 
     def peak_memory(self) -> int:
-        """The most bytes reserved on the device so far; on a CPU, the process's peak."""
+        """The most bytes reserved on the device so far; the process's peak where the device reports none."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_reserved(self.device)
+        return host_memory.process_peak()
 
-    def configure(self, training_arguments: Any) -> None:
-        """Adjust `TrainingArguments` that ftswift built, before a Trainer sees them."""
+    # A step
 
-    def is_single_process(self, trainer: Any) -> bool:
-        """Whether one unwrapped model sees the whole step."""
+    def host_loader(self, loader: Any) -> Any:
+        """A loader whose batches can be read without waiting for the device."""
+        return loader
 
-    def saves_alone(self, trainer: Any) -> bool:
-        """Whether this process holds and writes the whole of a checkpoint."""
+    def spread_rows(self, inputs: Any) -> None:
+        """Divides a batch on the device among the devices of this one process."""
 
-    def accumulating(self, trainer: Any, model: torch.nn.Module, *, last: bool) -> AbstractContextManager[Any]:
+    def accumulating(self, trainer: Any, model: nn.Module, *, last: bool) -> AbstractContextManager[Any]:
         """Surrounds one micro-batch's forward and backward pass."""
+        return nullcontext() if last else trainer.accelerator.no_sync(model)
+
+    def evaluating(self, trainer: Any, model: nn.Module) -> AbstractContextManager[nn.Module]:
+        """Surrounds one forward pass, and gives the module to call."""
+        return nullcontext(model)
+
+    def gradient_norm(self, trainer: Any) -> Tensor:
+        """Of the whole step, between its last backward pass and its end."""
+        gradients = [p.grad for p in trainer.model.parameters() if p.grad is not None]
+        return self.whole(torch.nn.utils.get_total_norm(gradients))
+
+    def clip_gradients(self, trainer: Any) -> Tensor | None:
+        """The norm before clipping, or None to leave the job to accelerate."""
+        return None
+
+    def end_step(self) -> None:
+        """After the update, and before any log, validation or save."""
+
+    # State. With `holds_state`, every rank must make these calls.
+
+    def whole(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
+        """A weight, or state that is laid out `like` a weight, as one process would hold it."""
+        return tensor.detach()
+
+    def spread(self, value: Tensor, like: Tensor) -> Tensor:
+        """The opposite: a whole tensor, laid out as that weight is."""
+        return value.to(like.device, copy=True)
+
+    @torch.no_grad()
+    def assign(self, weight: Tensor, value: Tensor) -> None:
+        weight.copy_(self.spread(value.to(weight.dtype), weight))
+
+    @contextmanager
+    def loading(self, trainer: Any) -> Iterator[None]:
+        """Surrounds a series of `assign` calls."""
+        yield
+
+    def for_leader(self, whole: Tensor) -> Tensor | None:
+        return whole.cpu() if self.ranks.leads else None
+
+    def optimizer_state(self, trainer: Any) -> tuple[State, State]:
+        """The optimizer's and the schedule's, as one process would save them. Only the leader's has the tensors."""
+        saved = trainer.optimizer.state_dict()
+        weights = [weight for group in trainer.optimizer.param_groups for weight in group["params"]]
+        state = {
+            index: {
+                key: self.for_leader(self.whole(value, weights[index])) if isinstance(value, Tensor) else value
+                for key, value in entry.items()
+            }
+            for index, entry in sorted(saved["state"].items())
+        }
+        return saved | {"state": state}, trainer.lr_scheduler.state_dict()
+
+    def load_optimizer_state(self, trainer: Any, saved: State, schedule: State) -> None:
+        optimizer = trainer.optimizer
+        groups = [
+            theirs | {key: ours[key] for key in IMPLEMENTATION_SETTINGS if key in ours}
+            for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True)
+        ]
+        optimizer.load_state_dict({"state": {}, "param_groups": groups})
+        for theirs, ours in zip(groups, optimizer.param_groups, strict=True):
+            for index, weight in zip(theirs["params"], ours["params"], strict=True):
+                counts_on = weight.device if ours.get("fused") or ours.get("capturable") else "cpu"
+                for key, value in saved["state"].get(index, {}).items():
+                    if isinstance(value, Tensor) and key == "step":
+                        value = value.to(counts_on, copy=True)
+                    elif isinstance(value, Tensor):
+                        value = self.spread(value.to(weight.dtype), weight)
+                    optimizer.state[weight][key] = value
+        trainer.lr_scheduler.load_state_dict(schedule)

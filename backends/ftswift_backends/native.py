@@ -1,59 +1,88 @@
-"""Plain PyTorch in one process."""
+"""torch.distributed's own engines."""
 
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ftswift_backends import host_memory
+from ftswift_backends.base import Backend
+from ftswift_backends.layers import repeated_layers
+from ftswift_backends.ranks import Ranks
 
 
-def default_device(*, use_cpu: bool = False) -> torch.device:
-    accelerator = None if use_cpu else torch.accelerator.current_accelerator(check_available=True)
-    return accelerator or torch.device("cpu")
+class DdpBackend(Backend):
+    """accelerate wraps the model, and each rank holds all of it."""
+
+    name = "DDP"
 
 
-@dataclass(frozen=True)
-class NativeBackend:
-    device: torch.device
+class FsdpBackend(Backend):
+    """Shards the model itself, because on a CPU accelerate would run DDP in its place."""
+
+    name = "FSDP2"
+    holds_state = splits_weights = in_lockstep = True
+
+    def __init__(self, device: torch.device, ranks: Ranks, shard_over: int | None = None) -> None:
+        super().__init__(device, ranks)
+        self._shard_over = shard_over or ranks.size
 
     @property
-    def saturating_tokens(self) -> int:
-        return 512 if self.device.type == "cpu" else 16384
-
-    def preferred_dtype(self) -> torch.dtype:
-        if self.device.type != "cuda":
-            return torch.float32
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-
-    def dtype_warning(self, dtype: torch.dtype) -> str | None:
-        if self.device.type == "cpu" and dtype != torch.float32:
-            return "half precision is several times slower than fp32 on a CPU without hardware for it"
+    def loading_device(self) -> None:
         return None
 
-    def free_memory(self) -> int:
-        if self.device.type != "cuda":
-            return host_memory.available()
-        unclaimed, _ = torch.cuda.mem_get_info(self.device)
-        return unclaimed + torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+    def place(self, model: Any, training_arguments: Any) -> nn.Module:
+        """Moves a layer at a time from main memory, so the model need not fit on one device."""
+        if any(isinstance(module, FSDPModule) for module in model.modules()):
+            return model
+        copies = self.ranks.size // self._shard_over
+        sizes = {"copies": copies, "shards": self._shard_over} if copies > 1 else {"shards": self._shard_over}
+        mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        # The root keeps the embedding and head, so the loss can call the head as often as it likes.
+        for module in (*reversed(repeated_layers(model)), model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        if hasattr(model, "generate"):
+            register_fsdp_forward_method(model, "generate")
+        return model
 
-    def peak_memory(self) -> int:
-        if self.device.type == "cuda":
-            return torch.cuda.max_memory_reserved(self.device)
-        return host_memory.process_peak()
+    def wrap(self, trainer: Any) -> None:
+        self.place(trainer.model, trainer.args)
+        # This adds autocast, and marks the model so that accelerate adds no DDP.
+        trainer.accelerator.prepare_model(trainer.model, device_placement=False, evaluation_mode=True)
 
-    def configure(self, training_arguments: Any) -> None:
-        # With several GPUs in view the Trainer would pick nn.DataParallel and multiply the batch.
-        training_arguments._n_gpu = min(training_arguments.n_gpu, 1)
-        if self.device.type != "cuda":
-            training_arguments.dataloader_pin_memory = False
+    def accumulating(self, trainer: Any, model: nn.Module, *, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()  # without a reduction after each pass, gradients would stay whole
 
-    def is_single_process(self, trainer: Any) -> bool:
-        return self.saves_alone(trainer) and trainer.args.n_gpu <= 1
+    def whole(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
+        return tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor.detach()
 
-    def saves_alone(self, trainer: Any) -> bool:
-        return trainer.accelerator.distributed_type.value == "NO" and trainer.args.world_size == 1
+    def spread(self, value: Tensor, like: Tensor) -> Tensor:
+        value = super().spread(value, like)
+        if not isinstance(like, DTensor):
+            return value
+        return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
-    def accumulating(self, trainer: Any, model: torch.nn.Module, *, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if last else trainer.accelerator.no_sync(model)
+
+class AcceleratesFsdpBackend(FsdpBackend):
+    """FSDP2 as a user's `fsdp_config` sets it up, which may make the head a unit of its own."""
+
+    head_runs_once = True
+
+    def wrap(self, trainer: Any) -> None:
+        """accelerate does."""
+
+    def evaluating(self, trainer: Any, model: nn.Module) -> AbstractContextManager[nn.Module]:
+        return _resharding(model)
+
+
+@contextmanager
+def _resharding(model: nn.Module) -> Iterator[nn.Module]:
+    """Without a backward pass, the root's weights would stay whole, and a load would miss the shards."""
+    yield model
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -9,7 +9,7 @@ from importlib import import_module
 
 from ftswift.arguments.command_line import help_text, parse_words
 from ftswift.data.display import printable
-from ftswift.errors import FtswiftError, InputError, TrainingInterrupted, one_line
+from ftswift.errors import FtswiftError, InputError, RankError, TrainingInterrupted, one_line
 from ftswift.hubs import explained
 from ftswift_cli.console import console
 
@@ -36,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         except TrainingInterrupted as stop:
             print(stop, file=sys.stderr)
             return SIGNALLED + stop.signal
+        except RankError as error:
+            print("error: " + "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
+            return FAILED
         except FtswiftError as error:
             print(f"error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
             return BAD_INPUT if isinstance(error, InputError) else FAILED

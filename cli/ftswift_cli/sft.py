@@ -6,12 +6,15 @@ from pathlib import Path
 from ftswift.arguments.commands import SftArguments
 from ftswift.checkpoint.names import LOSS_CURVE
 from ftswift.sft import sft_main
+from ftswift_backends.placement import find_place
 
 ARGUMENTS = SftArguments
 
 
 def run(args: SftArguments) -> None:
     result = sft_main(args)
+    if (place := find_place()) and place.rank:
+        return
     print(f"Checkpoint: {result['last_model_checkpoint']}")
     if result["best_model_checkpoint"]:
         print(f"Best:       {result['best_model_checkpoint']} (score {result['best_metric']:.4f})")

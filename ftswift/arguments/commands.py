@@ -1,5 +1,6 @@
 """The arguments of each command. Their keywords are the command's flags."""
 
+from ftswift.arguments.backend import BackendOptions
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import (
     DatasetOptions,
@@ -33,12 +34,10 @@ from ftswift.arguments.trainer import (
 )
 from ftswift.errors import InputError
 
-ONE_PROCESS = "this version trains in one process"
+DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
 DECLINED_BY_SFT = {
-    **dict.fromkeys(
-        ["deepspeed", "fsdp", "fsdp_config", "ddp_backend", "ddp_timeout", "ddp_find_unused_parameters"],
-        ONE_PROCESS,
-    ),
+    "fsdp_config": "--fsdp shards each layer; --fsdp_num sets over how many devices",
+    "save_on_each_node": "the first machine writes each checkpoint, and hands it to the others on resuming",
     **dict.fromkeys(["packing", "padding_free"], "the tuned path already trains without padding"),
     **dict.fromkeys(["do_train", "do_eval", "do_predict"], "sft always trains, and validates if it has rows for that"),
     "auto_find_batch_size": "the tuned path already fits micro-batches to memory; see --token_budget",
@@ -91,6 +90,7 @@ class SftArguments(Arguments):
         TokenOptions,
         LoggingOptions,
         RuntimeOptions,
+        BackendOptions,
     )
     _declined = DECLINED_BY_SFT
 
@@ -122,6 +122,9 @@ class SftArguments(Arguments):
         elif self.save_only_model and self.push_hub_strategy == "checkpoint":
             raise InputError("--save_only_model leaves --push_hub_strategy checkpoint nothing to resume; give one.")
         self._check_validation()
+
+    def _peak_rate(self) -> float:
+        return DEFAULT_RATES[self.sft_type] if self.learning_rate is None else self.learning_rate
 
     def _swift_options(self) -> SwiftOptions:
         flags = {name: getattr(self, name) for name in _names(SwiftOptions)}

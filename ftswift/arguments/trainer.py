@@ -51,7 +51,7 @@ class BatchOptions:
 
     batch_size: int | None = option(
         None,
-        "Rows on a device. A step has batch_size x gradient_accumulation_steps rows: 16 if neither is given.",
+        "Rows on a device. A step has batch_size x gradient_accumulation_steps x devices rows; 16 if neither is given.",
         aliases=["per_device_train_batch_size"],
         minimum=1,
     )
@@ -85,11 +85,10 @@ class BatchOptions:
         if self.dataloader_persistent_workers and not self.dataloader_num_workers:
             raise InputError("--dataloader_persistent_workers needs --dataloader_num_workers of 1 or more.")
 
-    @property
-    def cut(self) -> tuple[int, int]:
-        """Rows in a batch, and batches in a step."""
+    def cut(self, devices: int) -> tuple[int, int]:
+        """Rows in a batch, and batches in a step, on each device."""
         if self.batch_size is None and self.gradient_accumulation_steps is None:
-            return 1, DEFAULT_STEP_ROWS
+            return 1, -(-DEFAULT_STEP_ROWS // devices)
         return self.batch_size or 1, self.gradient_accumulation_steps or 1
 
     @property

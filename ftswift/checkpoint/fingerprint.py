@@ -11,6 +11,7 @@ from torch import nn
 
 from ftswift.errors import InputError
 from ftswift.models import pissa
+from ftswift_backends.base import Backend, whole_shape
 
 SAMPLED_ROWS = 64
 SAMPLED_TENSORS, SAMPLED_VALUES = 4, 32
@@ -44,7 +45,10 @@ def refuse_other_settings(saved: Mapping[str, Any], now: Mapping[str, Any], fold
             if before and value:
                 raise refusal(folder, "the training rows differ from its own")
         else:
-            shown = {"rows_in_step": "the batch size x accumulation", "training_rows": "the number of training rows"}
+            shown = {
+                "rows_in_step": "the batch size x accumulation x ranks",
+                "training_rows": "the number of training rows",
+            }
             raise refusal(folder, f"{shown.get(name, name)} is {value}, and was {before}")
 
 
@@ -65,28 +69,24 @@ def refuse_other_optimizer(saved: Sequence[Mapping[str, Any]], now: Sequence[Map
                 raise refusal(folder, f"the {name} is {value}, and was {before[name]}")
 
 
-def frozen_sample(model: nn.Module) -> dict[str, list[float]]:
+def frozen_sample(model: nn.Module, backend: Backend) -> dict[str, list[float]]:
     """A few of the weights that a checkpoint leaves out. They tell one base model from another, wherever it is."""
-    frozen = [
-        (name, weight)
-        for name, weight in model.named_parameters()
-        if not weight.requires_grad and weight.is_floating_point() and weight.ndim == 2 and not weight.is_meta
-    ]
+    frozen = [(name, weight) for name, weight in model.named_parameters() if _is_frozen_matrix(weight)]
     # Not adapters: an inactive one is frozen too.
     frozen = [(name, w) for name, w in frozen if not any(f".{a}." in name for a in getattr(model, "peft_config", ()))]
     if pissa.has_start(model):  # what is left of an adapted weight depends on the SVD
         frozen = [(name, weight) for name, weight in frozen if ".base_layer." not in name]
     chosen = frozen[:: max(len(frozen) // SAMPLED_TENSORS, 1)]
-    return {name: weight[0, :SAMPLED_VALUES].float().tolist() for name, weight in chosen}
+    return {name: _first_values(weight, backend).tolist() for name, weight in chosen}
 
 
-def refuse_other_base(saved: Mapping[str, list[float]], model: nn.Module, folder: Path) -> None:
+def refuse_other_base(saved: Mapping[str, list[float]], model: nn.Module, backend: Backend, folder: Path) -> None:
     weights = dict(model.named_parameters())
     for name, values in saved.items():
         weight = weights.get(name)
-        if weight is None or weight.requires_grad or not weight.is_floating_point() or weight.is_meta:
+        if weight is None or not _is_frozen_matrix(weight):
             continue
-        now, before = weight[0, :SAMPLED_VALUES].float().cpu(), torch.tensor(values)
+        now, before = _first_values(weight, backend), torch.tensor(values)
         # The tolerance lets a base be held in another precision.
         if now.shape != before.shape or not torch.allclose(now, before, rtol=1e-2, atol=1e-6):
             raise InputError(f"{folder} was trained on another base model: {name} differs. Load that one.")
@@ -97,6 +97,15 @@ def refusal(folder: Path, difference: str) -> InputError:
         f"{folder} cannot be continued: {difference}. Repeat the run's own settings, or keep only its weights "
         "with --resume_only_model."
     )
+
+
+def _is_frozen_matrix(weight: torch.Tensor) -> bool:
+    has_values = weight.is_floating_point() and not weight.is_meta
+    return has_values and not weight.requires_grad and len(whole_shape(weight)) == 2
+
+
+def _first_values(weight: torch.Tensor, backend: Backend) -> torch.Tensor:
+    return backend.whole(weight)[0, :SAMPLED_VALUES].cpu().float()
 
 
 def _digest_rows(data: Any) -> str | None:

@@ -10,6 +10,7 @@ LOCK_FILE = "_ftswift.lock"
 SCRATCH_FOLDER = "_ftswift_scratch"
 QUEUE_FOLDER = "_ftswift_uploads"
 SAVED_MODEL_FOLDER = "_ftswift_model"
+RECEIVED_FOLDER = "_ftswift_received_"
 EXPORT_LIST = ".ftswift_export.json"
 LAST_CHECKPOINT = "last-checkpoint"
 
@@ -23,7 +24,10 @@ CONFIGURATION_FILE = "configuration.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 EXTRA_WEIGHTS = "ftswift_extra.safetensors"
-RESUME_FILES = ("optimizer.pt", "scheduler.pt", "rng_state.pth")
+OPTIMIZER_FILE, SCHEDULE_FILE, RNG_FILE = RESUME_FILES = ("optimizer.pt", "scheduler.pt", "rng_state.pth")
+LEADERS_RNG_FILE = "rng_state_0.pth"
+# What the stock Trainer leaves under DeepSpeed or FSDP, in place of optimizer.pt.
+ENGINES_OWN_FILES = ("latest", "optimizer.bin", "optimizer_0")
 WEIGHTS_NAME = re.compile(
     r"(adapter_model|pytorch_model|model|ftswift_extra)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )

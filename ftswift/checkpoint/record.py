@@ -25,6 +25,7 @@ class RunRecord:
     token_budget: int | None
     data_digest: str
     validation_digest: str | None = None
+    devices: int = 1
     new_tokens: Sequence[str] = ()
     base_sample: dict[str, list[float]] = field(default_factory=dict)
     """The first values of a few matrices in the base's files, by which `export` knows it."""

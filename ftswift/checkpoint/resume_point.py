@@ -7,6 +7,7 @@ from typing import Any
 
 from ftswift.checkpoint.catalog import Saved, list_saved
 from ftswift.checkpoint.finding import holds_model
+from ftswift.checkpoint.names import ENGINES_OWN_FILES, OPTIMIZER_FILE
 from ftswift.checkpoint.remote import fetch_checkpoint, fetch_model
 from ftswift.checkpoint.store import CheckpointStore
 from ftswift.errors import InputError
@@ -67,6 +68,15 @@ def choose_resume_point(request: str, store: CheckpointStore, *, only_model: boo
     if folder.resolve().parent == store.run.resolve() and newest and newest[0].folder.name != folder.resolve().name:
         logger.warning("%s is newer, and auto will take it until this run has saved.", newest[0].folder)
     return ResumePoint(named, only_model)
+
+
+def is_engines_own(request: object, run: Path) -> bool:
+    """Whether `train` was asked to resume what the stock Trainer saved under DeepSpeed or FSDP."""
+    if not request:
+        return False
+    named = run if request is True or request == AUTO else Path(str(request))
+    folder = next((saved.folder for saved in reversed(list_saved(named))), named)
+    return not (folder / OPTIMIZER_FILE).exists() and any((folder / name).exists() for name in ENGINES_OWN_FILES)
 
 
 def is_finished(state: dict[str, Any], total_steps: int, patience: int | None) -> bool:

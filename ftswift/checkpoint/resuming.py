@@ -40,11 +40,16 @@ def refuse_changed_flags(record: RunRecord, args: SftArguments) -> None:
         if _shown(before) != _shown(now):
             advice = "Repeat the run's own flags" + (f", {AFRESH}" if name in COURSE_FLAGS else "")
             raise InputError(f"--{name} is {_shown(now)}, but the run to resume had it {_shown(before)}. {advice}.")
-    rows, rows_before = _rows_in_step(args._flat()), _rows_in_step(record.flags)
-    if rows != rows_before and not args.resume_only_model:
+
+
+def refuse_another_step_size(record: RunRecord, args: SftArguments, devices: int) -> None:
+    rows, rows_before = _rows_in_step(args._flat(), devices), _rows_in_step(record.flags, record.devices)
+    if rows != rows_before:
+        several = " x devices" * (max(devices, record.devices) > 1)
+        advice = "Repeat the run's own flags" if devices == record.devices else f"Choose flags that give {rows_before}"
         raise InputError(
-            f"--batch_size x --gradient_accumulation_steps is {rows}, but the run to resume had it {rows_before}. "
-            f"Repeat the run's own flags, {AFRESH}."
+            f"--batch_size x --gradient_accumulation_steps{several} is {rows}, but the run to resume had it "
+            f"{rows_before}. {advice}, {AFRESH}."
         )
 
 
@@ -85,9 +90,9 @@ def refuse_other_data(record: RunRecord, data_digest: str, validation_digest: st
         )
 
 
-def _rows_in_step(flags: Mapping[str, Any]) -> int:
+def _rows_in_step(flags: Mapping[str, Any], devices: int) -> int:
     rows, accumulation = flags.get("batch_size"), flags.get("gradient_accumulation_steps")
-    return math.prod(BatchOptions(batch_size=rows, gradient_accumulation_steps=accumulation).cut)
+    return devices * math.prod(BatchOptions(batch_size=rows, gradient_accumulation_steps=accumulation).cut(devices))
 
 
 def _shown(value: object) -> str:

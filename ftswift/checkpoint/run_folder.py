@@ -2,18 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from ftswift.arguments.saving import SaveOptions
+from ftswift.checkpoint.catalog import list_checkpoints
 from ftswift.checkpoint.finding import holds_model
 from ftswift.checkpoint.names import CHECKPOINT_NAME, HELD_OUT_FILE, LOG_FILE, LOSS_CURVE, QUEUE_FOLDER, RECORD_FILE
 from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point
 from ftswift.checkpoint.space import bytes_in
 from ftswift.checkpoint.store import CheckpointStore
 from ftswift.errors import InputError
+from ftswift_backends.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,25 @@ class RunFolder:
                 self.store.remove(entry)
             else:
                 entry.unlink()
+
+
+@contextmanager
+def opened_run(
+    options: SaveOptions, model: str, inputs: Iterable[Path], ranks: Ranks, *, only_model: bool
+) -> Iterator[RunFolder]:
+    """The leader's folder holds the run. Another machine's holds only what it is handed to resume."""
+    path = ranks.from_leader(lambda: choose_run_folder(options, model, only_model=only_model))
+    with ExitStack() as stack:
+        with ranks.together():
+            if ranks.leads:
+                store = CheckpointStore(path)
+                stack.enter_context(store.opened())
+                folder = plan_run(store, options, inputs, only_model=only_model)
+            else:
+                folder = RunFolder(CheckpointStore(writable_folder(options.output_dir or path, "--output_dir")), None)
+        if options.resume_from_checkpoint == AUTO and ranks.share(folder.resumes_from is None):
+            _refuse_a_run_elsewhere(folder.path, ranks)
+        yield folder
 
 
 def choose_run_folder(options: SaveOptions, model: str, *, only_model: bool) -> Path:
@@ -96,6 +118,16 @@ def writable_folder(location: str | Path, flag: str) -> Path:
     if not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"{flag} {location}: {existing} cannot be written to. Choose another folder.")
     return path
+
+
+def _refuse_a_run_elsewhere(path: Path, ranks: Ranks) -> None:
+    """When a scheduler gives the machines new ranks, `auto` would start again in silence."""
+    for rank, holds_run in enumerate(ranks.gather(not ranks.leads and bool(list_checkpoints(path)))):
+        if holds_run:
+            raise InputError(
+                f"The run's checkpoints are on the machine of rank {rank}, and rank 0 has none. Give that machine "
+                "NODE_RANK=0, or copy its --output_dir to the first."
+            )
 
 
 def _checkpoint_folders(path: Path) -> list[Path]:

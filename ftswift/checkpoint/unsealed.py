@@ -7,7 +7,15 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ftswift.checkpoint.manifest import DamageError
-from ftswift.checkpoint.names import ADAPTER_CONFIG, RESUME_FILES, STATE_FILE, WEIGHTS_NAME
+from ftswift.checkpoint.names import (
+    ADAPTER_CONFIG,
+    LEADERS_RNG_FILE,
+    OPTIMIZER_FILE,
+    RNG_FILE,
+    SCHEDULE_FILE,
+    STATE_FILE,
+    WEIGHTS_NAME,
+)
 
 STATE_KEYS: dict[str, type | tuple[type, ...]] = {
     "global_step": int,
@@ -24,7 +32,8 @@ def check(folder: Path, *, contents: bool, only_weights: bool) -> None:
         raise DamageError("it has no weights")
     needed = weights + [path.with_name(ADAPTER_CONFIG) for path in weights if path.name.startswith("adapter_model")]
     if not only_weights:
-        optimizer_state = [folder / name for name in RESUME_FILES]
+        generators = LEADERS_RNG_FILE if (folder / LEADERS_RNG_FILE).exists() else RNG_FILE
+        optimizer_state = [folder / name for name in (OPTIMIZER_FILE, SCHEDULE_FILE, generators)]
         needed += [folder / STATE_FILE, *(optimizer_state if any(map(Path.exists, optimizer_state)) else [])]
     for path in needed:
         name = path.relative_to(folder).as_posix()

@@ -58,7 +58,9 @@ def adapter_folder(folder: Path, adapter: str) -> Path:
 
 
 def adapter_weights(model: PeftModel) -> list[Tensor]:
-    states = (get_peft_model_state_dict(model, None, name, save_embedding_layers=False) for name in model.peft_config)
+    """The live tensors, so that they can be told apart by identity wherever their values are."""
+    live = model.state_dict(keep_vars=True)
+    states = (get_peft_model_state_dict(model, live, name, save_embedding_layers=False) for name in model.peft_config)
     return [tensor for state in states for tensor in state.values()]
 
 
@@ -66,10 +68,8 @@ def trained_outside_adapters(model: nn.Module) -> list[str]:
     """Weights that the user unfroze by hand, which PEFT does not save."""
     if not isinstance(model, PeftModel):
         return []
-    saved = {tensor.data_ptr() for tensor in adapter_weights(model)}
-    return [
-        name for name, weight in model.named_parameters() if weight.requires_grad and weight.data_ptr() not in saved
-    ]
+    saved = set(map(id, adapter_weights(model)))
+    return [name for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in saved]
 
 
 def _load_adapters(model: PeftModel, folder: Path) -> tuple[set[str], set[str]]:
@@ -121,14 +121,20 @@ def _load_whole(model: nn.Module, folder: Path) -> tuple[set[str], set[str]]:
 
 
 def _load_states(model: nn.Module, states: Iterator[StateDict]) -> tuple[set[str], set[str]]:
-    own = model.state_dict()
+    own = model.state_dict(keep_vars=True)
     missing, unexpected = set(own), set()
     for state in states:
         result = model.load_state_dict(state, strict=False)
         missing &= set(result.missing_keys)
         unexpected |= set(result.unexpected_keys)
-    loaded = {tensor.data_ptr() for name, tensor in own.items() if name not in missing}
-    return {name for name in missing if own[name].data_ptr() not in loaded}, unexpected  # tied ones came too
+    loaded = {identity(tensor) for name, tensor in own.items() if name not in missing}
+    return {name for name in missing if identity(own[name]) not in loaded}, unexpected  # tied ones came too
+
+
+def identity(tensor: Tensor) -> int:
+    """The same for tied weights. One that an engine holds has no memory of its own to be known by."""
+    has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.numel() and tensor.device.type not in ("xla", "meta")
+    return tensor.data_ptr() if has_memory else id(tensor)
 
 
 def _model_files(folder: Path) -> list[Path]:

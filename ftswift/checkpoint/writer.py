@@ -20,9 +20,10 @@ from ftswift.checkpoint import companions
 from ftswift.checkpoint.names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE
 from ftswift.checkpoint.record import RunRecord, read_json
 from ftswift.checkpoint.space import Size, bytes_in
-from ftswift.checkpoint.weights import StateDict, adapter_folder, adapter_weights, trained_outside_adapters
+from ftswift.checkpoint.weights import StateDict, adapter_folder, adapter_weights, identity, trained_outside_adapters
 from ftswift.models import pissa
 from ftswift.models.source import ModelSource
+from ftswift_backends.base import whole_shape
 
 TOKENIZER_BYTES_PER_ENTRY = 70
 
@@ -82,10 +83,10 @@ class ModelWriter:
     def size(self, args: Any, tokenizer: Any, *, own_optimizer: bool = False) -> Size:
         trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
         held = [*adapter_weights(self.model), *trainable] if isinstance(self.model, PeftModel) else None
-        weights = {tensor.data_ptr(): tensor.nbytes for tensor in held or self.model.state_dict().values()}
+        weights = {identity(w): _bytes(w) for w in held or self.model.state_dict(keep_vars=True).values()}
         copied = sum(bytes_in(path) if path.is_dir() else path.stat().st_size for path in self.copies.values())
         certain = sum(weights.values()) + copied
-        moments = 0 if args.save_only_model else 2 * sum(weight.nbytes for weight in trainable)
+        moments = 0 if args.save_only_model else 2 * sum(map(_bytes, trainable))
         small = TOKENIZER_BYTES_PER_ENTRY * getattr(tokenizer, "vocab_size", 0)
         # Other optimizers than AdamW mostly keep less.
         keeps_moments = not own_optimizer and args.optim in ("adamw_torch", "adamw_torch_fused")
@@ -105,9 +106,8 @@ class ModelWriter:
     def _complete_adapter(self, folder: Path, state: StateDict | None) -> None:
         if (generation_config := getattr(self.model, "generation_config", None)) is not None:
             generation_config.save_pretrained(folder)
-        # An engine that passes its own state has sharded the model, whose tensors then say nothing.
-        if state is None and self._extra_names:
-            extra = {name: self.model.get_parameter(name).detach() for name in self._extra_names}
+        weights = self.model.state_dict() if state is None and self._extra_names else state or {}
+        if extra := {name: weights[name] for name in self._extra_names if name in weights}:
             save_file(_untied(extra), folder / EXTRA_WEIGHTS, metadata={"format": "pt"})
         if self.settings.source is not None:
             # Written in afterwards: given a hub id, PEFT would call the hub during every save.
@@ -132,6 +132,10 @@ class ModelWriter:
             content["weight_map"] = {name: _bin_name(shard) for name, shard in content["weight_map"].items()}
             index.with_name(_bin_name(index.name)).write_text(json.dumps(content, indent=2), encoding="utf-8")
             index.unlink()
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return whole_shape(tensor).numel() * tensor.element_size()
 
 
 def _bin_name(name: str) -> str:

@@ -14,7 +14,7 @@ from ftswift.models.adapter import Adapter, load_adapter
 from ftswift.models.loading import choose_dtype, load_model
 from ftswift.models.source import ModelSource
 from ftswift.models.text import load_text
-from ftswift_backends import NativeBackend, default_device
+from ftswift_backends.base import Backend, default_device
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def open_responder(
         enable_thinking=record.enable_thinking if record else None,
         tokenizer_folder=checkpoint.folder if checkpoint else None,
     )
-    backend = NativeBackend(default_device())
+    backend = Backend(default_device())
     adapter = Adapter.at(checkpoint.folder) if checkpoint and checkpoint.is_adapter else None
     model = load_model(source, replace(load, dtype=choose_dtype(load.dtype, backend)), backend.device, quantization)
     if adapter is not None:

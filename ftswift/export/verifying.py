@@ -15,7 +15,7 @@ from ftswift.errors import FtswiftError
 from ftswift.models.adapter import Adapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource
-from ftswift_backends import NativeBackend
+from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ EXACT, ROUNDED = 1e-3, 0.25
 
 
 def fits_in_memory(weights: int) -> bool:
-    return BYTES_PER_WEIGHT * weights < NativeBackend(CPU).free_memory()
+    return BYTES_PER_WEIGHT * weights < Backend(CPU).free_memory()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,12 +17,13 @@ IMPLEMENTATION = "ftswift_packed"
 UNHANDLED_INPUTS = ("s_aux", "position_bias", "alibi", "head_mask")
 
 
-@dataclass(frozen=True)
 class PackedCall:
-    """Travels from the model's forward pass to each layer, as the keyword `ftswift_packed`."""
+    """Travels from the model's forward pass to each layer, as the keyword `ftswift_packed`.
 
-    layout: Layout
-    kernel: Kernel
+    Not a dataclass: FSDP would copy one at each layer, and lose what its layout has cached."""
+
+    def __init__(self, layout: Layout, kernel: Kernel) -> None:
+        self.layout, self.kernel = layout, kernel
 
 
 @dataclass(frozen=True)

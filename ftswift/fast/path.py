@@ -4,9 +4,10 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from ftswift import compat
@@ -16,9 +17,19 @@ from ftswift.fast.budget import choose_token_budget
 from ftswift.fast.planning import Limits, MicroBatch, why_unsuitable
 from ftswift.fast.self_check import choose_parts
 from ftswift.fast.tuned_model import TunedModel
-from ftswift_backends import Backend
+from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward and backward pass."""
+
+    micro_batch: MicroBatch
+    labels: int
+    """Those that count. None do in a pass that only keeps step with the other ranks."""
+    recomputes: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,22 +43,41 @@ class TunedPath:
         unsuitable = why_unsuitable(batch, is_encoder_decoder=anatomy.base_of(model).config.is_encoder_decoder)
         return unsuitable or anatomy.why_cut_matters(model, batch["input_ids"].shape[1])
 
-    def cut(self, batch: Mapping[str, Any], *, whole: bool = False) -> list[MicroBatch]:
+    def cut(self, batch: Mapping[str, Any], *, whole: bool = False) -> list[Pass]:
         """A `whole` batch that is over the budget recomputes its activations."""
-        return self.tuned_model.cut(batch, Limits(sys.maxsize, sys.maxsize) if whole else self.limits)
+        parts = self.tuned_model.cut(batch, Limits(sys.maxsize, sys.maxsize) if whole else self.limits)
+        return [Pass(p, len(p.targets), self.recomputes_long_rows and p.tokens > self.limits.budget) for p in parts]
+
+    def idle_pass(self) -> Pass:
+        ids = torch.zeros(1, 3, dtype=torch.long)
+        return replace(self.cut({"input_ids": ids, "labels": ids})[0], labels=0, recomputes=False)
 
     @contextmanager
-    def engaged(self, micro_batch: MicroBatch) -> Iterator[None]:
-        """Surrounds one micro-batch's forward and backward pass."""
+    def engaged(self, one: Pass) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self.tuned_model.engaged(micro_batch))
-            if self.recomputes_long_rows and micro_batch.tokens > self.limits.budget:
+            stack.enter_context(self.tuned_model.engaged(one.micro_batch))
+            if one.recomputes:
                 stack.enter_context(compat.recomputing(anatomy.base_of(self.tuned_model.model)))
             yield
 
 
 def announce_plain_path(reason: str) -> None:
     logger.warning("Tuned path: off, because %s.", reason)
+
+
+def is_ruled_out(
+    model: nn.Module, options: TunedPathOptions, training_arguments: Any, backend: Backend, longest_row: int
+) -> bool:
+    """By what can be told without running the model. If so, one log line says why."""
+    reason = options.fast_path and (
+        ("XLA compiles each shape anew, so batches are padded to buckets" if backend.is_lazy else None)
+        or anatomy.why_not_a_language_model(model)
+        or _why_arguments_forbid(training_arguments)
+        or anatomy.why_cut_matters(model, longest_row)
+    )
+    if reason:
+        announce_plain_path(reason)
+    return bool(reason) or not options.fast_path
 
 
 def build_tuned_path(
@@ -59,17 +89,9 @@ def build_tuned_path(
     longest_row: int = 0,
 ) -> TunedPath | None:
     """None, and one log line, when the steps must take the plain path."""
-    if not options.fast_path:
+    if is_ruled_out(model, options, training_arguments, backend, longest_row):
         return None
-    reason = (
-        anatomy.why_not_a_language_model(model)
-        or _why_arguments_forbid(training_arguments)
-        or anatomy.why_cut_matters(model, longest_row)
-    )
-    if reason:
-        announce_plain_path(reason)
-        return None
-    verdict = choose_parts(model)
+    verdict = choose_parts(model, backend)
     if verdict.parts is None:
         announce_plain_path(verdict.notes[0])
         return None
@@ -77,7 +99,11 @@ def build_tuned_path(
     base = anatomy.base_of(model)
     always_recomputes = compat.asks_for_recomputation(training_arguments) or compat.is_recomputing(base)
     budget = options.token_budget or choose_token_budget(
-        model, backend.free_memory(), recomputes=always_recomputes, all_logits=not verdict.parts.label_logits
+        model,
+        min(backend.ranks.gather(backend.free_memory())),
+        recomputes=always_recomputes,
+        all_logits=backend.head_runs_once or not verdict.parts.label_logits,
+        shards=backend.devices if backend.splits_weights else 1,
     )
     if verdict.notes:
         logger.warning("Tuned path: on, with a budget of %d tokens, but %s.", budget, "; ".join(verdict.notes))

@@ -16,6 +16,7 @@ from ftswift.fast import anatomy
 from ftswift.fast.kernels import kernels_for
 from ftswift.fast.planning import Limits
 from ftswift.fast.tuned_model import Parts, TunedModel
+from ftswift_backends.base import Backend, whole_shape
 
 # Relative errors allowed in the losses and in the gradient.
 FULL_PRECISION_TOLERANCES = (2e-5, 2e-3)
@@ -43,27 +44,32 @@ class _Outcome:
     gradient: Tensor
 
 
-def choose_parts(model: nn.Module) -> Verdict:
-    with _undisturbed(model):
+def choose_parts(model: nn.Module, backend: Backend) -> Verdict:
+    """Of sharded weights only the loss is checked: a gradient would reach the engine's own buffers."""
+    with _undisturbed(model), torch.set_grad_enabled(not backend.splits_weights):
         check = _Check(model)
         if check.fault:
             return Verdict(None, (check.fault,))
         obstacle = anatomy.why_not_packable(model)
         kernels = () if obstacle else kernels_for(anatomy.base_of(model).device)
         notes = [f"no packing or shared prefixes: {obstacle}"] if obstacle else []
-        everything = Parts(kernel=next(iter(kernels), None), label_logits=True, label_mlp=True, fused_lora=True)
+        parts, savings = Parts(head_runs_once=backend.head_runs_once), dict(SMALLER_SAVINGS)
+        if backend.head_runs_once:
+            instead = savings.pop("fused_lora")
+            notes.append(f"all labels' logits at once, and {instead}: {backend.name} gathers weights at each call")
+        switches: dict[str, Any] = dict.fromkeys(savings, True)
+        everything = replace(parts, kernel=next(iter(kernels), None), **switches)
         if check.why_wrong(everything) is None:
             return Verdict(everything, tuple(notes))
 
-        parts = Parts()
         if fault := check.why_wrong(parts):
             return Verdict(None, (f"the model cannot take re-cut batches ({fault})",))
         for kernel in kernels:
-            if (fault := check.why_wrong(Parts(kernel=kernel))) is None:
-                parts = Parts(kernel=kernel)
+            if (fault := check.why_wrong(replace(parts, kernel=kernel))) is None:
+                parts = replace(parts, kernel=kernel)
                 break
             notes.append(f"no packing or shared prefixes with the {kernel.__name__} kernel: {fault}")
-        for saving, instead in SMALLER_SAVINGS.items():
+        for saving, instead in savings.items():
             switch: dict[str, Any] = {saving: True}
             if fault := check.why_wrong(replace(parts, **switch)):
                 notes.append(f"{instead}: {fault}")
@@ -77,7 +83,7 @@ class _Check:
         self._model = model
         self._base = anatomy.base_of(model)
         self._batch = {name: rows.to(self._base.device) for name, rows in _trial_batch(self._base).items()}
-        self._watched = _watched_parameters(model)
+        self._watched = _watched_parameters(model) if torch.is_grad_enabled() else []
         half = self._base.dtype != torch.float32 or torch.is_autocast_enabled(self._base.device.type)
         half |= any(getattr(layer, "compute_dtype", None) not in (None, torch.float32) for layer in model.modules())
         rounds_products = self._base.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -144,7 +150,7 @@ class _Check:
 
 def _trial_batch(base: Any) -> dict[str, Tensor]:
     """Rows of uneven length; two share a prefix."""
-    vocabulary = len(base.get_input_embeddings().weight)
+    vocabulary = whole_shape(base.get_input_embeddings().weight)[0]
     # The middle of a vocabulary holds ordinary tokens; its ends hold special ones and padding.
     tokens = torch.randint(vocabulary // 4, vocabulary // 2, (26,), generator=torch.Generator().manual_seed(0)).tolist()
     rows = [tokens[:11], tokens[:6] + tokens[11:18], tokens[18:]]
@@ -162,12 +168,12 @@ def _watched_parameters(model: nn.Module) -> list[nn.Parameter]:
 
 @contextmanager
 def _undisturbed(model: nn.Module) -> Iterator[None]:
-    """Dropout off and gradients on; afterwards, the modes and the random state as they were."""
+    """Dropout off; afterwards, the modes and the random state as they were."""
     modes = {module: module.training for module in model.modules()}
     gpus = list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
     model.eval()
     try:
-        with torch.random.fork_rng(devices=gpus), torch.enable_grad():
+        with torch.random.fork_rng(devices=gpus):
             yield
     finally:
         for module, training in modes.items():

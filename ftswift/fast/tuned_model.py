@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ftswift.fast import anatomy
 from ftswift.fast.attention import PackedCall, packed_attention
@@ -31,6 +32,8 @@ class Parts:
     label_logits: bool = False
     label_mlp: bool = False
     fused_lora: bool = False
+    head_runs_once: bool = False
+    """The model itself runs the head, on all labelled positions at once, in place of the loss a chunk at a time."""
 
 
 class TunedModel(nn.Module):
@@ -61,34 +64,58 @@ class TunedModel(nn.Module):
                 stack.enter_context(fused_lora(self.model))
             yield
 
-    def forward(self, micro_batch: MicroBatch) -> LabelLoss:
+    def forward(self, micro_batch: MicroBatch, wrapped: nn.Module | None = None) -> LabelLoss:
+        """`wrapped` is an engine's wrapper of the model. It must see the loss come out of the model's own pass."""
         base = anatomy.base_of(self.model)
         inputs: dict[str, Any] = {name: tensor.to(base.device) for name, tensor in micro_batch.inputs.items()}
         if micro_batch.layout is not None and self.parts.kernel is not None:
             inputs["ftswift_packed"] = PackedCall(micro_batch.layout, self.parts.kernel)
+        with ExitStack() as stack:
+            head, head_inputs, losses = base.get_output_embeddings(), [], []
+            if self.parts.label_logits and self.parts.head_runs_once:
+                stack.enter_context(_narrowed(head, micro_batch.label_slots))
+            elif self.parts.label_logits:
+                head_inputs = stack.enter_context(_intercepted(head))
+
+            def take_loss(_: nn.Module, __: Any, output: Any) -> dict[str, Tensor]:
+                stack.close()
+                losses.append(self._loss(micro_batch, output.logits, *head_inputs))
+                return {"loss": losses[0].total}
+
+            with self.model.register_forward_hook(take_loss, prepend=True):
+                output = (self.model if wrapped is None else wrapped)(**inputs, use_cache=False)
+        return replace(losses[0], total=output["loss"])
+
+    def _loss(self, micro_batch: MicroBatch, logits: Tensor, head_input: Tensor | None = None) -> LabelLoss:
+        base = anatomy.base_of(self.model)
         head, config = base.get_output_embeddings(), base.config.get_text_config()
-        if self.parts.label_logits:
-            with _intercepted(head) as head_inputs:
-                vocabulary = self.model(**inputs, use_cache=False).logits.shape[-1]
-            (states,) = head_inputs
-        else:
-            states = self.model(**inputs, use_cache=False).logits
-            vocabulary = states.shape[-1]
+        states = (logits if head_input is None else head_input).flatten(0, 1)
+        if not (self.parts.label_logits and self.parts.head_runs_once):
+            states = states.index_select(0, micro_batch.label_slots.to(states.device))
 
         def logits_of(rows: Tensor) -> Tensor:
-            if not self.parts.label_logits:
+            if head_input is None:
                 return rows
             return anatomy.finish_logits(through_head(head, rows) if self.parts.fused_lora else head(rows), config)
 
         chunk_logits = CPU_CHUNK_LOGITS if states.device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
         return chunked_cross_entropy(
-            states.flatten(0, 1).index_select(0, micro_batch.label_slots.to(states.device)),
+            states,
             micro_batch.targets,
             logits_of,
-            parameters=[p for p in head.parameters() if p.requires_grad] if self.parts.label_logits else [],
+            parameters=[] if head_input is None else [p for p in head.parameters() if p.requires_grad],
             smoothing=self.smoothing,
-            chunk_rows=max(MIN_CHUNK_ROWS, chunk_logits // vocabulary),
+            chunk_rows=max(MIN_CHUNK_ROWS, chunk_logits // logits.shape[-1]),
         )
+
+
+def _narrowed(module: nn.Module, slots: Tensor) -> RemovableHandle:
+    """Gives a position-wise module those positions alone."""
+
+    def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return (inputs[0].flatten(0, 1).index_select(0, slots.to(inputs[0].device)).unsqueeze(0), *inputs[1:])
+
+    return module.register_forward_pre_hook(narrow)
 
 
 @contextmanager
@@ -109,14 +136,13 @@ def _only_at(module: nn.Module, slots: Tensor) -> Iterator[None]:
     """Makes a position-wise module compute `slots` alone, and return zeros elsewhere."""
     shape = torch.Size()
 
-    def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def measure(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         nonlocal shape
         shape = inputs[0].shape[:2]
-        return (inputs[0].flatten(0, 1).index_select(0, slots.to(inputs[0].device)).unsqueeze(0), *inputs[1:])
 
     def widen(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         whole = output.new_zeros(shape.numel(), output.shape[-1])
         return whole.index_copy(0, slots.to(output.device), output[0]).unflatten(0, shape)
 
-    with module.register_forward_pre_hook(narrow), module.register_forward_hook(widen):
+    with module.register_forward_pre_hook(measure), _narrowed(module, slots), module.register_forward_hook(widen):
         yield

@@ -12,7 +12,7 @@ from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.errors import InputError, one_line
 from ftswift.models.quantization import import_bitsandbytes, keep_trainable_layout, loading_config
 from ftswift.models.source import ModelSource
-from ftswift_backends import Backend
+from ftswift_backends.base import Backend
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 ATTENTION_SYNONYMS = {"flash_attn": "flash_attention_2"}
@@ -27,7 +27,7 @@ def choose_dtype(asked: str, backend: Backend) -> str:
 def load_model(
     source: ModelSource,
     options: LoadOptions,
-    device: torch.device,
+    device: torch.device | None,
     quantization: QuantizationOptions | None = None,
     loader: Any = None,
 ) -> Any:

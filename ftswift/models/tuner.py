@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from ftswift.arguments.model import LoraOptions
 from ftswift.errors import InputError, one_line
 from ftswift.models import pissa
+from ftswift_backends.base import whole_shape
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def describe_trainable(model: nn.Module) -> str:
 def _size(parameter: nn.Parameter) -> int:
     """A 4-bit parameter packs several weights in each element."""
     packed = getattr(parameter, "quant_state", None)
-    return parameter.numel() if packed is None else packed.shape.numel()
+    return whole_shape(parameter).numel() if packed is None else packed.shape.numel()
 
 
 def _targets(model: Any, asked: tuple[str, ...]) -> str | list[str]:
@@ -130,9 +131,9 @@ def _mamba_outputs(model: nn.Module) -> list[str] | None:
 def _report_unadapted_experts(model: nn.Module) -> None:
     """Experts stored as one stacked tensor are not linear layers, so "all linear" can miss them."""
     stacked = sum(
-        parameter.numel()
+        _size(parameter)
         for name, parameter in model.named_parameters()
-        if parameter.ndim == 3 and "expert" in name and "base_layer" not in name
+        if len(whole_shape(parameter)) == 3 and "expert" in name and "base_layer" not in name
     )
     if stacked:
         share = stacked / count_parameters(model)[1]

@@ -9,6 +9,7 @@ from torch import nn
 from ftswift.arguments.optimizer import GaLoreConfig, RateOptions
 from ftswift.errors import InputError
 from ftswift.optim import parts
+from ftswift_backends.base import whole_shape
 
 LORA_PLUS_EMBEDDING_RATE = 1e-6
 
@@ -74,7 +75,10 @@ def table(groups: Sequence[Mapping[str, Any]]) -> str:
     rows = [("group", "tensors", "parameters", "rate", "decay")]
     for number, group in enumerate(groups, start=1):
         if tensors := group["params"]:
-            rate, size = group.get("initial_lr", group.get("lr")), sum(tensor.numel() for tensor in tensors)
+            rate, size = (
+                group.get("initial_lr", group.get("lr")),
+                sum(whole_shape(tensor).numel() for tensor in tensors),
+            )
             numbers = f"{len(tensors)}", f"{size:,}", f"{float(rate or 0):g}", f"{group.get('weight_decay', 0):g}"
             rows.append((str(group.get("name", f"group {number}")), *numbers))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -2,34 +2,30 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
 from ftswift import compat
 from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint import space
+from ftswift.checkpoint.carrying import readable_everywhere
 from ftswift.checkpoint.catalog import Saved, is_same_run, list_checkpoints
-from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point
+from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point, is_engines_own
 from ftswift.checkpoint.store import CheckpointStore
-from ftswift.checkpoint.weights import load_weights
 from ftswift.checkpoint.writer import CheckpointWriter, ModelWriter
+from ftswift.engines import only_leader_logs
 from ftswift.errors import FtswiftError, InputError
 from ftswift.trainer.continuity import Continuity
+from ftswift.trainer.engine_mixin import EngineMixin
 from ftswift.trainer.loader_workers import steady_workers
 from ftswift.trainer.save_schedule import SaveSchedule
 from ftswift.trainer.saver import Saver
 from ftswift.trainer.stop_signals import StopSignals
-from ftswift_backends import Backend
-
-if TYPE_CHECKING:
-    from transformers import Trainer as _Trainer
-else:
-    _Trainer = object
 
 logger = logging.getLogger(__name__)
 
@@ -43,23 +39,30 @@ class _Keepers:
     schedule: SaveSchedule
 
 
-class CheckpointMixin(_Trainer):
-    _backend: Backend
+class CheckpointMixin(EngineMixin):
     _options: SwiftOptions
     _writer: CheckpointWriter
     _keepers: _Keepers | None = None
-    """None until training begins, and when several processes leave the saving to the stock Trainer."""
+    """None until training begins, and when the engine leaves the saving to the stock Trainer."""
     _writer_in_training: ModelWriter | None = None
     _always_saves_last_step = False
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`resume_from_checkpoint` is a checkpoint, a run's folder, True for `output_dir`, or "auto"."""
-        if not self._backend.saves_alone(self):
+        backend, store, signals = self._backend, self._store_for(trial), StopSignals()
+        if backend.holds_state and backend.ranks.from_leader(
+            partial(is_engines_own, resume_from_checkpoint, store.run)
+        ):
+            backend.why_stock_saves = "the checkpoint to resume is in the engine's own format"
+        if backend.why_stock_saves:
             self._leave_saving_to_the_trainer(resume_from_checkpoint)
             return super().train(resume_from_checkpoint, trial, *args, **kwargs)
-        store, signals = self._store_for(trial), StopSignals()
-        with store.opened(), compat.meanwhile(self, "_writer_in_training", None):
-            continuity = Continuity(self, store, self._resume_point(resume_from_checkpoint, store))
+        with (
+            only_leader_logs(backend.ranks),
+            self._opened(store, resume_from_checkpoint) as point,
+            compat.meanwhile(self, "_writer_in_training", None),
+        ):
+            continuity = Continuity(self, store, point)
             if continuity.finished:
                 output = continuity.reopen_finished_run()
                 self._load_best_if_asked()
@@ -79,7 +82,7 @@ class CheckpointMixin(_Trainer):
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super().get_eval_dataloader(*args, **kwargs)
         steady_workers(loader, self.args.seed)
-        return loader
+        return self._backend.host_loader(loader)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         place = super()._init_training_state(*args, **kwargs)
@@ -113,9 +116,9 @@ class CheckpointMixin(_Trainer):
         self._model_writer().write(self.args, folder, state_dict, partial(super()._save, output_dir))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self._keepers is None or model is not None:
+        if self._keepers is None:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
-        else:
+        elif model is not None or not self._translates:  # an engine takes them once it has the model
             self._keepers.continuity.load_model(Path(resume_from_checkpoint))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -126,13 +129,16 @@ class CheckpointMixin(_Trainer):
             self._keepers.continuity.load_optimizer(Path(checkpoint), load)
 
     def _load_best_model(self) -> None:
-        if not self._backend.saves_alone(self):
+        if self._backend.why_stock_saves:
             super()._load_best_model()
             return
-        best = Path(self.state.best_model_checkpoint)
-        if fault := Saved.at(best).fault(only_weights=True) if best.is_dir() else "it is gone":
+        best, ranks = Path(self.state.best_model_checkpoint), self._backend.ranks
+        if fault := ranks.from_leader(
+            lambda: Saved.at(best).fault(only_weights=True) if best.is_dir() else "it is gone"
+        ):
             raise FtswiftError(f"The best checkpoint, {best}, cannot be loaded: {fault}. The last one is kept.")
-        load_weights(self.model, best)
+        with readable_everywhere(best, ranks, Path(self.args.output_dir), "best", only_weights=True) as folder:
+            self._load_weights(folder)
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
         if self._keepers is None:
@@ -144,6 +150,19 @@ class CheckpointMixin(_Trainer):
 
     def _store_for(self, trial: Any) -> CheckpointStore:
         return CheckpointStore(Path(self._get_output_dir(trial)))
+
+    @contextmanager
+    def _opened(self, store: CheckpointStore, request: Any) -> Iterator[ResumePoint | None]:
+        """Only the leader takes the run's folder and chooses the checkpoint. Each rank gets one that it can read."""
+        ranks = self._backend.ranks
+        with ExitStack() as stack:
+            with ranks.together():
+                if ranks.leads:
+                    stack.enter_context(store.opened())
+            if point := ranks.from_leader(partial(self._resume_point, request, store)):
+                carried = readable_everywhere(point.folder, ranks, store.run, "resumed", only_weights=point.only_model)
+                point = replace(point, saved=replace(point.saved, folder=stack.enter_context(carried)))
+            yield point
 
     def _resume_point(self, request: Any, store: CheckpointStore) -> ResumePoint | None:
         only_model, earlier = self._options.resume_only_model, list_checkpoints(store.run)
@@ -172,13 +191,13 @@ class CheckpointMixin(_Trainer):
         minutes = self._options.save_minutes
         saves = self._always_saves_last_step or self.args.save_strategy != "no" or minutes is not None
         if saves:
-            space.require_room_for_one(store.run, size)
+            self._backend.ranks.from_leader(partial(space.require_room_for_one, store.run, size))
         schedule = SaveSchedule(self, store.run, size, signals, minutes=minutes, last_step=saves)
         return _Keepers(continuity, Saver(self, store, continuity, size), schedule)
 
     def _model_writer(self) -> ModelWriter:
         """Kept while training: what it works out from the model would add to every pause."""
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        model = self._bare_model()
         writer = self._writer_in_training
         if writer is None or writer.model is not model:
             writer = self._writer.for_model(model, Path(self.args.output_dir))
@@ -209,7 +228,9 @@ class CheckpointMixin(_Trainer):
             self._load_best_model()
 
     def _leave_saving_to_the_trainer(self, request: Any) -> None:
-        options = self._options
+        options, reason = self._options, self._backend.why_stock_saves
+        self._keepers = None
         if request == AUTO or options.save_minutes or options.resume_only_model:
-            raise InputError('"auto", save_minutes and resume_only_model need a run in one process; leave them out.')
-        logger.warning("With several processes or an engine, checkpoints are the stock Trainer's, and not atomic.")
+            raise InputError(f'"auto", save_minutes and resume_only_model are not offered where {reason}.')
+        if self.is_world_process_zero():
+            logger.warning("Checkpoints are the stock Trainer's, and not atomic, because %s.", reason)

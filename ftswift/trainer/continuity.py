@@ -3,12 +3,12 @@
 import json
 import logging
 import math
-import random
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from peft import PeftModel
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState
@@ -16,13 +16,13 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
 from ftswift import compat
-from ftswift.checkpoint import fingerprint
+from ftswift.checkpoint import fingerprint, generators
 from ftswift.checkpoint.catalog import Saved, best_name
 from ftswift.checkpoint.names import CONTINUATION_FILE, LOG_FILE, STATE_FILE
 from ftswift.checkpoint.record import read_json
 from ftswift.checkpoint.resume_point import ResumePoint, is_finished
 from ftswift.checkpoint.store import CheckpointStore
-from ftswift.checkpoint.weights import load_weights, refusing_unsafe_files
+from ftswift.checkpoint.weights import refusing_unsafe_files
 from ftswift.errors import one_line
 from ftswift.trainer.labels import Tally
 from ftswift.trainer.loader_workers import steady_workers
@@ -36,6 +36,7 @@ class Continuity(TrainerCallback):
 
     def __init__(self, trainer: Any, store: CheckpointStore, point: ResumePoint | None) -> None:
         self._trainer, self._store, self._point = trainer, store, point
+        self._ranks = trainer._backend.ranks
         self.resumed = point.folder if point and not point.only_model else None
         self._settings = fingerprint.run_settings(trainer)
         self._frozen: dict[str, list[float]] = {}
@@ -58,23 +59,29 @@ class Continuity(TrainerCallback):
         """A run that began under the stock Trainer keeps its groups, in which an oddly named norm decays."""
         return self.resumed is None or bool(self._saved.get("norms_by_class"))
 
-    def write(self, folder: Path) -> None:
-        loss, last_logged = compat.unlogged_loss(self._trainer)
-        hits, is_adapted = self._trainer._meter.since_log, isinstance(self._trainer.model, PeftModel)
+    def describe(self) -> str:
+        """The text of the continuation file. Every rank must call it."""
+        trainer, ranks = self._trainer, self._ranks
+        loss, last_logged = compat.unlogged_loss(trainer)
+        losses, epoch_rngs = zip(*ranks.gather((loss, self._epoch_rng)), strict=True)
+        hits, is_adapted = trainer._meter.since_log.pooled(ranks), isinstance(trainer.model, PeftModel)
+        unlogged = {"loss": fmean(losses), "after_step": last_logged, "correct": hits.correct, "of": hits.scored}
         content = {
             "settings": self._settings,
             "norms_by_class": self.finds_norms_by_class,
-            "active_adapters": list(self._trainer.model.active_adapters) if is_adapted else [],
+            "active_adapters": list(trainer.model.active_adapters) if is_adapted else [],
             "frozen_sample": self._frozen,
-            "token_budget": self._trainer._router.budget,
-            "unlogged": {"loss": loss, "after_step": last_logged, "correct": int(hits.correct), "of": int(hits.scored)},
-            "epoch_rng": self._epoch_rng,
+            "token_budget": trainer._router.budget,
+            "unlogged": unlogged,
+            "epoch_rng": epoch_rngs[0],
+            **({"other_epoch_rngs": epoch_rngs[1:]} if ranks.size > 1 else {}),
         }
-        (folder / CONTINUATION_FILE).write_text(json.dumps(content) + "\n", encoding="utf-8")
+        return json.dumps(content) + "\n"
 
     def load_model(self, folder: Path) -> None:
-        fingerprint.refuse_other_base(self._saved.get("frozen_sample", {}), self._trainer.model, folder)
-        load_weights(self._trainer.model, folder)
+        trainer = self._trainer
+        fingerprint.refuse_other_base(self._saved.get("frozen_sample", {}), trainer.model, trainer._backend, folder)
+        trainer._load_weights(folder)
 
     def load_optimizer(self, folder: Path, load: Callable[[], None]) -> None:
         optimizer, schedule = self._trainer.optimizer, self._trainer.lr_scheduler
@@ -100,7 +107,7 @@ class Continuity(TrainerCallback):
         trainer.state.last_model_checkpoint = str(self.resumed)
         self._find_best(trainer.state, self.resumed)
         log = self._store.run / LOG_FILE
-        if log.is_file() and log.read_bytes().count(b"\n") < len(trainer.state.log_history):
+        if self._ranks.leads and log.is_file() and log.read_bytes().count(b"\n") < len(trainer.state.log_history):
             write_log(log, trainer.state.log_history)
         logger.info("%s ends a finished run, so there is nothing to train.", self.resumed)
         return TrainOutput(trainer.state.global_step, 0.0, {"train_runtime": 0.0})
@@ -109,7 +116,7 @@ class Continuity(TrainerCallback):
         trainer = self._trainer
         steady_workers(train_dataloader, args.seed)
         state.last_model_checkpoint = str(self.resumed) if self.resumed else None
-        self._frozen = fingerprint.frozen_sample(trainer.model)
+        self._frozen = fingerprint.frozen_sample(trainer.model, trainer._backend)
         if self._point and self._point.only_model:
             if trainer.model_init is not None:  # `train` has made the model anew
                 self.load_model(self._point.folder)
@@ -123,7 +130,8 @@ class Continuity(TrainerCallback):
         trainer._router.reuse_budget(self._saved.get("token_budget"))
         if unlogged := self._saved.get("unlogged"):
             compat.restore_unlogged_loss(trainer, unlogged["loss"], unlogged["after_step"])
-            trainer._meter.since_log = Tally(correct=unlogged["correct"], scored=unlogged["of"])
+            if self._ranks.leads:
+                trainer._meter.since_log = Tally(correct=unlogged["correct"], scored=unlogged["of"])
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A sampler may draw the epoch's order from the global generators. To find its place in an epoch, a
@@ -132,8 +140,9 @@ class Continuity(TrainerCallback):
             if not self._mid_epoch:
                 self._trainer._load_rng_state(str(self.resumed))
             elif self._saved.get("epoch_rng"):
-                _set_rng(self._saved["epoch_rng"])
-        self._epoch_rng = _get_rng()
+                by_rank = [self._saved["epoch_rng"], *self._saved.get("other_epoch_rngs", ())]
+                generators.set_host_state(by_rank[self._ranks.rank % len(by_rank)])
+        self._epoch_rng = generators.host_state()
 
     def _compare_runs(self, point: ResumePoint) -> None:
         trainer, state = self._trainer, point.saved.state()
@@ -160,20 +169,21 @@ class Continuity(TrainerCallback):
             logger.warning("The run now has %d steps, not %d; its schedule follows suit.", total, state["max_steps"])
 
     def _find_best(self, state: Any, resumed: Path) -> None:
-        """Beside the checkpoint, wherever that is now. A run that goes on in another folder gets a copy."""
+        state.best_model_checkpoint = self._ranks.from_leader(partial(self._bring_best, state.global_step, resumed))
+
+    def _bring_best(self, step: int, resumed: Path) -> str | None:
+        """It is beside the checkpoint, wherever that is now. A run that goes on in another folder gets a copy."""
         if (name := best_name(read_json(resumed / STATE_FILE))) is None:
-            return
-        best, state.best_model_checkpoint = resumed.absolute().parent / name, None
-        if name == f"checkpoint-{state.global_step}":
-            best = resumed  # which may have been renamed
+            return None
+        best = resumed if name == f"checkpoint-{step}" else resumed.absolute().parent / name  # it may be renamed
         if fault := Saved.at(best).fault(only_weights=True) if best.is_dir() else "it is gone":
             logger.warning("The best checkpoint so far, %s, cannot be used: %s.", best, fault)
-            return
+            return None
         here = self._store.run / name
         if here.resolve() != best.resolve():
             self._store.copy_in(best, name)
-        state.best_model_checkpoint = str(here)
         logger.info("The best checkpoint so far is %s.", here)
+        return str(here)
 
     def _restore_callbacks(self, state: Any) -> None:
         for callback in self._trainer.callback_handler.callbacks:
@@ -182,19 +192,3 @@ class Continuity(TrainerCallback):
                 stored = state.stateful_callbacks.setdefault(type(callback).__name__, callback.state())
                 if isinstance(callback, EarlyStoppingCallback) and isinstance(stored, dict):
                     callback.early_stopping_patience_counter = stored["attributes"]["early_stopping_patience_counter"]
-
-
-def _get_rng() -> dict[str, Any]:
-    kind, keys, *rest = np.random.get_state()
-    return {
-        "python": random.getstate(),
-        "numpy": [kind, np.asarray(keys).tolist(), *rest],
-        "torch": torch.get_rng_state().numpy().tobytes().hex(),
-    }
-
-
-def _set_rng(saved: dict[str, Any]) -> None:
-    version, keys, gauss = saved["python"]
-    random.setstate((version, tuple(keys), gauss))
-    np.random.set_state(tuple(saved["numpy"]))
-    torch.set_rng_state(torch.frombuffer(bytearray.fromhex(saved["torch"]), dtype=torch.uint8))

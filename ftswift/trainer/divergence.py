@@ -1,5 +1,6 @@
 """Stopping a run before a step that would ruin its weights."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,39 +8,52 @@ from transformers import TrainerCallback
 
 from ftswift.errors import FtswiftError
 
+CHECKED = ("loss", "gradient")
+
 
 class DivergenceGuard(TrainerCallback):
-    def __init__(self) -> None:
+    """On a device that a look at a value would stall, it looks at each log instead."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
         self._loss = torch.zeros(())
+        self._finite_since_log: torch.Tensor | None = None
 
     def watch(self, loss: torch.Tensor) -> None:
         self._loss = self._loss.to(loss.device) + loss
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: torch.nn.Module, **_: Any) -> None:
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        backend = self._trainer._backend
         loss, self._loss = self._loss, torch.zeros(())
-        if not loss.isfinite():
-            raise _diverged("loss", state, args)
         # The fp16 scaler overflows on purpose now and then, and skips that step by itself.
-        gradients = [] if args.fp16 else [p.grad for p in model.parameters() if p.grad is not None]
-        if gradients and not torch.nn.utils.get_total_norm(gradients).isfinite():
-            raise _diverged("gradient", state, args)
+        norm = loss if args.fp16 else backend.gradient_norm(self._trainer).to(loss.device)
+        finite = torch.stack([loss.isfinite(), norm.isfinite()])
+        if backend.is_lazy:
+            earlier = self._finite_since_log
+            self._finite_since_log = finite if earlier is None else earlier & finite
+        else:
+            self._stop_unless(finite, f"at step {state.global_step + 1}, so the run stopped before that update")
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if self._finite_since_log is not None and "loss" in logs:
+            finite, self._finite_since_log = self._finite_since_log, None
+            self._stop_unless(finite, f"by step {state.global_step}, so the run stopped")
+
+    def _stop_unless(self, finite: torch.Tensor, when: str) -> None:
+        by_rank = self._trainer._backend.ranks.gather(finite.cpu().tolist())
+        for what, verdicts in zip(CHECKED, zip(*by_rank, strict=True), strict=True):
+            if not all(verdicts):
+                raise FtswiftError(f"The {what} became NaN or infinite {when}; {_advice(self._trainer.args)}")
 
 
 @torch.no_grad()
-def refuse_non_finite_weights(model: torch.nn.Module, state: Any, args: Any) -> None:
+def refuse_non_finite_weights(weights: Iterable[torch.Tensor], state: Any, args: Any) -> None:
     """A finite gradient can still overflow a weight. Saved, that would push out a good checkpoint."""
-    sums = [weight.sum(dtype=torch.float32).cpu() for weight in model.parameters() if weight.requires_grad]
+    sums = [weight.sum(dtype=torch.float32).cpu() for weight in weights]
     if sums and not torch.stack(sums).isfinite().all():
         raise FtswiftError(
             f"A weight became NaN or infinite by step {state.global_step}, which is not saved; {_advice(args)}"
         )
-
-
-def _diverged(what: str, state: Any, args: Any) -> FtswiftError:
-    step = state.global_step + 1
-    return FtswiftError(
-        f"The {what} became NaN or infinite at step {step}, so the run stopped before that update; {_advice(args)}"
-    )
 
 
 def _advice(args: Any) -> str:

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from accelerate.utils import broadcast_object_list
 from transformers import TrainerCallback
 
 from ftswift import compat
@@ -152,7 +153,8 @@ class PushToHubMixin(_Trainer):
         latest = self._latest_checkpoint or Path(getattr(self.state, "last_model_checkpoint", None) or "")
         is_final = latest.name == f"checkpoint-{self.state.global_step}"
         # Under a limit of 1, the stock Trainer ends by deleting the last checkpoint, which `end` has not pushed.
-        if not is_final or (not latest.is_dir() and self._strategy() == "end"):
+        saves_again = [not is_final or (not latest.is_dir() and self._strategy() == "end")]
+        if broadcast_object_list(saves_again)[0]:  # all ranks take part in a save
             self.push_to_hub()
         elif self._publisher is not None:
             self._describe_to(self._publisher)

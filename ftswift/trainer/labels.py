@@ -1,6 +1,6 @@
 """Counting a batch's labels, and how many of them a model got right."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ftswift.data.encoding import IGNORED
+from ftswift_backends.ranks import Ranks
 
 
 @dataclass
@@ -31,6 +32,13 @@ class Tally:
     def add(self, other: Self) -> None:
         self.loss, self.labels = self.loss + other.loss, self.labels + other.labels
         self.add_hits(other.correct, other.scored)
+
+    def pooled(self, ranks: Ranks) -> Self:
+        """Over all ranks, and read from the device."""
+        total = type(self)()
+        for sums in ranks.gather((float(self.loss), self.labels, int(self.correct), int(self.scored))):
+            total.add(type(self)(*sums))
+        return total
 
     def means(self, prefix: str = "") -> dict[str, float]:
         ratios = {"loss": (self.loss, self.labels), "acc": (self.correct, self.scored)}
@@ -63,10 +71,19 @@ class LabelReader:
         labels = self.scored(batch)
         return None if labels is None else int((labels != IGNORED).sum())
 
+    def with_only_first_rows(self, batch: Any, count: Callable[[int], int]) -> Any:
+        """The batch without the labels of its later rows. `count` is given how many it has."""
+        if self.scored(batch) is None or "labels" not in batch:
+            return batch
+        masked = {name: batch[name].clone() for name in ("labels", "shift_labels") if name in batch}
+        for labels in masked.values():
+            labels[max(count(len(labels)), 0) :] = IGNORED
+        return {**batch, **masked}
+
     @contextmanager
     def scoring(self, model: nn.Module, batch: Any, tally: Tally) -> Iterator[None]:
         """Reads accuracy off the first forward pass, whoever's `compute_loss` makes it."""
-        labels = self.scored(batch)
+        labels, hits = self.scored(batch), []
 
         def score(_: nn.Module, inputs: Any, output: Any) -> None:
             nonlocal labels
@@ -76,8 +93,10 @@ class LabelReader:
                 if self.causal and guesses.ndim == labels.ndim == 2 and guesses.shape[1] == labels.shape[1] + 1:
                     guesses = guesses[:, :-1]
                 if guesses.shape == labels.shape:
-                    tally.add_hits((guesses == labels.to(guesses.device)).sum(), (labels != IGNORED).sum())
+                    hits.append(((guesses == labels.to(guesses.device)).sum(), (labels != IGNORED).sum()))
             labels = None
 
         with model.register_forward_hook(score):
             yield
+        for correct, scored in hits:  # afterwards, or XLA would compile the pass again for each state of the sums
+            tally.add_hits(correct, scored)

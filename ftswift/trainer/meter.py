@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from ftswift.trainer.labels import Tally
-from ftswift_backends import Backend
+from ftswift_backends.base import Backend
 
 GIB = 2**30
 
@@ -23,10 +23,11 @@ class Meter(TrainerCallback):
         self._started = self._seconds = 0.0
         self._steps = 0
         self._tokens: Any = 0
+        self._others_tokens = self._others_peak = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._started, self._seconds, self._steps, self._tokens = time.perf_counter(), 0.0, 0, 0
-        self.since_log = Tally()
+        self.since_log, self._others_tokens = Tally(), 0
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._steps += 1
@@ -39,12 +40,20 @@ class Meter(TrainerCallback):
             masked = isinstance(mask, Tensor) and mask.shape == ids.shape
             self._tokens = self._tokens + (torch.count_nonzero(batch["attention_mask"]) if masked else ids.numel())
 
+    def pool(self) -> None:
+        """Takes in the other ranks' figures, for the log that follows. Memory is that of the fullest."""
+        ranks = self._backend.ranks
+        if ranks.size > 1:
+            self.since_log = self.since_log.pooled(ranks)
+            tokens, peaks = zip(*ranks.gather((int(self._tokens), self._backend.peak_memory())), strict=True)
+            self._others_tokens, self._others_peak = sum(tokens) - int(self._tokens), max(peaks)
+
     def rates(self) -> dict[str, float]:
         seconds = self._seconds or float("inf")
         return {
-            "peak_memory_gib": self._backend.peak_memory() / GIB,
+            "peak_memory_gib": max(self._backend.peak_memory(), self._others_peak) / GIB,
             "steps_per_second": self._steps / seconds,
-            "tokens_per_second": float(self._tokens) / seconds,
+            "tokens_per_second": (float(self._tokens) + self._others_tokens) / seconds,
         }
 
     def take_log_entries(self) -> dict[str, float]:

@@ -20,10 +20,16 @@ class OptimizerMixin(CheckpointMixin):
     _own_optimizer: Any = None
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
+        is_new, optimizer = self.optimizer is None, self._make_optimizer(model)
+        if is_new:
+            self._backend.adopt_optimizer(optimizer)
+        return optimizer
+
+    def _make_optimizer(self, model: nn.Module | None) -> Any:
         stock_arguments = () if model is None else (model,)
         model, options = self.model if model is None else model, self._options
         has_rules = groups.has_rules(model, options, options.galore_config)
-        if self.optimizer is not None or not (has_rules or self._backend.is_single_process(self)):
+        if self.optimizer is not None or not (has_rules or self._backend.why_stock_steps is None):
             return super().create_optimizer(*stock_arguments)
         import_bitsandbytes()
         kind, settings = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, model)
@@ -67,10 +73,12 @@ class OptimizerMixin(CheckpointMixin):
         building.require_fit_for_galore(args)
         if self.optimizer_cls_and_kwargs is not None:
             raise InputError("GaLore cannot run over optimizer_cls_and_kwargs; choose the optimizer with optim.")
-        if not self._backend.is_single_process(self):
-            raise InputError("GaLore needs whole gradients, and so a run in one process on one device.")
+        if self._backend.why_stock_steps or self._backend.holds_state:
+            raise InputError("GaLore needs whole gradients, and so one device or DDP.")
         if galore is None or not galore.optim_per_parameter:
             return
+        if self._backend.ranks.size > 1:
+            raise InputError("GaLore's optim_per_parameter updates before gradients are averaged; use one process.")
         if args.gradient_accumulation_steps > 1:
             raise InputError("GaLore's optim_per_parameter cannot accumulate; give the whole step as one batch.")
         if args.fp16:
@@ -85,7 +93,7 @@ class OptimizerMixin(CheckpointMixin):
         if asked and not any(layer is self._own_optimizer for layer in layers):
             raise InputError(f"{asked[0]} has no effect on an optimizer that brings its own groups; give only one.")
         if self.is_world_process_zero() and getattr(self.optimizer, "param_groups", None):
-            logger.info("Parameter groups:\n%s", groups.table(self.optimizer.param_groups))
+            logger.info("Parameter groups:\n%s", groups.table(self._backend.parameter_groups(self.optimizer)))
 
 
 class GroupAnnouncer(TrainerCallback):

@@ -25,7 +25,7 @@ class Progress(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._started, self._first_step = time.perf_counter(), state.global_step
-        if not args.disable_tqdm and sys.stderr.isatty():
+        if state.is_world_process_zero and not args.disable_tqdm and sys.stderr.isatty():
             self._bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -3,17 +3,24 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from ftswift import compat
 from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.fast.anatomy import has_balance_loss
-from ftswift.fast.path import TunedPath, announce_plain_path, build_tuned_path
-from ftswift_backends import Backend
+from ftswift.fast.path import Pass, TunedPath, announce_plain_path, build_tuned_path
+from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
 
 STEP_METHODS = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs", "_prepare_input")
+
+
+def is_customised(trainer: Any, method: str) -> bool:
+    owners = [owner for owner in type(trainer).__mro__ if method in vars(owner)]
+    ours = ("transformers.", "ftswift.")
+    return method in vars(trainer) or not all(owner.__module__.startswith(ours) for owner in owners)
 
 
 class Router:
@@ -40,7 +47,22 @@ class Router:
             if self._path is not None:
                 self._path = replace(self._path, limits=replace(self._path.limits, budget=budget))
 
-    def path_for(self, batch: Any) -> TunedPath | None:
+    def plan(self, batch: Any, *, whole: bool = False) -> tuple[TunedPath, list[Pass]] | None:
+        """None for the plain path. All ranks take the same path, and as many passes as their engine needs."""
+        path, backend = self._path_for(batch), self._backend
+        if self._path is None:
+            return None
+        passes = path.cut(batch, whole=whole) if path else None
+        by_rank = backend.ranks.gather(None if passes is None else [one.recomputes for one in passes])
+        if path is None or passes is None or None in by_rank:
+            return None
+        if backend.in_lockstep:
+            recomputes = [any(each) for each in zip_longest(*filter(None, by_rank))] or [False]
+            passes += [path.idle_pass() for _ in recomputes[len(passes) :]]
+            return path, [replace(one, recomputes=flag) for one, flag in zip(passes, recomputes, strict=True)]
+        return path, [path.idle_pass()] if backend.ranks.size > 1 and not passes else passes
+
+    def _path_for(self, batch: Any) -> TunedPath | None:
         if self._decided_for is not self._trainer.model:
             self.adopt(self._decide())
         if self._path is None:
@@ -58,37 +80,36 @@ class Router:
         A `compute_loss_func` divides by the step's count itself, and a balance loss is not such a mean."""
         trainer = self._trainer
         return (
-            self._backend.is_single_process(trainer)
+            self._backend.why_stock_steps is None
             and trainer.compute_loss_func is None
             and not compat.declares_loss_scale(trainer)
             and not has_balance_loss(trainer.model)
         )
 
     def averages_validation_by_labels(self) -> bool:
-        return not (self._is_customised("prediction_step") or compat.declares_loss_scale(self._trainer))
+        return not (is_customised(self._trainer, "prediction_step") or compat.declares_loss_scale(self._trainer))
 
-    def _is_customised(self, method: str) -> bool:
-        owners = [owner for owner in type(self._trainer).__mro__ if method in vars(owner)]
-        ours = ("transformers.", "ftswift.")
-        return method in vars(self._trainer) or not all(owner.__module__.startswith(ours) for owner in owners)
+    def customised_step(self) -> str | None:
+        """A method of the user's own that sees each batch."""
+        return next((method for method in STEP_METHODS if is_customised(self._trainer, method)), None)
 
     def _decide(self) -> TunedPath | None:
         trainer = self._trainer
         accumulates = trainer.args.gradient_accumulation_steps > 1
-        if accumulates and self._is_customised("compute_loss") and self.weighs_by_labels():
+        if accumulates and is_customised(trainer, "compute_loss") and self.weighs_by_labels():
             logger.warning(
                 "Your compute_loss is taken as a mean over the batch's labels, and weighted by their number. "
                 "If it is not, set loss_is_scaled_for_ga on the trainer to keep the stock scaling."
             )
         if not self._options.fast_path:
             return None
-        if not self._backend.is_single_process(trainer):
-            announce_plain_path("the run has several processes or devices")
+        if self._backend.why_stock_steps:
+            announce_plain_path(self._backend.why_stock_steps)
         elif trainer.compute_loss_func is not None:
             announce_plain_path("the trainer has a compute_loss_func")
         elif compat.declares_loss_scale(trainer):
             announce_plain_path("the trainer sets loss_is_scaled_for_ga")
-        elif method := next(filter(self._is_customised, STEP_METHODS), None):
+        elif method := self.customised_step():
             announce_plain_path(f"the trainer has its own {method}")
         else:
             with trainer.accelerator.autocast():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -15,9 +15,10 @@ import transformers
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.data import LengthOptions
 from ftswift.arguments.model import FreezingOptions, LoadOptions, LoraOptions, QuantizationOptions
+from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint.companions import locate_additional_files
 from ftswift.checkpoint.record import RunRecord
-from ftswift.checkpoint.resuming import digest, refuse_other_data
+from ftswift.checkpoint.resuming import digest, refuse_another_step_size, refuse_other_data
 from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.data import display
 from ftswift.data.collation import PaddingCollator
@@ -25,10 +26,11 @@ from ftswift.data.conversation import shared_system
 from ftswift.data.encoding import Example
 from ftswift.data.reading import conversation_lines
 from ftswift.data.selection import Selection
+from ftswift.engines import held_to_flags
 from ftswift.errors import InputError, TrainingInterrupted
-from ftswift.fast.path import build_tuned_path
+from ftswift.fast.path import build_tuned_path, is_ruled_out
 from ftswift.models.freezing import freeze
-from ftswift.models.loading import DTYPES, choose_dtype, load_model
+from ftswift.models.loading import DTYPES, choose_dtype, language_model_loader, load_model
 from ftswift.models.source import ModelSource
 from ftswift.models.stopping import stop_at_end_of_turn, warn_if_it_cannot_learn_to_stop
 from ftswift.models.stored import sample_stored_weights
@@ -38,25 +40,35 @@ from ftswift.models.vocabulary import make_room
 from ftswift.publishing.publisher import Publisher
 from ftswift.trainer.early_stopping import EarlyStopping
 from ftswift.trainer.run_ending import conclude, conclude_if_finished, with_resume_command
-from ftswift.trainer.run_trainer import RunFiles, RunTrainer
+from ftswift.trainer.run_trainer import PathChoice, RunFiles, RunTrainer
 from ftswift.trainer.training_arguments import build_training_arguments
-from ftswift_backends import Backend, NativeBackend, default_device
+from ftswift_backends.base import Backend
+from ftswift_backends.choice import Engine, open_backend
+from ftswift_backends.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
 
+class Inputs(NamedTuple):
+    rows: Selection
+    new_tokens: Sequence[str]
+    source: ModelSource
+    earlier: RunRecord | None
+    """The record of the run that this one continues."""
+
+
 def train(
     args: SftArguments,
-    rows: Selection,
-    new_tokens: Sequence[str],
-    source: ModelSource,
+    inputs: Inputs,
+    engine: Engine,
+    ranks: Ranks,
     folder: RunFolder,
-    earlier: RunRecord | None,
     publisher: Publisher | None,
     callbacks: Sequence[Any],
 ) -> dict[str, Any]:
-    """`earlier` is the record of the run that this one continues."""
-    date = earlier.date if earlier else datetime.now().replace(microsecond=0)
+    """Only the leader has a `publisher`, and a `folder` that says what to resume."""
+    rows, new_tokens, source, earlier = inputs
+    date = earlier.date if earlier else ranks.share(datetime.now().replace(microsecond=0))
     text = load_text(source, args.template_type, date=date, new_tokens=new_tokens).thinking_like(rows.train)
     lengths = text.limited(args._group(LengthOptions))
     examples = text.encoder.encode(rows.train, lengths, "the training data")
@@ -64,7 +76,7 @@ def train(
         name: text.encoder.encode(held_out, lengths, f"the validation data {name}")
         for name, held_out in rows.validation.items()
     }
-    backend = NativeBackend(default_device(use_cpu=args.use_cpu or args.device_map == "cpu"))
+    backend = open_backend(engine, ranks)
     dtype = choose_dtype(next(iter(args._dtypes_asked()), "auto"), backend)
     arguments_for = partial(
         build_training_arguments,
@@ -73,25 +85,27 @@ def train(
         dtype=dtype,
         validation_names=list(validation),
         backend=backend,
+        zero=held_to_flags(engine, args, dtype=dtype, devices=backend.devices).zero,
     )
     training_arguments = arguments_for(whole_steps=args.galore_optim_per_parameter)
     total_steps, data_digest = _count_steps(training_arguments, len(examples)), digest(examples)
     validation_digest = digest(row for split in validation.values() for row in split) if validation else None
+    if len(set(ranks.gather((data_digest, validation_digest, total_steps)))) > 1:
+        raise InputError("The machines have different rows or flags. Give each the same files and the same command.")
     if earlier is not None:
+        refuse_another_step_size(earlier, args, backend.devices)
         refuse_other_data(earlier, data_digest, validation_digest)
-    if (finished := conclude_if_finished(args, folder, total_steps, publisher)) is not None:
+    if (finished := ranks.from_leader(lambda: conclude_if_finished(args, folder, total_steps, publisher))) is not None:
         return finished
-    source.fetch_named(args.additional_saved_files)
-    locate_additional_files(args.additional_saved_files, source.folder, folder.path)
-    model = _prepare_model(args, source, text, new_tokens, dtype, backend)
+    ranks.in_turn(partial(_fetch_files, args, source, folder))
+    model = backend.place(_prepare_model(args, source, text, new_tokens, dtype, backend), training_arguments)
     _show_data(text, examples)
 
     options = args._swift_options()
     if earlier and options.fast_path and options.token_budget is None:
         options = replace(options, token_budget=earlier.token_budget)
     longest_row = max(len(example["input_ids"]) for split in (examples, *validation.values()) for example in split)
-    with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
-        path = build_tuned_path(model, options, training_arguments, backend, longest_row=longest_row)
+    choice = _choose_path(model, options, training_arguments, backend, dtype, longest_row)
     record = RunRecord(
         base_model=source.identity,
         dtype=dtype,
@@ -99,7 +113,8 @@ def train(
         template_date=date.isoformat(),
         system=shared_system(rows.train) or args.system,
         enable_thinking=text.encoder.template.enable_thinking,
-        token_budget=path.limits.budget if path else None,
+        token_budget=choice.path.limits.budget if choice.path else options.token_budget,
+        devices=backend.devices,
         data_digest=data_digest,
         validation_digest=validation_digest,
         new_tokens=new_tokens,
@@ -111,24 +126,43 @@ def train(
     stopping = [EarlyStopping(args.early_stopping_patience)] if args.early_stopping_patience else []
     trainer = RunTrainer(
         model,
-        arguments_for(whole_steps=True) if path else training_arguments,
+        arguments_for(whole_steps=True) if choice.takes_whole_steps else training_arguments,
         data_collator=PaddingCollator(text.pad_token_id),
         train_dataset=examples,
         eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), None),
         processing_class=text.tokenizer,
         callbacks=[RunFiles(record, held_out), *stopping, *callbacks],
         swift_options=options,
+        backend=backend,
+        choice=choice,
     )
-    trainer.adopt(path, record, source, folder, publisher)
+    trainer.adopt(record, source, folder, publisher)
     try:
         trainer.train_with_progress()
     except TrainingInterrupted as stop:
-        raise with_resume_command(stop, args, folder) from None
-    return conclude(args, folder, asdict(trainer.state), trainer.perf, publisher)
+        # The ranks wait here for the leader's last push: a launcher ends them all once one has gone.
+        raise ranks.share(with_resume_command(stop, args, folder)) from None
+    return ranks.from_leader(lambda: conclude(args, folder, asdict(trainer.state), trainer.perf, publisher))
+
+
+def _fetch_files(args: SftArguments, source: ModelSource, folder: RunFolder) -> None:
+    source.fetch_named(args.additional_saved_files)
+    locate_additional_files(args.additional_saved_files, source.folder, folder.path)
+    language_model_loader(source)  # which refuses a model of another kind before its download
+    source.fetch_weights()
+
+
+def _choose_path(
+    model: Any, options: SwiftOptions, training_arguments: Any, backend: Backend, dtype: str, longest_row: int
+) -> PathChoice:
+    if backend.splits_weights or backend.is_lazy:
+        return PathChoice(waits_for_engine=not is_ruled_out(model, options, training_arguments, backend, longest_row))
+    with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
+        return PathChoice(build_tuned_path(model, options, training_arguments, backend, longest_row=longest_row))
 
 
 def _count_steps(training_arguments: Any, rows: int) -> int:
-    whole, rest = divmod(rows, training_arguments.per_device_train_batch_size)
+    whole, rest = divmod(rows, training_arguments.per_device_train_batch_size * training_arguments.world_size)
     batches = whole + bool(rest and not training_arguments.dataloader_drop_last)
     if not batches:
         raise InputError(f"--dataloader_drop_last leaves none of the {rows} rows; lower --batch_size.")
@@ -150,7 +184,7 @@ def _prepare_model(
 ) -> Any:
     # Weights that train stay fp32 under autocast: half precision would round small updates away.
     weights = replace(args._group(LoadOptions), dtype="fp32" if args.sft_type == "full" else dtype)
-    model = load_model(source, weights, backend.device, args._group(QuantizationOptions))
+    model = load_model(source, weights, backend.loading_device, args._group(QuantizationOptions))
     stop_at_end_of_turn(model, text.encoder)
     transformers.set_seed(args.seed)
     make_room(model, text.known_tokens, len(text.tokenizer))
@@ -165,6 +199,6 @@ def _prepare_model(
     if warning := backend.dtype_warning(DTYPES[dtype]):
         logger.warning("--dtype %s: %s.", dtype, warning)
     held = f" over a {args.quantization_bit}-bit base" if args.quantization_bit else ""
-    logger.info("Model: %s, %s%s on %s.", source.identity.name, dtype, held, backend.device.type)
+    logger.info("Model: %s, %s%s on %s.", source.identity.name, dtype, held, backend.describe())
     logger.info("Trainable: %s.", describe_trainable(model))
     return model

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,34 +20,46 @@ from ftswift.fast.path import TunedPath
 from ftswift.models.source import ModelSource
 from ftswift.publishing.publisher import Publisher
 from ftswift.trainer.progress import Progress
+from ftswift.trainer.shares import LeadersOrder, SharingCollator
 from ftswift.trainer.trainers import Seq2SeqTrainer
+from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PathChoice:
+    path: TunedPath | None = None
+    waits_for_engine: bool = False
+    """Sharded weights can take the self-check only once the engine runs."""
+
+    @property
+    def takes_whole_steps(self) -> bool:
+        return self.path is not None or self.waits_for_engine
 
 
 class RunTrainer(Seq2SeqTrainer):
     _always_saves_last_step = True
 
-    def adopt(
-        self,
-        path: TunedPath | None,
-        record: RunRecord,
-        source: ModelSource,
-        folder: RunFolder,
-        publisher: Publisher | None,
-    ) -> None:
+    def __init__(self, *args: Any, backend: Backend, choice: PathChoice, **kwargs: Any) -> None:
         """The path is chosen before the Trainer is made, because it decides the Trainer's batch size."""
-        self._router.adopt(path)
+        self._backend, self._choice = backend, choice
+        super().__init__(*args, **kwargs)
+        if not choice.waits_for_engine:
+            self._router.adopt(choice.path)
+
+    def adopt(self, record: RunRecord, source: ModelSource, folder: RunFolder, publisher: Publisher | None) -> None:
         self._writer = replace(self._writer, record=record, source=source)
         self._folder, self._publisher = folder, publisher
         self.args.push_to_hub = publisher is not None
 
     def train_with_progress(self) -> None:
         folder, progress = self._folder, Progress()
-        if folder.replaced:
-            size = self._model_writer().size(self.args, self.processing_class)
-            space.require_room_for_one(folder.path, size, reclaimed=folder.replaced_bytes)
-            folder.remove_replaced()
+        with self._backend.ranks.together():
+            if folder.replaced:
+                size = self._model_writer().size(self.args, self.processing_class)
+                space.require_room_for_one(folder.path, size, reclaimed=folder.replaced_bytes)
+                folder.remove_replaced()
         for stock in (transformers.ProgressCallback, transformers.PrinterCallback):
             self.remove_callback(stock)
         self.add_callback(progress)
@@ -60,10 +72,34 @@ class RunTrainer(Seq2SeqTrainer):
     def _push_result(self) -> None:
         """`run_ending` does, after the run's curve and card are on disk."""
 
+    def get_train_dataloader(self) -> Any:
+        """accelerate would deal out equal rows, and repeat some to fill the last step."""
+        ranks, rows = self._backend.ranks, self._train_batch_size
+        if ranks.size == 1:
+            return super().get_train_dataloader()
+        batch_rows = None if self._choice.takes_whole_steps else rows
+        with (
+            compat.meanwhile(
+                self, "data_collator", SharingCollator(self.data_collator, ranks.rank, ranks.size, batch_rows)
+            ),
+            compat.meanwhile(self, "_train_batch_size", rows * ranks.size),
+            compat.meanwhile(self.args, "per_device_train_batch_size", rows * ranks.size),
+            compat.loading_as_one_process(self.accelerator),
+        ):
+            return super().get_train_dataloader()
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        sampler, ranks = super()._get_train_sampler(train_dataset), self._backend.ranks
+        draws_globally = sampler is not None and self.args.train_sampling_strategy == "group_by_length"
+        return LeadersOrder(sampler, ranks) if draws_globally and ranks.size > 1 else sampler
+
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Every validation row counts, also under --dataloader_drop_last."""
         with compat.meanwhile(self.args, "dataloader_drop_last", False):
             return super().get_eval_dataloader(eval_dataset)
+
+    def _open_backend(self) -> Backend:
+        return self._backend
 
     def _store_for(self, trial: Any) -> CheckpointStore:
         return self._folder.store
@@ -80,5 +116,5 @@ class RunFiles(transformers.TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         for name, text in self._files.items():
-            if text:
+            if text and state.is_world_process_zero:
                 replace_text(Path(args.output_dir) / name, text)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ class SaveSchedule(TrainerCallback):
     ) -> None:
         self._trainer, self._run, self._size, self._signals = trainer, run, size, signals
         self._minutes, self._saves_last_step = minutes, last_step
+        self._ranks = trainer._backend.ranks
         self._tried_at = 0.0
         self._tried_step: int | None = None
         self._saved_step: int | None = None
@@ -33,7 +35,8 @@ class SaveSchedule(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._tried_at = time.monotonic()
         self._saved_step = self._tried_step = state.global_step or None
-        space.warn_if_short(self._run, self._size, more=self._most_new_checkpoints(args, state))
+        if self._ranks.leads:
+            space.warn_if_short(self._run, self._size, more=self._most_new_checkpoints(args, state))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._epoch_has_ended = False
@@ -55,7 +58,7 @@ class SaveSchedule(TrainerCallback):
             return False
         if self._is_last_chance():
             return True
-        overdue = self._minutes is not None and time.monotonic() - self._tried_at >= 60 * self._minutes
+        overdue = self._minutes and self._ranks.share(time.monotonic() - self._tried_at >= 60 * self._minutes)
         is_best = state.best_global_step == state.global_step
         return self._tried_step != state.global_step and (self._postponed or overdue or is_best)
 
@@ -71,7 +74,7 @@ class SaveSchedule(TrainerCallback):
             self._note_try()
 
     def stop_if_asked(self) -> None:
-        state, received = self._trainer.state, self._signals.received
+        state, received = self._trainer.state, self._signal()
         if received is not None and self._saved_step == state.global_step:
             self._signals.pass_on()
             checkpoint = state.last_model_checkpoint
@@ -80,10 +83,14 @@ class SaveSchedule(TrainerCallback):
                 f'{message}\nTo go on: train(resume_from_checkpoint="auto")', received, checkpoint
             )
 
+    def _signal(self) -> signal.Signals | None:
+        """One that any rank has had."""
+        received = next(filter(None, self._ranks.gather(self._signals.received)), None)
+        self._signals.received = self._signals.received or received
+        return received
+
     def _is_last_chance(self) -> bool:
-        return self._signals.received is not None or (
-            self._trainer.control.should_training_stop and self._saves_last_step
-        )
+        return self._signal() is not None or (self._trainer.control.should_training_stop and self._saves_last_step)
 
     def _waits_for_epoch_end(self) -> bool:
         """A run resumed from an epoch's last step never sees that epoch's end, so its validation must come first."""

@@ -1,12 +1,8 @@
 """`SwiftMixin`: the tuned path, exact accumulation, run metrics and safe checkpoints over any transformers Trainer."""
 
 import logging
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
 from transformers.integrations import TensorBoardCallback
 
 from ftswift import compat
@@ -14,38 +10,45 @@ from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint.durable import is_disk_full
 from ftswift.checkpoint.writer import CheckpointWriter
 from ftswift.errors import InputError
-from ftswift.fast.path import TunedPath
 from ftswift.models.stopping import drop_unused_sampling_settings
 from ftswift.models.tuner import count_parameters
 from ftswift.trainer import signature
 from ftswift.trainer.divergence import DivergenceGuard
 from ftswift.trainer.labels import LabelReader, Tally
 from ftswift.trainer.meter import Meter
-from ftswift.trainer.optimizer_mixin import GroupAnnouncer, OptimizerMixin
-from ftswift.trainer.routing import Router
+from ftswift.trainer.optimizer_mixin import GroupAnnouncer
+from ftswift.trainer.routing import Router, is_customised
 from ftswift.trainer.run_log import RunLog
-from ftswift_backends import NativeBackend
+from ftswift.trainer.step_mixin import StepMixin
+from ftswift_backends.base import Backend
+from ftswift_backends.recognising import backend_of
 
 logger = logging.getLogger(__name__)
 
 # The private Trainer methods that the mixins override, and their parameters. A test holds transformers to them.
 PRIVATE_HOOKS = {
+    "_clip_grad_norm": "model",
     "_finalize_training": "trial num_train_samples start_time",
     "_finish_current_push": "",
+    "_get_grad_norm": "model grad_norm",
+    "_get_train_sampler": "train_dataset",
     "_init_training_state": "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint trial",
     "_load_best_model": "",
     "_load_from_checkpoint": "resume_from_checkpoint model",
     "_load_optimizer_and_scheduler": "checkpoint",
+    "_load_rng_state": "checkpoint",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate",
+    "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
+    "_prepare_inputs": "inputs",
     "_push_from_checkpoint": "checkpoint_folder",
     "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",
+    "_save_optimizer_and_scheduler": "output_dir",
     "_set_signature_columns_if_needed": "",
 }
-TUNED_INPUT = "ftswift_micro_batch"
 
 
-class SwiftMixin(OptimizerMixin):
+class SwiftMixin(StepMixin):
     """Put it before the Trainer class: `class MyTrainer(SwiftMixin, transformers.Trainer)`.
 
     It adds the keyword `swift_options`, and accepts `tokenizer` for `processing_class`.
@@ -73,11 +76,10 @@ class SwiftMixin(OptimizerMixin):
             self.label_names = signature.label_names(self.model)
         if (generation_config := getattr(self.model, "generation_config", None)) is not None:
             drop_unused_sampling_settings(generation_config)
-        self._backend = NativeBackend(self.args.device)
+        self._backend = self._open_backend()
         self._router = Router(self, options, self._backend)
         self._labels = LabelReader.of(self.model, self.label_names)
-        self._meter, self._guard, self._run_log = Meter(self._backend), DivergenceGuard(), RunLog()
-        self._step_labels: int | None = None
+        self._meter, self._guard, self._run_log = Meter(self._backend), DivergenceGuard(self), RunLog()
         self._evaluated, self._evaluated_together = Tally(), Tally()
         for callback in (GroupAnnouncer(self), self._meter, self._guard, self._run_log):
             self.add_callback(callback)
@@ -87,51 +89,6 @@ class SwiftMixin(OptimizerMixin):
         """`trainable_parameters`, `total_parameters`, `peak_memory_gib`, `steps_per_second`, `tokens_per_second`."""
         trainable, total = count_parameters(self.model)
         return {"trainable_parameters": trainable, "total_parameters": total, **self._meter.rates()}
-
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[Any], Any]:
-        batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, device)
-        counts = [count for batch in batches if (count := self._labels.count(batch)) is not None]
-        self._step_labels = sum(counts) if len(counts) == len(batches) else None
-        return batches, num_items
-
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        self._meter.count_tokens(inputs)
-        labels, path = self._labels.count(inputs), self._router.path_for(inputs)
-        if self._step_labels is None or labels is None or not self._router.weighs_by_labels():
-            with self._updating(), self._labels.scoring(model, inputs, self._meter.since_log):
-                loss = super().training_step(model, inputs, num_items_in_batch)
-        elif path is not None:
-            with self._updating():
-                loss = self._tuned_step(path, model, inputs, self._step_labels)
-        else:
-            with self._updating(), self._labels.scoring(model, inputs, self._meter.since_log):
-                loss = self._weighted_step(model, inputs, labels, self._step_labels)
-        self._guard.watch(loss)
-        return loss
-
-    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if TUNED_INPUT in inputs:
-            return inputs[TUNED_INPUT]()
-        return super().compute_loss(model, inputs, *args, **kwargs)
-
-    def prediction_step(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> Any:
-        labels = self._labels.count(inputs)
-        if prediction_loss_only and labels and (path := self._router.path_for(inputs)):
-            loss = torch.zeros((), device=self.args.device)
-            for part in path.cut(inputs):
-                with torch.no_grad(), path.engaged(part):
-                    loss += self._tuned_loss(path, part, self._evaluated) * (len(part.targets) / labels)
-            result = loss, None, None
-        else:
-            with self._labels.scoring(model, inputs, self._evaluated):
-                result = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
-        if labels and result[0] is not None and self._router.averages_validation_by_labels():
-            self._evaluated.add_loss(result[0], labels)
-        return result
 
     def evaluation_loop(
         self,
@@ -143,7 +100,8 @@ class SwiftMixin(OptimizerMixin):
     ) -> Any:
         self._evaluated = Tally()
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        if self._backend.is_single_process(self):
+        if self._tallies_validation():
+            self._evaluated = self._evaluated.pooled(self._backend.ranks)
             # The Trainer's mean of batch means changes with the batch size; a user's own accuracy wins.
             means, accuracy = self._evaluated.means(f"{metric_key_prefix}_"), f"{metric_key_prefix}_acc"
             output.metrics.update({k: v for k, v in means.items() if k != accuracy or k not in output.metrics})
@@ -188,23 +146,6 @@ class SwiftMixin(OptimizerMixin):
         if first_time:
             self._signature_columns: Any = [*dict.fromkeys(self._signature_columns + signature.input_names(self.model))]
 
-    def _tuned_step(self, path: TunedPath, model: nn.Module, batch: Any, step_labels: int) -> Tensor:
-        loss, parts = torch.zeros((), device=self.args.device), path.cut(batch, whole=self._layer_wise is not None)
-        for part in parts:
-            inputs = {TUNED_INPUT: partial(self._tuned_loss, path, part, self._meter.since_log)}
-            with path.engaged(part), self._backend.accumulating(self, model, last=part is parts[-1]):
-                loss += self._weighted_step(model, inputs, len(part.targets), step_labels)
-        return loss
-
-    def _tuned_loss(self, path: TunedPath, part: Any, tally: Tally) -> Tensor:
-        with self.accelerator.autocast():
-            result = path.tuned_model(part)
-        tally.add_hits(result.correct, len(part.targets))
-        return result.total.to(self.args.device) / len(part.targets)
-
-    def _weighted_step(self, model: nn.Module, inputs: Any, labels: int, step_labels: int) -> Tensor:
-        """Told the batch's own count, a loss is the batch's mean whether or not it uses that count."""
-        if not labels:
-            return torch.zeros((), device=self.args.device)
-        with compat.loss_weighted(self, labels / step_labels):
-            return super().training_step(model, inputs, torch.tensor(labels, device=self.args.device))
+    def _open_backend(self) -> Backend:
+        has_own_optimizer = bool(self.optimizer or self.optimizer_cls_and_kwargs or self._options.galore_config)
+        return backend_of(self, has_own_optimizer=has_own_optimizer or is_customised(self, "create_optimizer"))

@@ -14,9 +14,8 @@ from ftswift.arguments.trainer import BatchOptions
 from ftswift.errors import InputError, one_line, require_extra
 from ftswift.models.quantization import import_bitsandbytes
 from ftswift.optim.building import require_fit_for_galore
-from ftswift_backends import Backend
+from ftswift_backends.base import Backend
 
-DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
 DEFAULT_SAVE_STEPS = {"lora": 50, "full": 200}
 
 
@@ -27,23 +26,26 @@ def build_training_arguments(
     dtype: str,
     validation_names: Sequence[str],
     backend: Backend,
+    zero: dict[str, Any] | None,
     whole_steps: bool,
 ) -> Any:
     """With `whole_steps` the Trainer loads each step as one batch, which the tuned path then cuts."""
     batches = args._group(BatchOptions)
-    rows, accumulation = batches.cut
+    rows, accumulation = batches.cut(backend.devices)
     if whole_steps:
         rows, accumulation = rows * accumulation, 1
+    devices_here = backend.devices // backend.ranks.size
     save_steps = args.save_steps or DEFAULT_SAVE_STEPS[args.sft_type]
     flat = args._flat()
-    fields = {o.name: flat[o.name] for o in args._options().values() if o.upstream and flat[o.name] is not None}
+    fields = backend.training_fields()
+    fields |= {o.name: flat[o.name] for o in args._options().values() if o.upstream and flat[o.name] is not None}
     fields |= {
         "output_dir": str(output_dir),
-        "per_device_train_batch_size": rows,
+        "per_device_train_batch_size": rows * devices_here,
         "gradient_accumulation_steps": accumulation,
-        "per_device_eval_batch_size": batches.eval_batch_size or rows,
+        "per_device_eval_batch_size": (batches.eval_batch_size or rows) * devices_here,
         "train_sampling_strategy": batches.sampling,
-        "learning_rate": DEFAULT_RATES[args.sft_type] if args.learning_rate is None else args.learning_rate,
+        "learning_rate": args._peak_rate(),
         "warmup_steps": args.warmup_ratio if args.warmup_steps is None else args.warmup_steps,
         "save_steps": save_steps,
         "report_to": _trackers(args.report_to),
@@ -51,9 +53,12 @@ def build_training_arguments(
         "use_cpu": backend.device.type == "cpu",
         "bf16": dtype == "bf16",
         "fp16": dtype == "fp16",
+        "deepspeed": zero,
         compat.recomputation_field(): bool(args.gradient_checkpointing),
         **_evaluation_fields(args, validation_names, save_steps),
     }
+    if backend.ranks.size > 1:
+        fields["accelerator_config"] = {"dispatch_batches": False}  # each rank takes its own share of a stream
     if args.galore_optim_per_parameter:
         fields["max_grad_norm"] = 0.0
         if dtype == "fp16":

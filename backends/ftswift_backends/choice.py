@@ -1,0 +1,194 @@
+"""Which engine was asked for, and starting it. torch is imported only once that is known to be possible."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from ftswift_backends import zero_config
+from ftswift_backends.errors import BackendError
+from ftswift_backends.placement import Place
+from ftswift_backends.ranks import Ranks
+
+if TYPE_CHECKING:
+    from ftswift_backends.base import Backend
+
+logger = logging.getLogger(__name__)
+
+TRUE_WORDS = ("1", "true", "yes", "on")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    kind: str
+    """native, fsdp, deepspeed, xla or torchacc."""
+    shard_over: int | None = 1
+    """The devices that hold one copy of the weights between them; None for all."""
+    zero: dict[str, Any] | None = None
+    use_cpu: bool = False
+    collectives: str | None = None
+    timeout: int = 1800
+
+    @property
+    def name(self) -> str:
+        if self.zero is not None:
+            return f"DeepSpeed ZeRO-{zero_config.stage_of(self.zero)}"
+        return {"native": "DDP", "fsdp": "FSDP2", "xla": "XLA", "torchacc": "TorchAcc"}[self.kind]
+
+    @property
+    def is_xla(self) -> bool:
+        return self.kind in ("xla", "torchacc")
+
+    @property
+    def splits_weights(self) -> bool:
+        return zero_config.stage_of(self.zero) == 3 if self.zero else self.shard_over != 1
+
+
+def choose_engine(backend: str | None, deepspeed: str | None, fsdp: bool, fsdp_num: int | None, **rest: Any) -> Engine:
+    if _is_on("USE_TORCHACC") and backend not in (None, "torchacc"):
+        raise BackendError(f"USE_TORCHACC and --backend {backend} disagree; give one.")
+    kind = backend or ("torchacc" if _is_on("USE_TORCHACC") else "native")
+    shard_over = fsdp_num or (None if fsdp else 1)
+    if fsdp and fsdp_num == 1:
+        raise BackendError("--fsdp_num 1 shards nothing, so it cannot go with --fsdp; give one.")
+    if deepspeed and (shard_over != 1 or kind != "native"):
+        raise BackendError(f"--deepspeed and {'FSDP' if kind == 'native' else kind} are two engines; choose one.")
+    if kind == "native":
+        kind = "deepspeed" if deepspeed else "native" if shard_over == 1 else "fsdp"
+    for asked, flag in (("deepspeed", "--deepspeed"), ("fsdp", "--fsdp")):
+        if _is_on(f"ACCELERATE_USE_{asked.upper()}") and kind != asked:
+            raise BackendError(f"accelerate is configured for {asked}, but here the flags choose; add {flag}.")
+    zero = zero_config.read_config(deepspeed) if deepspeed else None
+    return _installed(Engine(kind=kind, shard_over=shard_over, zero=zero, **rest))
+
+
+def require_fit(engine: Engine, processes: int) -> None:
+    """`processes` counts those on all machines."""
+    if engine.kind == "xla" and processes > 1:
+        raise BackendError("--backend xla drives all devices from one process; start it without a launcher.")
+    if engine.kind in ("fsdp", "torchacc") and engine.splits_weights and processes == 1:
+        raise BackendError("FSDP shards over several processes, and this run has one. Add --nproc_per_node N.")
+    if engine.kind != "xla" and processes % (engine.shard_over or processes):
+        raise BackendError(f"--fsdp_num {engine.shard_over} does not divide the run's {processes} processes.")
+
+
+def join(engine: Engine, place: Place | None) -> Ranks:
+    """Must come before transformers is imported. A process group lasts for the process, so that runs can follow."""
+    if not engine.is_xla and find_spec("torch_xla") is not None:
+        _keep_xla_off()
+    if place is None or (place.size == 1 and engine.zero is None):
+        return Ranks()
+    os.environ.update(place.environment())
+    os.environ.pop("ACCELERATE_USE_FSDP", None)  # or accelerate would wrap the model a second time
+    _start_process_group(engine, place)
+    return Ranks(place.size, place.rank, place.local_rank, engine.timeout)
+
+
+def open_backend(engine: Engine, ranks: Ranks) -> "Backend":
+    if engine.kind == "torchacc":
+        from ftswift_backends.torchacc import TorchAccBackend
+
+        return TorchAccBackend(ranks, engine.shard_over or ranks.size)
+    if engine.kind == "xla":
+        from ftswift_backends.xla import start_xla
+
+        return start_xla(engine.shard_over)
+    from ftswift_backends.base import Backend, default_device
+    from ftswift_backends.native import DdpBackend, FsdpBackend
+    from ftswift_backends.zero import ZeroBackend
+
+    device = default_device(use_cpu=engine.use_cpu, index=ranks.local_rank if ranks.size > 1 else None)
+    if engine.zero is not None:
+        return ZeroBackend(device, ranks, zero_config.stage_of(engine.zero))
+    if engine.kind == "fsdp":
+        return FsdpBackend(device, ranks, engine.shard_over)
+    return DdpBackend(device, ranks) if ranks.size > 1 else Backend(device)
+
+
+def only(engine: Engine) -> AbstractContextManager[None]:
+    """Surrounds a run, after the Trainer is imported: that decides for good whether DeepSpeed exists."""
+    return _without_deepspeed() if engine.zero is None else _cleaning_up_after_deepspeed()
+
+
+@contextmanager
+def _without_deepspeed() -> Iterator[None]:
+    """accelerate imports it wherever it is installed, which takes seconds and fails without a CUDA compiler."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("deepspeed", None)  # Python's mark for a module that is not to be found
+    try:
+        yield
+    finally:
+        if modules["deepspeed"] is None:
+            del modules["deepspeed"]
+
+
+@contextmanager
+def _cleaning_up_after_deepspeed() -> Iterator[None]:
+    """transformers leaves it on for every later model and Trainer in the process."""
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()
+        os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+
+
+def _installed(engine: Engine) -> Engine:
+    if engine.zero is not None and find_spec("deepspeed") is None:
+        raise BackendError("--deepspeed needs deepspeed. Run: pip install deepspeed  (ftswift's extra 'deepspeed').")
+    if engine.is_xla and find_spec("torch_xla") is None:
+        raise BackendError(
+            f"{engine.name} needs torch_xla, which needs its own torch. In a new environment, run: "
+            "pip install torch==2.9.0 torch_xla==2.9.0  (ftswift's extra 'xla')."
+        )
+    if engine.kind == "torchacc" and not _has_torchacc():
+        logger.warning("TorchAcc is not installed, so the run uses plain XLA.")
+        return replace(engine, kind="xla")
+    return engine
+
+
+def _has_torchacc() -> bool:
+    """Importing it changes torch. The package of that name on PyPI is an unrelated placeholder."""
+    spec = find_spec("torchacc")
+    folders = spec.submodule_search_locations if spec else None
+    return any(os.path.isfile(f"{folder}/accelerate.py") for folder in folders or ())  # noqa: PTH113
+
+
+def _keep_xla_off() -> None:
+    """transformers and accelerate take the XLA device wherever torch_xla is installed."""
+    if "accelerate" in sys.modules and os.environ.get("USE_TORCH_XLA", "1").lower() in TRUE_WORDS:
+        raise BackendError("transformers has already chosen XLA. Add --backend xla, or set USE_TORCH_XLA=0.")
+    os.environ["USE_TORCH_XLA"] = "0"
+
+
+def _start_process_group(engine: Engine, place: Place) -> None:
+    import torch
+
+    from ftswift_backends.base import default_device
+
+    if torch.distributed.is_initialized():
+        return
+    if engine.kind == "torchacc":
+        from ftswift_backends.torchacc import collectives_name
+
+        collectives = collectives_name()
+    else:
+        device = default_device(use_cpu=engine.use_cpu, index=place.local_rank)
+        if device.type != "cpu":
+            if place.local_rank >= (count := torch.accelerator.device_count()):
+                raise BackendError(f"This machine has {count} {device.type} devices; start no more processes on it.")
+            torch.accelerator.set_device_index(device)
+        collectives = engine.collectives or torch.distributed.get_default_backend_for_device(device)
+        if not torch.distributed.is_backend_available(collectives):
+            raise BackendError(f"--ddp_backend {collectives} is not in this build of torch; leave it out.")
+    torch.distributed.init_process_group(collectives, timeout=timedelta(seconds=engine.timeout))
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in TRUE_WORDS

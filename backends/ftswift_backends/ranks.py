@@ -1,0 +1,107 @@
+"""The processes of a run, and how they agree. All of it goes over gloo, so none of it waits for a device."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar, cast
+
+Value = TypeVar("Value")
+
+RELAYED = "relayed_from_rank"
+"""The attribute that marks an error as a copy of another rank's."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must call each method, in the same order. Alone, they cost nothing."""
+
+    size: int = 1
+    rank: int = 0
+    local_rank: int = 0
+    timeout: int = 1800
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def node(self) -> int:
+        """The first rank on this machine."""
+        return self.rank - self.local_rank
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        _distributed().all_gather_object(values, value, group=self._group)
+        return values
+
+    def hand_to_leader(self, value: Value) -> list[Value]:
+        """Each rank's on the leader, and none elsewhere."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        _distributed().gather_object(value, values if self.leads else None, dst=0, group=self._group)
+        return values if self.leads else []
+
+    def share(self, value: Value) -> Value:
+        """The leader's, on every rank."""
+        if self.size == 1:
+            return value
+        box = [value if self.leads else None]
+        _distributed().broadcast_object_list(box, src=0, group=self._group)
+        return value if self.leads else cast(Value, box[0])
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error on one rank is raised on all. The block must not wait for other ranks."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(_portable(error) if self.size > 1 else None)
+            raise
+        for rank, relayed in enumerate(self.gather(cast(Exception | None, None))):
+            if relayed is not None:
+                setattr(relayed, RELAYED, rank)
+                raise relayed
+
+    def from_leader(self, work: Callable[[], Value]) -> Value:
+        """Runs on the leader alone. All get its result, or its error."""
+        with self.together():
+            result = work() if self.leads else None
+        return cast(Value, self.share(result))
+
+    def in_turn(self, work: Callable[[], Value]) -> Value:
+        """The leader, then each machine's first rank, then the rest: one fills a cache, and the others read it."""
+        own_turn = 0 if self.leads else 1 if self.local_rank == 0 else 2
+        for turn in range(3):
+            with self.together():
+                if turn == own_turn:
+                    result = work()
+        return result
+
+    @property
+    def _group(self) -> Any:
+        return _gloo_beside(_distributed().group.WORLD, self.timeout)
+
+
+def _distributed() -> Any:
+    import torch.distributed
+
+    return torch.distributed
+
+
+@cache
+def _gloo_beside(world: Any, timeout: int) -> Any:
+    return _distributed().new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except (pickle.PickleError, TypeError, AttributeError):
+        return RuntimeError(f"{type(error).__name__}: {error}")

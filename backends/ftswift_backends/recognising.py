@@ -1,0 +1,69 @@
+"""The backend of a Trainer that a user has set up."""
+
+from typing import Any
+
+from transformers.utils import is_torch_xla_available
+
+from ftswift_backends import zero_config
+from ftswift_backends.base import Backend
+from ftswift_backends.ranks import Ranks
+
+ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
+
+
+def backend_of(trainer: Any, *, has_own_optimizer: bool) -> Backend:
+    args = trainer.args
+    backend = _engine_of(
+        trainer, Ranks(args.world_size, args.process_index, args.local_process_index, args.ddp_timeout)
+    )
+    if backend.why_stock_saves is None and args.world_size > 1 and args.save_on_each_node:
+        backend.why_stock_saves = "save_on_each_node is on"
+    is_adamw = args.optim in ELEMENTWISE_OPTIMIZERS and not has_own_optimizer
+    if backend.why_stock_saves is None and backend.in_lockstep and not is_adamw:
+        backend.why_stock_saves = f"{backend.name} can gather only the state of transformers' own AdamW"
+    return backend
+
+
+def _engine_of(trainer: Any, ranks: Ranks) -> Backend:
+    args, accelerator = trainer.args, trainer.accelerator
+    kind, layout = accelerator.distributed_type.value, accelerator.parallelism_config
+    if (layout and layout.non_data_parallel_size > 1) or getattr(trainer, "is_distributed_loading_by_transformers", 0):
+        return _unmanaged(args, "the model or its rows are split in another way than by data")
+    if is_torch_xla_available():
+        if ranks.size > 1 or args.fsdp:
+            return _unmanaged(args, "XLA runs with a process for each device, or with the Trainer's FSDP")
+        from ftswift_backends.xla import XlaBackend
+
+        return XlaBackend()
+    if kind == "NO" and ranks.size == 1:
+        alone = Backend(args.device)
+        alone.why_stock_steps = "the model runs under DataParallel" if args.n_gpu > 1 else None
+        return alone
+    if trainer.is_deepspeed_enabled:
+        return _zero_of(trainer, ranks)
+    from ftswift_backends.native import AcceleratesFsdpBackend, DdpBackend, FsdpBackend
+
+    if kind == "FSDP" and accelerator.is_fsdp2:
+        return AcceleratesFsdpBackend(args.device, ranks)
+    if not kind.startswith("MULTI_"):
+        return _unmanaged(args, f"the engine is {kind}, not DDP, FSDP2 or ZeRO")
+    return FsdpBackend(args.device, ranks) if args.fsdp else DdpBackend(args.device, ranks)
+
+
+def _zero_of(trainer: Any, ranks: Ranks) -> Backend:
+    from ftswift_backends.zero import ZeroBackend
+
+    config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
+    if fault := zero_config.why_not_portable(config):
+        return _unmanaged(trainer.args, f"DeepSpeed's {fault}")
+    backend = ZeroBackend(trainer.args.device, ranks, zero_config.stage_of(config))
+    if block := next((name for name in ("optimizer", "scheduler") if name in config), None):
+        backend.why_stock_saves = f"the {block} block of DeepSpeed's settings replaces the Trainer's own"
+    return backend
+
+
+def _unmanaged(args: Any, reason: str) -> Backend:
+    """No call of ours may then wait for another rank."""
+    backend = Backend(args.device)
+    backend.why_stock_steps = backend.why_stock_saves = reason
+    return backend

@@ -1,0 +1,110 @@
+"""Alibaba's TorchAcc: XLA with a process for each device, wrapped by the vendor's library.
+
+Written from its source (AlibabaPAI/torchacc at ffe8c0c). It has never run on the library itself.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torchacc
+from torch import Tensor, nn
+from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
+
+from ftswift_backends import host_memory
+from ftswift_backends.layers import repeated_layers
+from ftswift_backends.ranks import Ranks
+from ftswift_backends.xla import XlaBackend
+
+
+def collectives_name() -> str:
+    return torchacc.dist.BACKEND_NAME
+
+
+class TorchAccBackend(XlaBackend):
+    """Its FSDP renames every parameter. So the Trainer gets an outline of the model, with the usual names and no
+    weights, and this class finds each outlined weight's shard."""
+
+    name = "TorchAcc"
+
+    def __init__(self, ranks: Ranks, shard_over: int) -> None:
+        super().__init__(ranks, shard_over)
+        self.splits_weights = self.in_lockstep = shard_over > 1
+        self._wrapped: Any = None
+        self._shards: dict[Tensor, Tensor] = {}
+        self._norm = torch.zeros(())
+
+    def training_fields(self) -> dict[str, Any]:
+        return super().training_fields() | {"place_model_on_device": False}
+
+    def place(self, model: Any, training_arguments: Any) -> nn.Module:
+        config = torchacc.Config()
+        config.compute.bf16 = training_arguments.bf16
+        config.dist.fsdp.size = self._shard_over
+        config.dist.fsdp.flatten_parameters = False  # or the optimizer's groups would merge
+        config.dist.fsdp.wrap_layer_cls = {type(layer).__name__ for layer in repeated_layers(model)}
+        if not self.splits_weights:
+            self._wrapped = torchacc.accelerate(super().place(model, training_arguments), config=config)
+            return model
+        outlined = {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
+        outline = copy.deepcopy(model, dict(outlined))
+        self._wrapped = torchacc.accelerate(model, config=config)
+        for unit in self._wrapped.modules():
+            if isinstance(unit, XlaFullyShardedDataParallel):
+                for weight, shard in zip(unit.full_params, unit.sharded_params, strict=True):
+                    self._shards[outlined[id(weight)]] = shard
+        return outline
+
+    def wrap(self, trainer: Any) -> None:
+        self._recompute_with_xla(self._wrapped)
+        trainer.model_wrapped = self._wrapped
+
+    def adopt_optimizer(self, optimizer: Any) -> None:
+        for group in optimizer.param_groups:
+            group["params"] = [self._shards.get(weight, weight) for weight in group["params"]]
+
+    def peak_memory(self) -> int:
+        return host_memory.process_peak()
+
+    @contextmanager
+    def evaluating(self, trainer: Any, model: nn.Module) -> Iterator[nn.Module]:
+        with super().evaluating(trainer, model):
+            yield self._wrapped.train(model.training)
+
+    def clip_gradients(self, trainer: Any) -> Tensor:
+        super().clip_gradients(trainer)
+        # The wrapper has averaged the gradients. accelerate would average them again, across different shards.
+        trainer.accelerator.gradient_state.is_xla_gradients_synced = True
+        limit = trainer.args.max_grad_norm or torch.inf
+        if self.splits_weights:
+            root = next(unit for unit in self._wrapped.modules() if isinstance(unit, XlaFullyShardedDataParallel))
+            self._norm = root.clip_grad_norm_(limit)
+        else:
+            self._norm = nn.utils.clip_grad_norm_(self._wrapped.parameters(), limit)
+        return self._norm
+
+    def gradient_norm(self, trainer: Any) -> Tensor:
+        return self._norm
+
+    def end_step(self) -> None:
+        """This trims the graph, so that a log reads finished values."""
+        torchacc.sync()
+
+    def whole(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
+        """Joins the shards of the leader's copy of the model."""
+        shard = self._shards.get(tensor, tensor)
+        if (shape := getattr(shard if like is None else like, "_orig_size", None)) is None or not shard.ndim:
+            return shard.detach()
+        pieces = self.ranks.gather(shard.detach().cpu())[: self._shard_over]
+        return torch.cat(pieces)[: shape.numel()].view(shape)
+
+    def spread(self, value: Tensor, like: Tensor) -> Tensor:
+        if hasattr(like, "_orig_size"):
+            piece = value.flatten()[len(like) * (self.ranks.rank % self._shard_over) :][: len(like)]
+            value = nn.functional.pad(piece, (0, len(like) - len(piece)))
+        return value.to(like.device)
+
+    def assign(self, weight: Tensor, value: Tensor) -> None:
+        super().assign(self._shards.get(weight, weight), value)

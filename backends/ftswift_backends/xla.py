@@ -1,0 +1,140 @@
+"""torch_xla, with one process for all devices (SPMD)."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as spmd
+import torch_xla.runtime as runtime
+from torch import Tensor, nn
+from torch_xla.utils.checkpoint import checkpoint
+
+from ftswift_backends import host_memory
+from ftswift_backends.base import ALONE, Backend
+from ftswift_backends.errors import BackendError
+from ftswift_backends.ranks import Ranks
+
+COPIES, SHARDS = "copies", "shards"
+
+
+def start_xla(shard_over: int | None) -> "XlaBackend":
+    devices = runtime.global_runtime_device_count()
+    if shard_over != 1 and (devices == 1 or devices % (shard_over or devices)):
+        raise BackendError(f"XLA has {devices} device(s). FSDP needs several, and --fsdp_num must divide them.")
+    if runtime.addressable_runtime_device_count() < devices:
+        raise BackendError("--backend xla runs on one host; this job's devices are on several.")
+    if devices > 1 and not runtime.is_spmd():
+        runtime.use_spmd()
+    return XlaBackend(ALONE, shard_over or devices)
+
+
+class XlaBackend(Backend):
+    name = "XLA"
+    holds_state = is_lazy = True
+
+    def __init__(self, ranks: Ranks = ALONE, shard_over: int = 1) -> None:
+        super().__init__(torch_xla.device(), ranks)
+        self._shard_over, self._mesh = shard_over, None
+        if runtime.is_spmd():
+            count = runtime.global_runtime_device_count()
+            self._mesh = spmd.Mesh(np.arange(count), (count // shard_over, shard_over), (COPIES, SHARDS))
+
+    @property
+    def devices(self) -> int:
+        return self._mesh.size() if self._mesh else self.ranks.size
+
+    @property
+    def loading_device(self) -> None:
+        return None  # so that an adapter draws the same numbers as on a CPU
+
+    def describe(self) -> str:
+        sharded = f", sharded over {self._shard_over}" * (self._shard_over > 1)
+        return f"{self.devices} x {runtime.device_type()} ({self.name}{sharded})"
+
+    def preferred_dtype(self) -> torch.dtype:
+        return torch.float32 if runtime.device_type() == "CPU" else torch.bfloat16
+
+    def training_fields(self) -> dict[str, Any]:
+        return {"optim": "adamw_torch"}  # the default is fused, for which XLA has no kernel
+
+    def place(self, model: Any, training_arguments: Any) -> nn.Module:
+        """`to` alone would give each user of a tied weight its own copy."""
+        moved = {
+            weight: nn.Parameter(self._shard(weight.detach().to(self.device)), weight.requires_grad)
+            for weight in model.parameters()
+        }
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                module.register_parameter(name, moved[weight])
+        return model.to(self.device)
+
+    def wrap(self, trainer: Any) -> None:
+        self._recompute_with_xla(trainer.model)
+
+    def peak_memory(self) -> int:
+        if self._mesh or runtime.device_type() == "CPU":
+            return host_memory.process_peak()
+        return xm.get_memory_info(self.device)["peak_bytes_used"]
+
+    def host_loader(self, loader: Any) -> Any:
+        return _HostLoader(loader.dataloader, self.device) if hasattr(loader, "dataloader") else loader
+
+    def spread_rows(self, inputs: Any) -> None:
+        for tensor in inputs.values() if self._mesh and isinstance(inputs, Mapping) else ():
+            if isinstance(tensor, Tensor) and tensor.ndim and len(tensor) % self.devices == 0:
+                spmd.mark_sharding(tensor, self._mesh, ((COPIES, SHARDS), *[None] * (tensor.ndim - 1)))
+
+    @contextmanager
+    def accumulating(self, trainer: Any, model: nn.Module, *, last: bool) -> Iterator[None]:
+        with self.evaluating(trainer, model):
+            yield
+
+    @contextmanager
+    def evaluating(self, trainer: Any, model: nn.Module) -> Iterator[nn.Module]:
+        """A pass is a graph of its own, so that it compiles once for each shape, whatever comes around it."""
+        torch_xla.sync()
+        yield model
+        torch_xla.sync()
+
+    def clip_gradients(self, trainer: Any) -> Tensor | None:
+        torch_xla.sync()  # or the update would compile again for each state of the running sums
+        return None
+
+    def end_step(self) -> None:
+        torch_xla.sync()
+
+    def spread(self, value: Tensor, like: Tensor) -> Tensor:
+        return self._shard(value.to(like.device))
+
+    def _recompute_with_xla(self, model: nn.Module) -> None:
+        """torch's own way does not know the device, and the compiler would merge the two passes again."""
+        for module in model.modules():
+            if getattr(module, "gradient_checkpointing", False):
+                vars(module)["_gradient_checkpointing_func"] = checkpoint
+
+    def _shard(self, tensor: Tensor) -> Tensor:
+        if self._mesh and self._shard_over > 1 and tensor.ndim and tensor.device.type == "xla":
+            spmd.mark_sharding(tensor, self._mesh, (SHARDS, *[None] * (tensor.ndim - 1)))
+        return tensor
+
+
+@dataclass(frozen=True)
+class _HostLoader:
+    """Has what accelerate expects of its own wrapper, which would send each batch to the device first."""
+
+    dataloader: Any
+    device: torch.device
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.dataloader)
+
+    def __len__(self) -> int:
+        return len(self.dataloader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dataloader, name)

@@ -1,0 +1,187 @@
+"""DeepSpeed's ZeRO. Its state is read and set by parameter, so none of its own checkpoint files is written."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations import deepspeed as integration
+
+from ftswift_backends.base import IMPLEMENTATION_SETTINGS, Backend, State, whole_shape
+from ftswift_backends.ranks import Ranks
+
+LOSS_SCALE = "loss_scale"
+
+
+class ZeroBackend(Backend):
+    holds_state = in_lockstep = True
+
+    def __init__(self, device: torch.device, ranks: Ranks, stage: int) -> None:
+        super().__init__(device, ranks)
+        self.name = f"DeepSpeed ZeRO-{stage}"
+        self.splits_weights = self.head_runs_once = stage == 3
+        self._groups: list[tuple[dict[str, Any], list[Tensor]]] = []
+
+    @property
+    def loading_device(self) -> torch.device | None:
+        return None if self.splits_weights else self.device
+
+    def configure(self, training_arguments: Any) -> None:
+        import deepspeed
+
+        super().configure(training_arguments)
+        if shutil.which("ninja") is None:  # DeepSpeed compiles with the one that it installed beside Python
+            os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+
+    def adopt_optimizer(self, optimizer: Any) -> None:
+        """DeepSpeed drops empty groups, and puts one flat tensor in place of each other's parameters."""
+        self._groups = [(group, list(group["params"])) for group in optimizer.param_groups]
+
+    def parameter_groups(self, optimizer: Any) -> list[dict[str, Any]]:
+        return [group | {"params": weights} for group, weights in self._groups] or optimizer.param_groups
+
+    @contextmanager
+    def accumulating(self, trainer: Any, model: nn.Module, *, last: bool) -> Iterator[None]:
+        """Where this flag is on, the backward pass also clips and updates."""
+        gradients = trainer.accelerator.gradient_state
+        ends_step = gradients.sync_gradients
+        gradients._set_sync_gradients(ends_step and last)
+        try:
+            yield
+        finally:
+            gradients._set_sync_gradients(ends_step)
+
+    def gradient_norm(self, trainer: Any) -> Tensor:
+        engine = trainer.model_wrapped
+        return torch.tensor(float(engine.get_global_grad_norm() or 0) if engine.was_step_applied() else torch.inf)
+
+    def whole(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
+        import deepspeed
+
+        if _has_master(tensor) and (self.splits_weights or tensor.dtype != torch.float32):
+            return deepspeed.utils.safe_get_full_fp32_param(tensor).detach()
+        with deepspeed.zero.GatheredParameters([tensor], enabled=_is_partitioned(tensor)):
+            return tensor.detach().clone() if _is_partitioned(tensor) else tensor.detach()
+
+    @torch.no_grad()
+    def assign(self, weight: Tensor, value: Tensor) -> None:
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters([weight], modifier_rank=0, enabled=_is_partitioned(weight)):
+            weight.data.copy_(value)
+        if _has_master(weight):
+            self._set(weight, value, None)
+
+    @contextmanager
+    def loading(self, trainer: Any) -> Iterator[None]:
+        if self.splits_weights and trainer.deepspeed is not None:
+            trainer.deepspeed.empty_partition_cache()
+        integration.unset_hf_deepspeed_config()  # or a model loaded for its weights would be partitioned too
+        try:
+            yield
+        finally:
+            integration.set_hf_deepspeed_config(trainer.accelerator.state.deepspeed_plugin.hf_ds_config)
+
+    def optimizer_state(self, trainer: Any) -> tuple[State, State]:
+        from deepspeed.utils import safe_get_full_optimizer_state
+
+        zero = trainer.deepspeed.optimizer
+        sample: State = next(iter(zero.optimizer.state.values()), {})
+        self._link_state(zero)
+        first_used = next(group for group, weights in self._groups if weights)
+        state: dict[int, State] = {}
+        groups = []
+        for group, weights in self._groups:
+            indices = list(range(len(state), len(state) + len(weights)))
+            rates = {} if weights else {key: first_used[key] for key in ("lr", "initial_lr") if key in first_used}
+            groups.append(group | rates | {"params": indices})
+            for index, weight in zip(indices, weights, strict=True):
+                state[index] = {
+                    key: self.for_leader(safe_get_full_optimizer_state(weight, key).clone())
+                    if _is_elementwise(value)
+                    else torch.tensor(float(value))
+                    for key, value in sample.items()
+                }
+        saved = {"state": state if sample else {}, "param_groups": groups, LOSS_SCALE: float(zero.loss_scale)}
+        used = self._used_groups()
+        places = [used.index(number) if number in used else 0 for number in range(len(groups))]
+        return saved, _regrouped(trainer.lr_scheduler.state_dict(), len(used), places)
+
+    def load_optimizer_state(self, trainer: Any, saved: State, schedule: State) -> None:
+        zero = trainer.deepspeed.optimizer
+        sample: State = next(iter(saved["state"].values()), {})
+        self._make_room(zero, sample)
+        for theirs, (group, weights) in zip(saved["param_groups"], self._groups, strict=True):
+            group.update({k: v for k, v in theirs.items() if k not in ("params", *IMPLEMENTATION_SETTINGS)})
+            for index, weight in zip(theirs["params"], weights, strict=True):
+                for key, value in saved["state"].get(index, {}).items():
+                    if _is_elementwise(value):
+                        self._set(weight, value, key)
+        if trainer.args.fp16 and LOSS_SCALE in saved:
+            zero.loss_scaler.cur_scale = saved[LOSS_SCALE]
+        trainer.lr_scheduler.load_state_dict(_regrouped(schedule, len(self._groups), self._used_groups()))
+
+    def _used_groups(self) -> list[int]:
+        return [number for number, (_, weights) in enumerate(self._groups) if weights]
+
+    def _make_room(self, zero: Any, sample: State) -> None:
+        """An optimizer has no state before its first step."""
+        inner = zero.optimizer
+        held = [flat for group in inner.param_groups for flat in group["params"]]
+        for flat in zero.fp32_partitioned_groups_flat if self.splits_weights else held:
+            counts_on = flat.device if inner.param_groups[0].get("fused") else "cpu"
+            inner.state[flat] = {
+                key: torch.zeros_like(flat) if _is_elementwise(value) else torch.tensor(float(value), device=counts_on)
+                for key, value in sample.items()
+            }
+        self._link_state(zero)
+
+    def _link_state(self, zero: Any) -> None:
+        """ZeRO-1 and -2 point each parameter at its state once, when only the first group has any."""
+        if not self.splits_weights:
+            zero._hp_optimizer_states_linked = False
+            zero._lazy_init_hp_params_optimizer_state()
+
+    def _set(self, weight: Tensor, value: Tensor, key: str | None) -> None:
+        """The fp32 master of a weight, or with `key` its optimizer state."""
+        from deepspeed import utils
+
+        if value.shape != whole_shape(weight):
+            raise ValueError(f"a tensor has the shape {list(value.shape)}, not {list(whole_shape(weight))}")
+        if self.splits_weights:
+            # DeepSpeed's own way fails on a size that the ranks do not divide.
+            size = -(-value.numel() // self.ranks.size)
+            value = value.flatten()[size * self.ranks.rank :][:size]
+            value = nn.functional.pad(value, (0, size - len(value)))
+        if key is None:
+            (utils.safe_set_local_fp32_param if self.splits_weights else utils.safe_set_full_fp32_param)(weight, value)
+        elif self.splits_weights:
+            utils.safe_set_local_optimizer_state(weight, value, key)
+        else:
+            utils.safe_set_full_optimizer_state(weight, value, key)
+
+
+def _is_partitioned(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
+
+
+def _has_master(tensor: Tensor) -> bool:
+    return tensor.requires_grad and (hasattr(tensor, "_z3_optimizer") or hasattr(tensor, "_hp_mapping"))
+
+
+def _is_elementwise(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _regrouped(schedule: State, groups: int, places: list[int]) -> State:
+    """A schedule keeps lists with an entry for each group."""
+    return {
+        key: [value[place] for place in places] if isinstance(value, list) and len(value) == groups else value
+        for key, value in schedule.items()
+    }

@@ -1,0 +1,107 @@
+"""DeepSpeed's settings: our presets, and a user's JSON held against the flags."""
+
+import copy
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ftswift_backends.errors import BackendError
+
+logger = logging.getLogger(__name__)
+
+Config = dict[str, Any]
+
+AUTO = "auto"
+PRESETS = ("zero1", "zero2", "zero3", "zero2-offload", "zero3-offload")
+SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+# The Trainer fills these in, and DeepSpeed has wrong defaults for them where they are absent.
+FROM_FLAGS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+
+
+def read_config(given: str) -> Config:
+    name = given.lower().removeprefix("default-").replace("_", "-")
+    if name in PRESETS and not Path(given).is_file():
+        return _preset(int(name[4]), offload=name.endswith("offload"))
+    inline = given.lstrip().startswith("{")
+    if not inline and not Path(given).expanduser().is_file():
+        raise BackendError(f"--deepspeed is {given!r}; name a JSON file, or one of {', '.join(PRESETS)}.")
+    try:
+        config = json.loads(given if inline else Path(given).expanduser().read_bytes())
+    except ValueError as error:
+        raise BackendError(f"--deepspeed {given} is not valid JSON ({error}); mend it.") from error
+    if fault := why_not_portable(config):
+        raise BackendError(f"--deepspeed {given}: {fault}. Change that, or use one of {', '.join(PRESETS)}.")
+    return config
+
+
+def stage_of(config: Config) -> int:
+    return at(config, "zero_optimization.stage")
+
+
+def why_not_portable(config: Any) -> str | None:
+    """What would keep the engine's state from being gathered and set by parameter."""
+    if stage_of(config) not in (1, 2, 3):
+        return "zero_optimization.stage is not 1, 2 or 3"
+    for part in ("offload_optimizer", "offload_param"):
+        if at(config, f"zero_optimization.{part}.device") == "nvme":
+            return f"zero_optimization.{part} goes to NVMe, where checkpoints cannot reach it"
+    for key in ("tensor_parallel.autotp_size", "sequence_parallel_size", "zero_optimization.mics_shard_size"):
+        if isinstance(size := at(config, key), int) and size > 1:
+            return f"{key} splits the model in another way than ZeRO"
+    return None
+
+
+def reconciled(config: Config, flags: Mapping[str, tuple[str, Any]]) -> Config:
+    """`flags` gives, by DeepSpeed's dotted key, the flag that decides it and that flag's value.
+
+    The result leaves the optimizer and schedule to the Trainer, and has `auto` wherever the flags decide.
+    """
+    for key, (flag, wanted) in flags.items():
+        found = at(config, key)
+        meant = SCHEDULES.get(found, found) if key == "scheduler.type" else found
+        if found not in (None, AUTO) and not _is_same(meant, wanted):
+            raise BackendError(
+                f"--deepspeed has {key} = {json.dumps(found)}, but {flag} gives {json.dumps(wanted)}. "
+                f"Make them agree, or {_way_out(key)}."
+            )
+    config = copy.deepcopy(config)
+    for block in ("optimizer", "scheduler"):
+        for name, value in (at(config, f"{block}.params") or {}).items():
+            if f"{block}.params.{name}" not in flags and value != AUTO:
+                raise BackendError(
+                    f"--deepspeed has {block}.params.{name}, but the {block} is ftswift's own. Remove that block."
+                )
+        if config.pop(block, None):
+            logger.info("DeepSpeed: the flags agree with the %s block, and ftswift's own %s runs.", block, block)
+    precisions = {name: (config.get(name) or {}) | {"enabled": AUTO} for name in ("bf16", "fp16")}
+    return {"zero_force_ds_cpu_optimizer": False} | config | dict.fromkeys(FROM_FLAGS, AUTO) | precisions
+
+
+def at(config: Any, key: str) -> Any:
+    for part in key.split("."):
+        config = config.get(part) if isinstance(config, dict) else None
+    return config
+
+
+def _is_same(found: Any, wanted: Any) -> bool:
+    return found.lower() == wanted.lower() if isinstance(found, str) and isinstance(wanted, str) else found == wanted
+
+
+def _way_out(key: str) -> str:
+    block = key.partition(".")[0]
+    return f"remove the {block} block" if key.endswith(".type") else f'write "{AUTO}" there'
+
+
+def _preset(stage: int, *, offload: bool) -> Config:
+    zero: Config = {"stage": stage}
+    if stage == 3:
+        sizes = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+        zero |= dict.fromkeys(sizes, AUTO)
+    else:
+        # DeepSpeed allocates a bucket whole, and its default is 2 GB.
+        zero |= {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}
+    if offload:
+        zero |= {part: {"device": "cpu"} for part in ("offload_optimizer", "offload_param")[: stage - 1]}
+    return {"zero_optimization": zero}

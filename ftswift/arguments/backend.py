@@ -1,0 +1,29 @@
+"""Options that choose the engine and the processes."""
+
+from dataclasses import dataclass
+
+from ftswift.arguments.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendOptions:
+    """Several devices."""
+
+    nproc_per_node: int | None = option(
+        None,
+        "Processes to start on this machine, one for each device; NPROC_PER_NODE if unset. "
+        "NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT span machines.",
+        minimum=1,
+    )
+    backend: str | None = option(
+        None, "native if unset, or torchacc under USE_TORCHACC=1.", choices=["native", "xla", "torchacc"]
+    )
+    fsdp: bool = option(False, "Shard weights, gradients and optimizer state over all devices.")
+    fsdp_num: int | None = option(None, "Shard over groups of this many devices, each with a copy.", minimum=1)
+    deepspeed: str | None = option(None, "zero1, zero2, zero3, zero2-offload, zero3-offload, or a JSON file.")
+    ddp_timeout: int = option(86400, "Seconds that a rank waits for the others.", minimum=1, upstream=True)
+    ddp_backend: str | None = option(None, "torch.distributed's backend; the device's usual one if unset.")
+    ddp_find_unused_parameters: bool | None = option(
+        None, "Let DDP cope with parameters that get no gradient.", upstream=True
+    )
+    local_rank: int | None = option(None, "Added by the deepspeed launcher; must equal LOCAL_RANK.", minimum=0)

@@ -1,0 +1,26 @@
+"""Running `sft` as several ranks, and being one of them."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ftswift.arguments.command_line import command_words
+from ftswift.arguments.commands import SftArguments
+from ftswift.errors import InputError
+from ftswift_backends.launcher import launch
+from ftswift_backends.placement import Job
+
+RANK_MODULE = "ftswift_cli.rank"
+# Every user of a machine can read its command lines.
+TOKEN_VARIABLE = "FTSWIFT_RANK_HUB_TOKEN"
+
+
+def launch_ranks(job: Job, args: SftArguments, callbacks: Sequence[Any]) -> dict[str, Any]:
+    if callbacks:
+        raise InputError("Callbacks cannot pass to other processes. Start your program with torchrun instead.")
+    return launch(job, RANK_MODULE, command_words(args), {TOKEN_VARIABLE: args.hub_token} if args.hub_token else {})
+
+
+def words_of_rank(words: Sequence[str]) -> list[str]:
+    token = os.environ.pop(TOKEN_VARIABLE, None)
+    return [*words, f"--hub_token={token}"] if token else list(words)
