@@ -1,5 +1,6 @@
 """Real ranks on loopback, and one `sft` run that every engine must repeat."""
 
+import faulthandler
 import json
 import os
 import random
@@ -134,6 +135,7 @@ def _as_rank(rank, size, nodes, port, deepspeed, function, args):
     place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank % (size // nodes), "LOCAL_WORLD_SIZE": size // nodes}
     place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
     os.environ.update({name: str(value) for name, value in place.items()})
+    faulthandler.dump_traceback_later(int(os.environ.get("HANG_SECONDS", 240)), exit=True)
     if deepspeed:
         import deepspeed.ops
 

@@ -21,6 +21,7 @@ from ftswift.checkpoint.names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHT
 from ftswift.checkpoint.record import read_json
 from ftswift.errors import InputError, one_line
 from ftswift.models import pissa
+from ftswift_backends.base import whole_shape
 
 StateDict = dict[str, Tensor]
 
@@ -58,10 +59,12 @@ def adapter_folder(folder: Path, adapter: str) -> Path:
 
 
 def adapter_weights(model: PeftModel) -> list[Tensor]:
-    """The live tensors, so that they can be told apart by identity wherever their values are."""
+    """The live tensors that PEFT saves. It is shown empty stand-ins, since it would gather sharded ones."""
     live = model.state_dict(keep_vars=True)
-    states = (get_peft_model_state_dict(model, live, name, save_embedding_layers=False) for name in model.peft_config)
-    return [tensor for state in states for tensor in state.values()]
+    shown = {name: torch.empty(whole_shape(tensor), device="meta") for name, tensor in live.items()}
+    states = [get_peft_model_state_dict(model, shown, name, save_embedding_layers=False) for name in model.peft_config]
+    behind = {id(shown[name]): tensor for name, tensor in live.items()}
+    return [behind.get(id(tensor), tensor) for state in states for tensor in state.values()]
 
 
 def trained_outside_adapters(model: nn.Module) -> list[str]:
