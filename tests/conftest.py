@@ -20,6 +20,7 @@ from pathlib import Path  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+import engine_runs  # noqa: E402
 import loopback  # noqa: E402
 import tiny  # noqa: E402
 from ftswift_cli.main import main  # noqa: E402
@@ -90,6 +91,15 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dataset(tmp_path_factory):
     return tiny.write_rows(tmp_path_factory.mktemp("data") / "colours.jsonl", tiny.colour_rows())
+
+
+@pytest.fixture(scope="session")
+def one_process(tmp_path_factory):
+    """The inputs of `engine_runs`, and for each tuner its run in one process on the plain path."""
+    inputs = engine_runs.write_inputs(tmp_path_factory.mktemp("one-process"))
+    for tuner in engine_runs.TUNERS:
+        engine_runs.sft(engine_runs.flags(inputs, inputs / tuner, tuner, 1, "--fast_path", "false"))
+    return inputs
 
 
 @pytest.fixture

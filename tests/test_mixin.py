@@ -11,6 +11,7 @@ from torch import nn
 import ftswift
 import tiny
 from ftswift import FtswiftError, SwiftMixin, SwiftOptions, Trainer
+from ftswift.trainer.run_trainer import RunTrainer
 from ftswift.trainer.swift_mixin import PRIVATE_HOOKS
 
 
@@ -300,7 +301,7 @@ def test_the_private_hooks_that_we_override_have_not_changed(hook):
 
 
 def test_every_private_override_is_listed():
-    parts = (*SwiftMixin.__mro__, ftswift.PushToHubMixin)
+    parts = (*SwiftMixin.__mro__, ftswift.PushToHubMixin, RunTrainer)
     private = {name for part in parts for name in vars(part) if name.startswith("_") and not name.startswith("__")}
 
     assert {name for name in private if hasattr(transformers.Trainer, name)} == set(PRIVATE_HOOKS)

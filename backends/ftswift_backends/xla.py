@@ -46,7 +46,7 @@ class XlaBackend(Backend):
 
     @property
     def devices(self) -> int:
-        return self._mesh.size() if self._mesh else self.ranks.size
+        return int(self._mesh.size()) if self._mesh else self.ranks.size
 
     @property
     def loading_device(self) -> None:

@@ -1,0 +1,132 @@
+"""`ftswift sft` starting its own ranks."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+import ranks
+import runs
+from engine_runs import STEPS, assert_same_course, flags
+from ftswift_backends.launcher import RankFailedError, launch
+from ftswift_backends.placement import Job
+
+pytestmark = pytest.mark.slow
+
+FAULTY_RANK = """
+import os, sys, time
+from ftswift_backends.launcher import serve
+
+def work():
+    time.sleep(600) if os.environ["RANK"] == "0" else 1 / 0
+
+sys.exit(serve(work, foreseen=(), orderly=()))
+"""
+
+
+@contextmanager
+def started(words, folder=None, **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    command = [sys.executable, "-m", "ftswift_cli", "sft", *words]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=folder, env=environment, **pipes) as job:
+        try:
+            yield job
+        finally:
+            job.kill()
+
+
+def until(job, text):
+    for line in job.stderr:
+        if text in line:
+            return
+    raise AssertionError(f"it ended without saying {text!r}")
+
+
+def ranks_of(job):
+    (torchrun,) = psutil.Process(job.pid).children()
+    return sorted(torchrun.children(), key=lambda process: process.environ()["RANK"])
+
+
+def test_two_nodes_with_folders_of_their_own_train_stop_and_resume(one_process, tmp_path):
+    """Each has its own working folder, so neither finds the other's `out`."""
+    folders = [tmp_path / name for name in ("first", "second")]
+    for folder in folders:
+        folder.mkdir()
+
+    @contextmanager
+    def nodes(*more):
+        meeting = {"NNODES": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": ranks.free_port(), "OMP_NUM_THREADS": 1}
+        words = flags(one_process, "out", "lora", 2, "--fsdp", *more)
+        with (
+            started(words, folders[0], NODE_RANK=0, **meeting) as first,
+            started(words, folders[1], NODE_RANK=1, **meeting) as second,
+        ):
+            yield first, second
+
+    with nodes() as (first, second):
+        until(first, "step 4/")
+        second.send_signal(signal.SIGTERM)
+        told = [job.communicate(timeout=120)[1] for job in (first, second)]
+    assert [first.returncode, second.returncode] == [128 + signal.SIGTERM] * 2, told
+    assert all("Stopped by SIGTERM" in text and "Traceback" not in text for text in told)
+    assert 4 <= runs.steps(folders[0] / "out")[-1] < STEPS
+
+    with nodes("--resume_from_checkpoint", "auto") as jobs:
+        told = [job.communicate(timeout=240)[1] for job in jobs]
+    assert [job.returncode for job in jobs] == [0, 0], told
+    assert "Resuming from" in told[0]
+    assert_same_course(folders[0] / "out", one_process / "lora")
+    assert not runs.contents(folders[1])
+
+
+def test_results_logs_and_pushes_come_once_and_the_token_is_on_no_ranks_command_line(one_process, tmp_path, hubs):
+    pushing = ["--push_to_hub", "--hub_model_id", "hf:me/x", "--hub_token", hubs.hf.token, "--hub_strategy", "end"]
+    with started(flags(one_process, tmp_path / "out", "lora", 2, *pushing), NPROC_PER_NODE=2, HF_TOKEN="") as job:
+        until(job, "step 1/")
+        lines = [" ".join(process.cmdline()) for process in psutil.Process(job.pid).children(recursive=True)]
+        out, err = job.communicate(timeout=240)
+
+    assert job.returncode == 0, err
+    assert len(lines) >= 3 and not any(hubs.hf.token in line for line in lines)
+    assert out.count("Checkpoint:") == 1 and err.count(f"step {STEPS}/{STEPS}: loss") == 1
+    assert "adapter_model.safetensors" in hubs.hf.repo("me/x").files()
+    assert len(hubs.hf.sent("POST .*/commit/")) == 1
+    assert_same_course(tmp_path / "out", one_process / "lora")
+
+
+def test_bad_data_gets_one_message(one_process, tmp_path):
+    (tmp_path / "bad.jsonl").write_text("{\n")
+    words = ["--model", one_process / "model", "--dataset", "bad.jsonl", "--nproc_per_node", "2"]
+    with started(words, tmp_path) as job:
+        _, err = job.communicate(timeout=120)
+
+    assert job.returncode == 2
+    assert err.startswith("error: bad.jsonl, line 1") and err.count("\n") == 1
+
+
+@pytest.mark.parametrize("victim", ["rank", "launcher"])
+def test_a_kill_ends_every_rank(one_process, tmp_path, victim):
+    words = flags(one_process, tmp_path / "out", "lora", 2, "--max_steps", 10_000, "--nproc_per_node", 2)
+    with started(words) as job:
+        until(job, "step 1/")
+        processes = ranks_of(job)
+        (processes[1] if victim == "rank" else job).kill()
+        _, err = job.communicate(timeout=120)  # which lasts while any rank holds the pipe
+
+    assert not psutil.wait_procs(processes, timeout=60)[1]
+    if victim == "rank":
+        assert job.returncode == 1
+        assert "error: Rank 1 was killed by SIGKILL" in err and "Traceback" not in err
+
+
+def test_an_unforeseen_error_is_shown_with_its_rank(tmp_path, monkeypatch):
+    (tmp_path / "faulty.py").write_text(FAULTY_RANK)
+    monkeypatch.chdir(tmp_path)
+
+    with pytest.raises(RankFailedError, match=r"(?s)Rank 1 failed:.*in work.*ZeroDivisionError"):
+        launch(Job(processes=2), "faulty", [], {})

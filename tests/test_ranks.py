@@ -1,0 +1,184 @@
+"""What two ranks must agree on, and a user's own Trainer on each engine."""
+
+import errno
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import engine_runs
+import ranks
+import runs
+import tiny
+from engine_runs import STEPS, assert_same_course, assert_same_weights, flags, sft
+from ftswift import FtswiftError, InputError, TrainingInterrupted
+
+pytestmark = pytest.mark.slow
+
+ZERO = {
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "zero_optimization": {"stage": 2, "reduce_bucket_size": 10_000},
+}
+DRAWING = ["--lora_dropout", "0.2", "--group_by_length", "--token_budget", "100"]
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def on_rank(which, step, action):
+    return runs.At({step: action} if rank() == which else {})
+
+
+def stop_and_resume(inputs, out):
+    sft(flags(inputs, out / "whole", "lora", 2, *DRAWING))
+    for step, more in ((4, []), (7, ["--resume_from_checkpoint", "auto"])):  # at an epoch's end, and within one
+        with pytest.raises(TrainingInterrupted, match=f"SIGUSR1 after step {step}"):
+            signalled = on_rank(1, step, lambda: os.kill(os.getpid(), signal.SIGUSR1))
+            sft(flags(inputs, out / "stopped", "lora", 2, *DRAWING, *more), callbacks=[signalled])
+    sft(flags(inputs, out / "stopped", "lora", 2, *DRAWING, "--resume_from_checkpoint", "auto"))
+
+
+def test_a_signal_to_one_rank_saves_all_and_the_run_resumes_with_its_draws(one_process, tmp_path):
+    ranks.run(tmp_path / "job", stop_and_resume, one_process, tmp_path)
+
+    assert runs.steps(tmp_path / "stopped") == [3, 4, 6, 7, 9, 10]
+    assert_same_weights(tmp_path / f"stopped/checkpoint-{STEPS}", tmp_path / f"whole/checkpoint-{STEPS}")
+
+
+def other_settings(inputs, out):
+    sft(flags(inputs, out / "plain", "lora", 2, "--fsdp", "--fast_path", "false"))
+    sft(flags(inputs, out / "recomputed", "full", 2, "--fsdp", "--token_budget", 60))
+    sft(flags(inputs, out / "recomputed-zero", "lora", 2, "--deepspeed", "zero3", "--token_budget", 60))
+    sft(flags(inputs, out / "plain-zero", "full", 2, "--deepspeed", "zero2", "--fast_path", "false"))
+
+
+def under_srun(rank, size):
+    names = {"SLURM_STEP_NUM_TASKS": size, "SLURM_PROCID": rank, "SLURM_LOCALID": rank}
+    return names | {"SLURM_STEP_NODELIST": "127.0.0.[1-2],spare"}
+
+
+def test_under_srun_the_plain_path_and_rows_over_the_budget_match_one_process(one_process, tmp_path):
+    ranks.run(tmp_path / "job", other_settings, one_process, tmp_path, variables=under_srun, deepspeed=True)
+
+    for name, tuner in {"plain": "lora", "recomputed": "full", "recomputed-zero": "lora", "plain-zero": "full"}.items():
+        assert_same_course(tmp_path / name, one_process / tuner)
+
+
+GROUPED = ["--lora_lr_ratio", "4", "--lora_modules_to_save", "norm", "--use_dora", "--max_steps", "4"]
+
+
+def with_groups(inputs, out):
+    for name, engine in {"fsdp": ["--fsdp"], "zero3": ["--deepspeed", "zero3"]}.items():
+        sft(flags(inputs, out / name, "lora", 2, *engine, *GROUPED))
+    resuming = ["--deepspeed", "zero2", "--resume_from_checkpoint", out / "zero3/checkpoint-3"]
+    sft(flags(inputs, out / "zero2", "lora", 2, *resuming, *GROUPED))
+
+
+def test_rates_by_group_and_whole_modules_beside_an_adapter_survive_sharding(one_process, tmp_path):
+    sft(flags(one_process, tmp_path / "one", "lora", 1, "--fast_path", "false", *GROUPED))
+    ranks.run(tmp_path / "job", with_groups, one_process, tmp_path, deepspeed=True)
+
+    assert any(name.endswith("norm.weight") for name in engine_runs.weights(tmp_path / "one/checkpoint-4"))
+    for name in ("fsdp", "zero3", "zero2"):
+        assert_same_course(tmp_path / name, tmp_path / "one")
+        assert_same_weights(tmp_path / name / "checkpoint-4", tmp_path / "one/checkpoint-4", 1e-3)
+
+
+class WritesItsPart(runs.MyTrainer):
+    """As a subclass that keeps something for each rank. Each rank's disk is full once."""
+
+    def _save_rng_state(self, output_dir):
+        super()._save_rng_state(output_dir)
+        if self.state.global_step == 2 + rank():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        Path(output_dir, f"part-{rank()}.txt").write_text(str(self.state.global_step))
+
+
+def failing(out):
+    runs.trained(out / "parts", kind=WritesItsPart, save_steps=1, max_steps=4, fsdp=True)
+
+    built = runs.trainer(out / "nan", save_steps=1)
+    spoil = built.model.get_input_embeddings().weight.data
+    built.add_callback(on_rank(1, 2, lambda: spoil.fill_(torch.nan)))
+    with pytest.raises(FtswiftError, match="loss became NaN or infinite at step 3"):
+        built.train()
+
+
+def test_a_checkpoint_appears_only_with_every_ranks_part_and_a_nan_stops_all(tmp_path):
+    printed = ranks.run(tmp_path / "job", failing, tmp_path)
+
+    assert runs.steps(tmp_path / "parts") == [1, 4]
+    assert [(tmp_path / f"parts/checkpoint-4/part-{number}.txt").read_text() for number in (0, 1)] == ["4", "4"]
+    assert [text.count("Training goes on") for text in printed] == [2, 0]
+    assert runs.steps(tmp_path / "nan") == [1, 2]
+
+
+def own_trainer(folder, devices, kind=runs.MyTrainer, **arguments):
+    """12 rows, so that accelerate's loader repeats none; 5 to validate on, so that it does."""
+    built = runs.trainer(
+        folder,
+        tiny.with_lora(tiny.model("llama")),
+        kind=kind,
+        rows=tiny.token_rows(12),
+        gradient_accumulation_steps=2 // devices,
+        **{"num_train_epochs": 2, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 3} | arguments,
+        per_device_eval_batch_size=2,
+    )
+    built.eval_dataset = tiny.token_rows(5, seed=1)
+    return built
+
+
+def own_trainers(out):
+    seen = {}
+    for name, engine in {"ddp": {}, "fsdp": {"fsdp": True}, "zero2": {"deepspeed": ZERO}}.items():
+        own_trainer(out / name, 2, **engine).train(str(out / "one/checkpoint-3"))
+        built = own_trainer(out / f"{name}-whole", 2, **engine)
+        built.train()
+        seen[name] = [type(built.model_wrapped).__name__, type(built.model.get_input_embeddings().weight).__name__]
+    (out / "seen.json").write_text(json.dumps(seen))
+
+    own_trainer(out / "stock", 2, transformers.Trainer, deepspeed=ZERO).train()
+    own_trainer(out / "after-stock", 2, deepspeed=ZERO).train(str(out / "stock/checkpoint-3"))
+
+
+def test_a_users_own_trainer_matches_one_process_and_still_resumes_deepspeeds_files(tmp_path):
+    own_trainer(tmp_path / "one", 1).train()
+    printed, _ = ranks.run(tmp_path / "job", own_trainers, tmp_path, deepspeed=True)
+
+    assert json.loads((tmp_path / "seen.json").read_text()) == {
+        "ddp": ["DistributedDataParallel", "Parameter"],
+        "fsdp": ["FSDPPeftModel", "DTensor"],
+        "zero2": ["DeepSpeedEngine", "Parameter"],
+    }
+    for name in ("ddp", "fsdp", "zero2"):
+        assert_same_course(tmp_path / name, tmp_path / "one")
+        assert_same_course(tmp_path / f"{name}-whole", tmp_path / "one")
+    assert printed.count("Checkpoints are the stock Trainer's") == 1
+    assert_same_weights(tmp_path / "after-stock/checkpoint-6", tmp_path / "one/checkpoint-6", 1e-3)
+
+
+def two_machines(rank, size):
+    return ranks.torchrun_variables(rank, size) | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+
+
+def disagreeing(inputs, out):
+    swapped = [out / "empty", inputs / "lora"][rank()]
+    with pytest.raises(InputError, match="checkpoints are on the machine of rank 1"):
+        sft(flags(inputs, swapped, "lora", 2, "--resume_from_checkpoint", "auto"))
+    with pytest.raises(InputError, match="machines have different rows"):
+        sft(flags(inputs, out / "run", "lora", 2, "--max_length", 70 + 30 * rank()))
+    with pytest.raises(InputError, match=r"x devices is 12, but the run to resume had it 6"):
+        sft(flags(inputs, out / "run", "lora", 1, "--resume_from_checkpoint", inputs / "lora/checkpoint-3"))
+
+
+def test_machines_that_disagree_are_all_told(one_process, tmp_path):
+    ranks.run(tmp_path / "job", disagreeing, one_process, tmp_path, variables=two_machines)
+
+    assert not (tmp_path / "run").exists() and not (tmp_path / "empty").exists()
