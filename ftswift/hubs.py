@@ -9,7 +9,7 @@ from pathlib import Path
 import ftswift_hub
 from ftswift.errors import FtswiftError, InputError
 from ftswift_hub import Repo
-from ftswift_hub.base import files_under
+from ftswift_hub.base import RemoteFile, files_under
 from ftswift_hub.mirror import list_safely
 
 logger = logging.getLogger(__name__)
@@ -43,17 +43,19 @@ class RepoFiles:
 
     def __init__(self, repo: Repo) -> None:
         self.repo, self._cached = repo, None
+        self.listing: dict[str, RemoteFile] = {}
         with explained():
             self._hub = ftswift_hub.open_hub(repo.hub)
             try:
-                self.names = tuple(list_safely(self._hub, repo))
+                self.listing = list_safely(self._hub, repo)
+                self.names = tuple(self.listing)
             except ftswift_hub.HubUnreachableError as outage:
                 if (cached := self._hub.cached_folder(repo)) is None:
                     raise
                 logger.warning("%s; using the cached copy of %s.", outage, repo)
                 self._cached, self.names = cached, files_under(cached)
 
-    def fetch(self, wanted: Callable[[str], bool]) -> Path:
-        """Into the client's cache. Returns the folder that stands for the repo's root."""
+    def fetch(self, wanted: Callable[[str], bool], folder: Path | None = None) -> Path:
+        """Into `folder`, or else the client's cache. Returns the folder that stands for the repo's root."""
         with explained():
-            return self._cached or self._hub.fetch(self.repo, list(filter(wanted, self.names)), None)
+            return self._cached or self._hub.fetch(self.repo, list(filter(wanted, self.names)), folder)

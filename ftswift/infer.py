@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from ftswift.arguments.commands import InferArguments
-from ftswift.arguments.data import DatasetOptions, PromptOptions
+from ftswift.arguments.data import DatasetOptions, PromptOptions, ReadingOptions
 from ftswift.arguments.inference import QuestionOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, QuantizationOptions, SourceOptions
 from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
 from ftswift.checkpoint.names import HELD_OUT_FILE
 from ftswift.checkpoint.run_folder import writable_folder
 from ftswift.data.conversation import Conversation
-from ftswift.data.selection import read_datasets
+from ftswift.data.reading import Reading
+from ftswift.data.selection import list_skipped, read_datasets
 from ftswift.errors import InputError
 from ftswift.models.source import locate_model
 
@@ -48,7 +49,7 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
         for start in range(0, len(rows), questions.max_batch_size):
             batch = rows[start : start + questions.max_batch_size]
             for (question, label), response in zip(batch, responder.answer([row for row, _ in batch]), strict=True):
-                result = {"messages": list(question.messages), "response": response, "label": label}
+                result = {**question.as_row(), "response": response, "label": label}
                 if result_path is not None:
                     file.write(json.dumps(result, ensure_ascii=False) + "\n")
                 if label is not None:
@@ -84,7 +85,11 @@ def _conversations(args: InferArguments) -> list[Conversation]:
     specs = [str(_held_out_file(find_checkpoint(args.ckpt_dir)))] if args.load_dataset_config else args.val_dataset
     if not specs:
         raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
-    return read_datasets(specs, seed=DatasetOptions().dataset_seed, system=None, need_answers=False, for_training=False)
+    reading = Reading(args._group(ReadingOptions), need_answers=False)
+    rows = read_datasets(specs, reading, seed=DatasetOptions().dataset_seed, for_training=False)
+    reading.refuse_unused_columns(rows.renamed)
+    list_skipped(rows.skipped)
+    return list(rows)
 
 
 def _held_out_file(checkpoint: Checkpoint) -> Path:

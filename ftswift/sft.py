@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.data import DatasetOptions, ValidationOptions
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.model import SourceOptions
 from ftswift.arguments.saving import SaveOptions
@@ -14,7 +13,8 @@ from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.resuming import pinned_source, refuse_another_model, refuse_changed_flags
 from ftswift.checkpoint.run_folder import choose_run_folder, plan_run
 from ftswift.checkpoint.store import CheckpointStore
-from ftswift.data.selection import parse_spec, select_rows
+from ftswift.data.selection import select_rows
+from ftswift.data.sources import parse_spec
 from ftswift.errors import InputError
 from ftswift.hubs import with_token
 from ftswift.models.source import locate_model
@@ -43,7 +43,7 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
 
 
 def _check_and_train(args: SftArguments, targets: Sequence[Target], callbacks: Sequence[Any]) -> dict[str, Any]:
-    rows = select_rows(args._group(DatasetOptions), args._group(ValidationOptions), args.system)
+    rows = select_rows(args, streaming=args.streaming)
     new_tokens = _new_tokens(args.new_special_tokens)
     saving, only_model = args._group(SaveOptions), args.resume_only_model
     store = CheckpointStore(choose_run_folder(saving, args.model, only_model=only_model))

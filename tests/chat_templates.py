@@ -63,3 +63,40 @@ GLM = (
     "{{ '[/INST]' + ('' if '</think>' in m.content else '</think>') + m.content }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}{{ '[/INST]' + ('</think>' if enable_thinking is false else '<think>') }}{% endif %}"
 )
+
+# Calls follow the text in tags, and replies are a user's turn. Arguments are encoded whatever they are.
+CHATML_TOOLS = (
+    "{% if tools %}{{ '<|im_start|>system\\n' + tools | tojson + '<|im_end|>\\n' }}{% endif %}{% for m in messages %}"
+    "{{ '<|im_start|>' + ('user\\nResult: ' if m.role == 'tool' else m.role + '\\n') + m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ '<call>' + c.function.name + c.function.arguments | tojson + '</call>' }}"
+    "{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+# A call has an end mark of its own and hides the turn's text. A reply quotes its call, and a tool needs parameters.
+LLAMA3_TOOLS = (
+    "{{ bos_token }}{% for t in tools or [] %}{{ t.function.name + t.function.parameters.properties | tojson }}"
+    "{% endfor %}{% for m in messages %}{{ '<|header|>' + m.role }}"
+    "{% if m.role == 'tool' %}{{ ' ' + loop.previtem.tool_calls[0].function.name }}{% endif %}<|/header|>"
+    "{% if 'tool_calls' in m %}{% set f = m.tool_calls[0].function %}{{ f.name + f.arguments | tojson }}<|end|>"
+    "{% else %}{{ m.content | trim }}<|eot|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|header|>assistant<|/header|>{% endif %}"
+)
+
+# No header, ids of nine characters, arguments as text, and a system prompt only while the user has the last word.
+MISTRAL_TOOLS = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}{{ tools | tojson if tools and loop.first }}[INST]"
+    "{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
+    "{% elif m.role == 'tool' %}"
+    "{% if m.tool_call_id != loop.previtem.tool_calls[0].id %}{{ raise_exception('No such call') }}{% endif %}"
+    "{{ '(' + m.content + ')' }}{% elif m.role == 'assistant' %}{{ m.content }}{% for c in m.tool_calls or [] %}"
+    "{% if c.id | length != 9 %}{{ raise_exception('Bad id') }}{% endif %}"
+    "{{ '#call ' + c.function.name + c.function.arguments }}{% endfor %}</s>{% endif %}{% endfor %}"
+)
+
+# As QWEN3, with calls before the end of the turn.
+QWEN3_TOOLS = "{{ tools | tojson if tools }}" + QWEN3.replace(
+    "{{ parts[-1].lstrip() }}",
+    "{{ parts[-1].lstrip() }}{% for c in m.tool_calls or [] %}{{ '<call>' + c.function.name }}"
+    "{{ c.function.arguments | tojson }}</call>{% endfor %}",
+)

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import chat_templates as templates
 import tiny
-from ftswift import InputError
-from ftswift.arguments.data import LengthOptions
+from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.conversation import Conversation
 from ftswift.data.encoding import Encoder
+from ftswift.data.labelling import Labeller
 from ftswift.data.template import BUILT_IN_TEMPLATES, ChatTemplate
 
 DATE = datetime(2031, 5, 17)
@@ -31,9 +31,18 @@ TEXTS = st.lists(st.sampled_from(["assistant", "user", "model", "é", "你好", 
 EXCHANGES = st.lists(st.tuples(TEXTS.map(" ".join), TEXTS.map(" ".join)), min_size=1, max_size=4)
 
 
-def encode(tokenizer, messages, is_encoder_decoder=False, **lengths):
-    encoder = Encoder(ChatTemplate(tokenizer, DATE), is_encoder_decoder)
-    return encoder.encode([Conversation(tuple(messages), "rows.jsonl, line 3")], LengthOptions(**lengths), "the data")
+def labelled(template, messages, tools=(), *, is_encoder_decoder=False, options=None, **lengths):
+    labeller = Labeller(Encoder(template, is_encoder_decoder), LengthOptions(**lengths), options or LabelOptions())
+    result = labeller.label([Conversation(tuple(messages), "rows.jsonl, line 3", tools)])
+    if result.examples:
+        labeller.report(result.losses, rows=1, examples=len(result.examples), name="the data")
+    return result
+
+
+def encode(tokenizer, messages, tools=(), **keywords):
+    result = labelled(ChatTemplate(tokenizer, DATE), messages, tools, **keywords)
+    assert not result.bad_rows
+    return result.examples
 
 
 def trained(tokenizer, example):
@@ -102,7 +111,7 @@ def test_serving_prompts_with_exactly_the_tokens_that_had_no_label(name, answer)
     template = ChatTemplate(tiny.tokenizer(getattr(templates, name)), DATE).matching_thinking("think" in answer)
     encoder, messages = Encoder(template, False), tiny.chat("2?", answer)
 
-    (example,) = encoder.encode([Conversation(tuple(messages), "")], LengthOptions(), "")
+    (example,) = labelled(template, messages).examples
 
     prompt = encoder.prompt_ids(messages[:1])
     assert example["input_ids"][: len(prompt)] == prompt
@@ -174,6 +183,13 @@ def test_an_encoder_decoder_gets_one_example_for_each_answer():
     assert [example["labels"] for example in examples] == tokenizer(["b", "d"])["input_ids"]
 
 
-def test_a_row_that_the_template_refuses_is_named():
-    with pytest.raises(InputError, match=r"rows\.jsonl, line 3: .*No system role here"):
-        encode(tiny.tokenizer(templates.GEMMA), tiny.chat("a", "b", system="s"))
+def test_a_row_that_the_template_refuses_is_named(cli, tmp_path):
+    model = tiny.save(tmp_path / "gemma", "llama", templates.GEMMA)
+    tiny.write_rows(tmp_path / "rows.jsonl", [tiny.chat("a", "b"), tiny.chat("a", "b", system="s")])
+
+    refused = cli("data", "rows.jsonl", "--model", model, code=2)
+    skipped = cli("data", "rows.jsonl", "--model", model, "--skip_bad_rows")
+
+    assert "rows.jsonl, line 2: the chat template refuses this row (No system role here)" in refused.err
+    assert "1 rows; tokens" in skipped.out
+    assert "Skipped 1 bad row" in skipped.err

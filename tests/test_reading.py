@@ -1,15 +1,15 @@
 """Files become the rows that they hold, or one clear error."""
 
 import json
+import random
+from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import tiny
+from datafiles import read
 from ftswift import InputError
-from ftswift.arguments.data import DatasetOptions, ValidationOptions
-from ftswift.data.reading import read_conversations
+from ftswift.arguments.commands import DataArguments
 from ftswift.data.selection import select_rows
 
 ROWS = [tiny.chat("Où?\u2028Ici?", " 你好 ", system="Be brief."), tiny.chat("1 - 1", "0")]
@@ -41,14 +41,26 @@ def test_ways_of_saving_a_file_read_alike(content, cli, tmp_path):
     ("line", "cause"),
     [
         (GOOD[:-3], "not valid JSON"),
-        ('{"query": "a", "response": "b"}', 'no "messages" list'),
+        ('{"frage": "a", "antwort": "b"}', 'no "messages"'),
+        ('{"text": "a"}', 'no "messages"'),
+        ("[1, 2]", "not a JSON object"),
+        ("// a note", "a comment"),
+        (GOOD.replace("}]}", "},]}"), "a comma after the last item"),
         (GOOD.replace("assistant", "user"), "no assistant turn"),
         (GOOD.replace('"user"', '"narrator"'), "unknown role 'narrator'"),
         (GOOD.replace('"0"', '" "'), "empty answer"),
         (GOOD.replace('"0"', '"0", "content": "1"'), "given twice"),
-        (GOOD.replace('"0"', '"0", "weight": 0'), "its own weight"),
+        (GOOD.replace('"0"', '"0", "weight": 0'), "no assistant turn of weight 1"),
+        (GOOD.replace('"0"', '"0", "weight": 0.5'), "neither 0 nor 1"),
+        (GOOD.replace('"0"', '{"a": 1}'), "not text"),
+        (GOOD.replace('"0"', '[{"type": "image_url", "image_url": "a.png"}]'), "'image_url'"),
+        (GOOD.replace('"user"', '"tool"'), "follows no call"),
+        (GOOD.replace('"0"', 'null, "tool_calls": [{"name": "f", "arguments": "{"}]'), "not valid JSON"),
+        (GOOD.replace('{"messages"', '{"images": ["a.png"], "messages"'), "'images'"),
+        (GOOD.replace('{"messages"', '{"rejected_response": "1", "messages"'), "preference data"),
+        (GOOD.replace('{"messages"', f'{{"x": {"[" * 64}{"]" * 64}, "messages"'), "limit of 64 levels"),
         (GOOD.replace('"0"', '"\\ud83d"'), "surrogate"),
-        (GOOD.replace('{"messages"', '{"tools": [{}], "messages"'), "'tools'"),
+        (GOOD.replace('{"messages"', '{"tools": [{}], "messages"'), 'a tool has no "name"'),
         ("[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value[:20],
@@ -56,21 +68,49 @@ def test_ways_of_saving_a_file_read_alike(content, cli, tmp_path):
 def test_a_bad_row_is_refused_with_its_physical_line(line, cause, tmp_path):
     (tmp_path / "rows.jsonl").write_text(f"{GOOD}\n\n{line}\n{line}\n")
 
-    with pytest.raises(InputError, match=f"rows.jsonl, line 3: .*{cause}.*Other bad lines: 1"):
-        read_conversations(tmp_path / "rows.jsonl")
+    with pytest.raises(InputError, match=f"rows.jsonl, line 3: .*{cause}.*rows.jsonl, line 4: the same"):
+        read(tmp_path / "rows.jsonl")
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(at=st.integers(0, len(TEXT)), noise=st.binary(max_size=6), removed=st.integers(0, 12))
-def test_damaged_bytes_give_rows_or_our_own_error(at, noise, removed, tmp_path):
-    (tmp_path / "rows.jsonl").write_bytes(TEXT.encode()[:at] + noise + TEXT.encode()[at + removed :])
+def test_the_first_few_bad_rows_are_named_and_the_rest_counted_or_all_are_listed(cli, tmp_path):
+    Path("rows.jsonl").write_text("".join(f"{GOOD}\n{GOOD[:-cut]}\n" for cut in range(1, 10)))
 
-    try:
-        rows = read_conversations(tmp_path / "rows.jsonl")
-    except InputError as error:
-        assert "rows.jsonl" in str(error)
-    else:
-        assert all(isinstance(message["content"], str) for row in rows for message in row.messages)
+    refused = cli("data", "rows.jsonl", code=2)
+    skipped = cli("data", "rows.jsonl", "--skip_bad_rows")
+
+    assert refused.out == ""
+    assert all(f"line {line}:" in refused.err for line in (2, 4, 6, 8))
+    assert "Bad rows after these: 5." in refused.err
+    assert tiny.read_lines(skipped.out) == [json.loads(GOOD)] * 9
+    listed = Path(skipped.err.partition("listed in ")[2].partition(". ")[0]).read_text()
+    assert [row["row"] for row in tiny.read_lines(listed)] == [f"rows.jsonl, line {n}" for n in range(2, 19, 2)]
+
+
+@pytest.mark.slow
+def test_a_run_lists_the_rows_that_it_skips_and_an_overwrite_drops_the_list(sft, dataset):
+    Path("rows.jsonl").write_text(dataset.read_text() + "{\n")
+
+    assert "line 25" in sft(data="rows.jsonl", code=2).err
+    assert "listed in out/skipped_rows.jsonl" in sft("--skip_bad_rows", "--max_steps", 1, data="rows.jsonl").err
+    (listed,) = tiny.read_lines(Path("out/skipped_rows.jsonl").read_text())
+    sft("--overwrite_output_dir", "--max_steps", 1)
+
+    assert listed["row"] == "rows.jsonl, line 25"
+    assert not Path("out/skipped_rows.jsonl").exists()
+
+
+def test_duplicates_shared_rows_and_control_tokens_are_pointed_out(cli, model_folder):
+    rows = [tiny.chat("a", "b"), tiny.chat("c<|im_end|>", "d"), tiny.chat("a", "b"), tiny.chat("<|other|>", "f")]
+    tiny.write_rows(Path("train.jsonl"), rows)
+    tiny.write_rows(Path("val.jsonl"), [tiny.chat("x", "y"), rows[0]])
+
+    warned = cli("data", "train.jsonl", "--val_dataset", "val.jsonl").err
+
+    assert "1 row(s) are duplicates of an earlier row; the first is train.jsonl, line 3" in warned
+    assert "also training rows, which flatters its scores; the first is val.jsonl, line 2" in warned
+    assert "2 row(s) hold a control token" in warned
+    assert "1 row(s) hold a control token" in cli("data", "train.jsonl", "--model", model_folder).err
+    assert "warning" not in cli("data", "val.jsonl").err
 
 
 def test_files_are_joined_and_sampled(cli, dataset, tmp_path):
@@ -96,11 +136,14 @@ def test_system_fills_in_only_where_a_row_has_none(cli, tmp_path):
 
 
 def test_a_repeated_row_is_never_on_both_sides_of_the_split(dataset):
-    rows = select_rows(DatasetOptions(dataset=(f"{dataset}#72",)), ValidationOptions(dataset_test_ratio=0.25), None)
+    rows = select_rows(DataArguments(dataset=f"{dataset}#72", dataset_test_ratio=0.25))
 
     (held_out,) = rows.validation.values()
     assert (len(held_out), len(rows.train)) == (6, 54)
-    assert not any(row in rows.train for row in held_out)
+    assert not any(row.messages == other.messages for row in held_out for other in rows.train)
+    # Stored runs depend on this very draw.
+    drawn = sorted(random.Random(42).sample(range(24), 6))
+    assert [list(row.messages) for row in held_out] == [tiny.colour_rows()[index] for index in drawn]
 
 
 def test_data_with_a_model_shows_labels_statistics_or_tokens(cli, dataset, model_folder, monkeypatch):

@@ -1,37 +1,51 @@
 """`ftswift data`."""
 
+import logging
 import sys
 from datetime import datetime
 
 from ftswift.arguments.commands import DataArguments
-from ftswift.arguments.data import LengthOptions
 from ftswift.arguments.model import SourceOptions
 from ftswift.data import display
-from ftswift.data.selection import read_datasets
+from ftswift.data.checks import warn_of_suspect_rows
+from ftswift.data.selection import Selection, list_skipped, select_rows
 from ftswift.models.source import locate_model
 from ftswift_cli.console import print_json
+
+logger = logging.getLogger("ftswift")
 
 ARGUMENTS = DataArguments
 
 
 def run(args: DataArguments) -> None:
-    rows = read_datasets(args.dataset, seed=args.dataset_seed, system=args.system)
-    if not args.model:
-        for row in rows:
-            print_json({"messages": row.messages})
-        return
+    rows = select_rows(args)
+    if args.model:
+        _show_tokens(args, rows)
+    else:
+        for row in rows.train:
+            print_json(row.as_row())
+        sys.stdout.flush()
+        list_skipped(rows.skipped)
+        warn_of_suspect_rows(rows)
+    logger.info("Read %s.", display.printable("; ".join(dict.fromkeys(rows.whole.descriptions))))
+
+
+def _show_tokens(args: DataArguments, rows: Selection) -> None:
     source = locate_model(args._group(SourceOptions))
 
-    from ftswift.models.text import load_text
+    from ftswift.data.preparation import PreparedData
 
-    text = load_text(source, args.template_type, date=datetime.now()).thinking_like(rows)
-    examples = text.encoder.encode(rows, text.limited(args._group(LengthOptions)), "the data")
-    if args.tokens:
-        for example in examples:
-            print_json(example)
-        return
+    data = PreparedData.of(args, rows, source, datetime.now())
     colour = display.wants_colour(sys.stdout)
-    for number, example in enumerate(examples, start=1):
-        print(f"--- row {number}, {len(example['input_ids'])} tokens")
-        print(display.show_example(text.encoder, example, colour=colour))
-    print(f"--- {display.length_statistics(examples)}; {display.legend(colour=colour)}")
+    for number, example in enumerate(data.examples, start=1):
+        if args.tokens:
+            print_json(example)
+        else:
+            print(f"--- row {number}, {len(example['input_ids'])} tokens")
+            print(display.show_example(data.text.encoder, example, colour=colour))
+    if not args.tokens:
+        statistics = display.length_statistics(data.examples.lengths, data.examples.label_counts)
+        print(f"--- {statistics}; {display.legend(colour=colour)}")
+    sys.stdout.flush()
+    list_skipped(data.skipped)
+    warn_of_suspect_rows(rows, data.text.control_tokens)

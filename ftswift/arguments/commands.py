@@ -3,9 +3,13 @@
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import (
     DatasetOptions,
+    LabelOptions,
     LengthOptions,
     PreviewOptions,
     PromptOptions,
+    ReadingOptions,
+    StreamOptions,
+    TokenizingOptions,
     ValidationOptions,
 )
 from ftswift.arguments.export import MergeOptions, ResultOptions
@@ -70,8 +74,12 @@ class SftArguments(Arguments):
         LoadOptions,
         QuantizationOptions,
         DatasetOptions,
+        ReadingOptions,
+        TokenizingOptions,
+        StreamOptions,
         ValidationOptions,
         PromptOptions,
+        LabelOptions,
         LengthOptions,
         TunerOptions,
         LoraOptions,
@@ -98,7 +106,8 @@ class SftArguments(Arguments):
         if not self.model:
             raise InputError("--model is missing; name a folder or a hub id.")
         if not self.dataset:
-            raise InputError("--dataset is missing; name one or more JSONL files.")
+            raise InputError("--dataset is missing; name one or more data files.")
+        self._check_streaming()
         self._check_tuner()
         self._check_galore()
         if self.warmup_steps is not None:
@@ -141,6 +150,26 @@ class SftArguments(Arguments):
                 "--quantization_bit has rounded; give one of the two."
             )
 
+    def _check_streaming(self) -> None:
+        if not self.streaming:
+            self._refuse_given(["shuffle_buffer_size"], "without --streaming")
+            return
+        if (self.max_steps or 0) < 1:
+            raise InputError("--streaming does not know how many rows there are; add --max_steps.")
+        sampling = self._group(BatchOptions).sampling
+        if sampling == "group_by_length" or self.dataset_test_ratio:
+            raise InputError("--streaming never sees all rows, so it can neither group them by length nor split them.")
+        if sampling == "sequential":
+            self._refuse_given(["shuffle_buffer_size"], "without shuffling")
+        unused = [
+            "num_train_epochs",
+            "dataset_num_proc",
+            *["dataloader_num_workers"] * bool(self.dataloader_num_workers),
+        ]
+        self._refuse_given(unused, "with --streaming")
+        if "epoch" in (self.save_strategy, self.eval_strategy):
+            raise InputError("--streaming has no epochs; save and validate by steps.")
+
     def _check_galore(self) -> None:
         if not self.use_galore:
             self._refuse_given(_names(GaLoreOptions)[1:], "without --use_galore")
@@ -178,6 +207,7 @@ class InferArguments(Arguments):
         LoadOptions,
         QuantizationOptions,
         QuestionOptions,
+        ReadingOptions,
         PromptOptions,
         SamplingOptions,
     )
@@ -190,6 +220,8 @@ class InferArguments(Arguments):
             raise InputError("--load_dataset_config needs the run that saved the rows; add --ckpt_dir.")
         if not self._group(QuestionOptions).from_file:
             self._refuse_given(["result_path", "max_batch_size"], "without --val_dataset")
+        if not self.val_dataset:
+            self._refuse_given(_names(ReadingOptions), "without --val_dataset")
         if self.temperature == 0:
             self._refuse_given(["top_k", "top_p"], "unless --temperature is above 0")
 
@@ -233,15 +265,18 @@ class ExportArguments(Arguments):
 
 
 class DataArguments(Arguments):
-    _groups = (DatasetOptions, SourceOptions, PromptOptions, LengthOptions, PreviewOptions)
+    _groups = (
+        *(DatasetOptions, ReadingOptions, TokenizingOptions, ValidationOptions),
+        *(SourceOptions, PromptOptions, LabelOptions, LengthOptions, PreviewOptions),
+    )
     _positional = ("dataset", "FILE...")
 
     def _check(self) -> None:
         if not self.dataset:
             raise InputError("Name the file to show, before any flag: ftswift data FILE.")
         if not self.model:
-            needing_model = [*_names(SourceOptions, LengthOptions, PreviewOptions), "template_type"]
-            self._refuse_given(needing_model, "without --model")
+            needing_model = _names(SourceOptions, TokenizingOptions, LabelOptions, LengthOptions, PreviewOptions)
+            self._refuse_given([*needing_model, "template_type", "enable_thinking"], "without --model")
 
 
 class CheckpointsArguments(Arguments):

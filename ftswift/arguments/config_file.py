@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,45 +11,54 @@ import yaml
 from ftswift.errors import InputError
 from ftswift.textfile import read_text
 
+DEEPEST = 8
+NOT_FOR_YAML = re.compile("[\x7f-\x9f\u2028\u2029]")
+KEY_AND_PASTED_SPACE = re.compile(r"^( *[\w-]+:)\xa0", re.MULTILINE)
+
 
 def read_config_file(file: str | os.PathLike[str]) -> dict[str, Any]:
     """Values stay text, to be typed by their options: YAML's own guesses make `no` false and `1e-4` text."""
     text = read_text(Path(file))
+    if text.lstrip().startswith("```"):
+        raise InputError(f"{file} begins with a Markdown code fence; remove the lines of backticks.")
+    if text.lstrip().startswith("{"):
+        # JSON may be indented with tabs, which YAML forbids, and may hold characters that YAML takes for line ends.
+        text = NOT_FOR_YAML.sub(lambda match: f"\\u{ord(match.group()):04x}", text.replace("\t", " "))
     try:
-        # JSON may be indented with tabs, which YAML forbids.
-        root = yaml.compose(text.replace("\t", " ") if text.lstrip().startswith("{") else text, yaml.SafeLoader)
+        root = yaml.compose(KEY_AND_PASTED_SPACE.sub(r"\1 ", text), yaml.SafeLoader)
     except yaml.YAMLError as error:
         # Not YAML's own message: it quotes the line, which may hold a token.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "a bad character"
         where = f"line {mark.line + 1}, column {mark.column + 1}, " if mark else ""
         raise InputError(f"{file} is not valid YAML or JSON: {where}{problem}.") from None
+    except RecursionError:
+        raise InputError(f"{file} is nested too deeply to hold flags.") from None
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{file} must hold flags and their values, one `name: value` to a line.")
     values: dict[str, Any] = {}
     for key, node in root.value:
-        name = str(key.value).strip()
+        name, where = str(key.value).strip().lower(), f"{file}, line {key.start_mark.line + 1}"
         if name in values:
-            raise InputError(f"{file}, line {key.start_mark.line + 1}: {name} is given twice; keep one.")
-        values[name] = _value(node)
+            raise InputError(f"{where}: {name} is given twice; keep one.")
+        values[name] = _value(node, where)
     return values
 
 
-def _value(node: yaml.Node) -> Any:
+def _value(node: yaml.Node, where: str, depth: int = 0, *, has_option: bool = True) -> Any:
+    if depth > DEEPEST:
+        raise InputError(f"{where}: the value is nested past the limit of {DEEPEST} levels; flatten it.")
     if isinstance(node, yaml.SequenceNode):
-        return [_scalar(item) for item in node.value]
+        return [_value(item, where, depth + 1, has_option=has_option) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        return {str(key.value): _guess_type(_scalar(item)) for key, item in node.value}
-    return _scalar(node)
-
-
-def _scalar(node: yaml.Node) -> Any:
-    if node.tag.endswith(":null") or not isinstance(node.value, str):
+        return {str(key.value): _value(item, where, depth + 1, has_option=False) for key, item in node.value}
+    if node.tag.endswith(":null"):
         return None
     # JSON writes a character beyond the basic plane as two escapes, which YAML leaves apart.
-    return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text if has_option else _guess_type(text)
 
 
-def _guess_type(text: str | None) -> Any:
+def _guess_type(text: str) -> Any:
     """A nested value has no option to say what type it is."""
     try:
         return json.loads(text or "null")

@@ -1,8 +1,10 @@
 """Options that pick rows and turn them into tokens."""
 
+import codecs
 from dataclasses import dataclass
 
 from ftswift.arguments.option import option
+from ftswift.arguments.rows import read_column_pairs, read_dataset_names
 from ftswift.errors import InputError
 
 TEMPLATE_TYPES = ("auto", "default", "default-generation", "chatml")
@@ -13,16 +15,54 @@ class DatasetOptions:
     """Data."""
 
     dataset: tuple[str, ...] = option(
-        (), 'JSONL files of {"messages": [...]} rows, or hf:owner/name; FILE#500 samples 500.'
+        (),
+        "Files, folders, globs or hf:owner/name[:subset[:split]]; FILE#500 samples 500 rows.",
+        reader=read_dataset_names,
     )
     dataset_seed: int = option(42, "Seed for sampling rows and for the validation split.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingOptions:
+    """Data."""
+
+    columns: tuple[str, ...] = option(
+        (),
+        "Your columns' names in ours, as in Frage=question Antwort=answer; NAME=_ drops one.",
+        reader=read_column_pairs,
+    )
+    encoding: str | None = option(None, "Of text files that are not Unicode, such as gbk or cp1252.")
+    skip_bad_rows: bool = option(False, "Go on without rows that cannot be used, and list them in a file.")
+
+    def __post_init__(self) -> None:
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+                codecs.getincrementaldecoder(self.encoding)
+            except (LookupError, ValueError) as error:
+                raise InputError(f"--encoding {self.encoding} is unknown; try gbk, cp1252 or shift_jis.") from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizingOptions:
+    """Data."""
+
+    dataset_num_proc: int | None = option(None, "Processes that tokenize; one for each core if unset.", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamOptions:
+    """Data."""
+
+    streaming: bool = option(False, "Read and tokenize the rows as training takes them. Needs --max_steps.")
+    shuffle_buffer_size: int = option(1000, "With --streaming: the rows among which the next is drawn.", minimum=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationOptions:
     """Validation data."""
 
-    val_dataset: tuple[str, ...] = option((), "Validation files; each gets its own loss.")
+    val_dataset: tuple[str, ...] = option((), "Validation files; each gets its own loss.", reader=read_dataset_names)
     dataset_test_ratio: float = option(
         0.0,
         "The share of --dataset held out for validation, and saved with the run.",
@@ -51,6 +91,25 @@ class PromptOptions:
         aliases=["template"],
         choices=TEMPLATE_TYPES,
     )
+    enable_thinking: bool | None = option(
+        None, "A thinking template's switch. If unset, training follows the data, and answers follow the run."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelOptions:
+    """Prompt format."""
+
+    train_on: str = option(
+        "assistant",
+        "What has labels: each of the assistant's turns, its last, or every token.",
+        choices=["assistant", "last", "all"],
+    )
+    split_turns: bool = option(False, "Make a row of each assistant turn, with the history that serving would show.")
+
+    def __post_init__(self) -> None:
+        if self.split_turns and self.train_on != "assistant":
+            raise InputError(f"--split_turns trains each answer once, so it cannot go with --train_on {self.train_on}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ftswift.arguments.option import option
+from ftswift.arguments.rows import read_dataset_names
 from ftswift.errors import InputError
 
 
@@ -22,7 +23,7 @@ class QuestionOptions:
     """What to answer (with none of these, a chat in the terminal)."""
 
     prompt: str | None = option(None, "One question.")
-    val_dataset: tuple[str, ...] = option((), "JSONL files to answer; FILE#50 samples 50 rows.")
+    val_dataset: tuple[str, ...] = option((), "Files to answer; FILE#50 samples 50 rows.", reader=read_dataset_names)
     load_dataset_config: bool = option(
         False, "Answer the validation rows that were saved with the run.", aliases=["load_data_args"]
     )

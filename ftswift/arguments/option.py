@@ -6,7 +6,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,10 +36,11 @@ def option(
     below: float | None = None,
     upstream: bool = False,
     secret: bool = False,
+    reader: Callable[[Any], Any] | None = None,
 ) -> Any:
     """A field of an option group. `aliases` are other names for the flag and `synonyms` other
     spellings of its values; an `upstream` option goes to `TrainingArguments` under its own name.
-    A `secret` one is never shown or stored."""
+    A `secret` one is never shown or stored. A `reader` takes the place of the usual conversion."""
     details = {
         "help": help,
         "aliases": tuple(aliases),
@@ -49,6 +50,7 @@ def option(
         "below": below,
         "upstream": upstream,
         "secret": secret,
+        "reader": reader,
     }
     return dataclasses.field(default=default, repr=not secret, metadata=details)
 
@@ -66,11 +68,14 @@ class Option:
     below: float | None
     upstream: bool
     secret: bool
+    reader: Callable[[Any], Any] | None
 
     def read(self, given: Any) -> Any:
         """The checked value, from command-line text, a config file or Python."""
         try:
-            value = _convert(given, self.kind)
+            value = self.reader(given) if self.reader else _convert(given, self.kind)
+        except InputError:
+            raise
         except (TypeError, ValueError) as error:
             if self.secret:
                 raise InputError(f"--{self.name} must be {KIND_NAMES[self.kind]}.") from None

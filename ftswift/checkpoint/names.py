@@ -4,6 +4,7 @@ import re
 
 LOG_FILE = "logging.jsonl"
 HELD_OUT_FILE = "val_dataset.jsonl"
+SKIPPED_FILE = "skipped_rows.jsonl"
 LOSS_CURVE = "images/loss.png"
 # The stock Trainer's pushes leave out names that begin with an underscore.
 LOCK_FILE = "_ftswift.lock"

@@ -1,9 +1,7 @@
 """What a resumed `sft` run must keep from the one that it continues. Checked before the model loads."""
 
-import hashlib
-import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,6 @@ from ftswift.arguments.optimizer import GaLoreOptions, RateOptions
 from ftswift.arguments.option import options_of
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.checkpoint.record import RunRecord
-from ftswift.data.encoding import Example
 from ftswift.errors import InputError
 from ftswift.models.source import ModelIdentity
 
@@ -27,7 +24,7 @@ COURSE_FLAGS = (
     *("freeze_parameters", "additional_trainable_parameters"),
     *(flag.name for group in (RateOptions, GaLoreOptions, QuantizationOptions) for flag in options_of(group)),
     *("dataloader_drop_last", "seed", "data_seed"),
-    *("train_sampler_random", "group_by_length", "train_sampling_strategy"),
+    *("train_sampler_random", "group_by_length", "train_sampling_strategy", "streaming", "shuffle_buffer_size"),
     *("dataset_test_ratio", "metric_for_best_model", "greater_is_better"),
 )
 AFRESH = "or keep only its weights with --resume_only_model"
@@ -62,14 +59,6 @@ def refuse_another_model(record: RunRecord, model: ModelIdentity) -> None:
     if before != model and (before.hub is not None or Path(before.name).exists()):
         was = " at ".join(filter(None, (before.name, before.revision)))
         raise InputError(f"--model is not the one that the run to resume trained on, {was}. Name that one.")
-
-
-def digest(examples: Iterable[Example]) -> str:
-    """Of tokens and labels, so that it covers the files, the sample, the template and the length limit."""
-    hashed = hashlib.sha256()
-    for example in examples:
-        hashed.update(json.dumps([example["input_ids"], example["labels"]]).encode())
-    return hashed.hexdigest()
 
 
 def refuse_other_data(record: RunRecord, data_digest: str, validation_digest: str | None) -> None:

@@ -9,7 +9,15 @@ from pathlib import Path
 
 from ftswift.arguments.saving import SaveOptions
 from ftswift.checkpoint.finding import holds_model
-from ftswift.checkpoint.names import CHECKPOINT_NAME, HELD_OUT_FILE, LOG_FILE, LOSS_CURVE, QUEUE_FOLDER, RECORD_FILE
+from ftswift.checkpoint.names import (
+    CHECKPOINT_NAME,
+    HELD_OUT_FILE,
+    LOG_FILE,
+    LOSS_CURVE,
+    QUEUE_FOLDER,
+    RECORD_FILE,
+    SKIPPED_FILE,
+)
 from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point
 from ftswift.checkpoint.space import bytes_in
 from ftswift.checkpoint.store import CheckpointStore
@@ -107,7 +115,7 @@ def _holds_run(path: Path) -> bool:
 
 
 def _run_entries(path: Path) -> tuple[Path, ...]:
-    files = [path / name for name in (RECORD_FILE, LOG_FILE, HELD_OUT_FILE, LOSS_CURVE, QUEUE_FOLDER)]
+    files = [path / name for name in (RECORD_FILE, LOG_FILE, HELD_OUT_FILE, SKIPPED_FILE, LOSS_CURVE, QUEUE_FOLDER)]
     return (
         *_checkpoint_folders(path),
         *filter(Path.exists, files),

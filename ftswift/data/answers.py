@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ftswift.data.conversation import Message
+from ftswift.data.conversation import Message, Tool
 from ftswift.data.template import SAMPLE_EXCHANGE, ChatTemplate, TemplateFaultError, common_prefix_length
 
 PLACEHOLDER = "ftswift7answer7c1f0e9d"
@@ -35,13 +35,14 @@ class Span:
 class AnswerFinder:
     template: ChatTemplate
 
-    def spans(self, messages: Sequence[Message], text: str) -> list[Span]:
-        frames = self._frames(messages)
-        answers = [message["content"] for message in messages if message["role"] == "assistant"]
+    def spans(self, messages: Sequence[Message], tools: Sequence[Tool], text: str) -> dict[int, Span]:
+        """By the turn's index. A turn that calls tools is part of a frame here, and left to `CallFinder`."""
+        frames = self._frames(messages, tools)
+        answers = {turn: message["content"] for turn, message in enumerate(messages) if _is_answer(message)}
         if len(answers) != len(frames) - 1:
             raise TemplateFaultError(f"the chat template shows {len(frames) - 1} answers for the row's {len(answers)}")
-        spans, cursor = [], 0
-        for index, answer in enumerate(answers):
+        spans, cursor = {}, 0
+        for index, (turn, answer) in enumerate(answers.items()):
             start, as_served = self._start(frames[index], text, cursor)
             following = frames[index + 1]
             if index + 1 < len(answers):
@@ -51,7 +52,7 @@ class AnswerFinder:
             if cursor < start:
                 raise TemplateFaultError(f"the end of answer {index + 1} cannot be found in the chat template's output")
             closing = self._closing(following)
-            spans.append(Span(start, cursor + len(closing), as_served, bool(closing)))
+            spans[turn] = Span(start, cursor + len(closing), as_served, bool(closing))
         return spans
 
     @cached_property
@@ -68,30 +69,35 @@ class AnswerFinder:
         return frames
 
     @cached_property
-    def _header(self) -> str:
+    def header(self) -> str:
         """What the generation prompt and a rendered answer begin with alike."""
         asked, prompt = self.template.render(SAMPLE_EXCHANGE[:1], for_answer=True), self.template.generation_prompt
         shared = common_prefix_length(asked, self._frames(SAMPLE_EXCHANGE)[0])
         return PAST_THE_HEADER.sub("", asked[len(asked) - len(prompt) : shared])
 
     @cached_property
-    def _lead_ins(self) -> list[str]:
-        headed = [frame for frame in self._sample_frames[:-1] if self._header and self._header in frame]
-        return sorted((frame.rpartition(self._header)[2] for frame in headed), key=len, reverse=True)
+    def supplied(self) -> str:
+        """The rest of the generation prompt."""
+        return self.template.generation_prompt[len(self.header) :]
 
-    def _frames(self, messages: Sequence[Message]) -> list[str]:
+    @cached_property
+    def _lead_ins(self) -> list[str]:
+        headed = [frame for frame in self._sample_frames[:-1] if self.header and self.header in frame]
+        return sorted((frame.rpartition(self.header)[2] for frame in headed), key=len, reverse=True)
+
+    def _frames(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[str]:
         blank = {"role": "assistant", "content": PLACEHOLDER}
-        return self.template.render([blank if m["role"] == "assistant" else m for m in messages]).split(PLACEHOLDER)
+        return self.template.render([blank if _is_answer(m) else m for m in messages], tools).split(PLACEHOLDER)
 
     def _through_header(self, frame: str) -> str:
-        return frame.removesuffix(next((lead for lead in self._lead_ins if frame.endswith(self._header + lead)), ""))
+        return frame.removesuffix(next((lead for lead in self._lead_ins if frame.endswith(self.header + lead)), ""))
 
     def _start(self, frame: str, text: str, cursor: int) -> tuple[int, bool]:
         """The model writes all that the generation prompt does not supply, but for an empty think block."""
         reliable = self._through_header(frame)
         if not text.startswith(reliable, cursor):
             raise TemplateFaultError("the chat template's text around an answer depends on that answer")
-        after_header, supplied = cursor + len(reliable), self.template.generation_prompt[len(self._header) :]
+        after_header, supplied = cursor + len(reliable), self.supplied
         lead_in = frame[len(reliable) :] if text.startswith(frame, cursor) else ""
         if not text.startswith(supplied, after_header):
             return after_header + len(lead_in), False
@@ -106,6 +112,10 @@ class AnswerFinder:
         # A mark of ordinary tokens: it is what also follows a conversation's last answer.
         shared = frame[: common_prefix_length(frame, self._sample_frames[-1])]
         return shared.rstrip() or shared
+
+
+def _is_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and "tool_calls" not in message
 
 
 def _answer_end(text: str, start: int, answer: str, following: str) -> int:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
-Message = dict[str, str]
-"""`role` and `content`; an assistant's may also have `reasoning_content`."""
+Message = dict[str, Any]
+"""OpenAI's form: `role` and `content`. An assistant's may have `reasoning_content`, `tool_calls` (and then null
+content) and a `weight` of 0; a tool's may have `tool_call_id` and `name`."""
+Tool = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -13,23 +15,38 @@ class Conversation:
     messages: tuple[Message, ...]
     origin: str
     """Where an error should point: "train.jsonl, line 7"."""
+    tools: Sequence[Tool] = ()
+    text: str | None = None
+    """Plain text to continue pre-training on, in place of messages."""
+
+    @classmethod
+    def from_row(cls, row: dict[str, Any], origin: str) -> Self:
+        return cls(tuple(row.get("messages", ())), origin, row.get("tools", ()), row.get("text"))
+
+    def as_row(self) -> dict[str, Any]:
+        if self.text is not None:
+            return {"text": self.text}
+        return {"messages": list(self.messages)} | ({"tools": self.tools} if self.tools else {})
 
     @property
     def system(self) -> str | None:
-        return self.messages[0]["content"] if self.messages[0]["role"] == "system" else None
+        return self.messages[0]["content"] if self.messages and self.messages[0]["role"] == "system" else None
+
+    @property
+    def has_reasoning(self) -> bool:
+        return any(reasoning_of(message) for message in self.messages if message["role"] == "assistant")
 
     def with_default_system(self, system: str | None) -> Self:
-        if not system or self.system is not None:
+        if not system or self.system is not None or self.text is not None:
             return self
         return replace(self, messages=({"role": "system", "content": system}, *self.messages))
 
 
-def shared_system(conversations: Sequence[Conversation]) -> str | None:
-    systems = {conversation.system for conversation in conversations}
-    return systems.pop() if len(systems) == 1 else None
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def reasoning_of(message: Message) -> str:
     """What an assistant thought before it answered, from its own field or from think tags."""
-    thought, closed, _ = message["content"].partition("</think>")
+    thought, closed, _ = (message["content"] or "").partition("</think>")
     return (message.get("reasoning_content") or (thought.rpartition("<think>")[2] if closed else "")).strip()

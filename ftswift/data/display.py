@@ -2,10 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
 from itertools import groupby
-from statistics import mean, median
-from typing import TextIO
+from statistics import median
+from typing import Any, TextIO
 
 from ftswift.data.encoding import IGNORED, Encoder, Example
 
@@ -40,12 +39,11 @@ def show_example(encoder: Encoder, example: Example, *, colour: bool, brief: boo
     return "".join([*stretches[:4], " ..."] if brief and len(stretches) > 5 else stretches)
 
 
-def length_statistics(examples: Sequence[Example]) -> str:
-    lengths = [len(example["input_ids"]) for example in examples]
-    labelled = [len(example["labels"]) - example["labels"].count(IGNORED) for example in examples]
+def length_statistics(lengths: Any, label_counts: Any) -> str:
+    """From arrays with a number for each row."""
     return (
-        f"{len(examples):,} rows; tokens a row: min {min(lengths)}, median {median(lengths):.0f}, "
-        f"mean {mean(lengths):.0f}, max {max(lengths)}; labelled: mean {mean(labelled):.0f}"
+        f"{len(lengths):,} rows; tokens a row: min {lengths.min()}, median {median(lengths.tolist()):.0f}, "
+        f"mean {lengths.mean():.0f}, max {lengths.max()}; labelled: mean {label_counts.mean():.0f}"
     )
 
 

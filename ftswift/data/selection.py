@@ -1,19 +1,25 @@
 """Which rows train and which validate."""
 
-import json
 import logging
 import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ftswift.arguments.data import DatasetOptions, ValidationOptions
-from ftswift.data.conversation import Conversation
-from ftswift.data.reading import read_conversations
-from ftswift.data.remote import fetch_data_files
+import numpy as np
+
+from ftswift.arguments.base import Arguments
+from ftswift.arguments.data import ReadingOptions
+from ftswift.checkpoint.names import SKIPPED_FILE
+from ftswift.data import cache
+from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
+from ftswift.data.reading import Reading
+from ftswift.data.row_stream import RowStream
+from ftswift.data.rows import Rows, read_rows
+from ftswift.data.sources import locate, parse_spec
 from ftswift.errors import InputError
-from ftswift.hubs import names_a_repo
 
 logger = logging.getLogger(__name__)
 
@@ -22,68 +28,76 @@ HELD_OUT = "held_out"
 
 @dataclass(frozen=True)
 class Selection:
-    train: list[Conversation]
-    validation: dict[str, list[Conversation]]
+    train: Rows
+    """Of a stream, only its first rows."""
+    validation: dict[str, Rows]
     """By a name fit for a metric: one entry for each validation file."""
+    stream: RowStream | None = None
+
+    @property
+    def whole(self) -> Rows:
+        return Rows.joined([self.train, *self.validation.values()])
+
+    @property
+    def skipped(self) -> list[BadRow]:
+        return list(dict.fromkeys(map(tuple, self.whole.skipped)))
 
 
-def select_rows(data: DatasetOptions, validation: ValidationOptions, system: str | None) -> Selection:
-    train = read_datasets(data.dataset, seed=data.dataset_seed, system=system)
-    if validation.dataset_test_ratio:
-        train, held_out = _split(train, validation.dataset_test_ratio, data.dataset_seed)
-        return Selection(train, {HELD_OUT: held_out})
-    named: dict[str, list[Conversation]] = {}
-    for spec in validation.val_dataset:
+def select_rows(args: Arguments, *, streaming: bool = False) -> Selection:
+    reading, seed = Reading(args._group(ReadingOptions), args.system), args.dataset_seed
+    stream = RowStream.of(args.dataset, reading) if streaming else None
+    train = stream.first_rows() if stream else read_datasets(args.dataset, reading, seed=seed)
+    validation: dict[str, Rows] = {}
+    if args.dataset_test_ratio:
+        train, validation[HELD_OUT] = _split(train, args.dataset_test_ratio, seed)
+    for spec in args.val_dataset:
         name = re.sub(r"\W+", "_", parse_spec(spec)[0].stem)
-        while name in named:
+        while name in validation:
             name += "_2"
-        named[name] = read_datasets([spec], seed=data.dataset_seed, system=system, for_training=False)
-    return Selection(train, named)
+        validation[name] = read_datasets([spec], reading, seed=seed, for_training=False)
+    selection = Selection(train, validation, stream)
+    reading.refuse_unused_columns(selection.whole.renamed)
+    return selection
 
 
-def read_datasets(
-    specs: Sequence[str], *, seed: int, system: str | None, need_answers: bool = True, for_training: bool = True
-) -> list[Conversation]:
-    rows = []
+def read_datasets(specs: Sequence[str], reading: Reading, *, seed: int, for_training: bool = True) -> Rows:
+    several = []
     for spec in specs:
         path, count = parse_spec(spec)
-        files = fetch_data_files(path.as_posix(), for_training=for_training) if names_a_repo(spec) else [path]
-        in_file = [row for file in files for row in read_conversations(file, need_answers=need_answers)]
-        if count is not None and count > len(in_file):
-            logger.warning("%s has %d rows; they are repeated to make %d.", path, len(in_file), count)
-        rows += in_file if count is None else _sample(in_file, count, seed)
-    return [row.with_default_system(system) for row in rows]
+        rows = read_rows(locate(spec, for_training=for_training), reading)
+        if count is not None and count > len(rows):
+            logger.warning("%s has %d rows; they are repeated to make %d.", path, len(rows), count)
+        several.append(rows if count is None else _sample(rows, count, seed))
+    return Rows.joined(several)
 
 
-def parse_spec(spec: str) -> tuple[Path, int | None]:
-    """`file#500` gives the file and 500, unless a file has that very name."""
-    whole = Path(spec).expanduser()
-    name, mark, count = spec.rpartition("#")
-    if not mark or whole.exists():
-        return whole, None
-    path = Path(name).expanduser()
-    if count.isdecimal() and int(count) > 0:
-        return path, int(count)
-    if path.is_file():
-        raise InputError(f"{spec}: after # comes the number of rows to take, 1 or more, as in {name}#500.")
-    return whole, None
+def list_skipped(rows: Sequence[BadRow]) -> None:
+    """For a command that has no folder of its own to list them in."""
+
+    def write(folder: Path) -> dict[str, Any]:
+        (folder / SKIPPED_FILE).write_text(skipped_rows_text(rows), encoding="utf-8")
+        return {}
+
+    if rows:
+        warn_of_skipped(rows, cache.entry(None, write).folder / SKIPPED_FILE)
 
 
-def _sample(rows: list[Conversation], count: int, seed: int) -> list[Conversation]:
+def _sample(rows: Rows, count: int, seed: int) -> Rows:
     copies, rest = divmod(count, len(rows))
-    return rows * copies + [rows[index] for index in sorted(random.Random(seed).sample(range(len(rows)), rest))]
+    drawn = np.array(sorted(random.Random(seed).sample(range(len(rows)), rest)), dtype=int)
+    return rows.at(np.concatenate([np.tile(np.arange(len(rows)), copies), drawn]))
 
 
-def _split(rows: list[Conversation], ratio: float, seed: int) -> tuple[list[Conversation], list[Conversation]]:
+def _split(rows: Rows, ratio: float, seed: int) -> tuple[Rows, Rows]:
     # By content, so that a repeated row is never on both sides.
-    keys = [json.dumps(row.messages) for row in rows]
-    distinct = dict(zip(keys, rows, strict=True))
+    contents = rows.fact("content")
+    distinct = np.sort(np.unique(contents, return_index=True)[1])
     count = max(1, round(len(distinct) * ratio))
     if count >= len(distinct):
         raise InputError(
             f"--dataset_test_ratio {ratio} leaves none of the {len(distinct)} distinct rows to train on; "
             "lower it or add rows."
         )
-    held_out = set(random.Random(seed).sample(list(distinct), count))
-    train = [row for key, row in zip(keys, rows, strict=True) if key not in held_out]
-    return train, [row for key, row in distinct.items() if key in held_out]
+    held_out = np.zeros(len(rows), dtype=bool)
+    held_out[distinct[random.Random(seed).sample(range(len(distinct)), count)]] = True
+    return rows.where(~np.isin(contents, contents[held_out])), rows.where(held_out)

@@ -1,5 +1,6 @@
 """Answering conversations with a loaded model."""
 
+import logging
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
@@ -13,6 +14,8 @@ from ftswift.data.template import TemplateFaultError
 from ftswift.errors import InputError
 from ftswift.models.stopping import drop_unused_sampling_settings, stop_at_end_of_turn, stop_ids
 from ftswift.models.text import ModelText
+
+logger = logging.getLogger(__name__)
 
 
 class Responder:
@@ -30,6 +33,7 @@ class Responder:
         self._text = text
         self._sampling = sampling
         self._system = system
+        self._told_of_tools = False
         special = {index for index, token in text.tokenizer.added_tokens_decoder.items() if token.special}
         shown = text.tokenizer.convert_tokens_to_ids(list(shown_tokens))
         self._hidden = special.union(text.tokenizer.all_special_ids) - set(shown)
@@ -62,8 +66,12 @@ class Responder:
         return [self._decode(row) for row in output[:, 1 if is_encoder_decoder else ids.shape[1] :].tolist()]
 
     def _prompt(self, conversation: Conversation) -> list[int]:
+        encoder, tools = self._text.encoder, conversation.tools
         try:
-            ids = self._text.encoder.prompt_ids(conversation.with_default_system(self._system).messages)
+            ids = encoder.prompt_ids(conversation.with_default_system(self._system).messages, tools)
+            if tools and not self._told_of_tools and not encoder.template.shows_tools:
+                logger.warning("The chat template leaves out the rows' tool lists, from %s on.", conversation.origin)
+                self._told_of_tools = True
         except TemplateFaultError as fault:
             raise InputError(f"{conversation.origin}: {fault}. Change it, or choose a --template_type.") from fault
         if (limit := self._text.position_limit) is not None and len(ids) >= limit:

@@ -29,13 +29,16 @@ def open_responder(
 ) -> Responder:
     """The prompt is built as in training, unless `prompt` says otherwise."""
     record = checkpoint.record if checkpoint else RunRecord.read(source.folder)
+    trained_thinking = record.enable_thinking if record else None
     text = load_text(
         source,
         prompt.template_type,
         date=record.date if record else datetime.now(),
-        enable_thinking=record.enable_thinking if record else None,
+        enable_thinking=trained_thinking if prompt.enable_thinking is None else prompt.enable_thinking,
         tokenizer_folder=checkpoint.folder if checkpoint else None,
     )
+    if prompt.enable_thinking is not None:
+        text.require_thinking_switch()
     backend = NativeBackend(default_device())
     adapter = Adapter.at(checkpoint.folder) if checkpoint and checkpoint.is_adapter else None
     model = load_model(source, replace(load, dtype=choose_dtype(load.dtype, backend)), backend.device, quantization)

@@ -1,6 +1,7 @@
 """A model's config, tokenizer and template: all that is needed to encode data, without its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any, Self
 from transformers import AutoConfig, AutoTokenizer
 
 from ftswift.arguments.data import LengthOptions
-from ftswift.data.conversation import Conversation, reasoning_of
 from ftswift.data.encoding import Encoder
 from ftswift.data.template import ChatTemplate, TemplateFaultError, install_template
 from ftswift.errors import InputError, one_line
@@ -41,13 +41,27 @@ class ModelText:
     def limited(self, lengths: LengthOptions) -> LengthOptions:
         return replace(lengths, max_length=min(lengths.max_length, self.position_limit or lengths.max_length))
 
-    def thinking_like(self, conversations: Sequence[Conversation]) -> Self:
-        reasons = any(reasoning_of(m) for row in conversations for m in row.messages if m["role"] == "assistant")
-        try:
-            template = self.encoder.template.matching_thinking(reasons)
-        except TemplateFaultError as fault:
-            raise InputError(f"For a plain question and answer, {fault}. Choose a --template_type.") from fault
+    @property
+    def control_tokens(self) -> list[str]:
+        return [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+
+    def thinking_like(self, *, data_has_reasoning: bool) -> Self:
+        with _on_a_plain_exchange():
+            template = self.encoder.template.matching_thinking(data_has_reasoning)
         return replace(self, encoder=replace(self.encoder, template=template))
+
+    def require_thinking_switch(self) -> None:
+        with _on_a_plain_exchange():
+            if not self.encoder.template.has_thinking_switch():
+                raise InputError("--enable_thinking has no effect on this model's chat template; leave it out.")
+
+
+@contextmanager
+def _on_a_plain_exchange() -> Iterator[None]:
+    try:
+        yield
+    except TemplateFaultError as fault:
+        raise InputError(f"For a plain question and answer, {fault}. Choose a --template_type.") from fault
 
 
 def load_text(
@@ -58,6 +72,7 @@ def load_text(
     enable_thinking: bool | None = None,
     tokenizer_folder: Path | None = None,
     new_tokens: Sequence[str] = (),
+    needs_chat: bool = True,
 ) -> ModelText:
     config = load_config(source)
     tokenizer = load_tokenizer(source, tokenizer_folder)
@@ -68,6 +83,7 @@ def load_text(
         template_type,
         is_encoder_decoder=config.is_encoder_decoder,
         model_name=source.identity.name,
+        needs_chat=needs_chat,
     )
     encoder = Encoder(ChatTemplate(tokenizer, date, enable_thinking), config.is_encoder_decoder)
     return ModelText(config, tokenizer, template_type, encoder, known_tokens)

@@ -118,7 +118,7 @@ def _metadata(facts: ModelFacts, repo: Repo | None, details: CardDetails) -> dic
     hub = repo.hub if repo else "hf"
     base = details.finetuned_from or (facts.base.repo_id if facts.base and facts.base.hub == hub else None)
     on_hub = [split_hub_prefix(spec) for spec in facts.data]
-    data = ["/".join(re.split("[/#@]", name)[:2]) for prefix, name in on_hub if prefix == hub]
+    data = ["/".join(re.split("[/#@:]", name)[:2]) for prefix, name in on_hub if prefix == hub]
     data = [*dict.fromkeys([*data, *_listed(details.dataset_tags)])]
     tasks = _listed(details.tasks or facts.task)
     content = {

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
@@ -13,17 +12,14 @@ import torch
 import transformers
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.data import LengthOptions
 from ftswift.arguments.model import FreezingOptions, LoadOptions, LoraOptions, QuantizationOptions
 from ftswift.checkpoint.companions import locate_additional_files
+from ftswift.checkpoint.names import SKIPPED_FILE
 from ftswift.checkpoint.record import RunRecord
-from ftswift.checkpoint.resuming import digest, refuse_other_data
+from ftswift.checkpoint.resuming import refuse_other_data
 from ftswift.checkpoint.run_folder import RunFolder
-from ftswift.data import display
 from ftswift.data.collation import PaddingCollator
-from ftswift.data.conversation import shared_system
-from ftswift.data.encoding import Example
-from ftswift.data.reading import conversation_lines
+from ftswift.data.preparation import PreparedData
 from ftswift.data.selection import Selection
 from ftswift.errors import InputError, TrainingInterrupted
 from ftswift.fast.path import build_tuned_path
@@ -32,7 +28,7 @@ from ftswift.models.loading import DTYPES, choose_dtype, load_model
 from ftswift.models.source import ModelSource
 from ftswift.models.stopping import stop_at_end_of_turn, warn_if_it_cannot_learn_to_stop
 from ftswift.models.stored import sample_stored_weights
-from ftswift.models.text import ModelText, load_text
+from ftswift.models.text import ModelText
 from ftswift.models.tuner import attach_lora, describe_trainable
 from ftswift.models.vocabulary import make_room
 from ftswift.publishing.publisher import Publisher
@@ -57,13 +53,8 @@ def train(
 ) -> dict[str, Any]:
     """`earlier` is the record of the run that this one continues."""
     date = earlier.date if earlier else datetime.now().replace(microsecond=0)
-    text = load_text(source, args.template_type, date=date, new_tokens=new_tokens).thinking_like(rows.train)
-    lengths = text.limited(args._group(LengthOptions))
-    examples = text.encoder.encode(rows.train, lengths, "the training data")
-    validation = {
-        name: text.encoder.encode(held_out, lengths, f"the validation data {name}")
-        for name, held_out in rows.validation.items()
-    }
+    data = PreparedData.of(args, rows, source, date, new_tokens)
+    text, validation = data.text, data.validation
     backend = NativeBackend(default_device(use_cpu=args.use_cpu or args.device_map == "cpu"))
     dtype = choose_dtype(next(iter(args._dtypes_asked()), "auto"), backend)
     arguments_for = partial(
@@ -75,48 +66,45 @@ def train(
         backend=backend,
     )
     training_arguments = arguments_for(whole_steps=args.galore_optim_per_parameter)
-    total_steps, data_digest = _count_steps(training_arguments, len(examples)), digest(examples)
-    validation_digest = digest(row for split in validation.values() for row in split) if validation else None
+    total_steps = args.max_steps if args.streaming else _count_steps(training_arguments, len(data.train))
     if earlier is not None:
-        refuse_other_data(earlier, data_digest, validation_digest)
+        refuse_other_data(earlier, data.digest, data.validation_digest)
     if (finished := conclude_if_finished(args, folder, total_steps, publisher)) is not None:
         return finished
     source.fetch_named(args.additional_saved_files)
     locate_additional_files(args.additional_saved_files, source.folder, folder.path)
     model = _prepare_model(args, source, text, new_tokens, dtype, backend)
-    _show_data(text, examples)
+    data.show(folder.path / SKIPPED_FILE)
 
     options = args._swift_options()
     if earlier and options.fast_path and options.token_budget is None:
         options = replace(options, token_budget=earlier.token_budget)
-    longest_row = max(len(example["input_ids"]) for split in (examples, *validation.values()) for example in split)
     with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
-        path = build_tuned_path(model, options, training_arguments, backend, longest_row=longest_row)
+        path = build_tuned_path(model, options, training_arguments, backend, longest_row=data.longest_row)
     record = RunRecord(
         base_model=source.identity,
         dtype=dtype,
         template_type=text.template_type,
         template_date=date.isoformat(),
-        system=shared_system(rows.train) or args.system,
+        system=rows.train.shared_system or args.system,
         enable_thinking=text.encoder.template.enable_thinking,
         token_budget=path.limits.budget if path else None,
-        data_digest=data_digest,
-        validation_digest=validation_digest,
+        data_digest=data.digest,
+        validation_digest=data.validation_digest,
         new_tokens=new_tokens,
         base_sample=sample_stored_weights(source.folder) if args.sft_type == "lora" else {},
         flags=args._flat(),
     )
 
-    held_out = [line for split in rows.validation.values() for line in conversation_lines(split)]
     stopping = [EarlyStopping(args.early_stopping_patience)] if args.early_stopping_patience else []
     trainer = RunTrainer(
         model,
         arguments_for(whole_steps=True) if path else training_arguments,
         data_collator=PaddingCollator(text.pad_token_id),
-        train_dataset=examples,
+        train_dataset=data.train,
         eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), None),
         processing_class=text.tokenizer,
-        callbacks=[RunFiles(record, held_out), *stopping, *callbacks],
+        callbacks=[RunFiles(record, data.held_out_lines(), data.skipped_text), *stopping, *callbacks],
         swift_options=options,
     )
     trainer.adopt(path, record, source, folder, publisher)
@@ -136,13 +124,6 @@ def _count_steps(training_arguments: Any, rows: int) -> int:
         return training_arguments.max_steps
     steps_in_epoch = math.ceil(batches / training_arguments.gradient_accumulation_steps)
     return math.ceil(training_arguments.num_train_epochs * steps_in_epoch)
-
-
-def _show_data(text: ModelText, examples: list[Example]) -> None:
-    colour = display.wants_colour(sys.stderr)
-    row = display.show_example(text.encoder, examples[0], colour=colour, brief=True)
-    logger.info("First row (%s):\n  %s", display.legend(colour=colour), row)
-    logger.info("Data: %s.", display.length_statistics(examples))
 
 
 def _prepare_model(

@@ -1,7 +1,7 @@
 """The Trainer of an `sft` run, which takes over what was decided before the model loaded."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import transformers
 from ftswift import compat
 from ftswift.checkpoint import space
 from ftswift.checkpoint.durable import replace_text
-from ftswift.checkpoint.names import HELD_OUT_FILE, RECORD_FILE
+from ftswift.checkpoint.names import HELD_OUT_FILE, RECORD_FILE, SKIPPED_FILE
 from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.resume_point import ResumePoint
 from ftswift.checkpoint.run_folder import RunFolder
@@ -75,10 +75,17 @@ class RunTrainer(Seq2SeqTrainer):
 class RunFiles(transformers.TrainerCallback):
     """Writes the run's own files once training has begun, so that a refused resume changes nothing."""
 
-    def __init__(self, record: RunRecord, held_out_lines: Sequence[str]) -> None:
+    def __init__(self, record: RunRecord, held_out_lines: Sequence[str], skipped_text: Callable[[], str]) -> None:
+        self._skipped_text = skipped_text
         self._files = {RECORD_FILE: record.text(), HELD_OUT_FILE: "".join(line + "\n" for line in held_out_lines)}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         for name, text in self._files.items():
             if text:
                 replace_text(Path(args.output_dir) / name, text)
+        self.on_save(args, state, control)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """A stream's list of skipped rows grows."""
+        if text := self._skipped_text():
+            replace_text(Path(args.output_dir) / SKIPPED_FILE, text)

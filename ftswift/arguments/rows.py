@@ -1,0 +1,65 @@
+"""Naming data: files by their paths, and rows that a Python caller holds."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from ftswift.errors import InputError
+
+
+class GivenRows(str):
+    """Rows from Python. As text it is their stand-in, which is all that a run stores and shows of them."""
+
+    rows: Iterable[Any]
+
+    def __new__(cls, rows: Iterable[Any]) -> Self:
+        given = super().__new__(cls, "rows from Python")
+        given.rows = rows
+        return given
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @property
+    def name(self) -> str:
+        return str(self)
+
+
+def read_dataset_names(given: Any) -> tuple[str, ...]:
+    """One data set or a list of them. A list of rows is one."""
+    is_list = isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping) and _is_row(given[0]))
+    return tuple(map(_dataset_name, given if is_list else [given]))
+
+
+def read_column_pairs(given: Any) -> tuple[str, ...]:
+    """As `OLD=NEW` words, from those or from a mapping."""
+    pairs: list[str] = []
+    for item in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(item, str) and item.lstrip().startswith("{"):
+            item = json.loads(item)
+        pairs += [f"{old}={new}" for old, new in item.items()] if isinstance(item, Mapping) else [item]
+    for pair in pairs:
+        if not isinstance(pair, str) or "=" not in pair:
+            raise InputError(
+                f"--columns has {pair!r}; write YOURS=OURS, as in --columns Frage=question Antwort=answer."
+            )
+    return tuple(pairs)
+
+
+def _is_row(mapping: Mapping[Any, Any]) -> bool:
+    return not type(mapping).__name__.endswith("DatasetDict")
+
+
+def _dataset_name(given: Any) -> str:
+    if isinstance(given, str | bytes | os.PathLike):
+        return given if isinstance(given, GivenRows) else os.fsdecode(given)
+    if isinstance(given, int | float):
+        return str(given)
+    if isinstance(given, Mapping):
+        raise InputError('A data set cannot be a mapping. Give a file, a list of rows, or one split: data["train"].')
+    if hasattr(given, "to_records"):  # a DataFrame iterates over its columns' names
+        return GivenRows(given.to_dict("records"))
+    if not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
+        raise TypeError(given)
+    return GivenRows(given)

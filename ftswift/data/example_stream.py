@@ -1,0 +1,67 @@
+"""Examples without end, tokenized as training takes them."""
+
+import logging
+import random
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count, islice
+
+from torch.utils.data import IterableDataset
+
+from ftswift.data.bad_rows import BadRows
+from ftswift.data.encoding import Example
+from ftswift.data.labelling import Labeller
+from ftswift.data.row_stream import RowStream
+
+logger = logging.getLogger(__name__)
+
+BATCH_ROWS = 64
+
+
+class ExampleStream(IterableDataset[Example]):
+    """The order depends on the seed alone, so a resumed run finds its place by counting, and all ranks agree.
+    One pass runs into the next, so no step is short."""
+
+    def __init__(self, rows: RowStream, labeller: Labeller, *, seed: int | None, buffer_size: int) -> None:
+        """Without a seed, the rows keep their order."""
+        self._rows, self._labeller, self._seed, self._buffer_size = rows, labeller, seed, buffer_size
+        self.skipped: dict[str, str] = {}
+        """The causes, by origin, of those met so far."""
+
+    def __iter__(self) -> Iterator[Example]:
+        for number in count():
+            shuffler = None if self._seed is None else random.Random(f"{self._seed} {number}")
+            examples = self._one_pass(shuffler, is_first=number == 0)
+            yield from examples if shuffler is None else self._shuffled(examples, shuffler)
+
+    def _one_pass(self, shuffler: random.Random | None, *, is_first: bool) -> Iterator[Example]:
+        conversations, rows, examples = self._rows.one_pass(self._on_bad_row, shuffler), 0, 0
+        losses: Counter[str] = Counter()
+        while batch := list(islice(conversations, BATCH_ROWS)):
+            result = self._labeller.label(batch)
+            for origin, cause in result.bad_rows:
+                self._on_bad_row(origin, cause)
+            rows, examples = rows + len(batch), examples + len(result.examples)
+            news = result.losses.keys() - losses.keys()
+            losses.update(result.losses)
+            if news and examples and is_first:  # the pass may never end
+                self._labeller.report(losses, rows=rows, examples=examples, name="the stream so far")
+            yield from result.examples
+        if is_first or not examples:
+            self._labeller.report(losses, rows=rows, examples=examples, name="the whole stream")
+
+    def _shuffled(self, examples: Iterator[Example], shuffler: random.Random) -> Iterator[Example]:
+        buffer = list(islice(examples, self._buffer_size))
+        for example in examples:
+            place = shuffler.randrange(len(buffer))
+            yield buffer[place]
+            buffer[place] = example
+        shuffler.shuffle(buffer)
+        yield from buffer
+
+    def _on_bad_row(self, origin: str, cause: str) -> None:
+        if not self._rows.reading.options.skip_bad_rows:
+            bad = BadRows(skip=False)
+            bad.add(origin, cause)
+            bad.refuse(any_good=True)
+        self.skipped[origin] = cause

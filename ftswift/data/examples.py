@@ -1,0 +1,129 @@
+"""Tokenized rows, in a memory-mapped Arrow file in the cache."""
+
+import hashlib
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from tqdm import tqdm
+
+from ftswift.data import cache
+from ftswift.data.bad_rows import BadRow, BadRows
+from ftswift.data.encoding import IGNORED, Example, digested_form
+from ftswift.data.labelling import Labelled, Labeller
+from ftswift.data.rows import Rows, conversation_from
+from ftswift.data.workers import map_in_order, usable_cores
+
+EXAMPLES_FILE, COUNTS_FILE = "examples.arrow", "counts"
+COLUMNS = ("input_ids", "labels")
+BATCH_ROWS, BATCH_BYTES = 256, 2**19
+
+
+class Examples(Sequence[Example]):
+    def __init__(self, entry: cache.Entry) -> None:
+        self._entry = entry
+        self._file = pa.ipc.open_file(pa.memory_map(str(entry.folder / EXAMPLES_FILE)))
+        self._starts = [0, *accumulate(entry.summary["batches"])]
+        self.lengths, self.label_counts = np.fromfile(entry.folder / COUNTS_FILE, "<i4").reshape(-1, 2).T
+        self.digest: str = entry.summary["digest"]
+        self.skipped: list[BadRow] = entry.summary["skipped"]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[at] for at in range(len(self))[index]]
+        index = range(len(self))[index]
+        number = bisect_right(self._starts, index) - 1
+        batch = self._file.get_batch(number)
+        return {name: batch.column(name)[index - self._starts[number]].as_py() for name in COLUMNS}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._entry,)
+
+
+def tokenize(rows: Rows, labeller: Labeller, name: str, *, skip_bad_rows: bool, processes: int | None) -> Examples:
+    """Says what was lost, also when the cache has the result."""
+    encoder = labeller.encoder
+    key = rows.key, encoder.template.fingerprint, encoder.is_encoder_decoder, labeller.lengths, labeller.options
+    entry = cache.entry((key, skip_bad_rows), partial(_write, rows, labeller, skip_bad_rows, processes))
+    labeller.report(entry.summary["losses"], rows=len(rows), examples=sum(entry.summary["batches"]), name=name)
+    return Examples(entry)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """All the work that a worker can do for the writer."""
+
+    rows: int
+    table: Any
+    counts: bytes
+    digested: bytes
+    rest: Labelled
+
+
+def _write(rows: Rows, labeller: Labeller, skip: bool, processes: int | None, folder: Path) -> dict[str, Any]:
+    digest, bad, sizes, any_good = hashlib.sha256(), BadRows(skip=skip), [], False
+    losses: Counter[str] = Counter()
+    processes = min(processes or usable_cores(), math.ceil(len(rows) / BATCH_ROWS))
+    schema = pa.schema([(name, pa.list_(pa.int32())) for name in COLUMNS])
+    with (
+        (folder / EXAMPLES_FILE).open("wb") as file,
+        pa.ipc.new_file(file, schema) as writer,
+        (folder / COUNTS_FILE).open("wb") as counts,
+        tqdm(total=len(rows), desc="Tokenizing", unit="row", delay=2, leave=False, disable=None) as bar,
+    ):
+        for batch in map_in_order(partial(_labelled, labeller), _batches(rows.lines()), processes):
+            writer.write_batch(batch.table)
+            sizes.append(len(batch.table))
+            counts.write(batch.counts)
+            digest.update(batch.digested)
+            losses.update(batch.rest.losses)
+            for origin, cause in batch.rest.bad_rows:
+                bad.add(origin, cause)
+            any_good |= len(batch.rest.bad_rows) < batch.rows
+            bar.update(batch.rows)
+    bad.refuse(any_good=any_good)
+    return {"batches": sizes, "digest": digest.hexdigest(), "losses": losses, "skipped": bad.listed}
+
+
+def _batches(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
+    while True:
+        batch, size = [], 0
+        for line in islice(lines, BATCH_ROWS):
+            batch.append(line)
+            if (size := size + len(line)) > BATCH_BYTES:
+                break
+        if not batch:
+            return
+        yield batch
+
+
+def _labelled(labeller: Labeller, lines: list[bytes]) -> _Batch:
+    result = labeller.label([conversation_from(line) for line in lines])
+    ids, labels = [row["input_ids"] for row in result.examples], [row["labels"] for row in result.examples]
+    counts = [(len(tokens), len(row) - row.count(IGNORED)) for tokens, row in zip(ids, labels, strict=True)]
+    return _Batch(
+        rows=len(lines),
+        table=pa.RecordBatch.from_arrays([_column(ids), _column(labels)], names=COLUMNS),
+        counts=np.array(counts, "<i4").tobytes(),
+        digested=b"".join(map(digested_form, result.examples)),
+        rest=Labelled([], result.losses, result.bad_rows),
+    )
+
+
+def _column(lists: list[list[int]]) -> Any:
+    """From buffers, because `pa.array` imports pandas where there is one."""
+    offsets = np.fromiter(accumulate(map(len, lists), initial=0), np.int32)
+    tokens = np.fromiter(chain.from_iterable(lists), np.int32, offsets[-1])
+    values = pa.Array.from_buffers(pa.int32(), len(tokens), [None, pa.py_buffer(tokens)])
+    return pa.Array.from_buffers(pa.list_(pa.int32()), len(lists), [None, pa.py_buffer(offsets)], children=[values])

@@ -1,0 +1,124 @@
+"""From the chosen rows to all that a run needs to know of its data, before any weights load."""
+
+import hashlib
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any, Self
+
+from ftswift.arguments.base import Arguments
+from ftswift.arguments.data import LabelOptions, LengthOptions
+from ftswift.data import display
+from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
+from ftswift.data.encoding import digested_form
+from ftswift.data.example_stream import ExampleStream
+from ftswift.data.examples import Examples, tokenize
+from ftswift.data.labelling import Labeller
+from ftswift.data.selection import Selection
+from ftswift.models.source import ModelSource
+from ftswift.models.text import ModelText, load_text
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    text: ModelText
+    examples: Examples
+    """Of a stream, only its first."""
+    validation: dict[str, Examples]
+    rows: Selection
+    max_length: int
+    stream: ExampleStream | None
+
+    @classmethod
+    def of(
+        cls, args: Arguments, rows: Selection, source: ModelSource, date: datetime, new_tokens: Sequence[str] = ()
+    ) -> Self:
+        only_text = bool(rows.whole.fact("is_text").all())
+        if only_text:
+            args._refuse_given(
+                ["train_on", "split_turns", "truncation_strategy"], "on plain text, which is all trained"
+            )
+        text = load_text(
+            source,
+            args.template_type,
+            date=date,
+            enable_thinking=args.enable_thinking,
+            new_tokens=new_tokens,
+            needs_chat=not only_text,
+        )
+        if args.enable_thinking is None:
+            text = text.thinking_like(data_has_reasoning=bool(rows.train.fact("reasons").any()))
+        else:
+            text.require_thinking_switch()
+        labeller = Labeller(text.encoder, text.limited(args._group(LengthOptions)), args._group(LabelOptions))
+        tokenized = partial(tokenize, skip_bad_rows=args.skip_bad_rows, processes=args.dataset_num_proc)
+        examples = tokenized(rows.train, labeller, "the stream's start" if rows.stream else "the training data")
+        validation = {
+            name: tokenized(held_out, labeller, f"the validation data {name}")
+            for name, held_out in rows.validation.items()
+        }
+        stream = None
+        if rows.stream is not None:
+            seed = args.seed if args.data_seed is None else args.data_seed
+            shuffles = args.train_sampler_random and args.train_sampling_strategy != "sequential"
+            stream = ExampleStream(
+                rows.stream, labeller, seed=seed if shuffles else None, buffer_size=args.shuffle_buffer_size
+            )
+        return cls(text, examples, validation, rows, labeller.lengths.max_length, stream)
+
+    @property
+    def train(self) -> Any:
+        return self.examples if self.stream is None else self.stream
+
+    @cached_property
+    def digest(self) -> str:
+        """Of tokens and labels, so that it covers the files, the sample, the template and the length limit."""
+        if self.rows.stream is None:
+            return self.examples.digest
+        return hashlib.sha256(repr([self.examples.digest, self.rows.stream.sketch()]).encode()).hexdigest()
+
+    @cached_property
+    def validation_digest(self) -> str | None:
+        if len(self.validation) < 2:
+            return next((examples.digest for examples in self.validation.values()), None)
+        digest = hashlib.sha256()
+        for examples in self.validation.values():
+            for example in examples:
+                digest.update(digested_form(example))
+        return digest.hexdigest()
+
+    @property
+    def longest_row(self) -> int:
+        """Of a stream, the longest that it may hold."""
+        if self.stream is not None:
+            return self.max_length
+        return max(int(examples.lengths.max()) for examples in (self.examples, *self.validation.values()))
+
+    @property
+    def skipped(self) -> list[BadRow]:
+        """It grows as a stream is read."""
+        refused = [row for examples in (self.examples, *self.validation.values()) for row in examples.skipped]
+        met = self.stream.skipped.items() if self.stream is not None else ()
+        return list(dict.fromkeys(map(tuple, [*self.rows.skipped, *refused, *met])))
+
+    def skipped_text(self) -> str:
+        return skipped_rows_text(self.skipped)
+
+    def held_out_lines(self) -> list[str]:
+        return [json.dumps(row.as_row(), ensure_ascii=False) for rows in self.rows.validation.values() for row in rows]
+
+    def show(self, skipped_file: object) -> None:
+        colour, streams = display.wants_colour(sys.stderr), self.stream is not None
+        read = "; ".join(self.rows.train.descriptions)
+        logger.info("%s %s.", "Streaming, having checked the first" if streams else "Read", display.printable(read))
+        warn_of_skipped(self.skipped, skipped_file)
+        row = display.show_example(self.text.encoder, self.examples[0], colour=colour, brief=True)
+        logger.info("First row (%s):\n  %s", display.legend(colour=colour), row)
+        statistics = display.length_statistics(self.examples.lengths, self.examples.label_counts)
+        logger.info("%s: %s.", "Their tokens" if streams else "Data", statistics)
