@@ -190,7 +190,7 @@ def test_rows_that_are_dropped_are_counted_aloud(sft):
     [
         ("--dataset owner/name", "owner/name: no such file"),
         ("--dataset empty.jsonl", "empty.jsonl is empty"),
-        ("--dataset .", "cannot be read"),
+        ("--dataset .", "empty.jsonl is empty"),
         ("--model ./models/none", "is not a folder"),
         ("--model .", "has no config.json"),
         ("--lora_rnak 4", "Did you mean --lora_rank?"),

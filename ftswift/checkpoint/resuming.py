@@ -25,7 +25,7 @@ COURSE_FLAGS = (
     *(flag.name for group in (RateOptions, GaLoreOptions, QuantizationOptions) for flag in options_of(group)),
     *("dataloader_drop_last", "seed", "data_seed"),
     *("train_sampler_random", "group_by_length", "train_sampling_strategy", "streaming", "shuffle_buffer_size"),
-    *("dataset_test_ratio", "metric_for_best_model", "greater_is_better"),
+    *("dataset_test_ratio", "metric_for_best_model", "greater_is_better", "enable_thinking"),
 )
 AFRESH = "or keep only its weights with --resume_only_model"
 

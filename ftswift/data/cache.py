@@ -14,6 +14,7 @@ from typing import IO, Any
 import xxhash
 
 from ftswift import textfile
+from ftswift.checkpoint.durable import is_disk_full
 from ftswift.errors import FtswiftError, one_line
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ def entry(key: Any, build: Callable[[Path], dict[str, Any]]) -> Entry:
                 return _entry(root / _fill(draft, build), lambda place: shutil.move(draft, place))
         return _entry(root / hash_of(json.dumps([_code_version(), key], default=repr)), lambda to: _fill(to, build))
     except OSError as error:
+        if not is_disk_full(error):
+            raise
         raise FtswiftError(
             f"The data cache in {root} cannot be written ({one_line(error)}). Make room, or move it with "
             f"{FOLDER_VARIABLE}=FOLDER."

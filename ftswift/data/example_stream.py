@@ -64,4 +64,7 @@ class ExampleStream(IterableDataset[Example]):
             bad = BadRows(skip=False)
             bad.add(origin, cause)
             bad.refuse(any_good=True)
-        self.skipped[origin] = cause
+        if origin not in self.skipped:
+            self.skipped[origin] = cause
+            if str(len(self.skipped)).rstrip("0") == "1":  # the first, the tenth, the hundredth
+                logger.warning("Bad rows skipped in the stream so far: %d. %s: %s.", len(self.skipped), origin, cause)

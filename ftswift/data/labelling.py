@@ -108,6 +108,8 @@ class Labeller:
             passages = [self._served_turn(row, turn, losses) for turn in turns if turn > 0]
         else:
             passages = [self._whole(row, turns, losses)]
+        if not passages:
+            losses["dropped with no label left"] += 1
         if row.tools and not self.encoder.template.shows_tools:
             losses["whose tool list the chat template leaves out"] += 1
         if passages and row.system and not _shows(passages[-1].text, row.system):

@@ -54,7 +54,7 @@ def _by_folder(names: list[str], reference: str, subset: str, splits: Sequence[s
         names = [name for name in names if subset in (*name.split("/")[:-1], name.rpartition("/")[2].split(".")[0])]
     chosen = _of_one_kind(_by_name(names, splits) if any_split else of_first_split(names, splits))
     if len(folders := sorted({name.rpartition("/")[0] for name in chosen})) > 1 and not subset:
-        raise InputError(f"{reference} has several subsets ({', '.join(folders[:8])}). Name one: hf:owner/name:SUBSET.")
+        raise InputError(f"{reference} has several subsets ({', '.join(folders[:8])}). Add one, as :SUBSET.")
     return chosen
 
 
@@ -63,12 +63,12 @@ def _by_card(files: RepoFiles, reference: str, subset: str, splits: Sequence[str
     if not subsets:
         return []
     if (name := subset or default) not in subsets:
-        raise InputError(f"{reference} must name one of its subsets ({', '.join(subsets)}): hf:owner/name:SUBSET.")
+        raise InputError(f"{reference} must name one of its subsets ({', '.join(subsets)}), as in NAME:SUBSET.")
     offered = subsets[name]
-    split = next((s for s in splits if s in offered), None) or next(iter(of_first_split(list(offered), splits)), None)
-    if split is None:
-        raise InputError(f"{reference} must name one of its splits ({', '.join(offered)}): hf:owner/name:SUBSET:SPLIT.")
-    patterns = [pattern.removeprefix("./").replace("**/", "*") for pattern in offered[split]]
+    matching = [split for split in splits if split in offered][:1] or of_first_split(list(offered), splits)
+    if len(matching) != 1:
+        raise InputError(f"{reference} must name one of its splits ({', '.join(offered)}), as in NAME:SUBSET:SPLIT.")
+    patterns = [pattern.removeprefix("./").replace("**/", "*") for pattern in offered[matching[0]]]
     return [name for name in data_files(files.names) if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 

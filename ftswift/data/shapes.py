@@ -7,7 +7,7 @@ from typing import Any
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation, Message, is_trained
 from ftswift.data.tools import read_tools
-from ftswift.data.turns import MEDIA_KEYS, exchange, read_turns, refuse_media
+from ftswift.data.turns import MEDIA_KEYS, exchange, filled_turn, read_turns, refuse_media
 from ftswift.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, folded_keys, is_blank, quoted, text_of
 
 TURN_KEYS = ("messages", "conversations", "conversation")
@@ -149,7 +149,7 @@ class RowReader:
             parts = text_of(question, "the instruction"), text_of(row.get("input"), "the input")
             question = "\n".join(part for part in parts if part.strip())
         if not self._need_answers and not text_of(answer, "the answer").strip():
-            return messages + exchange(question, "none", "the row")[:1]
+            return [*messages, filled_turn("user", question, "the row")]
         if shape.answer is None:
             names = ", ".join(map(quoted, list(row)[:8]))
             raise BadRowError(f"the row has no answer among its columns ({names}); add it, or {MAP_THEM}")

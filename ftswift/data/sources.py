@@ -2,6 +2,7 @@
 
 import glob
 import io
+import logging
 import os
 import tempfile
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from ftswift.data.splits import SPLIT_WORDS, data_files, names_split, of_first_s
 from ftswift.errors import InputError
 from ftswift.hubs import RepoFiles, names_a_repo
 from ftswift.textfile import open_file
+
+logger = logging.getLogger(__name__)
 
 SKETCHED_BYTES = 2**20
 
@@ -111,4 +114,6 @@ def _in_folder(folder: Path, for_training: bool) -> list[Path]:
     chosen = sorted(chosen + unnamed) if for_training else chosen or unnamed
     if not chosen:
         raise InputError(f"The files in {folder} are named for another split; name one, such as {folder / names[0]}.")
+    if left_out := sorted({*names} - {*chosen}):
+        logger.info("Leaving out %d file(s) in %s as of another split, such as %s.", len(left_out), folder, left_out[0])
     return [folder / name for name in chosen]

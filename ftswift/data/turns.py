@@ -44,14 +44,14 @@ def read_turns(value: Any, key: str) -> list[Message]:
 
 
 def exchange(question: Any, answer: Any, what: str) -> list[Message]:
-    messages = [
-        {"role": "user", "content": text_of(question, f"the question in {what}")},
-        {"role": "assistant", "content": text_of(answer, f"the answer in {what}")},
-    ]
-    for message, part in zip(messages, ("question", "answer"), strict=True):
-        if not message["content"].strip():
-            raise BadRowError(f"{what} has an empty {part}; fill it in or remove the row")
-    return messages
+    return [filled_turn("user", question, what), filled_turn("assistant", answer, what)]
+
+
+def filled_turn(role: str, value: Any, what: str) -> Message:
+    part = "question" if role == "user" else "answer"
+    if not (content := text_of(value, f"the {part} in {what}")).strip():
+        raise BadRowError(f"{what} has an empty {part}; fill it in or remove the row")
+    return {"role": role, "content": content}
 
 
 def refuse_media(mapping: Mapping[str, Any]) -> None:

@@ -22,7 +22,7 @@ def columnar_rows(file: IO[bytes], name: str, kind: str) -> Iterator[tuple[str, 
                 for row in _with_short_floats(batch.slice(start, ROWS_AT_ONCE)).to_pylist():
                     number += 1
                     yield f"{name}, row {number}", {key: without_nulls(value) for key, value in row.items()}
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError, MemoryError) as error:
         raise InputError(f"{name} is not a sound {kind} file ({one_line(error, 120)}). Write it again.") from error
 
 
