@@ -29,7 +29,7 @@ class StepGate(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         seconds = time.perf_counter() - self._started
         if "loss" in logs:
-            self._report_and_wait({"seconds": seconds, "loss": float(logs["loss"]), "peak_gib": _peak_gib()})
+            self._report_and_wait({"seconds": seconds, "loss": float(logs["loss"]), "peak_gib": peak_gib()})
 
     def _report_and_wait(self, report: dict[str, Any]) -> None:
         print(json.dumps(report), file=self._reports, flush=True)
@@ -38,6 +38,6 @@ class StepGate(TrainerCallback):
         self._started = time.perf_counter()
 
 
-def _peak_gib() -> float:
+def peak_gib() -> float:
     # Not getrusage: its peak survives exec, so it would start at the driver's size.
     return int(re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) / 2**20
