@@ -6,6 +6,7 @@ from typing import Any
 
 from ftswift.arguments.command_line import command_words
 from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.rows import GivenRows
 from ftswift.errors import InputError
 from ftswift_backends.launcher import launch
 from ftswift_backends.placement import Job
@@ -16,8 +17,9 @@ TOKEN_VARIABLE = "FTSWIFT_RANK_HUB_TOKEN"
 
 
 def launch_ranks(job: Job, args: SftArguments, callbacks: Sequence[Any]) -> dict[str, Any]:
-    if callbacks:
-        raise InputError("Callbacks cannot pass to other processes. Start your program with torchrun instead.")
+    if callbacks or any(isinstance(rows, GivenRows) for rows in (*args.dataset, *args.val_dataset)):
+        what = "Callbacks" if callbacks else "Rows from Python"
+        raise InputError(f"{what} cannot pass to other processes. Start your own program with torchrun instead.")
     return launch(job, RANK_MODULE, command_words(args), {TOKEN_VARIABLE: args.hub_token} if args.hub_token else {})
 
 

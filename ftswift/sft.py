@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.data import DatasetOptions, ValidationOptions
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.model import SourceOptions
 from ftswift.arguments.saving import SaveOptions
 from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.resuming import pinned_source, refuse_another_model, refuse_changed_flags
 from ftswift.checkpoint.run_folder import opened_run
-from ftswift.data.selection import parse_spec, select_rows
+from ftswift.data.selection import select_rows
+from ftswift.data.sources import parse_spec
 from ftswift.engines import engine_for, explained_by_backends, only_leader_logs
 from ftswift.errors import InputError
 from ftswift.hubs import with_token
@@ -53,7 +53,7 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
 def _check_and_train(
     args: SftArguments, engine: Engine, ranks: Ranks, targets: Sequence[Target], callbacks: Sequence[Any]
 ) -> dict[str, Any]:
-    rows = ranks.in_turn(lambda: select_rows(args._group(DatasetOptions), args._group(ValidationOptions), args.system))
+    rows = ranks.in_turn(lambda: select_rows(args, streaming=args.streaming))
     new_tokens, only_model = _new_tokens(args.new_special_tokens), args.resume_only_model
     with opened_run(args._group(SaveOptions), args.model, _inputs(args), ranks, only_model=only_model) as folder:
         source, point = args._group(SourceOptions), folder.resumes_from

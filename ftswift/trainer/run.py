@@ -2,7 +2,6 @@
 
 import logging
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
@@ -13,18 +12,15 @@ import torch
 import transformers
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.data import LengthOptions
 from ftswift.arguments.model import FreezingOptions, LoadOptions, LoraOptions, QuantizationOptions
 from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint.companions import locate_additional_files
+from ftswift.checkpoint.names import SKIPPED_FILE
 from ftswift.checkpoint.record import RunRecord
-from ftswift.checkpoint.resuming import digest, refuse_another_step_size, refuse_other_data
+from ftswift.checkpoint.resuming import refuse_another_step_size, refuse_other_data
 from ftswift.checkpoint.run_folder import RunFolder
-from ftswift.data import display
 from ftswift.data.collation import PaddingCollator
-from ftswift.data.conversation import shared_system
-from ftswift.data.encoding import Example
-from ftswift.data.reading import conversation_lines
+from ftswift.data.preparation import PreparedData
 from ftswift.data.selection import Selection
 from ftswift.engines import held_to_flags
 from ftswift.errors import InputError, TrainingInterrupted
@@ -34,7 +30,7 @@ from ftswift.models.loading import DTYPES, choose_dtype, language_model_loader, 
 from ftswift.models.source import ModelSource
 from ftswift.models.stopping import stop_at_end_of_turn, warn_if_it_cannot_learn_to_stop
 from ftswift.models.stored import sample_stored_weights
-from ftswift.models.text import ModelText, load_text
+from ftswift.models.text import ModelText
 from ftswift.models.tuner import attach_lora, describe_trainable
 from ftswift.models.vocabulary import make_room
 from ftswift.publishing.publisher import Publisher
@@ -69,13 +65,8 @@ def train(
     """Only the leader has a `publisher`, and a `folder` that says what to resume."""
     rows, new_tokens, source, earlier = inputs
     date = earlier.date if earlier else ranks.share(datetime.now().replace(microsecond=0))
-    text = load_text(source, args.template_type, date=date, new_tokens=new_tokens).thinking_like(rows.train)
-    lengths = text.limited(args._group(LengthOptions))
-    examples = text.encoder.encode(rows.train, lengths, "the training data")
-    validation = {
-        name: text.encoder.encode(held_out, lengths, f"the validation data {name}")
-        for name, held_out in rows.validation.items()
-    }
+    data = ranks.in_turn(lambda: PreparedData.of(args, rows, source, date, new_tokens))
+    text, validation = data.text, data.validation
     backend = open_backend(engine, ranks)
     dtype = choose_dtype(next(iter(args._dtypes_asked()), "auto"), backend)
     arguments_for = partial(
@@ -88,50 +79,47 @@ def train(
         zero=held_to_flags(engine, args, dtype=dtype, devices=backend.devices).zero,
     )
     training_arguments = arguments_for(whole_steps=args.galore_optim_per_parameter)
-    total_steps, data_digest = _count_steps(training_arguments, len(examples)), digest(examples)
-    validation_digest = digest(row for split in validation.values() for row in split) if validation else None
-    if len(set(ranks.gather((data_digest, validation_digest, total_steps)))) > 1:
+    total_steps = args.max_steps if args.streaming else _count_steps(training_arguments, len(data.train))
+    if len(set(ranks.gather((data.digest, data.validation_digest, total_steps)))) > 1:
         raise InputError("The machines have different rows or flags. Give each the same files and the same command.")
     if earlier is not None:
         refuse_another_step_size(earlier, args, backend.devices)
-        refuse_other_data(earlier, data_digest, validation_digest)
+        refuse_other_data(earlier, data.digest, data.validation_digest)
     if (finished := ranks.from_leader(lambda: conclude_if_finished(args, folder, total_steps, publisher))) is not None:
         return finished
     ranks.in_turn(partial(_fetch_files, args, source, folder))
     model = backend.place(_prepare_model(args, source, text, new_tokens, dtype, backend), training_arguments)
-    _show_data(text, examples)
+    data.show(folder.path / SKIPPED_FILE)
 
     options = args._swift_options()
     if earlier and options.fast_path and options.token_budget is None:
         options = replace(options, token_budget=earlier.token_budget)
-    longest_row = max(len(example["input_ids"]) for split in (examples, *validation.values()) for example in split)
-    choice = _choose_path(model, options, training_arguments, backend, dtype, longest_row)
+    choice = _choose_path(model, options, training_arguments, backend, dtype, data.longest_row)
     record = RunRecord(
         base_model=source.identity,
         dtype=dtype,
         template_type=text.template_type,
         template_date=date.isoformat(),
-        system=shared_system(rows.train) or args.system,
+        system=rows.train.shared_system or args.system,
         enable_thinking=text.encoder.template.enable_thinking,
         token_budget=choice.path.limits.budget if choice.path else options.token_budget,
         devices=backend.devices,
-        data_digest=data_digest,
-        validation_digest=validation_digest,
+        data_digest=data.digest,
+        validation_digest=data.validation_digest,
         new_tokens=new_tokens,
         base_sample=sample_stored_weights(source.folder) if args.sft_type == "lora" else {},
         flags=args._flat(),
     )
 
-    held_out = [line for split in rows.validation.values() for line in conversation_lines(split)]
     stopping = [EarlyStopping(args.early_stopping_patience)] if args.early_stopping_patience else []
     trainer = RunTrainer(
         model,
         arguments_for(whole_steps=True) if choice.takes_whole_steps else training_arguments,
         data_collator=PaddingCollator(text.pad_token_id),
-        train_dataset=examples,
+        train_dataset=data.train,
         eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), None),
         processing_class=text.tokenizer,
-        callbacks=[RunFiles(record, held_out), *stopping, *callbacks],
+        callbacks=[RunFiles(record, data.held_out_lines(), data.skipped_text), *stopping, *callbacks],
         swift_options=options,
         backend=backend,
         choice=choice,
@@ -170,13 +158,6 @@ def _count_steps(training_arguments: Any, rows: int) -> int:
         return training_arguments.max_steps
     steps_in_epoch = math.ceil(batches / training_arguments.gradient_accumulation_steps)
     return math.ceil(training_arguments.num_train_epochs * steps_in_epoch)
-
-
-def _show_data(text: ModelText, examples: list[Example]) -> None:
-    colour = display.wants_colour(sys.stderr)
-    row = display.show_example(text.encoder, examples[0], colour=colour, brief=True)
-    logger.info("First row (%s):\n  %s", display.legend(colour=colour), row)
-    logger.info("Data: %s.", display.length_statistics(examples))
 
 
 def _prepare_model(
