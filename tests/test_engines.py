@@ -91,8 +91,9 @@ def test_a_checkpoint_has_the_files_and_tensors_of_one_process(engine, one_proce
 def test_a_killed_run_resumes_to_the_same_weights(engine):
     whole, killed = engine.out / engine.tuners[0], engine.out / "killed"
     assert len(seen(killed)["passes"]) == STEPS - RESUMED_STEP
-    assert_same_weights(killed / f"checkpoint-{STEPS}", whole / f"checkpoint-{STEPS}")
-    assert runs.logged(killed) == runs.logged(whole)
+    rounding = 1e-6 if engine.name == "xla-sharded" else 0  # the compiler lays loaded state out in its own way
+    assert_same_weights(killed / f"checkpoint-{STEPS}", whole / f"checkpoint-{STEPS}", rounding)
+    torch.testing.assert_close(runs.logged(killed), runs.logged(whole), rtol=10 * rounding, atol=0)
 
 
 def test_it_resumes_what_one_process_saved(engine, one_process):
