@@ -1,6 +1,8 @@
 """`sft_main`. torch is imported only once the flags, files and model name have proved good."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +69,24 @@ def _check_and_train(
                 refuse_another_model(earlier, located.identity)
             publisher = Publisher(folder.path, connect(targets), args.push_timeout) if targets and ranks.leads else None
 
-        from ftswift.trainer.run import Inputs, train
+        with _without_collecting():
+            from ftswift.trainer.run import Inputs, train
 
         with only(engine):
             inputs = Inputs(rows, new_tokens, located, None if only_model else earlier)
             return train(args, inputs, engine, ranks, folder, publisher, callbacks)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Importing torch and transformers makes no garbage, and looking for it takes a fifth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _inputs(args: SftArguments) -> list[Path]:

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
-
 
 def plot_loss(history: Sequence[Mapping[str, Any]], path: Path) -> None:
     """`history` is the Trainer's `state.log_history`."""
+    from matplotlib.figure import Figure  # only now, since it would delay the first step
+    from matplotlib.ticker import MaxNLocator
+
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     names = {name for entry in history for name in entry if name.startswith("eval") and name.endswith("loss")}

@@ -1,5 +1,6 @@
 """Holding a base model in 4 or 8 bits, with bitsandbytes."""
 
+import logging
 import os
 import sys
 from importlib import import_module
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
+from ftswift import compat
 from ftswift.arguments.model import QuantizationOptions
 
 HUB_KERNEL = "kernels-community/quantization-bitsandbytes"
@@ -20,8 +22,11 @@ def import_bitsandbytes() -> None:
     if "bitsandbytes" in sys.modules or "LOCAL_KERNELS" in os.environ or find_spec("bitsandbytes") is None:
         return
     os.environ["LOCAL_KERNELS"] = f"{HUB_KERNEL}={os.devnull}"
+    # It would warn that the kernel, which was hidden on purpose, is missing.
+    its_log = logging.getLogger("bitsandbytes.backends.cpu.ops")
     try:
-        import_module("bitsandbytes")
+        with compat.meanwhile(its_log, "disabled", True):
+            import_module("bitsandbytes")
     finally:
         del os.environ["LOCAL_KERNELS"]
 
