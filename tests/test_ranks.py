@@ -105,8 +105,8 @@ def failing(out):
     runs.trained(out / "parts", kind=WritesItsPart, save_steps=1, max_steps=4, fsdp=True)
 
     built = runs.trainer(out / "nan", save_steps=1)
-    spoil = built.model.get_input_embeddings().weight.data
-    built.add_callback(on_rank(1, 2, lambda: spoil.fill_(torch.nan)))
+    spoiled = built.model.get_input_embeddings()
+    built.add_callback(on_rank(1, 2, lambda: spoiled.weight.data.fill_(torch.nan)))
     with pytest.raises(FtswiftError, match="loss became NaN or infinite at step 3"):
         built.train()
 
