@@ -80,7 +80,9 @@ def require_fit(engine: Engine, processes: int) -> None:
 
 def join(engine: Engine, place: Place | None) -> Ranks:
     """Must come before transformers is imported. A process group lasts for the process, so that runs can follow."""
-    if not engine.is_xla and find_spec("torch_xla") is not None:
+    if engine.is_xla:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or each compilation says that GSPMD is deprecated
+    elif find_spec("torch_xla") is not None:
         _keep_xla_off()
     if place is None or (place.size == 1 and engine.zero is None):
         return Ranks()

@@ -36,9 +36,6 @@ class TorchAccBackend(XlaBackend):
         self._shards: dict[Tensor, Tensor] = {}
         self._norm = torch.zeros(())
 
-    def training_fields(self) -> dict[str, Any]:
-        return super().training_fields() | {"place_model_on_device": False}
-
     def place(self, model: Any, training_arguments: Any) -> nn.Module:
         config = torchacc.Config()
         config.compute.bf16 = training_arguments.bf16
@@ -50,11 +47,17 @@ class TorchAccBackend(XlaBackend):
             return model
         outlined = {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
         outline = copy.deepcopy(model, dict(outlined))
+        outline.hf_device_map = {}  # which keeps the Trainer from moving it
+        by_place = {
+            (module, name): outlined[id(weight)]
+            for module in model.modules()
+            for name, weight in module.named_parameters(recurse=False)
+        }
         self._wrapped = torchacc.accelerate(model, config=config)
         for unit in self._wrapped.modules():
             if isinstance(unit, XlaFullyShardedDataParallel):
-                for weight, shard in zip(unit.full_params, unit.sharded_params, strict=True):
-                    self._shards[outlined[id(weight)]] = shard
+                for (_, module, name), shard in zip(unit.full_param_infos, unit.sharded_params, strict=True):
+                    self._shards[by_place[module, name]] = shard
         return outline
 
     def wrap(self, trainer: Any) -> None:

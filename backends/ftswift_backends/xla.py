@@ -108,6 +108,16 @@ class XlaBackend(Backend):
     def end_step(self) -> None:
         torch_xla.sync()
 
+    def for_leader(self, whole: Tensor) -> Tensor | None:
+        """Joins a sharded tensor in main memory: `cpu` would compile a program to do so, at every call."""
+        if not (self._mesh and "devices=" in _sharding_of(whole)):
+            return super().for_leader(whole)
+        joined = torch.empty(whole.shape, dtype=whole.dtype)
+        for shard in spmd.XLAShardedTensor(whole).local_shards:
+            place = tuple(shard.indices)
+            joined[place] = shard.data[tuple(slice(size) for size in joined[place].shape)]  # without its padding
+        return joined
+
     def spread(self, value: Tensor, like: Tensor) -> Tensor:
         return self._shard(value.to(like.device))
 
@@ -121,6 +131,10 @@ class XlaBackend(Backend):
         if self._mesh and self._shard_over > 1 and tensor.ndim and tensor.device.type == "xla":
             spmd.mark_sharding(tensor, self._mesh, (SHARDS, *[None] * (tensor.ndim - 1)))
         return tensor
+
+
+def _sharding_of(tensor: Tensor) -> str:
+    return spmd.XLAShardedTensor(tensor).sharding_spec if tensor.device.type == "xla" else ""
 
 
 @dataclass(frozen=True)
