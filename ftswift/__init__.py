@@ -7,8 +7,10 @@ if TYPE_CHECKING:
     from ftswift.arguments.commands import ExportArguments, InferArguments, SftArguments
     from ftswift.arguments.hub import HubOptions
     from ftswift.arguments.optimizer import GaLoreConfig
+    from ftswift.arguments.scoring_commands import EvalArguments
     from ftswift.arguments.trainer import SwiftOptions
     from ftswift.errors import FtswiftError, InputError, TrainingInterrupted
+    from ftswift.evaluation.main import eval_main
     from ftswift.export.main import export_main
     from ftswift.infer import infer_main
     from ftswift.sft import sft_main
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from ftswift.trainer.trainers import Seq2SeqTrainer, Trainer
 
 __all__ = [
+    "EvalArguments",
     "ExportArguments",
     "FtswiftError",
     "GaLoreConfig",
@@ -30,12 +33,14 @@ __all__ = [
     "SwiftOptions",
     "Trainer",
     "TrainingInterrupted",
+    "eval_main",
     "export_main",
     "infer_main",
     "sft_main",
 ]
 
 _HOMES = {
+    "EvalArguments": "arguments.scoring_commands",
     "ExportArguments": "arguments.commands",
     "FtswiftError": "errors",
     "GaLoreConfig": "arguments.optimizer",
@@ -49,6 +54,7 @@ _HOMES = {
     "SwiftOptions": "arguments.trainer",
     "Trainer": "trainer.trainers",
     "TrainingInterrupted": "errors",
+    "eval_main": "evaluation.main",
     "export_main": "export.main",
     "infer_main": "infer",
     "sft_main": "sft",

@@ -109,6 +109,10 @@ def _refuse_mixes(args: SftArguments, engine: Engine) -> None:
         "--use_cpu": (engine.use_cpu and engine.is_xla, "PJRT_DEVICE=CPU chooses the CPU there"),
         "--dtype fp16": ("fp16" in args._dtypes_asked() and engine.is_xla, "it has no loss scaling"),
         "--torch_compile": (args.torch_compile and not is_ddp, "that is set up only for one device and DDP"),
+        "--eval_trajectories" if args.eval_trajectories else "--predict_with_generate": (
+            engine.is_xla and (args.predict_with_generate or args.eval_trajectories),
+            "each new token would compile anew; run ftswift eval on a checkpoint",
+        ),
         "--token_budget": (args.token_budget and engine.is_xla, "the tuned path is off there"),
     }
     for flag, (is_asked, reason) in mixes.items():

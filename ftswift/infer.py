@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from ftswift.arguments.base import Arguments
 from ftswift.arguments.commands import InferArguments
 from ftswift.arguments.data import DatasetOptions, PromptOptions, ReadingOptions
 from ftswift.arguments.inference import QuestionOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, QuantizationOptions, SourceOptions
-from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
-from ftswift.checkpoint.names import HELD_OUT_FILE
+from ftswift.checkpoint.finding import find_checkpoint, held_out_file
 from ftswift.checkpoint.run_folder import writable_folder
 from ftswift.data.conversation import Conversation
 from ftswift.data.reading import Reading
@@ -60,7 +60,7 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
         logger.info("Exact match: %d of %d (%.1f%%).", sum(matches), len(matches), 100 * sum(matches) / len(matches))
 
 
-def responder_for(args: InferArguments) -> "Responder":
+def responder_for(args: Arguments) -> "Responder":
     checkpoint = find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None
     given = args._group(SourceOptions)
     source = locate_model(checkpoint.weights_source(given) if checkpoint else given)
@@ -82,7 +82,7 @@ def responder_for(args: InferArguments) -> "Responder":
 def _conversations(args: InferArguments) -> list[Conversation]:
     if args.prompt is not None:
         return [Conversation(({"role": "user", "content": args.prompt},), "--prompt")]
-    specs = [str(_held_out_file(find_checkpoint(args.ckpt_dir)))] if args.load_dataset_config else args.val_dataset
+    specs = [str(held_out_file(find_checkpoint(args.ckpt_dir)))] if args.load_dataset_config else args.val_dataset
     if not specs:
         raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
     reading = Reading(args._group(ReadingOptions), need_answers=False)
@@ -90,13 +90,6 @@ def _conversations(args: InferArguments) -> list[Conversation]:
     reading.refuse_unused_columns(rows.renamed)
     list_skipped(rows.skipped)
     return list(rows)
-
-
-def _held_out_file(checkpoint: Checkpoint) -> Path:
-    path = checkpoint.folder.resolve().parent / HELD_OUT_FILE
-    if not path.is_file():
-        raise InputError(f"The run of {checkpoint.folder} saved no validation rows; name a file with --val_dataset.")
-    return path
 
 
 def _without_answer(row: Conversation) -> tuple[Conversation, str | None]:

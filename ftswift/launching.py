@@ -1,11 +1,11 @@
-"""Running `sft` as several ranks, and being one of them."""
+"""Running `sft` or `eval` as several ranks, and being one of them."""
 
 import os
 from collections.abc import Sequence
 from typing import Any
 
+from ftswift.arguments.base import Arguments
 from ftswift.arguments.command_line import command_words
-from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.rows import GivenRows
 from ftswift.errors import InputError
 from ftswift_backends.launcher import launch
@@ -16,11 +16,13 @@ RANK_MODULE = "ftswift_cli.rank"
 TOKEN_VARIABLE = "FTSWIFT_RANK_HUB_TOKEN"
 
 
-def launch_ranks(job: Job, args: SftArguments, callbacks: Sequence[Any]) -> dict[str, Any]:
-    if callbacks or any(isinstance(rows, GivenRows) for rows in (*args.dataset, *args.val_dataset)):
+def launch_ranks(job: Job, command: str, args: Arguments, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
+    values = [item for value in args._flat().values() if isinstance(value, tuple) for item in value]
+    if callbacks or any(isinstance(value, GivenRows) for value in values):
         what = "Callbacks" if callbacks else "Rows from Python"
         raise InputError(f"{what} cannot pass to other processes. Start your own program with torchrun instead.")
-    return launch(job, RANK_MODULE, command_words(args), {TOKEN_VARIABLE: args.hub_token} if args.hub_token else {})
+    token = getattr(args, "hub_token", None)
+    return launch(job, RANK_MODULE, [command, *command_words(args)], {TOKEN_VARIABLE: token} if token else {})
 
 
 def words_of_rank(words: Sequence[str]) -> list[str]:

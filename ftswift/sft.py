@@ -5,16 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.data import ReadingOptions
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.model import SourceOptions
 from ftswift.arguments.saving import SaveOptions
+from ftswift.arguments.scoring import ScoringOptions
 from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.resuming import pinned_source, refuse_another_model, refuse_changed_flags
 from ftswift.checkpoint.run_folder import opened_run
-from ftswift.data.selection import select_rows
+from ftswift.data.reading import Reading
+from ftswift.data.selection import Selection, select_rows
 from ftswift.data.sources import parse_spec
 from ftswift.engines import engine_for, explained_by_backends, only_leader_logs
 from ftswift.errors import InputError
+from ftswift.evaluation.assessment import Assessment
+from ftswift.evaluation.trajectories import read_steps
 from ftswift.hubs import with_token
 from ftswift.launching import launch_ranks
 from ftswift.models.source import locate_model
@@ -44,7 +49,7 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
         place = None if job else find_place()
         engine = engine_for(args, job.processes * job.nodes if job else place.size if place else 1)
         if job or (engine.zero is not None and place is None):  # DeepSpeed needs a launcher even for one process
-            return launch_ranks(job or Job(processes=1), args, callbacks)
+            return launch_ranks(job or Job(processes=1), "sft", args, callbacks)
         ranks = join(engine, place)
         with only_leader_logs(ranks):
             return _check_and_train(args, engine, ranks, targets, callbacks)
@@ -54,6 +59,7 @@ def _check_and_train(
     args: SftArguments, engine: Engine, ranks: Ranks, targets: Sequence[Target], callbacks: Sequence[Any]
 ) -> dict[str, Any]:
     rows = ranks.in_turn(lambda: select_rows(args, streaming=args.streaming))
+    assessment = ranks.in_turn(lambda: _assessment(args, rows))
     new_tokens, only_model = _new_tokens(args.new_special_tokens), args.resume_only_model
     with opened_run(args._group(SaveOptions), args.model, _inputs(args), ranks, only_model=only_model) as folder:
         source, point = args._group(SourceOptions), folder.resumes_from
@@ -70,13 +76,20 @@ def _check_and_train(
         from ftswift.trainer.run import Inputs, train
 
         with only(engine):
-            inputs = Inputs(rows, new_tokens, located, None if only_model else earlier)
+            inputs = Inputs(rows, new_tokens, located, None if only_model else earlier, assessment)
             return train(args, inputs, engine, ranks, folder, publisher, callbacks)
+
+
+def _assessment(args: SftArguments, rows: Selection) -> Assessment | None:
+    if not (args.predict_with_generate or args.eval_trajectories):
+        return None
+    steps = read_steps(args, Reading(args._group(ReadingOptions), args.system))
+    return Assessment(args._group(ScoringOptions), rows.validation if args.predict_with_generate else {}, steps)
 
 
 def _inputs(args: SftArguments) -> list[Path]:
     named = [Path(name).expanduser() for name in (args.model, *args.additional_saved_files)]
-    return named + [parse_spec(spec)[0] for spec in args.dataset + args.val_dataset]
+    return named + [parse_spec(spec)[0] for spec in args.dataset + args.val_dataset + args.eval_trajectories]
 
 
 def _new_tokens(given: Sequence[str]) -> list[str]:

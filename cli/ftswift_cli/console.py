@@ -11,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ftswift.data.display import printable
+from ftswift_backends.placement import find_place
 
 OUR_LOGGERS = ("ftswift", "ftswift_hub", "ftswift_backends")
 
@@ -40,6 +41,12 @@ def console() -> Iterator[None]:
             logger.removeHandler(handler)
             logger.setLevel(level)
             logger.propagate = propagate
+
+
+def is_first_rank() -> bool:
+    """Under another launcher, every rank gets a command's result."""
+    place = find_place()
+    return place is None or place.rank == 0
 
 
 def print_json(value: Any) -> None:

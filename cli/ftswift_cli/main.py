@@ -16,9 +16,11 @@ from ftswift_cli.console import console
 COMMANDS = {
     "sft": "Fine-tune a model on conversations.",
     "infer": "Ask a model or checkpoint a question, answer a file, or chat.",
+    "eval": "Score a model or checkpoint by its loss and its answers.",
     "export": "Merge an adapter into its base model, convert to GGUF, push to a hub.",
     "data": "Show a data file as training will see it.",
     "checkpoints": "List a run's checkpoints, and verify them.",
+    "report": "Write one HTML page of one or several runs.",
     "hub push": "Finish a run's pushes, or push a run or model to repos.",
     "hub pull": "Download a repo into a folder.",
     "hub sync": "Copy what differs from one repo or folder to another.",

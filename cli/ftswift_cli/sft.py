@@ -6,14 +6,14 @@ from pathlib import Path
 from ftswift.arguments.commands import SftArguments
 from ftswift.checkpoint.names import LOSS_CURVE
 from ftswift.sft import sft_main
-from ftswift_backends.placement import find_place
+from ftswift_cli.console import is_first_rank
 
 ARGUMENTS = SftArguments
 
 
 def run(args: SftArguments) -> None:
     result = sft_main(args)
-    if (place := find_place()) and place.rank:
+    if not is_first_rank():
         return
     print(f"Checkpoint: {result['last_model_checkpoint']}")
     if result["best_model_checkpoint"]:
@@ -25,5 +25,6 @@ def run(args: SftArguments) -> None:
     print(f"Next:\n  ftswift infer {run_flags}")
     if args.val_dataset or args.dataset_test_ratio:
         print(f"  ftswift infer {run_flags} --load_dataset_config true")
+        print(f"  ftswift eval {run_flags}")
     if args.sft_type == "lora":
         print(f"  ftswift export {run_flags} --merge_lora true")

@@ -27,6 +27,8 @@ from ftswift.arguments.model import (
 from ftswift.arguments.optimizer import GaLoreOptions, RateOptions
 from ftswift.arguments.option import options_of
 from ftswift.arguments.saving import KeepingOptions, ListingOptions, SaveOptions
+from ftswift.arguments.scoring import GeneratingOptions, ScoringOptions
+from ftswift.arguments.scoring_commands import check_generating
 from ftswift.arguments.trainer import (
     BatchOptions,
     EvaluationOptions,
@@ -52,7 +54,6 @@ DECLINED_BY_SFT = {
     "logging_first_step": "step 1 is always logged",
     "logging_nan_inf_filter": "a loss that is not finite always stops the run",
     "remove_unused_columns": "extra columns are always dropped",
-    "predict_with_generate": "answer a file after training, with ftswift infer --val_dataset",
 }
 
 
@@ -89,6 +90,8 @@ class SftArguments(Arguments):
         GaLoreOptions,
         TunedPathOptions,
         EvaluationOptions,
+        GeneratingOptions,
+        ScoringOptions,
         SaveOptions,
         KeepingOptions,
         PushOptions,
@@ -131,6 +134,7 @@ class SftArguments(Arguments):
         elif self.save_only_model and self.push_hub_strategy == "checkpoint":
             raise InputError("--save_only_model leaves --push_hub_strategy checkpoint nothing to resume; give one.")
         self._check_validation()
+        check_generating(self, has_rows=self._group(ValidationOptions).validates)
 
     def _peak_rate(self) -> float:
         return DEFAULT_RATES[self.sft_type] if self.learning_rate is None else self.learning_rate
@@ -187,7 +191,7 @@ class SftArguments(Arguments):
     def _check_validation(self) -> None:
         settings = [*_names(EvaluationOptions)[1:], "eval_batch_size"]
         settings = [name for name in settings if getattr(self, name) is not False]
-        if self._group(ValidationOptions).validates:
+        if self._group(ValidationOptions).validates or self.eval_trajectories:
             if self.eval_strategy == "no":
                 self._refuse_given(settings, "with --eval_strategy no")
             elif self.eval_strategy == "epoch":

@@ -141,7 +141,9 @@ class EvaluationOptions:
     eval_steps: float | None = option(None, "Steps between validations; --save_steps if unset.", minimum=0)
     eval_delay: float | None = option(None, "Steps (or epochs) before the first one.", minimum=0, upstream=True)
     eval_on_start: bool | None = option(None, "Also validate before step 1.", upstream=True)
-    metric_for_best_model: str | None = option(None, "loss (if unset), acc, or one file's NAME_loss or NAME_acc.")
+    metric_for_best_model: str | None = option(
+        None, "loss (if unset), acc, a figure of --eval_metrics, or one file's, as in NAME_loss."
+    )
     greater_is_better: bool | None = option(None, "Whether that metric should rise.", upstream=True)
     load_best_model_at_end: bool | None = option(None, "End with the best weights in memory.", upstream=True)
     early_stopping_patience: int | None = option(

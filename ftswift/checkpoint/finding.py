@@ -6,7 +6,7 @@ from pathlib import Path
 from ftswift.arguments.model import QuantizationOptions, SourceOptions
 from ftswift.checkpoint import foreign
 from ftswift.checkpoint.catalog import Saved, best_name, list_checkpoints
-from ftswift.checkpoint.names import ADAPTER_CONFIG
+from ftswift.checkpoint.names import ADAPTER_CONFIG, HELD_OUT_FILE
 from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.remote import fetch_model
 from ftswift.errors import InputError
@@ -63,6 +63,13 @@ def best_checkpoint(run: Path) -> Path | None:
     checkpoints = list_checkpoints(run)
     state = next(filter(None, (saved.readable_state() for saved in reversed(checkpoints))), {})
     return next((saved.folder for saved in checkpoints if saved.folder.name == best_name(state)), None)
+
+
+def held_out_file(checkpoint: Checkpoint) -> Path:
+    path = checkpoint.folder.resolve().parent / HELD_OUT_FILE
+    if not path.is_file():
+        raise InputError(f"The run of {checkpoint.folder} saved no validation rows; name a file with --val_dataset.")
+    return path
 
 
 def find_checkpoint(location: str) -> Checkpoint:

@@ -1,11 +1,13 @@
 """The names of things in a run's folder and in a checkpoint."""
 
 import re
+from pathlib import Path
 
 LOG_FILE = "logging.jsonl"
 HELD_OUT_FILE = "val_dataset.jsonl"
 SKIPPED_FILE = "skipped_rows.jsonl"
 LOSS_CURVE = "images/loss.png"
+RESULTS_FOLDER, PREDICTIONS_FILE, METRICS_FILE = "eval_results", "predictions.jsonl", "metrics.json"
 # The stock Trainer's pushes leave out names that begin with an underscore.
 LOCK_FILE = "_ftswift.lock"
 SCRATCH_FOLDER = "_ftswift_scratch"
@@ -32,3 +34,7 @@ ENGINES_OWN_FILES = ("latest", "optimizer.bin", "optimizer_0")
 WEIGHTS_NAME = re.compile(
     r"(adapter_model|pytorch_model|model|ftswift_extra)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
+
+
+def results_folder(run: Path, step: int) -> Path:
+    return run / RESULTS_FOLDER / f"chkpt_{step}"

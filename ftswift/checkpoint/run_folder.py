@@ -18,6 +18,7 @@ from ftswift.checkpoint.names import (
     LOSS_CURVE,
     QUEUE_FOLDER,
     RECORD_FILE,
+    RESULTS_FOLDER,
     SKIPPED_FILE,
 )
 from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point
@@ -152,5 +153,6 @@ def _run_entries(path: Path) -> tuple[Path, ...]:
         *_checkpoint_folders(path),
         *filter(Path.exists, files),
         *path.glob(f"{LOG_FILE}.[0-9]*"),
+        *path.glob(f"{RESULTS_FOLDER}/chkpt_*"),
         *path.glob("runs/*/events.out.tfevents.*"),
     )

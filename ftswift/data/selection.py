@@ -47,17 +47,23 @@ def select_rows(args: Arguments, *, streaming: bool = False) -> Selection:
     reading, seed = Reading(args._group(ReadingOptions), args.system), args.dataset_seed
     stream = RowStream.of(args.dataset, reading) if streaming else None
     train = stream.first_rows() if stream else read_datasets(args.dataset, reading, seed=seed)
-    validation: dict[str, Rows] = {}
+    validation = read_named(args.val_dataset, reading, seed=seed)
     if args.dataset_test_ratio:
         train, validation[HELD_OUT] = _split(train, args.dataset_test_ratio, seed)
-    for spec in args.val_dataset:
-        name = re.sub(r"\W+", "_", parse_spec(spec)[0].stem)
-        while name in validation:
-            name += "_2"
-        validation[name] = read_datasets([spec], reading, seed=seed, for_training=False)
     selection = Selection(train, validation, stream)
     reading.refuse_unused_columns(selection.whole.renamed)
     return selection
+
+
+def read_named(specs: Sequence[str], reading: Reading, *, seed: int) -> dict[str, Rows]:
+    """Validation files, each under a name fit for a metric."""
+    named: dict[str, Rows] = {}
+    for spec in specs:
+        name = re.sub(r"\W+", "_", parse_spec(spec)[0].stem)
+        while name in named:
+            name += "_2"
+        named[name] = read_datasets([spec], reading, seed=seed, for_training=False)
+    return named
 
 
 def read_datasets(specs: Sequence[str], reading: Reading, *, seed: int, for_training: bool = True) -> Rows:

@@ -8,6 +8,8 @@ from typing import Any
 from tqdm import tqdm
 from transformers import TrainerCallback
 
+from ftswift.evaluation.metrics import is_main_score
+
 logger = logging.getLogger(__name__)
 
 SHOWN = {
@@ -40,9 +42,7 @@ class Progress(TrainerCallback):
                 self._bar.set_postfix_str(", ".join(figures[:2]))
             else:
                 logger.info("%s: %s, %s left", step, ", ".join(figures), self._time_left(state))
-        elif scores := [
-            f"{k} {v:.4f}" for k, v in logs.items() if k.startswith("eval") and k.endswith(("_loss", "_acc"))
-        ]:
+        elif scores := [f"{name} {value:.4f}" for name, value in logs.items() if is_main_score(name)]:
             logger.info("%s: %s", step, ", ".join(scores))
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ from ftswift.data.preparation import PreparedData
 from ftswift.data.selection import Selection
 from ftswift.engines import held_to_flags
 from ftswift.errors import InputError, TrainingInterrupted
+from ftswift.evaluation.assessment import Assessment
 from ftswift.fast.path import build_tuned_path, is_ruled_out
 from ftswift.models.freezing import freeze
 from ftswift.models.loading import DTYPES, choose_dtype, language_model_loader, load_model
@@ -35,6 +36,7 @@ from ftswift.models.tuner import attach_lora, describe_trainable
 from ftswift.models.vocabulary import make_room
 from ftswift.publishing.publisher import Publisher
 from ftswift.trainer.early_stopping import EarlyStopping
+from ftswift.trainer.generating import Generating
 from ftswift.trainer.run_ending import conclude, conclude_if_finished, with_resume_command
 from ftswift.trainer.run_trainer import PathChoice, RunFiles, RunTrainer
 from ftswift.trainer.training_arguments import build_training_arguments
@@ -51,6 +53,7 @@ class Inputs(NamedTuple):
     source: ModelSource
     earlier: RunRecord | None
     """The record of the run that this one continues."""
+    assessment: Assessment | None
 
 
 def train(
@@ -63,7 +66,7 @@ def train(
     callbacks: Sequence[Any],
 ) -> dict[str, Any]:
     """Only the leader has a `publisher`, and a `folder` that says what to resume."""
-    rows, new_tokens, source, earlier = inputs
+    rows, new_tokens, source, earlier, assessment = inputs
     date = earlier.date if earlier else ranks.share(datetime.now().replace(microsecond=0))
     data = ranks.in_turn(lambda: PreparedData.of(args, rows, source, date, new_tokens))
     text, validation = data.text, data.validation
@@ -74,7 +77,8 @@ def train(
         args,
         output_dir=folder.path,
         dtype=dtype,
-        validation_names=list(validation),
+        validation_names=[] if args.skip_loss_eval else list(validation),
+        generated=assessment.figure_names if assessment else [],
         backend=backend,
         zero=held_to_flags(engine, args, dtype=dtype, devices=backend.devices).zero,
     )
@@ -117,7 +121,7 @@ def train(
         arguments_for(whole_steps=True) if choice.takes_whole_steps else training_arguments,
         data_collator=PaddingCollator(text.pad_token_id),
         train_dataset=data.train,
-        eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), None),
+        eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), assessment and ()),
         processing_class=text.tokenizer,
         callbacks=[RunFiles(record, data.held_out_lines(), data.skipped_text), *stopping, *callbacks],
         swift_options=options,
@@ -125,6 +129,8 @@ def train(
         choice=choice,
     )
     trainer.adopt(record, source, folder, publisher)
+    if assessment is not None:
+        trainer.generating = Generating.of(args, assessment, text, new_tokens, takes_loss=bool(validation))
     try:
         trainer.train_with_progress()
     except TrainingInterrupted as stop:

@@ -19,6 +19,7 @@ from ftswift.checkpoint.store import CheckpointStore
 from ftswift.fast.path import TunedPath
 from ftswift.models.source import ModelSource
 from ftswift.publishing.publisher import Publisher
+from ftswift.trainer.generating import Generating
 from ftswift.trainer.progress import Progress
 from ftswift.trainer.shares import LeadersOrder, SharingCollator
 from ftswift.trainer.trainers import Seq2SeqTrainer
@@ -40,6 +41,7 @@ class PathChoice:
 
 class RunTrainer(Seq2SeqTrainer):
     _always_saves_last_step = True
+    generating: Generating | None = None
 
     def __init__(self, *args: Any, backend: Backend, choice: PathChoice, **kwargs: Any) -> None:
         """The path is chosen before the Trainer is made, because it decides the Trainer's batch size."""
@@ -68,6 +70,19 @@ class RunTrainer(Seq2SeqTrainer):
             self.train()
         finally:
             progress.close()
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval", **kwargs: Any
+    ) -> dict[str, float]:
+        """The Trainer calls this again for each of several files, under a longer prefix."""
+        if self.generating is None or metric_key_prefix != "eval":
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **kwargs)
+        scores = self.generating.evaluate(self)
+        if not self.generating.takes_loss:
+            self._announce_scores(scores)
+            return scores
+        with compat.meanwhile(self, "_further_scores", {metric_key_prefix: scores}):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **kwargs)
 
     def _push_result(self) -> None:
         """`run_ending` does, after the run's curve and card are on disk."""

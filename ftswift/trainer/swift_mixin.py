@@ -80,6 +80,7 @@ class SwiftMixin(StepMixin):
         self._router = Router(self, options, self._backend)
         self._labels = LabelReader.of(self.model, self.label_names)
         self._meter, self._guard, self._run_log = Meter(self._backend), DivergenceGuard(self), RunLog()
+        self._further_scores: dict[str, dict[str, float]] = {}
         self._evaluated, self._evaluated_together = Tally(), Tally()
         for callback in (GroupAnnouncer(self), self._meter, self._guard, self._run_log):
             self.add_callback(callback)
@@ -106,6 +107,7 @@ class SwiftMixin(StepMixin):
             means, accuracy = self._evaluated.means(f"{metric_key_prefix}_"), f"{metric_key_prefix}_acc"
             output.metrics.update({k: v for k, v in means.items() if k != accuracy or k not in output.metrics})
             self._evaluated_together.add(self._evaluated)
+        output.metrics.update(self._further_scores.get(metric_key_prefix, {}))
         return output
 
     def evaluate(
@@ -121,9 +123,9 @@ class SwiftMixin(StepMixin):
             self._evaluated_together = Tally()
         metrics = super().evaluate(eval_dataset, ignore_keys=ignore_keys, metric_key_prefix=metric_key_prefix, **kwargs)
         if several and (overall := self._evaluated_together.means(f"{metric_key_prefix}_")):
-            self.log(dict(overall))
+            overall |= self._further_scores.get(metric_key_prefix, {})
+            self._announce_scores(overall)
             metrics |= overall
-            self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, overall)
         return metrics
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -139,6 +141,10 @@ class SwiftMixin(StepMixin):
                 raise
             logger.warning("TensorBoard is off for the rest of this run: %s.", error.strerror)
             self._run_log.fall_behind()
+
+    def _announce_scores(self, scores: dict[str, float]) -> None:
+        self.log(dict(scores))
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, scores)
 
     def _set_signature_columns_if_needed(self) -> None:
         first_time = self._signature_columns is None

@@ -12,6 +12,7 @@ from ftswift import compat
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.errors import InputError, one_line, require_extra
+from ftswift.evaluation.metrics import should_rise
 from ftswift.models.quantization import import_bitsandbytes
 from ftswift.optim.building import require_fit_for_galore
 from ftswift_backends.base import Backend
@@ -25,6 +26,7 @@ def build_training_arguments(
     output_dir: Path,
     dtype: str,
     validation_names: Sequence[str],
+    generated: Sequence[str],
     backend: Backend,
     zero: dict[str, Any] | None,
     whole_steps: bool,
@@ -55,7 +57,7 @@ def build_training_arguments(
         "fp16": dtype == "fp16",
         "deepspeed": zero,
         compat.recomputation_field(): bool(args.gradient_checkpointing),
-        **_evaluation_fields(args, validation_names, save_steps),
+        **_evaluation_fields(args, validation_names, generated, save_steps),
     }
     if backend.ranks.size > 1:
         fields["accelerator_config"] = {"dispatch_batches": False}  # each rank takes its own share of a stream
@@ -88,12 +90,15 @@ def _try_optimizer_and_schedule(training_arguments: Any) -> None:
     get_scheduler(training_arguments.lr_scheduler_type, stand_in, 1, 10**9, training_arguments.lr_scheduler_kwargs)
 
 
-def _evaluation_fields(args: SftArguments, names: Sequence[str], save_steps: float) -> dict[str, Any]:
-    if not names or args.eval_strategy == "no":
+def _evaluation_fields(
+    args: SftArguments, names: Sequence[str], generated: Sequence[str], save_steps: float
+) -> dict[str, Any]:
+    """`names` are the files that get a loss, and `generated` the figures from answers."""
+    scopes = ["", *(f"{name}_" for name in names if len(names) > 1)] if names else []
+    metrics = [*(scope + kind for scope in scopes for kind in ("loss", "acc")), *generated]
+    if not metrics or args.eval_strategy == "no":
         return {}
-    metric = (args.metric_for_best_model or "loss").removeprefix("eval_")
-    scopes = ["", *(f"{name}_" for name in names if len(names) > 1)]
-    metrics = [scope + kind for scope in scopes for kind in ("loss", "acc")]
+    metric = (args.metric_for_best_model or metrics[0]).removeprefix("eval_")
     if metric not in metrics:
         raise InputError(f"--metric_for_best_model is {metric!r}; choose from {', '.join(metrics)}.")
     with_saves = "epoch" if args.save_strategy == "epoch" and not args.eval_steps else "steps"
@@ -101,6 +106,9 @@ def _evaluation_fields(args: SftArguments, names: Sequence[str], save_steps: flo
         "eval_strategy": args.eval_strategy or with_saves,
         "eval_steps": args.eval_steps or save_steps,
         "metric_for_best_model": metric,
+        **(
+            {"greater_is_better": should_rise(metric)} if metric in generated and args.greater_is_better is None else {}
+        ),
     }
 
 

@@ -1,0 +1,13 @@
+"""`ftswift eval`."""
+
+from ftswift.arguments.scoring_commands import EvalArguments
+from ftswift.evaluation.main import eval_main
+from ftswift_cli.console import is_first_rank, print_json
+
+ARGUMENTS = EvalArguments
+
+
+def run(args: EvalArguments) -> None:
+    figures = eval_main(args)
+    if is_first_rank():
+        print_json(figures)

@@ -1,0 +1,11 @@
+"""`ftswift report`."""
+
+from ftswift.arguments.scoring_commands import ReportArguments
+
+ARGUMENTS = ReportArguments
+
+
+def run(args: ReportArguments) -> None:
+    from ftswift.report.page import write_report  # matplotlib would slow --help
+
+    print(write_report(args.runs, args.output))

@@ -1,0 +1,60 @@
+"""Options for scoring a model by its answers, and for reporting on runs."""
+
+from dataclasses import dataclass
+
+from ftswift.arguments.option import option
+from ftswift.arguments.rows import read_dataset_names
+from ftswift.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions:
+    """Scoring by generation."""
+
+    eval_metrics: tuple[str, ...] = option(
+        ("exact_match",), "exact_match, rouge, bleu, action, grounding, or your own module:function."
+    )
+    skip_loss_eval: bool = option(False, "Leave out the loss pass.")
+    action_dim: int = option(7, "The numbers in an action.", minimum=1)
+    action_terminator: str = option("[ea]", "The text that ends each action.")
+    eval_trajectories: tuple[str, ...] = option(
+        (), "Files of episodes, a row for each step, to run and plot.", reader=read_dataset_names
+    )
+    hist_len: int = option(0, "The earlier steps, with their true actions, that each step's prompt holds.", minimum=0)
+    only_vis_eval: bool = option(False, "Run only those episodes.")
+
+    def __post_init__(self) -> None:
+        if not self.action_terminator.strip():
+            raise InputError("--action_terminator is empty; give the text that ends an action, such as [ea].")
+        if self.only_vis_eval and not self.eval_trajectories:
+            raise InputError("--only_vis_eval runs episodes; name them with --eval_trajectories.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneratingOptions:
+    """Scoring by generation."""
+
+    predict_with_generate: bool = option(False, "At each validation, also answer its rows and score the answers.")
+    max_new_tokens: int = option(512, "The most tokens in such an answer.", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredRowsOptions:
+    """What to score."""
+
+    val_dataset: tuple[str, ...] = option(
+        (), "Files to score; the run's own validation rows if unset.", reader=read_dataset_names
+    )
+    eval_batch_size: int = option(
+        8, "Rows answered together on a device.", aliases=["batch_size", "max_batch_size"], minimum=1
+    )
+    output_dir: str | None = option(None, "Where eval_results/ goes: the run's folder if unset, or else here.")
+    nproc_per_node: int | None = option(None, "Processes that share the rows, one for each device.", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions:
+    """Report."""
+
+    runs: tuple[str, ...] = option((), "Runs' folders.")
+    output: str = option("report.html", "The page to write. An earlier report there is replaced.")

@@ -1,0 +1,54 @@
+"""A robot's actions in an answer, and how far they are from the true ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, repeat
+
+import numpy as np
+
+from ftswift.errors import InputError
+from ftswift.evaluation.numbers import last_vector
+from ftswift.evaluation.predictions import Prediction
+
+Action = list[float]
+
+UNPARSABLE_ERROR = 2.0  # the width of the usual range, -1 to 1
+
+
+@dataclass(frozen=True)
+class ActionReader:
+    dimensions: int
+    terminator: str
+
+    def read(self, text: str) -> list[Action | None]:
+        """One for each terminator, so that a broken action does not shift those after it."""
+        vectors = map(last_vector, text.split(self.terminator)[:-1])
+        return [vector if len(vector) == self.dimensions else None for vector in vectors]
+
+    def paired(self, prediction: Prediction) -> list[tuple[Action, Action | None]]:
+        """Each true action, with the predicted one in its place."""
+        found = self.read(prediction.wanted)
+        true = [action for action in found if action is not None]
+        if not true or len(true) < len(found):
+            raise InputError(
+                f"{prediction.question.origin}: the answer is not actions of {self.dimensions} numbers, each ending "
+                f"with {self.terminator}. Check --action_dim and --action_terminator."
+            )
+        return list(zip(true, chain(self.read(prediction.said), repeat(None)), strict=False))
+
+    def score(self, predictions: Sequence[Prediction]) -> dict[str, float | None]:
+        pairs = [pair for each in predictions for pair in self.paired(each)]
+        parsed = [np.abs(np.subtract(said, true)) for true, said in pairs if said is not None]
+        unparsable = [np.full(self.dimensions, UNPARSABLE_ERROR)] * (len(pairs) - len(parsed))
+        return {
+            **self._means("action_mae", parsed + unparsable),
+            **self._means("action_mae_parsed", parsed),
+            "action_unparsable": len(unparsable) / len(pairs),
+        }
+
+    def _means(self, name: str, errors: list[np.ndarray]) -> dict[str, float | None]:
+        names = [name, *(f"{name}_dim{index}" for index in range(self.dimensions))]
+        if not errors:
+            return dict.fromkeys(names)
+        by_dimension = np.mean(errors, axis=0)
+        return dict(zip(names, map(float, [by_dimension.mean(), *by_dimension]), strict=True))

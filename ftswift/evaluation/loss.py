@@ -1,0 +1,55 @@
+"""A model's loss and token accuracy on files, labelled as its run labelled them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ftswift.arguments.base import Arguments
+from ftswift.arguments.data import LabelOptions, LengthOptions
+from ftswift.arguments.option import options_of
+from ftswift.checkpoint.finding import Checkpoint
+from ftswift.data.collation import PaddingCollator
+from ftswift.data.examples import Examples, tokenize
+from ftswift.data.labelling import Labeller
+from ftswift.data.rows import Rows
+from ftswift.evaluation.generation import Responder
+from ftswift.models.text import ModelText
+from ftswift.trainer.labels import LabelReader, Tally
+from ftswift_backends.ranks import Ranks
+
+
+def loss_figures(
+    responder: Responder, files: Mapping[str, Rows], args: Arguments, checkpoint: Checkpoint | None, ranks: Ranks
+) -> dict[str, float]:
+    """Means over all label tokens; with several files, also each one's."""
+    model, text = responder._model, responder._text
+    flags = checkpoint.record.flags if checkpoint and checkpoint.record else {}
+    labeller = Labeller(text.encoder, text.limited(_as_in_run(LengthOptions, flags)), _as_in_run(LabelOptions, flags))
+    by_file = ranks.in_turn(
+        lambda: {
+            name: tokenize(rows, labeller, name, skip_bad_rows=args.skip_bad_rows, processes=None)
+            for name, rows in files.items()
+        }
+    )
+    overall, figures = Tally(), {}
+    for name, examples in by_file.items():
+        tally = _tally(model, text, examples, ranks).pooled(ranks)
+        overall.add(tally)
+        figures |= tally.means(f"{name}_") if len(files) > 1 else {}
+    return overall.means() | figures
+
+
+def _as_in_run(group: type, flags: Mapping[str, Any]) -> Any:
+    return group(**{option.name: flags[option.name] for option in options_of(group) if option.name in flags})
+
+
+@torch.no_grad()
+def _tally(model: Any, text: ModelText, examples: Examples, ranks: Ranks) -> Tally:
+    """A row at a time: a batch's logits could take more memory than the model."""
+    tally, labels, collate = Tally(), LabelReader.of(model, ["labels"]), PaddingCollator(text.pad_token_id)
+    for index in range(ranks.rank, len(examples), ranks.size):
+        batch = {name: tensor.to(model.device) for name, tensor in collate([examples[index]]).items()}
+        with labels.scoring(model, batch, tally):
+            tally.add_loss(model(**batch, use_cache=False).loss, labels.count(batch) or 0)
+    return tally

@@ -1,0 +1,98 @@
+"""`eval_main`: score a model or checkpoint on files. torch is imported only once the input has proved good."""
+
+import logging
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ftswift.arguments.data import DatasetOptions, ReadingOptions
+from ftswift.arguments.scoring import ScoringOptions
+from ftswift.arguments.scoring_commands import EvalArguments
+from ftswift.checkpoint.catalog import Saved
+from ftswift.checkpoint.finding import Checkpoint, find_checkpoint, held_out_file
+from ftswift.checkpoint.names import CHECKPOINT_NAME, results_folder
+from ftswift.checkpoint.run_folder import writable_folder
+from ftswift.data.conversation import Conversation
+from ftswift.data.reading import Reading
+from ftswift.data.rows import Rows
+from ftswift.data.selection import list_skipped, read_named
+from ftswift.engines import explained_by_backends, only_leader_logs
+from ftswift.errors import InputError
+from ftswift.evaluation.assessment import Assessment, write_figures
+from ftswift.evaluation.metrics import Figures
+from ftswift.evaluation.predictions import Answerer
+from ftswift.evaluation.trajectories import read_steps
+from ftswift.hubs import explained, names_a_repo
+from ftswift.infer import responder_for
+from ftswift.launching import launch_ranks
+from ftswift_backends.choice import Engine, join
+from ftswift_backends.placement import find_job, find_place
+from ftswift_backends.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+RANKS_WAIT_SECONDS = 86400
+
+
+def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
+    """Returns each figure by name (None where it has nothing to average), and the `results_dir` that it wrote."""
+    args = EvalArguments._of(arguments)
+    with explained(), explained_by_backends():
+        job = find_job(args.nproc_per_node)
+        place = None if job else find_place()
+        if (job or place) and args.device_map not in (None, "cpu"):
+            raise InputError("--device_map cannot go with several processes: each takes its own device.")
+        if job:
+            return launch_ranks(job, "eval", args)
+        ranks = join(Engine(kind="native", use_cpu=args.device_map == "cpu", timeout=RANKS_WAIT_SECONDS), place)
+        with only_leader_logs(ranks):
+            return _evaluate(args, ranks)
+
+
+def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
+    checkpoint = ranks.in_turn(lambda: find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None)
+    files, steps = ranks.in_turn(lambda: _read(args, checkpoint))
+    assessment = Assessment(args._group(ScoringOptions), files, steps)
+    folder = ranks.from_leader(lambda: _new_results_folder(args, checkpoint))
+    responder = ranks.in_turn(lambda: responder_for(args))
+
+    from ftswift.evaluation.loss import loss_figures
+
+    losses = {} if args.skip_loss_eval else loss_figures(responder, files, args, checkpoint, ranks)
+    answers = assessment.answer(Answerer(answer=responder.answer, ranks=ranks, batch_size=args.eval_batch_size))
+
+    def conclude() -> dict[str, Any]:
+        assessment.write_answers(answers, folder)  # first, so that a metric's failure loses none
+        figures: Figures = {**losses, **assessment.score(answers)}
+        write_figures(figures, folder)
+        logger.info("%d answers are in %s.", len(answers.rows + answers.steps), folder)
+        return {**figures, "results_dir": str(folder)}
+
+    return ranks.from_leader(conclude)
+
+
+def _read(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str, Rows], list[Conversation]]:
+    specs, seed = args.val_dataset, DatasetOptions().dataset_seed
+    if checkpoint and not specs and not args.only_vis_eval:
+        specs = [str(held_out_file(checkpoint))]
+    system = checkpoint.system if checkpoint and args.system is None else args.system
+    reading = Reading(args._group(ReadingOptions), system)
+    files = read_named(specs, reading, seed=seed)
+    if files:
+        whole = Rows.joined(list(files.values()))
+        reading.refuse_unused_columns(whole.renamed)
+        list_skipped(whole.skipped)
+    return files, read_steps(args, reading)
+
+
+def _new_results_folder(args: EvalArguments, checkpoint: Checkpoint | None) -> Path:
+    """Never one that holds earlier results."""
+    step, run = 0, Path()
+    if checkpoint is not None:
+        step = Saved.at(checkpoint.folder).step or 0
+        if CHECKPOINT_NAME.fullmatch(checkpoint.folder.resolve().name) and not names_a_repo(args.ckpt_dir):
+            run = checkpoint.folder.resolve().parent
+    first = results_folder(writable_folder(args.output_dir or run, "--output_dir"), step)
+    spares = (first.with_name(f"{first.name}-{number}") for number in count(2))
+    return next(folder for folder in spares if not folder.exists()) if first.exists() else first

@@ -1,0 +1,70 @@
+"""Pictures of an evaluation: an episode's actions beside its frames, and clicks on their screens."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+
+from ftswift.data.images import open_image
+from ftswift.evaluation.actions import ActionReader
+from ftswift.evaluation.grounding import Click
+from ftswift.evaluation.predictions import Prediction
+
+MOST_FRAMES, MOST_CLICKS, CLICKS_IN_ROW = 8, 16, 4
+HIT, MISS = "tab:blue", "tab:red"
+
+
+def plot_episode(steps: Sequence[Prediction], actions: ActionReader, path: Path) -> None:
+    """Of each step, the first action: the one that a robot would take."""
+    pairs = [actions.paired(step)[0] for step in steps]
+    shown = [at for at, step in enumerate(steps) if step.question.images][:: math.ceil(len(steps) / MOST_FRAMES)]
+    figure = Figure(figsize=(10, 1.6 * bool(shown) + 1.2 * actions.dimensions + 0.6), layout="constrained")
+    curves: Any = figure
+    if shown:
+        frames, curves = figure.subfigures(2, height_ratios=[1.6, 1.2 * actions.dimensions + 0.6])
+        for axes, at in zip(frames.subplots(1, len(shown), squeeze=False).flat, shown, strict=True):
+            axes.imshow(open_image(steps[at].question.images[-1]))
+            axes.set(title=f"step {at}", xticks=[], yticks=[])
+    for dimension, axes in enumerate(curves.subplots(actions.dimensions, sharex=True, squeeze=False).flat):
+        axes.plot([true[dimension] for true, _ in pairs], "k.-", label="true")
+        axes.plot([said[dimension] if said else math.nan for _, said in pairs], "x--", color=MISS, label="predicted")
+        axes.set(ylabel=f"dim {dimension}")
+        axes.grid(alpha=0.3)
+    axes.set(xlabel="step (a gap is an unparsable action)")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(ncols=2, fontsize="small")
+    figure.savefig(path, dpi=100)
+
+
+def plot_clicks(predictions: Sequence[Prediction], path: Path) -> None:
+    """Hits and misses in turn, so that the rarer kind shows."""
+    clicks = [(number, each, Click.of(each)) for number, each in enumerate(predictions, start=1)]
+    hits, misses = ([entry for entry in clicks if entry[2].hits == kind] for kind in (True, False))
+    ranked = sorted((*enumerate(hits), *enumerate(misses)), key=lambda pair: pair[0])[:MOST_CLICKS]
+    rows = math.ceil(len(ranked) / CLICKS_IN_ROW)
+    figure = Figure(figsize=(3 * CLICKS_IN_ROW, 2.6 * rows + 0.4), layout="constrained")
+    figure.suptitle(f"{len(hits)} hits and {len(misses)} misses")
+    for place, (_, (number, prediction, click)) in enumerate(ranked, start=1):
+        axes = figure.add_subplot(rows, CLICKS_IN_ROW, place)
+        _draw_screen(axes, prediction, click)
+        (left, top, right, bottom), colour = click.box, HIT if click.hits else MISS
+        axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, edgecolor=colour, linewidth=2))
+        if click.point is not None:
+            axes.plot(*click.point, "o" if click.hits else "X", color=colour, markeredgecolor="white", markersize=9)
+        verdict = "hit" if click.hits else "miss" if click.point else "no point"
+        axes.set(title=f"row {number}: {verdict}", xticks=[], yticks=[])
+    figure.savefig(path, dpi=100)
+
+
+def _draw_screen(axes: Any, prediction: Prediction, click: Click) -> None:
+    """A box within 0 to 1 is in fractions of the screen, and any other in pixels."""
+    if not prediction.question.images:
+        axes.invert_yaxis()
+        return
+    image = open_image(prediction.question.images[-1])
+    width, height = (1, 1) if max(click.box) <= 1 else image.size
+    axes.imshow(image, extent=(0, width, height, 0), aspect=image.height / image.width * width / height)

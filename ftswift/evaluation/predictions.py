@@ -1,0 +1,74 @@
+"""A row as a question and its true answer, and the model's answers to many."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from ftswift.data.conversation import Conversation
+from ftswift.errors import InputError
+from ftswift_backends.ranks import Ranks
+
+Answering = Callable[[Sequence[Conversation]], list[str]]
+
+IMAGE_MARK = "<image>"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    question: Conversation
+    label: str
+    response: str = ""
+
+    @classmethod
+    def asking(cls, row: Conversation) -> Self:
+        """For its last answer, which is cut off with whatever follows."""
+        answers = [index for index, message in enumerate(row.messages) if message["role"] == "assistant"]
+        if not answers or answers[-1] == 0:
+            raise InputError(f"{row.origin} has no question and answer to score; give conversations, not plain text.")
+        asked, answer = row.messages[: answers[-1]], row.messages[answers[-1]]
+        shown = sum((message["content"] or "").count(IMAGE_MARK) for message in asked)
+        label = answer["content"] or json.dumps(answer.get("tool_calls"), ensure_ascii=False)
+        return cls(replace(row, messages=asked, images=row.images[:shown]), label)
+
+    @property
+    def said(self) -> str:
+        return _without_reasoning(self.response)
+
+    @property
+    def wanted(self) -> str:
+        return _without_reasoning(self.label)
+
+    def as_row(self) -> dict[str, Any]:
+        return {**self.question.as_row(), "response": self.response, "label": self.label}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answerer:
+    answer: Answering
+    ranks: Ranks
+    batch_size: int
+    in_lockstep: bool = False
+    """Weights are sharded, so all ranks must make as many calls, through the same modules."""
+
+    def __call__(self, asked: Sequence[Prediction]) -> list[Prediction]:
+        """Each row once, in order, on every rank."""
+        questions = [each.question for each in asked]
+        batches = [questions[start : start + self.batch_size] for start in range(0, len(questions), self.batch_size)]
+        if self.in_lockstep and any(question.images for question in questions):
+            by_batch = list(map(self.answer, batches))  # a rank without an image would skip the vision tower
+        else:
+            by_batch = self._shared(batches)
+        responses = [response for batch in by_batch for response in batch]
+        return [replace(each, response=response) for each, response in zip(asked, responses, strict=True)]
+
+    def _shared(self, batches: list[list[Conversation]]) -> list[list[str]]:
+        size, own = self.ranks.size, batches[self.ranks.rank :: self.ranks.size]
+        if self.in_lockstep and len(own) * size < len(batches):
+            own = [*own, batches[0][:1]]
+        by_rank = self.ranks.gather(list(map(self.answer, own)))
+        return [by_rank[index % size][index // size] for index in range(len(batches))]
+
+
+def _without_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2].strip()

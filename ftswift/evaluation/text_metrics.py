@@ -1,0 +1,43 @@
+"""Scores of an answer's wording."""
+
+import re
+from collections.abc import Sequence
+from statistics import fmean
+
+from ftswift.errors import require_extra
+from ftswift.evaluation.predictions import Prediction
+
+# Chinese and Japanese are written without spaces, so each character counts as a word.
+UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"
+WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
+ROUGES = ("rouge1", "rouge2", "rougeL")
+
+
+def exact_match(predictions: Sequence[Prediction]) -> dict[str, float | None]:
+    return {"exact_match": fmean(each.said == each.wanted for each in predictions)}
+
+
+def rouge(predictions: Sequence[Prediction]) -> dict[str, float | None]:
+    require_extra("rouge_score", "metrics", "--eval_metrics rouge")
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer(ROUGES, tokenizer=_Words())
+    scores = [scorer.score(each.wanted, each.said) for each in predictions]
+    return {name: fmean(score[name].fmeasure for score in scores) for name in ROUGES}
+
+
+def bleu(predictions: Sequence[Prediction]) -> dict[str, float | None]:
+    require_extra("sacrebleu", "metrics", "--eval_metrics bleu")
+    from sacrebleu.metrics import BLEU
+
+    labels = [each.wanted for each in predictions]
+    tokenizer = "zh" if any(re.search(f"[{UNSPACED}]", label) for label in labels) else "13a"
+    score = BLEU(tokenize=tokenizer, force=True).corpus_score([each.said for each in predictions], [labels])
+    return {"bleu": score.score}
+
+
+class _Words:
+    """rouge-score's own tokenizer drops every letter outside a to z."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return WORD.findall(text.lower())

@@ -1,0 +1,53 @@
+"""Fixed episodes, asked one step at a time."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ftswift.arguments.base import Arguments
+from ftswift.arguments.data import DatasetOptions
+from ftswift.data.conversation import Conversation
+from ftswift.data.reading import Reading
+from ftswift.data.selection import list_skipped, read_datasets
+from ftswift.errors import InputError
+from ftswift.evaluation.predictions import Prediction
+
+
+def read_steps(args: Arguments, reading: Reading) -> list[Conversation]:
+    if not args.eval_trajectories:
+        return []
+    rows = read_datasets(args.eval_trajectories, reading, seed=DatasetOptions().dataset_seed, for_training=False)
+    list_skipped(rows.skipped)
+    return list(rows)
+
+
+def episodes_of(rows: Iterable[Conversation], history: int) -> dict[str, list[Prediction]]:
+    """By name, each with its steps in order. Rows without an `episode` are one, and without a `step` keep their order."""
+    grouped: dict[str, list[Conversation]] = {}
+    for row in rows:
+        grouped.setdefault(str(row.extras.get("episode", "")), []).append(row)
+    episodes = {}
+    for name, steps in grouped.items():
+        steps = _in_order(steps)
+        episodes[name] = [_with_history(steps[max(at - history, 0) : at], row) for at, row in enumerate(steps)]
+    return episodes
+
+
+def _in_order(steps: list[Conversation]) -> list[Conversation]:
+    if not any("step" in row.extras for row in steps):
+        return steps
+    numbered: dict[float, Conversation] = {}
+    for row in steps:
+        try:
+            number = float(row.extras["step"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f'{row.origin} has no number as its "step"; number all of an episode or none.') from error
+        if numbered.setdefault(number, row) is not row:
+            raise InputError(f'{row.origin} repeats step {number:g} of its episode; check "episode" and "step".')
+    return [numbered[number] for number in sorted(numbered)]
+
+
+def _with_history(earlier: Sequence[Conversation], row: Conversation) -> Prediction:
+    opening = row.messages[: row.system is not None]
+    turns = [message for step in (*earlier, row) for message in step.messages[step.system is not None :]]
+    images = tuple(image for step in (*earlier, row) for image in step.images)
+    return Prediction.asking(replace(row, messages=(*opening, *turns), images=images))

@@ -1,0 +1,78 @@
+"""Writing the page. It has no script, and loads nothing."""
+
+import base64
+import io
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ftswift.checkpoint.durable import replace_text
+from ftswift.checkpoint.run_folder import writable_folder
+from ftswift.checkpoint.space import show_size
+from ftswift.errors import InputError
+from ftswift.evaluation.metrics import is_main_score
+from ftswift.report.reading import Run
+
+CURVES = {"loss": "Loss", "learning_rate": "Learning rate", "tokens/s": "Tokens a second", "memory(GiB)": "Memory, GiB"}
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+DASHES = ("solid", "dashed", "dotted")
+OUR_MARK = '<meta name="generator" content="ftswift report">'
+
+
+def write_report(locations: Sequence[str], output: str) -> Path:
+    runs, path = [Run.at(location) for location in dict.fromkeys(locations)], Path(output).expanduser()
+    if path.is_dir() or (path.exists() and OUR_MARK.encode() not in path.read_bytes()):
+        raise InputError(f"--output {output} exists and is not a report; choose another name.")
+    writable_folder(path.absolute().parent, "--output").mkdir(parents=True, exist_ok=True)
+    replace_text(path, _render(runs).encode(errors="backslashreplace").decode())
+    return path
+
+
+def _render(runs: Sequence[Run]) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"size": show_size, "shown": _shown}
+    titles = CURVES | {name: name for run in runs for entry in run.log for name in entry if is_main_score(name)}
+    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
+        runs=runs,
+        lines=[_line_of(number) for number in range(len(runs))],
+        charts={title: _chart(runs, name) for name, title in titles.items() if any(run.curve(name) for run in runs)},
+        settings=_telling_settings(runs),
+    )
+
+
+def _telling_settings(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    """Those that differ; of one run, all that are set."""
+    table = {name: [run.settings.get(name) for run in runs] for each in runs for name in each.settings}
+    if len(runs) == 1:
+        return {name: values for name, values in table.items() if values[0] not in (None, [])}
+    return {name: values for name, values in table.items() if any(value != values[0] for value in values)}
+
+
+def _line_of(number: int) -> tuple[str, str]:
+    return COLOURS[number % len(COLOURS)], DASHES[number // len(COLOURS) % len(DASHES)]
+
+
+def _chart(runs: Sequence[Run], name: str) -> str:
+    """As base64 SVG. Names stay out of it, where they would be neither escaped nor searchable."""
+    figure = Figure(figsize=(5, 3), layout="constrained")
+    axes = figure.subplots()
+    for number, run in enumerate(runs):
+        if points := run.curve(name):
+            colour, dashes = _line_of(number)
+            marker = "." if len(points) < 60 else None
+            axes.plot(*zip(*points, strict=True), color=colour, linestyle=dashes, marker=marker)
+    axes.set(xlabel="step")
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
+    axes.grid(alpha=0.3)
+    figure.savefig(picture := io.BytesIO(), format="svg")
+    return base64.b64encode(picture.getvalue()).decode()
+
+
+def _shown(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,73 @@
+"""What a run's folder tells of it."""
+
+import json
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+from ftswift.checkpoint.catalog import list_saved
+from ftswift.checkpoint.listing import Entry, describe_run
+from ftswift.checkpoint.names import LOG_FILE, PREDICTIONS_FILE, RECORD_FILE, RESULTS_FOLDER
+from ftswift.checkpoint.record import read_json
+from ftswift.errors import InputError
+
+SAMPLES = 10
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    log: list[dict[str, Any]]
+    settings: dict[str, Any]
+    checkpoints: list[Entry]
+    samples_from: str | None
+    samples: list[dict[str, Any]]
+
+    @classmethod
+    def at(cls, location: str) -> Self:
+        folder = Path(location).expanduser()
+        if not (folder / LOG_FILE).is_file():
+            raise InputError(f"{location} has no {LOG_FILE}. Name a run's --output_dir.")
+        saved = [each.folder for each in list_saved(folder)]
+        record = next(
+            (place / RECORD_FILE for place in (folder, *saved[::-1]) if (place / RECORD_FILE).is_file()), None
+        )
+        settings = read_json(record, "delete it to report without it") if record else {}
+        settings.pop("ftswift", None)
+        newest = max((folder / RESULTS_FOLDER).glob(f"chkpt_*/{PREDICTIONS_FILE}"), key=_step_and_time, default=None)
+        return cls(
+            location,
+            [entry for entry in _objects(folder / LOG_FILE) if _is_number(entry.get("global_step"))],
+            {name: value for name, value in settings.items() if not name.endswith("_token") or "eos" in name},
+            describe_run(str(folder), verify=False) if saved else [],
+            newest.parent.name if newest else None,
+            _objects(newest, SAMPLES) if newest else [],
+        )
+
+    def curve(self, name: str) -> list[tuple[float, float]]:
+        return [(entry["global_step"], entry[name]) for entry in self.log if _is_number(entry.get(name))]
+
+
+def _objects(file: Path, most: int | None = None) -> list[dict[str, Any]]:
+    found = []
+    with file.open("rb") as lines:
+        for number, line in enumerate(islice(lines, most), start=1):
+            try:
+                entry = json.loads(line) if line.strip() else {}
+            except ValueError as error:
+                if not line.endswith(b"\n"):  # the run is writing it, or was killed as it did
+                    break
+                raise InputError(f"{file}, line {number} is not JSON. Mend or remove that line.") from error
+            if isinstance(entry, dict) and entry:
+                found.append(entry)
+    return found
+
+
+def _step_and_time(predictions: Path) -> tuple[int, float]:
+    step = predictions.parent.name.removeprefix("chkpt_").partition("-")[0]
+    return int(step) if step.isdecimal() else -1, predictions.stat().st_mtime
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
