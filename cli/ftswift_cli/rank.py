@@ -1,4 +1,4 @@
-"""One rank of `ftswift sft` or `eval` under `--nproc_per_node`. It logs; the launcher prints the result or the error."""
+"""One rank of a launched `ftswift sft` or `eval`. It logs; the launcher prints the result or the error."""
 
 import sys
 

@@ -22,7 +22,7 @@ class Click:
         box = [*map(float, prediction.question.extras.get("box") or last_vector(prediction.wanted))]
         if len(box) != 4 or box[0] > box[2] or box[1] > box[3]:
             raise InputError(
-                f'{prediction.question.origin} has no target to score a click by. Add "box": [left, top, right, bottom].'
+                f'{prediction.question.origin} has no target for a click. Add "box": [left, top, right, bottom].'
             )
         said = last_vector(prediction.said)
         return cls(box, (fmean(said[0::2]), fmean(said[1::2])) if len(said) in (2, 4) else None)

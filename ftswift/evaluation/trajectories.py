@@ -21,7 +21,7 @@ def read_steps(args: Arguments, reading: Reading) -> list[Conversation]:
 
 
 def episodes_of(rows: Iterable[Conversation], history: int) -> dict[str, list[Prediction]]:
-    """By name, each with its steps in order. Rows without an `episode` are one, and without a `step` keep their order."""
+    """By name. Rows without an `episode` are one, and those without a `step` keep their order."""
     grouped: dict[str, list[Conversation]] = {}
     for row in rows:
         grouped.setdefault(str(row.extras.get("episode", "")), []).append(row)
