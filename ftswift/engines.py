@@ -105,6 +105,7 @@ def _refuse_mixes(args: SftArguments, engine: Engine) -> None:
             "it rewrites the base's weights, which are sharded",
         ),
         "--new_special_tokens": (args.new_special_tokens and is_zero_3, "the token tables load in shards"),
+        "--use_im_start_end": (args.use_im_start_end and is_zero_3, "the token tables load in shards"),
         "--device_map": (args.device_map not in (None, "cpu"), "each rank takes its own device"),
         "--use_cpu": (engine.use_cpu and engine.is_xla, "PJRT_DEVICE=CPU chooses the CPU there"),
         "--dtype fp16": ("fp16" in args._dtypes_asked() and engine.is_xla, "it has no loss scaling"),

@@ -17,7 +17,9 @@ from ftswift.arguments.model import LoadOptions, QuantizationOptions, SourceOpti
 from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
 from ftswift.checkpoint.names import HELD_OUT_FILE
 from ftswift.checkpoint.run_folder import writable_folder
+from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation
+from ftswift.data.images import ImageError, open_image, reference_to
 from ftswift.data.reading import Reading
 from ftswift.data.selection import list_skipped, read_datasets
 from ftswift.errors import InputError
@@ -39,7 +41,7 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
     questions = args._group(QuestionOptions)
     rows = [_without_answer(row) for row in _conversations(args)]
     result_path = _new_file(questions.result_path) if questions.result_path else None
-    responder = responder_for(args)
+    responder = responder_for(args, [row for row, _ in rows])
     matches = []
     with ExitStack() as stack:
         bar = stack.enter_context(tqdm(total=len(rows), unit="row", disable=None if questions.from_file else True))
@@ -60,7 +62,9 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
         logger.info("Exact match: %d of %d (%.1f%%).", sum(matches), len(matches), 100 * sum(matches) / len(matches))
 
 
-def responder_for(args: InferArguments) -> "Responder":
+def responder_for(args: InferArguments, questions: Sequence[Conversation] = ()) -> "Responder":
+    if images := _given_images(args):
+        questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")]
     checkpoint = find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None
     given = args._group(SourceOptions)
     source = locate_model(checkpoint.weights_source(given) if checkpoint else given)
@@ -76,7 +80,20 @@ def responder_for(args: InferArguments) -> "Responder":
         quantization,
         args._group(PromptOptions),
         args._group(SamplingOptions),
+        max_pixels=args.max_pixels,
+        images=images,
+        questions=questions,
     )
+
+
+def _given_images(args: InferArguments) -> list[str]:
+    try:
+        references = [reference_to(image, Path.cwd()) for image in args.images]
+        for reference in references:
+            open_image(reference)
+    except (BadRowError, ImageError) as fault:
+        raise InputError(f"--images: {fault}.") from fault
+    return references
 
 
 def _conversations(args: InferArguments) -> list[Conversation]:

@@ -56,7 +56,7 @@ def test_ways_of_saving_a_file_read_alike(content, cli, tmp_path):
         (GOOD.replace('"0"', '[{"type": "image_url", "image_url": "a.png"}]'), "'image_url'"),
         (GOOD.replace('"user"', '"tool"'), "follows no call"),
         (GOOD.replace('"0"', 'null, "tool_calls": [{"name": "f", "arguments": "{"}]'), "not valid JSON"),
-        (GOOD.replace('{"messages"', '{"images": ["a.png"], "messages"'), "'images'"),
+        (GOOD.replace('{"messages"', '{"images": ["a.png"], "messages"'), "a.png is missing"),
         (GOOD.replace('{"messages"', '{"rejected_response": "1", "messages"'), "preference data"),
         (GOOD.replace('{"messages"', f'{{"x": {"[" * 64}{"]" * 64}, "messages"'), "limit of 64 levels"),
         (GOOD.replace('"0"', '"\\ud83d"'), "surrogate"),

@@ -36,6 +36,7 @@ from ftswift.arguments.trainer import (
     SwiftOptions,
     TunedPathOptions,
 )
+from ftswift.arguments.vision import GroupingOptions, PixelOptions, ShownImageOptions, VisionOptions
 from ftswift.errors import InputError
 
 DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
@@ -83,7 +84,10 @@ class SftArguments(Arguments):
         TunerOptions,
         LoraOptions,
         FreezingOptions,
+        PixelOptions,
+        VisionOptions,
         BatchOptions,
+        GroupingOptions,
         OptimizerOptions,
         RateOptions,
         GaLoreOptions,
@@ -109,6 +113,7 @@ class SftArguments(Arguments):
             raise InputError("--dataset is missing; name one or more data files.")
         self._check_streaming()
         self._check_tuner()
+        self._check_vision()
         self._check_galore()
         if self.warmup_steps is not None:
             self._refuse_given(["warmup_ratio"], "beside --warmup_steps")
@@ -152,6 +157,13 @@ class SftArguments(Arguments):
                 f"--init_lora_weights {self.init_lora_weights} rewrites the base's weights, which "
                 "--quantization_bit has rounded; give one of the two."
             )
+
+    def _check_vision(self) -> None:
+        if self.tune_mm_mlp_adapter:
+            unused = [*_names(TunerOptions, LoraOptions), "lora_lr_ratio", "lora_embedding_lr"]
+            self._refuse_given(unused + ["freeze_vit"] * (not self.freeze_vit), "with --tune_mm_mlp_adapter")
+        if self.group_by_modality_length and (self.streaming or self._group(BatchOptions).sampling != "random"):
+            raise InputError("--group_by_modality_length orders all rows itself; drop --streaming and other orders.")
 
     def _check_streaming(self) -> None:
         if not self.streaming:
@@ -210,6 +222,8 @@ class InferArguments(Arguments):
         LoadOptions,
         QuantizationOptions,
         QuestionOptions,
+        ShownImageOptions,
+        PixelOptions,
         ReadingOptions,
         PromptOptions,
         SamplingOptions,
@@ -223,6 +237,8 @@ class InferArguments(Arguments):
             raise InputError("--load_dataset_config needs the run that saved the rows; add --ckpt_dir.")
         if not self._group(QuestionOptions).from_file:
             self._refuse_given(["result_path", "max_batch_size"], "without --val_dataset")
+        else:
+            self._refuse_given(["images"], "on a file, whose rows name their own")
         if not self.val_dataset:
             self._refuse_given(_names(ReadingOptions), "without --val_dataset")
         if self.temperature == 0:
@@ -270,7 +286,7 @@ class ExportArguments(Arguments):
 class DataArguments(Arguments):
     _groups = (
         *(DatasetOptions, ReadingOptions, TokenizingOptions, ValidationOptions),
-        *(SourceOptions, PromptOptions, LabelOptions, LengthOptions, PreviewOptions),
+        *(SourceOptions, PromptOptions, LabelOptions, LengthOptions, PixelOptions, PreviewOptions),
     )
     _positional = ("dataset", "FILE...")
 
@@ -279,7 +295,7 @@ class DataArguments(Arguments):
             raise InputError("Name the file to show, before any flag: ftswift data FILE.")
         if not self.model:
             needing_model = _names(SourceOptions, TokenizingOptions, LabelOptions, LengthOptions, PreviewOptions)
-            self._refuse_given([*needing_model, "template_type", "enable_thinking"], "without --model")
+            self._refuse_given([*needing_model, "template_type", "enable_thinking", "max_pixels"], "without --model")
 
 
 class CheckpointsArguments(Arguments):

@@ -6,6 +6,7 @@ from typing import Any
 from ftswift.arguments.optimizer import GaLoreConfig, RateOptions
 from ftswift.arguments.option import INTERVALS, check_values, option
 from ftswift.arguments.saving import KeepingOptions
+from ftswift.arguments.vision import GroupingOptions
 from ftswift.errors import InputError
 
 DEFAULT_STEP_ROWS = 16
@@ -31,7 +32,7 @@ class TunedPathOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SwiftOptions(TunedPathOptions, KeepingOptions, RateOptions):
+class SwiftOptions(TunedPathOptions, KeepingOptions, RateOptions, GroupingOptions):
     """What `SwiftMixin` takes as `swift_options=`. Each other field is the `sft` flag of that name."""
 
     galore_config: GaLoreConfig | None = None

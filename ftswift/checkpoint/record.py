@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
+from ftswift.arguments.vision import ImageSettings
 from ftswift.checkpoint.names import RECORD_FILE
 from ftswift.errors import InputError
 from ftswift.models.source import ModelIdentity
@@ -29,14 +30,20 @@ class RunRecord:
     new_tokens: Sequence[str] = ()
     base_sample: dict[str, list[float]] = field(default_factory=dict)
     """The first values of a few matrices in the base's files, by which `export` knows it."""
+    images: ImageSettings | None = None
     flags: dict[str, Any] = field(default_factory=dict)
 
     @property
     def date(self) -> datetime:
         return datetime.fromisoformat(self.template_date)
 
+    def image_settings(self, max_pixels: int | None = None) -> ImageSettings:
+        """The run's, but for a bound that is given now."""
+        settings = self.images or ImageSettings()
+        return replace(settings, max_pixels=max_pixels or settings.max_pixels)
+
     def text(self) -> str:
-        resolved = asdict(self)
+        resolved = {name: value for name, value in asdict(self).items() if name != "images" or value}
         content = {**resolved.pop("flags"), "ftswift": {"format_version": FORMAT_VERSION, **resolved}}
         return json.dumps(content, indent=2) + "\n"
 
@@ -56,6 +63,7 @@ class RunRecord:
             resolved = dict(flags.pop("ftswift"))
             if resolved.pop("format_version") > FORMAT_VERSION:
                 raise InputError(f"{path} was written by a newer ftswift; upgrade to open it.")
+            resolved["images"] = ImageSettings(**resolved["images"]) if "images" in resolved else None
             return cls(**{**resolved, "base_model": ModelIdentity(**resolved["base_model"])}, flags=flags)
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged ({error}); copy it from another checkpoint of the run.") from error

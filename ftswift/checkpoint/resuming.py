@@ -17,6 +17,7 @@ from ftswift.models.source import ModelIdentity
 SHAPE_FLAGS = (
     *("sft_type", "lora_rank", "lora_alpha", "lora_target_modules", "lora_modules_to_save"),
     *("use_dora", "use_rslora", "init_lora_weights", "new_special_tokens"),
+    *("freeze_vit", "tune_mm_mlp_adapter", "use_im_start_end"),
 )
 # The saved optimizer state, best score and place in the data would override these, or be wrong for them.
 COURSE_FLAGS = (
@@ -26,6 +27,7 @@ COURSE_FLAGS = (
     *("dataloader_drop_last", "seed", "data_seed"),
     *("train_sampler_random", "group_by_length", "train_sampling_strategy", "streaming", "shuffle_buffer_size"),
     *("dataset_test_ratio", "metric_for_best_model", "greater_is_better", "enable_thinking"),
+    *("max_pixels", "pretrain_mm_mlp_adapter", "group_by_modality_length"),
 )
 AFRESH = "or keep only its weights with --resume_only_model"
 

@@ -22,7 +22,9 @@ from ftswift.checkpoint.record import RunRecord, read_json
 from ftswift.checkpoint.space import Size, bytes_in
 from ftswift.checkpoint.weights import StateDict, adapter_folder, adapter_weights, identity, trained_outside_adapters
 from ftswift.models import pissa
+from ftswift.models.projector import write_projector
 from ftswift.models.source import ModelSource
+from ftswift.models.vision import Vision
 from ftswift_backends.base import whole_shape
 
 TOKENIZER_BYTES_PER_ENTRY = 70
@@ -35,6 +37,7 @@ class CheckpointWriter:
     """The model's own setting, which the Trainer turns off for training."""
     record: RunRecord | None = None
     source: ModelSource | None = None
+    vision: Vision | None = None
 
     def for_model(self, model: nn.Module, run: Path) -> "ModelWriter":
         base = self.source.folder if self.source else companions.find_base_folder(model)
@@ -66,6 +69,8 @@ class ModelWriter:
             return
         if isinstance(model, PeftModel):
             self._complete_adapter(folder, state)
+        if self.settings.vision is not None:
+            self._write_vision_files(folder, self.settings.vision)
         if not self.settings.options.save_safetensors:
             self._convert_to_bin(folder)
         companions.write_configuration(folder, model, self.base_configuration, self.settings.record)
@@ -99,7 +104,11 @@ class ModelWriter:
     def _without_grown_tables(self) -> AbstractContextManager[None]:
         """PEFT saves a grown embedding whole if it has a base to compare with. The new rows are in the adapter."""
         record = self.settings.record
-        if record and record.new_tokens and isinstance(self.model, PeftModel):
+        if (
+            record
+            and (record.new_tokens or record.image_settings().use_im_start_end)
+            and isinstance(self.model, PeftModel)
+        ):
             return compat.meanwhile(self.model.active_peft_config, "base_model_name_or_path", "")
         return nullcontext()
 
@@ -117,6 +126,11 @@ class ModelWriter:
                 file, config = folder / "adapter_model.safetensors", pissa.widened_config(config)
                 save_file(pissa.widened(self.model, load(file.read_bytes())), file, metadata={"format": "pt"})
             (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+    def _write_vision_files(self, folder: Path, vision: Vision) -> None:
+        vision.save(folder)
+        if self.settings.record and self.settings.record.flags.get("tune_mm_mlp_adapter"):
+            write_projector(load_file(folder / "adapter_model.safetensors"), vision.family, folder)
 
     def _convert_to_bin(self, folder: Path) -> None:
         """transformers 5 writes only safetensors, and still reads these."""

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from ftswift.data.conversation import IMAGE_MARK, Conversation
 from ftswift.data.rows import Rows
 from ftswift.data.selection import Selection
 
@@ -29,11 +30,7 @@ def warn_of_suspect_rows(selection: Selection, control_tokens: Collection[str] |
 
 
 def _warn_of_control_tokens(rows: Rows, pattern: re.Pattern[str]) -> None:
-    found = [
-        (row.origin, match.group())
-        for row in rows
-        if (match := pattern.search("\n".join(message["content"] or "" for message in row.messages)))
-    ]
+    found = [(row.origin, match.group()) for row in rows if (match := pattern.search(_own_text(row)))]
     if found:
         logger.warning(
             "%d row(s) hold a control token, which the model will take for the template's own; the first is %s, "
@@ -41,6 +38,11 @@ def _warn_of_control_tokens(rows: Rows, pattern: re.Pattern[str]) -> None:
             len(found),
             *found[0],
         )
+
+
+def _own_text(row: Conversation) -> str:
+    text = "\n".join(message["content"] or "" for message in row.messages)
+    return text.replace(IMAGE_MARK, " ") if row.images else text
 
 
 def _warn(rows: Rows, what: str) -> None:

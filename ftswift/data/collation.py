@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ftswift.data.encoding import IGNORED, Example
+from ftswift.models.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -13,14 +14,20 @@ class PaddingCollator:
     """Pads on the right and masks by position, never by id: the pad token may also end answers."""
 
     pad_token_id: int
+    vision: Vision | None = None
+    """Reads the rows' images, here and so in the loader's workers."""
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
         ids = [example["input_ids"] for example in examples]
-        return {
+        batch = {
             "input_ids": pad(ids, self.pad_token_id),
             "attention_mask": pad([[1] * len(row) for row in ids], 0),
             "labels": pad([example["labels"] for example in examples], IGNORED),
         }
+        if self.vision is None:
+            return batch
+        images = [reference for example in examples for reference in example.get("images", ())]
+        return self.vision.completed(batch, self.vision.inputs_for(images))
 
 
 def pad(rows: Sequence[Sequence[int]], filler: int, side: str = "right") -> torch.Tensor:

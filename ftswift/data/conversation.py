@@ -1,13 +1,14 @@
 """One row of data, whatever file it came from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 Message = dict[str, Any]
 """OpenAI's form: `role` and `content`. An assistant's may have `reasoning_content`, `tool_calls` (and then null
 content) and a `weight` of 0; a tool's may have `tool_call_id` and `name`."""
 Tool = dict[str, Any]
+IMAGE_MARK = "<image>"
 
 
 @dataclass(frozen=True)
@@ -18,15 +19,22 @@ class Conversation:
     tools: Sequence[Tool] = ()
     text: str | None = None
     """Plain text to continue pre-training on, in place of messages."""
+    images: tuple[str, ...] = ()
+    """References for `open_image`: one for each `<image>` in the messages, in order."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """The row's `box`, `episode` and `step`. Evaluation reads them, and training does not."""
 
     @classmethod
     def from_row(cls, row: dict[str, Any], origin: str) -> Self:
-        return cls(tuple(row.get("messages", ())), origin, row.get("tools", ()), row.get("text"))
+        messages, images = tuple(row.get("messages", ())), tuple(row.get("images", ()))
+        extras = {key: row[key] for key in ("box", "episode", "step") if key in row}
+        return cls(messages, origin, row.get("tools", ()), row.get("text"), images, extras)
 
     def as_row(self) -> dict[str, Any]:
         if self.text is not None:
             return {"text": self.text}
-        return {"messages": list(self.messages)} | ({"tools": self.tools} if self.tools else {})
+        row = {"messages": list(self.messages)} | ({"tools": self.tools} if self.tools else {})
+        return row | ({"images": list(self.images)} if self.images else {}) | self.extras
 
     @property
     def system(self) -> str | None:
@@ -40,6 +48,10 @@ class Conversation:
         if not system or self.system is not None or self.text is not None:
             return self
         return replace(self, messages=({"role": "system", "content": system}, *self.messages))
+
+
+def count_marks(messages: Sequence[Message]) -> int:
+    return sum((message["content"] or "").count(IMAGE_MARK) for message in messages)
 
 
 def is_trained(message: Message) -> bool:

@@ -32,6 +32,8 @@ def show_example(encoder: Encoder, example: Example, *, colour: bool, brief: boo
     stretches = []
     for trained, pairs in groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORED):
         text = printable(encoder.template.tokenizer.decode([token for token, _ in pairs]))
+        if brief and encoder.vision is not None:
+            text = re.sub(f"({re.escape(encoder.vision.token)})\\1+", r"\1...", text)
         if brief:
             text = text.replace("\n", "\\n")
             text = text if len(text) <= 220 else f"{text[:100]} ... {text[-100:]}"

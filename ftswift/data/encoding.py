@@ -4,12 +4,16 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from ftswift.data.answers import AnswerFinder, Span
 from ftswift.data.calls import CallFinder
 from ftswift.data.conversation import Message, Tool
+from ftswift.data.images import content_hash
 from ftswift.data.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from ftswift.models.vision import Vision
 
 IGNORED = -100
 
@@ -19,17 +23,19 @@ class Example(TypedDict):
 
     input_ids: list[int]
     labels: list[int]
+    images: NotRequired[list[str]]
 
 
 def digested_form(example: Example) -> bytes:
     """What a run's `data_digest` is made of. Stored runs depend on every byte."""
-    return json.dumps([example["input_ids"], example["labels"]]).encode()
+    return json.dumps([example["input_ids"], example["labels"], *map(content_hash, example.get("images", ()))]).encode()
 
 
 @dataclass(frozen=True)
 class Encoder:
     template: ChatTemplate
     is_encoder_decoder: bool
+    vision: "Vision | None" = None
 
     @cached_property
     def answers(self) -> AnswerFinder:

@@ -1,6 +1,7 @@
 """Tokenized rows, in a memory-mapped Arrow file in the cache."""
 
 import hashlib
+import json
 import math
 from bisect import bisect_right
 from collections import Counter
@@ -23,7 +24,7 @@ from ftswift.data.rows import Rows, conversation_from
 from ftswift.data.workers import map_in_order, usable_cores
 
 EXAMPLES_FILE, COUNTS_FILE = "examples.arrow", "counts"
-COLUMNS = ("input_ids", "labels")
+COLUMNS = ("input_ids", "labels", "images")
 BATCH_ROWS, BATCH_BYTES = 256, 2**19
 
 
@@ -32,7 +33,8 @@ class Examples(Sequence[Example]):
         self._entry = entry
         self._file = pa.ipc.open_file(pa.memory_map(str(entry.folder / EXAMPLES_FILE)))
         self._starts = [0, *accumulate(entry.summary["batches"])]
-        self.lengths, self.label_counts = np.fromfile(entry.folder / COUNTS_FILE, "<i4").reshape(-1, 2).T
+        self.lengths, self.label_counts, images = np.fromfile(entry.folder / COUNTS_FILE, "<i4").reshape(-1, 3).T
+        self.modality_lengths = np.where(images > 0, self.lengths, -self.lengths)
         self.digest: str = entry.summary["digest"]
         self.skipped: list[BadRow] = entry.summary["skipped"]
 
@@ -45,7 +47,9 @@ class Examples(Sequence[Example]):
         index = range(len(self))[index]
         number = bisect_right(self._starts, index) - 1
         batch = self._file.get_batch(number)
-        return {name: batch.column(name)[index - self._starts[number]].as_py() for name in COLUMNS}
+        example = {name: batch.column(name)[index - self._starts[number]].as_py() for name in COLUMNS}
+        images = example.pop("images")
+        return example | {"images": json.loads(images)} if images else example
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._entry,)
@@ -55,7 +59,8 @@ def tokenize(rows: Rows, labeller: Labeller, name: str, *, skip_bad_rows: bool, 
     """Says what was lost, also when the cache has the result."""
     encoder = labeller.encoder
     key = rows.key, encoder.template.fingerprint, encoder.is_encoder_decoder, labeller.lengths, labeller.options
-    entry = cache.entry((key, skip_bad_rows), partial(_write, rows, labeller, skip_bad_rows, processes))
+    sight = encoder.vision and encoder.vision.fingerprint
+    entry = cache.entry((key, sight, skip_bad_rows), partial(_write, rows, labeller, skip_bad_rows, processes))
     labeller.report(entry.summary["losses"], rows=len(rows), examples=sum(entry.summary["batches"]), name=name)
     return Examples(entry)
 
@@ -75,7 +80,7 @@ def _write(rows: Rows, labeller: Labeller, skip: bool, processes: int | None, fo
     digest, bad, sizes, any_good = hashlib.sha256(), BadRows(skip=skip), [], False
     losses: Counter[str] = Counter()
     processes = min(processes or usable_cores(), math.ceil(len(rows) / BATCH_ROWS))
-    schema = pa.schema([(name, pa.list_(pa.int32())) for name in COLUMNS])
+    schema = pa.schema(zip(COLUMNS, [pa.list_(pa.int32()), pa.list_(pa.int32()), pa.binary()], strict=True))
     with (
         (folder / EXAMPLES_FILE).open("wb") as file,
         pa.ipc.new_file(file, schema) as writer,
@@ -111,14 +116,24 @@ def _batches(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
 def _labelled(labeller: Labeller, lines: list[bytes]) -> _Batch:
     result = labeller.label([conversation_from(line) for line in lines])
     ids, labels = [row["input_ids"] for row in result.examples], [row["labels"] for row in result.examples]
-    counts = [(len(tokens), len(row) - row.count(IGNORED)) for tokens, row in zip(ids, labels, strict=True)]
+    images = [row.get("images", []) for row in result.examples]
+    counts = [
+        (len(tokens), len(row) - row.count(IGNORED), len(shown))
+        for tokens, row, shown in zip(ids, labels, images, strict=True)
+    ]
     return _Batch(
         rows=len(lines),
-        table=pa.RecordBatch.from_arrays([_column(ids), _column(labels)], names=COLUMNS),
+        table=pa.RecordBatch.from_arrays([_column(ids), _column(labels), _json_column(images)], names=COLUMNS),
         counts=np.array(counts, "<i4").tobytes(),
         digested=b"".join(map(digested_form, result.examples)),
         rest=Labelled([], result.losses, result.bad_rows),
     )
+
+
+def _json_column(lists: list[list[str]]) -> Any:
+    cells = [json.dumps(references).encode() if references else b"" for references in lists]
+    offsets = np.fromiter(accumulate(map(len, cells), initial=0), np.int32)
+    return pa.Array.from_buffers(pa.binary(), len(cells), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(cells))])
 
 
 def _column(lists: list[list[int]]) -> Any:

@@ -3,13 +3,14 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from ftswift.arguments.data import LabelOptions, LengthOptions
-from ftswift.data import token_ranges
-from ftswift.data.conversation import Conversation, Message, is_trained, reasoning_of
+from ftswift.data import image_tokens, token_ranges
+from ftswift.data.bad_rows import BadRowError
+from ftswift.data.conversation import Conversation, Message, count_marks, is_trained, reasoning_of
 from ftswift.data.encoding import IGNORED, Encoder, Example
 from ftswift.data.template import TemplateFaultError, adds_bos
 from ftswift.errors import InputError
@@ -33,6 +34,7 @@ class _Passage:
     text: str
     trained: list[token_ranges.Range] | None
     """None for a document."""
+    images: Sequence[image_tokens.Shown] = ()
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,15 @@ class Labeller:
         result, passages = Labelled(), []
         for row in conversations:
             try:
+                images = image_tokens.shown_in(row, self.encoder.vision)
                 if self.encoder.is_encoder_decoder:
                     result.examples += filter(None, (self._fit(pair, result.losses) for pair in self._pairs(row)))
                 else:
-                    passages += self._passages(row, result.losses)
+                    passages += self._passages(row, images, result.losses)
             except TemplateFaultError as fault:
                 result.bad_rows.append((row.origin, f"{fault}; {CHANGE_IT}"))
+            except BadRowError as fault:
+                result.bad_rows.append((row.origin, str(fault)))
         if passages:
             result.examples = self._tokenized(passages, result.losses)
         return result
@@ -100,14 +105,24 @@ class Labeller:
             if turn > 0
         ]
 
-    def _passages(self, row: Conversation, losses: Counter[str]) -> list[_Passage]:
+    def _passages(
+        self, row: Conversation, images: Sequence[image_tokens.Shown], losses: Counter[str]
+    ) -> list[_Passage]:
         if row.text is not None:
+            image_tokens.require_places(row.text, 0, self.encoder.vision)
             return [_Passage(row.text, None)]
         turns = self._trained_turns(row.messages)
         if self.options.split_turns:
-            passages = [self._served_turn(row, turn, losses) for turn in turns if turn > 0]
+            passages = [
+                replace(self._served_turn(row, turn, losses), images=images[: count_marks(row.messages[:turn])])
+                for turn in turns
+                if turn > 0
+            ]
         else:
-            passages = [self._whole(row, turns, losses)]
+            whole = self._whole(row, turns, losses)
+            passages = [replace(whole, images=images) if images else whole]
+        for passage in passages:
+            image_tokens.require_places(passage.text, len(passage.images), self.encoder.vision)
         if not passages:
             losses["dropped with no label left"] += 1
         if row.tools and not self.encoder.template.shows_tools:
@@ -167,7 +182,8 @@ class Labeller:
             labels = [IGNORED] * len(ids)
             for first, last in ranges:
                 labels[first:last] = ids[first:last]
-            if example := self._fit(Example(input_ids=ids, labels=labels), losses):
+            whole, spans = image_tokens.expanded(ids, labels, passage.images, self.encoder.vision)
+            if example := self._fit(whole, losses, spans):
                 examples.append(example)
         return examples
 
@@ -180,19 +196,25 @@ class Labeller:
         pieces = [((self._bos or ids[at - 1 : at]), ids[at : at + room]) for at in range(1, len(ids), room)]
         return [Example(input_ids=first + rest, labels=[IGNORED, *rest]) for first, rest in pieces]
 
-    def _fit(self, example: Example, losses: Counter[str]) -> Example | None:
+    def _fit(self, example: Example, losses: Counter[str], spans: Sequence[token_ranges.Range] = ()) -> Example | None:
+        """`spans` are the images' tokens. Each is kept whole or not at all."""
+        images = example.get("images", [])
         ids, labels, limit = example["input_ids"], example["labels"], self.lengths.max_length
         strategy, too_long = self.lengths.truncation_strategy, max(len(ids), len(labels)) > limit
         if too_long and strategy == "delete":
             losses["dropped as too long"] += 1
             return None
         if too_long and strategy == "right":
-            ids, labels = ids[:limit], labels[:limit]
+            end = next((first for first, last in spans if first < limit < last), limit)
+            ids, labels, images = ids[:end], labels[:end], images[: sum(last <= end for _, last in spans)]
         elif too_long and self.encoder.is_encoder_decoder:
             ids, labels = ids[-limit:], labels[:limit]
         elif too_long:
             kept = int(ids[:1] == self._bos)  # a model that always sees BOS first does badly without it
-            ids, labels = ids[:kept] + ids[kept - limit :], labels[:kept] + labels[kept - limit :]
+            start = len(ids) + kept - limit
+            start = next((last for first, last in spans if first < start < last), start)
+            ids, labels = ids[:kept] + ids[start:], labels[:kept] + labels[start:]
+            images = images[sum(first < start for first, _ in spans) :]
         if not self.encoder.is_encoder_decoder:
             labels = [IGNORED, *labels[1:]]  # nothing comes before the first token to predict it
         if labels.count(IGNORED) == len(labels):
@@ -200,7 +222,9 @@ class Labeller:
             return None
         if too_long:
             losses[f"cut on the {strategy}"] += 1
-        return Example(input_ids=ids, labels=labels)
+        if len(images) < len(spans):
+            losses["that lost an image to the cut"] += 1
+        return Example(input_ids=ids, labels=labels, images=images) if images else Example(input_ids=ids, labels=labels)
 
 
 def _shows(text: str, content: str) -> bool:

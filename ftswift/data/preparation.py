@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import LabelOptions, LengthOptions
-from ftswift.data import display
+from ftswift.data import display, seeing
 from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
 from ftswift.data.encoding import digested_form
 from ftswift.data.example_stream import ExampleStream
@@ -21,6 +21,7 @@ from ftswift.data.labelling import Labeller
 from ftswift.data.selection import Selection
 from ftswift.models.source import ModelSource
 from ftswift.models.text import ModelText, load_text
+from ftswift_backends.choice import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +38,15 @@ class PreparedData:
 
     @classmethod
     def of(
-        cls, args: Arguments, rows: Selection, source: ModelSource, date: datetime, new_tokens: Sequence[str] = ()
+        cls,
+        args: Arguments,
+        rows: Selection,
+        source: ModelSource,
+        date: datetime,
+        new_tokens: Sequence[str] = (),
+        engine: Engine | None = None,
     ) -> Self:
+        """Without an `engine`, the rows are only to be shown."""
         only_text = bool(rows.whole.fact("is_text").all())
         if only_text:
             args._refuse_given(
@@ -51,7 +59,10 @@ class PreparedData:
             enable_thinking=args.enable_thinking,
             new_tokens=new_tokens,
             needs_chat=not only_text,
+            images=seeing.image_settings(args, source),
         )
+        if engine is not None:
+            text = seeing.for_training(text, args, engine)
         if args.enable_thinking is None:
             text = text.thinking_like(data_has_reasoning=bool(rows.train.fact("reasons").any()))
         else:

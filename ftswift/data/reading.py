@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.data import ReadingOptions
@@ -10,7 +11,7 @@ from ftswift.data.bad_rows import BadRowError
 from ftswift.data.containers.opening import file_rows
 from ftswift.data.conversation import Conversation
 from ftswift.data.shapes import TARGETS, RowReader
-from ftswift.data.sources import Source
+from ftswift.data.sources import LocalFile, Source
 from ftswift.data.values import fold, without_nulls
 from ftswift.errors import InputError
 
@@ -42,7 +43,8 @@ class Reading:
     def conversations(
         self, source: Source, on_bad_row: Callable[[str, str], None], findings: Findings
     ) -> Iterator[Conversation]:
-        reader, origin = RowReader(self.columns, need_answers=self.need_answers), None
+        folder = source.folder if isinstance(source, LocalFile) else Path.cwd()
+        reader, origin = RowReader(self.columns, need_answers=self.need_answers, folder=folder), None
         try:
             for origin, row in self._rows(source, reader):
                 try:

@@ -12,6 +12,7 @@ from ftswift.arguments.rows import GivenRows
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRows
 from ftswift.data.conversation import Conversation
+from ftswift.data.image_check import image_fault
 from ftswift.data.reading import Findings, Reading
 from ftswift.data.rows import Rows, write_rows
 from ftswift.data.sources import LocalFile, Source, locate, parse_spec
@@ -75,4 +76,9 @@ class RowStream:
         self, sources: Sequence[Source], on_bad_row: Callable[[str, str], None], findings: Findings
     ) -> Generator[Conversation, None, None]:
         for source in sources:
-            yield from self.reading.conversations(source, on_bad_row, findings)
+            for row in self.reading.conversations(source, on_bad_row, findings):
+                if fault := image_fault(row):
+                    findings.good_rows -= 1
+                    on_bad_row(row.origin, fault)
+                else:
+                    yield row

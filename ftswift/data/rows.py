@@ -3,7 +3,7 @@
 import json
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,8 +18,10 @@ from ftswift.data.sources import LocalFile, Source
 from ftswift.errors import InputError
 
 ROWS_FILE, FACTS_FILE = "rows", "facts"
-FACTS = np.dtype([("offset", "<u8"), ("content", "<u8"), ("system", "<u8"), ("reasons", "?"), ("is_text", "?")])
-PACKED_FACTS = struct.Struct("<QQQ??")
+FACTS = np.dtype(
+    [("offset", "<u8"), ("content", "<u8"), ("system", "<u8"), ("reasons", "?"), ("is_text", "?"), ("has_images", "?")]
+)
+PACKED_FACTS = struct.Struct("<QQQ???")
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,10 @@ class Rows:
 
     @property
     def key(self) -> Any:
-        return [(entry.checksum, cache.hash_of(facts.tobytes())) for entry, facts in self.parts]
+        return [
+            (entry.checksum, cache.hash_of(facts.tobytes()), entry.summary.get("image_stamps"))
+            for entry, facts in self.parts
+        ]
 
     @property
     def shared_system(self) -> str | None:
@@ -104,10 +109,11 @@ def write_rows(
     offset = 0
     with (folder / ROWS_FILE).open("wb") as rows, (folder / FACTS_FILE).open("wb") as facts:
         for row in conversations:
-            content = json.dumps(row.as_row(), ensure_ascii=False).encode(errors="surrogatepass")
+            content = _encoded(row)
             system = xxhash.xxh3_64_intdigest((row.system or "").encode(errors="surrogatepass"))
-            identity = xxhash.xxh3_64_intdigest(content)
-            facts.write(PACKED_FACTS.pack(offset, identity, system, row.has_reasoning, row.text is not None))
+            identity = xxhash.xxh3_64_intdigest(_encoded(replace(row, extras={})) if row.extras else content)
+            kinds = row.has_reasoning, row.text is not None, bool(row.images)
+            facts.write(PACKED_FACTS.pack(offset, identity, system, *kinds))
             offset += rows.write(b"[%b,%b]\n" % (content, json.dumps(row.origin).encode()))
     bad.refuse(any_good=findings.good_rows > 0)
     shapes = ", ".join(sorted(findings.shapes)) or "questions"
@@ -120,6 +126,10 @@ def conversation_from(line: bytes) -> Conversation:
     return Conversation.from_row(*json.loads(line))
 
 
+def _encoded(row: Conversation) -> bytes:
+    return json.dumps(row.as_row(), ensure_ascii=False).encode(errors="surrogatepass")
+
+
 def _name(sources: Sequence[Source]) -> str:
     names = [source.name for source in sources]
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
@@ -130,4 +140,4 @@ def _key(sources: Sequence[Source], reading: Reading) -> Any:
     files = [source for source in sources if isinstance(source, LocalFile) and source.path.is_file()]
     if len(files) < len(sources):
         return None
-    return reading, [(file.name, file.sheet, cache.hash_of_file(file.open())) for file in files]
+    return reading, [(file.name, file.folder, file.sheet, cache.hash_of_file(file.open())) for file in files]

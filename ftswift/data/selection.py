@@ -15,6 +15,7 @@ from ftswift.arguments.data import ReadingOptions
 from ftswift.checkpoint.names import SKIPPED_FILE
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
+from ftswift.data.image_check import with_sound_images
 from ftswift.data.reading import Reading
 from ftswift.data.row_stream import RowStream
 from ftswift.data.rows import Rows, read_rows
@@ -65,6 +66,7 @@ def read_datasets(specs: Sequence[str], reading: Reading, *, seed: int, for_trai
     for spec in specs:
         path, count = parse_spec(spec)
         rows = read_rows(locate(spec, for_training=for_training), reading)
+        rows = with_sound_images(rows, skip_bad_rows=reading.options.skip_bad_rows)
         if count is not None and count > len(rows):
             logger.warning("%s has %d rows; they are repeated to make %d.", path, len(rows), count)
         several.append(rows if count is None else _sample(rows, count, seed))

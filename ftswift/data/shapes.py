@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from ftswift.data.attachments import ATTACHED_KEYS, BOX_KEYS, IMAGE_KEYS, PLACE_KEYS, attached
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation, Message, is_trained
 from ftswift.data.tools import read_tools
@@ -15,10 +17,21 @@ PAIRS = (("instruction", "output"), ("query", "response"), ("prompt", "completio
 QUESTION_KEYS, ANSWER_KEYS = zip(*PAIRS, strict=True)
 PAIR_EXTRAS = ("system", "system_prompt", "history", "tools", "reasoning_content")
 DROPPED = "_"
-TARGETS = (*TURN_KEYS, *QUESTION_KEYS, *ANSWER_KEYS, "input", "text", *PAIR_EXTRAS, DROPPED)
+TARGETS = (
+    *TURN_KEYS,
+    *QUESTION_KEYS,
+    *ANSWER_KEYS,
+    "input",
+    "text",
+    *PAIR_EXTRAS,
+    "images",
+    "box",
+    *PLACE_KEYS,
+    DROPPED,
+)
 """What `--columns` may call a column."""
 PREFERENCE_KEYS = ("chosen", "rejected", "rejected_response")
-KNOWN_KEYS = frozenset({*TARGETS, *PREFERENCE_KEYS, *MEDIA_KEYS} - {DROPPED})
+KNOWN_KEYS = frozenset({*TARGETS, *PREFERENCE_KEYS, *MEDIA_KEYS, *IMAGE_KEYS} - {DROPPED, *BOX_KEYS, *PLACE_KEYS})
 # Beside `text`, these make it an input with a target, not a document.
 TARGET_HINTS = ("label", "labels", "target", "summary", "intent", "input", *ANSWER_KEYS)
 MAP_THEM = "name them, as in --columns YOURS=question OTHER=answer"
@@ -58,7 +71,8 @@ TEXT = Shape()
 class RowReader:
     """Reads the rows of one file. The first whole row sets the shape, which the others must not contradict."""
 
-    def __init__(self, columns: Mapping[str, str], *, need_answers: bool) -> None:
+    def __init__(self, columns: Mapping[str, str], *, need_answers: bool, folder: Path | None = None) -> None:
+        self._folder = folder or Path.cwd()
         self.shape: Shape | None = None
         self.renamed: set[str] = set()
         self.unused: set[str] = set()
@@ -82,10 +96,13 @@ class RowReader:
         _refuse_preferences(row)
         shape = self._shape_of(row, mapped)
         if len(self.unused) < 20:
-            self.unused.update(row.keys() - shape.used_keys)
+            self.unused.update(row.keys() - shape.used_keys - ATTACHED_KEYS)
         if shape == TEXT:
-            return Conversation((), origin, text=self._document(row))
-        messages = read_turns(row.get(shape.turns), shape.turns) if shape.turns else self._pair(row, shape)
+            return attached(Conversation((), origin, text=self._document(row)), row, (), self._folder)
+        images: list[Any] = []
+        messages = (
+            read_turns(row.get(shape.turns), shape.turns, images) if shape.turns else self._pair(row, shape, images)
+        )
         roles = {message["role"] for message in messages}
         system = row.get("system") or (None if shape.turns else row.get("system_prompt"))
         if "system" not in roles and (system := text_of(system, "the system prompt")):
@@ -98,7 +115,7 @@ class RowReader:
         if sum(len(message["content"] or "") for message in messages) > MAX_ROW_CHARACTERS:
             raise BadRowError(TOO_LARGE)
         tools = row.get("tools") or (row.get("functions") if any("tool_calls" in m for m in messages) else None)
-        return Conversation(tuple(messages), origin, read_tools(tools) or ())
+        return attached(Conversation(tuple(messages), origin, read_tools(tools) or ()), row, images, self._folder)
 
     def _renamed(self, row: dict[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
         if not (names := self._columns.keys() & row.keys()):
@@ -135,11 +152,11 @@ class RowReader:
             raise BadRowError(TOO_LARGE)
         return text
 
-    def _pair(self, row: dict[str, Any], shape: Shape) -> list[Message]:
+    def _pair(self, row: dict[str, Any], shape: Shape, images: list[Any]) -> list[Message]:
         question, answer = row[shape.question or ""], row.get(shape.answer) if shape.answer else None
-        messages = [] if is_blank(row.get("history")) else read_turns(row["history"], "history")
+        messages = [] if is_blank(row.get("history")) else read_turns(row["history"], "history", images)
         if shape.question == "prompt" and isinstance(question, list):  # only the completion is to be learnt
-            messages += read_turns(question, "prompt")
+            messages += read_turns(question, "prompt", images)
             messages = [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
             if answer is None:
                 return messages

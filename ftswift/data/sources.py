@@ -32,6 +32,11 @@ class LocalFile:
     def open(self) -> io.BufferedReader:
         return open_file(self.path)
 
+    @property
+    def folder(self) -> Path:
+        """Where its images' paths start. A pipe has none of its own."""
+        return self.path.absolute().parent if self.path.is_file() else Path.cwd()
+
     def sketch(self) -> Any:
         """What tells it from another file, without reading it all."""
         with self.open() as file:

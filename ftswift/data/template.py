@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 import xxhash
 
-from ftswift.data.conversation import Message, Tool
+from ftswift.data.conversation import IMAGE_MARK, Message, Tool
 from ftswift.data.tool_dialect import SAMPLE_CALL, SAMPLE_NAME, SAMPLE_TOOLS, ToolDialect
 from ftswift.errors import InputError, one_line
 
@@ -80,6 +80,8 @@ class ChatTemplate:
     date: datetime
     """Some templates print today's date. It is fixed, so that a run's ids are the same tomorrow."""
     enable_thinking: bool | None = None
+    image_text: str | None = None
+    """For a vision-language model: what an image's mark becomes, unless the template writes that itself."""
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, for_answer: bool = False) -> str:
         uses_tools = tools or any("tool_calls" in message or message["role"] == "tool" for message in messages)
@@ -88,11 +90,34 @@ class ChatTemplate:
     def _render(
         self, messages: Sequence[Message], tools: Sequence[Tool], dialect: ToolDialect | None, for_answer: bool
     ) -> str:
+        messages = dialect.messages(messages) if dialect else messages
+        if self.image_text is not None:
+            messages = [self._with_images(message, self.image_text) for message in messages]
+        return self._apply(messages, dialect.tools(tools) if dialect and tools else None, for_answer)
+
+    def _with_images(self, message: Message, image_text: str) -> Message:
+        if not isinstance(content := message.get("content"), str):
+            return message
+        if not self._takes_parts:
+            return message | {"content": content.replace(IMAGE_MARK, image_text)}
+        pieces = re.split(f"({IMAGE_MARK})", content) if image_text else [content.replace(IMAGE_MARK, "")]
+        parts = [{"type": "image"} if it == IMAGE_MARK else {"type": "text", "text": it} for it in pieces if it]
+        return message | {"content": parts or [{"type": "text", "text": ""}]}
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        try:
+            shown = self._apply([{"role": "user", "content": [{"type": "text", "text": "ftswift7"}]}], None, False)
+        except TemplateFaultError:
+            return False
+        return "ftswift7" in shown and "'ftswift7'" not in shown
+
+    def _apply(self, messages: Sequence[Message], tools: Any, for_answer: bool) -> str:
         thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
         try:
             return self.tokenizer.apply_chat_template(
-                dialect.messages(messages) if dialect else list(messages),
-                tools=dialect.tools(tools) if dialect and tools else None,
+                list(messages),
+                tools=tools,
                 tokenize=False,
                 add_generation_prompt=for_answer,
                 chat_template=self._dated_sources[bool(tools)],
@@ -140,7 +165,7 @@ class ChatTemplate:
         libraries = [sys.modules[name].__version__ for name in ("transformers", "tokenizers", "jinja2")]
         day = self.date.date() if any("strftime_now(" in source for source in self._dated_sources) else None
         kind = f"{type(tokenizer).__module__}.{type(tokenizer).__name__}", tokenizer.split_special_tokens
-        prompting = self._dated_sources, day, self.enable_thinking
+        prompting = self._dated_sources, day, self.enable_thinking, self.image_text
         return libraries, kind, xxhash.xxh3_128_hexdigest(rules), tokenizer.special_tokens_map, prompting
 
     @cached_property
@@ -157,14 +182,14 @@ class ChatTemplate:
         return re.compile(rf"\s*(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def has_thinking_switch(self) -> bool:
-        on, off = (ChatTemplate(self.tokenizer, self.date, setting) for setting in (True, False))
+        on, off = (replace(self, enable_thinking=setting) for setting in (True, False))
         return on.generation_prompt != off.generation_prompt or on.render(SAMPLE_EXCHANGE) != off.render(
             SAMPLE_EXCHANGE
         )
 
     def matching_thinking(self, data_has_reasoning: bool) -> "ChatTemplate":
         """With the thinking switch set as the data is, if that changes only the generation prompt."""
-        switched = ChatTemplate(self.tokenizer, self.date, data_has_reasoning)
+        switched = replace(self, enable_thinking=data_has_reasoning)
         only_prompt_differs = (
             switched.render(SAMPLE_EXCHANGE) == self.render(SAMPLE_EXCHANGE)
             and switched.generation_prompt != self.generation_prompt

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ftswift.data.attachments import IMAGE_KEYS
 from ftswift.data.bad_rows import BadRowError
-from ftswift.data.conversation import Message
+from ftswift.data.conversation import IMAGE_MARK, Message
 from ftswift.data.tools import json_text, read_calls
 from ftswift.data.values import fold, folded_keys, is_blank, quoted, structure_of, text_of
 
@@ -19,11 +20,13 @@ ROLES = {
 PAIR_KEYS = (("human", "assistant"), ("user", "assistant"), ("query", "response"), ("input", "output"))
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # These change what a row means, so dropping them like any other extra key would train the wrong thing.
-MEDIA_KEYS = ("images", "image", "videos", "audios")
+MEDIA_KEYS = ("videos", "audios")
+IMAGE_PARTS = ("image", "image_url", "input_image")
 WEIGHTS = {"": 1, "1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0}
 
 
-def read_turns(value: Any, key: str) -> list[Message]:
+def read_turns(value: Any, key: str, images: list[Any] | None = None) -> list[Message]:
+    """An image among a question's content parts leaves a mark in the text, and is added to `images`."""
     turns = structure_of(value, f'"{key}"')
     if not isinstance(turns, list | tuple):
         raise BadRowError(f'"{key}" must be a list of turns, such as {{"role": "user", "content": "..."}}')
@@ -33,7 +36,7 @@ def read_turns(value: Any, key: str) -> list[Message]:
         if isinstance(turn, list | tuple) and len(turn) == 2 and not _is_role(turn[0]):
             messages += exchange(turn[0], turn[1], what)
         elif isinstance(turn, Mapping):
-            _add_turn(messages, folded_keys(turn), what)
+            _add_turn(messages, folded_keys(turn), what, images)
         else:
             raise BadRowError(f'{what} must be an object with "role" and "content", or a question and its answer')
     for message in messages:
@@ -57,7 +60,7 @@ def filled_turn(role: str, value: Any, what: str) -> Message:
 def refuse_media(mapping: Mapping[str, Any]) -> None:
     for key in MEDIA_KEYS:
         if key in mapping and not is_blank(mapping[key]):
-            raise BadRowError(f"the row has {key!r}, which this version does not read; it trains on text alone")
+            raise BadRowError(f"the row has {key!r}, which this version does not read; it reads text and images")
 
 
 def _is_role(value: Any) -> bool:
@@ -65,8 +68,11 @@ def _is_role(value: Any) -> bool:
     return isinstance(value, str) and value in ("system", "user", "human", "assistant", "gpt")
 
 
-def _add_turn(messages: list[Message], turn: dict[str, Any], what: str) -> None:
+def _add_turn(messages: list[Message], turn: dict[str, Any], what: str, images: list[Any] | None) -> None:
     refuse_media(turn)
+    for key in IMAGE_KEYS:
+        if key in turn and not is_blank(turn[key]):
+            raise BadRowError(f'{what} has {key!r}; list them in the row\'s "images", or as content parts')
     if "role" not in turn and "from" not in turn:
         keys = next((keys for keys in PAIR_KEYS if keys[0] in turn), None)
         if keys is None:
@@ -89,7 +95,7 @@ def _add_turn(messages: list[Message], turn: dict[str, Any], what: str) -> None:
         messages.append(_reply(turn, content, what))
     elif role == "user" and content is None:
         raise BadRowError(f'{what} has no "content"; add the question')
-    elif (text := _text(content, what)) or role == "user":
+    elif (text := _text(content, what, images)) or role == "user":
         messages.append({"role": role, "content": text})
 
 
@@ -132,14 +138,18 @@ def _are_parts(content: list[Any]) -> bool:
     return all(isinstance(part, Mapping) and "type" in part and "text" in part for part in content)
 
 
-def _text(content: Any, what: str) -> str:
+def _text(content: Any, what: str, images: list[Any] | None = None) -> str:
     if not isinstance(content, list | tuple):
         return text_of(content, f"the content of {what}")
     pieces = []
     for given in content:
         part = folded_keys(given) if isinstance(given, Mapping) else {}
+        if images is not None and part.get("type") in IMAGE_PARTS:
+            # One that names no image stands for the next of the row's own.
+            images += [part[key] for key in ("image_url", "image", "url", "path", "base64") if part.get(key)][:1]
+            part = {"text": IMAGE_MARK}
         if part.get("text") is None:
             kind = f"a part of type {quoted(part['type'])}" if "type" in part else "a part that is not text"
-            raise BadRowError(f"{what} has {kind}, which this version does not read; it trains on text alone")
+            raise BadRowError(f"{what} has {kind}, which is not read; answers take text, and questions images too")
         pieces.append(text_of(part["text"], what))
     return "".join(pieces)

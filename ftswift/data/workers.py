@@ -48,6 +48,8 @@ def map_in_order(work: Callable[[Any], Result], batches: Iterable[Any], processe
 def _start(work: Callable[[Any], Any]) -> None:
     _work.append(work)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):  # an image processor may use it, and its thread pool does not survive a fork
+        torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
 

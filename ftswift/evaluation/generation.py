@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from ftswift.arguments.inference import SamplingOptions
+from ftswift.data import image_tokens
+from ftswift.data.attachments import with_images
+from ftswift.data.bad_rows import BadRowError
 from ftswift.data.collation import pad
 from ftswift.data.conversation import Conversation
 from ftswift.data.template import TemplateFaultError
@@ -27,8 +30,10 @@ class Responder:
         system: str | None,
         *,
         shown_tokens: Sequence[str] = (),
+        images: Sequence[str] = (),
     ) -> None:
-        """`shown_tokens` are special tokens that belong to an answer."""
+        """`shown_tokens` are special tokens that belong to an answer. `images` go with every conversation."""
+        self._images = images
         self._model = model.eval()
         self._text = text
         self._sampling = sampling
@@ -60,20 +65,24 @@ class Responder:
         side, device = "right" if is_encoder_decoder else "left", self._model.device
         ids = pad(prompts, self._text.pad_token_id, side).to(device)
         mask = pad([[1] * len(prompt) for prompt in prompts], 0, side).to(device)
-        output = self._model.generate(
-            input_ids=ids, attention_mask=mask, streamer=streamer, **self._settings(ids.shape[1])
-        )
-        return [self._decode(row) for row in output[:, 1 if is_encoder_decoder else ids.shape[1] :].tolist()]
+        inputs = self._with_pixels({"input_ids": ids, "attention_mask": mask}, conversations)
+        length = inputs["input_ids"].shape[1]
+        output = self._model.generate(**inputs, streamer=streamer, **self._settings(length))
+        return [self._decode(row) for row in output[:, 1 if is_encoder_decoder else length :].tolist()]
+
+    def _with_pixels(self, text: dict[str, Any], conversations: Sequence[Conversation]) -> dict[str, Any]:
+        if (vision := self._text.vision) is None:
+            return text
+        images = vision.inputs_for([image for row in conversations for image in self._images or row.images])
+        inputs = vision.completed(text, images, blank_side="left")
+        dtype = self._model.dtype
+        return {n: t.to(self._model.device, dtype if t.is_floating_point() else None) for n, t in inputs.items()}
 
     def _prompt(self, conversation: Conversation) -> list[int]:
-        encoder, tools = self._text.encoder, conversation.tools
-        try:
-            ids = encoder.prompt_ids(conversation.with_default_system(self._system).messages, tools)
-            if tools and not self._told_of_tools and not encoder.template.shows_tools:
-                logger.warning("The chat template leaves out the rows' tool lists, from %s on.", conversation.origin)
-                self._told_of_tools = True
-        except TemplateFaultError as fault:
-            raise InputError(f"{conversation.origin}: {fault}. Change it, or choose a --template_type.") from fault
+        ids = prompt_ids(conversation.with_default_system(self._system), self._text, self._images)
+        if conversation.tools and not self._told_of_tools and not self._text.encoder.template.shows_tools:
+            logger.warning("The chat template leaves out the rows' tool lists, from %s on.", conversation.origin)
+            self._told_of_tools = True
         if (limit := self._text.position_limit) is not None and len(ids) >= limit:
             raise InputError(f"{conversation.origin} has {len(ids)} tokens, and the model holds {limit}; shorten it.")
         return ids
@@ -89,6 +98,8 @@ class Responder:
             "pad_token_id": self._text.pad_token_id,
             "use_cache": True,
         }
+        if self._text.vision is not None:  # BLIP-2 generates by its language model's settings, and not its own
+            settings |= {"eos_token_id": stop_ids(self._model) or None, "do_sample": False}
         if sampling.temperature > 0:
             settings |= {"do_sample": True, "temperature": sampling.temperature}
             settings |= {"top_k": sampling.top_k, "top_p": sampling.top_p}
@@ -101,6 +112,20 @@ class Responder:
         kept = [token for token in takewhile(lambda token: token not in stops, ids) if token not in self._hidden]
         answer = self._text.tokenizer.decode(kept)
         return (answer.partition(self._stop_string)[0] if self._stop_string else answer).strip()
+
+
+def prompt_ids(conversation: Conversation, text: ModelText, images: Sequence[str] = ()) -> list[int]:
+    """With each image's tokens. It needs no weights, so it also serves to refuse a row early."""
+    try:
+        row = with_images(conversation, images)
+        shown, ids = image_tokens.shown_in(row, text.vision), text.encoder.prompt_ids(row.messages, row.tools)
+        if text.vision is not None:
+            image_tokens.require_places(text.vision.token * ids.count(text.vision.token_id), len(shown), text.vision)
+    except TemplateFaultError as fault:
+        raise InputError(f"{conversation.origin}: {fault}. Change it, or choose a --template_type.") from fault
+    except BadRowError as fault:
+        raise InputError(f"{conversation.origin}: {fault}.") from fault
+    return image_tokens.expanded(ids, ids, shown, text.vision)[0]["input_ids"]
 
 
 class _Streamer:

@@ -1,15 +1,18 @@
 """From a model or a checkpoint to something that answers."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
 from ftswift.arguments.data import PromptOptions
 from ftswift.arguments.inference import SamplingOptions
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
+from ftswift.arguments.vision import ImageSettings
 from ftswift.checkpoint.finding import Checkpoint
 from ftswift.checkpoint.record import RunRecord
-from ftswift.evaluation.generation import Responder
+from ftswift.data.conversation import Conversation
+from ftswift.evaluation.generation import Responder, prompt_ids
 from ftswift.models.adapter import Adapter, load_adapter
 from ftswift.models.loading import choose_dtype, load_model
 from ftswift.models.source import ModelSource
@@ -26,8 +29,13 @@ def open_responder(
     quantization: QuantizationOptions,
     prompt: PromptOptions,
     sampling: SamplingOptions,
+    *,
+    max_pixels: int | None = None,
+    images: Sequence[str] = (),
+    questions: Sequence[Conversation] = (),
 ) -> Responder:
-    """The prompt is built as in training, unless `prompt` says otherwise."""
+    """The prompt is built as in training, unless `prompt` or `max_pixels` says otherwise. `images` go with every
+    question. Faults in the images of `questions` are found before the weights load."""
     record = checkpoint.record if checkpoint else RunRecord.read(source.folder)
     trained_thinking = record.enable_thinking if record else None
     text = load_text(
@@ -36,7 +44,12 @@ def open_responder(
         date=record.date if record else datetime.now(),
         enable_thinking=trained_thinking if prompt.enable_thinking is None else prompt.enable_thinking,
         tokenizer_folder=checkpoint.folder if checkpoint else None,
+        images=record.image_settings(max_pixels) if record else ImageSettings(max_pixels=max_pixels),
+        processor_folder=checkpoint.folder if checkpoint and not record else None,
     )
+    for question in questions:
+        if images or question.images or text.vision:
+            prompt_ids(question, text, images)
     if prompt.enable_thinking is not None:
         text.require_thinking_switch()
     backend = Backend(default_device())
@@ -49,4 +62,4 @@ def open_responder(
     remembered = ", with the run's system prompt" if system and prompt.system is None else ""
     held = f" in {quantization.quantization_bit} bits" if quantization.quantization_bit else ""
     logger.info("Answering from %s%s%s.", checkpoint.folder if checkpoint else source.identity.name, held, remembered)
-    return Responder(model, text, sampling, system, shown_tokens=record.new_tokens if record else ())
+    return Responder(model, text, sampling, system, shown_tokens=record.new_tokens if record else (), images=images)

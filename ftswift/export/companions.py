@@ -12,6 +12,7 @@ import torch
 from ftswift.checkpoint.record import read_json
 from ftswift.models.source import NAMED_TEMPLATES, ModelSource
 from ftswift.models.text import load_tokenizer
+from ftswift.models.vision import Vision
 
 TOKENIZER_FILE = re.compile(
     r"(tokenizer|tokenizer_config|vocab|special_tokens_map|added_tokens|tekken)\.json|(vocab|merges)\.txt"
@@ -66,6 +67,14 @@ def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder:
         (folder / "chat_template.jinja").write_text(trained.chat_template, encoding="utf-8")
         path = folder / "tokenizer_config.json"
         _write_json(path, (read_json(path) if path.is_file() else {}) | {"chat_template": trained.chat_template})
+
+
+def write_processor(vision: Vision, folder: Path) -> None:
+    vision.save(folder)
+    if isinstance(template := vision.tokenizer.chat_template, str):
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+        if (older := folder / "chat_template.json").is_file():  # a processor reads this one first
+            _write_json(older, {"chat_template": template})
 
 
 def _identity(tokenizer: Any) -> tuple[Any, ...]:

@@ -68,6 +68,8 @@ class Merge:
             self._stream(self._streamed, folder)
         companions.write_generation_config(source, folder, serving.end_of_turn_id)
         companions.write_tokenizer(source, checkpoint.folder, serving.tokenizer, folder)
+        if serving.vision is not None:
+            companions.write_processor(serving.vision, folder)
         if checkpoint.record is not None:
             replace(checkpoint.record, dtype=self._dtype, base_sample={}, flags={}).write(folder)
         facts = ModelFacts.of(folder, checkpoint.folder, None, {})
@@ -110,6 +112,7 @@ class Merge:
                 dtype=self._dtype,
                 computed_in=self._trained_in if in_half else "fp32" if fits else "bf16",
                 ids=[*serving.probe(), *self._adapter.trained_tokens[:32]],
+                vision=serving.vision,
             ).run(folder)
 
     def _refuse_stacked_adapters(self, state: Mapping[str, list[str]]) -> None:

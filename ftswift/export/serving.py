@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
+from ftswift.arguments.vision import ImageSettings
 from ftswift.checkpoint import foreign
 from ftswift.checkpoint.finding import Checkpoint
 from ftswift.checkpoint.names import RECORD_FILE
@@ -14,7 +15,8 @@ from ftswift.data.encoding import Encoder
 from ftswift.data.template import ChatTemplate, TemplateFaultError
 from ftswift.models.source import ModelSource
 from ftswift.models.stopping import end_of_turn_ids
-from ftswift.models.text import load_config, load_tokenizer
+from ftswift.models.text import load_config, load_tokenizer, load_vision
+from ftswift.models.vision import BOUNDARY_TOKENS, Vision, has_processor
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ class Serving:
     tokenizer: Any
     record: RunRecord | None
     system: str | None
+    vision: Vision | None
     template: ChatTemplate | None
     end_of_turn: str | None = None
     end_of_turn_id: int | None = None
@@ -39,21 +42,24 @@ class Serving:
         system = checkpoint.system
         if record is None and (named := foreign.template_of(checkpoint.folder)):
             logger.warning("It was trained with ms-swift's template %r. Check that the tokenizer's agrees.", named)
+        vision = None
+        if has_processor(source.folder):
+            settings = record.image_settings() if record else ImageSettings()
+            vision = load_vision(source, config, tokenizer, settings, None if record else checkpoint.folder)
         if not tokenizer.chat_template:
-            return cls(config, tokenizer, record, system, None)
-        template = (
-            ChatTemplate(tokenizer, record.date, record.enable_thinking)
-            if record
-            else ChatTemplate(tokenizer, datetime.now())
-        )
+            return cls(config, tokenizer, record, system, vision, None)
+        date, thinking = (record.date, record.enable_thinking) if record else (datetime.now(), None)
+        template = ChatTemplate(tokenizer, date, thinking, vision.mark_text if vision else None)
         encoder = Encoder(template, config.is_encoder_decoder)
         try:
             mark = end_of_turn_ids(encoder)
         except TemplateFaultError as fault:
             logger.warning("The end-of-turn token is unknown, since %s. The base's stop tokens are kept.", fault)
-            return cls(config, tokenizer, record, system, None)
+            return cls(config, tokenizer, record, system, vision, None)
         end_of_turn = encoder.answers.end_of_turn if mark else None
-        return cls(config, tokenizer, record, system, template, end_of_turn, mark[0] if len(mark) == 1 else None)
+        return cls(
+            config, tokenizer, record, system, vision, template, end_of_turn, mark[0] if len(mark) == 1 else None
+        )
 
     def probe(self) -> list[int]:
         exchange = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), PROBE, strict=True)]
@@ -69,5 +75,7 @@ class Serving:
             needs.append(f"enable_thinking={self.record.enable_thinking}")
         if self.end_of_turn and self.end_of_turn_id is None:
             needs.append(f"the stop string {self.end_of_turn!r}")
+        if self.vision and self.vision.settings.use_im_start_end:
+            needs.append(f"{' and '.join(BOUNDARY_TOKENS)} around each image")
         if needs:
             logger.warning("Outside ftswift, give this model %s.", " and ".join(needs))

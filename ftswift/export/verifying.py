@@ -15,6 +15,7 @@ from ftswift.errors import FtswiftError
 from ftswift.models.adapter import Adapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource
+from ftswift.models.vision import Vision
 from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class Verification:
     """The merged weights'."""
     computed_in: str
     ids: Sequence[int]
+    vision: Vision | None = None
 
     def run(self, merged_folder: Path) -> None:
         trained, untrained = self._adapters_logits()
@@ -81,4 +83,8 @@ class Verification:
     def _logits(self, model: Any) -> Tensor:
         ids = torch.tensor([self.ids])
         inputs = {"input_ids": ids, "decoder_input_ids": ids} if model.config.is_encoder_decoder else {"input_ids": ids}
+        if self.vision is not None:  # or a change to the projector would not show
+            image_ids, images = self.vision.blank
+            images = {name: t.to(model.dtype) if t.is_floating_point() else t for name, t in images.items()}
+            inputs = self.vision.completed({"input_ids": torch.tensor([[*image_ids, *self.ids]])}, images)
         return model.eval()(**inputs, use_cache=False).logits[0].float()

@@ -7,6 +7,8 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ftswift.models.families import family_of
+
 ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
@@ -18,7 +20,7 @@ def why_not_a_language_model(model: nn.Module) -> str | None:
     base = base_of(model)
     if not (isinstance(base, PreTrainedModel) and base.can_generate() and base.get_output_embeddings() is not None):
         return "the model is not one of transformers' generating language models"
-    if base.main_input_name != "input_ids":
+    if base.main_input_name != "input_ids" and family_of(base.config) is None:
         return "the model does not read tokens"
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):

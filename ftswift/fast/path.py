@@ -14,9 +14,11 @@ from ftswift import compat
 from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.fast import anatomy
 from ftswift.fast.budget import choose_token_budget
+from ftswift.fast.images import text_of
 from ftswift.fast.planning import Limits, MicroBatch, why_unsuitable
 from ftswift.fast.self_check import choose_parts
 from ftswift.fast.tuned_model import TunedModel
+from ftswift.models.vision import Vision
 from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class TunedPath:
 
     def why_not_for(self, batch: Mapping[str, Any]) -> str | None:
         model = self.tuned_model.model
+        batch = text_of(batch) if self.tuned_model.vision else batch
         unsuitable = why_unsuitable(batch, is_encoder_decoder=anatomy.base_of(model).config.is_encoder_decoder)
         return unsuitable or anatomy.why_cut_matters(model, batch["input_ids"].shape[1])
 
@@ -87,11 +90,12 @@ def build_tuned_path(
     backend: Backend,
     *,
     longest_row: int = 0,
+    vision: Vision | None = None,
 ) -> TunedPath | None:
     """None, and one log line, when the steps must take the plain path."""
     if is_ruled_out(model, options, training_arguments, backend, longest_row):
         return None
-    verdict = choose_parts(model, backend)
+    verdict = choose_parts(model, backend, vision)
     if verdict.parts is None:
         announce_plain_path(verdict.notes[0])
         return None
@@ -110,7 +114,7 @@ def build_tuned_path(
     else:
         logger.info("Tuned path: on (no padding, shared prefixes, label-only logits, budget %d tokens).", budget)
     return TunedPath(
-        TunedModel(model, verdict.parts, training_arguments.label_smoothing_factor),
+        TunedModel(model, verdict.parts, training_arguments.label_smoothing_factor, vision),
         Limits(budget, backend.saturating_tokens),
         recomputes_long_rows=(
             options.gradient_checkpointing is None and not always_recomputes and base.supports_gradient_checkpointing

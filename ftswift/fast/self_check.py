@@ -16,6 +16,7 @@ from ftswift.fast import anatomy
 from ftswift.fast.kernels import kernels_for
 from ftswift.fast.planning import Limits
 from ftswift.fast.tuned_model import Parts, TunedModel
+from ftswift.models.vision import Vision
 from ftswift_backends.base import Backend, whole_shape
 
 # Relative errors allowed in the losses and in the gradient.
@@ -44,10 +45,10 @@ class _Outcome:
     gradient: Tensor
 
 
-def choose_parts(model: nn.Module, backend: Backend) -> Verdict:
+def choose_parts(model: nn.Module, backend: Backend, vision: Vision | None = None) -> Verdict:
     """Of sharded weights only the loss is checked: a gradient would reach the engine's own buffers."""
     with _undisturbed(model), torch.set_grad_enabled(not backend.splits_weights):
-        check = _Check(model)
+        check = _Check(model, vision)
         if check.fault:
             return Verdict(None, (check.fault,))
         obstacle = anatomy.why_not_packable(model)
@@ -79,10 +80,10 @@ def choose_parts(model: nn.Module, backend: Backend) -> Verdict:
 
 
 class _Check:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, vision: Vision | None) -> None:
+        self._model, self._vision = model, vision
         self._base = anatomy.base_of(model)
-        self._batch = {name: rows.to(self._base.device) for name, rows in _trial_batch(self._base).items()}
+        self._batch = {name: rows.to(self._base.device) for name, rows in _trial_batch(self._base, vision).items()}
         self._watched = _watched_parameters(model) if torch.is_grad_enabled() else []
         half = self._base.dtype != torch.float32 or torch.is_autocast_enabled(self._base.device.type)
         half |= any(getattr(layer, "compute_dtype", None) not in (None, torch.float32) for layer in model.modules())
@@ -133,7 +134,7 @@ class _Check:
         return each, output.loss.to(each.device)
 
     def _run_tuned(self, parts: Parts) -> _Outcome:
-        tuned = TunedModel(self._model, parts)
+        tuned = TunedModel(self._model, parts, vision=self._vision)
         (micro_batch,) = tuned.cut(self._batch, Limits(sys.maxsize, sys.maxsize))
         with tuned.engaged(micro_batch):
             loss = tuned(micro_batch)
@@ -148,7 +149,7 @@ class _Check:
         return _Outcome(losses, torch.cat([torch.zeros(1), *flat]))
 
 
-def _trial_batch(base: Any) -> dict[str, Tensor]:
+def _trial_batch(base: Any, vision: Vision | None) -> dict[str, Tensor]:
     """Rows of uneven length; two share a prefix."""
     vocabulary = whole_shape(base.get_input_embeddings().weight)[0]
     # The middle of a vocabulary holds ordinary tokens; its ends hold special ones and padding.
@@ -156,7 +157,12 @@ def _trial_batch(base: Any) -> dict[str, Tensor]:
     rows = [tokens[:11], tokens[:6] + tokens[11:18], tokens[18:]]
     if base.config.is_encoder_decoder:
         return PaddingCollator(0)([Example(input_ids=row, labels=row[4:]) for row in rows])
-    return PaddingCollator(0)([Example(input_ids=row, labels=[IGNORED] * 2 + row[2:]) for row in rows])
+    examples = [Example(input_ids=row, labels=[IGNORED] * 2 + row[2:]) for row in rows]
+    if vision is None:
+        return PaddingCollator(0)(examples)
+    ids, images = vision.blank
+    examples[-1]["input_ids"][1:1], examples[-1]["labels"][1:1] = ids, [IGNORED] * len(ids)
+    return vision.completed(PaddingCollator(0)(examples), images)
 
 
 def _watched_parameters(model: nn.Module) -> list[nn.Parameter]:

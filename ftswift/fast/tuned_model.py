@@ -12,10 +12,12 @@ from torch.utils.hooks import RemovableHandle
 
 from ftswift.fast import anatomy
 from ftswift.fast.attention import PackedCall, packed_attention
+from ftswift.fast.images import cut_with_images
 from ftswift.fast.kernels import Kernel
 from ftswift.fast.lora import fused_lora, through_head
 from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
 from ftswift.fast.planning import Batch, Limits, MicroBatch, cut_packed, cut_padded
+from ftswift.models.vision import Vision
 
 # Logits in a chunk. On a CPU this keeps a chunk under the size at which malloc maps fresh pages.
 CPU_CHUNK_LOGITS = 2**23 - 2**16
@@ -39,14 +41,20 @@ class Parts:
 class TunedModel(nn.Module):
     """Wraps a language model, with or without an adapter, and leaves it as it was between steps."""
 
-    def __init__(self, model: nn.Module, parts: Parts, smoothing: float = 0.0) -> None:
+    def __init__(self, model: nn.Module, parts: Parts, smoothing: float = 0.0, vision: Vision | None = None) -> None:
         super().__init__()
         self.model = model
         self.parts = parts
         self.smoothing = smoothing
+        self.vision = vision
 
     def cut(self, batch: Batch, limits: Limits) -> list[MicroBatch]:
         """Rows with no label are left out, so the list may be empty."""
+        if self.vision is None:
+            return self._cut_text(batch, limits)
+        return cut_with_images(batch, partial(self._cut_text, limits=limits), self.vision, anatomy.base_of(self.model))
+
+    def _cut_text(self, batch: Batch, limits: Limits) -> list[MicroBatch]:
         if self.parts.kernel is not None:
             return cut_packed(batch, limits)
         has_decoder = anatomy.base_of(self.model).config.is_encoder_decoder

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from ftswift import compat
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.errors import InputError, one_line
+from ftswift.models.families import family_of
 from ftswift.models.quantization import import_bitsandbytes, keep_trainable_layout, loading_config
 from ftswift.models.source import ModelSource
 from ftswift_backends.base import Backend
@@ -64,6 +65,8 @@ def load_model(
 
 def language_model_loader(source: ModelSource) -> Any:
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+    if family_of(config):
+        return transformers.AutoModelForImageTextToText
     if config.is_encoder_decoder:
         loader, known = (
             transformers.AutoModelForSeq2SeqLM,

@@ -105,4 +105,6 @@ def _in_safetensors(path: Path) -> dict[str, Stored]:
 
 def _in_pickle(path: Path) -> dict[str, Stored]:
     state = torch.load(path, map_location="cpu", weights_only=True)
+    if not isinstance(state, Mapping) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
+        raise pickle.UnpicklingError("it is not tensors by name")
     return {name: Stored(name, tuple(tensor.shape), tensor.dtype, path, tensor) for name, tensor in state.items()}

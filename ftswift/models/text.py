@@ -7,13 +7,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
+import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 from ftswift.arguments.data import LengthOptions
+from ftswift.arguments.vision import ImageSettings
 from ftswift.data.encoding import Encoder
 from ftswift.data.template import ChatTemplate, TemplateFaultError, install_template
 from ftswift.errors import InputError, one_line
+from ftswift.models.families import family_of
 from ftswift.models.source import ModelSource
+from ftswift.models.vision import BOUNDARY_TOKENS, Vision, has_processor, processors_template
 from ftswift.models.vocabulary import add_tokens
 
 
@@ -25,6 +29,11 @@ class ModelText:
     encoder: Encoder
     known_tokens: int
     """How many the tokenizer had before any were added."""
+
+    @property
+    def vision(self) -> Vision | None:
+        """None for a model that reads only text."""
+        return self.encoder.vision
 
     @property
     def pad_token_id(self) -> int:
@@ -73,11 +82,15 @@ def load_text(
     tokenizer_folder: Path | None = None,
     new_tokens: Sequence[str] = (),
     needs_chat: bool = True,
+    images: ImageSettings | None = None,
+    processor_folder: Path | None = None,
 ) -> ModelText:
     config = load_config(source)
     tokenizer = load_tokenizer(source, tokenizer_folder)
     known_tokens = len(tokenizer)
-    add_tokens(tokenizer, new_tokens)
+    images = images or ImageSettings()
+    add_tokens(tokenizer, [*new_tokens, *BOUNDARY_TOKENS * images.use_im_start_end])
+    vision = load_vision(source, config, tokenizer, images, processor_folder)
     template_type = install_template(
         tokenizer,
         template_type,
@@ -85,8 +98,39 @@ def load_text(
         model_name=source.identity.name,
         needs_chat=needs_chat,
     )
-    encoder = Encoder(ChatTemplate(tokenizer, date, enable_thinking), config.is_encoder_decoder)
+    template = ChatTemplate(tokenizer, date, enable_thinking, vision.mark_text if vision else None)
+    encoder = Encoder(template, config.is_encoder_decoder, vision)
     return ModelText(config, tokenizer, template_type, encoder, known_tokens)
+
+
+def load_vision(
+    source: ModelSource, config: Any, tokenizer: Any, settings: ImageSettings, folder: Path | None = None
+) -> Vision | None:
+    """From `folder` if that has a processor; else the model's own."""
+    name, family = source.identity.name, family_of(config)
+    if family is None:
+        if settings.max_pixels is not None:
+            raise InputError(f"--max_pixels has no effect on {name}, which is given no images; leave it out.")
+        return None
+    if config.get_text_config().is_encoder_decoder or not getattr(config, "use_decoder_only_language_model", True):
+        raise InputError(f"{name} has an encoder-decoder behind its vision tower; name one with a causal model.")
+    if config.image_token_id is None or tokenizer.convert_ids_to_tokens(config.image_token_id) is None:
+        raise InputError(f"The config and tokenizer of {name} have no image token. Use a newer revision of it.")
+    folder = folder if folder is not None and has_processor(folder) else source.folder
+    if not has_processor(folder):
+        raise InputError(f"{name} has no processor files; copy them beside its config.json.")
+    counts_tokens = family.sizing != "grid" and not family.images_lead
+    loader = transformers.AutoProcessor if counts_tokens else transformers.AutoImageProcessor
+    loaded = _load(loader, folder, source, "processor")
+    return Vision(
+        family=family,
+        config=config,
+        tokenizer=tokenizer,
+        image_processor=loaded.image_processor if counts_tokens else loaded,
+        processor=loaded if counts_tokens else None,
+        folder=folder,
+        settings=settings,
+    )
 
 
 def load_config(source: ModelSource) -> Any:
@@ -101,6 +145,8 @@ def load_tokenizer(source: ModelSource, folder: Path | None = None) -> Any:
     # With its files missing, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
         raise InputError(f"{source.identity.name} has no tokenizer files; copy them beside its config.json.")
+    if has_processor(folder) and family_of(load_config(source)):
+        tokenizer.chat_template = processors_template(folder) or tokenizer.chat_template
     return tokenizer
 
 

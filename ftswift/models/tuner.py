@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from peft import LoraConfig, get_peft_model
+from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -19,7 +20,10 @@ logger = logging.getLogger(__name__)
 ALL_LINEAR = "all-linear"
 
 
-def attach_lora(model: Any, options: LoraOptions, new_tokens: Sequence[int]) -> Any:
+def attach_lora(
+    model: Any, options: LoraOptions, new_tokens: Sequence[int], *, excluded: str | None = None, adapts: bool = True
+) -> Any:
+    """`excluded` is a pattern of modules to pass over. Unless it `adapts`, only whole modules and rows train."""
     targets, start = _targets(model, options.lora_target_modules), options.init_lora_weights.lower()
     _require_modules(model, options.lora_modules_to_save, "lora_modules_to_save")
     _refuse_quantized(model, options.lora_modules_to_save)
@@ -34,12 +38,14 @@ def attach_lora(model: Any, options: LoraOptions, new_tokens: Sequence[int]) -> 
         if tables[1] not in rows:
             raise InputError(f"With new tokens, a tied head trains whole only with its embedding; add {tables[0]}.")
         del rows[tables[1]]  # PEFT gives a tied head the embedding's rows
+    if excluded and not (adapts and _excludes_any(model, excluded, targets, options.lora_modules_to_save)):
+        excluded = None  # or PEFT would warn of it
     config = LoraConfig(
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
-        target_modules=targets,
-        exclude_modules=_mamba_outputs(model) if targets == ALL_LINEAR else None,
+        target_modules=targets if adapts else DUMMY_TARGET_MODULES,
+        exclude_modules=excluded or (_mamba_outputs(model) if targets == ALL_LINEAR else None),
         modules_to_save=list(options.lora_modules_to_save) or None,
         trainable_token_indices=rows if new_tokens and rows else None,
         use_dora=options.use_dora,
@@ -94,6 +100,15 @@ def _linear_layers(model: Any) -> list[str]:
     return [
         name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head
     ]
+
+
+def _excludes_any(model: Any, pattern: str, targets: str | list[str], whole: Sequence[str]) -> bool:
+    names = (
+        _linear_layers(model)
+        if targets == ALL_LINEAR
+        else [n for n, _ in model.named_modules() if _is_named(n, targets)]
+    )
+    return any(re.fullmatch(pattern, name) and not set(name.split(".")) & set(whole) for name in names)
 
 
 def _token_tables(model: Any) -> list[str]:

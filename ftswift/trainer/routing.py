@@ -8,6 +8,7 @@ from typing import Any
 
 from ftswift import compat
 from ftswift.arguments.trainer import TunedPathOptions
+from ftswift.data.collation import PaddingCollator
 from ftswift.fast.anatomy import has_balance_loss
 from ftswift.fast.path import Pass, TunedPath, announce_plain_path, build_tuned_path
 from ftswift_backends.base import Backend
@@ -112,6 +113,7 @@ class Router:
         elif method := self.customised_step():
             announce_plain_path(f"the trainer has its own {method}")
         else:
+            vision = trainer.data_collator.vision if isinstance(trainer.data_collator, PaddingCollator) else None
             with trainer.accelerator.autocast():
-                return build_tuned_path(trainer.model, self._options, trainer.args, self._backend)
+                return build_tuned_path(trainer.model, self._options, trainer.args, self._backend, vision=vision)
         return None

@@ -1,6 +1,5 @@
 """One `sft` run, from checked input to a finished folder."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -9,10 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.model import FreezingOptions, LoadOptions, LoraOptions, QuantizationOptions
 from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint.companions import locate_additional_files
 from ftswift.checkpoint.names import SKIPPED_FILE
@@ -25,24 +22,19 @@ from ftswift.data.selection import Selection
 from ftswift.engines import held_to_flags
 from ftswift.errors import InputError, TrainingInterrupted
 from ftswift.fast.path import build_tuned_path, is_ruled_out
-from ftswift.models.freezing import freeze
-from ftswift.models.loading import DTYPES, choose_dtype, language_model_loader, load_model
+from ftswift.models.loading import DTYPES, choose_dtype, language_model_loader
 from ftswift.models.source import ModelSource
-from ftswift.models.stopping import stop_at_end_of_turn, warn_if_it_cannot_learn_to_stop
 from ftswift.models.stored import sample_stored_weights
-from ftswift.models.text import ModelText
-from ftswift.models.tuner import attach_lora, describe_trainable
-from ftswift.models.vocabulary import make_room
+from ftswift.models.vision import Vision
 from ftswift.publishing.publisher import Publisher
 from ftswift.trainer.early_stopping import EarlyStopping
+from ftswift.trainer.preparing import prepare_model
 from ftswift.trainer.run_ending import conclude, conclude_if_finished, with_resume_command
 from ftswift.trainer.run_trainer import PathChoice, RunFiles, RunTrainer
 from ftswift.trainer.training_arguments import build_training_arguments
 from ftswift_backends.base import Backend
 from ftswift_backends.choice import Engine, open_backend
 from ftswift_backends.ranks import Ranks
-
-logger = logging.getLogger(__name__)
 
 
 class Inputs(NamedTuple):
@@ -65,7 +57,7 @@ def train(
     """Only the leader has a `publisher`, and a `folder` that says what to resume."""
     rows, new_tokens, source, earlier = inputs
     date = earlier.date if earlier else ranks.share(datetime.now().replace(microsecond=0))
-    data = ranks.in_turn(lambda: PreparedData.of(args, rows, source, date, new_tokens))
+    data = ranks.in_turn(lambda: PreparedData.of(args, rows, source, date, new_tokens, engine))
     text, validation = data.text, data.validation
     backend = open_backend(engine, ranks)
     dtype = choose_dtype(next(iter(args._dtypes_asked()), "auto"), backend)
@@ -88,13 +80,13 @@ def train(
     if (finished := ranks.from_leader(lambda: conclude_if_finished(args, folder, total_steps, publisher))) is not None:
         return finished
     ranks.in_turn(partial(_fetch_files, args, source, folder))
-    model = backend.place(_prepare_model(args, source, text, new_tokens, dtype, backend), training_arguments)
+    model = backend.place(prepare_model(args, source, text, new_tokens, dtype, backend), training_arguments)
     data.show(folder.path / SKIPPED_FILE)
 
     options = args._swift_options()
     if earlier and options.fast_path and options.token_budget is None:
         options = replace(options, token_budget=earlier.token_budget)
-    choice = _choose_path(model, options, training_arguments, backend, dtype, data.longest_row)
+    choice = _choose_path(model, options, training_arguments, backend, dtype, data.longest_row, text.vision)
     record = RunRecord(
         base_model=source.identity,
         dtype=dtype,
@@ -108,6 +100,7 @@ def train(
         validation_digest=data.validation_digest,
         new_tokens=new_tokens,
         base_sample=sample_stored_weights(source.folder) if args.sft_type == "lora" else {},
+        images=text.vision.settings if text.vision else None,
         flags=args._flat(),
     )
 
@@ -115,7 +108,7 @@ def train(
     trainer = RunTrainer(
         model,
         arguments_for(whole_steps=True) if choice.takes_whole_steps else training_arguments,
-        data_collator=PaddingCollator(text.pad_token_id),
+        data_collator=PaddingCollator(text.pad_token_id, text.vision),
         train_dataset=data.train,
         eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), None),
         processing_class=text.tokenizer,
@@ -141,12 +134,20 @@ def _fetch_files(args: SftArguments, source: ModelSource, folder: RunFolder) -> 
 
 
 def _choose_path(
-    model: Any, options: SwiftOptions, training_arguments: Any, backend: Backend, dtype: str, longest_row: int
+    model: Any,
+    options: SwiftOptions,
+    training_arguments: Any,
+    backend: Backend,
+    dtype: str,
+    longest_row: int,
+    vision: Vision | None,
 ) -> PathChoice:
     if backend.splits_weights or backend.is_lazy:
         return PathChoice(waits_for_engine=not is_ruled_out(model, options, training_arguments, backend, longest_row))
     with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
-        return PathChoice(build_tuned_path(model, options, training_arguments, backend, longest_row=longest_row))
+        return PathChoice(
+            build_tuned_path(model, options, training_arguments, backend, longest_row=longest_row, vision=vision)
+        )
 
 
 def _count_steps(training_arguments: Any, rows: int) -> int:
@@ -158,28 +159,3 @@ def _count_steps(training_arguments: Any, rows: int) -> int:
         return training_arguments.max_steps
     steps_in_epoch = math.ceil(batches / training_arguments.gradient_accumulation_steps)
     return math.ceil(training_arguments.num_train_epochs * steps_in_epoch)
-
-
-def _prepare_model(
-    args: SftArguments, source: ModelSource, text: ModelText, new_tokens: Sequence[str], dtype: str, backend: Backend
-) -> Any:
-    # Weights that train stay fp32 under autocast: half precision would round small updates away.
-    weights = replace(args._group(LoadOptions), dtype="fp32" if args.sft_type == "full" else dtype)
-    model = load_model(source, weights, backend.loading_device, args._group(QuantizationOptions))
-    stop_at_end_of_turn(model, text.encoder)
-    transformers.set_seed(args.seed)
-    make_room(model, text.known_tokens, len(text.tokenizer))
-    if args.sft_type == "lora":
-        model = attach_lora(model, args._group(LoraOptions), text.tokenizer.convert_tokens_to_ids(list(new_tokens)))
-    else:
-        freeze(model, args._group(FreezingOptions))
-        tables = (model.get_input_embeddings(), model.get_output_embeddings())
-        if new_tokens and not all(table.weight.requires_grad for table in tables):
-            raise InputError("--freeze_parameters freezes the rows of --new_special_tokens; keep those trainable.")
-    warn_if_it_cannot_learn_to_stop(model, text.encoder)
-    if warning := backend.dtype_warning(DTYPES[dtype]):
-        logger.warning("--dtype %s: %s.", dtype, warning)
-    held = f" over a {args.quantization_bit}-bit base" if args.quantization_bit else ""
-    logger.info("Model: %s, %s%s on %s.", source.identity.name, dtype, held, backend.describe())
-    logger.info("Trainable: %s.", describe_trainable(model))
-    return model

@@ -49,7 +49,7 @@ class RunTrainer(Seq2SeqTrainer):
             self._router.adopt(choice.path)
 
     def adopt(self, record: RunRecord, source: ModelSource, folder: RunFolder, publisher: Publisher | None) -> None:
-        self._writer = replace(self._writer, record=record, source=source)
+        self._writer = replace(self._writer, record=record, source=source, vision=self.data_collator.vision)
         self._folder, self._publisher = folder, publisher
         self.args.push_to_hub = publisher is not None
 

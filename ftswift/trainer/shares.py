@@ -24,7 +24,7 @@ class SharingCollator:
             lengths = [len(example["input_ids"]) for example in examples]
             share = [examples[index] for index in by_tokens(lengths, self.ranks)[self.rank]]
         # A rank with no row must still take part in the step.
-        ids = examples[0]["input_ids"][:2]
+        ids = [max(examples[0]["labels"])] * 2  # a label is never an image's token
         return self.collate(share or [Example(input_ids=ids, labels=[IGNORED] * len(ids))])
 
 

@@ -14,6 +14,7 @@ from ftswift.models.stopping import drop_unused_sampling_settings
 from ftswift.models.tuner import count_parameters
 from ftswift.trainer import signature
 from ftswift.trainer.divergence import DivergenceGuard
+from ftswift.trainer.grouping import GroupingMixin
 from ftswift.trainer.labels import LabelReader, Tally
 from ftswift.trainer.meter import Meter
 from ftswift.trainer.optimizer_mixin import GroupAnnouncer
@@ -48,7 +49,7 @@ PRIVATE_HOOKS = {
 }
 
 
-class SwiftMixin(StepMixin):
+class SwiftMixin(GroupingMixin, StepMixin):
     """Put it before the Trainer class: `class MyTrainer(SwiftMixin, transformers.Trainer)`.
 
     It adds the keyword `swift_options`, and accepts `tokenizer` for `processing_class`.

@@ -50,6 +50,7 @@ def build_training_arguments(
         "save_steps": save_steps,
         "report_to": _trackers(args.report_to),
         "logging_nan_inf_filter": False,
+        "remove_unused_columns": False,  # the collator turns `images` into the model's inputs
         "use_cpu": backend.device.type == "cpu",
         "bf16": dtype == "bf16",
         "fp16": dtype == "fp16",
@@ -57,8 +58,8 @@ def build_training_arguments(
         compat.recomputation_field(): bool(args.gradient_checkpointing),
         **_evaluation_fields(args, validation_names, save_steps),
     }
-    if backend.ranks.size > 1:
-        fields["accelerator_config"] = {"dispatch_batches": False}  # each rank takes its own share of a stream
+    # Each rank takes its own share of a stream. accelerate would also cut a batch's images to its number of rows.
+    fields["accelerator_config"] = {"dispatch_batches": False}
     if args.galore_optim_per_parameter:
         fields["max_grad_norm"] = 0.0
         if dtype == "fp16":
