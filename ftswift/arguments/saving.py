@@ -41,6 +41,9 @@ class KeepingOptions:
     additional_saved_files: tuple[str, ...] = option(
         (), "Files and folders to copy into each checkpoint, from the model's folder or by path."
     )
+    save_eos_token: str | None = option(
+        None, "The end-of-text token of the saved config, tokenizer and generation config. Training keeps its own."
+    )
     resume_only_model: bool = option(
         False, "Take only the checkpoint's weights; the optimizer, schedule and step count start afresh."
     )

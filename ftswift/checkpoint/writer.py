@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from ftswift import compat
 from ftswift.arguments.saving import KeepingOptions
 from ftswift.checkpoint import companions
+from ftswift.checkpoint.end_token import EndToken
 from ftswift.checkpoint.names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE
 from ftswift.checkpoint.record import RunRecord, read_json
 from ftswift.checkpoint.space import Size, bytes_in
@@ -38,6 +39,7 @@ class CheckpointWriter:
     record: RunRecord | None = None
     source: ModelSource | None = None
     vision: Vision | None = None
+    end_token: EndToken | None = None
 
     def for_model(self, model: nn.Module, run: Path) -> "ModelWriter":
         base = self.source.folder if self.source else companions.find_base_folder(model)
@@ -75,6 +77,8 @@ class ModelWriter:
             self._convert_to_bin(folder)
         companions.write_configuration(folder, model, self.base_configuration, self.settings.record)
         companions.copy_files(self.copies, folder)
+        if self.settings.end_token is not None:
+            self.settings.end_token.write(folder)
 
     def write_arguments(self, args: Any, folder: Path) -> None:
         with compat.without_tokens(args):

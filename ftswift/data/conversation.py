@@ -27,7 +27,7 @@ class Conversation:
     @classmethod
     def from_row(cls, row: dict[str, Any], origin: str) -> Self:
         messages, images = tuple(row.get("messages", ())), tuple(row.get("images", ()))
-        extras = {key: row[key] for key in ("box", "episode", "step") if key in row}
+        extras: dict[str, Any] = {key: row[key] for key in ("box", "episode", "step") if key in row}
         return cls(messages, origin, row.get("tools", ()), row.get("text"), images, extras)
 
     def as_row(self) -> dict[str, Any]:

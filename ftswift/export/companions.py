@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ftswift.checkpoint.end_token import EndToken
 from ftswift.checkpoint.record import read_json
 from ftswift.models.source import NAMED_TEMPLATES, ModelSource
 from ftswift.models.text import load_tokenizer
@@ -67,6 +68,14 @@ def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder:
         (folder / "chat_template.jinja").write_text(trained.chat_template, encoding="utf-8")
         path = folder / "tokenizer_config.json"
         _write_json(path, (read_json(path) if path.is_file() else {}) | {"chat_template": trained.chat_template})
+
+
+def carry_end_token(source: ModelSource, checkpoint: Path, trained: Any, folder: Path) -> None:
+    """Where the checkpoint was saved with another than the base's, as by `--save_eos_token`."""
+    path = checkpoint / "generation_config.json"
+    is_only_stop = path.is_file() and read_json(path).get("eos_token_id", ()) == trained.eos_token_id
+    if is_only_stop and trained.eos_token and load_tokenizer(source).eos_token != trained.eos_token:
+        EndToken(trained.eos_token, trained.eos_token_id, None).write_id(folder)
 
 
 def write_processor(vision: Vision, folder: Path) -> None:

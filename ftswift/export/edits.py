@@ -58,7 +58,10 @@ def read_edits(adapter: Adapter, layout: Layout) -> dict[str, Edit]:
     def edit_of(name: str) -> Edit:
         return edits.setdefault(name, Edit())
 
+    heads = adapter.added_heads(layout.model)
     for key, stored in (adapter.tensors | adapter.extra).items():
+        if key in heads:
+            continue
         key = key.removeprefix(PREFIX)
         if match := LORA_PART.fullmatch(key):
             edit = edit_of(_place(f"{match[1]}.weight", layout))

@@ -54,6 +54,8 @@ class Merge:
     def write(self, folder: Path, serving: Serving) -> None:
         checkpoint, source, dtype = self._checkpoint, self._source, DTYPES[self._dtype]
         logger.info("Merging %s into %s, as %s.", checkpoint.folder, source.identity.name, self._dtype)
+        if heads := {name.partition(".")[0] for name in self._adapter.added_heads(self._layout.model).values()}:
+            logger.info("It keeps %s, which only your own model class loads.", ", ".join(sorted(heads)))
         if self._streamed is None:
             from ftswift.export.through_peft import merge_through_peft
 
@@ -68,6 +70,8 @@ class Merge:
             self._stream(self._streamed, folder)
         companions.write_generation_config(source, folder, serving.end_of_turn_id)
         companions.write_tokenizer(source, checkpoint.folder, serving.tokenizer, folder)
+        if (checkpoint.folder / "tokenizer_config.json").is_file():
+            companions.carry_end_token(source, checkpoint.folder, serving.tokenizer, folder)
         if serving.vision is not None:
             companions.write_processor(serving.vision, folder)
         if checkpoint.record is not None:

@@ -55,6 +55,12 @@ class StreamedMerge:
             name = loaded_names.get(stored.name, stored.name)
             self.tensors.append(self._plan(stored.name, name, stored))
             self._untie_if_edited_apart(name, stored)
+        for key, name in self.adapter.added_heads(model).items():
+            self.tensors.append(self._plan_head(name, (self.adapter.tensors | self.adapter.extra)[key]))
+
+    def _plan_head(self, name: str, stored: Stored) -> Planned:
+        dtype = self.dtype if stored.dtype.is_floating_point else stored.dtype
+        return Planned(name, stored.shape, dtype, lambda: [stored.read().to(dtype)])
 
     def _untie_if_edited_apart(self, name: str, stored: Stored) -> None:
         tied, planned = self.layout.tied_with(name), {tensor.name for tensor in self.tensors}

@@ -28,6 +28,9 @@ def merge_through_peft(
 ) -> None:
     """With `quantization`, into the base as that rounds it. In fp32, so that the sum is rounded once."""
     base = load_model(source, LoadOptions(dtype="fp32"), torch.device("cpu"), quantization, loader)
+    stored = adapter.tensors | adapter.extra
+    heads = {name: stored[key].read() for key, name in adapter.added_heads(base).items()}
+    heads = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in heads.items()}
     try:
         if getattr(base, "is_quantized", False):
             base = base.dequantize().float()
@@ -40,7 +43,7 @@ def merge_through_peft(
         raise InputError(f"The adapter in {adapter.folder} cannot be merged: {one_line(error, 200)}.") from error
     drop_unused_sampling_settings(model.generation_config)
     with compat.without_progress_bars():
-        model.save_pretrained(folder, max_shard_size=shard_size)
+        model.save_pretrained(folder, state_dict=model.state_dict() | heads, max_shard_size=shard_size)
 
 
 def _untie_if_adapted(model: Any) -> None:

@@ -1,5 +1,6 @@
 """What can be told about a model by looking at it. The self-check tests the rest."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -51,6 +52,18 @@ def why_cut_matters(model: nn.Module, longest_row: int) -> str | None:
 
 def has_balance_loss(model: nn.Module) -> bool:
     return bool(getattr(_text_config(model), "output_router_logits", False))
+
+
+def extra_losses(output: Any) -> dict[str, Any]:
+    """The scalar fields of a model's output that have "loss" in their name, but for the loss itself."""
+    fields = getattr(output, "__dict__", {}) | (dict(output) if isinstance(output, Mapping) else {})
+    return {
+        name: value.detach().float().reshape(()) if isinstance(value, Tensor) else value
+        for name, value in fields.items()
+        if "loss" in str(name)
+        and name != "loss"
+        and (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float))
+    }
 
 
 def why_not_packable(model: nn.Module) -> str | None:

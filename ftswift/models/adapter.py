@@ -16,6 +16,7 @@ from ftswift.models.stored import StoredWeights
 from ftswift.models.vocabulary import grow
 
 PREFIX = "base_model.model."
+OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 TABLE_PART = re.compile(r"((base_layer|original_module|modules_to_save|token_adapter)\.)*weight|lora_B\.weight")
 
 
@@ -85,6 +86,16 @@ class Adapter:
             rows += [each.shape[0] for name, each in parts.items() if TABLE_PART.fullmatch(name)]
         return max(rows, default=0)
 
+    def added_heads(self, model: Any) -> dict[str, str]:
+        """The tensors of whole modules that a subclass put beside the model's own: their names here, and there."""
+        if self.config.get("task_type") in OTHER_TASKS:
+            return {}
+        known = {part for name in model.state_dict() for part in name.split(".")}
+        names = {key: key.removeprefix(PREFIX) for key in (*self.tensors, *self.extra) if key.startswith(PREFIX)}
+        foreign = {key: name for key, name in names.items() if name.partition(".")[0] not in known}
+        # An adapter on such a module lacks the weights beneath it, or is meant for another base.
+        return {} if any(".lora_" in name for name in foreign.values()) else foreign
+
     def misfit(self, reason: str) -> InputError:
         return InputError(
             f"The adapter in {self.folder} is damaged or does not fit its base model: {reason}. "
@@ -93,10 +104,11 @@ class Adapter:
 
 
 def load_adapter(model: Any, adapter: Adapter) -> Any:
-    """Every tensor finds its place, or it is an error."""
+    """Every tensor but those of added heads finds its place, or it is an error."""
     from peft import PeftModel  # a streamed merge has no need of it
 
     grow(model, adapter.rows_needed(model))
+    heads = adapter.added_heads(model)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys|.*tie_word_embeddings=True")
@@ -107,10 +119,10 @@ def load_adapter(model: Any, adapter: Adapter) -> Any:
         unused += adapted.load_state_dict(extra, strict=False).unexpected_keys
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         raise adapter.misfit(one_line(error, 200)) from error
-    if unused:
+    if unused := [name for name in unused if name not in heads]:
         raise InputError(
             f"The base model has no place for {len(unused)} tensors of {adapter.folder}, such as {min(unused)}. "
-            "Check --model. A head that you added needs your own model class, and PEFT's merge."
+            "Check --model. A head that you added must lie at the top of your class, and train whole."
         )
     if report.missing_keys:
         raise adapter.misfit(f"it lacks {min(report.missing_keys)}")

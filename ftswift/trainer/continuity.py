@@ -24,6 +24,7 @@ from ftswift.checkpoint.resume_point import ResumePoint, is_finished
 from ftswift.checkpoint.store import CheckpointStore
 from ftswift.checkpoint.weights import refusing_unsafe_files
 from ftswift.errors import one_line
+from ftswift.trainer.figures import Figures
 from ftswift.trainer.labels import Tally
 from ftswift.trainer.loader_workers import steady_workers
 from ftswift.trainer.run_log import write_log
@@ -73,6 +74,7 @@ class Continuity(TrainerCallback):
             "frozen_sample": self._frozen,
             "token_budget": trainer._router.budget,
             "unlogged": unlogged,
+            "figures": vars(trainer._meter.figures.pooled(ranks)),
             "epoch_rng": epoch_rngs[0],
             **({"other_epoch_rngs": epoch_rngs[1:]} if ranks.size > 1 else {}),
         }
@@ -132,6 +134,7 @@ class Continuity(TrainerCallback):
             compat.restore_unlogged_loss(trainer, unlogged["loss"], unlogged["after_step"])
             if self._ranks.leads:
                 trainer._meter.since_log = Tally(correct=unlogged["correct"], scored=unlogged["of"])
+                trainer._meter.figures = Figures(**self._saved.get("figures", {}))
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A sampler may draw the epoch's order from the global generators. To find its place in an epoch, a

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
+from ftswift.trainer.figures import Figures
 from ftswift.trainer.labels import Tally
 from ftswift_backends.base import Backend
 
@@ -19,7 +20,7 @@ class Meter(TrainerCallback):
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.since_log = Tally()
+        self.since_log, self.figures = Tally(), Figures()
         self._started = self._seconds = 0.0
         self._steps = 0
         self._tokens: Any = 0
@@ -27,7 +28,7 @@ class Meter(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._started, self._seconds, self._steps, self._tokens = time.perf_counter(), 0.0, 0, 0
-        self.since_log, self._others_tokens = Tally(), 0
+        self.since_log, self.figures, self._others_tokens = Tally(), Figures(), 0
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._steps += 1
@@ -44,7 +45,7 @@ class Meter(TrainerCallback):
         """Takes in the other ranks' figures, for the log that follows. Memory is that of the fullest."""
         ranks = self._backend.ranks
         if ranks.size > 1:
-            self.since_log = self.since_log.pooled(ranks)
+            self.since_log, self.figures = self.since_log.pooled(ranks), self.figures.pooled(ranks)
             tokens, peaks = zip(*ranks.gather((int(self._tokens), self._backend.peak_memory())), strict=True)
             self._others_tokens, self._others_peak = sum(tokens) - int(self._tokens), max(peaks)
 
@@ -61,6 +62,7 @@ class Meter(TrainerCallback):
         rates = self.rates()
         return {
             **accuracy,
+            **self.figures.take_means(),
             "memory(GiB)": round(rates["peak_memory_gib"], 3),
             "train_speed(iter/s)": rates["steps_per_second"],
             "tokens/s": rates["tokens_per_second"],

@@ -9,6 +9,7 @@ import transformers
 
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.model import FreezingOptions, LoadOptions, LoraOptions, QuantizationOptions
+from ftswift.checkpoint.end_token import EndToken
 from ftswift.errors import InputError
 from ftswift.models import vision_parts
 from ftswift.models.freezing import freeze
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 def prepare_model(
     args: SftArguments, source: ModelSource, text: ModelText, new_tokens: Sequence[str], dtype: str, backend: Backend
 ) -> Any:
+    EndToken.of(args.save_eos_token, text.tokenizer)  # which refuses an unknown one before the weights load
     family, first_stage = text.vision and text.vision.family, args.pretrain_mm_mlp_adapter
     boundaries = list(BOUNDARY_TOKENS) * args.use_im_start_end
     projector = read_projector(first_stage, with_tokens=args.use_im_start_end) if first_stage else None

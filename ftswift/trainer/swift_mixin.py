@@ -1,6 +1,7 @@
 """`SwiftMixin`: the tuned path, exact accumulation, run metrics and safe checkpoints over any transformers Trainer."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from transformers.integrations import TensorBoardCallback
@@ -8,19 +9,20 @@ from transformers.integrations import TensorBoardCallback
 from ftswift import compat
 from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint.durable import is_disk_full
+from ftswift.checkpoint.end_token import EndToken
 from ftswift.checkpoint.writer import CheckpointWriter
 from ftswift.errors import InputError
 from ftswift.models.stopping import drop_unused_sampling_settings
 from ftswift.models.tuner import count_parameters
 from ftswift.trainer import signature
 from ftswift.trainer.divergence import DivergenceGuard
+from ftswift.trainer.figure_mixin import FigureMixin
 from ftswift.trainer.grouping import GroupingMixin
 from ftswift.trainer.labels import LabelReader, Tally
 from ftswift.trainer.meter import Meter
 from ftswift.trainer.optimizer_mixin import GroupAnnouncer
 from ftswift.trainer.routing import Router, is_customised
 from ftswift.trainer.run_log import RunLog
-from ftswift.trainer.step_mixin import StepMixin
 from ftswift_backends.base import Backend
 from ftswift_backends.recognising import backend_of
 
@@ -49,7 +51,7 @@ PRIVATE_HOOKS = {
 }
 
 
-class SwiftMixin(GroupingMixin, StepMixin):
+class SwiftMixin(GroupingMixin, FigureMixin):
     """Put it before the Trainer class: `class MyTrainer(SwiftMixin, transformers.Trainer)`.
 
     It adds the keyword `swift_options`, and accepts `tokenizer` for `processing_class`.
@@ -70,6 +72,7 @@ class SwiftMixin(GroupingMixin, StepMixin):
         self._writer = CheckpointWriter(options=options, use_cache=use_cache)
         super().__init__(*(() if model is None and not args else (model, *args)), **kwargs)
 
+        self._writer = replace(self._writer, end_token=EndToken.of(options.save_eos_token, self.processing_class))
         self.state.last_model_checkpoint = None
         if options.gradient_checkpointing is not None:
             setattr(self.args, compat.recomputation_field(), options.gradient_checkpointing)
