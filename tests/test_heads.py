@@ -108,6 +108,22 @@ def test_an_added_head_trains_at_its_rate_resumes_and_is_exported(cli, tmp_path,
     torch.testing.assert_close(WithHead.from_pretrained("merged")(**batch), whole.model.eval()(**batch))
 
 
+class WithRareLoss(transformers.LlamaForCausalLM):
+    """Only rows with token 7 have it, and the self-check's have none."""
+
+    def forward(self, input_ids, labels=None, **inputs):
+        output = super().forward(input_ids, labels=labels, **inputs)
+        output.pointer_loss = torch.tensor(2.0) if (input_ids == 7).any() else None
+        return output
+
+
+def test_a_loss_that_few_batches_have_keeps_a_model_off_the_tuned_path(tmp_path, caplog):
+    rows = [row | {"input_ids": [7, *row["input_ids"][1:]]} for row in tiny.token_rows(4)]
+    trainer = runs.trained(tmp_path, WithRareLoss(tiny.model("llama").config), rows=rows, max_steps=1)
+
+    assert trainer.state.log_history[0]["pointer_loss"] == 2 and "a loss of its own" in caplog.text
+
+
 def end_tokens(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     stops = [json.loads(Path(folder, f"{n}config.json").read_text())["eos_token_id"] for n in ("", "generation_")]

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import replace
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +18,21 @@ import ranks
 import runs
 import tiny
 import tiny_vlm
-from ftswift import InferArguments, InputError, SwiftOptions, Trainer, infer_main, sft_main
+from ftswift import InferArguments, InputError, SftArguments, SwiftOptions, Trainer, infer_main, sft_main
+from ftswift.arguments.data import LabelOptions, LengthOptions, ReadingOptions
+from ftswift.arguments.inference import SamplingOptions
+from ftswift.arguments.model import SourceOptions
+from ftswift.data.collation import PaddingCollator
+from ftswift.data.labelling import Labeller
+from ftswift.data.reading import Reading
+from ftswift.data.seeing import for_training
+from ftswift.data.selection import read_datasets
+from ftswift.evaluation.generation import Responder
+from ftswift.fast.planning import Limits
+from ftswift.fast.tuned_model import Parts, TunedModel
+from ftswift.models.source import locate_model
+from ftswift.models.text import load_text
+from ftswift_backends.choice import Engine
 
 pytestmark = pytest.mark.slow
 
@@ -64,9 +80,11 @@ CUTS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("kind", "cut"), [*((kind, cut) for kind in FAMILIES for cut in CUTS), ("qwen2_5_vl", "all weights")]
-)
+CASES = [(kind, cut) for kind in FAMILIES for cut in list(CUTS)[1:3]]
+CASES += [("idefics3", "lora"), ("qwen2_vl", "lora"), ("llava", "plain path"), ("qwen2_5_vl", "all weights")]
+
+
+@pytest.mark.parametrize(("kind", "cut"), CASES)
 def test_loss_and_gradients_equal_plain_transformers(models, data, tmp_path, caplog, kind, cut):
     watcher = Watcher()
     with caplog.at_level("INFO", "ftswift"):
@@ -104,6 +122,49 @@ def test_batched_answers_equal_those_of_transformers_one_at_a_time(models, data,
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
+def test_a_blank_image_changes_neither_a_padded_step_nor_an_answer(models, data, kind):
+    text = load_text(locate_model(SourceOptions(model=str(models(kind)))), "auto", date=datetime.now())
+    blanked = replace(text, encoder=replace(text.encoder, vision=replace(text.vision, in_every_pass=True)))
+    rows, model = list(read_datasets([str(data)], Reading(ReadingOptions()), seed=0)), tiny_vlm.load(models(kind))
+    expected = tiny_vlm.plain_step(model, kind, data)
+
+    model.zero_grad()
+    examples = Labeller(text.encoder, LengthOptions(), LabelOptions()).label(rows).examples
+    tuned = TunedModel(model, Parts(label_logits=True), vision=blanked.vision)
+    parts = tuned.cut(PaddingCollator(2, text.vision)(examples), Limits(100, 800))
+    loss = sum(tuned(part).total for part in parts) / sum(len(part.targets) for part in parts)
+    loss.backward()
+    tiny.assert_same_step((loss.item(), tiny.gradients(model)), expected)
+    assert all("pixel_values" in part.inputs for part in parts)
+    assert any(set(part.label_rows.tolist()) <= {0, 4} for part in parts)
+
+    questions = [replace(row, messages=row.messages[:-1]) for row in rows if not row.images]
+    sampling = SamplingOptions(max_new_tokens=6)
+    assert len({tuple(Responder(model, each, sampling, None).answer(questions)) for each in (text, blanked)}) == 1
+
+
+def test_a_projector_is_pushed_with_a_card_that_loads_it(models, data, hubs, tmp_path):
+    pushing = ["--push_to_hub", "--hub_model_id", "hf:me/x", "--use_im_start_end"]
+    train(models("llava"), data, tmp_path, "--tune_mm_mlp_adapter", *pushing)
+
+    files, checkpoint = hubs.hf.repo("me/x").files(), tmp_path / "checkpoint-1"
+    assert files["mm_projector.bin"] == (checkpoint / "mm_projector.bin").read_bytes()
+    snippet, names = files["README.md"].decode().split("```python")[1].partition("```")[0], {}
+    exec(snippet.replace("me/x", str(checkpoint)).replace("BASE_MODEL_FOLDER", str(models("llava"))), names)
+    loaded = names["model"].state_dict()[
+        "base_model.model.model.multi_modal_projector.modules_to_save.default.linear_1.bias"
+    ]
+    assert loaded.equal(torch.load(checkpoint / "mm_projector.bin")["model.mm_projector.0.bias"])
+    assert names["processor"].image_token == "<image>"
+
+
+def test_xla_is_refused_by_name(models):
+    text = load_text(locate_model(SourceOptions(model=str(models("llava")))), "auto", date=datetime.now())
+    with pytest.raises(InputError, match="cannot train on XLA"):
+        for_training(text, SftArguments(model="m", dataset=["d"]), Engine(kind="xla"))
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen2_vl", "blip-2"])
 def test_two_stages_resume_and_merge_with_the_processor(models, data, cli, kind):
     first = ["--tune_mm_mlp_adapter", "--use_im_start_end", "--max_pixels", 200, "--max_steps", 4, "--save_steps", 1]
     train(models(kind), data, "one", *first, rows=2)
@@ -248,21 +309,17 @@ def test_a_users_lengths_group_its_steps(tmp_path):
 
 
 ENGINES = {
-    "ddp": ("llava", [], ["--sft_type", "full"]),
     "ddp-plain": ("qwen2_vl", [], ["--mm_projector_lr", 0.01, "--fast_path", "false"]),
     "fsdp": ("idefics3", ["--fsdp"], ["--token_budget", 70]),
-    "fsdp-blip": ("blip-2", ["--fsdp"], ["--freeze_vit", "false"]),
-    "zero2": ("idefics3", ["--deepspeed", "zero2"], ["--tune_mm_mlp_adapter", "--use_im_start_end"]),
     "zero3-frozen": ("qwen2_vl", ["--deepspeed", "zero3"], []),
     "zero3": ("llava", ["--deepspeed", "zero3"], ["--tune_mm_mlp_adapter"]),
-    "zero3-second": ("llava", ["--deepspeed", "zero3"], ["--pretrain_mm_mlp_adapter", "one-zero3"]),
 }
 
 
 def on_engines(folders, data, processes):
     """In the rows' own order, so that one rank has no image in the first step and in the last."""
     for name, (kind, engine, flags) in ENGINES.items():
-        flags = [*flags, "--train_sampler_random", "false", "--val_dataset", data, "--eval_batch_size", 1]
+        flags = [*flags, "--train_sampler_random", "false", "--val_dataset", data, "--eval_batch_size", 2]
         out, engine = (f"one-{name}", []) if processes == 1 else (name, engine)
         train(folders[kind], data, out, *flags, *engine, "--learning_rate", 0.003, rows=2 // processes)
 

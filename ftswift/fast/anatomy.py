@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from ftswift.models.families import family_of
 
 ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+ROUTER_LOSSES = {"aux_loss", "z_loss", "encoder_aux_loss", "encoder_z_loss", "decoder_aux_loss", "decoder_z_loss"}
 
 
 def base_of(model: nn.Module) -> Any:
@@ -56,14 +57,21 @@ def has_balance_loss(model: nn.Module) -> bool:
 
 def extra_losses(output: Any) -> dict[str, Any]:
     """The scalar fields of a model's output that have "loss" in their name, but for the loss itself."""
-    fields = getattr(output, "__dict__", {}) | (dict(output) if isinstance(output, Mapping) else {})
     return {
         name: value.detach().float().reshape(()) if isinstance(value, Tensor) else value
-        for name, value in fields.items()
-        if "loss" in str(name)
-        and name != "loss"
-        and (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float))
+        for name, value in _loss_fields(output).items()
+        if (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float))
     }
+
+
+def may_have_own_loss(output: Any) -> bool:
+    """Even an empty field tells of a loss that other batches may have. A router's is known from the config."""
+    return bool(_loss_fields(output).keys() - ROUTER_LOSSES)
+
+
+def _loss_fields(output: Any) -> dict[str, Any]:
+    fields = getattr(output, "__dict__", {}) | (dict(output) if isinstance(output, Mapping) else {})
+    return {name: value for name, value in fields.items() if "loss" in str(name) and name != "loss"}
 
 
 def why_not_packable(model: nn.Module) -> str | None:

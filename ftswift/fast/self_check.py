@@ -90,9 +90,10 @@ class _Check:
         rounds_products = self._base.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         self._tolerances = HALF_PRECISION_TOLERANCES if half or rounds_products else FULL_PRECISION_TOLERANCES
         self.fault: str | None = None
+        self._names_other_losses = False
         try:
             self._plain = self._run_plain()
-            if self._adds_to_loss_in_training():
+            if self._names_other_losses or self._adds_to_loss_in_training():
                 self.fault = "the model computes a loss of its own"
         except Exception as error:  # noqa: BLE001 - the real batch will show whether the model works at all
             self.fault = f"the model rejects a plain batch of tokens ({one_line(error, 100)})"
@@ -126,6 +127,7 @@ class _Check:
 
     def _plain_losses(self) -> tuple[Tensor, Tensor]:
         output = self._model(**self._batch, use_cache=False)
+        self._names_other_losses = anatomy.may_have_own_loss(output)
         logits, labels = output.logits.detach(), self._batch["labels"].to(output.logits.device)
         if not self._base.config.is_encoder_decoder:
             logits, labels = logits[:, :-1], labels[:, 1:]

@@ -15,6 +15,8 @@ from ftswift.models.source import HUB_ID
 from ftswift_hub import Repo, split_hub_prefix
 from ftswift_hub.readme import README, is_replaceable, signed
 
+SEEING_TASK = "image-text-to-text"
+LOADERS = {"text2text-generation": "AutoModelForSeq2SeqLM", SEEING_TASK: "AutoModelForImageTextToText"}
 SHOWN_SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "num_train_epochs", "max_steps", "batch_size"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "weight_decay", "max_length", "seed"),
@@ -68,14 +70,15 @@ class ModelFacts:
         config = _read(model / "config.json")
         is_seq2seq = config.get("is_encoder_decoder") or adapter.get("task_type") == "SEQ_2_SEQ_LM"
         generates = (model / "generation_config.json").is_file() or adapter.get("task_type") == "CAUSAL_LM"
+        task = "text2text-generation" if is_seq2seq else "text-generation" if generates else None
         shown = {key: flags.get(key) for key in SHOWN_SETTINGS} | {key: adapter.get(key) for key in SHOWN_ADAPTER}
         return cls(
             base=Repo(hub, name, revision) if hub else None,
             base_name=name if hub or not name else PureWindowsPath(name).name,
             is_adapter=(model / ADAPTER_CONFIG).is_file(),
-            task="text2text-generation" if is_seq2seq else "text-generation" if generates else None,
+            task=SEEING_TASK if record and record.images else task,
             has_template=any((folder / "chat_template.jinja").is_file() for folder in (model, trained)),
-            has_new_tokens=bool(record and record.new_tokens),
+            has_new_tokens=bool(record and (record.new_tokens or record.image_settings().use_im_start_end)),
             system=record.system if record else None,
             thinking=record.enable_thinking if record else None,
             data=flags.get("dataset") or () if record else (),
@@ -140,13 +143,13 @@ def _metadata(facts: ModelFacts, repo: Repo | None, details: CardDetails) -> dic
 
 
 def _snippet(facts: ModelFacts, repo: Repo | None) -> str:
-    loader = "AutoModelForSeq2SeqLM" if facts.task == "text2text-generation" else "AutoModelForCausalLM"
+    loader, sees = LOADERS.get(facts.task or "", "AutoModelForCausalLM"), facts.task == SEEING_TASK
     sources = [repo, facts.base if facts.is_adapter else None]
     lines = ["from modelscope import snapshot_download"] if any(s and s.hub == "ms" for s in sources) else []
     lines += ["from peft import PeftModel"] if facts.is_adapter else []
     own = _location(repo) if repo else repr("CHECKPOINT_FOLDER")
     lines += [
-        f"from transformers import {loader}, AutoTokenizer",
+        f"from transformers import {loader}, {'AutoProcessor, ' * sees}AutoTokenizer",
         "",
         f"tokenizer = AutoTokenizer.from_pretrained({own})",
     ]
@@ -154,10 +157,13 @@ def _snippet(facts: ModelFacts, repo: Repo | None) -> str:
         base = _location(facts.base) if facts.base else repr("BASE_MODEL_FOLDER")
         lines += [f"base = {loader}.from_pretrained({base})"]
         if facts.has_new_tokens:
-            lines += ["base.resize_token_embeddings(max(len(tokenizer), base.config.vocab_size))"]
+            config = "base.config.text_config" if sees else "base.config"
+            lines += [f"base.resize_token_embeddings(max(len(tokenizer), {config}.vocab_size))"]
         lines += [f"model = PeftModel.from_pretrained(base, {own})"]
     else:
         lines += [f"model = {loader}.from_pretrained({own})"]
+    if sees:
+        return "\n".join([*lines, f"processor = AutoProcessor.from_pretrained({own})"])
     if facts.has_template:
         system = [{"role": "system", "content": facts.system}] if facts.system else []
         thinking = "" if facts.thinking is None else f", enable_thinking={facts.thinking}"
