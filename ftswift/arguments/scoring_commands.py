@@ -6,6 +6,7 @@ from ftswift.arguments.inference import CheckpointOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, QuantizationOptions, SourceOptions
 from ftswift.arguments.option import options_of
 from ftswift.arguments.scoring import ReportOptions, ScoredRowsOptions, ScoringOptions
+from ftswift.arguments.vision import PixelOptions
 from ftswift.errors import InputError
 
 
@@ -44,6 +45,7 @@ class EvalArguments(Arguments):
         LoadOptions,
         QuantizationOptions,
         ScoredRowsOptions,
+        PixelOptions,
         ReadingOptions,
         ScoringOptions,
         PromptOptions,

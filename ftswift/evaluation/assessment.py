@@ -43,6 +43,10 @@ class Assessment:
         self._asked = Answers(by_file, episodes_of(steps, options.hist_len))
         self.figure_names = self._try_on_true_answers()
 
+    @property
+    def questions(self) -> list[Conversation]:
+        return [each.question for each in self._asked.rows + self._asked.steps]
+
     def answer(self, answerer: Answerer) -> Answers:
         answered = iter(answerer(self._asked.rows + self._asked.steps))
         by_file, by_episode = (

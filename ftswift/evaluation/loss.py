@@ -13,7 +13,7 @@ from ftswift.data.collation import PaddingCollator
 from ftswift.data.examples import Examples, tokenize
 from ftswift.data.labelling import Labeller
 from ftswift.data.rows import Rows
-from ftswift.evaluation.generation import Responder
+from ftswift.evaluation.generation import Responder, on_device_of
 from ftswift.models.text import ModelText
 from ftswift.trainer.labels import LabelReader, Tally
 from ftswift_backends.ranks import Ranks
@@ -23,7 +23,7 @@ def loss_figures(
     responder: Responder, files: Mapping[str, Rows], args: Arguments, checkpoint: Checkpoint | None, ranks: Ranks
 ) -> dict[str, float]:
     """Means over all label tokens; with several files, also each one's."""
-    model, text = responder._model, responder._text
+    model, text = responder.model, responder.text
     flags = checkpoint.record.flags if checkpoint and checkpoint.record else {}
     labeller = Labeller(text.encoder, text.limited(_as_in_run(LengthOptions, flags)), _as_in_run(LabelOptions, flags))
     by_file = ranks.in_turn(
@@ -47,9 +47,9 @@ def _as_in_run(group: type, flags: Mapping[str, Any]) -> Any:
 @torch.no_grad()
 def _tally(model: Any, text: ModelText, examples: Examples, ranks: Ranks) -> Tally:
     """A row at a time: a batch's logits could take more memory than the model."""
-    tally, labels, collate = Tally(), LabelReader.of(model, ["labels"]), PaddingCollator(text.pad_token_id)
+    tally, labels, collate = Tally(), LabelReader.of(model, ["labels"]), PaddingCollator(text.pad_token_id, text.vision)
     for index in range(ranks.rank, len(examples), ranks.size):
-        batch = {name: tensor.to(model.device) for name, tensor in collate([examples[index]]).items()}
+        batch = on_device_of(model, collate([examples[index]]))
         with labels.scoring(model, batch, tally):
             tally.add_loss(model(**batch, use_cache=False).loss, labels.count(batch) or 0)
     return tally

@@ -55,7 +55,7 @@ def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
     files, steps = ranks.in_turn(lambda: _read(args, checkpoint))
     assessment = Assessment(args._group(ScoringOptions), files, steps)
     folder = ranks.from_leader(lambda: _new_results_folder(args, checkpoint))
-    responder = ranks.in_turn(lambda: responder_for(args))
+    responder = ranks.in_turn(lambda: responder_for(args, assessment.questions))
 
     from ftswift.evaluation.loss import loss_figures
 

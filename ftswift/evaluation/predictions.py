@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ftswift.data.conversation import Conversation
+from ftswift.data.conversation import Conversation, count_marks
 from ftswift.errors import InputError
 from ftswift_backends.ranks import Ranks
 
 Answering = Callable[[Sequence[Conversation]], list[str]]
-
-IMAGE_MARK = "<image>"
 
 
 @dataclass(frozen=True)
@@ -27,9 +25,8 @@ class Prediction:
         if not answers or answers[-1] == 0:
             raise InputError(f"{row.origin} has no question and answer to score; give conversations, not plain text.")
         asked, answer = row.messages[: answers[-1]], row.messages[answers[-1]]
-        shown = sum((message["content"] or "").count(IMAGE_MARK) for message in asked)
         label = answer["content"] or json.dumps(answer.get("tool_calls"), ensure_ascii=False)
-        return cls(replace(row, messages=asked, images=row.images[:shown]), label)
+        return cls(replace(row, messages=asked, images=row.images[: count_marks(asked)]), label)
 
     @property
     def said(self) -> str:
@@ -49,17 +46,13 @@ class Answerer:
     ranks: Ranks
     batch_size: int
     in_lockstep: bool = False
-    """Weights are sharded, so all ranks must make as many calls, through the same modules."""
+    """Weights are sharded, so all ranks must make as many calls."""
 
     def __call__(self, asked: Sequence[Prediction]) -> list[Prediction]:
         """Each row once, in order, on every rank."""
         questions = [each.question for each in asked]
         batches = [questions[start : start + self.batch_size] for start in range(0, len(questions), self.batch_size)]
-        if self.in_lockstep and any(question.images for question in questions):
-            by_batch = list(map(self.answer, batches))  # a rank without an image would skip the vision tower
-        else:
-            by_batch = self._shared(batches)
-        responses = [response for batch in by_batch for response in batch]
+        responses = [response for batch in self._shared(batches) for response in batch]
         return [replace(each, response=response) for each, response in zip(asked, responses, strict=True)]
 
     def _shared(self, batches: list[list[Conversation]]) -> list[list[str]]:

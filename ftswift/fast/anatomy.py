@@ -1,5 +1,6 @@
 """What can be told about a model by looking at it. The self-check tests the rest."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,7 +8,10 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ftswift.models.families import family_of
+
 ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+ROUTER_LOSSES = {"aux_loss", "z_loss", "encoder_aux_loss", "encoder_z_loss", "decoder_aux_loss", "decoder_z_loss"}
 
 
 def base_of(model: nn.Module) -> Any:
@@ -18,7 +22,7 @@ def why_not_a_language_model(model: nn.Module) -> str | None:
     base = base_of(model)
     if not (isinstance(base, PreTrainedModel) and base.can_generate() and base.get_output_embeddings() is not None):
         return "the model is not one of transformers' generating language models"
-    if base.main_input_name != "input_ids":
+    if base.main_input_name != "input_ids" and family_of(base.config) is None:
         return "the model does not read tokens"
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
@@ -49,6 +53,25 @@ def why_cut_matters(model: nn.Module, longest_row: int) -> str | None:
 
 def has_balance_loss(model: nn.Module) -> bool:
     return bool(getattr(_text_config(model), "output_router_logits", False))
+
+
+def extra_losses(output: Any) -> dict[str, Any]:
+    """The scalar fields of a model's output that have "loss" in their name, but for the loss itself."""
+    return {
+        name: value.detach().float().reshape(()) if isinstance(value, Tensor) else value
+        for name, value in _loss_fields(output).items()
+        if (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float))
+    }
+
+
+def may_have_own_loss(output: Any) -> bool:
+    """Even an empty field tells of a loss that other batches may have. A router's is known from the config."""
+    return bool(_loss_fields(output).keys() - ROUTER_LOSSES)
+
+
+def _loss_fields(output: Any) -> dict[str, Any]:
+    fields = getattr(output, "__dict__", {}) | (dict(output) if isinstance(output, Mapping) else {})
+    return {name: value for name, value in fields.items() if "loss" in str(name) and name != "loss"}
 
 
 def why_not_packable(model: nn.Module) -> str | None:

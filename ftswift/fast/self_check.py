@@ -16,6 +16,7 @@ from ftswift.fast import anatomy
 from ftswift.fast.kernels import kernels_for
 from ftswift.fast.planning import Limits
 from ftswift.fast.tuned_model import Parts, TunedModel
+from ftswift.models.vision import Vision
 from ftswift_backends.base import Backend, whole_shape
 
 # Relative errors allowed in the losses and in the gradient.
@@ -44,10 +45,10 @@ class _Outcome:
     gradient: Tensor
 
 
-def choose_parts(model: nn.Module, backend: Backend) -> Verdict:
+def choose_parts(model: nn.Module, backend: Backend, vision: Vision | None = None) -> Verdict:
     """Of sharded weights only the loss is checked: a gradient would reach the engine's own buffers."""
     with _undisturbed(model), torch.set_grad_enabled(not backend.splits_weights):
-        check = _Check(model)
+        check = _Check(model, vision)
         if check.fault:
             return Verdict(None, (check.fault,))
         obstacle = anatomy.why_not_packable(model)
@@ -79,19 +80,20 @@ def choose_parts(model: nn.Module, backend: Backend) -> Verdict:
 
 
 class _Check:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, vision: Vision | None) -> None:
+        self._model, self._vision = model, vision
         self._base = anatomy.base_of(model)
-        self._batch = {name: rows.to(self._base.device) for name, rows in _trial_batch(self._base).items()}
+        self._batch = {name: rows.to(self._base.device) for name, rows in _trial_batch(self._base, vision).items()}
         self._watched = _watched_parameters(model) if torch.is_grad_enabled() else []
         half = self._base.dtype != torch.float32 or torch.is_autocast_enabled(self._base.device.type)
         half |= any(getattr(layer, "compute_dtype", None) not in (None, torch.float32) for layer in model.modules())
         rounds_products = self._base.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         self._tolerances = HALF_PRECISION_TOLERANCES if half or rounds_products else FULL_PRECISION_TOLERANCES
         self.fault: str | None = None
+        self._names_other_losses = False
         try:
             self._plain = self._run_plain()
-            if self._adds_to_loss_in_training():
+            if self._names_other_losses or self._adds_to_loss_in_training():
                 self.fault = "the model computes a loss of its own"
         except Exception as error:  # noqa: BLE001 - the real batch will show whether the model works at all
             self.fault = f"the model rejects a plain batch of tokens ({one_line(error, 100)})"
@@ -125,6 +127,7 @@ class _Check:
 
     def _plain_losses(self) -> tuple[Tensor, Tensor]:
         output = self._model(**self._batch, use_cache=False)
+        self._names_other_losses = anatomy.may_have_own_loss(output)
         logits, labels = output.logits.detach(), self._batch["labels"].to(output.logits.device)
         if not self._base.config.is_encoder_decoder:
             logits, labels = logits[:, :-1], labels[:, 1:]
@@ -133,7 +136,7 @@ class _Check:
         return each, output.loss.to(each.device)
 
     def _run_tuned(self, parts: Parts) -> _Outcome:
-        tuned = TunedModel(self._model, parts)
+        tuned = TunedModel(self._model, parts, vision=self._vision)
         (micro_batch,) = tuned.cut(self._batch, Limits(sys.maxsize, sys.maxsize))
         with tuned.engaged(micro_batch):
             loss = tuned(micro_batch)
@@ -148,7 +151,7 @@ class _Check:
         return _Outcome(losses, torch.cat([torch.zeros(1), *flat]))
 
 
-def _trial_batch(base: Any) -> dict[str, Tensor]:
+def _trial_batch(base: Any, vision: Vision | None) -> dict[str, Tensor]:
     """Rows of uneven length; two share a prefix."""
     vocabulary = whole_shape(base.get_input_embeddings().weight)[0]
     # The middle of a vocabulary holds ordinary tokens; its ends hold special ones and padding.
@@ -156,7 +159,12 @@ def _trial_batch(base: Any) -> dict[str, Tensor]:
     rows = [tokens[:11], tokens[:6] + tokens[11:18], tokens[18:]]
     if base.config.is_encoder_decoder:
         return PaddingCollator(0)([Example(input_ids=row, labels=row[4:]) for row in rows])
-    return PaddingCollator(0)([Example(input_ids=row, labels=[IGNORED] * 2 + row[2:]) for row in rows])
+    examples = [Example(input_ids=row, labels=[IGNORED] * 2 + row[2:]) for row in rows]
+    if vision is None:
+        return PaddingCollator(0)(examples)
+    ids, images = vision.blank
+    examples[-1]["input_ids"][1:1], examples[-1]["labels"][1:1] = ids, [IGNORED] * len(ids)
+    return vision.completed(PaddingCollator(0)(examples), images)
 
 
 def _watched_parameters(model: nn.Module) -> list[nn.Parameter]:

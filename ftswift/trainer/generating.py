@@ -18,7 +18,7 @@ from ftswift.arguments.inference import SamplingOptions
 from ftswift.arguments.scoring import ScoredRowsOptions
 from ftswift.checkpoint.names import results_folder
 from ftswift.evaluation.assessment import Answers, Assessment, write_figures
-from ftswift.evaluation.generation import Responder
+from ftswift.evaluation.generation import Responder, prompt_ids
 from ftswift.evaluation.metrics import Figures, MetricError
 from ftswift.evaluation.predictions import Answerer, Prediction
 from ftswift.models.text import ModelText
@@ -41,6 +41,8 @@ class Generating:
     def of(
         cls, args: SftArguments, assessment: Assessment, text: ModelText, new_tokens: Sequence[str], *, takes_loss: bool
     ) -> Self:
+        for question in assessment.questions:  # so that a faulty one stops the run before it begins
+            prompt_ids(question, text)
         return cls(
             assessment=assessment,
             text=text,
