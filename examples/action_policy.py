@@ -51,14 +51,14 @@ def write_episodes(path: Path, count: int) -> str:
     return str(path)
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--model", default="hf:HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--output_dir", type=Path, default=Path("output/action_policy"))
     parser.add_argument("--episodes", type=int, default=40, help="to train on; default: 40")
-    args, more_flags = parser.parse_known_args()
+    args, more_flags = parser.parse_known_args(words)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ftswift").setLevel(logging.INFO)
     (data := args.output_dir / "data").mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+import engine_runs
 import runs
 import tiny
 import tiny_vlm
@@ -25,6 +26,28 @@ def test_the_two_stage_recipe(tmp_path, capsys):
     assert (tmp_path / "projector/checkpoint-12/mm_projector.bin").is_file()
     assert runs.logged(tmp_path / "lora")[-1]["loss"] < runs.logged(tmp_path / "projector")[0]["loss"]
     assert [line.endswith(" of 24") for line in capsys.readouterr().out.splitlines()] == [True, True]
+
+
+def test_the_action_recipe(tmp_path, cli):
+    model = tiny_vlm.save(tmp_path / "model", "idefics3")
+    words = ["--model", str(model), "--output_dir", str(tmp_path), "--episodes", "8", "--learning_rate", "0.02"]
+    words += ["--num_train_epochs", "6", "--save_steps", "60", "--eval_on_start", "--hist_len", "1"]
+    runpy.run_path(EXAMPLES / "action_policy.py")["main"](words)
+
+    before, after = (json.loads(Path(f"run/eval_results/chkpt_{step}/metrics.json").read_text()) for step in (0, 60))
+    assert (before["action_mae"], before["action_unparsable"]) == (2, 1)
+    assert after["action_mae"] < 0.5 and after["action_unparsable"] == 0
+    steps = tiny.read_lines(Path("run/eval_results/chkpt_60/predictions.jsonl").read_text())[-5:]
+    assert [len(step["images"]) for step in steps] == [1, 2, 2, 2, 2]
+    assert len(list(Path("run/eval_results/chkpt_60").glob("trajectory_*.png"))) == 2
+
+    clicks = [row | {"box": [0, 0, 1, 1]} for row in tiny.read_lines(Path("run/val_dataset.jsonl").read_text())]
+    Path("clicks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in clicks))
+    scoring = ["--eval_metrics", "grounding", "action", "--action_dim", 3, "--max_new_tokens", 20, "--batch_size", 3]
+    figures = json.loads(cli("eval", "--ckpt_dir", "run/checkpoint-60", "--val_dataset", "clicks.jsonl", *scoring).out)
+    assert figures["action_mae"] == pytest.approx(after["action_mae"])
+    assert figures["loss"] == pytest.approx(engine_runs.figures("run", "eval_loss")[60], rel=1e-4)
+    assert Path(figures["results_dir"], "grounding.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_gui_recipe(tmp_path, cli):
