@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from ftswift.arguments.base import Arguments
 from ftswift.arguments.commands import InferArguments
 from ftswift.arguments.data import DatasetOptions, PromptOptions, ReadingOptions
 from ftswift.arguments.inference import QuestionOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, QuantizationOptions, SourceOptions
-from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
-from ftswift.checkpoint.names import HELD_OUT_FILE
+from ftswift.checkpoint.finding import find_checkpoint, held_out_file
 from ftswift.checkpoint.run_folder import writable_folder
+from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation
+from ftswift.data.images import ImageError, open_image, reference_to
 from ftswift.data.reading import Reading
 from ftswift.data.selection import list_skipped, read_datasets
 from ftswift.errors import InputError
@@ -39,7 +41,7 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
     questions = args._group(QuestionOptions)
     rows = [_without_answer(row) for row in _conversations(args)]
     result_path = _new_file(questions.result_path) if questions.result_path else None
-    responder = responder_for(args)
+    responder = responder_for(args, [row for row, _ in rows])
     matches = []
     with ExitStack() as stack:
         bar = stack.enter_context(tqdm(total=len(rows), unit="row", disable=None if questions.from_file else True))
@@ -60,7 +62,9 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
         logger.info("Exact match: %d of %d (%.1f%%).", sum(matches), len(matches), 100 * sum(matches) / len(matches))
 
 
-def responder_for(args: InferArguments) -> "Responder":
+def responder_for(args: Arguments, questions: Sequence[Conversation] = ()) -> "Responder":
+    if images := _given_images(args) if isinstance(args, InferArguments) else []:
+        questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")]
     checkpoint = find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None
     given = args._group(SourceOptions)
     source = locate_model(checkpoint.weights_source(given) if checkpoint else given)
@@ -76,13 +80,26 @@ def responder_for(args: InferArguments) -> "Responder":
         quantization,
         args._group(PromptOptions),
         args._group(SamplingOptions),
+        max_pixels=args.max_pixels,
+        images=images,
+        questions=questions,
     )
+
+
+def _given_images(args: InferArguments) -> list[str]:
+    try:
+        references = [reference_to(image, Path.cwd()) for image in args.images]
+        for reference in references:
+            open_image(reference)
+    except (BadRowError, ImageError) as fault:
+        raise InputError(f"--images: {fault}.") from fault
+    return references
 
 
 def _conversations(args: InferArguments) -> list[Conversation]:
     if args.prompt is not None:
         return [Conversation(({"role": "user", "content": args.prompt},), "--prompt")]
-    specs = [str(_held_out_file(find_checkpoint(args.ckpt_dir)))] if args.load_dataset_config else args.val_dataset
+    specs = [str(held_out_file(find_checkpoint(args.ckpt_dir)))] if args.load_dataset_config else args.val_dataset
     if not specs:
         raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
     reading = Reading(args._group(ReadingOptions), need_answers=False)
@@ -90,13 +107,6 @@ def _conversations(args: InferArguments) -> list[Conversation]:
     reading.refuse_unused_columns(rows.renamed)
     list_skipped(rows.skipped)
     return list(rows)
-
-
-def _held_out_file(checkpoint: Checkpoint) -> Path:
-    path = checkpoint.folder.resolve().parent / HELD_OUT_FILE
-    if not path.is_file():
-        raise InputError(f"The run of {checkpoint.folder} saved no validation rows; name a file with --val_dataset.")
-    return path
 
 
 def _without_answer(row: Conversation) -> tuple[Conversation, str | None]:

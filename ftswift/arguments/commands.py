@@ -27,6 +27,8 @@ from ftswift.arguments.model import (
 from ftswift.arguments.optimizer import GaLoreOptions, RateOptions
 from ftswift.arguments.option import options_of
 from ftswift.arguments.saving import KeepingOptions, ListingOptions, SaveOptions
+from ftswift.arguments.scoring import GeneratingOptions, ScoringOptions
+from ftswift.arguments.scoring_commands import check_generating
 from ftswift.arguments.trainer import (
     BatchOptions,
     EvaluationOptions,
@@ -36,6 +38,7 @@ from ftswift.arguments.trainer import (
     SwiftOptions,
     TunedPathOptions,
 )
+from ftswift.arguments.vision import GroupingOptions, PixelOptions, ShownImageOptions, VisionOptions
 from ftswift.errors import InputError
 
 DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
@@ -52,7 +55,6 @@ DECLINED_BY_SFT = {
     "logging_first_step": "step 1 is always logged",
     "logging_nan_inf_filter": "a loss that is not finite always stops the run",
     "remove_unused_columns": "extra columns are always dropped",
-    "predict_with_generate": "answer a file after training, with ftswift infer --val_dataset",
 }
 
 
@@ -83,12 +85,17 @@ class SftArguments(Arguments):
         TunerOptions,
         LoraOptions,
         FreezingOptions,
+        PixelOptions,
+        VisionOptions,
         BatchOptions,
+        GroupingOptions,
         OptimizerOptions,
         RateOptions,
         GaLoreOptions,
         TunedPathOptions,
         EvaluationOptions,
+        GeneratingOptions,
+        ScoringOptions,
         SaveOptions,
         KeepingOptions,
         PushOptions,
@@ -109,6 +116,7 @@ class SftArguments(Arguments):
             raise InputError("--dataset is missing; name one or more data files.")
         self._check_streaming()
         self._check_tuner()
+        self._check_vision()
         self._check_galore()
         if self.warmup_steps is not None:
             self._refuse_given(["warmup_ratio"], "beside --warmup_steps")
@@ -131,6 +139,7 @@ class SftArguments(Arguments):
         elif self.save_only_model and self.push_hub_strategy == "checkpoint":
             raise InputError("--save_only_model leaves --push_hub_strategy checkpoint nothing to resume; give one.")
         self._check_validation()
+        check_generating(self, has_rows=self._group(ValidationOptions).validates)
 
     def _peak_rate(self) -> float:
         return DEFAULT_RATES[self.sft_type] if self.learning_rate is None else self.learning_rate
@@ -152,6 +161,13 @@ class SftArguments(Arguments):
                 f"--init_lora_weights {self.init_lora_weights} rewrites the base's weights, which "
                 "--quantization_bit has rounded; give one of the two."
             )
+
+    def _check_vision(self) -> None:
+        if self.tune_mm_mlp_adapter:
+            unused = [*_names(TunerOptions, LoraOptions), "lora_lr_ratio", "lora_embedding_lr"]
+            self._refuse_given(unused + ["freeze_vit"] * (not self.freeze_vit), "with --tune_mm_mlp_adapter")
+        if self.group_by_modality_length and (self.streaming or self._group(BatchOptions).sampling != "random"):
+            raise InputError("--group_by_modality_length orders all rows itself; drop --streaming and other orders.")
 
     def _check_streaming(self) -> None:
         if not self.streaming:
@@ -187,7 +203,7 @@ class SftArguments(Arguments):
     def _check_validation(self) -> None:
         settings = [*_names(EvaluationOptions)[1:], "eval_batch_size"]
         settings = [name for name in settings if getattr(self, name) is not False]
-        if self._group(ValidationOptions).validates:
+        if self._group(ValidationOptions).validates or self.eval_trajectories:
             if self.eval_strategy == "no":
                 self._refuse_given(settings, "with --eval_strategy no")
             elif self.eval_strategy == "epoch":
@@ -210,6 +226,8 @@ class InferArguments(Arguments):
         LoadOptions,
         QuantizationOptions,
         QuestionOptions,
+        ShownImageOptions,
+        PixelOptions,
         ReadingOptions,
         PromptOptions,
         SamplingOptions,
@@ -223,6 +241,8 @@ class InferArguments(Arguments):
             raise InputError("--load_dataset_config needs the run that saved the rows; add --ckpt_dir.")
         if not self._group(QuestionOptions).from_file:
             self._refuse_given(["result_path", "max_batch_size"], "without --val_dataset")
+        else:
+            self._refuse_given(["images"], "on a file, whose rows name their own")
         if not self.val_dataset:
             self._refuse_given(_names(ReadingOptions), "without --val_dataset")
         if self.temperature == 0:
@@ -270,7 +290,7 @@ class ExportArguments(Arguments):
 class DataArguments(Arguments):
     _groups = (
         *(DatasetOptions, ReadingOptions, TokenizingOptions, ValidationOptions),
-        *(SourceOptions, PromptOptions, LabelOptions, LengthOptions, PreviewOptions),
+        *(SourceOptions, PromptOptions, LabelOptions, LengthOptions, PixelOptions, PreviewOptions),
     )
     _positional = ("dataset", "FILE...")
 
@@ -279,7 +299,7 @@ class DataArguments(Arguments):
             raise InputError("Name the file to show, before any flag: ftswift data FILE.")
         if not self.model:
             needing_model = _names(SourceOptions, TokenizingOptions, LabelOptions, LengthOptions, PreviewOptions)
-            self._refuse_given([*needing_model, "template_type", "enable_thinking"], "without --model")
+            self._refuse_given([*needing_model, "template_type", "enable_thinking", "max_pixels"], "without --model")
 
 
 class CheckpointsArguments(Arguments):

@@ -6,6 +6,7 @@ from typing import Any
 from ftswift.arguments.optimizer import GaLoreConfig, RateOptions
 from ftswift.arguments.option import INTERVALS, check_values, option
 from ftswift.arguments.saving import KeepingOptions
+from ftswift.arguments.vision import GroupingOptions
 from ftswift.errors import InputError
 
 DEFAULT_STEP_ROWS = 16
@@ -31,7 +32,7 @@ class TunedPathOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SwiftOptions(TunedPathOptions, KeepingOptions, RateOptions):
+class SwiftOptions(TunedPathOptions, KeepingOptions, RateOptions, GroupingOptions):
     """What `SwiftMixin` takes as `swift_options=`. Each other field is the `sft` flag of that name."""
 
     galore_config: GaLoreConfig | None = None
@@ -141,7 +142,9 @@ class EvaluationOptions:
     eval_steps: float | None = option(None, "Steps between validations; --save_steps if unset.", minimum=0)
     eval_delay: float | None = option(None, "Steps (or epochs) before the first one.", minimum=0, upstream=True)
     eval_on_start: bool | None = option(None, "Also validate before step 1.", upstream=True)
-    metric_for_best_model: str | None = option(None, "loss (if unset), acc, or one file's NAME_loss or NAME_acc.")
+    metric_for_best_model: str | None = option(
+        None, "loss (if unset), acc, a figure of --eval_metrics, or one file's, as in NAME_loss."
+    )
     greater_is_better: bool | None = option(None, "Whether that metric should rise.", upstream=True)
     load_best_model_at_end: bool | None = option(None, "End with the best weights in memory.", upstream=True)
     early_stopping_patience: int | None = option(

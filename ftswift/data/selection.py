@@ -15,6 +15,7 @@ from ftswift.arguments.data import ReadingOptions
 from ftswift.checkpoint.names import SKIPPED_FILE
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
+from ftswift.data.image_check import with_sound_images
 from ftswift.data.reading import Reading
 from ftswift.data.row_stream import RowStream
 from ftswift.data.rows import Rows, read_rows
@@ -47,17 +48,23 @@ def select_rows(args: Arguments, *, streaming: bool = False) -> Selection:
     reading, seed = Reading(args._group(ReadingOptions), args.system), args.dataset_seed
     stream = RowStream.of(args.dataset, reading) if streaming else None
     train = stream.first_rows() if stream else read_datasets(args.dataset, reading, seed=seed)
-    validation: dict[str, Rows] = {}
+    validation = read_named(args.val_dataset, reading, seed=seed)
     if args.dataset_test_ratio:
         train, validation[HELD_OUT] = _split(train, args.dataset_test_ratio, seed)
-    for spec in args.val_dataset:
-        name = re.sub(r"\W+", "_", parse_spec(spec)[0].stem)
-        while name in validation:
-            name += "_2"
-        validation[name] = read_datasets([spec], reading, seed=seed, for_training=False)
     selection = Selection(train, validation, stream)
     reading.refuse_unused_columns(selection.whole.renamed)
     return selection
+
+
+def read_named(specs: Sequence[str], reading: Reading, *, seed: int) -> dict[str, Rows]:
+    """Validation files, each under a name fit for a metric."""
+    named: dict[str, Rows] = {}
+    for spec in specs:
+        name = re.sub(r"\W+", "_", parse_spec(spec)[0].stem)
+        while name in named:
+            name += "_2"
+        named[name] = read_datasets([spec], reading, seed=seed, for_training=False)
+    return named
 
 
 def read_datasets(specs: Sequence[str], reading: Reading, *, seed: int, for_training: bool = True) -> Rows:
@@ -65,6 +72,7 @@ def read_datasets(specs: Sequence[str], reading: Reading, *, seed: int, for_trai
     for spec in specs:
         path, count = parse_spec(spec)
         rows = read_rows(locate(spec, for_training=for_training), reading)
+        rows = with_sound_images(rows, skip_bad_rows=reading.options.skip_bad_rows)
         if count is not None and count > len(rows):
             logger.warning("%s has %d rows; they are repeated to make %d.", path, len(rows), count)
         several.append(rows if count is None else _sample(rows, count, seed))

@@ -1,6 +1,7 @@
 """`SwiftMixin`: the tuned path, exact accumulation, run metrics and safe checkpoints over any transformers Trainer."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from transformers.integrations import TensorBoardCallback
@@ -8,18 +9,20 @@ from transformers.integrations import TensorBoardCallback
 from ftswift import compat
 from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint.durable import is_disk_full
+from ftswift.checkpoint.end_token import EndToken
 from ftswift.checkpoint.writer import CheckpointWriter
 from ftswift.errors import InputError
 from ftswift.models.stopping import drop_unused_sampling_settings
 from ftswift.models.tuner import count_parameters
 from ftswift.trainer import signature
 from ftswift.trainer.divergence import DivergenceGuard
+from ftswift.trainer.figure_mixin import FigureMixin
+from ftswift.trainer.grouping import GroupingMixin
 from ftswift.trainer.labels import LabelReader, Tally
 from ftswift.trainer.meter import Meter
 from ftswift.trainer.optimizer_mixin import GroupAnnouncer
 from ftswift.trainer.routing import Router, is_customised
 from ftswift.trainer.run_log import RunLog
-from ftswift.trainer.step_mixin import StepMixin
 from ftswift_backends.base import Backend
 from ftswift_backends.recognising import backend_of
 
@@ -48,7 +51,7 @@ PRIVATE_HOOKS = {
 }
 
 
-class SwiftMixin(StepMixin):
+class SwiftMixin(GroupingMixin, FigureMixin):
     """Put it before the Trainer class: `class MyTrainer(SwiftMixin, transformers.Trainer)`.
 
     It adds the keyword `swift_options`, and accepts `tokenizer` for `processing_class`.
@@ -69,6 +72,7 @@ class SwiftMixin(StepMixin):
         self._writer = CheckpointWriter(options=options, use_cache=use_cache)
         super().__init__(*(() if model is None and not args else (model, *args)), **kwargs)
 
+        self._writer = replace(self._writer, end_token=EndToken.of(options.save_eos_token, self.processing_class))
         self.state.last_model_checkpoint = None
         if options.gradient_checkpointing is not None:
             setattr(self.args, compat.recomputation_field(), options.gradient_checkpointing)
@@ -80,6 +84,7 @@ class SwiftMixin(StepMixin):
         self._router = Router(self, options, self._backend)
         self._labels = LabelReader.of(self.model, self.label_names)
         self._meter, self._guard, self._run_log = Meter(self._backend), DivergenceGuard(self), RunLog()
+        self._further_scores: dict[str, dict[str, float]] = {}
         self._evaluated, self._evaluated_together = Tally(), Tally()
         for callback in (GroupAnnouncer(self), self._meter, self._guard, self._run_log):
             self.add_callback(callback)
@@ -106,6 +111,7 @@ class SwiftMixin(StepMixin):
             means, accuracy = self._evaluated.means(f"{metric_key_prefix}_"), f"{metric_key_prefix}_acc"
             output.metrics.update({k: v for k, v in means.items() if k != accuracy or k not in output.metrics})
             self._evaluated_together.add(self._evaluated)
+        output.metrics.update(self._further_scores.get(metric_key_prefix, {}))
         return output
 
     def evaluate(
@@ -121,9 +127,9 @@ class SwiftMixin(StepMixin):
             self._evaluated_together = Tally()
         metrics = super().evaluate(eval_dataset, ignore_keys=ignore_keys, metric_key_prefix=metric_key_prefix, **kwargs)
         if several and (overall := self._evaluated_together.means(f"{metric_key_prefix}_")):
-            self.log(dict(overall))
+            overall |= self._further_scores.get(metric_key_prefix, {})
+            self._announce_scores(overall)
             metrics |= overall
-            self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, overall)
         return metrics
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -139,6 +145,10 @@ class SwiftMixin(StepMixin):
                 raise
             logger.warning("TensorBoard is off for the rest of this run: %s.", error.strerror)
             self._run_log.fall_behind()
+
+    def _announce_scores(self, scores: dict[str, float]) -> None:
+        self.log(dict(scores))
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, scores)
 
     def _set_signature_columns_if_needed(self) -> None:
         first_time = self._signature_columns is None

@@ -1,0 +1,121 @@
+"""Each metric against values worked out on paper."""
+
+import math
+
+import pytest
+
+import tiny
+from ftswift import InputError
+from ftswift.data.conversation import Conversation
+from ftswift.evaluation.actions import ActionReader
+from ftswift.evaluation.grounding import grounding
+from ftswift.evaluation.numbers import last_vector
+from ftswift.evaluation.predictions import Prediction
+from ftswift.evaluation.text_metrics import bleu, exact_match, rouge
+from ftswift.evaluation.trajectories import episodes_of
+
+
+def row(*texts, system=None, **extras):
+    return Conversation.from_row({"messages": tiny.chat(*texts, system=system), **extras}, "rows.jsonl, line 1")
+
+
+def said(response, label, **extras):
+    return Prediction(row("?", **extras), label, response)
+
+
+def test_exact_match_leaves_out_reasoning_and_outer_spaces_and_nothing_else():
+    answers = [said("<think>hm</think>\n\nblue ", "blue"), said("Blue", "blue"), said("", "blue"), said("a b", "a b")]
+
+    assert exact_match(answers) == {"exact_match": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("response", "label", "scores"),
+    [
+        # 4 of 4 words against 5; 1 of 3 pairs against 4; the longest common run is "the cat down".
+        ("The cat down sat", "the cat sat down, quickly", (8 / 9, 2 / 7, 6 / 9)),
+        # 4 of 4 characters against 6; 2 of 3 pairs against 5.
+        ("今天很好", "今天天气很好", (8 / 10, 4 / 8, 8 / 10)),
+        ("über год", "Über год", (1, 1, 1)),
+    ],
+)
+def test_rouge(response, label, scores):
+    assert tuple(rouge([said(response, label)]).values()) == pytest.approx(scores)
+
+
+@pytest.mark.parametrize(("response", "label"), [("a b c d x", "a b c d e f"), ("我们今天去", "我们今天很好")])
+def test_bleu(response, label):
+    precisions, brevity = 4 / 5 * 3 / 4 * 2 / 3 * 1 / 2, math.exp(1 - 6 / 5)
+
+    assert bleu([said(response, label)])["bleu"] == pytest.approx(100 * brevity * precisions**0.25)
+
+
+@pytest.mark.parametrize(
+    ("text", "vector"),
+    [
+        ("Step 3: [0.1, -2, +.5e1]", [0.1, -2, 5]),
+        ("click(x=0.25, y=0.5)", [0.25, 0.5]),
+        ('{"x1": 1, "y1": 2, "x2": 3, "y2": 4}', [1, 2, 3, 4]),
+        ("<point_2>(12, 30).", [12, 30]),
+        ("1e999 2", []),
+        ("none", []),
+    ],
+)
+def test_a_vector_is_the_last_run_of_numbers(text, vector):
+    assert last_vector(text) == vector
+
+
+def test_actions_pair_in_order_and_a_broken_or_missing_one_counts_as_two():
+    answers = [
+        said("0.5 0[ea]", "0 0.25[ea]"),  # errors 0.5 and 0.25
+        said("1[ea] 0.9 -1[ea] 0 0", "0 0[ea] 1 -0.5[ea] 1 1[ea]"),  # too short; 0.1 and 0.5; not ended
+        said("0 0[ea] 9 9[ea]", "0.3 0[ea]"),  # 0.3 and 0; the spare one has no partner
+    ]
+
+    assert ActionReader(2, "[ea]").score(answers) == pytest.approx(
+        {
+            **{"action_mae": 9.65 / 10, "action_mae_dim0": 4.9 / 5, "action_mae_dim1": 4.75 / 5},
+            **{"action_mae_parsed": 1.65 / 6, "action_mae_parsed_dim0": 0.9 / 3, "action_mae_parsed_dim1": 0.75 / 3},
+            "action_unparsable": 2 / 5,
+        }
+    )
+
+
+def test_with_no_parsable_action_there_is_still_a_result():
+    figures = ActionReader(1, ";").score([said("left", "0.5;")])
+
+    assert (figures["action_mae"], figures["action_mae_parsed"], figures["action_unparsable"]) == (2, None, 1)
+
+
+def test_a_click_counts_inside_its_box_edges_included():
+    box = [10, 20, 30, 40]
+    answers = [said(text, "(20, 30)", box=box) for text in ("(30, 20)", "(31, 25)", "[0, 0, 40, 60]", "there")]
+
+    figures = grounding([*answers, said("(0.5, 0.5)", "[0.4, 0.4, 0.6, 0.6]")])
+
+    assert figures == {"grounding_accuracy": 3 / 5, "grounding_unparsable": 1 / 5}
+
+
+@pytest.mark.parametrize("score", [grounding, ActionReader(7, "[ea]").score])
+def test_a_true_answer_that_cannot_be_read_is_refused_with_its_row(score):
+    with pytest.raises(InputError, match=r"rows\.jsonl, line 1"):
+        score([said("", "1 2[ea]")])
+
+
+def test_only_the_last_answer_is_asked_for_and_it_is_not_in_the_question():
+    asked = Prediction.asking(row("a", "b", "c", "d", "trailing"))
+
+    assert ([message["content"] for message in asked.question.messages], asked.label) == (["a", "b", "c"], "d")
+
+
+def test_each_step_of_an_episode_sees_its_true_history():
+    steps = [row(f"q{step}", f"a{step}", system="s", episode="e", step=step) for step in (10, 2, 1)]
+
+    episodes = episodes_of([*steps, row("other", "answer", episode="f")], history=1)
+
+    assert [[message["content"] for message in step.question.messages] for step in episodes["e"]] == [
+        ["s", "q1"],
+        ["s", "q1", "a1", "q2"],
+        ["s", "q2", "a2", "q10"],
+    ]
+    assert [step.label for step in episodes["f"]] == ["answer"]
