@@ -6,17 +6,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from ftswift.arguments.vision import ImageSettings
 from ftswift.checkpoint import foreign
 from ftswift.checkpoint.finding import Checkpoint
 from ftswift.checkpoint.names import RECORD_FILE
 from ftswift.checkpoint.record import RunRecord
 from ftswift.data.encoding import Encoder
 from ftswift.data.template import ChatTemplate, TemplateFaultError
+from ftswift.models.families import family_of
 from ftswift.models.source import ModelSource
 from ftswift.models.stopping import end_of_turn_ids
 from ftswift.models.text import load_config, load_tokenizer, load_vision
-from ftswift.models.vision import BOUNDARY_TOKENS, Vision, has_processor
+from ftswift.models.vision import BOUNDARY_TOKENS, Vision
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ class Serving:
     record: RunRecord | None
     system: str | None
     vision: Vision | None
+    """Of an `sft` run. Another adapter's processor is only copied."""
     template: ChatTemplate | None
     end_of_turn: str | None = None
     end_of_turn_id: int | None = None
@@ -42,14 +43,11 @@ class Serving:
         system = checkpoint.system
         if record is None and (named := foreign.template_of(checkpoint.folder)):
             logger.warning("It was trained with ms-swift's template %r. Check that the tokenizer's agrees.", named)
-        vision = None
-        if has_processor(source.folder):
-            settings = record.image_settings() if record else ImageSettings()
-            vision = load_vision(source, config, tokenizer, settings, None if record else checkpoint.folder)
+        vision = load_vision(source, config, tokenizer, record.images) if record and record.images else None
         if not tokenizer.chat_template:
             return cls(config, tokenizer, record, system, vision, None)
         date, thinking = (record.date, record.enable_thinking) if record else (datetime.now(), None)
-        template = ChatTemplate(tokenizer, date, thinking, vision.mark_text if vision else None)
+        template = ChatTemplate(tokenizer, date, thinking, "" if family_of(config) else None)  # no image is shown here
         encoder = Encoder(template, config.is_encoder_decoder)
         try:
             mark = end_of_turn_ids(encoder)

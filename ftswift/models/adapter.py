@@ -91,10 +91,10 @@ class Adapter:
         if self.config.get("task_type") in OTHER_TASKS:
             return {}
         known = {part for name in model.state_dict() for part in name.split(".")}
-        names = {key: key.removeprefix(PREFIX) for key in (*self.tensors, *self.extra) if key.startswith(PREFIX)}
-        foreign = {key: name for key, name in names.items() if name.partition(".")[0] not in known}
-        # An adapter on such a module lacks the weights beneath it, or is meant for another base.
-        return {} if any(".lora_" in name for name in foreign.values()) else foreign
+        whole = tuple(f"{PREFIX}{module}." for module in self.config.get("modules_to_save") or ())
+        trained = [*(key for key in self.tensors if key.startswith(whole)), *self.extra]
+        names = {key: key.removeprefix(PREFIX) for key in trained}
+        return {key: name for key, name in names.items() if name.partition(".")[0] not in known}
 
     def misfit(self, reason: str) -> InputError:
         return InputError(
