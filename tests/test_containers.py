@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 
+import openpyxl
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -244,3 +245,39 @@ configs:
     for name, message in {"card:none": "easy, hard", "card::none": "train, extra", "folders": "de, en"}.items():
         with pytest.raises(InputError, match=message):
             texts(f"{hub.name}:acme/{name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "Frage,Antwort,Typ\nWer?,Ich,text\nWo?,Da,code\n", "'Frage', 'Antwort', 'Typ'"),
+        ("a.csv", "question,answer,\nHello, how are you?,Fine\n", "line 2.*put quotes"),
+        ("a.tsv", 'question\tanswer\nstory?\t"It was dark\nheight?\t6 ft 2"\n', "line 2.*runs on"),
+    ],
+)
+def test_a_table_that_would_be_misread_is_refused(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name)
+
+
+def test_a_value_that_is_a_known_name_is_not_a_header(tmp_path):
+    (tmp_path / "a.csv").write_text("text,source\nHello,conversation\n")
+
+    assert read(tmp_path / "a.csv") == [{"text": "Hello"}]
+
+
+def test_a_merged_cell_counts_in_each_row_and_a_formula_needs_its_result(tmp_path):
+    book = openpyxl.Workbook()
+    for cells in (["system", "question", "answer"], ["s", "a", "b"], [None, "c", "d_x000A_e"], [None, "f", "g"]):
+        book.active.append(cells)
+    book.active.merge_cells("A2:A3")
+    book.save(tmp_path / "a.xlsx")
+    book.active["A4"] = "=A2"
+    book.save(tmp_path / "b.xlsx")
+
+    chats = [tiny.chat("a", "b", system="s"), tiny.chat("c", "d\ne", system="s"), tiny.chat("f", "g")]
+    assert read(tmp_path / "a.xlsx") == [{"messages": chat} for chat in chats]
+    with pytest.raises(InputError, match="row 4: a formula has no saved result"):
+        read(tmp_path / "b.xlsx")

@@ -59,6 +59,18 @@ def test_a_mix_that_cannot_work_is_refused_before_the_model_is_looked_for(
     assert message in cli("sft", "--model", "./none", "--dataset", "none.jsonl", *flags.split(), code=2).err
 
 
+def test_the_deepspeed_launchers_flag_may_come_first(cli, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+
+    assert "none.jsonl" in cli("--local_rank=0", "sft", "--model", "./none", "--dataset", "none.jsonl", code=2).err
+
+
+def test_accelerates_precision_cannot_override_the_flag(sft, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+
+    assert "configured for bf16, and --dtype is fp32" in sft(code=2).err
+
+
 def test_xla_without_torch_xla_says_what_to_install(sft):
     assert "pip install torch==2.9.0 torch_xla" in sft("--backend", "xla", code=2).err
 

@@ -31,7 +31,7 @@ sys.exit(serve(work, foreseen=(), orderly=()))
 @contextmanager
 def started(words, folder=None, **variables):
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    command = [sys.executable, "-m", "ftswift_cli", "sft", *words]
+    command = [sys.executable, "-P", "-m", "ftswift_cli", "sft", *words]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=folder, env=environment, **pipes) as job:
         try:
@@ -99,14 +99,15 @@ def test_results_logs_and_pushes_come_once_and_the_token_is_on_no_ranks_command_
     assert_same_course(tmp_path / "out", one_process / "lora")
 
 
-def test_bad_data_gets_one_message(one_process, tmp_path):
-    (tmp_path / "bad.jsonl").write_text("{\n")
-    words = ["--model", one_process / "model", "--dataset", "bad.jsonl", "--nproc_per_node", "2"]
+def test_bad_data_gets_one_message_whatever_its_name_and_neighbours(one_process, tmp_path):
+    (tmp_path / "b$$d.jsonl").write_text("{\n")
+    (tmp_path / "psutil.py").write_text("raise SystemExit('a file in the working folder was imported')")
+    words = ["--model", one_process / "model", "--dataset", "b$$d.jsonl", "--nproc_per_node", "2"]
     with started(words, tmp_path) as job:
         _, err = job.communicate(timeout=120)
 
     assert job.returncode == 2
-    assert err.startswith("error: bad.jsonl, line 1") and err.count("\n") == 1
+    assert err.startswith("error: b$$d.jsonl, line 1") and err.count("\n") == 1
 
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
@@ -124,9 +125,8 @@ def test_a_kill_ends_every_rank(one_process, tmp_path, victim):
         assert "error: Rank 1 was killed by SIGKILL" in err and "Traceback" not in err
 
 
-def test_an_unforeseen_error_is_shown_with_its_rank(tmp_path, monkeypatch):
+def test_an_unforeseen_error_is_shown_with_its_rank(tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY_RANK)
-    monkeypatch.chdir(tmp_path)
 
     with pytest.raises(RankFailedError, match=r"(?s)Rank 1 failed:.*in work.*ZeroDivisionError"):
-        launch(Job(processes=2), "faulty", [], {})
+        launch(Job(processes=2), "faulty", [], {"PYTHONPATH": str(tmp_path)})

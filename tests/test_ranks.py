@@ -91,6 +91,31 @@ def test_rates_by_group_and_whole_modules_beside_an_adapter_survive_sharding(one
         assert_same_weights(tmp_path / name / "checkpoint-4", tmp_path / "one/checkpoint-4", 1e-3)
 
 
+NEW_TOKENS = ["--new_special_tokens", "sky green", "--max_steps", "2"]
+
+
+def corners(inputs, out):
+    sft(flags(inputs, out / "tokens", "lora", 2, "--fsdp", *NEW_TOKENS))
+    dropping = ["--model", out / "m2m", "--max_steps", 3, "--fsdp"]
+    sft(flags(inputs, out / "dropping", "full", 2, *dropping))
+    sft(flags(inputs, out / "bare", "lora", 2, "--deepspeed", "zero2", "--save_only_model", "--max_steps", 4))
+    built = own_trainer(out / "half", 2, deepspeed=ZERO | {"bf16": {"enabled": True}}, bf16=True, max_steps=1)
+    built.train()
+    if built.is_world_process_zero():
+        built.save_model(str(out / "alone"))
+
+
+def test_new_tokens_layerdrop_saves_without_state_and_a_save_by_rank_0_alone(one_process, tmp_path):
+    tiny.save(tmp_path / "m2m", "m2m_100", encoder_layers=3, encoder_layerdrop=0.5, dropout=0.1)
+    sft(flags(one_process, tmp_path / "one", "lora", 1, *NEW_TOKENS))
+    printed, _ = ranks.run(tmp_path / "job", corners, one_process, tmp_path, deepspeed=True)
+
+    assert_same_course(tmp_path / "tokens", tmp_path / "one")
+    assert printed.count("LayerDrop is off") == 1
+    assert_same_weights(tmp_path / "bare.at-end", tmp_path / "bare/checkpoint-3")
+    assert engine_runs.weights(tmp_path / "alone").keys() == engine_runs.weights(tmp_path / "half/checkpoint-1").keys()
+
+
 class WritesItsPart(runs.MyTrainer):
     """As a subclass that keeps something for each rank. Each rank's disk is full once."""
 

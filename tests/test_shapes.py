@@ -112,6 +112,10 @@ def test_only_the_completion_of_a_conversational_prompt_is_to_be_learnt(rows_of)
     [
         ([{"Frage": "a", "Antwort": "b"}], "'frage', 'antwort'.*--columns", ["frage=question", "Antwort=answer"]),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], "preference data.*chosen=answer", '{"chosen": "answer"}'),
+        ([{"prompt": "a", "input": "c", "output": "b"}], "part of the question.*input=input", "input=_"),
+        ([{"instruction": "a", "query": "c", "output": "b"}], "part of the question", "query=_"),
+        ([{"prompt": "a", "completion": "b", "label": 0}], "marks the answer as a bad one", "label=_"),
+        ([{"messages": tiny.chat("a", "b"), "label": False}], "marks the answer as a bad one", "label=_"),
         ([{"text": "a", "label": "b"}], "question or a document", {"text": "question", "label": "answer"}),
         ([{"question": "a", "answer": "b", "prompt": "c", "completion": "d"}], "could be", "prompt=_"),
         (
@@ -125,6 +129,20 @@ def test_an_unclear_row_is_refused_until_columns_settle_it(rows, message, column
     with pytest.raises(InputError, match=message):
         rows_of(*rows)
     assert rows_of(*rows, columns=columns) == [{"messages": tiny.chat("a", "b")}]
+
+
+def test_a_context_joins_any_question_and_a_mapped_column_is_never_ignored(rows_of):
+    row = {"question": "a", "context": "c", "answer": "b"}
+
+    assert rows_of(row, columns="context=input") == [{"messages": tiny.chat("a\nc", "b")}]
+    with pytest.raises(InputError, match="has no use for"):
+        rows_of({"messages": tiny.chat("a", "b"), "context": "c"}, columns="context=input")
+
+
+def test_keys_that_are_null_or_false_are_absent(rows_of):
+    spare = {"chosen": None, "rejected": None, "image": False, "rejected_response": False, "system": True}
+
+    assert rows_of({"messages": tiny.chat("a", "b"), **spare}) == [{"messages": tiny.chat("a", "b")}]
 
 
 def test_a_mistyped_key_is_not_taken_for_another_shape(rows_of):

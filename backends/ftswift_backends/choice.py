@@ -188,7 +188,10 @@ def _start_process_group(engine: Engine, place: Place) -> None:
         device = default_device(use_cpu=engine.use_cpu, index=place.local_rank)
         if device.type != "cpu":
             if place.local_rank >= (count := torch.accelerator.device_count()):
-                raise BackendError(f"This machine has {count} {device.type} devices; start no more processes on it.")
+                raise BackendError(
+                    f"Process {place.local_rank} of this machine sees only {count} {device.type} device(s). Start one "
+                    "process for each, and let each see all of them (with Slurm, --gpus-per-node)."
+                )
             torch.accelerator.set_device_index(device)
         collectives = engine.collectives or torch.distributed.get_default_backend_for_device(device)
         if not torch.distributed.is_backend_available(collectives):

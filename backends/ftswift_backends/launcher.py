@@ -53,7 +53,8 @@ def launch(job: Job, module: str, words: Sequence[str], environment: Mapping[str
     with tempfile.TemporaryDirectory(prefix="ftswift-ranks-") as folder, Path(folder, "log").open("wb") as log:
         settings = _environment(job) | dict(environment) | {REPORTS: folder, LAUNCHER: str(os.getpid())}
         with _blocked():
-            command = [*_torchrun(job), "--module", module, *words]
+            # torchrun reads each word as a template.
+            command = [*_torchrun(job), "--module", module, *(word.replace("$", "$$") for word in words)]
             torchrun = subprocess.Popen(command, env=settings, stdin=subprocess.DEVNULL, stdout=2, stderr=log)
         with _forwarding(torchrun) as received:
             torchrun.wait()
@@ -110,6 +111,7 @@ def _environment(job: Job) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
     defaults = {"OMP_NUM_THREADS": str(max(cores // job.processes, 1))}
+    defaults["PYTHONSAFEPATH"] = "1"  # or a folder named datasets/ would pass for that package
     if sys.platform == "linux" and job.address in (LOOPBACK, "localhost"):
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # or gloo looks the machine's name up, and listens there
     return defaults | dict(os.environ)

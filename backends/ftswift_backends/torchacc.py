@@ -63,6 +63,8 @@ class TorchAccBackend(XlaBackend):
     def wrap(self, trainer: Any) -> None:
         self._recompute_with_xla(self._wrapped)
         trainer.model_wrapped = self._wrapped
+        # Or the first validation would move the outline to the device.
+        trainer.accelerator.prepare_model(trainer.model, device_placement=False, evaluation_mode=True)
 
     def adopt_optimizer(self, optimizer: Any) -> None:
         for group in optimizer.param_groups:

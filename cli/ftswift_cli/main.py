@@ -57,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(words: list[str]) -> None:
+    if words[1:] and words[0].startswith("--local_rank="):  # the deepspeed launcher puts it first
+        words = [*words[1:], words[0]]
     name, *flags = words or ["--help"]
     if name == "hub":
         action, *flags = flags or ["--help"]

@@ -10,7 +10,7 @@ from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation, Message, is_trained
 from ftswift.data.tools import read_tools
 from ftswift.data.turns import MEDIA_KEYS, exchange, filled_turn, read_turns, refuse_media
-from ftswift.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, folded_keys, is_blank, quoted, text_of
+from ftswift.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, fold, folded_keys, is_blank, quoted, text_of
 
 TURN_KEYS = ("messages", "conversations", "conversation")
 PAIRS = (("instruction", "output"), ("query", "response"), ("prompt", "completion"), ("question", "answer"))
@@ -54,7 +54,8 @@ class Shape:
     @property
     def used_keys(self) -> tuple[str, ...]:
         if self.question is None:
-            return (*self.keys, "system", "tools", "functions") if self.turns else self.keys
+            other_system = ["system_prompt"] * (self.turns != "messages")
+            return (*self.keys, "system", *other_system, "tools", "functions") if self.turns else self.keys
         return (*self.keys, *PAIR_EXTRAS, *(["input"] if self.question == "instruction" else []))
 
     @property
@@ -81,9 +82,12 @@ class RowReader:
     def header_score(self, names: Iterable[str]) -> int:
         """How well a table's row would do as its header: 0 for not at all."""
         keys = {self._columns.get(name, name) for name in names}
-        if keys & {*TURN_KEYS, "rejected"} or (keys & {*QUESTION_KEYS, "input"} and keys & set(ANSWER_KEYS)):
+        if keys & {*TURN_KEYS, "rejected"} or _holds_a_pair(keys):
             return 2
         return int(bool(keys & {*QUESTION_KEYS, *ANSWER_KEYS, "input", "text"}))
+
+    def names_a_pair(self, names: Iterable[str]) -> bool:
+        return _holds_a_pair({self._columns.get(name, name) for name in names})
 
     def knows(self, name: str) -> bool:
         return name in KNOWN_KEYS or name in self._columns
@@ -95,17 +99,21 @@ class RowReader:
         refuse_media(row)
         _refuse_preferences(row)
         shape = self._shape_of(row, mapped)
+        used = {*shape.used_keys, *(["input"] if shape.question and "input" in mapped else [])}
+        _refuse_dropping(row, shape, mapped, used)
         if len(self.unused) < 20:
-            self.unused.update(row.keys() - shape.used_keys - ATTACHED_KEYS)
+            self.unused.update(row.keys() - used - ATTACHED_KEYS)
         if shape == TEXT:
             return attached(Conversation((), origin, text=self._document(row)), row, (), self._folder)
         images: list[Any] = []
         messages = (
-            read_turns(row.get(shape.turns), shape.turns, images) if shape.turns else self._pair(row, shape, images)
+            read_turns(row.get(shape.turns), shape.turns, images)
+            if shape.turns
+            else self._pair(row, shape, images, joins="input" in used and shape.question != "input")
         )
         roles = {message["role"] for message in messages}
-        system = row.get("system") or (None if shape.turns else row.get("system_prompt"))
-        if "system" not in roles and (system := text_of(system, "the system prompt")):
+        system = row.get("system") or (row.get("system_prompt") if "system_prompt" in used else None)
+        if "system" not in roles and system is not True and (system := text_of(system, "the system prompt")):
             messages.insert(0, {"role": "system", "content": system})
         if self._need_answers and not any(map(is_trained, messages)):
             weighted = " of weight 1" if "assistant" in roles else ""
@@ -152,7 +160,7 @@ class RowReader:
             raise BadRowError(TOO_LARGE)
         return text
 
-    def _pair(self, row: dict[str, Any], shape: Shape, images: list[Any]) -> list[Message]:
+    def _pair(self, row: dict[str, Any], shape: Shape, images: list[Any], *, joins: bool) -> list[Message]:
         question, answer = row[shape.question or ""], row.get(shape.answer) if shape.answer else None
         messages = [] if is_blank(row.get("history")) else read_turns(row["history"], "history", images)
         if shape.question == "prompt" and isinstance(question, list):  # only the completion is to be learnt
@@ -162,7 +170,7 @@ class RowReader:
                 return messages
             turns = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
             return messages + read_turns(turns, "completion")
-        if shape.question == "instruction":
+        if joins:
             parts = text_of(question, "the instruction"), text_of(row.get("input"), "the input")
             question = "\n".join(part for part in parts if part.strip())
         if not self._need_answers and not text_of(answer, "the answer").strip():
@@ -174,6 +182,24 @@ class RowReader:
         if reasoning := text_of(row.get("reasoning_content"), "the reasoning"):
             messages[-1]["reasoning_content"] = reasoning
         return messages
+
+
+def _holds_a_pair(keys: set[str]) -> bool:
+    return bool(keys & {*QUESTION_KEYS, "input"} and keys & set(ANSWER_KEYS))
+
+
+def _refuse_dropping(row: dict[str, Any], shape: Shape, mapped: Collection[str], used: Collection[str]) -> None:
+    """Most spare columns are notes. These would be part of the question or answer."""
+    if ignored := set(mapped) - {*used, *ATTACHED_KEYS}:
+        raise BadRowError(f"--columns makes a column {min(ignored)!r}, which a row of {shape} has no use for")
+    if shape.question is None or shape.question in mapped:
+        return
+    for key in ("input", "context", *(question for question, answer in PAIRS if answer in used or answer not in row)):
+        if key not in used and not is_blank(row.get(key)) and row[key] != row[shape.question]:
+            raise BadRowError(
+                f'"{key}" beside "{shape.question}" may be part of the question; add --columns {key}=input to join '
+                f"it on, or {key}={DROPPED} to drop it"
+            )
 
 
 def _detect(row: dict[str, Any], mapped: Collection[str]) -> Shape | None:
@@ -212,9 +238,12 @@ def _detect(row: dict[str, Any], mapped: Collection[str]) -> Shape | None:
 def _refuse_preferences(row: dict[str, Any]) -> None:
     if not is_blank(row.get("rejected_response")):
         raise BadRowError(PREFERENCE.format(f"rejected_response={DROPPED}"))
-    if "completion" in row and row.get("label") is False:
-        raise BadRowError("this is preference data, and its label marks the completion as a bad one; remove such rows")
-    if "chosen" in row and "rejected" in row:
+    if fold(row.get("label")) in ("false", *["0"] * ("completion" in row)) and "text" not in row:
+        raise BadRowError(
+            "this is preference data, and its label marks the answer as a bad one; remove such rows, or if the label "
+            f"means something else, add --columns label={DROPPED}"
+        )
+    if not (is_blank(row.get("chosen")) or is_blank(row.get("rejected"))):
         turns = row.get("messages")
         if isinstance(turns, list) and turns and read_turns(turns, "messages")[-1:] == _last_turn(row["chosen"]):
             return  # the file itself says which one to learn

@@ -5,7 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from ftswift.data.containers.opening import SUFFIXES, suffix_of
 
-SPLIT_WORDS = {"train": {"train"}, "validation": {"validation", "valid", "val", "dev"}, "test": {"test", "eval"}}
+SPLIT_WORDS = {
+    "train": {"train", "training", "trainset"},
+    "validation": {"validation", "valid", "val", "dev", "valset", "devset"},
+    "test": {"test", "eval", "testing", "testset", "evaluation"},
+}
 METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "configuration.json")
 
 

@@ -42,7 +42,7 @@ def is_blank(value: Any) -> bool:
         return value.strip() in ("", "[]", "null")
     if isinstance(value, float):
         return math.isnan(value)
-    return value is None or (isinstance(value, list | tuple | dict) and not value)
+    return value is None or value is False or (isinstance(value, list | tuple | dict) and not value)
 
 
 def text_of(value: Any, what: str) -> str:

@@ -32,7 +32,8 @@ def loss_figures(
             for name, rows in files.items()
         }
     )
-    overall, figures = Tally(), {}
+    overall = Tally()
+    figures: dict[str, float] = {}
     for name, examples in by_file.items():
         tally = _tally(model, text, examples, ranks).pooled(ranks)
         overall.add(tally)

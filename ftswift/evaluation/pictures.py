@@ -25,7 +25,8 @@ def plot_episode(steps: Sequence[Prediction], actions: ActionReader, path: Path)
     figure = Figure(figsize=(10, 1.6 * bool(shown) + 1.2 * actions.dimensions + 0.6), layout="constrained")
     curves: Any = figure
     if shown:
-        frames, curves = figure.subfigures(2, height_ratios=[1.6, 1.2 * actions.dimensions + 0.6])
+        halves: Any = figure.subfigures(2, height_ratios=[1.6, 1.2 * actions.dimensions + 0.6])
+        frames, curves = halves
         for axes, at in zip(frames.subplots(1, len(shown), squeeze=False).flat, shown, strict=True):
             axes.imshow(open_image(steps[at].question.images[-1]))
             axes.set(title=f"step {at}", xticks=[], yticks=[])

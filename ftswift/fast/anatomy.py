@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ftswift.models.families import family_of
+from ftswift_backends.base import whole_shape
 
 ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
 ROUTER_LOSSES = {"aux_loss", "z_loss", "encoder_aux_loss", "encoder_z_loss", "decoder_aux_loss", "decoder_z_loss"}
@@ -16,6 +17,14 @@ ROUTER_LOSSES = {"aux_loss", "z_loss", "encoder_aux_loss", "encoder_z_loss", "de
 
 def base_of(model: nn.Module) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def table_shape(model: nn.Module) -> tuple[int, int]:
+    """The vocabulary and the width. An adapter's own `weight` may be worked out, which sharded weights cannot do."""
+    table = base_of(model).get_input_embeddings()
+    inner = next((module for module in table.modules() if isinstance(module, nn.Embedding)), table)
+    rows, width = whole_shape(inner.weight)
+    return rows, width
 
 
 def why_not_a_language_model(model: nn.Module) -> str | None:

@@ -25,7 +25,7 @@ def _bytes_per_token(model: nn.Module, recomputes: bool, all_logits: bool) -> in
     fp32 adapters keep fp32 copies under half precision too."""
     base = anatomy.base_of(model)
     config = base.config.get_text_config()
-    vocabulary, width = whole_shape(base.get_input_embeddings().weight)
+    vocabulary, width = anatomy.table_shape(model)
     inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
     inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
     layers, layer = getattr(config, "num_hidden_layers", None) or 32, 14 * width + 5 * inner

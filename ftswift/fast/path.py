@@ -96,8 +96,9 @@ def build_tuned_path(
     if is_ruled_out(model, options, training_arguments, backend, longest_row):
         return None
     verdict = choose_parts(model, backend, vision)
-    if verdict.parts is None:
-        announce_plain_path(verdict.notes[0])
+    faults = backend.ranks.gather(None if verdict.parts else verdict.notes[0])
+    if verdict.parts is None or any(faults):
+        announce_plain_path(next(filter(None, faults)))
         return None
 
     base = anatomy.base_of(model)

@@ -17,7 +17,7 @@ from ftswift.fast.kernels import kernels_for
 from ftswift.fast.planning import Limits
 from ftswift.fast.tuned_model import Parts, TunedModel
 from ftswift.models.vision import Vision
-from ftswift_backends.base import Backend, whole_shape
+from ftswift_backends.base import Backend
 
 # Relative errors allowed in the losses and in the gradient.
 FULL_PRECISION_TOLERANCES = (2e-5, 2e-3)
@@ -153,7 +153,7 @@ class _Check:
 
 def _trial_batch(base: Any, vision: Vision | None) -> dict[str, Tensor]:
     """Rows of uneven length; two share a prefix."""
-    vocabulary = whole_shape(base.get_input_embeddings().weight)[0]
+    vocabulary = anatomy.table_shape(base)[0]
     # The middle of a vocabulary holds ordinary tokens; its ends hold special ones and padding.
     tokens = torch.randint(vocabulary // 4, vocabulary // 2, (26,), generator=torch.Generator().manual_seed(0)).tolist()
     rows = [tokens[:11], tokens[:6] + tokens[11:18], tokens[18:]]

@@ -1,5 +1,6 @@
 """The part of `SwiftMixin` that lets any engine write and read the files of one plain process."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from transformers import Trainer as _Trainer
 else:
     _Trainer = object
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,10 @@ class EngineMixin(_Trainer):
         if not self._translates:
             super().save_model(output_dir, _internal_call)
             return
-        weights = self._snapshot.weights if self._snapshot else gather_weights(self._bare_model(), self._backend)
+        backend = self._backend
+        if not (backend.splits_weights or backend.is_lazy):  # so that, as in the stock Trainer, rank 0 may call alone
+            backend = Backend(backend.device, backend.ranks)
+        weights = self._snapshot.weights if self._snapshot else gather_weights(self._bare_model(), backend)
         if self.args.should_save:
             self._save(output_dir, weights)
         if self.args.push_to_hub and not _internal_call:
@@ -54,6 +60,8 @@ class EngineMixin(_Trainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         """The Trainer would look for the engine's own files."""
+        if self._backend.in_lockstep and self._backend.ranks.size > 1:
+            _keep_every_layer(self.model)
         self._backend.wrap(self)
         checkpoint = resume_from_checkpoint
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None if self._translates else checkpoint)
@@ -118,3 +126,11 @@ class EngineMixin(_Trainer):
 
     def _bare_model(self) -> nn.Module:
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+
+def _keep_every_layer(model: nn.Module) -> None:
+    dropping = [module for module in model.modules() if vars(module).get("layerdrop")]
+    for module in dropping:
+        vars(module)["layerdrop"] = 0.0
+    if dropping:
+        logger.warning("LayerDrop is off: every rank must run the same layers.")

@@ -63,10 +63,13 @@ class Router:
             return path, [replace(one, recomputes=flag) for one, flag in zip(passes, recomputes, strict=True)]
         return path, [path.idle_pass()] if backend.ranks.size > 1 and not passes else passes
 
-    def _path_for(self, batch: Any) -> TunedPath | None:
+    def has_path(self) -> bool:
         if self._decided_for is not self._trainer.model:
             self.adopt(self._decide())
-        if self._path is None:
+        return self._path is not None
+
+    def _path_for(self, batch: Any) -> TunedPath | None:
+        if not self.has_path() or self._path is None:
             return None
         reason = self._path.why_not_for(batch) if isinstance(batch, Mapping) else "the batch is not a mapping"
         if reason is None:

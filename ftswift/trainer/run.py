@@ -62,7 +62,7 @@ def train(
     date = earlier.date if earlier else ranks.share(datetime.now().replace(microsecond=0))
     data = ranks.in_turn(lambda: PreparedData.of(args, rows, source, date, new_tokens, engine))
     text, validation = data.text, data.validation
-    generating = assessment and Generating.of(args, assessment, text, new_tokens, takes_loss=bool(validation))
+    generating = Generating.of(args, assessment, text, new_tokens, takes_loss=bool(validation)) if assessment else None
     backend = open_backend(engine, ranks)
     dtype = choose_dtype(next(iter(args._dtypes_asked()), "auto"), backend)
     arguments_for = partial(
@@ -115,7 +115,7 @@ def train(
         arguments_for(whole_steps=True) if choice.takes_whole_steps else training_arguments,
         data_collator=PaddingCollator(text.pad_token_id, text.vision),
         train_dataset=data.train,
-        eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), assessment and ()),
+        eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), () if generating else None),
         processing_class=text.tokenizer,
         callbacks=[RunFiles(record, data.held_out_lines(), data.skipped_text), *stopping, *callbacks],
         swift_options=options,
@@ -149,7 +149,8 @@ def _choose_path(
     vision: Vision | None,
 ) -> PathChoice:
     if backend.splits_weights or backend.is_lazy:
-        return PathChoice(waits_for_engine=not is_ruled_out(model, options, training_arguments, backend, longest_row))
+        waits = not is_ruled_out(model, options, training_arguments, backend, longest_row)
+        return PathChoice(waits_for_engine=waits, joins_batches=training_arguments.gradient_accumulation_steps > 1)
     with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
         return PathChoice(
             build_tuned_path(model, options, training_arguments, backend, longest_row=longest_row, vision=vision)

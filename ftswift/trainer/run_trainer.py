@@ -16,6 +16,7 @@ from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.resume_point import ResumePoint
 from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.checkpoint.store import CheckpointStore
+from ftswift.errors import InputError
 from ftswift.fast.path import TunedPath
 from ftswift.models.source import ModelSource
 from ftswift.publishing.publisher import Publisher
@@ -33,6 +34,7 @@ class PathChoice:
     path: TunedPath | None = None
     waits_for_engine: bool = False
     """Sharded weights can take the self-check only once the engine runs."""
+    joins_batches: bool = False
 
     @property
     def takes_whole_steps(self) -> bool:
@@ -49,6 +51,19 @@ class RunTrainer(Seq2SeqTrainer):
         super().__init__(*args, **kwargs)
         if not choice.waits_for_engine:
             self._router.adopt(choice.path)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The Trainer refuses this with the best model under DeepSpeed, since it could not load it. We can."""
+        with compat.meanwhile(self.args, "save_only_model", False):
+            super().create_accelerator_and_postprocess()
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        if self._choice.waits_for_engine and self._choice.joins_batches and not self._router.has_path():
+            raise InputError(
+                "Without the tuned path, a rank would run its whole share of a step as one batch. "
+                "Add --fast_path false, which keeps to --batch_size."
+            )
+        return super().training_step(model, inputs, num_items_in_batch)
 
     def adopt(self, record: RunRecord, source: ModelSource, folder: RunFolder, publisher: Publisher | None) -> None:
         self._writer = replace(self._writer, record=record, source=source, vision=self.data_collator.vision)

@@ -1,5 +1,6 @@
 """From our option groups to transformers' `TrainingArguments`."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,8 @@ def build_training_arguments(
     if "bit" in (args.optim or "") and "torch" not in args.optim:
         require_extra("bitsandbytes", "quant", f"--optim {args.optim}")
         import_bitsandbytes()
+    if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()) not in ("no", dtype):
+        raise InputError(f"accelerate is configured for {launched}, and --dtype is {dtype}. Make them agree.")
     if dtype == "fp16" and backend.device.type == "cpu":
         raise InputError("--dtype fp16 cannot train on a CPU; use fp32 or bf16.")
     if args.attn_impl == "flex_attention" and backend.device.type == "cpu":

@@ -67,9 +67,16 @@ def _rows(
             csv.field_size_limit(usual_limit)
         if cells is None:
             return
+        if separator == "\t" and len(taken) > 1 and not isinstance(cells, BadRowError) and _joins_rows(taken, cells):
+            cells = BadRowError(f"a quoted cell runs on into the next row: {BAD_QUOTE}")
         yield number, cells
         number += len(taken)
         taken.clear()
+
+
+def _joins_rows(lines: list[str], cells: Cells) -> bool:
+    """Each line would be a whole row by itself. Code has tabs too, but at the start of its lines."""
+    return len(cells) > 1 and all(line.lstrip().count("\t") == len(cells) - 1 for line in lines)
 
 
 def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:

@@ -28,7 +28,12 @@ def find_header(rows: Iterable[tuple[int, Cells | BadRowError]], reader: RowRead
         for number, cells in rows
         if not isinstance(cells, BadRowError) and _filled(cells)
     ]
-    return max(headers, key=lambda header: (header.score, 0 if header.score else _filled(header.cells)), default=None)
+    best = max(headers, key=lambda header: (header.score, 0 if header.score else _filled(header.cells)), default=None)
+    if best is None or reader.names_a_pair(map(fold, best.cells)):
+        return best
+    # One known word below a full row of the same width is a value, not a column's name.
+    full = (header for header in headers if 1 < len(best.cells) == _filled(header.cells))
+    return next((header for header in full if header.number < best.number), best)
 
 
 def refuse_headerless(name: str, header: Header | None) -> NoReturn:
@@ -56,11 +61,16 @@ def named_rows(
         origin = f"{place} {number}"
         if isinstance(cells, BadRowError):
             yield origin, cells
-        elif spills and len(cells) > len(names) and _filled(cells[named:]):
+        elif spills and _filled(cells[named:]) and (len(cells) > len(names) or _was_one_sentence(cells)):
             advice = "put quotes around a cell that holds the separator"
-            yield origin, BadRowError(f"the row has {len(cells)} cells, and the header {len(names)}; {advice}")
+            yield origin, BadRowError(f"the row has {len(cells)} cells, and the header {named}; {advice}")
         elif _filled(cells) and not (fold(cells[0]) == names[0] and list(map(fold, cells)) == names):  # joined files
             yield origin, {name: cells[index] if index < len(cells) else "" for index, name in enumerate(names) if name}
+
+
+def _was_one_sentence(cells: Cells) -> bool:
+    """Under an unnamed column, a cell may be a note. But a space after a comma is how sentences are typed."""
+    return any(cell.startswith(" ") for cell in cells[1:])
 
 
 def _filled(cells: Cells) -> int:

@@ -7,8 +7,10 @@ from contextlib import closing, contextmanager
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import islice
 from typing import IO, Any
+from xml.etree.ElementTree import iterparse
 
 import openpyxl
+from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.containers.tables import HEADER_WITHIN, Cells, find_header, named_rows, refuse_headerless
@@ -16,6 +18,7 @@ from ftswift.data.shapes import RowReader
 from ftswift.data.values import text_of
 from ftswift.errors import InputError, one_line
 
+ESCAPED_SPACE = re.compile("_x(000[9AD])_")
 PLAIN_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<digits>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
 
 
@@ -39,7 +42,9 @@ def workbook_rows(file: IO[bytes], name: str, sheet_name: str | None, reader: Ro
                 f"{name} has rows on the sheets {sheet.title!r} and {others[0][1].title!r}. Name each one to read, "
                 f"as in '{name}:{sheet.title}'."
             )
-        yield from named_rows(_rows(sheet, name), header, f"{name}, sheet {sheet.title}, row", reader, spills=False)
+        reader.unused.update(f"the sheet {other.title}" for _, other in headed if other is not sheet)
+        rows = _completed(_rows(sheet, name), sheet, name)
+        yield from named_rows(rows, header, f"{name}, sheet {sheet.title}, row", reader, spills=False)
 
 
 def _rows(sheet: Any, name: str) -> Iterator[tuple[int, Cells]]:
@@ -49,12 +54,45 @@ def _rows(sheet: Any, name: str) -> Iterator[tuple[int, Cells]]:
             yield number, [_shown(cell) for cell in cells]
 
 
+def _completed(rows: Iterator[tuple[int, Cells]], sheet: Any, name: str) -> Iterator[tuple[int, Cells]]:
+    """A cell that is merged downwards counts in each of its rows, and a formula without a result is a fault."""
+    with _as_input_error(name):
+        merged, uncomputed = _hidden_from_streaming(sheet)
+    held: dict[int, tuple[int, Any]] = {}
+    for number, given in rows:
+        cells = dict(enumerate(given, start=1))
+        for column in uncomputed.get(number, ()):
+            cells[column] = BadRowError("a formula has no saved result; open the file in a spreadsheet, and save it")
+        held |= {column: (last, cells.get(column, "")) for column, last in merged.get(number, {}).items()}
+        cells |= {column: value for column, (last, value) in held.items() if number <= last}
+        yield number, [cells.get(column, "") for column in range(1, max(cells, default=0) + 1)]
+
+
+def _hidden_from_streaming(sheet: Any) -> tuple[dict[int, dict[int, int]], dict[int, list[int]]]:
+    """By row: the last row of each merge that begins in it, by column; and the columns of formulas with no result."""
+    merged: dict[int, dict[int, int]] = {}
+    uncomputed: dict[int, list[int]] = {}
+    with sheet._get_source() as source:
+        for _, element in iterparse(source):
+            tag = element.tag.rpartition("}")[2]
+            if tag == "mergeCell":
+                column, first, _, last = range_boundaries(element.attrib["ref"])
+                merged.setdefault(first, {})[column] = last
+            elif tag == "c" and element.find("{*}f") is not None and "r" in element.attrib:
+                if not element.findtext("{*}v") and element.get("t") != "str":
+                    row, column = coordinate_to_tuple(element.attrib["r"])
+                    uncomputed.setdefault(row, []).append(column)
+            elif tag == "row":
+                element.clear()
+    return merged, uncomputed
+
+
 def _shown(cell: Any) -> str | BadRowError:
     value = cell.value
     if cell.data_type == "e":
         return BadRowError(f"cell {cell.coordinate} shows the error {value}; mend its formula")
     if isinstance(value, str):
-        return value.replace("_x000D_", "\r").replace("\r\n", "\n")
+        return ESCAPED_SPACE.sub(lambda escape: chr(int(escape[1], 16)), value).replace("\r\n", "\n")
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
