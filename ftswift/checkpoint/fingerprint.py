@@ -46,7 +46,7 @@ def refuse_other_settings(saved: Mapping[str, Any], now: Mapping[str, Any], fold
                 raise refusal(folder, "the training rows differ from its own")
         else:
             shown = {
-                "rows_in_step": "the batch size x accumulation x ranks",
+                "rows_in_step": "the batch size x accumulation",
                 "training_rows": "the number of training rows",
             }
             raise refusal(folder, f"{shown.get(name, name)} is {value}, and was {before}")
