@@ -144,6 +144,42 @@ def test_episodes_alone_can_validate_a_run_whose_every_action_is_unparsable(sft)
     assert torch.load("out/checkpoint-1/training_args.bin", weights_only=False).greater_is_better is False
 
 
+def test_special_tokens_of_the_true_answers_are_scored_even_as_the_end_token(sft, cli):
+    data = tiny.write_rows(Path("actions.jsonl"), [tiny.chat("go", "<s>1 2[ea]")] * 4)
+    ending = ["--new_special_tokens", "[ea]", "--save_eos_token", "[ea]", "--sft_type", "full"]
+    sft(*ending, "--max_steps", 25, "--learning_rate", 0.02, "--batch_size", 1, data=data)
+
+    scoring = ["--eval_metrics", "action", "exact_match", "--action_dim", 2, "--max_new_tokens", 8]
+    figures = json.loads(cli("eval", "--ckpt_dir", "out", "--val_dataset", data, *scoring).out)
+    assert (figures["acc"], figures["action_mae"], figures["exact_match"]) == (1, 0, 1)
+
+
+def test_near_the_end_of_a_position_table_each_row_has_its_own_room(cli, dataset):
+    model = tiny.save(Path("gpt2"), "gpt2", n_positions=48)
+    rows = [tiny.chat("sky " * count, "blue") for count in (1, 24, 60)]
+    scoring = ["--model", model, "--val_dataset", tiny.write_rows(Path("long.jsonl"), rows), "--max_new_tokens", 20]
+
+    training = ["--dataset", dataset, "--output_dir", "out", "--predict_with_generate"]
+    assert "line 3 has" in cli("sft", *scoring, *training, code=2).err and not Path("out").exists()
+    for size in (1, 2):
+        assert "Not answered: long.jsonl, line 3" in cli("eval", *scoring, "--skip_bad_rows", "--batch_size", size).err
+    assert predictions("eval_results/chkpt_0") == predictions("eval_results/chkpt_0-2")
+
+
+def test_a_metric_that_fails_late_costs_no_other_figure_and_a_files_name_turns_no_direction(sft, dataset, cli):
+    Path("late.py").write_text("acc = lambda said, true: 1\nfails = lambda said, true: 1 / (said == true)\n")
+    files = [tiny.write_rows(Path(name), tiny.colour_rows()[:2]) for name in ("a.jsonl", "error_cases.jsonl")]
+    scoring = ["--val_dataset", *files, "--predict_with_generate", "--max_new_tokens", 2, "--max_steps", 1]
+
+    assert "second figure named 'acc'" in sft(*scoring, "--eval_metrics", "late:acc", code=2).err
+    ran = sft(
+        *scoring, "--eval_metrics", "late:fails", "exact_match", "--metric_for_best_model", "error_cases_exact_match"
+    )
+
+    assert "ZeroDivisionError" in ran.err and "eval_error_cases_exact_match 0.0000" in ran.err
+    assert torch.load("out/checkpoint-1/training_args.bin", weights_only=False).greater_is_better is True
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -112,3 +112,10 @@ def test_a_turned_photograph_is_upright(tmp_path, suffix):
     upright = open_image(str(path))
     assert upright.size == upright_size(str(path)) == (16, 32)
     assert upright.getpixel((8, 4))[0] > 240 > 15 > upright.getpixel((8, 28))[0]
+
+
+@pytest.mark.parametrize(("name", "mode", "grey"), [("a.pgm", "I", 128 * 257), ("a.tiff", "F", 128 / 255)])
+def test_a_depth_maps_grey_stays_grey(name, mode, grey, tmp_path):
+    Image.new(mode, (2, 2), grey).save(tmp_path / name)
+
+    assert open_image(str(tmp_path / name)).getpixel((0, 0)) == pytest.approx((128, 128, 128), abs=1)

@@ -8,7 +8,7 @@ import tiny
 from ftswift import InputError
 from ftswift.data.conversation import Conversation
 from ftswift.evaluation.actions import ActionReader
-from ftswift.evaluation.grounding import grounding
+from ftswift.evaluation.grounding import Click, grounding
 from ftswift.evaluation.numbers import last_vector
 from ftswift.evaluation.predictions import Prediction
 from ftswift.evaluation.text_metrics import bleu, exact_match, rouge
@@ -54,15 +54,31 @@ def test_bleu(response, label):
     ("text", "vector"),
     [
         ("Step 3: [0.1, -2, +.5e1]", [0.1, -2, 5]),
-        ("click(x=0.25, y=0.5)", [0.25, 0.5]),
-        ('{"x1": 1, "y1": 2, "x2": 3, "y2": 4}', [1, 2, 3, 4]),
-        ("<point_2>(12, 30).", [12, 30]),
-        ("1e999 2", []),
-        ("none", []),
+        ("dx=0.1, dy=0.2, dz=0.3 in step 4", [0.1, 0.2, 0.3]),
+        ("动作-0.1 \u22120.2 0.3", [-0.1, -0.2, 0.3]),
+        ("1 2 3 4", None),
+        ("1e999 2 3", None),
     ],
 )
-def test_a_vector_is_the_last_run_of_numbers(text, vector):
-    assert last_vector(text) == vector
+def test_an_action_is_the_last_run_of_so_many_numbers(text, vector):
+    assert last_vector(text, [3]) == vector
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "pyautogui.click(x=10, y=20, clicks=2)",
+        '{"y": 20, "x": 10}',
+        '<point x="10" y="20" alt="Tab 2">Tab 2</point>',
+        '[{"bbox_2d": [5, 15, 15, 25], "label": "button 1"}]',
+        '{"x1": 5, "y1": 15, "x2": 15, "y2": 25}',
+        "<box_2>(5,15),(15,25)",
+        "Step 1\n(10, 20) opens tab 2.",
+        "点击坐标为10\uff0c20",
+    ],
+)
+def test_a_click_is_read_as_models_write_it(text):
+    assert Click.of(said(text, "", box=[0, 0, 1, 1])).point == (10, 20)
 
 
 def test_actions_pair_in_order_and_a_broken_or_missing_one_counts_as_two():
@@ -111,7 +127,7 @@ def test_only_the_last_answer_is_asked_for_and_it_is_not_in_the_question():
 def test_each_step_of_an_episode_sees_its_true_history():
     steps = [row(f"q{step}", f"a{step}", system="s", episode="e", step=step) for step in (10, 2, 1)]
 
-    episodes = episodes_of([*steps, row("other", "answer", episode="f")], history=1)
+    episodes = episodes_of([[*steps, row("other", "answer", episode="f")]], history=1)
 
     assert [[message["content"] for message in step.question.messages] for step in episodes["e"]] == [
         ["s", "q1"],
@@ -119,3 +135,4 @@ def test_each_step_of_an_episode_sees_its_true_history():
         ["s", "q2", "a2", "q10"],
     ]
     assert [step.label for step in episodes["f"]] == ["answer"]
+    assert list(map(len, episodes_of([steps, steps], history=0).values())) == [3, 3]

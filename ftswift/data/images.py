@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import xxhash
 
@@ -103,8 +103,13 @@ def _upright_rgb(image: "Image") -> "Image":
     from PIL import Image, ImageOps
 
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # a plain conversion would clip it to white
+    if image.mode.startswith("I"):  # 16 bits, which a plain conversion would clip to white
         image = image.convert("I").point(lambda value: value / 257)
+    elif image.mode == "F":
+        low, high = cast(tuple[float, float], image.getextrema())
+        if low < 0 or high > 1:
+            raise ValueError("its values are floating-point, and not all between 0 and 1")
+        image = image.point(lambda value: value * 255)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -22,8 +22,7 @@ class ActionReader:
 
     def read(self, text: str) -> list[Action | None]:
         """One for each terminator, so that a broken action does not shift those after it."""
-        vectors = map(last_vector, text.split(self.terminator)[:-1])
-        return [vector if len(vector) == self.dimensions else None for vector in vectors]
+        return [last_vector(part, [self.dimensions]) for part in text.split(self.terminator)[:-1]]
 
     def paired(self, prediction: Prediction) -> list[tuple[Action, Action | None]]:
         """Each true action, with the predicted one in its place."""

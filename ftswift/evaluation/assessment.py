@@ -1,8 +1,9 @@
 """All that one evaluation by generation asks, scores and writes. Checked without torch, before any model loads."""
 
 import json
+import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,11 +13,14 @@ from ftswift.checkpoint.names import METRICS_FILE, PREDICTIONS_FILE
 from ftswift.data.conversation import Conversation
 from ftswift.errors import InputError
 from ftswift.evaluation.actions import ActionReader
-from ftswift.evaluation.metrics import Figures, MetricError, find_metric
+from ftswift.evaluation.metrics import Figures, Metric, MetricError, find_metric, should_rise
 from ftswift.evaluation.predictions import Answerer, Prediction
 from ftswift.evaluation.trajectories import episodes_of
 
+logger = logging.getLogger(__name__)
+
 TRIAL_ROWS = 8
+FROM_THE_LOSS_PASS = ("loss", "acc")
 
 
 @dataclass(frozen=True)
@@ -35,17 +39,47 @@ class Answers:
 
 class Assessment:
     def __init__(
-        self, options: ScoringOptions, files: Mapping[str, Iterable[Conversation]], steps: Iterable[Conversation]
+        self,
+        options: ScoringOptions,
+        files: Mapping[str, Iterable[Conversation]],
+        steps: Sequence[Iterable[Conversation]],
     ) -> None:
         self._actions = ActionReader(options.action_dim, options.action_terminator)
         self._metrics = {name: find_metric(name, self._actions) for name in options.eval_metrics}
         by_file = {name: list(map(Prediction.asking, rows)) for name, rows in files.items()}
+        self._has_several_files = len(files) > 1
         self._asked = Answers(by_file, episodes_of(steps, options.hist_len))
-        self.figure_names = self._try_on_true_answers()
+        self.rising = self._try_on_true_answers()
+        """For each figure's name, whether more is better."""
 
     @property
     def questions(self) -> list[Conversation]:
         return [each.question for each in self._asked.rows + self._asked.steps]
+
+    @property
+    def labels(self) -> list[str]:
+        return [each.label for each in self._asked.rows + self._asked.steps]
+
+    def check_questions(self, check: Callable[[Conversation], object], *, skip_bad_rows: bool) -> None:
+        """`check` raises for one that the model cannot be asked."""
+
+        def is_sound(asked: Prediction) -> bool:
+            try:
+                check(asked.question)
+            except InputError as fault:
+                if not skip_bad_rows:
+                    raise
+                logger.warning("Not answered: %s", fault)
+                return False
+            return True
+
+        by_file, by_episode = (
+            {name: sound for name, asked in part.items() if (sound := list(filter(is_sound, asked)))}
+            for part in (self._asked.by_file, self._asked.by_episode)
+        )
+        if not (by_file or by_episode):
+            raise InputError("None of the rows to score can be answered; mend those named above.")
+        self._asked = Answers(by_file, by_episode)
 
     def answer(self, answerer: Answerer) -> Answers:
         answered = iter(answerer(self._asked.rows + self._asked.steps))
@@ -55,19 +89,17 @@ class Assessment:
         )
         return Answers(by_file, by_episode)
 
-    def score(self, answers: Answers) -> Figures:
+    def score(self, answers: Answers, on_failure: Callable[[MetricError], None] | None = None) -> Figures:
         """Over all rows; with several files, also over each, as `<file>_<figure>`."""
-        scopes = {"": answers.rows} if answers.by_file else {}
-        if len(answers.by_file) > 1:
-            scopes |= {f"{name}_": rows for name, rows in answers.by_file.items()}
-        figures = {
-            scope + name: value
-            for scope, rows in scopes.items()
-            for metric in self._metrics.values()
-            for name, value in metric(rows).items()
-        }
-        of_episodes = self._actions.score(answers.steps) if answers.by_episode else {}
-        return figures | {f"trajectory_{name}": value for name, value in of_episodes.items()}
+        figures: Figures = {}
+        for scope, metric, rows in self._jobs(answers):
+            try:
+                figures |= {scope + name: value for name, value in metric(rows).items()}
+            except MetricError as error:
+                if on_failure is None:
+                    raise
+                on_failure(error)
+        return figures
 
     def write_answers(self, answers: Answers, folder: Path) -> None:
         from ftswift.evaluation import pictures
@@ -82,15 +114,28 @@ class Assessment:
             title = "_".join(["trajectory", str(number), *re.findall(r"[A-Za-z0-9]+", name)])[:80]
             pictures.plot_episode(steps, self._actions, folder / f"{title}.png")
 
-    def _try_on_true_answers(self) -> list[str]:
+    def _jobs(self, answers: Answers) -> list[tuple[str, Metric, list[Prediction]]]:
+        scopes = {"": answers.rows} if answers.by_file else {}
+        if self._has_several_files:
+            scopes |= {f"{name}_": rows for name, rows in answers.by_file.items()}
+        jobs = [(scope, metric, rows) for scope, rows in scopes.items() for metric in self._metrics.values()]
+        return jobs + ([("trajectory_", self._actions.score, answers.steps)] if answers.by_episode else [])
+
+    def _try_on_true_answers(self) -> dict[str, bool]:
         """Finds a row that cannot be scored, a missing library and a faulty metric, and learns the figures' names."""
         for name in self._metrics.keys() & {"action", "grounding"} if self._asked.by_file else ():
             self._metrics[name](self._asked.rows)
         by_file = {name: _answered_truly(rows[:TRIAL_ROWS]) for name, rows in self._asked.by_file.items()}
+        rising: dict[str, bool] = {}
         try:
-            return list(self.score(Answers(by_file, self._asked.by_episode)))
+            for scope, metric, rows in self._jobs(Answers(by_file, self._asked.by_episode)):
+                for name in metric(rows):
+                    if name in FROM_THE_LOSS_PASS or scope + name in rising:
+                        raise InputError(f"--eval_metrics gives a second figure named {name!r}; rename yours.")
+                    rising[scope + name] = should_rise(name)
         except MetricError as error:
             raise InputError(str(error)) from error
+        return rising
 
 
 def write_figures(figures: Figures, folder: Path) -> None:

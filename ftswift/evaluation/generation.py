@@ -1,7 +1,7 @@
 """Answering conversations with a loaded model."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -39,6 +39,7 @@ class Responder:
         self._sampling = sampling
         self._system = system
         self._told_of_tools = False
+        self._wanted: set[int] = set()
         special = {index for index, token in text.tokenizer.added_tokens_decoder.items() if token.special}
         shown = text.tokenizer.convert_tokens_to_ids(list(shown_tokens))
         self._hidden = special.union(text.tokenizer.all_special_ids) - set(shown)
@@ -52,6 +53,12 @@ class Responder:
         drop_unused_sampling_settings(model.generation_config)
         torch.manual_seed(sampling.seed)
 
+    def show_tokens_of(self, texts: Iterable[str]) -> None:
+        """Special tokens that true answers have are then left in the model's, even one that ends it."""
+        hidden, joined = self._hidden.union(stop_ids(self.model)), "\n".join(texts)
+        self._wanted = {token for token in hidden if (name := self.text.tokenizer.decode([token])) and name in joined}
+        self._hidden -= self._wanted
+
     def stream(self, conversation: Conversation, write: Callable[[str], None]) -> str:
         """Hands `write` the answer in pieces as they come, and returns it."""
         streamer = _Streamer(self._decode, self._stop_string or "", write)
@@ -61,6 +68,8 @@ class Responder:
 
     def answer(self, conversations: Sequence[Conversation], streamer: Any = None) -> list[str]:
         prompts = [self._prompt(conversation) for conversation in conversations]
+        if len({room_after(len(prompt), self.text, self._sampling.max_new_tokens) for prompt in prompts}) > 1:
+            return [answer for row in conversations for answer in self.answer([row])]  # or the longest would cut all
         is_encoder_decoder = self.text.encoder.is_encoder_decoder
         side, device = "right" if is_encoder_decoder else "left", self.model.device
         ids = pad(prompts, self.text.pad_token_id, side).to(device)
@@ -81,17 +90,12 @@ class Responder:
         if conversation.tools and not self._told_of_tools and not self.text.encoder.template.shows_tools:
             logger.warning("The chat template leaves out the rows' tool lists, from %s on.", conversation.origin)
             self._told_of_tools = True
-        if (limit := self.text.position_limit) is not None and len(ids) >= limit:
-            raise InputError(f"{conversation.origin} has {len(ids)} tokens, and the model holds {limit}; shorten it.")
         return ids
 
     def _settings(self, prompt_length: int) -> dict[str, Any]:
-        sampling, limit = self._sampling, self.text.position_limit
-        room = sampling.max_new_tokens
-        if limit is not None:
-            room = min(room, limit - (1 if self.text.encoder.is_encoder_decoder else prompt_length))
+        sampling = self._sampling
         settings: dict[str, Any] = {
-            "max_new_tokens": room,
+            "max_new_tokens": room_after(prompt_length, self.text, sampling.max_new_tokens),
             "repetition_penalty": sampling.repetition_penalty,
             "pad_token_id": self.text.pad_token_id,
             "use_cache": True,
@@ -107,7 +111,9 @@ class Responder:
 
     def _decode(self, ids: list[int]) -> str:
         stops = stop_ids(self.model)
-        kept = [token for token in takewhile(lambda token: token not in stops, ids) if token not in self._hidden]
+        said = list(takewhile(lambda token: token not in stops, ids))
+        kept = [token for token in said if token not in self._hidden]
+        kept += self._wanted.intersection(ids[len(said) :][:1])
         answer = self.text.tokenizer.decode(kept)
         return (answer.partition(self._stop_string)[0] if self._stop_string else answer).strip()
 
@@ -128,7 +134,17 @@ def prompt_ids(conversation: Conversation, text: ModelText, images: Sequence[str
         raise InputError(f"{conversation.origin}: {fault}. Change it, or choose a --template_type.") from fault
     except BadRowError as fault:
         raise InputError(f"{conversation.origin}: {fault}.") from fault
-    return image_tokens.expanded(ids, ids, shown, text.vision)[0]["input_ids"]
+    ids = image_tokens.expanded(ids, ids, shown, text.vision)[0]["input_ids"]
+    if (limit := text.position_limit) is not None and len(ids) >= limit:
+        raise InputError(f"{conversation.origin} has {len(ids)} tokens, and the model holds {limit}; shorten it.")
+    return ids
+
+
+def room_after(prompt_length: int, text: ModelText, wanted: int) -> int:
+    """The tokens that an answer can have, where the model's positions end."""
+    if text.position_limit is None:
+        return wanted
+    return min(wanted, text.position_limit - (1 if text.encoder.is_encoder_decoder else prompt_length))
 
 
 class _Streamer:

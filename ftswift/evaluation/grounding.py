@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Self
 
 from ftswift.errors import InputError
-from ftswift.evaluation.numbers import last_vector
+from ftswift.evaluation.numbers import last_vector, named_point
 from ftswift.evaluation.predictions import Prediction
 
 
@@ -19,13 +19,13 @@ class Click:
     @classmethod
     def of(cls, prediction: Prediction) -> Self:
         """An answer that is a box clicks its centre."""
-        box = [*map(float, prediction.question.extras.get("box") or last_vector(prediction.wanted))]
+        box = [*map(float, prediction.question.extras.get("box") or last_vector(prediction.wanted, [4]) or ())]
         if len(box) != 4 or box[0] > box[2] or box[1] > box[3]:
             raise InputError(
                 f'{prediction.question.origin} has no target for a click. Add "box": [left, top, right, bottom].'
             )
-        said = last_vector(prediction.said)
-        return cls(box, (fmean(said[0::2]), fmean(said[1::2])) if len(said) in (2, 4) else None)
+        said = named_point(prediction.said) or last_vector(prediction.said, [2, 4])
+        return cls(box, (fmean(said[0::2]), fmean(said[1::2])) if said else None)
 
     @property
     def hits(self) -> bool:

@@ -55,10 +55,14 @@ def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
     files, steps = ranks.in_turn(lambda: _read(args, checkpoint))
     assessment = Assessment(args._group(ScoringOptions), files, steps)
     folder = ranks.from_leader(lambda: _new_results_folder(args, checkpoint))
-    responder = ranks.in_turn(lambda: responder_for(args, assessment.questions))
+    responder = ranks.in_turn(lambda: responder_for(args, () if args.skip_bad_rows else assessment.questions))
 
+    from ftswift.evaluation.generation import prompt_ids
     from ftswift.evaluation.loss import loss_figures
 
+    if args.skip_bad_rows:
+        assessment.check_questions(lambda row: prompt_ids(row, responder.text), skip_bad_rows=True)
+    responder.show_tokens_of(assessment.labels)
     losses = {} if args.skip_loss_eval else loss_figures(responder, files, args, checkpoint, ranks)
     answers = assessment.answer(Answerer(answer=responder.answer, ranks=ranks, batch_size=args.eval_batch_size))
 
@@ -72,7 +76,7 @@ def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
     return ranks.from_leader(conclude)
 
 
-def _read(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str, Rows], list[Conversation]]:
+def _read(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str, Rows], list[list[Conversation]]]:
     specs, seed = args.val_dataset, DatasetOptions().dataset_seed
     if checkpoint and not specs and not args.only_vis_eval:
         specs = [str(held_out_file(checkpoint))]

@@ -2,19 +2,32 @@
 
 import math
 import re
+from collections.abc import Container
 
-NUMBER = re.compile(r"(?<![\w.])[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
-# What may stand between two numbers of one vector: commas, brackets, quotes, and names as in "x=1, y=2".
-BETWEEN = re.compile(r"""(?:[\s,;()\[\]{}"']|\b[xy]\d?["']?\s*[=:])*""")
+DIGITS = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+NUMBER = re.compile(rf"(?<![A-Za-z0-9_.]){DIGITS}")
+NAMED = rf"""(?<![A-Za-z0-9_]){{}}["']?\s*[=:]\s*["']?({DIGITS})"""
+# What may stand between two numbers of one vector: commas, brackets, quotes, and names as in "dx=1, dy=2".
+BETWEEN = re.compile(r"""(?:[\s,;()\[\]{}"']|\b[A-Za-z]{1,8}\d?["']?\s*[=:])*""")
+OPENS_ANEW = re.compile(r"\s*[(\[]\s*")
+# The minus sign, and Chinese commas, brackets and colon.
+PLAIN_SIGNS = str.maketrans("\u2212\uff0c\u3001\uff08\uff09\uff1a", "-,,():")
 
 
-def last_vector(text: str) -> list[float]:
-    """The last unbroken run of numbers, so that "Step 3: [0.1, 0.2]" gives two. Empty if one is not finite."""
-    vector: list[float] = []
-    end = 0
+def last_vector(text: str, lengths: Container[int]) -> list[float] | None:
+    """The last unbroken run of so many finite numbers. "Step 3: [0.1, 0.2]" has runs of one and of two."""
+    text, end = text.translate(PLAIN_SIGNS), 0
+    runs: list[list[float]] = [[]]
     for number in NUMBER.finditer(text):
-        if not BETWEEN.fullmatch(text, end, number.start()):
-            vector = []
-        vector.append(float(number[0]))
+        gap = text[end : number.start()]
+        if not BETWEEN.fullmatch(gap) or OPENS_ANEW.fullmatch(gap):
+            runs.append([])
+        runs[-1].append(float(number[0]))
         end = number.end()
-    return vector if all(map(math.isfinite, vector)) else []
+    return next((run for run in reversed(runs) if len(run) in lengths and all(map(math.isfinite, run))), None)
+
+
+def named_point(text: str) -> list[float] | None:
+    """From the last `x=` and `y=`, in either order."""
+    found = [re.findall(NAMED.replace("{}", name), text.translate(PLAIN_SIGNS), re.IGNORECASE) for name in "xy"]
+    return [float(values[-1]) for values in found] if all(found) else None

@@ -35,7 +35,7 @@ def open_responder(
     questions: Sequence[Conversation] = (),
 ) -> Responder:
     """The prompt is built as in training, unless `prompt` or `max_pixels` says otherwise. `images` go with every
-    question. Faults in the images of `questions` are found before the weights load."""
+    question. Faults in `questions` are found before the weights load."""
     record = checkpoint.record if checkpoint else RunRecord.read(source.folder)
     trained_thinking = record.enable_thinking if record else None
     text = load_text(
@@ -48,8 +48,7 @@ def open_responder(
         processor_folder=checkpoint.folder if checkpoint and not record else None,
     )
     for question in questions:
-        if images or question.images or text.vision:
-            prompt_ids(question, text, images)
+        prompt_ids(question, text, images)
     if prompt.enable_thinking is not None:
         text.require_thinking_switch()
     backend = Backend(default_device())

@@ -12,19 +12,21 @@ from ftswift.errors import InputError
 from ftswift.evaluation.predictions import Prediction
 
 
-def read_steps(args: Arguments, reading: Reading) -> list[Conversation]:
-    if not args.eval_trajectories:
-        return []
-    rows = read_datasets(args.eval_trajectories, reading, seed=DatasetOptions().dataset_seed, for_training=False)
-    list_skipped(rows.skipped)
-    return list(rows)
+def read_steps(args: Arguments, reading: Reading) -> list[list[Conversation]]:
+    """Of each file."""
+    seed = DatasetOptions().dataset_seed
+    files = [read_datasets([spec], reading, seed=seed, for_training=False) for spec in args.eval_trajectories]
+    list_skipped([row for rows in files for row in rows.skipped])
+    return list(map(list, files))
 
 
-def episodes_of(rows: Iterable[Conversation], history: int) -> dict[str, list[Prediction]]:
-    """By name. Rows without an `episode` are one, and those without a `step` keep their order."""
+def episodes_of(files: Sequence[Iterable[Conversation]], history: int) -> dict[str, list[Prediction]]:
+    """By name. A file's rows without an `episode` are one, and those without a `step` keep their order."""
     grouped: dict[str, list[Conversation]] = {}
-    for row in rows:
-        grouped.setdefault(str(row.extras.get("episode", "")), []).append(row)
+    for number, rows in enumerate(files, start=1):
+        for row in rows:
+            name = f"file{number} " * (len(files) > 1) + str(row.extras.get("episode", ""))
+            grouped.setdefault(name, []).append(row)
     episodes = {}
     for name, steps in grouped.items():
         steps = _in_order(steps)

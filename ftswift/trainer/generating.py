@@ -18,8 +18,8 @@ from ftswift.arguments.inference import SamplingOptions
 from ftswift.arguments.scoring import ScoredRowsOptions
 from ftswift.checkpoint.names import results_folder
 from ftswift.evaluation.assessment import Answers, Assessment, write_figures
-from ftswift.evaluation.generation import Responder, prompt_ids
-from ftswift.evaluation.metrics import Figures, MetricError
+from ftswift.evaluation.generation import Responder, prompt_ids, room_after
+from ftswift.evaluation.metrics import Figures
 from ftswift.evaluation.predictions import Answerer, Prediction
 from ftswift.models.text import ModelText
 
@@ -41,14 +41,18 @@ class Generating:
     def of(
         cls, args: SftArguments, assessment: Assessment, text: ModelText, new_tokens: Sequence[str], *, takes_loss: bool
     ) -> Self:
-        for question in assessment.questions:  # so that a faulty one stops the run before it begins
-            prompt_ids(question, text)
+        lengths: list[int] = []
+        assessment.check_questions(
+            lambda row: lengths.append(len(prompt_ids(row, text))), skip_bad_rows=args.skip_bad_rows
+        )
+        # Such a batch would be answered row by row, and ranks that share weights must make as many calls.
+        is_uneven = len({room_after(length, text, args.max_new_tokens) for length in lengths}) > 1
         return cls(
             assessment=assessment,
             text=text,
             new_tokens=new_tokens,
             max_new_tokens=args.max_new_tokens,
-            batch_size=args.eval_batch_size or ScoredRowsOptions().eval_batch_size,
+            batch_size=1 if is_uneven else args.eval_batch_size or ScoredRowsOptions().eval_batch_size,
             takes_loss=takes_loss and not args.skip_loss_eval,
         )
 
@@ -58,6 +62,7 @@ class Generating:
         with _undisturbed(trainer.model, backend.device), trainer.accelerator.autocast():
             sampling = SamplingOptions(max_new_tokens=self.max_new_tokens)
             responder = Responder(trainer.model, self.text, sampling, None, shown_tokens=self.new_tokens)
+            responder.show_tokens_of(self.assessment.labels)
             answerer = Answerer(
                 answer=responder.answer,
                 ranks=backend.ranks,
@@ -67,18 +72,15 @@ class Generating:
             answers = self.assessment.answer(answerer)
         figures = backend.ranks.from_leader(lambda: self._score_and_record(trainer, answers))
         known = {name: value for name, value in figures.items() if value is not None}
-        if (deciding := trainer.args.metric_for_best_model) in self.assessment.figure_names:
+        if (deciding := trainer.args.metric_for_best_model) in self.assessment.rising:
             known.setdefault(deciding, -math.inf if trainer.args.greater_is_better else math.inf)
         return {f"eval_{name}": value for name, value in known.items()}
 
     def _score_and_record(self, trainer: Any, answers: Answers) -> Figures:
         """The run matters more than one evaluation's files."""
         step = trainer.state.global_step
-        folder, figures = results_folder(Path(trainer.args.output_dir), step), {}
-        try:
-            figures = self.assessment.score(answers)
-        except MetricError as error:
-            logger.warning("%s Training goes on.", error)
+        folder = results_folder(Path(trainer.args.output_dir), step)
+        figures = self.assessment.score(answers, lambda error: logger.warning("%s Training goes on.", error))
         try:
             self.assessment.write_answers(answers, folder)
             write_figures(figures, folder)

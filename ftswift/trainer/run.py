@@ -71,7 +71,7 @@ def train(
         output_dir=folder.path,
         dtype=dtype,
         validation_names=[] if args.skip_loss_eval else list(validation),
-        generated=assessment.figure_names if assessment else [],
+        generated=assessment.rising if assessment else {},
         backend=backend,
         zero=held_to_flags(engine, args, dtype=dtype, devices=backend.devices).zero,
     )

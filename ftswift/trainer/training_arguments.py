@@ -1,7 +1,7 @@
 """From our option groups to transformers' `TrainingArguments`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from ftswift import compat
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.errors import InputError, one_line, require_extra
-from ftswift.evaluation.metrics import should_rise
 from ftswift.models.quantization import import_bitsandbytes
 from ftswift.optim.building import require_fit_for_galore
 from ftswift_backends.base import Backend
@@ -27,7 +26,7 @@ def build_training_arguments(
     output_dir: Path,
     dtype: str,
     validation_names: Sequence[str],
-    generated: Sequence[str],
+    generated: Mapping[str, bool],
     backend: Backend,
     zero: dict[str, Any] | None,
     whole_steps: bool,
@@ -95,9 +94,9 @@ def _try_optimizer_and_schedule(training_arguments: Any) -> None:
 
 
 def _evaluation_fields(
-    args: SftArguments, names: Sequence[str], generated: Sequence[str], save_steps: float
+    args: SftArguments, names: Sequence[str], generated: Mapping[str, bool], save_steps: float
 ) -> dict[str, Any]:
-    """`names` are the files that get a loss, and `generated` the figures from answers."""
+    """`names` are the files that get a loss. `generated` tells whether each figure from answers should rise."""
     scopes = ["", *(f"{name}_" for name in names if len(names) > 1)] if names else []
     metrics = [*(scope + kind for scope in scopes for kind in ("loss", "acc")), *generated]
     if not metrics or args.eval_strategy == "no":
@@ -110,9 +109,7 @@ def _evaluation_fields(
         "eval_strategy": args.eval_strategy or with_saves,
         "eval_steps": args.eval_steps or save_steps,
         "metric_for_best_model": metric,
-        **(
-            {"greater_is_better": should_rise(metric)} if metric in generated and args.greater_is_better is None else {}
-        ),
+        **({"greater_is_better": generated[metric]} if metric in generated and args.greater_is_better is None else {}),
     }
 
 
