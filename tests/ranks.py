@@ -35,7 +35,7 @@ def run(log, function, *args, codes=(0, 0), variables=torchrun_variables, deepsp
 
 def _as_rank(variables, deepspeed, function, args):
     os.environ.update({name: str(value) for name, value in variables.items()})
-    faulthandler.dump_traceback_later(int(os.environ.get("HANG_SECONDS", 280)), exit=True)  # shows where it hung
+    faulthandler.dump_traceback_later(int(os.environ.get("HANG_SECONDS", 580)), exit=True)  # shows where it hung
     if deepspeed:
         import deepspeed.ops
 

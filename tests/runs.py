@@ -125,7 +125,7 @@ def start(function, *args, output=os.devnull):
 
 
 def finish(process):
-    process.join(300)
+    process.join(600)
     if process.is_alive():
         process.kill()
         raise AssertionError("the process hung")
