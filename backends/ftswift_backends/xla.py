@@ -114,6 +114,8 @@ class XlaBackend(Backend):
             return super().for_leader(whole)
         joined = torch.empty(whole.shape, dtype=whole.dtype)
         for shard in spmd.XLAShardedTensor(whole).local_shards:
+            if shard.indices is ...:  # a weight that was just loaded is whole on each device until the next step
+                return shard.data
             place = tuple(shard.indices)
             joined[place] = shard.data[tuple(slice(size) for size in joined[place].shape)]  # without its padding
         return joined
