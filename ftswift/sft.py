@@ -78,7 +78,7 @@ def _check_and_train(
         with _without_collecting():
             from ftswift.trainer.run import Inputs, train
 
-        with only(engine):
+        with only(engine), _collecting_only_new_objects():
             inputs = Inputs(rows, new_tokens, located, None if only_model else earlier, assessment)
             return train(args, inputs, engine, ranks, folder, publisher, callbacks)
 
@@ -100,6 +100,19 @@ def _without_collecting() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """Or each full collection would walk all that those imports made."""
+    is_ours = gc.get_freeze_count() == 0
+    if is_ours:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
 
 
 def _inputs(args: SftArguments) -> list[Path]:

@@ -45,7 +45,7 @@ def attention_inputs(rows):
 
 
 @pytest.mark.parametrize("extra", [{}, {"window": 3}, {"softcap": 1.0}], ids=str)
-@pytest.mark.parametrize("kernel", [kernels.by_block, kernels.by_row])
+@pytest.mark.parametrize("kernel", [kernels.by_strip, kernels.by_row])
 @given(rows=ROWS)
 def test_kernels_match_attention_on_each_row_alone(kernel, extra, rows):
     layout, inputs = attention_inputs(rows)
@@ -69,7 +69,7 @@ def test_the_flex_kernels_mask_matches_each_row_alone(extra):
     torch.testing.assert_close(kernels.flex(*inputs, layout, scoring), textbook_attention(*inputs, layout, scoring))
 
 
-@pytest.mark.parametrize("kernel", [kernels.by_block, kernels.by_row])
+@pytest.mark.parametrize("kernel", [kernels.by_strip, kernels.by_row])
 def test_changing_one_row_leaves_its_neighbours_unchanged(kernel):
     layout, inputs = attention_inputs([row["input_ids"] for row in tiny.token_rows(prefix=14)])
     changed_row = layout.segments[-2]

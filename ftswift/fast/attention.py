@@ -37,7 +37,7 @@ class _Reach:
 @contextmanager
 def packed_attention(config: Any) -> Iterator[None]:
     """Switch one model over. Outside this block it saves and generates as if ftswift were absent."""
-    AttentionInterface.register(IMPLEMENTATION, _attend)
+    AttentionInterface.register(IMPLEMENTATION, attend)
     AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
     with compat.meanwhile(config, "_attn_implementation_internal", IMPLEMENTATION):
         yield
@@ -47,7 +47,7 @@ def _describe_mask(*, local_size: int | None = None, **_: Any) -> _Reach:
     return _Reach(local_size)
 
 
-def _attend(
+def attend(
     module: nn.Module,
     query: Tensor,
     key: Tensor,

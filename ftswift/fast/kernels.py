@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ftswift.fast.packing import Block, Layout, Segment
+from ftswift.fast.packing import Layout, Segment, Strip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,61 +21,60 @@ class Scoring:
     dropout: float = 0.0
 
 
-def by_block(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
+def by_strip(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     """For CPUs: no mask, and no copy of a prefix."""
     if scoring != Scoring(scale=scoring.scale) or value.shape[-1] != query.shape[-1]:
         return by_row(query, key, value, layout, scoring)
-    return _BlockAttention.apply(query, key, value, layout.blocks, scoring.scale)
+    return _StripAttention.apply(query, key, value, layout.strips, scoring.scale)
 
 
-class _BlockAttention(torch.autograd.Function):
-    """Blocks are joined by their log-sum-exp. Given the joined output and log-sum-exp, the flash kernel's
-    backward pass on one block is that block's exact share of each gradient. The public SDPA function
+class _StripAttention(torch.autograd.Function):
+    """Strips are joined by their log-sum-exp. Given the joined output and log-sum-exp, the flash kernel's
+    backward pass on one strip is that strip's exact share of each gradient. The public SDPA function
     does not return the log-sum-exp, so this calls the operators beneath it."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, strips: list[Strip], scale: float) -> Tensor:
         _, heads, tokens, size = query.shape
         precision = torch.promote_types(query.dtype, torch.float32)
         # Token-major, so that the model's transpose of the result needs no copy.
-        output = query.new_empty(1, tokens, heads, size, dtype=precision).transpose(1, 2)
-        logsumexp = query.new_empty(1, tokens, heads, dtype=precision).transpose(1, 2)
-        for block in blocks:
-            rows, columns = block.queries, block.keys
+        output = query.new_zeros(1, tokens, heads, size, dtype=precision).transpose(1, 2)
+        logsumexp = query.new_full((1, tokens, heads), -torch.inf, dtype=precision).transpose(1, 2)
+        for strip in strips:
+            rows, columns = strip.queries, strip.keys
             part, part_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                query[:, :, rows], key[:, :, columns], value[:, :, columns], 0.0, block.causal, scale=scale
+                query[:, :, rows], key[:, :, columns], value[:, :, columns], 0.0, True, scale=scale
             )
-            if block.causal:
-                output[:, :, rows], logsumexp[:, :, rows] = part, part_logsumexp
-            else:
-                share = torch.sigmoid(part_logsumexp - logsumexp[:, :, rows])
-                output[:, :, rows].lerp_(part.to(precision), share.unsqueeze(-1))
-                logsumexp[:, :, rows] = torch.logaddexp(logsumexp[:, :, rows], part_logsumexp)
+            so_far = logsumexp[:, :, rows]
+            output[:, :, rows].lerp_(part.to(precision), (part_logsumexp - so_far).sigmoid_().unsqueeze(-1))
+            torch.logaddexp(so_far, part_logsumexp, out=so_far)
         output = output.to(query.dtype)
         ctx.save_for_backward(query, key, value, output, logsumexp)
-        ctx.blocks, ctx.scale = blocks, scale
+        ctx.strips, ctx.scale = strips, scale
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, logsumexp = ctx.saved_tensors
-        totals = [torch.zeros_like(tensor, dtype=logsumexp.dtype) for tensor in (query, key, value)]
-        for block in ctx.blocks:
-            rows, columns = block.queries, block.keys
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                gradient[:, :, rows],
-                query[:, :, rows],
-                key[:, :, columns],
-                value[:, :, columns],
-                output[:, :, rows],
-                logsumexp[:, :, rows],
-                0.0,
-                block.causal,
-                scale=ctx.scale,
+        of_query = torch.zeros_like(query, dtype=logsumexp.dtype)
+        of_key, of_value = torch.empty_like(key), torch.empty_like(value)  # each key is in one strip
+        for strip in ctx.strips:
+            rows, columns = strip.queries, strip.keys
+            of_rows, of_key[:, :, columns], of_value[:, :, columns] = (
+                torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    gradient[:, :, rows],
+                    query[:, :, rows],
+                    key[:, :, columns],
+                    value[:, :, columns],
+                    output[:, :, rows],
+                    logsumexp[:, :, rows],
+                    0.0,
+                    True,
+                    scale=ctx.scale,
+                )
             )
-            for total, span, part in zip(totals, (rows, columns, columns), parts, strict=True):
-                total[:, :, span].add_(part)
-        return (*(total.to(query.dtype) for total in totals), None, None)
+            of_query[:, :, rows].add_(of_rows)
+        return of_query.to(query.dtype), of_key, of_value, None, None
 
 
 def by_row(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
@@ -152,5 +151,5 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Layout, Scoring], Tensor]
 
 def kernels_for(device: torch.device) -> tuple[Kernel, ...]:
     """Fastest first."""
-    fastest: dict[str, tuple[Kernel, ...]] = {"cpu": (by_block,), "cuda": (flex,)}
+    fastest: dict[str, tuple[Kernel, ...]] = {"cpu": (by_strip,), "cuda": (flex,)}
     return (*fastest.get(device.type, ()), by_row)

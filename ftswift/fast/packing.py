@@ -8,6 +8,7 @@ are one unbroken run: itself, up to `visible_until` it.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from ftswift.data.template import common_prefix_length
 
 # A shorter prefix saves less than the extra attention call for it costs.
 MIN_SHARED_TOKENS = 4
+# torch's CPU kernel scores up to 512 keys at once and masks afterwards, so wide strips do twice the work.
+STRIP_KEYS = 112
 
 
 @dataclass(frozen=True, order=True)
@@ -38,12 +41,11 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Block:
-    """A rectangle of attention that needs no mask."""
+class Strip:
+    """A run of keys, and the queries that read it. Both begin at one slot, so the only mask is the causal one."""
 
     queries: slice
     keys: slice
-    causal: bool
 
 
 @dataclass(frozen=True)
@@ -58,18 +60,15 @@ class Layout:
         return max(len(segment.path) for segment in self.segments)
 
     @cached_property
-    def blocks(self) -> list[Block]:
-        """Each query's own segment comes before the prefixes that it reads."""
-        own, shared = [], []
-        for segment in self.segments:
-            own.append(Block(slice(segment.start, segment.stop), slice(segment.start, segment.stop), True))
-            start = segment.start
-            limits, counts = self.visible_until[segment.start : segment.stop].unique_consecutive(return_counts=True)
-            for limit, count in zip(limits.tolist(), counts.tolist(), strict=True):
-                if limit > segment.stop:
-                    shared.append(Block(slice(segment.stop, limit), slice(start, start + count), False))
-                start += count
-        return own + shared
+    def strips(self) -> list[Strip]:
+        strips, start = [], 0
+        limits, counts = self.visible_until.unique_consecutive(return_counts=True)
+        for limit, count in zip(limits.tolist(), counts.tolist(), strict=True):
+            pieces = max(1, round(count / STRIP_KEYS))
+            edges = [start + count * piece // pieces for piece in range(pieces + 1)]
+            strips += [Strip(slice(first, limit), slice(first, last)) for first, last in pairwise(edges)]
+            start += count
+        return strips
 
 
 @dataclass(frozen=True)

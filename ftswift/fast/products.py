@@ -1,17 +1,22 @@
-"""Products with frozen weights, by the library that is faster on this processor."""
+"""Matrix products, by the library that is faster on this processor."""
 
+import os
 import platform
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+# oneDNN and torch each keep 1024 compiled products. Every pack has a length of its own, so over a run
+# those would take 600 MiB and never be used again. A pass needs about 30.
+CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x W' + b for a matrix x, with no graph. `weight` may be a transposed view."""
-    if x.is_cpu and x.dtype == weight.dtype == torch.float32 and len(x) and prefers_onednn():
+    if x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and prefers_onednn():
+        _limit_caches()
         return torch.ops.mkldnn._linear_pointwise(x.detach(), weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
 
@@ -28,12 +33,8 @@ def prefers_onednn() -> bool:
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
-class FrozenLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(weight)
-        return linear(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
-        return linear(of_y, ctx.saved_tensors[0].T), None, None
+@cache
+def _limit_caches() -> None:
+    """Both read their size on first use."""
+    for name, size in CACHE_SIZES.items():
+        os.environ.setdefault(name, size)

@@ -27,6 +27,7 @@ SMALLER_SAVINGS = {
     "label_logits": "logits for every token",
     "label_mlp": "the last MLP for every token",
     "fused_lora": "PEFT's own LoRA layers",
+    "fused_layers": "the model's own decoder layers",
 }
 
 
@@ -56,7 +57,7 @@ def choose_parts(model: nn.Module, backend: Backend, vision: Vision | None = Non
         notes = [f"no packing or shared prefixes: {obstacle}"] if obstacle else []
         parts, savings = Parts(head_runs_once=backend.head_runs_once), dict(SMALLER_SAVINGS)
         if backend.head_runs_once:
-            instead = savings.pop("fused_lora")
+            instead, _ = savings.pop("fused_lora"), savings.pop("fused_layers")
             notes.append(f"all labels' logits at once, and {instead}: {backend.name} gathers weights at each call")
         switches: dict[str, Any] = dict.fromkeys(savings, True)
         everything = replace(parts, kernel=next(iter(kernels), None), **switches)

@@ -14,7 +14,8 @@ from ftswift.fast import anatomy
 from ftswift.fast.attention import PackedCall, packed_attention
 from ftswift.fast.images import cut_with_images
 from ftswift.fast.kernels import Kernel
-from ftswift.fast.lora import fused_lora, through_head
+from ftswift.fast.layers import fused
+from ftswift.fast.lora import through_head
 from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
 from ftswift.fast.planning import Batch, Limits, MicroBatch, cut_packed, cut_padded
 from ftswift.models.vision import Vision
@@ -22,7 +23,7 @@ from ftswift.models.vision import Vision
 # Logits in a chunk. On a CPU this keeps a chunk under the size at which malloc maps fresh pages.
 CPU_CHUNK_LOGITS = 2**23 - 2**16
 ACCELERATOR_CHUNK_LOGITS = 2**27
-MIN_CHUNK_ROWS = 64
+MIN_CHUNK_ROWS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,8 @@ class Parts:
     label_logits: bool = False
     label_mlp: bool = False
     fused_lora: bool = False
+    fused_layers: bool = False
+    """Needs `fused_lora` and a `kernel`."""
     head_runs_once: bool = False
     """The model itself runs the head, on all labelled positions at once, in place of the loss a chunk at a time."""
 
@@ -66,10 +69,12 @@ class TunedModel(nn.Module):
         with ExitStack() as stack:
             if micro_batch.layout is not None:
                 stack.enter_context(packed_attention(anatomy.base_of(self.model).config.get_text_config()))
-            if self.parts.label_mlp and (mlp := anatomy.last_mlp(self.model)) is not None:
-                stack.enter_context(_only_at(mlp, micro_batch.label_slots.unique()))
+            slots = micro_batch.label_slots.unique() if self.parts.label_mlp else None
             if self.parts.fused_lora:
-                stack.enter_context(fused_lora(self.model))
+                whole_layers = self.parts.fused_layers and micro_batch.layout is not None
+                stack.enter_context(fused(self.model, whole_layers=whole_layers, last_slots=slots))
+            if slots is not None and (mlp := anatomy.last_mlp(self.model)) is not None:
+                stack.enter_context(_only_at(mlp, slots))
             yield
 
     def forward(self, micro_batch: MicroBatch, wrapped: nn.Module | None = None) -> LabelLoss:
