@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from floor import time_floor
 from results import Comparison, Run
 from settings import OURS, Setting
+from trees import LAST_ANSWER_ONLY
 from worker_process import WorkerError, WorkerProcess
 from workload import copy_rows, count_tokens, encode_step, reference_losses
 
@@ -27,8 +28,8 @@ def compare(
     """Give each setting in `plan` a warm-up step (step 0), then its number of timed steps."""
     folder.mkdir()
     data = folder / source.name
-    rows = copy_rows(source, data)
-    result = Comparison(source.stem, reference_losses(model, encode_step(tokenizer, rows, 0)), runs=[])
+    rows, last_only = copy_rows(source, data), source.stem in LAST_ANSWER_ONLY
+    result = Comparison(source.stem, reference_losses(model, encode_step(tokenizer, rows, 0, last_only)), runs=[])
 
     with ExitStack() as stack:
         turns = []
@@ -38,6 +39,7 @@ def compare(
                 python=interpreters[setting.tool],
                 model=model_folder,
                 data=data,
+                last_only=last_only,
                 steps=1 + steps,
                 folder=folder / f"{setting.tool}-{setting.name}",
             )
@@ -49,7 +51,7 @@ def compare(
                 run.versions, run.trainable = ready["versions"], ready["trainable"]
 
         for step in range(1 + max(steps for _, steps in plan)):
-            tokens = count_tokens(encode_step(tokenizer, rows, step))
+            tokens = count_tokens(encode_step(tokenizer, rows, step, last_only))
             size = {"distinct_tokens": tokens["distinct"], "label_tokens": tokens["labels"]}
             floors = [time_floor(model, **size)]
             for run, worker, steps in turns:

@@ -48,10 +48,12 @@ def write_rows(rows: list[Messages], count: int, path: Path) -> Path:
     return path
 
 
-def start(tool: str, python: Path, model: Path, data: Path, patience: float = float("inf")) -> Start:
+def start(
+    tool: str, python: Path, model: Path, data: Path, patience: float = float("inf"), workers: bool = True
+) -> Start:
     """A tool's second start on one file finds its first one's cache."""
     folder, cache = Path(tempfile.mkdtemp(dir=data.parent)), data.with_suffix(f".{tool}")
-    options = {} if tool == OURS else {"dataset_num_proc": len(os.sched_getaffinity(0))}
+    options = {} if tool == OURS or not workers else {"dataset_num_proc": len(os.sched_getaffinity(0))}
     job = {
         "tool": tool,
         "model": str(model),

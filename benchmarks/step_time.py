@@ -25,6 +25,7 @@ from pathlib import Path
 from make_envs import DEFAULT_ENVS, interpreter
 from settings import OURS, PEERS, ROWS_PER_STEP, SETTINGS, select_settings
 from tables import LEGEND, describe_machine, format_comparison, format_versions, problems
+from trees import DERIVED, file_of, source_of
 
 
 def positive(text: str) -> int:
@@ -38,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     tools = [OURS, *PEERS]
     names = ["fastest", *dict.fromkeys(setting.name for setting in SETTINGS)]
-    workloads = ["instructions", "dialogues", "intents"]
+    workloads = ["instructions", "dialogues", "intents", *DERIVED]
     add("--data_dir", type=Path, required=True, help='holds <workload>.jsonl, of {"messages": [...]} rows')
     add("--workloads", nargs="+", default=workloads, help=f"default: {' '.join(workloads)}")
     add("--tools", nargs="+", choices=tools, default=tools, help="default: all")
@@ -59,7 +60,7 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"{args.envs} has no environment for {tool}. Run benchmarks/make_envs.py.")
     needed = (1 + args.steps) * ROWS_PER_STEP
     for name in args.workloads:
-        source = args.data_dir / f"{name}.jsonl"
+        source = source_of(args.data_dir, name)
         if not source.is_file() or len(source.read_bytes().splitlines()) < needed:
             parser.error(f"{source} must exist and hold at least {needed} rows")
     return args
@@ -87,7 +88,7 @@ def main() -> int:
         print("# Step time\n\n{model}, {layers} layers, fp32, on {machine}.\n".format(**setup))
         for index, name in enumerate(args.workloads):
             comparison = compare(
-                args.data_dir / f"{name}.jsonl",
+                file_of(args.data_dir, name, Path(scratch)),
                 plan,
                 model=model,
                 tokenizer=tokenizer,

@@ -33,6 +33,7 @@ class Job:
     output_dir: str
     max_steps: int
     options: dict[str, Any]
+    last_only: bool = False
 
 
 def _loop_options(job: Job) -> dict[str, Any]:
@@ -62,6 +63,7 @@ def train_ftswift(job: Job, gate: StepGate) -> None:
         "dtype": "fp32",
         "batch_size": ROWS_PER_STEP,
         "train_sampler_random": False,
+        "train_on": "last" if job.last_only else "assistant",
     }
     sft_main(SftArguments(**options | job.options), callbacks=[gate])
 
@@ -72,6 +74,9 @@ def train_trl(job: Job, gate: StepGate) -> None:
     from transformers import AutoTokenizer
     from trl import SFTConfig, SFTTrainer
 
+    template = (
+        MARKED_CHATML.replace("== 'assistant'", "== 'assistant' and loop.last") if job.last_only else MARKED_CHATML
+    )
     options = _peer_options(job) | {
         "model_init_kwargs": {"dtype": "float32"},
         "max_length": MAX_LENGTH,
@@ -82,7 +87,7 @@ def train_trl(job: Job, gate: StepGate) -> None:
         model=job.model,
         args=SFTConfig(**options | job.options),
         train_dataset=Dataset.from_json(job.data),
-        processing_class=AutoTokenizer.from_pretrained(job.model, chat_template=MARKED_CHATML),
+        processing_class=AutoTokenizer.from_pretrained(job.model, chat_template=template),
         peft_config=LoraConfig(
             r=RANK, lora_alpha=ALPHA, lora_dropout=0.0, target_modules="all-linear", task_type="CAUSAL_LM"
         ),
@@ -104,6 +109,7 @@ def train_ms_swift(job: Job, gate: StepGate) -> None:
         "check_model": False,  # the check asks ModelScope about the folder
         "dataset": [job.data],
         "max_length": MAX_LENGTH,
+        "loss_scale": "last_round" if job.last_only else "default",
         "split_dataset_ratio": 0.0,
         "dataset_shuffle": False,
         "train_dataloader_shuffle": False,
@@ -136,6 +142,7 @@ def train_llama_factory(job: Job, gate: StepGate) -> None:
         "dataset": "workload",
         "dataset_dir": ".",
         "cutoff_len": MAX_LENGTH,
+        "mask_history": job.last_only,
         "disable_shuffling": True,
         "finetuning_type": "lora",
         "lora_rank": RANK,

@@ -36,7 +36,9 @@ class WorkerError(Exception):
 
 
 class WorkerProcess:
-    def __init__(self, setting: Setting, *, python: Path, model: Path, data: Path, steps: int, folder: Path) -> None:
+    def __init__(
+        self, setting: Setting, *, python: Path, model: Path, data: Path, steps: int, folder: Path, last_only: bool
+    ) -> None:
         folder.mkdir()
         job = {
             "tool": setting.tool,
@@ -45,6 +47,7 @@ class WorkerProcess:
             "output_dir": str(folder / "output"),
             "max_steps": steps + 1,  # one to spare, so that no timed step includes the end of training
             "options": setting.options,
+            "last_only": last_only,
         }
         caches = dict.fromkeys(["HF_DATASETS_CACHE", "MODELSCOPE_CACHE"], str(folder / "cache"))
         self._log = folder / "log.txt"

@@ -47,8 +47,11 @@ def copy_rows(source: Path, target: Path) -> list[Messages]:
     return rows
 
 
-def encode_step(tokenizer: PreTrainedTokenizerBase, rows: list[Messages], step: int) -> list[Row]:
-    return [_encode(tokenizer, row) for row in rows[step * ROWS_PER_STEP : (step + 1) * ROWS_PER_STEP]]
+def encode_step(
+    tokenizer: PreTrainedTokenizerBase, rows: list[Messages], step: int, last_only: bool = False
+) -> list[Row]:
+    encoded = [_encode(tokenizer, row) for row in rows[step * ROWS_PER_STEP : (step + 1) * ROWS_PER_STEP]]
+    return [Row(row.tokens, row.answers[-1:]) for row in encoded] if last_only else encoded
 
 
 def _encode(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> Row:

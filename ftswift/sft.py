@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
     Returns `output_dir`, `last_model_checkpoint`, `best_model_checkpoint` and `best_metric` (None without
     validation), `global_step`, `log_history`, `perf` (empty if the run had already finished) and `hub_urls`.
     A signal raises `TrainingInterrupted`, once the step is saved. With several processes, each returns the same.
+    With `dry_run` it returns only `plan`, the text that the command prints.
     """
     args = SftArguments._of(arguments)
     repos = args.hub_model_id or [Path(args.output_dir or ".").resolve().name]
@@ -49,7 +51,10 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
     with with_token(args.hub_token, token_hubs(targets, read, args.use_hf)), explained_by_backends():
         job = find_job(args.nproc_per_node)
         place = None if job else find_place()
-        engine = engine_for(args, job.processes * job.nodes if job else place.size if place else 1)
+        processes = job.processes * job.nodes if job else place.size if place else 1
+        engine = engine_for(args, processes)
+        if args.dry_run:
+            return {"plan": _plan(args, engine, processes)}
         if job or (engine.zero is not None and place is None):  # DeepSpeed needs a launcher even for one process
             return launch_ranks(job or Job(processes=1), "sft", args, callbacks)
         ranks = join(engine, place)
@@ -81,6 +86,18 @@ def _check_and_train(
         with only(engine), _collecting_only_new_objects():
             inputs = Inputs(rows, new_tokens, located, None if only_model else earlier, assessment)
             return train(args, inputs, engine, ranks, folder, publisher, callbacks)
+
+
+def _plan(args: SftArguments, engine: Engine, processes: int) -> str:
+    join(engine, None)
+    rows = select_rows(args, streaming=args.streaming)
+    inputs = _new_tokens(args.new_special_tokens), locate_model(args._group(SourceOptions)), _assessment(args, rows)
+    with _without_collecting():
+        from ftswift.plan.main import plan_run
+        from ftswift.plan.text import describe_plan
+
+    with only(replace(engine, zero=None)):
+        return describe_plan(plan_run(args, rows, *inputs, engine, processes))
 
 
 def _assessment(args: SftArguments, rows: Selection) -> Assessment | None:

@@ -140,6 +140,45 @@ def test_other_adapters_stay_exact(lora, tmp_path, caplog):
     assert ALL_PARTS_ON in caplog.text
 
 
+def bytes_kept(model, rows, folder):
+    kept, weights = {}, {weight.data_ptr() for weight in model.parameters()}
+
+    def keep(tensor):
+        if model.training and (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            kept[storage.data_ptr()] = storage
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        step = tuned_step(model, rows, folder)
+    return step, sum(storage.nbytes() for storage in kept.values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        ("llama", {}),
+        ("mistral", {"target_modules": ["q_proj", "v_proj", "up_proj"], "rank_pattern": {"v_proj": 3}}),
+        ("qwen2", {"target_modules": ["k_proj", "down_proj"], "alpha_pattern": {"k_proj": 5}}),
+        ("qwen3", {}),
+    ],
+    ids=str,
+)
+def test_fused_layers_are_exact_keep_less_and_give_way_to_a_users_hook(kind, lora, tmp_path):
+    model, rows = tiny.with_lora(tiny.model(kind), **lora), tiny.token_rows(prefix=14)
+    for name, weight in model.named_parameters():
+        if "norm" in name or name.endswith("bias"):
+            weight.data.uniform_(0.5, 1.5)
+    step, fused = bytes_kept(model, rows, tmp_path)
+    tiny.assert_same_step(step, tiny.plain_step(model, rows))
+
+    for layer in model.get_decoder().layers:
+        layer.mlp.act_fn.register_forward_hook(lambda module, inputs, output: output + 0.5)
+    step, unfused = bytes_kept(model, rows, tmp_path)
+
+    tiny.assert_same_step(step, tiny.plain_step(model, rows))
+    assert fused < 0.9 * unfused
+
+
 @pytest.mark.parametrize("cut", ["8x1", "1x8"])
 def test_label_smoothing_matches_torch(cut, tmp_path):
     model, rows = tiny.model("llama"), tiny.token_rows(prefix=14)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from ftswift.fast import kernels
+from ftswift.fast import kernels, packing
 from ftswift.fast.budget import choose_token_budget
 from ftswift.fast.loss import chunked_cross_entropy
 from ftswift.fast.planning import Limits, cut_packed
@@ -57,6 +57,18 @@ def test_kernels_match_attention_on_each_row_alone(kernel, extra, rows):
 
     torch.testing.assert_close(outputs[0], outputs[1], rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(gradients[0], gradients[1], rtol=1e-4, atol=1e-5)
+
+
+def test_rows_and_prefixes_that_span_several_strips():
+    trunk, branch = [1] * (2 * packing.STRIP_KEYS), [2] * (3 * packing.STRIP_KEYS)
+    layout, inputs = attention_inputs([[*trunk, 3, 3], trunk + branch, trunk + branch[:9] + [4] * 30, [5] * 9])
+    inputs, scoring = [tensor.requires_grad_() for tensor in inputs], kernels.Scoring(scale=0.3)
+
+    outputs = [attend(*inputs, layout, scoring) for attend in (kernels.by_strip, textbook_attention)]
+    gradients = [torch.autograd.grad(output.sin().sum(), inputs) for output in outputs]
+
+    assert max(strip.keys.stop - strip.keys.start for strip in layout.strips) < len(trunk)
+    torch.testing.assert_close([outputs[0], gradients[0]], [outputs[1], gradients[1]], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")

@@ -15,6 +15,9 @@ def run(args: SftArguments) -> None:
     result = sft_main(args)
     if not is_first_rank():
         return
+    if args.dry_run:
+        print(result["plan"])
+        return
     print(f"Checkpoint: {result['last_model_checkpoint']}")
     if result["best_model_checkpoint"]:
         print(f"Best:       {result['best_model_checkpoint']} (score {result['best_metric']:.4f})")

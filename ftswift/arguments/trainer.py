@@ -182,6 +182,9 @@ class LoggingOptions:
 class RuntimeOptions:
     """Runtime."""
 
+    dry_run: bool = option(
+        False, "Print the run's steps, tokens, memory and disk. No weights load, and nothing trains."
+    )
     seed: int = option(42, "Seed for the adapter, dropout and row order.", minimum=0, below=2**32, upstream=True)
     data_seed: int | None = option(None, "A separate seed for row order.", minimum=0, below=2**32, upstream=True)
     full_determinism: bool | None = option(None, "Use only deterministic kernels.", upstream=True)

@@ -15,9 +15,10 @@ from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.fast import anatomy
 from ftswift.fast.budget import choose_token_budget
 from ftswift.fast.images import text_of
+from ftswift.fast.kernels import kernels_for
 from ftswift.fast.planning import Limits, MicroBatch, why_unsuitable
 from ftswift.fast.self_check import choose_parts
-from ftswift.fast.tuned_model import TunedModel
+from ftswift.fast.tuned_model import Parts, TunedModel
 from ftswift.models.vision import Vision
 from ftswift_backends.base import Backend
 
@@ -50,6 +51,12 @@ class TunedPath:
         """A `whole` batch that is over the budget recomputes its activations."""
         parts = self.tuned_model.cut(batch, Limits(sys.maxsize, sys.maxsize) if whole else self.limits)
         return [Pass(p, len(p.targets), self.recomputes_long_rows and p.tokens > self.limits.budget) for p in parts]
+
+    def smaller_budget(self, failed: Pass) -> int | None:
+        """One under which that pass would need less memory, if there is one."""
+        rows = len(failed.micro_batch.label_rows.unique())
+        can_shrink = rows > 1 or (self.recomputes_long_rows and not failed.recomputes)
+        return (min(self.limits.budget, failed.micro_batch.tokens) // 2 or None) if can_shrink else None
 
     def idle_pass(self) -> Pass:
         ids = torch.zeros(1, 3, dtype=torch.long)
@@ -101,21 +108,62 @@ def build_tuned_path(
         announce_plain_path(next(filter(None, faults)))
         return None
 
-    base = anatomy.base_of(model)
-    always_recomputes = compat.asks_for_recomputation(training_arguments) or compat.is_recomputing(base)
-    budget = options.token_budget or choose_token_budget(
-        model,
+    path = _fitted(
+        TunedModel(model, verdict.parts, training_arguments.label_smoothing_factor, vision),
+        options,
+        training_arguments,
+        backend,
         min(backend.ranks.gather(backend.free_memory())),
-        recomputes=always_recomputes,
-        all_logits=backend.head_runs_once or not verdict.parts.label_logits,
         shards=backend.devices if backend.splits_weights else 1,
     )
+    budget = path.limits.budget
     if verdict.notes:
         logger.warning("Tuned path: on, with a budget of %d tokens, but %s.", budget, "; ".join(verdict.notes))
     else:
         logger.info("Tuned path: on (no padding, shared prefixes, label-only logits, budget %d tokens).", budget)
+    return path
+
+
+def forecast_tuned_path(
+    model: nn.Module,
+    options: TunedPathOptions,
+    training_arguments: Any,
+    backend: Backend,
+    free_bytes: int,
+    longest_row: int,
+    *,
+    shards: int,
+) -> TunedPath | None:
+    """For a model without weights, supposing that it would pass the self-check. It can only cut batches."""
+    if is_ruled_out(model, options, training_arguments, backend, longest_row):
+        return None
+    kernel = None if anatomy.why_not_packable(model) else kernels_for(backend.device)[0]
+    fuses = kernel is not None and not torch.is_autocast_enabled(backend.device.type)
+    tuned_model = TunedModel(model, Parts(kernel=kernel, label_logits=True, fused_layers=fuses))
+    return _fitted(tuned_model, options, training_arguments, backend, free_bytes, shards=shards)
+
+
+def _fitted(
+    tuned_model: TunedModel,
+    options: TunedPathOptions,
+    training_arguments: Any,
+    backend: Backend,
+    free_bytes: int,
+    *,
+    shards: int,
+) -> TunedPath:
+    base, parts = anatomy.base_of(tuned_model.model), tuned_model.parts
+    always_recomputes = compat.asks_for_recomputation(training_arguments) or compat.is_recomputing(base)
+    budget = options.token_budget or choose_token_budget(
+        tuned_model.model,
+        free_bytes,
+        recomputes=always_recomputes,
+        all_logits=parts.head_runs_once or not parts.label_logits,
+        fused=parts.fused_layers and not torch.is_autocast_enabled(backend.device.type),
+        shards=shards,
+    )
     return TunedPath(
-        TunedModel(model, verdict.parts, training_arguments.label_smoothing_factor, vision),
+        tuned_model,
         Limits(budget, backend.saturating_tokens),
         recomputes_long_rows=(
             options.gradient_checkpointing is None and not always_recomputes and base.supports_gradient_checkpointing

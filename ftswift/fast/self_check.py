@@ -60,6 +60,7 @@ def choose_parts(model: nn.Module, backend: Backend, vision: Vision | None = Non
             instead, _ = savings.pop("fused_lora"), savings.pop("fused_layers")
             notes.append(f"all labels' logits at once, and {instead}: {backend.name} gathers weights at each call")
         switches: dict[str, Any] = dict.fromkeys(savings, True)
+        switches["fused_layers"] = bool(kernels) and "fused_layers" in savings
         everything = replace(parts, kernel=next(iter(kernels), None), **switches)
         if check.why_wrong(everything) is None:
             return Verdict(everything, tuple(notes))
@@ -72,6 +73,8 @@ def choose_parts(model: nn.Module, backend: Backend, vision: Vision | None = Non
                 break
             notes.append(f"no packing or shared prefixes with the {kernel.__name__} kernel: {fault}")
         for saving, instead in savings.items():
+            if saving == "fused_layers" and not (parts.kernel and parts.fused_lora):
+                continue
             switch: dict[str, Any] = {saving: True}
             if fault := check.why_wrong(replace(parts, **switch)):
                 notes.append(f"{instead}: {fault}")

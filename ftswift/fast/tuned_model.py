@@ -71,8 +71,7 @@ class TunedModel(nn.Module):
                 stack.enter_context(packed_attention(anatomy.base_of(self.model).config.get_text_config()))
             slots = micro_batch.label_slots.unique() if self.parts.label_mlp else None
             if self.parts.fused_lora:
-                whole_layers = self.parts.fused_layers and micro_batch.layout is not None
-                stack.enter_context(fused(self.model, whole_layers=whole_layers, last_slots=slots))
+                stack.enter_context(fused(self.model, whole_layers=self.parts.fused_layers, last_slots=slots))
             if slots is not None and (mlp := anatomy.last_mlp(self.model)) is not None:
                 stack.enter_context(_only_at(mlp, slots))
             yield
@@ -111,15 +110,18 @@ class TunedModel(nn.Module):
                 return rows
             return anatomy.finish_logits(through_head(head, rows) if self.parts.fused_lora else head(rows), config)
 
-        chunk_logits = CPU_CHUNK_LOGITS if states.device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
         return chunked_cross_entropy(
             states,
             micro_batch.targets,
             logits_of,
             parameters=[] if head_input is None else [p for p in head.parameters() if p.requires_grad],
             smoothing=self.smoothing,
-            chunk_rows=max(MIN_CHUNK_ROWS, chunk_logits // logits.shape[-1]),
+            chunk_rows=max(MIN_CHUNK_ROWS, chunk_logits(states.device) // logits.shape[-1]),
         )
+
+
+def chunk_logits(device: torch.device) -> int:
+    return CPU_CHUNK_LOGITS if device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
 
 
 def _narrowed(module: nn.Module, slots: Tensor) -> RemovableHandle:

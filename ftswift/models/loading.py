@@ -63,6 +63,15 @@ def load_model(
     return model
 
 
+def model_without_weights(source: ModelSource, dtype: str) -> Any:
+    """On the meta device."""
+    trust = {"trust_remote_code": source.trust_remote_code}
+    loader, config = language_model_loader(source), transformers.AutoConfig.from_pretrained(source.folder, **trust)
+    import_bitsandbytes()
+    with torch.device("meta"):
+        return loader.from_config(config, dtype=DTYPES[dtype], **trust)
+
+
 def language_model_loader(source: ModelSource) -> Any:
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
     if family_of(config):

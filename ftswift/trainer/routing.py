@@ -44,9 +44,12 @@ class Router:
     def reuse_budget(self, budget: int | None) -> None:
         """A budget chosen anew from free memory would change the order of sums and of dropout draws."""
         if budget and self._options.fast_path and self._options.token_budget is None:
-            self._options = replace(self._options, token_budget=budget)
-            if self._path is not None:
-                self._path = replace(self._path, limits=replace(self._path.limits, budget=budget))
+            self.set_budget(budget)
+
+    def set_budget(self, budget: int) -> None:
+        self._options = replace(self._options, token_budget=budget)
+        if self._path is not None:
+            self._path = replace(self._path, limits=replace(self._path.limits, budget=budget))
 
     def plan(self, batch: Any, *, whole: bool = False) -> tuple[TunedPath, list[Pass]] | None:
         """None for the plain path. All ranks take the same path, and as many passes as their engine needs."""

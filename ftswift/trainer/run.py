@@ -1,6 +1,5 @@
 """One `sft` run, from checked input to a finished folder."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
@@ -33,7 +32,7 @@ from ftswift.trainer.generating import Generating
 from ftswift.trainer.preparing import prepare_model
 from ftswift.trainer.run_ending import conclude, conclude_if_finished, with_resume_command
 from ftswift.trainer.run_trainer import PathChoice, RunFiles, RunTrainer
-from ftswift.trainer.training_arguments import build_training_arguments
+from ftswift.trainer.training_arguments import build_training_arguments, count_steps
 from ftswift_backends.base import Backend
 from ftswift_backends.choice import Engine, open_backend
 from ftswift_backends.ranks import Ranks
@@ -73,10 +72,11 @@ def train(
         validation_names=[] if args.skip_loss_eval else list(validation),
         generated=assessment.rising if assessment else {},
         backend=backend,
+        devices=backend.devices,
         zero=held_to_flags(engine, args, dtype=dtype, devices=backend.devices).zero,
     )
     training_arguments = arguments_for(whole_steps=args.galore_optim_per_parameter)
-    total_steps = args.max_steps if args.streaming else _count_steps(training_arguments, len(data.train))
+    total_steps = args.max_steps if args.streaming else count_steps(training_arguments, len(data.train), ranks.size)
     if len(set(ranks.gather((data.digest, data.validation_digest, total_steps)))) > 1:
         raise InputError("The machines have different rows or flags. Give each the same files and the same command.")
     if earlier is not None:
@@ -155,14 +155,3 @@ def _choose_path(
         return PathChoice(
             build_tuned_path(model, options, training_arguments, backend, longest_row=longest_row, vision=vision)
         )
-
-
-def _count_steps(training_arguments: Any, rows: int) -> int:
-    whole, rest = divmod(rows, training_arguments.per_device_train_batch_size * training_arguments.world_size)
-    batches = whole + bool(rest and not training_arguments.dataloader_drop_last)
-    if not batches:
-        raise InputError(f"--dataloader_drop_last leaves none of the {rows} rows; lower --batch_size.")
-    if training_arguments.max_steps > 0:
-        return training_arguments.max_steps
-    steps_in_epoch = math.ceil(batches / training_arguments.gradient_accumulation_steps)
-    return math.ceil(training_arguments.num_train_epochs * steps_in_epoch)

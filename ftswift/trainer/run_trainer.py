@@ -128,6 +128,12 @@ class RunTrainer(Seq2SeqTrainer):
         with compat.meanwhile(self.args, "dataloader_drop_last", False):
             return super().get_eval_dataloader(eval_dataset)
 
+    def _set_budget(self, budget: int) -> None:
+        super()._set_budget(budget)
+        assert self._writer.record is not None
+        record = replace(self._writer.record, token_budget=budget)
+        self._writer, self._writer_in_training = replace(self._writer, record=record), None
+
     def _open_backend(self) -> Backend:
         return self._backend
 

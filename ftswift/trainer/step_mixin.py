@@ -16,6 +16,7 @@ from ftswift.trainer.divergence import DivergenceGuard
 from ftswift.trainer.labels import LabelReader, Tally
 from ftswift.trainer.meter import Meter
 from ftswift.trainer.optimizer_mixin import OptimizerMixin
+from ftswift.trainer.retrying import StepRetry
 from ftswift.trainer.routing import Router
 
 TUNED_INPUT = "ftswift_micro_batch"
@@ -29,6 +30,7 @@ class StepMixin(OptimizerMixin):
     _evaluated: Tally
     _step_labels: int | None = None
     """Over all ranks."""
+    _retry: StepRetry | None = None
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -37,25 +39,15 @@ class StepMixin(OptimizerMixin):
         by_rank = self._backend.ranks.gather([self._labels.count(batch) for batch in batches])
         counts = [count for own in by_rank for count in own]
         self._step_labels = None if None in counts else sum(filter(None, counts))
+        # Other ranks would wait for ever, and layer-wise updates cannot be taken back.
+        may_retry = not (self._is_one_of_several or self._backend.is_lazy or self._layer_wise)
+        self._retry = StepRetry.from_here(self) if may_retry and batches and self._router.has_path() else None
         return batches, num_items
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         self._meter.count_tokens(inputs)
-        labels, plan = self._labels.count(inputs), self._router.plan(inputs, whole=self._layer_wise is not None)
-        is_weighted = self._step_labels is not None and self._router.weighs_by_labels()
-        with self._updating():
-            if is_weighted and plan is not None:
-                loss = self._tuned_step(model, *plan)
-            else:
-                inputs = self._in_fixed_shape(inputs, self._train_batch_size)
-                with (
-                    self._labels.scoring(model, inputs, self._meter.since_log),
-                    self._backend.accumulating(self, model, last=True),
-                ):
-                    if labels is not None and (is_weighted or (labels == 0 and self._backend.ranks.size > 1)):
-                        loss = self._weighted_step(model, inputs, labels)
-                    else:
-                        loss = super().training_step(model, inputs, num_items_in_batch)
+        batch = partial(self._batch_step, model, inputs, num_items_in_batch)
+        loss = self._retry.run(batch) if self._retry else batch()
         self._guard.watch(loss)
         return loss
 
@@ -107,11 +99,33 @@ class StepMixin(OptimizerMixin):
         """Then a pass cannot be skipped: the engine or the other ranks wait for it."""
         return self._backend.ranks.size > 1 or self._backend.in_lockstep
 
+    def _set_budget(self, budget: int) -> None:
+        self._router.set_budget(budget)
+
+    def _batch_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any) -> Tensor:
+        labels, plan = self._labels.count(inputs), self._router.plan(inputs, whole=self._layer_wise is not None)
+        is_weighted = self._step_labels is not None and self._router.weighs_by_labels()
+        with self._updating():
+            if is_weighted and plan is not None:
+                return self._tuned_step(model, *plan)
+            inputs = self._in_fixed_shape(inputs, self._train_batch_size)
+            with (
+                self._labels.scoring(model, inputs, self._meter.since_log),
+                self._backend.accumulating(self, model, last=True),
+            ):
+                if labels is not None and (is_weighted or (labels == 0 and self._backend.ranks.size > 1)):
+                    return self._weighted_step(model, inputs, labels)
+                return super().training_step(model, inputs, num_items_in_batch)
+
     def _tuned_step(self, model: nn.Module, path: TunedPath, passes: list[Pass]) -> Tensor:
         loss = torch.zeros((), device=self.args.device)
         for one in passes:
             inputs = {TUNED_INPUT: partial(self._tuned_loss, path, one, self._meter.since_log)}
-            with path.engaged(one), self._backend.accumulating(self, model, last=one is passes[-1]):
+            with (
+                self._retry.watching(path, one) if self._retry else nullcontext(),
+                path.engaged(one),
+                self._backend.accumulating(self, model, last=one is passes[-1]),
+            ):
                 loss += self._weighted_step(model, inputs, one.labels)
         return loss
 

@@ -1,5 +1,6 @@
 """From our option groups to transformers' `TrainingArguments`."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,12 +29,13 @@ def build_training_arguments(
     validation_names: Sequence[str],
     generated: Mapping[str, bool],
     backend: Backend,
+    devices: int,
     zero: dict[str, Any] | None,
     whole_steps: bool,
 ) -> Any:
     """With `whole_steps` the Trainer loads each step as one batch, which the tuned path then cuts."""
     batches = args._group(BatchOptions)
-    rows, accumulation = batches.cut(backend.devices)
+    rows, accumulation = batches.cut(devices)
     if whole_steps:
         rows, accumulation = rows * accumulation, 1
     devices_here = backend.devices // backend.ranks.size
@@ -84,6 +86,17 @@ def build_training_arguments(
         require_fit_for_galore(training_arguments)
     backend.configure(training_arguments)
     return training_arguments
+
+
+def count_steps(training_arguments: Any, rows: int, processes: int) -> int:
+    whole, rest = divmod(rows, training_arguments.per_device_train_batch_size * processes)
+    batches = whole + bool(rest and not training_arguments.dataloader_drop_last)
+    if not batches:
+        raise InputError(f"--dataloader_drop_last leaves none of the {rows} rows; lower --batch_size.")
+    if training_arguments.max_steps > 0:
+        return training_arguments.max_steps
+    steps_in_epoch = math.ceil(batches / training_arguments.gradient_accumulation_steps)
+    return math.ceil(training_arguments.num_train_epochs * steps_in_epoch)
 
 
 def _try_optimizer_and_schedule(training_arguments: Any) -> None:
