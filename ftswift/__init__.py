@@ -1,4 +1,4 @@
-"""Fine-tune language models. The names below are the whole public API; each is imported on first use."""
+"""Fine-tune language and vision-language models. The names below are the public API, each imported on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -108,7 +108,10 @@ def test_help_lists_every_flag_under_a_heading(command, cli):
 
 @pytest.mark.parametrize(
     ("words", "code"),
-    [("--help", 0), ("sft --help", 0), ("data {}", 0), ("sft --modle x", 2), ("sft --model ./none --dataset {}", 2)],
+    [
+        *[("--help", 0), ("sft --help", 0), ("data {}", 0), ("completion bash", 0)],
+        *[("sft --modle x", 2), ("sft --model ./none --dataset {}", 2)],
+    ],
 )
 def test_help_reading_and_early_errors_import_no_torch(words, code, dataset):
     script = (

@@ -20,7 +20,9 @@ class BackendOptions:
     )
     fsdp: bool = option(False, "Shard weights, gradients and optimizer state over all devices.")
     fsdp_num: int | None = option(None, "Shard over groups of this many devices, each with a copy.", minimum=1)
-    deepspeed: str | None = option(None, "zero1, zero2, zero3, zero2-offload, zero3-offload, or a JSON file.")
+    deepspeed: str | None = option(
+        None, "zero1, zero2, zero3, zero2-offload, zero3-offload, or a JSON file.", aliases=["deepspeed_config_path"]
+    )
     ddp_timeout: int = option(86400, "Seconds that a rank waits for the others.", minimum=1, upstream=True)
     ddp_backend: str | None = option(None, "torch.distributed's backend; the device's usual one if unset.")
     ddp_find_unused_parameters: bool | None = option(

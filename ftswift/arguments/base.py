@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 from ftswift.arguments.config_file import read_config_file
+from ftswift.arguments.declined import Declined, reason_for
 from ftswift.arguments.option import Option, options_of
 from ftswift.errors import InputError
 
@@ -13,8 +14,7 @@ Group = TypeVar("Group")
 
 class Arguments:
     _groups: ClassVar[tuple[type, ...]]
-    _declined: ClassVar[Mapping[str, str]] = {}
-    """Flags of other tools that this command does not take, each with what to do instead."""
+    _declined: ClassVar[Declined] = {}
     _positional: ClassVar[tuple[str, str] | None] = None
     """The option that may be given without its flag, and how the usage line shows it."""
 
@@ -69,8 +69,8 @@ class Arguments:
         name, options = key.replace("-", "_"), cls._options()
         if name in options:
             return options[name]
-        if name in cls._declined:
-            raise InputError(f"--{name}{where} is not offered: {cls._declined[name]}.")
+        if reason := reason_for(name, cls._declined):
+            raise InputError(f"--{name}{where} is not offered: {reason}.")
         nearest = difflib.get_close_matches(name.lower(), [*options, "config"], n=1)
         advice = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
         raise InputError(f"Unknown flag --{key}{where}. {advice}")

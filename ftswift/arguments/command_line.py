@@ -34,9 +34,22 @@ def parse_words(arguments: "type[Arguments]", words: Sequence[str]) -> dict[str,
 def help_text(arguments: "type[Arguments]", command: str, description: str) -> str:
     parser = _parser(arguments, command)
     parser.description = description
-    parser.usage = f"{command} {arguments._positional[1] + ' ' if arguments._positional else ''}[--flag VALUE]..."
+    parser.usage = usage(arguments, command)
     parser.epilog = "Hyphens work in place of underscores. A BOOL is true or false, or stands alone for true."
     return parser.format_help()
+
+
+def usage(arguments: "type[Arguments]", command: str) -> str:
+    operands = [arguments._positional[1]] if arguments._positional else []
+    return " ".join([command, *operands, *["[--flag VALUE]..."] * bool(arguments._groups)])
+
+
+def sections(arguments: "type[Arguments]") -> dict[str, list[Option]]:
+    """The options under their titles. Groups with the same first line share one."""
+    titled: dict[str, list[Option]] = {}
+    for group in arguments._groups:
+        titled.setdefault((group.__doc__ or "").splitlines()[0].rstrip("."), []).extend(options_of(group))
+    return titled
 
 
 def describe(option: Option) -> str:
@@ -88,11 +101,9 @@ def _parser(arguments: "type[Arguments]", command: str) -> argparse.ArgumentPars
     parser.add_argument(
         "--config", metavar="FILE", help="A YAML or JSON file of these flags; the command line overrides it."
     )
-    sections: dict[str, Any] = {}
-    for group in arguments._groups:
-        title = (group.__doc__ or "").splitlines()[0].rstrip(".")
-        section = sections[title] = sections.get(title) or parser.add_argument_group(title)
-        for option in options_of(group):
+    for title, options in sections(arguments).items():
+        section = parser.add_argument_group(title)
+        for option in options:
             shapes: dict[type, dict[str, Any]] = {
                 bool: {"nargs": "?", "const": "true"},
                 tuple: {"nargs": "+", "action": "extend"},

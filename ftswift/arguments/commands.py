@@ -1,5 +1,6 @@
 """The arguments of each command. Their keywords are the command's flags."""
 
+from ftswift.arguments import declined
 from ftswift.arguments.backend import BackendOptions
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import (
@@ -42,20 +43,6 @@ from ftswift.arguments.vision import GroupingOptions, PixelOptions, ShownImageOp
 from ftswift.errors import InputError
 
 DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
-DECLINED_BY_SFT = {
-    "fsdp_config": "--fsdp shards each layer; --fsdp_num sets over how many devices",
-    "save_on_each_node": "the first machine writes each checkpoint, and hands it to the others on resuming",
-    **dict.fromkeys(["packing", "padding_free"], "the tuned path already trains without padding"),
-    **dict.fromkeys(["do_train", "do_eval", "do_predict"], "sft always trains, and validates if it has rows for that"),
-    "auto_find_batch_size": "the tuned path already fits micro-batches to memory; see --token_budget",
-    "use_liger_kernel": "the tuned path already computes the loss in chunks",
-    "hub_always_push": "a push is never skipped, only displaced by a newer one",
-    "enable_jit_checkpoint": "SIGTERM always saves a checkpoint",
-    "restore_callback_states_from_checkpoint": "early stopping's count is always restored",
-    "logging_first_step": "step 1 is always logged",
-    "logging_nan_inf_filter": "a loss that is not finite always stops the run",
-    "remove_unused_columns": "extra columns are always dropped",
-}
 
 
 def _names(*groups: type) -> list[str]:
@@ -107,7 +94,7 @@ class SftArguments(Arguments):
         RuntimeOptions,
         BackendOptions,
     )
-    _declined = DECLINED_BY_SFT
+    _declined = declined.SFT
 
     def _check(self) -> None:
         if not self.model:
@@ -232,6 +219,7 @@ class InferArguments(Arguments):
         PromptOptions,
         SamplingOptions,
     )
+    _declined = declined.INFER
 
     def _check(self) -> None:
         _check_quantization(self)
@@ -263,6 +251,7 @@ class ExportArguments(Arguments):
         WaitingOptions,
         TokenOptions,
     )
+    _declined = declined.EXPORT
 
     def _check(self) -> None:
         if not self.ckpt_dir:

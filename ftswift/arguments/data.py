@@ -17,6 +17,7 @@ class DatasetOptions:
     dataset: tuple[str, ...] = option(
         (),
         "Files, folders, globs or hf:owner/name[:subset[:split]]; FILE#500 samples 500 rows.",
+        aliases=["custom_train_dataset_path"],
         reader=read_dataset_names,
     )
     dataset_seed: int = option(42, "Seed for sampling rows and for the validation split.")
@@ -47,7 +48,9 @@ class ReadingOptions:
 class TokenizingOptions:
     """Data."""
 
-    dataset_num_proc: int | None = option(None, "Processes that tokenize; one for each core if unset.", minimum=1)
+    dataset_num_proc: int | None = option(
+        None, "Processes that tokenize; one for each core if unset.", aliases=["preprocess_num_proc"], minimum=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,14 +58,18 @@ class StreamOptions:
     """Data."""
 
     streaming: bool = option(False, "Read and tokenize the rows as training takes them. Needs --max_steps.")
-    shuffle_buffer_size: int = option(1000, "With --streaming: the rows among which the next is drawn.", minimum=1)
+    shuffle_buffer_size: int = option(
+        1000, "With --streaming: the rows among which the next is drawn.", aliases=["streaming_buffer_size"], minimum=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationOptions:
     """Validation data."""
 
-    val_dataset: tuple[str, ...] = option((), "Validation files; each gets its own loss.", reader=read_dataset_names)
+    val_dataset: tuple[str, ...] = option(
+        (), "Validation files; each gets its own loss.", aliases=["custom_val_dataset_path"], reader=read_dataset_names
+    )
     dataset_test_ratio: float = option(
         0.0,
         "The share of --dataset held out for validation, and saved with the run.",

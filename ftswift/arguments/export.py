@@ -12,7 +12,9 @@ from ftswift.errors import InputError, require_extra
 class ResultOptions:
     """Result."""
 
-    output_dir: str | None = option(None, "A new folder; <checkpoint>-merged (or -gguf, for a whole model) if unset.")
+    output_dir: str | None = option(
+        None, "A new folder; <checkpoint>-merged (or -gguf, for a whole model) if unset.", aliases=["ollama_output_dir"]
+    )
     overwrite_output_dir: bool = option(False, "Replace an earlier export in that folder.", aliases=["exist_ok"])
     to_gguf: str | None = option(
         None, "Also write a GGUF file, for Llama and Qwen models. An adapter is merged first.", choices=["f16", "q8_0"]
@@ -28,7 +30,7 @@ class ResultOptions:
 class MergeOptions:
     """Merging."""
 
-    merge_lora: bool = option(False, "Merge the adapter into its base model.")
+    merge_lora: bool = option(False, "Merge the adapter into its base model.", aliases=["merge_lora_and_save"])
     dtype: str = option(
         "auto",
         "Precision of the merged weights; auto is the run's, or for another tool's adapter the base's.",

@@ -24,7 +24,11 @@ class SourceOptions:
         None,
         "true: Hugging Face; false: ModelScope. If unset, USE_HF decides, then ModelScope is tried first.",
     )
-    check_model: bool = option(True, "Say when a model's folder has fallen behind the hub that it came from.")
+    check_model: bool = option(
+        True,
+        "Say when a model's folder has fallen behind the hub that it came from.",
+        aliases=["check_model_is_latest"],
+    )
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
 
 

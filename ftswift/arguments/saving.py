@@ -21,7 +21,7 @@ class SaveOptions:
     save_total_limit: int = option(
         2, "Checkpoints to keep, the best and the last among them; 0 or -1 for all.", minimum=-1, upstream=True
     )
-    save_only_model: bool = option(False, "Leave out what resuming needs.", upstream=True)
+    save_only_model: bool = option(False, "Leave out what resuming needs.", aliases=["only_save_model"], upstream=True)
 
     def __post_init__(self) -> None:
         if self.overwrite_output_dir and self.resume_from_checkpoint:
@@ -37,7 +37,7 @@ class KeepingOptions:
     """Checkpoints."""
 
     save_minutes: float | None = option(None, "Also save when this many minutes have passed without a save.")
-    save_safetensors: bool = option(True, "false writes the weights as .bin files.")
+    save_safetensors: bool = option(True, "false writes the weights as .bin files.", aliases=["safe_serialization"])
     additional_saved_files: tuple[str, ...] = option(
         (), "Files and folders to copy into each checkpoint, from the model's folder or by path."
     )

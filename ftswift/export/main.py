@@ -57,6 +57,11 @@ def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationO
             f"--dequantize has no effect: {checkpoint.folder} does not say that its base was quantized. "
             "If it was, add --quantization_bit."
         )
+    if args.quantization_bit:  # ms-swift's flag of this name asks for a quantized result
+        logger.warning(
+            "--quantization_bit says how the base was held in training. The merged weights are not quantized; "
+            "--to_gguf q8_0 writes a smaller file."
+        )
     return quantization
 
 

@@ -1,0 +1,54 @@
+"""The subcommands. Each is a module here, with its `ARGUMENTS` and a `run`."""
+
+import difflib
+from importlib import import_module
+from types import ModuleType
+
+from ftswift.arguments.declined import reason_for
+from ftswift.errors import InputError
+
+COMMANDS = {
+    "sft": "Fine-tune a model on conversations.",
+    "infer": "Ask a model or checkpoint a question, answer a file, or chat.",
+    "eval": "Score a model or checkpoint by its loss and its answers.",
+    "export": "Merge an adapter into its base model, convert to GGUF, push to a hub.",
+    "data": "Show a data file as training will see it.",
+    "checkpoints": "List a run's checkpoints, and verify them.",
+    "report": "Write one HTML page of one or several runs.",
+    "hub push": "Finish a run's pushes, or push a run or model to repos.",
+    "hub pull": "Download a repo into a folder.",
+    "hub sync": "Copy what differs from one repo or folder to another.",
+    "hub status": "Show what a run has pushed, and what is still queued.",
+    "demo": "Train a small model for a minute, with its answers before and after.",
+    "env": "Show versions, devices, backends and hub logins, for a bug report.",
+    "completion": "Print the script that completes commands and flags in bash or zsh.",
+}
+DECLINED_COMMANDS = {
+    "ftswift sft trains on plain text too, from rows that have only a text column": "pt",
+    "use ftswift export --merge_lora true": "merge-lora merge_lora",
+    "there is no preference or RL training": "rlhf dpo orpo simpo rollout sample",
+    "there is no server; give the merged model to vLLM, llama.cpp or Ollama": "deploy",
+    "there is no web UI; ftswift infer chats in the terminal": "web-ui web_ui app app-ui app_ui",
+}
+"""ms-swift's other commands."""
+
+
+def find_command(name: str) -> ModuleType:
+    if name in COMMANDS:
+        return import_module(f"ftswift_cli.{name.replace(' ', '_')}")
+    if reason := reason_for(name, DECLINED_COMMANDS):
+        raise InputError(f"The command {name} is not offered: {reason}.")
+    nearest = difflib.get_close_matches(name, COMMANDS, n=1)
+    advice = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(COMMANDS)}."
+    raise InputError(f"Unknown command {name!r}. {advice}")
+
+
+def split_command(words: list[str]) -> tuple[str, list[str]]:
+    """The command's name, and its flags."""
+    if words[1:] and words[0].startswith("--local_rank="):  # the deepspeed launcher puts it first
+        words = [*words[1:], words[0]]
+    name, *flags = words or ["--help"]
+    if name == "hub":
+        action, *flags = flags or ["--help"]
+        name = action if action in ("-h", "--help") else f"hub {action}"
+    return name, flags

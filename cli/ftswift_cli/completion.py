@@ -1,0 +1,59 @@
+"""`ftswift completion`. The script holds every flag, so pressing Tab starts no Python."""
+
+from dataclasses import dataclass
+from importlib import resources
+
+from ftswift.arguments.base import Arguments
+from ftswift.arguments.option import Option, option
+from ftswift.errors import InputError
+from ftswift_cli.commands import COMMANDS, find_command
+
+SHELLS = ("bash", "zsh")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionOptions:
+    """Completion."""
+
+    shell: str | None = option(None, "The shell; the flag itself can be left out.", choices=SHELLS)
+
+
+class CompletionArguments(Arguments):
+    _groups = (CompletionOptions,)
+    _positional = ("shell", "SHELL")
+
+    def _check(self) -> None:
+        if not self.shell:
+            raise InputError("Name the shell: ftswift completion bash, or ftswift completion zsh.")
+
+
+ARGUMENTS = CompletionArguments
+
+
+def run(args: CompletionArguments) -> None:
+    cases = "".join(f'        {pattern}) echo "{" ".join(words)}" ;;\n' for pattern, words in _offers())
+    script = resources.files("ftswift_cli").joinpath(f"completion.{args.shell}").read_text(encoding="utf-8")
+    print(script.replace("        # OFFERS\n", cases), end="")
+
+
+def _offers() -> list[tuple[str, list[str]]]:
+    """For each `COMMAND/FLAG`, the words that may come next. The flag `-` stands for a flag's own place."""
+    offers = [
+        ("/", list(dict.fromkeys(name.split()[0] for name in COMMANDS))),
+        ("/-", ["--help", "--version"]),
+        ("hub/", [name.split()[1] for name in COMMANDS if name.startswith("hub ")]),
+        ("completion/", list(SHELLS)),
+    ]
+    for name in COMMANDS:
+        command, options = name.replace(" ", "_"), find_command(name).ARGUMENTS._options()
+        flags = dict.fromkeys(f"--{each.name}" for each in options.values())
+        offers.append((f"{command}/-", [*flags, "--config", "--help"]))
+        by_values: dict[tuple[str, ...], list[str]] = {}
+        for flag, each in options.items():
+            by_values.setdefault(_values(each), []).append(f"{command}/--{flag}")
+        offers += [("|".join(patterns), list(values)) for values, patterns in by_values.items() if values]
+    return offers
+
+
+def _values(each: Option) -> tuple[str, ...]:
+    return ("true", "false") if each.kind is bool else each.choices

@@ -1,0 +1,20 @@
+"""`ftswift env`."""
+
+from ftswift.arguments.base import Arguments
+from ftswift.data.display import printable
+from ftswift.environment import describe_environment
+
+
+class EnvArguments(Arguments):
+    _groups = ()
+
+
+ARGUMENTS = EnvArguments
+
+
+def run(args: EnvArguments) -> None:
+    for title, facts in describe_environment().items():
+        if facts:
+            print(title)
+        for name, value in facts.items():
+            print(f"  {name:22}{printable(value)}")

@@ -1,0 +1,199 @@
+"""Flags of ms-swift and transformers that a command does not take, by why not or what to do instead."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+Declined = Mapping[str, str]
+"""Each reason, with the names that it explains. A name may end in a wildcard."""
+
+_MODELS: Declined = {
+    "name the model with --model, as a folder or a hub id": "model_type model_cache_dir local_repo_path",
+    "a model loads as its config.json says; edit a copy of its folder": (
+        "model_kwargs rope_scaling max_model_len experts_impl init_strategy enable_npu_model_patch"
+    ),
+    "the commands take only models that generate text; SwiftMixin trains others": (
+        "task_type num_labels problem_type mrl_dims"
+    ),
+    "there is no registry of models, data sets or plugins; use the Python API": (
+        "custom_register_path custom_dataset_info external_plugins"
+    ),
+    "adapters are always PEFT's": "tuner_backend use_swift_lora to_peft_format",
+    "an unknown flag is always an error": "ignore_args_error",
+    "there is no support for Ray": "use_ray ray_exp_name device_groups",
+    "there is no Megatron, and no tensor, pipeline or sequence parallelism": (
+        "train_backend tp pp sequence_parallel sequence_parallel_size deepspeed_autotp_size to_megatron to_mcore to_hf "
+        "megatron_output_dir hf_output_dir mcore_* thread_count test_convert_* save_missing_weights"
+    ),
+}
+
+_LOADING: Declined = {
+    "use --attn_impl flash_attention_2": "use_flash_attn",
+    "--device_map takes auto, a device or a JSON map": (
+        "device_map_config device_map_config_path device_max_memory max_memory gpu_memory_fraction"
+    ),
+    "--quantization_bit alone asks for bitsandbytes, which is the only method": (
+        "quant_method hqq_* bnb_4bit_quant_storage"
+    ),
+    "prompts come from the model's chat template; see --template_type and --enable_thinking": (
+        "tools_prompt agent_template template_backend use_chat_template response_prefix add_non_thinking_prefix "
+        "disable_ignore_empty_think padding_side"
+    ),
+    "write FILE#500 to sample 500 rows of a file": "train_dataset_sample val_dataset_sample show_dataset_sample",
+}
+
+_SERVING: Declined = {
+    "answers come from transformers alone; give the merged model to vLLM, LMDeploy or llama.cpp": (
+        "infer_backend vllm_* gpu_memory_utilization tensor_parallel_size max_num_seqs disable_custom_all_reduce "
+        "enforce_eager limit_mm_per_prompt lora_modules max_logprobs cache_max_entry_count quant_policy "
+        "vision_batch_size"
+    ),
+}
+
+SFT: Declined = {
+    **_MODELS,
+    **_LOADING,
+    "the tuned path already trains without padding": "packing packing_* padding_free",
+    "the tuned path already computes the loss in chunks, and only where there is a label": (
+        "use_liger use_liger_kernel liger_kernel_config use_logits_to_keep"
+    ),
+    "the tuned path already fits micro-batches to memory; see --token_budget": "auto_find_batch_size test_oom_error",
+    "--gradient_checkpointing is the only switch for recomputing": (
+        "gradient_checkpointing_kwargs activation_checkpointing_kwargs vit_use_gc vit_gradient_checkpointing"
+    ),
+    "the tuners are LoRA, with its variants, and full training": (
+        "adalora_* adapter_act adapter_length boft_* fourier_* ia3_* lisa_* llamapro_* lora_ga_* reft_* vera_*"
+    ),
+    "name the modules with --lora_target_modules": "target_regex lora_target_regex target_parameters",
+    "an adapter is fp32, and trains no biases": "lora_dtype lora_bias lora_bias_trainable",
+    "to train an adapter further, use --resume_from_checkpoint with --resume_only_model": "adapters",
+    "--freeze_parameters and --additional_trainable_parameters take prefixes": (
+        "freeze_parameters_regex trainable_parameters_regex"
+    ),
+    "--tune_mm_mlp_adapter trains the projector alone, and --mm_projector_lr trains it beside LoRA": (
+        "freeze_llm freeze_aligner"
+    ),
+    "GaLore's projectors are not quantized; --optim adamw_8bit shrinks its state": (
+        "galore_quantization galore_proj_quant galore_proj_bits galore_proj_group_size galore_cos_threshold "
+        "galore_gamma_proj galore_queue_size"
+    ),
+    "use --optim, --use_galore or the rates by module": "optimizer optim_target_modules",
+    "use --lr_scheduler_type cosine_with_min_lr, with min_lr in --lr_scheduler_kwargs": "min_lr",
+    "use --neftune_noise_alpha": "neftune_alpha neftune_backend",
+    "use --num_train_epochs": "max_epochs",
+    'a token has a label or none; see --train_on, and "weight" in a turn': (
+        "loss_scale use_loss_scale loss_scale_config_path is_binary_loss_scale"
+    ),
+    "the loss is cross-entropy; for another, put SwiftMixin over your own Trainer": (
+        "loss_name loss_type enable_dft_loss enable_channel_loss"
+    ),
+    "a router's balance loss is as the model's config.json says": "router_aux_loss_coef",
+    "--split_turns trains the reasoning of every turn": "preserve_thinking",
+    "use --max_pixels": "rescale_image",
+    "boxes in a row's text are trained as they are written": "norm_bbox",
+    "rows are always checked; --skip_bad_rows goes on without the bad ones": "check_dataset_strategy strict",
+    "tokens are always cached, by the files' content; --streaming tokenizes as it trains": (
+        "lazy_tokenize cached_dataset cached_val_dataset load_from_cache_file download_mode"
+    ),
+    "list the files after --dataset, with FILE#500 for 500 rows of one": (
+        "train_dataset_mix_* interleave_prob stopping_strategy"
+    ),
+    "rows are trained as they are written, with no names filled in": (
+        "model_name model_author self_cognition_sample decision_*"
+    ),
+    "--train_sampler_random shuffles the training rows": "dataset_shuffle val_dataset_shuffle sortish_sampler",
+    "give a stream its validation rows with --val_dataset": "streaming_val_size",
+    "extra columns are always dropped; --columns renames or drops others": (
+        "remove_unused_columns disable_auto_column_mapping"
+    ),
+    "sft makes its own batches": (
+        "label_names length_column_name dataloader_in_order dataloader_multiprocessing_context"
+    ),
+    "sft always trains, and validates if it has rows for that": "do_train do_eval do_predict",
+    "validation answers greedily, up to --max_new_tokens; ftswift infer and ftswift eval can sample": (
+        "do_sample temperature top_k top_p repetition_penalty num_beams stop_words stream logprobs top_logprobs "
+        "structured_outputs_regex generation_config generation_max_length generation_num_beams "
+        "ds3_gather_for_generation"
+    ),
+    "use --predict_with_generate with --eval_metrics; there is no EvalScope": (
+        "eval_metric eval_use_evalscope eval_dataset eval_dataset_args eval_limit eval_generation_config "
+        "extra_eval_args"
+    ),
+    "validation runs in the training precision, and keeps no logits": (
+        "bf16_full_eval fp16_full_eval prediction_loss_only eval_accumulation_steps eval_do_concat_batches "
+        "eval_use_gather_object batch_eval_metrics include_for_metrics"
+    ),
+    "accuracy is always logged, over label tokens": "acc_steps acc_strategy",
+    "step 1 is always logged": "logging_first_step metric_warmup_step",
+    "a loss that is not finite always stops the run": "logging_nan_inf_filter",
+    "TensorBoard's files go to runs/ in --output_dir": "logging_dir",
+    "name the tracker with --report_to, and set it up through its own variables": "swanlab_* trackio_*",
+    "from Python, sft_main takes callbacks=": "callbacks",
+    "--output_dir is used as given; leave it out for a new, numbered folder": "add_output_dir_suffix add_version",
+    "--ckpt_dir takes a run's folder for its best checkpoint, else its last": "create_checkpoint_symlink",
+    "a resumed run takes its flags from the command line or --config": "load_args load_data_args",
+    "checkpoints are written in one way; ftswift export takes --max_shard_size": "use_flash_ckpt max_shard_size",
+    "the first machine writes each checkpoint, and hands it to the others on resuming": "save_on_each_node",
+    "SIGTERM always saves a checkpoint": "enable_jit_checkpoint",
+    "early stopping's count is always restored": "restore_callback_states_from_checkpoint",
+    "a push is never skipped, only displaced by a newer one": "hub_always_push",
+    "--fsdp shards each layer; --fsdp_num sets over how many devices": "fsdp_config model_layer_cls_name",
+    "put it in a JSON file for --deepspeed": "zero_hpz_partition_size",
+    "the loss is always the mean over the label tokens of all devices": "average_tokens_across_devices",
+    "--backend, --fsdp and --deepspeed set the engine up": (
+        "accelerator_config parallelism_config ddp_broadcast_buffers ddp_bucket_cap_mb ddp_static_graph"
+    ),
+}
+
+INFER: Declined = {
+    **_MODELS,
+    **_LOADING,
+    **_SERVING,
+    "a chat and --prompt always print an answer as it comes": "stream",
+    "--temperature above 0 samples, and 0 is greedy": "do_sample num_beams",
+    "an adapter answers as it is; ftswift export merges it": "merge_lora",
+    "with no --prompt and no file, infer is a chat": "eval_human",
+    "name the file to answer with --val_dataset": "dataset",
+    "use --result_path": "result_dir save_result",
+}
+
+EXPORT: Declined = {
+    **_MODELS,
+    **_SERVING,
+    "there is no GPTQ, AWQ or other quantized export, apart from --to_gguf q8_0": (
+        "quant_method quant_n_samples quant_seqlen quant_batch_size quant_device_map quant_output_dir group_size "
+        "hqq_* bnb_4bit_quant_storage"
+    ),
+    "--to_gguf and --to_ollama write the GGUF file themselves": "gguf_file",
+    "merged weights are always safetensors": "save_safetensors safe_serialization",
+    "a push writes its own message": "commit_message",
+    "the checkpoint always supplies the run's settings": (
+        "load_args load_args_from_ckpt_dir sft_type tuner_type template template_type system new_special_tokens "
+        "enable_thinking max_pixels overwrite_generation_config"
+    ),
+    "a merge runs in one process, on the CPU": (
+        "merge_device_map device_map device_map_config device_map_config_path device_max_memory max_memory attn_impl "
+        "use_flash_attn ddp_backend ddp_timeout"
+    ),
+    "export reads no rows; ftswift sft caches their tokens by itself": (
+        "to_cached_dataset template_mode dataset dataset_* val_dataset val_dataset_* cached_* "
+        "custom_train_dataset_path custom_val_dataset_path "
+        "load_data_args load_dataset_config split_dataset_ratio train_dataset_sample "
+        "show_dataset_sample self_cognition_sample model_name model_author decision_* data_seed columns strict "
+        "check_dataset_strategy streaming shuffle_buffer_size interleave_prob stopping_strategy download_mode "
+        "load_from_cache_file lazy_tokenize remove_unused_columns disable_auto_column_mapping max_length "
+        "truncation_strategy packing packing_* padding_free padding_side loss_scale is_binary_loss_scale norm_bbox "
+        "tools_prompt agent_template template_backend use_chat_template response_prefix preserve_thinking "
+        "add_non_thinking_prefix disable_ignore_empty_think"
+    ),
+    "export answers nothing; see ftswift infer": (
+        "max_new_tokens do_sample temperature top_k top_p repetition_penalty num_beams stop_words stream logprobs "
+        "top_logprobs structured_outputs_regex seed eval_human result_dir save_result verbose"
+    ),
+}
+
+
+def reason_for(name: str, declined: Declined) -> str | None:
+    for reason, names in declined.items():
+        if any(fnmatchcase(name, pattern) for pattern in names.split()):
+            return reason
+    return None
