@@ -68,17 +68,6 @@ def choose_engine(backend: str | None, deepspeed: str | None, fsdp: bool, fsdp_n
     return _installed(Engine(kind=kind, shard_over=shard_over, zero=zero, **rest))
 
 
-def missing_engines() -> dict[str, str | None]:
-    """What each engine lacks here, if anything."""
-    xla = None if find_spec("torch_xla") else "needs torch_xla"
-    return {
-        "DDP and FSDP2": None if find_spec("torch") else "needs torch",
-        "DeepSpeed": None if find_spec("deepspeed") else "needs deepspeed",
-        "XLA": xla,
-        "TorchAcc": xla or (None if _has_torchacc() else "needs torchacc"),
-    }
-
-
 def require_fit(engine: Engine, processes: int) -> None:
     """`processes` counts those on all machines."""
     if engine.kind == "xla" and processes > 1:
