@@ -40,7 +40,7 @@ def read_until(terminal, pattern):
 @pytest.mark.parametrize("shell", STARTS)
 def test_tab_completes_commands_flags_values_and_files(shell, cli):
     if (program := shutil.which(shell)) is None:
-        pytest.skip(f"{shell} is not on PATH")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{shell} is not on PATH")
     Path("completion").write_text(cli("completion", shell).out)
     Path("train.xlsx").touch()
     terminal, inner = pty.openpty()

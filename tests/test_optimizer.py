@@ -34,6 +34,9 @@ def settings_by_name(model, tmp_path, **options):
 
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "embed_tokens"]], ids=str)
 def test_lora_plus_is_pefts_step_for_step(targets, tmp_path):
+    if "embed_tokens" in targets:
+        pytest.importorskip("peft", "0.22")  # its own LoRA+ used to miss an embedding's adapter
+
     def adapted():
         return tiny.with_lora(tiny.model("llama", tie_word_embeddings=False), target_modules=targets)
 

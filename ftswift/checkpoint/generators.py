@@ -1,6 +1,7 @@
 """The state of the random number generators."""
 
 import random
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,14 @@ def set_host_state(saved: dict[str, Any]) -> None:
     random.setstate((version, tuple(keys), gauss))
     np.random.set_state(tuple(saved["numpy"]))
     torch.set_rng_state(torch.frombuffer(bytearray.fromhex(saved["torch"]), dtype=torch.uint8))
+
+
+def from_any_numpy() -> AbstractContextManager[None]:
+    """NumPy 2 moved the function that rebuilds a saved array, and transformers allows only the installed name."""
+    rebuild = np.empty(0).__reduce__()[0]
+    assert callable(rebuild)
+    names = ("numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct")
+    return torch.serialization.safe_globals([(rebuild, name) for name in names])
 
 
 def load_if_saved_otherwise(folder: Path, ranks: int, device: torch.device) -> bool:

@@ -24,6 +24,7 @@ INLINE = "data:"
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/\s]{40,}={0,2}\s*")
 ORIENTATION_TAG, QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
+TIFF_SIZE_TAGS = (0x0100, 0x0101)
 
 
 class ImageError(InputError):
@@ -58,8 +59,10 @@ def open_image(reference: str) -> "Image":
 
 def upright_size(reference: str) -> tuple[int, int]:
     with _opened(reference) as image:
-        is_turned = image.getexif().get(ORIENTATION_TAG) in QUARTER_TURNS and image.format != "TIFF"  # Pillow turns it
-        return (image.height, image.width) if is_turned else image.size
+        is_turned = image.getexif().get(ORIENTATION_TAG) in QUARTER_TURNS
+        # A TIFF's `size` is already turned from Pillow 11 on, so its own tags are read.
+        width, height = (image.getexif()[tag] for tag in TIFF_SIZE_TAGS) if image.format == "TIFF" else image.size
+        return (height, width) if is_turned else (width, height)
 
 
 def content_hash(reference: str) -> str:

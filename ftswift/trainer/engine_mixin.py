@@ -104,8 +104,9 @@ class EngineMixin(_Trainer):
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         args = self.args
-        if not (checkpoint and generators.load_if_saved_otherwise(Path(checkpoint), args.world_size, args.device)):
-            super()._load_rng_state(checkpoint)
+        with generators.from_any_numpy():
+            if not (checkpoint and generators.load_if_saved_otherwise(Path(checkpoint), args.world_size, args.device)):
+                super()._load_rng_state(checkpoint)
 
     def _load_weights(self, folder: Path) -> None:
         if not self._backend.holds_state:
