@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -95,6 +96,33 @@ def test_llama_cpp_tokenizes_and_scores_as_transformers_does(kind, style, change
     assert list(found.values()) == pytest.approx(
         wanted[list(found)].tolist(), abs={"f16": 0.02, "q8_0": 0.3}[gguf_type]
     )
+
+
+def field(file, name):
+    return gguf.GGUFReader(file).fields[f"tokenizer.ggml.{name}"].contents()
+
+
+@pytest.mark.parametrize(("template", "is_added"), [(CHATML, False), ("{{ bos_token }}" + CHATML, True), (None, True)])
+def test_bos_is_added_only_where_training_had_it(template, is_added, cli):
+    tiny.save("model", "llama", template)
+
+    cli("export", "--ckpt_dir", "model", "--to_gguf", "f16", "--output_dir", "out")
+
+    assert field("out/model-f16.gguf", "add_bos_token") is is_added
+
+
+@pytest.mark.parametrize("spell", [list, " ".join], ids=["pairs", "strings"])
+def test_merges_arrive_in_either_spelling(spell, cli):
+    file = tiny.save(Path("model"), "llama") / "tokenizer.json"
+    description = json.loads(file.read_bytes())
+    pairs = description["model"]["merges"]
+    description["model"]["merges"] = list(map(spell, pairs))
+    file.write_text(json.dumps(description))
+
+    cli("export", "--ckpt_dir", "model", "--to_gguf", "f16", "--output_dir", "out")
+
+    assert len(pairs) > 50
+    assert field("out/model-f16.gguf", "merges") == [f"{left} {right}" for left, right in pairs]
 
 
 def test_a_whole_model_converts_and_its_modelfile_has_the_prompt(sft, cli):

@@ -71,7 +71,8 @@ class GgufTokenizer:
         for name, index in (ids | {"eot": serving.end_of_turn_id}).items():
             if index is not None:
                 getattr(writer, f"add_{name}_token_id")(index)
-        writer.add_add_bos_token(adds_bos(tokenizer))
+        # llama.cpp would add it to a chat too, where training had it only if the template writes it.
+        writer.add_add_bos_token(adds_bos(tokenizer) and serving.probe()[0] == tokenizer.bos_token_id)
         if serving.template:
             writer.add_chat_template(tokenizer.get_chat_template())
 
