@@ -104,6 +104,7 @@ def test_help_lists_every_flag_under_a_heading(command, cli):
 
     assert all(f"--{name}" in shown for name in COMMANDS[command]._options())
     assert "\nModel:\n  --model TEXT" in shown
+    assert cli("help", command).out == shown
 
 
 @pytest.mark.parametrize(
@@ -130,3 +131,22 @@ def test_rows_print_as_utf8_under_an_ascii_locale(tmp_path):
     shown = subprocess.check_output([sys.executable, "-m", "ftswift_cli", "data", rows], env=environment)
 
     assert json.loads(shown.decode()) == {"messages": tiny.chat("你好", "é")}
+
+
+@pytest.mark.slow
+def test_every_file_is_utf8_under_an_ascii_locale(model_folder, tmp_path):
+    tiny.write_rows(tmp_path / "rows.jsonl", [tiny.chat(f"é{n}", "好", system="你好") for n in range(4)])
+    commands = [
+        f"sft --model {model_folder} --dataset rows.jsonl --dataset_test_ratio 0.5 --output_dir out",
+        "eval --ckpt_dir out --max_new_tokens 2",
+        "export --ckpt_dir out --to_ollama --output_dir merged",
+        "report out",
+    ]
+    script = "import sys; from ftswift_cli.main import main; sys.exit(any(main(c.split()) for c in sys.argv[1:]))"
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+    subprocess.run([sys.executable, "-c", script, *commands], cwd=tmp_path, env=environment, check=True)
+
+    for name in ("out/README.md", "out/val_dataset.jsonl", "merged/Modelfile"):
+        assert "你好" in (tmp_path / name).read_text(encoding="utf-8")
+    assert "好" in (tmp_path / "report.html").read_text(encoding="utf-8")

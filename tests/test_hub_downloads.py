@@ -112,6 +112,18 @@ def test_a_run_records_its_hub_and_infer_returns_there(hubs, sft, cli):
     assert any(request.query.get("Revision") == "v1" for request in hubs.ms.requests)
 
 
+def test_a_cached_model_is_used_in_silence_until_a_file_differs(hub, hubs, capfd):
+    name, changed = f"{hub.name}:{REPO}", hub.repo(REPO).files()["config.json"].replace(b"256", b"512")
+    hubs.locate(model=name)
+    capfd.readouterr()
+
+    assert hubs.locate(model=name).endswith("True")
+    assert capfd.readouterr().err == ""
+
+    hub.seed(REPO, {"config.json": changed})
+    assert (locate_model(SourceOptions(model=name)).folder / "config.json").read_bytes() == changed
+
+
 def test_weights_that_a_repo_has_dropped_leave_the_cache(hubs):
     hubs.locate(use_hf=False)
     repo = hubs.ms.repo(REPO)

@@ -47,6 +47,8 @@ def split_command(words: list[str]) -> tuple[str, list[str]]:
     """The command's name, and its flags."""
     if words[1:] and words[0].startswith("--local_rank="):  # the deepspeed launcher puts it first
         words = [*words[1:], words[0]]
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
     name, *flags = words or ["--help"]
     if name == "hub":
         action, *flags = flags or ["--help"]

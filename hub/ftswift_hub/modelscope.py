@@ -80,7 +80,15 @@ class ModelScopeHub:
             return None
 
     def download(self, snapshot: Snapshot, files: Sequence[str]) -> Path:
-        return self.fetch(Repo(self.name, snapshot.repo_id, snapshot.revision), files, None)
+        repo = Repo(self.name, snapshot.repo_id, snapshot.revision)
+        if (cache := self.cached_folder(repo)) is None:
+            return self.fetch(repo, files, None)
+        # The client would compare them too, but announces a download even when it needs none.
+        listing, held = self.list_files(repo), set(files) & set(files_under(cache))
+        if lacking := set(files) - {name for name in held if LocalFile(cache / name).matches(listing.get(name))}:
+            return self.fetch(repo, lacking, None)
+        _drop_stale_model_files(cache, listing)
+        return cache
 
     def is_immutable(self, revision: str | None) -> bool:
         return False
