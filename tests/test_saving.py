@@ -19,6 +19,8 @@ import runs
 import tiny
 from ftswift import FtswiftError, InputError, SwiftMixin
 from ftswift.checkpoint.catalog import Saved
+from ftswift.checkpoint.gathering import gather_weights
+from ftswift_backends.base import Backend
 
 ALWAYS = {
     *("ftswift_manifest.json", "ftswift_state.json", "sft_args.json", "training_args.bin", "configuration.json"),
@@ -225,6 +227,17 @@ def test_the_clock_saves(tmp_path):
         runs.trained(tmp_path / name, options={"save_minutes": minutes}, save_strategy="no", max_steps=3)
 
     assert (runs.steps(tmp_path / "often"), runs.steps(tmp_path / "never")) == ([1, 2, 3], [3])
+
+
+def test_a_tensor_that_an_engine_left_ungathered_is_never_saved():
+    class Forgetful(Backend):
+        def whole(self, tensor):
+            return tensor.new_empty(0) if tensor.ndim == 1 else super().whole(tensor)  # as ZeRO-3 shows it
+
+    model = tiny.with_lora(tiny.model("llama"), modules_to_save=["norm"])
+
+    with pytest.raises(FtswiftError, match=r"modules_to_save.* as \[0\], so nothing is saved"):
+        gather_weights(model, Forgetful(torch.device("cpu")))
 
 
 def test_weights_that_overflowed_are_not_saved(tmp_path):

@@ -1,6 +1,8 @@
 """Resuming and listing from the command line."""
 
 import shutil
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -9,9 +11,11 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
+import chat_templates
 import runs
 import tiny
 from ftswift import sft_main
+from ftswift.checkpoint.record import RunRecord
 
 FLAGS = "--batch_size 3 --gradient_accumulation_steps 2 --lora_dropout 0.2 --learning_rate 0.01 --num_train_epochs 1.5"
 RUN = [*FLAGS.split(), "--save_steps", "5", "--logging_steps", "2", "--report_to", "none"]
@@ -73,6 +77,31 @@ def test_a_copied_run_resumes_with_its_budget_and_a_lost_log_is_rebuilt(sft, fin
 
     assert final_weights(out) == final_weights(finished)
     assert runs.logged(out) == runs.logged(finished)
+
+
+def test_a_template_that_prints_the_date_resumes_on_another_day(cli, dataset):
+    tiny.save("dated", "llama", chat_templates.LLAMA3, eos="<|eot|>")
+    command = ["--model", "dated", "--dataset", str(dataset), *RUN, *AUTO, "--output_dir"]
+
+    @contextmanager
+    def zone(name):
+        try:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("TZ", name)
+                time.tzset()
+                yield
+        finally:
+            time.tzset()
+
+    with zone("WEST+12"), pytest.raises(runs.Killed):
+        sft_main([*command, "out"], callbacks=[runs.KillAt(5)])
+    with zone("EAST-14"):  # 26 hours on
+        resumed, fresh = cli("sft", *command, "out"), cli("sft", *command, "fresh")
+
+    began = RunRecord.read(Path("out/checkpoint-5")).date
+    assert "at step 5 of 6" in resumed.err
+    assert f"Today: {began:%d %b %Y}" in resumed.err
+    assert f"Today: {began:%d %b %Y}" not in fresh.err
 
 
 def test_one_command_line_starts_continues_and_then_does_nothing(cli, model_folder, dataset, finished):
