@@ -4,12 +4,13 @@ import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
+from importlib.util import find_spec
 
 import psutil
 
 from ftswift.checkpoint.space import show_size
 from ftswift.errors import one_line
-from ftswift_backends.choice import missing_engines
+from ftswift_backends.choice import _has_torchacc
 from ftswift_hub import HubError, open_hub
 from ftswift_hub.base import TITLES
 from ftswift_hub.reachability import PROBE_SECONDS, within
@@ -35,7 +36,7 @@ def describe_environment() -> dict[str, dict[str, str]]:
         "System": {"Python": platform.python_version(), "platform": platform.platform()},
         "Packages": {name: _version(name) for name in PACKAGES},
         "Devices": _devices(),
-        "Backends": {name: lack or "available" for name, lack in missing_engines().items()},
+        "Backends": _backends(),
         "Hubs": logins,
         "Variables": variables | {name: "(set)" for name in ADDRESSES if name in os.environ},
     }
@@ -64,6 +65,13 @@ def _devices() -> dict[str, str]:
     except (ImportError, OSError, RuntimeError) as error:  # a broken install is what a report may be about
         return {"cpu": host, "torch": f"failed: {one_line(error)}"}
     return devices
+
+
+def _backends() -> dict[str, str]:
+    """Without importing them, which takes seconds and changes torch."""
+    needs = {"DDP and FSDP2": "torch", "DeepSpeed": "deepspeed", "XLA": "torch_xla"}
+    found = {name: "available" if find_spec(package) else f"needs {package}" for name, package in needs.items()}
+    return found | {"TorchAcc": found["XLA"] if _has_torchacc() else "needs torchacc"}
 
 
 def _login(name: str) -> str:

@@ -26,10 +26,10 @@ from ftswift.arguments.model import (
     TunerOptions,
 )
 from ftswift.arguments.optimizer import GaLoreOptions, RateOptions
-from ftswift.arguments.option import options_of
+from ftswift.arguments.option import names_in
+from ftswift.arguments.rules import check_generating, check_quantization, check_sampling
 from ftswift.arguments.saving import KeepingOptions, ListingOptions, SaveOptions
 from ftswift.arguments.scoring import GeneratingOptions, ScoringOptions
-from ftswift.arguments.scoring_commands import check_generating
 from ftswift.arguments.trainer import (
     BatchOptions,
     EvaluationOptions,
@@ -43,15 +43,6 @@ from ftswift.arguments.vision import GroupingOptions, PixelOptions, ShownImageOp
 from ftswift.errors import InputError
 
 DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
-
-
-def _names(*groups: type) -> list[str]:
-    return [option.name for group in groups for option in options_of(group)]
-
-
-def _check_quantization(arguments: Arguments) -> None:
-    if arguments.quantization_bit != 4:
-        arguments._refuse_given(_names(QuantizationOptions)[1:], "without --quantization_bit 4")
 
 
 class SftArguments(Arguments):
@@ -118,7 +109,7 @@ class SftArguments(Arguments):
             resuming = [name for name in ("resume_only_model", "ignore_data_skip") if getattr(self, name)]
             self._refuse_given(resuming, "without --resume_from_checkpoint")
         if not self.push_to_hub:
-            self._refuse_given(["hub_model_id", *_names(RepoOptions, StrategyOptions)], "without --push_to_hub")
+            self._refuse_given(["hub_model_id", *names_in(RepoOptions, StrategyOptions)], "without --push_to_hub")
             if self.resume_from_checkpoint != "auto":
                 self._refuse_given(["push_timeout"], "without --push_to_hub")
         elif not self.hub_model_id and self.output_dir is None:
@@ -132,17 +123,17 @@ class SftArguments(Arguments):
         return DEFAULT_RATES[self.sft_type] if self.learning_rate is None else self.learning_rate
 
     def _swift_options(self) -> SwiftOptions:
-        flags = {name: getattr(self, name) for name in _names(SwiftOptions)}
+        flags = {name: getattr(self, name) for name in names_in(SwiftOptions)}
         return SwiftOptions(**flags, galore_config=self._group(GaLoreOptions).config)
 
     def _check_tuner(self) -> None:
-        _check_quantization(self)
+        check_quantization(self)
         if self.sft_type == "full":
-            self._refuse_given([*_names(LoraOptions), "lora_lr_ratio", "lora_embedding_lr"], "with --sft_type full")
+            self._refuse_given([*names_in(LoraOptions), "lora_lr_ratio", "lora_embedding_lr"], "with --sft_type full")
             if self.quantization_bit:
                 raise InputError("Quantized weights cannot train. Use --sft_type lora, or drop --quantization_bit.")
             return
-        self._refuse_given(_names(FreezingOptions), "with --sft_type lora, which freezes the base")
+        self._refuse_given(names_in(FreezingOptions), "with --sft_type lora, which freezes the base")
         if self.quantization_bit and self._group(LoraOptions).moves_the_base:
             raise InputError(
                 f"--init_lora_weights {self.init_lora_weights} rewrites the base's weights, which "
@@ -151,7 +142,7 @@ class SftArguments(Arguments):
 
     def _check_vision(self) -> None:
         if self.tune_mm_mlp_adapter:
-            unused = [*_names(TunerOptions, LoraOptions), "lora_lr_ratio", "lora_embedding_lr"]
+            unused = [*names_in(TunerOptions, LoraOptions), "lora_lr_ratio", "lora_embedding_lr"]
             self._refuse_given(unused + ["freeze_vit"] * (not self.freeze_vit), "with --tune_mm_mlp_adapter")
         if self.group_by_modality_length and (self.streaming or self._group(BatchOptions).sampling != "random"):
             raise InputError("--group_by_modality_length orders all rows itself; drop --streaming and other orders.")
@@ -178,7 +169,7 @@ class SftArguments(Arguments):
 
     def _check_galore(self) -> None:
         if not self.use_galore:
-            self._refuse_given(_names(GaLoreOptions)[1:], "without --use_galore")
+            self._refuse_given(names_in(GaLoreOptions)[1:], "without --use_galore")
         elif self.sft_type != "full":
             raise InputError("--use_galore trains the model's own weights; add --sft_type full.")
         elif self.galore_optim_per_parameter:
@@ -188,7 +179,7 @@ class SftArguments(Arguments):
                 raise InputError("--galore_optim_per_parameter cannot accumulate; give the whole step as --batch_size.")
 
     def _check_validation(self) -> None:
-        settings = [*_names(EvaluationOptions)[1:], "eval_batch_size"]
+        settings = [*names_in(EvaluationOptions)[1:], "eval_batch_size"]
         settings = [name for name in settings if getattr(self, name) is not False]
         if self._group(ValidationOptions).validates or self.eval_trajectories:
             if self.eval_strategy == "no":
@@ -222,7 +213,7 @@ class InferArguments(Arguments):
     _declined = declined.INFER
 
     def _check(self) -> None:
-        _check_quantization(self)
+        check_quantization(self)
         if not self.ckpt_dir and not self.model:
             raise InputError("Name what should answer: --ckpt_dir for a run or checkpoint, or --model.")
         if self.load_dataset_config and not self.ckpt_dir:
@@ -232,9 +223,8 @@ class InferArguments(Arguments):
         else:
             self._refuse_given(["images"], "on a file, whose rows name their own")
         if not self.val_dataset:
-            self._refuse_given(_names(ReadingOptions), "without --val_dataset")
-        if self.temperature == 0:
-            self._refuse_given(["top_k", "top_p"], "unless --temperature is above 0")
+            self._refuse_given(names_in(ReadingOptions), "without --val_dataset")
+        check_sampling(self)
 
 
 class ExportArguments(Arguments):
@@ -257,10 +247,10 @@ class ExportArguments(Arguments):
         if not self.ckpt_dir:
             raise InputError("--ckpt_dir is missing; name a checkpoint or a run's folder.")
         if not self.push_to_hub:
-            self._refuse_given(["hub_model_id", *_names(RepoOptions, WaitingOptions)], "without --push_to_hub")
+            self._refuse_given(["hub_model_id", *names_in(RepoOptions, WaitingOptions)], "without --push_to_hub")
         elif not self.hub_model_id and self.output_dir is None:
             raise InputError("--push_to_hub needs a repo; add --hub_model_id owner/name.")
-        _check_quantization(self)
+        check_quantization(self)
         if not self._writes():
             if not self.push_to_hub:
                 raise InputError("There is nothing to export; add --merge_lora true, --to_gguf or --push_to_hub true.")
@@ -273,7 +263,7 @@ class ExportArguments(Arguments):
         return bool(self.merge_lora or self.to_gguf or self.to_ollama)
 
     def _refuse_merging_flags(self, reason: str) -> None:
-        self._refuse_given(_names(MergeOptions, QuantizationOptions)[1:], reason)
+        self._refuse_given(names_in(MergeOptions, QuantizationOptions)[1:], reason)
 
 
 class DataArguments(Arguments):
@@ -287,7 +277,7 @@ class DataArguments(Arguments):
         if not self.dataset:
             raise InputError("Name the file to show, before any flag: ftswift data FILE.")
         if not self.model:
-            needing_model = _names(SourceOptions, TokenizingOptions, LabelOptions, LengthOptions, PreviewOptions)
+            needing_model = names_in(SourceOptions, TokenizingOptions, LabelOptions, LengthOptions, PreviewOptions)
             self._refuse_given([*needing_model, "template_type", "enable_thinking", "max_pixels"], "without --model")
 
 

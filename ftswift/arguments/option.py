@@ -99,6 +99,10 @@ def options_of(group: type) -> list[Option]:
     ]
 
 
+def names_in(*groups: type) -> list[str]:
+    return [each.name for group in groups for each in options_of(group)]
+
+
 def check_values(group: Any) -> None:
     """For a group that users make themselves, which no command line has checked."""
     for declared in options_of(type(group)):

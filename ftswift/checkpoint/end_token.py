@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from ftswift.checkpoint.record import read_json
+from ftswift.checkpoint.record import read_json, write_json
 from ftswift.errors import InputError
 
 
@@ -32,7 +32,7 @@ class EndToken:
         self.write_id(folder)
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
             if (path := folder / name).is_file():
-                _write_json(path, read_json(path) | {"eos_token": self.text})
+                write_json(path, read_json(path) | {"eos_token": self.text})
         for path in folder.glob("chat_template.jinja"):
             if "eos_token" in (template := path.read_text("utf-8")) and self.replaced not in (None, self.text):
                 # Conversations must still be written as they were in training.
@@ -47,8 +47,4 @@ class EndToken:
                 if "eos_token_id" in settings or "text_config" not in settings:
                     settings["eos_token_id"] = self.id
                 settings.get("text_config", {})["eos_token_id"] = self.id
-                _write_json(path, settings)
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+                write_json(path, settings)

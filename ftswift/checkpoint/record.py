@@ -1,7 +1,7 @@
 """`sft_args.json`: a run's flags, and what was worked out from them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -77,3 +77,7 @@ def read_json(path: Path, advice: str = "use another checkpoint") -> dict[str, A
     if not isinstance(content, dict):
         raise InputError(f"{path} is not a JSON object; {advice}.")
     return content
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

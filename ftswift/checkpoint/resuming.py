@@ -87,10 +87,6 @@ def _rows_in_step(flags: Mapping[str, Any], devices: int) -> int:
 
 
 def _shown(value: object) -> str:
-    return (
-        "unset"
-        if value in (None, (), [])
-        else " ".join(sorted(value))
-        if isinstance(value, list | tuple)
-        else str(value)
-    )
+    if value in (None, (), []):
+        return "unset"
+    return " ".join(sorted(value)) if isinstance(value, list | tuple) else str(value)

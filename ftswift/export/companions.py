@@ -1,6 +1,5 @@
 """What goes beside merged weights. The base's files are copied, since a newer schema would break older servers."""
 
-import json
 import re
 import shutil
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from ftswift.checkpoint.end_token import EndToken
-from ftswift.checkpoint.record import read_json
+from ftswift.checkpoint.record import read_json, write_json
 from ftswift.models.source import NAMED_TEMPLATES, ModelSource
 from ftswift.models.text import load_tokenizer
 from ftswift.models.vision import Vision
@@ -34,7 +33,7 @@ def write_config(source: ModelSource, folder: Path, dtype: torch.dtype, changes:
         config.get("text_config", config)[key] = value
         if key in config or key == "tie_word_embeddings":
             config[key] = value
-    _write_json(folder / "config.json", config)
+    write_json(folder / "config.json", config)
 
 
 def write_generation_config(source: ModelSource, folder: Path, end_of_turn: int | None) -> None:
@@ -48,7 +47,7 @@ def write_generation_config(source: ModelSource, folder: Path, end_of_turn: int 
     if end_of_turn is not None and end_of_turn not in stops:
         settings["eos_token_id"] = [*stops, end_of_turn]
         settings.pop("_from_model_config", None)  # or it could be rebuilt from the model's config
-    _write_json(folder / "generation_config.json", settings)
+    write_json(folder / "generation_config.json", settings)
 
 
 def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder: Path) -> None:
@@ -67,7 +66,7 @@ def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder:
     if isinstance(trained.chat_template, str) and trained.chat_template != original.chat_template:
         (folder / "chat_template.jinja").write_text(trained.chat_template, encoding="utf-8")
         path = folder / "tokenizer_config.json"
-        _write_json(path, (read_json(path) if path.is_file() else {}) | {"chat_template": trained.chat_template})
+        write_json(path, (read_json(path) if path.is_file() else {}) | {"chat_template": trained.chat_template})
 
 
 def carry_end_token(source: ModelSource, checkpoint: Path, trained: Any, folder: Path) -> None:
@@ -83,7 +82,7 @@ def write_processor(vision: Vision, folder: Path) -> None:
     if isinstance(template := vision.tokenizer.chat_template, str):
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
         if (older := folder / "chat_template.json").is_file():  # a processor reads this one first
-            _write_json(older, {"chat_template": template})
+            write_json(older, {"chat_template": template})
 
 
 def _identity(tokenizer: Any) -> tuple[Any, ...]:
@@ -94,7 +93,3 @@ def _copy(origin: Path, folder: Path, names: re.Pattern[str]) -> None:
     for path in origin.iterdir():
         if names.fullmatch(path.name) and path.is_file():
             shutil.copyfile(path, folder / path.name)
-
-
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
