@@ -15,7 +15,7 @@ from safetensors.torch import load
 
 import runs
 import tiny
-from ftswift import HubOptions, InputError, PushToHubMixin, SftArguments, Trainer, sft_main
+from ftswift import FtswiftError, HubOptions, InputError, PushToHubMixin, SftArguments, Trainer, sft_main
 from loopback import Fault
 from loopback.server import sha256
 
@@ -327,6 +327,17 @@ def test_a_run_that_saves_nothing_still_pushes_its_final_model(hubs, tmp_path):
     pushed = load(hubs.hf.repo("me/name").files()["model.safetensors"])
     assert torch.equal(pushed["model.norm.weight"], model.model.norm.weight)
     assert not hubs.ms.requests
+
+
+def test_weights_that_overflow_in_the_last_step_are_not_pushed(hubs, tmp_path):
+    model = runs.MODELS["full"]()
+    overflow = runs.At({2: lambda: model.model.norm.weight.data.fill_(torch.inf)})
+    pushing = {"push_to_hub": True, "hub_model_id": "hf:x", "save_strategy": "no", "max_steps": 2}
+
+    with pytest.raises(FtswiftError, match="A weight became NaN or infinite by step 2"):
+        runs.trained(tmp_path, model, kind=Trainer, callbacks=[overflow], **pushing)
+
+    assert "model.safetensors" not in hubs.hf.repo("me/x").files()
 
 
 @pytest.mark.slow

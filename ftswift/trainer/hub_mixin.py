@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accelerate.utils import broadcast_object_list
+from torch.nn import Parameter
 from transformers import TrainerCallback
 
 from ftswift import compat
@@ -20,6 +21,7 @@ from ftswift.hubs import with_token
 from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
 from ftswift.publishing.publisher import Model, Publisher
 from ftswift.publishing.targets import connect, name_targets
+from ftswift.trainer.divergence import refuse_non_finite_weights
 from ftswift_hub.base import files_under
 from ftswift_hub.outbox import Target
 from ftswift_hub.readme import README
@@ -64,6 +66,9 @@ class PushToHubMixin(_Trainer):
         try:
             with with_token(self.args.hub_token, hubs):  # a checkpoint to resume may come from there
                 output = super().train(*args, **kwargs)
+            # A run that saved no last checkpoint has not been checked. FSDP2's shards, of another type, are left out.
+            trained = (weight for weight in self.model.parameters() if weight.requires_grad)
+            refuse_non_finite_weights((each for each in trained if type(each) is Parameter), self.state, self.args)
         except BaseException as error:
             self._end_pushes_after(error)
             raise
