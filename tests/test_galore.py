@@ -83,6 +83,24 @@ def test_a_resume_between_refreshes_is_exact_and_needs_no_pickle(optim, tmp_path
     runs.assert_identical(runs.trained(tmp_path / "run", wide(), resume="auto", **run), whole)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_loaded_projector_has_its_gradients_device_and_dtype(device, tmp_path):
+    def optimizer_on(device):
+        trainer = runs.trainer(tmp_path, tiny.model("qwen2").bfloat16(), options=options(), optim="adamw_torch")
+        trainer.model.to(device)
+        return trainer.create_optimizer(), trainer.model
+
+    saved, model = optimizer_on("cpu")
+    model(**tiny.padded(tiny.token_rows())).loss.backward()
+    saved.step()
+    loaded, _ = optimizer_on(device)
+
+    loaded.load_state_dict(saved.state_dict())
+
+    projectors = [part for state in loaded.state.values() for part in state.get("projectors", {}).values()]
+    assert {(part.device.type, part.dtype) for part in projectors} == {(device, torch.bfloat16)}
+
+
 @pytest.mark.parametrize("path", [{"fast_path": False}, {"token_budget": 20}], ids=["plain", "over the budget"])
 def test_layer_wise_updates_are_the_same_steps_with_no_gradient_kept(path, tmp_path):
     run = {"gradient_accumulation_steps": 1, "per_device_train_batch_size": 6, "max_steps": 5, "logging_steps": 1}

@@ -125,6 +125,28 @@ def test_merges_arrive_in_either_spelling(spell, cli):
     assert field("out/model-f16.gguf", "merges") == [f"{left} {right}" for left, right in pairs]
 
 
+def test_added_tokens_and_padded_rows_match_the_embedding(cli):
+    tiny.model("llama", vocab_size=448).save_pretrained("model")
+    (theirs := tiny.tokenizer()).add_tokens(["<point>"])
+    theirs.save_pretrained("model")
+
+    cli("export", "--ckpt_dir", "model", "--to_gguf", "f16", "--output_dir", "out")
+
+    tokens, types = (field("out/model-f16.gguf", name) for name in ("tokens", "token_type"))
+    (embedding,) = (each for each in gguf.GGUFReader("out/model-f16.gguf").tensors if "token_embd" in each.name)
+    assert len(set(tokens)) == len(types) == len(embedding.data) == 448
+    assert tokens[: len(theirs)] == theirs.convert_ids_to_tokens(list(range(len(theirs))))
+    assert types[len(theirs) - 1 :] == [gguf.TokenType.USER_DEFINED] + [gguf.TokenType.UNUSED] * (448 - len(theirs))
+
+
+def test_a_modelfile_stops_at_the_end_of_a_turn_and_of_the_text(cli):
+    tiny.save("model", "llama", eos="</s>", eos_token_id=3)
+
+    cli("export", "--ckpt_dir", "model", "--to_ollama", "--output_dir", "out")
+
+    assert Path("out/Modelfile").read_text().endswith('PARAMETER stop """<|im_end|>"""\nPARAMETER stop """</s>"""\n')
+
+
 def test_a_whole_model_converts_and_its_modelfile_has_the_prompt(sft, cli):
     sft("--sft_type", "full", "--save_safetensors", "false")
 

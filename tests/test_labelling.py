@@ -167,6 +167,23 @@ def test_enable_thinking_holds_for_training_and_answers_and_needs_a_switch(sft, 
     assert "has no effect" in sft("--enable_thinking", "--output_dir", "other", code=2).err
 
 
+def test_eval_prompts_as_training_did_and_export_names_the_thinking_setting(sft, cli, monkeypatch):
+    tiny.write_rows(Path("ask.jsonl"), [tiny.chat("Hi", "blue")])
+    prompts, generate = [], transformers.LlamaForCausalLM.generate
+
+    def recording(self, **inputs):
+        prompts.append(tiny.tokenizer().decode(inputs["input_ids"][0]))
+        return generate(self, **inputs)
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", recording)
+    sft("--model", tiny.save(Path("qwen"), "llama", templates.QWEN3), "--max_steps", 1)  # rows with no reasoning
+
+    cli("eval", "--ckpt_dir", "out", "--val_dataset", "ask.jsonl", "--max_new_tokens", 1)
+
+    assert [prompt.rpartition("assistant\n")[2] for prompt in prompts] == ["<think>\n\n</think>\n\n"]
+    assert "enable_thinking=False" in cli("export", "--ckpt_dir", "out", "--merge_lora", "--verify", "false").err
+
+
 @pytest.mark.parametrize("has_bos", [True, False])
 def test_a_long_text_is_split_and_every_token_is_trained_once(has_bos, cli):
     tokenizer, text = tiny.tokenizer(None), "The sky is blue and the grass is green. " * 5

@@ -121,6 +121,30 @@ def test_a_merge_gives_the_adapters_logits(case, cli, tmp_path, monkeypatch):
     assert Path("merged/preprocessor_config.json").exists() == (case == "renamed on loading")
 
 
+@pytest.mark.parametrize(("case", "tied"), [("rslora", True), ("tied, both apart", False), ("pickled base", False)])
+def test_tables_adapted_apart_are_both_written_and_untied(case, tied, cli, tmp_path):
+    """transformers leaves two tensors that differ untied whatever the config says; other loaders believe it."""
+    saved_adapter(tmp_path, *(STREAMED | THROUGH_PEFT)[case])
+
+    export(cli, "--verify", "false")
+
+    assert json.loads(Path("merged/config.json").read_text())["tie_word_embeddings"] is tied
+    assert ("lm_head.weight" in load_file("merged/model.safetensors")) is not tied
+
+
+def test_no_training_setting_reaches_a_merged_model(sft, cli, model_folder):
+    sft("--gradient_checkpointing", "--attn_impl", "eager", "--new_special_tokens", "<a>", "--max_steps", 1)
+    path = Path("out/checkpoint-1/tokenizer_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"padding_side": "left"}))  # as a user's Trainer may
+
+    cli("export", "--ckpt_dir", "out", "--merge_lora", "--output_dir", "merged", "--verify", "false")
+
+    for name in ("config.json", "generation_config.json"):
+        assert json.loads(Path("merged", name).read_text()) == json.loads((model_folder / name).read_text())
+    tokenizer = transformers.AutoTokenizer.from_pretrained("merged")
+    assert (tokenizer.tokenize("<a>"), tokenizer.padding_side) == (["<a>"], "right")
+
+
 @pytest.mark.slow
 def test_every_merge_loads_with_neither_ftswift_nor_peft(tmp_path):
     expected = {}

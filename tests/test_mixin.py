@@ -1,6 +1,7 @@
 """`SwiftMixin` over a user's own Trainer, model and plain `TrainingArguments`."""
 
 import inspect
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -119,6 +120,21 @@ def test_label_smoothing_on_the_plain_path_does_not_depend_on_accumulation(tmp_p
     (step,) = tiny.trainer_steps(Trainer, model, rows, cut, swift_options=SwiftOptions(fast_path=False))
 
     tiny.assert_same_step(step, expected)
+
+
+@pytest.mark.parametrize("trainer_class", [Trainer, MixinOverOwnLoss])
+def test_on_the_plain_path_a_batch_or_a_step_with_no_label_adds_zero(trainer_class, tmp_path):
+    model, rows = tiny.model("llama"), tiny.token_rows()
+    for row in rows[2:]:
+        row["labels"] = [-100] * len(row["labels"])
+    expected = tiny.plain_step(model, rows[:2])
+    arguments = tiny.training_arguments(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=4)
+
+    part, empty = tiny.trainer_steps(trainer_class, model, rows, arguments, swift_options=SwiftOptions(fast_path=False))
+
+    tiny.assert_same_step(part, expected)
+    assert empty[0] == 0
+    assert not any(gradient.any() for gradient in empty[1].values())
 
 
 def test_a_users_loss_is_the_one_that_trains(tmp_path, caplog):
@@ -293,6 +309,39 @@ def test_nan_stops_the_run_before_the_weights_or_a_checkpoint_get_it(what, tmp_p
 
     assert all(parameter.isfinite().all() for parameter in model.parameters())
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
+
+
+def test_a_step_that_the_fp16_scaler_skips_is_no_divergence(tmp_path):
+    model, overflows = tiny.model("llama"), iter([torch.inf])
+    before = model.model.norm.weight.detach().clone()
+    model.model.norm.weight.register_hook(lambda gradient: gradient * next(overflows, 1))
+    arguments = tiny.training_arguments(tmp_path, per_device_train_batch_size=4, learning_rate=1e-3)
+    trainer = Trainer(model, arguments, tiny.padded, tiny.token_rows(), swift_options=SwiftOptions(fast_path=False))
+    # accelerate makes a scaler only on a GPU.
+    trainer.args.fp16, trainer.accelerator.scaler = True, torch.amp.GradScaler("cpu", init_scale=8)
+
+    assert trainer.train().global_step == 2
+
+    assert trainer.accelerator.scaler.get_scale() == 4
+    assert model.model.norm.weight.isfinite().all() and not model.model.norm.weight.equal(before)
+
+
+@pytest.mark.parametrize("others_wait", [False, True])
+def test_a_step_out_of_memory_is_not_run_again_while_other_ranks_wait(others_wait, tmp_path):
+    model, faults = tiny.model("llama"), [torch.OutOfMemoryError()]
+
+    def fail_once(module, *_):
+        if faults and module.training and torch.is_grad_enabled():
+            raise faults.pop()
+
+    model.model.embed_tokens.register_forward_hook(fail_once)
+    trainer = Trainer(model, tiny.training_arguments(tmp_path), tiny.padded, tiny.token_rows())
+    trainer._backend.in_lockstep = others_wait
+
+    with pytest.raises(torch.OutOfMemoryError) if others_wait else nullcontext():
+        trainer.train()
+
+    assert not faults
 
 
 @pytest.mark.parametrize("hook", PRIVATE_HOOKS)

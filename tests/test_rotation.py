@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,18 @@ def test_a_restarted_runs_checkpoints_outlive_a_higher_step(ours, tmp_path):
     runs.trained(tmp_path, max_steps=6, save_total_limit=2)
 
     assert runs.steps(tmp_path) == [3, 6]
+
+
+def test_auto_resumes_the_last_save_whatever_its_step_and_time(tmp_path):
+    runs.killed_at(6, tmp_path)
+    runs.killed_at(4, tmp_path, save_steps=4)  # started over
+    for path in (tmp_path / "checkpoint-4", *(tmp_path / "checkpoint-4").iterdir()):
+        os.utime(path, (1, 1))
+    ran = []
+
+    runs.killed_at(7, tmp_path, resume="auto", callbacks=[runs.At({n: partial(ran.append, n) for n in range(8)})])
+
+    assert ran == [5, 6, 7]
 
 
 def test_a_damaged_checkpoint_goes_before_the_one_that_the_run_fell_back_on(tmp_path):
