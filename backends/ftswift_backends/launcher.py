@@ -28,7 +28,7 @@ from ftswift_backends.placement import LOOPBACK, Job
 from ftswift_backends.ranks import RELAYED
 
 REPORTS, LAUNCHER = "FTSWIFT_REPORTS", "FTSWIFT_LAUNCHER"
-FORWARDED = tuple(signal.Signals[name] for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name))
+STOP_SIGNALS = tuple(signal.Signals[name] for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name))
 FIRST_FAILURE = re.compile(r"failed \(exitcode: (?P<code>-?\d+)\) local_rank: (?P<rank>\d+)")
 
 
@@ -68,7 +68,7 @@ def launch(job: Job, module: str, words: Sequence[str], environment: Mapping[str
 def serve(work: Callable[[], Any], *, foreseen: tuple[type, ...], orderly: tuple[type, ...]) -> int:
     """Runs as one rank, and returns its exit code. `orderly` errors come on all ranks, which then end by themselves."""
     os.dup2(1, 2)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_end_with, args=(int(os.environ[LAUNCHER]),), daemon=True).start()
     rank = int(os.environ["RANK"])
     try:
@@ -125,7 +125,7 @@ def _free_port() -> int:
 
 @contextmanager
 def _blocked() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
@@ -146,7 +146,9 @@ def _forwarding(torchrun: subprocess.Popen[bytes]) -> Iterator[list[int]]:
                 torchrun.kill()
 
     may_listen = threading.current_thread() is threading.main_thread()
-    wanted = [number for number in FORWARDED if may_listen and signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    wanted = [
+        number for number in STOP_SIGNALS if may_listen and signal.getsignal(number) not in (signal.SIG_IGN, None)
+    ]
     earlier = {number: signal.signal(number, forward) for number in wanted}
     try:
         yield received

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ftswift.trainer.stop_signals import STOP_SIGNALS
+from ftswift_backends.launcher import STOP_SIGNALS
 
 
 def steady_workers(loader: Any, seed: int) -> None:

@@ -1,6 +1,5 @@
 """One atomic save: the Trainer writes aside, and the store publishes and rotates."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -22,8 +21,6 @@ from ftswift.errors import FtswiftError, one_line
 from ftswift.trainer.continuity import Continuity
 from ftswift.trainer.divergence import refuse_non_finite_weights
 from ftswift_backends.ranks import Ranks
-
-logger = logging.getLogger(__name__)
 
 BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-logger = logging.getLogger(__name__)
+from ftswift_backends.launcher import STOP_SIGNALS
 
-STOP_SIGNALS = tuple(signal.Signals[name] for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name))
+logger = logging.getLogger(__name__)
 
 
 class StopSignals:
