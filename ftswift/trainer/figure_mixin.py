@@ -18,9 +18,11 @@ class FigureMixin(StepMixin):
         with self._meter.figures.watching(model):
             return super().training_step(model, inputs, num_items_in_batch)
 
-    def prediction_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
         with self._meter.figures.watching(model):
-            return super().prediction_step(model, *args, **kwargs)
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def evaluation_loop(
         self,
