@@ -145,6 +145,20 @@ def test_dropping_the_last_batch_spares_validation(sft):
     assert [entry["global_step"] for entry in log("eval_loss")] == [5]
 
 
+@pytest.mark.parametrize(("accumulation", "steps"), [(2, 4), (3, 4), (5, 2)])
+def test_both_paths_and_the_plan_drop_the_same_last_batch(accumulation, steps, sft):
+    flags = ["--batch_size", 5, "--gradient_accumulation_steps", accumulation, "--dataloader_drop_last"]
+    flags += ["--num_train_epochs", 2, "--logging_steps", 1, "--overwrite_output_dir"]
+    sft(*flags, "--fast_path", "false")
+    plain = losses()
+
+    sft(*flags)
+
+    assert len(plain) == steps
+    assert losses() == pytest.approx(plain, rel=1e-4)
+    assert f" {steps} of {5 * accumulation} rows" in sft(*flags, "--dry_run").out
+
+
 def test_a_models_folder_is_refused_as_the_output(sft, model_folder):
     assert "holds a model's config" in sft("--output_dir", model_folder, code=2).err
 

@@ -1,7 +1,8 @@
 """From examples to a padded batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -28,6 +29,17 @@ class PaddingCollator:
             return batch
         images = [reference for example in examples for reference in example.get("images", ())]
         return self.vision.completed(batch, self.vision.inputs_for(images))
+
+
+@dataclass(frozen=True)
+class WholeBatchesCollator:
+    """For a step that is loaded at once: leaves out the rows that do not fill one of its batches."""
+
+    collate: Callable[[Sequence[Example]], Any]
+    batch_rows: int
+
+    def __call__(self, examples: Sequence[Example]) -> Any:
+        return self.collate(examples[: len(examples) - len(examples) % self.batch_rows])
 
 
 def pad(rows: Sequence[Sequence[int]], filler: int, side: str = "right") -> torch.Tensor:

@@ -89,8 +89,8 @@ def train(
     data.show(folder.path / SKIPPED_FILE)
 
     options = args._swift_options()
-    if earlier and options.fast_path and options.token_budget is None:
-        options = replace(options, token_budget=earlier.token_budget)
+    if earlier and options.fast_path and options.token_budget in (None, earlier.flags.get("token_budget")):
+        options = replace(options, token_budget=earlier.token_budget or options.token_budget)
     choice = _choose_path(model, options, training_arguments, backend, dtype, data.longest_row, text.vision)
     record = RunRecord(
         base_model=source.identity,
@@ -121,6 +121,7 @@ def train(
         swift_options=options,
         backend=backend,
         choice=choice,
+        batch_rows=training_arguments.per_device_train_batch_size,
     )
     trainer.adopt(record, source, folder, publisher)
     trainer.generating = generating

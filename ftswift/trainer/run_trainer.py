@@ -1,7 +1,8 @@
 """The Trainer of an `sft` run, which takes over what was decided before the model loaded."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.resume_point import ResumePoint
 from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.checkpoint.store import CheckpointStore
+from ftswift.data.collation import WholeBatchesCollator
 from ftswift.errors import InputError
 from ftswift.fast.path import TunedPath
 from ftswift.models.source import ModelSource
@@ -45,9 +47,9 @@ class RunTrainer(Seq2SeqTrainer):
     _always_saves_last_step = True
     generating: Generating | None = None
 
-    def __init__(self, *args: Any, backend: Backend, choice: PathChoice, **kwargs: Any) -> None:
-        """The path is chosen before the Trainer is made, because it decides the Trainer's batch size."""
-        self._backend, self._choice = backend, choice
+    def __init__(self, *args: Any, backend: Backend, choice: PathChoice, batch_rows: int, **kwargs: Any) -> None:
+        """The path is chosen before the Trainer is made, because it may replace a rank's `batch_rows` by a step's."""
+        self._backend, self._choice, self._batch_rows = backend, choice, batch_rows
         super().__init__(*args, **kwargs)
         if not choice.waits_for_engine:
             self._router.adopt(choice.path)
@@ -103,20 +105,24 @@ class RunTrainer(Seq2SeqTrainer):
         """`run_ending` does, after the run's curve and card are on disk."""
 
     def get_train_dataloader(self) -> Any:
-        """accelerate would deal out equal rows, and repeat some to fill the last step."""
-        ranks, rows = self._backend.ranks, self._train_batch_size
-        if ranks.size == 1:
+        ranks, rows, collator = self._backend.ranks, self._train_batch_size, self.data_collator
+        with ExitStack() as stack:
+            if ranks.size > 1:  # accelerate would deal out equal rows, and repeat some to fill the last step
+                batch_rows = None if self._choice.takes_whole_steps else rows
+                collator = SharingCollator(collator, ranks.rank, ranks.size, batch_rows)
+                stack.enter_context(compat.meanwhile(self, "_train_batch_size", rows * ranks.size))
+                stack.enter_context(compat.meanwhile(self.args, "per_device_train_batch_size", rows * ranks.size))
+                stack.enter_context(compat.loading_as_one_process(self.accelerator))
+            if self._would_drop_whole_batches(rows * ranks.size):
+                collator = WholeBatchesCollator(collator, self._batch_rows * ranks.size)
+                stack.enter_context(compat.meanwhile(self.args, "dataloader_drop_last", False))
+            stack.enter_context(compat.meanwhile(self, "data_collator", collator))
             return super().get_train_dataloader()
-        batch_rows = None if self._choice.takes_whole_steps else rows
-        with (
-            compat.meanwhile(
-                self, "data_collator", SharingCollator(self.data_collator, ranks.rank, ranks.size, batch_rows)
-            ),
-            compat.meanwhile(self, "_train_batch_size", rows * ranks.size),
-            compat.meanwhile(self.args, "per_device_train_batch_size", rows * ranks.size),
-            compat.loading_as_one_process(self.accelerator),
-        ):
-            return super().get_train_dataloader()
+
+    def _would_drop_whole_batches(self, loaded_rows: int) -> bool:
+        data = self.train_dataset
+        dropped = len(data) % loaded_rows if self.args.dataloader_drop_last and isinstance(data, Sized) else 0
+        return dropped >= self._batch_rows * self._backend.ranks.size
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         sampler, ranks = super()._get_train_sampler(train_dataset), self._backend.ranks
