@@ -179,6 +179,18 @@ def test_fused_layers_are_exact_keep_less_and_give_way_to_a_users_hook(kind, lor
     assert fused < 0.9 * unfused
 
 
+@pytest.mark.parametrize("hooked", ["gradient", "dropout"])
+def test_fusing_gives_way_to_hooks_too_slight_for_the_self_check(hooked, tmp_path):
+    model, rows = tiny.with_lora(tiny.model("llama")), tiny.token_rows(prefix=14)
+    keys = model.get_decoder().layers[1].self_attn.k_proj
+    if hooked == "gradient":
+        keys.register_full_backward_pre_hook(lambda module, gradients: (0.99 * gradients[0],))
+    else:
+        keys.lora_dropout["default"].register_forward_hook(lambda module, inputs, x: 0.9 * x if module.training else x)
+
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path, "8x1"), tiny.plain_step(model.train(), rows))
+
+
 @pytest.mark.parametrize("cut", ["8x1", "1x8"])
 def test_label_smoothing_matches_torch(cut, tmp_path):
     model, rows = tiny.model("llama"), tiny.token_rows(prefix=14)

@@ -18,12 +18,13 @@ def is_plain_lora(layer: Any) -> bool:
         return False
     if len(layer.active_adapters) != 1 or (name := layer.active_adapters[0]) not in layer.lora_A:
         return False
-    base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
+    base, down, up, dropout = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
     return (
         is_frozen_linear(base)
-        and all(type(part) is nn.Linear and not is_hooked(part) for part in (down, up))
+        and all(type(part) is nn.Linear for part in (down, up))
+        and not any(map(is_hooked, (down, up, dropout)))
         and "forward" not in vars(layer)
-        and isinstance(layer.lora_dropout[name], nn.Identity)
+        and isinstance(dropout, nn.Identity)
         and up.bias is None
         and base.weight.dtype == down.weight.dtype
     )
@@ -36,9 +37,8 @@ def is_frozen_linear(layer: nn.Module) -> bool:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    return bool(
-        "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-    )
+    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return "forward" in vars(module) or any(hooks)
 
 
 def through_head(head: nn.Module, rows: Tensor) -> Tensor:
