@@ -13,6 +13,7 @@ import runs
 import tiny
 from ftswift import SwiftOptions, Trainer, sft_main
 from ftswift.checkpoint.space import bytes_in
+from ftswift.fast import products
 
 
 def number(text, pattern):
@@ -78,7 +79,12 @@ def test_a_plan_follows_the_engine_and_the_precision_without_launching(sft):
     assert "16 rows, on 4 devices" in sharded
     for part in ("weights SIZE", "optimizer SIZE"):
         assert size(sharded, part) == pytest.approx(size(alone, part) / 4, rel=0.01)
-    assert size(plan("--quantization_bit", 4), "weights SIZE") < size(plan(), "weights SIZE")
+    zero3 = plan("--sft_type", "full", "--nproc_per_node", 4, "--deepspeed", "zero3")
+    assert size(zero3, "weights SIZE") == size(sharded, "weights SIZE")
+    rounded, lora = plan("--quantization_bit", 4), plan()
+    assert size(rounded, "weights SIZE") < size(lora, "weights SIZE")
+    assert size(rounded, "activations SIZE") > size(lora, "activations SIZE")
+    assert "Tuned path: off" in plan("--quantization_bit", 8)
     assert size(plan("--fast_path", "false", "--batch_size", 16), "activations SIZE") > size(plan(), "activations SIZE")
 
 
@@ -87,8 +93,19 @@ def test_a_plan_refuses_what_the_run_would_and_leaves_a_run_alone(sft):
     before = sorted(Path("out").rglob("*"))
 
     assert "no 'nothing'" in sft("--dry_run", "--lora_target_modules", "nothing", code=2).err
+    assert "nothing" in sft("--dry_run", "--module_lr", "nothing=1e-3", code=2).err
     sft("--dry_run", "--overwrite_output_dir")
     assert sorted(Path("out").rglob("*")) == before
+
+
+def test_a_plans_disk_covers_the_saves_of_each_new_best(sft, dataset):
+    flags = ["--batch_size", 8, "--val_dataset", dataset, "--eval_steps", 1, "--save_total_limit", 0]
+    plan = sft("--dry_run", *flags).out
+    sft(*flags)
+
+    kept = len(list(Path("out").glob("checkpoint-*")))
+    assert kept > 1
+    assert size(plan, "up to SIZE") == pytest.approx(kept * size(plan, "at SIZE a checkpoint"), rel=0.05)
 
 
 class SmallDevice(transformers.TrainerCallback):
@@ -144,11 +161,28 @@ def test_a_row_that_never_fits_ends_the_run_with_advice(options, tmp_path, caplo
     assert "does not fit in memory. Lower --max_length" in caplog.text
 
 
-def test_the_lower_budget_is_stored_and_a_resumed_run_is_the_same_run(tmp_path, model_folder, dataset):
+def test_a_step_goes_on_without_onednn_once_that_fails(tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise RuntimeError("could not create a primitive")  # what it says under `ulimit -v`
+
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_onednn_failed", False)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", refuse)
+    model, rows = tiny.with_lora(tiny.model("llama")), tiny.token_rows(prefix=14)
+    expected = tiny.plain_step(model, rows)
+
+    log, gradients = uneven_step(tmp_path, model, rows, transformers.TrainerCallback())
+
+    assert caplog.text.count("oneDNN failed") == 1
+    tiny.assert_same_step((log["loss"], gradients), expected)
+
+
+@pytest.mark.parametrize("flags", [[], ["--token_budget", "512"]], ids=["estimated", "given"])
+def test_the_lower_budget_is_stored_and_a_resumed_run_is_the_same_run(flags, tmp_path, model_folder, dataset):
     words = [
         *("--model", str(model_folder), "--dataset", str(dataset), "--output_dir", str(tmp_path), "--batch_size", "8"),
         *("--max_steps", "4", "--save_steps", "1", "--save_total_limit", "0", "--lora_dropout", "0.2"),
-        *("--resume_from_checkpoint", "auto", "--logging_steps", "1"),
+        *("--resume_from_checkpoint", "auto", "--logging_steps", "1", *flags),
     ]
     sft_main(words, callbacks=[SmallDevice(100, step=1)])
     whole, log = (tmp_path / "checkpoint-4/adapter_model.safetensors").read_bytes(), runs.logged(tmp_path)

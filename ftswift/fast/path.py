@@ -133,13 +133,16 @@ def forecast_tuned_path(
     longest_row: int,
     *,
     shards: int,
+    head_runs_once: bool,
 ) -> TunedPath | None:
     """For a model without weights, supposing that it would pass the self-check. It can only cut batches."""
     if is_ruled_out(model, options, training_arguments, backend, longest_row):
         return None
     kernel = None if anatomy.why_not_packable(model) else kernels_for(backend.device)[0]
-    fuses = kernel is not None and not torch.is_autocast_enabled(backend.device.type)
-    tuned_model = TunedModel(model, Parts(kernel=kernel, label_logits=True, fused_layers=fuses))
+    is_rounded = getattr(anatomy.base_of(model), "is_loaded_in_4bit", False)
+    fuses = kernel is not None and not (head_runs_once or is_rounded or torch.is_autocast_enabled(backend.device.type))
+    parts = Parts(kernel=kernel, label_logits=True, fused_layers=fuses, head_runs_once=head_runs_once)
+    tuned_model = TunedModel(model, parts)
     return _fitted(tuned_model, options, training_arguments, backend, free_bytes, shards=shards)
 
 

@@ -1,5 +1,6 @@
 """Matrix products, by the library that is faster on this processor."""
 
+import logging
 import os
 import platform
 from functools import cache
@@ -8,16 +9,28 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+logger = logging.getLogger(__name__)
+
 # oneDNN and torch each keep 1024 compiled products. Every pack has a length of its own, so over a run
 # those would take 600 MiB and never be used again. A pass needs about 30.
 CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+_onednn_failed = False
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x W' + b for a matrix x, with no graph. `weight` may be a transposed view."""
-    if x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and prefers_onednn():
+    global _onednn_failed
+    if x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and prefers_onednn() and not _onednn_failed:
         _limit_caches()
-        return torch.ops.mkldnn._linear_pointwise(x.detach(), weight, bias, "none", [], "")
+        try:
+            return torch.ops.mkldnn._linear_pointwise(x.detach(), weight, bias, "none", [], "")
+        except RuntimeError as error:
+            if "primitive" not in str(error):
+                raise
+            _onednn_failed = True  # once it has had no memory for its code, it fails at every new shape
+            logger.warning(
+                "oneDNN failed (%s), most likely for lack of memory. Going on more slowly without it.", error
+            )
     return nn.functional.linear(x, weight, bias)
 
 

@@ -19,6 +19,7 @@ from ftswift.fast.path import forecast_tuned_path
 from ftswift.models.loading import DTYPES, choose_dtype
 from ftswift.models.source import ModelSource
 from ftswift.models.tuner import count_parameters
+from ftswift.optim.groups import parameter_groups
 from ftswift.plan.memory import estimate_memory, held_bytes
 from ftswift.plan.work import measure_work, sample_steps
 from ftswift.trainer.preparing import outline_model
@@ -50,23 +51,33 @@ def plan_run(
         generated=assessment.rising if assessment else {},
         backend=backend,
         zero=None,
-        whole_steps=False,
+        whole_steps=args.galore_optim_per_parameter,
         devices=devices,
     )
     steps = args.max_steps if args.streaming else count_steps(arguments, len(data.train), processes)
     model = outline_model(args, source, data.text, new_tokens, dtype)
+    options = args._swift_options()
+    parameter_groups(
+        model, rate=1, decay=0, decayed=(), rates=options, galore=options.galore_config
+    )  # for its refusals
     data.show("the run's folder")
 
-    shards = (engine.shard_over or devices) if engine.splits_weights else 1
+    is_zero3 = engine.splits_weights and engine.zero is not None
+    shards = devices if is_zero3 else (engine.shard_over or devices) if engine.splits_weights else 1
     held = held_bytes(model, args, shards=shards, state_shards=devices if engine.zero else shards)
-    options = args._swift_options()
     with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
         free = backend.free_memory() - held["weights"]
-        path = forecast_tuned_path(model, options, arguments, backend, free, data.longest_row, shards=shards)
+        path = forecast_tuned_path(
+            model, options, arguments, backend, free, data.longest_row, shards=shards, head_runs_once=is_zero3
+        )
     batch_rows = arguments.per_device_train_batch_size // backend.devices
     step_rows = batch_rows * arguments.gradient_accumulation_steps * devices
     sample = sample_steps(data, step_rows, steps, in_order=arguments.train_sampling_strategy == "sequential")
     work = measure_work(sample, model, path, batch_rows=batch_rows, devices=devices)
+    dropped = len(data.examples) % (batch_rows * devices) if arguments.dataloader_drop_last else 0
+    epoch_rows = steps * step_rows if args.streaming else len(data.examples) - dropped
+    epoch_steps = math.ceil(epoch_rows / step_rows)
+    epochs, further_steps = divmod(steps, epoch_steps)  # an epoch's last step may be short
     trainable, total = count_parameters(model)
 
     source.fetch_named(args.additional_saved_files)
@@ -78,25 +89,25 @@ def plan_run(
         "steps": steps,
         "step_rows": step_rows,
         "devices": devices,
-        "tokens": round(work.tokens * _rows_seen(arguments, data, steps, step_rows) / work.rows),
+        "tokens": round(work.tokens * (epochs * epoch_rows + further_steps * step_rows) / work.rows),
         "token_budget": path.limits.budget if path else None,
         "sampled": {name: count for name, count in asdict(work).items() if name != "passes"},
         "memory_bytes": held | estimate_memory(model, path, work, backend, recomputes=args.gradient_checkpointing),
         "checkpoint_bytes": size,
-        "disk_bytes": size * _most_checkpoints(arguments, steps, math.ceil(len(data.examples) / step_rows)),
+        "disk_bytes": size * _most_checkpoints(arguments, steps, epoch_steps, by_clock=bool(args.save_minutes)),
     }
 
 
-def _rows_seen(arguments: Any, data: PreparedData, steps: int, step_rows: int) -> int:
-    """An epoch's last step may be short."""
-    if data.stream is not None or arguments.dataloader_drop_last:
-        return steps * step_rows
-    epochs, rest = divmod(steps, math.ceil(len(data.examples) / step_rows))
-    return epochs * len(data.examples) + rest * step_rows
+def _most_checkpoints(arguments: Any, steps: int, epoch_steps: int, *, by_clock: bool) -> int:
+    """Each validation may find a new best, which is saved. A new checkpoint is whole before an old one goes."""
 
+    def due(strategy: Any, interval: float) -> range:
+        if strategy == "no":
+            return range(0)
+        every = epoch_steps if strategy == "epoch" else math.ceil(interval if interval >= 1 else interval * steps)
+        return range(every, steps, every)
 
-def _most_checkpoints(arguments: Any, steps: int, epoch_steps: int) -> int:
-    """A new one is whole before an old one goes."""
-    every = arguments.save_steps if arguments.save_steps >= 1 else math.ceil(arguments.save_steps * steps)
-    saves = math.ceil(steps / {"steps": every, "epoch": epoch_steps, "no": steps}[arguments.save_strategy.value])
-    return min(saves, arguments.save_total_limit + 1) if arguments.save_total_limit > 0 else saves
+    bests = due(arguments.eval_strategy, arguments.eval_steps)
+    saves = steps if by_clock else len({*due(arguments.save_strategy, arguments.save_steps), *bests, steps})
+    limit = arguments.save_total_limit
+    return min(saves, max(limit, 1 + bool(bests)) + 1) if limit > 0 else saves

@@ -4,6 +4,7 @@ from typing import Any
 
 import psutil
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.commands import SftArguments
 from ftswift.fast import anatomy
@@ -24,7 +25,7 @@ def held_bytes(model: Any, args: SftArguments, *, shards: int, state_shards: int
     stored = getattr(model.config, "quantization_config", None) or {}
     bits = stored.get("bits", 4 if stored.get("load_in_4bit") else 8) if stored else args.quantization_bit
     head = model.get_output_embeddings()
-    linears = [module.weight for module in model.modules() if isinstance(module, nn.Linear) and module is not head]
+    linears = [each.weight for each in model.modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
     rounded = {id(weight) for weight in linears if bits and not weight.requires_grad}
     weights = sum(
         weight.numel() * (bits / 8 if id(weight) in rounded else weight.element_size()) for weight in model.parameters()
@@ -41,13 +42,14 @@ def estimate_memory(
 ) -> dict[str, int]:
     """What a step adds."""
     fused = path is not None and path.tuned_model.parts.fused_layers
+    all_logits = path is None or path.tuned_model.parts.head_runs_once
     per_token = {
-        flag: bytes_per_token(model, recomputes=flag or bool(recomputes), all_logits=path is None, fused=fused)
+        flag: bytes_per_token(model, recomputes=flag or bool(recomputes), all_logits=all_logits, fused=fused)
         for flag in (False, True)
     }
     activations = max(tokens * per_token[flag] for tokens, flag in work.passes)
     labels = max(tokens for tokens, _ in work.passes) * work.labels // work.computed_tokens
-    logits = min(chunk_logits(backend.device), labels * anatomy.table_shape(model)[0]) if path else 0
+    logits = 0 if all_logits else min(chunk_logits(backend.device), labels * anatomy.table_shape(model)[0])
     process = psutil.Process().memory_info().rss if backend.device.type == "cpu" else 0
     return {
         "activations": int(ALLOCATOR_FACTOR * activations) + 4 * CHUNKS_ALIVE * logits,

@@ -24,4 +24,6 @@ def _savings(sampled: dict[str, int], budget: int | None) -> str:
     if budget is None:
         return "off"
     tokens, logits = (1 - sampled[name] / sampled["padded_tokens"] for name in ("computed_tokens", "computed_logits"))
+    if tokens < 0:
+        return f"adds {-tokens:.0%} of padding, to run fewer and larger batches; budget {budget} tokens"
     return f"skips {tokens:.0%} of the padded batches' tokens and {logits:.0%} of their logits; budget {budget} tokens"

@@ -58,10 +58,15 @@ def outline_model(
 ) -> Any:
     """The shapes of that model, with no weights read."""
     EndToken.of(args.save_eos_token, text.tokenizer)
-    model = model_without_weights(source, _weights_dtype(args, dtype))
+    if args.pretrain_mm_mlp_adapter:
+        read_projector(args.pretrain_mm_mlp_adapter, with_tokens=args.use_im_start_end)
+    base = model_without_weights(source, _weights_dtype(args, dtype))
     with torch.device("meta"):
-        grow(model, len(text.tokenizer) if len(text.tokenizer) > text.known_tokens else 0)
-        return _with_trained_parts(model, args, text, new_tokens)
+        grow(base, len(text.tokenizer) if len(text.tokenizer) > text.known_tokens else 0)
+        model = _with_trained_parts(base, args, text, new_tokens)
+    if args.quantization_bit:  # as loading would mark it; PEFT must not see the mark on layers that are plain
+        setattr(base, f"is_loaded_in_{args.quantization_bit}bit", True)
+    return model
 
 
 def _weights_dtype(args: SftArguments, dtype: str) -> str:
