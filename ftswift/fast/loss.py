@@ -48,28 +48,35 @@ class _ChunkedLoss(torch.autograd.Function):
         wants_gradient: bool,
         *parameters: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        losses, hits, hidden_gradients = [], [], []
+        # Made first: small results allocated between chunks would keep malloc from reusing the chunks' memory.
+        each, hits = hidden.new_empty(len(hidden), dtype=torch.float32), hidden.new_empty(len(hidden), dtype=torch.bool)
+        of_hidden = torch.empty_like(hidden) if wants_gradient else hidden.new_empty(0)
         totals = [torch.zeros_like(p, dtype=torch.float32) for p in parameters] if wants_gradient else []
-        for rows, wanted in zip(hidden.split(chunk_rows), targets.split(chunk_rows), strict=True):
+
+        def take(rows: slice) -> None:
+            """A function, so that one chunk's logits are freed before the next one's are made."""
             with torch.set_grad_enabled(wants_gradient):
-                chunk = rows.detach().requires_grad_(wants_gradient)
+                chunk = hidden[rows].detach().requires_grad_(wants_gradient)
                 logits = logits_of(chunk)
-            wanted = wanted.to(logits.device).unsqueeze(1)
+            wanted = targets[rows].to(logits.device).unsqueeze(1)
             log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
             at_label = log_probabilities.gather(1, wanted).squeeze(1)
-            hits.append(at_label >= log_probabilities.amax(-1))
-            losses.append(-torch.lerp(at_label, log_probabilities.mean(-1), smoothing) if smoothing else -at_label)
+            hits[rows] = at_label >= log_probabilities.amax(-1)
+            each[rows] = -torch.lerp(at_label, log_probabilities.mean(-1), smoothing) if smoothing else -at_label
             if wants_gradient:
                 slope = _logit_gradient(log_probabilities, wanted, smoothing).to(logits.dtype)
-                of_chunk, *of_parameters = torch.autograd.grad(
+                of_hidden[rows], *of_parameters = torch.autograd.grad(
                     logits, [chunk, *parameters], slope, materialize_grads=True
                 )
-                hidden_gradients.append(of_chunk)
                 for total, gradient in zip(totals, of_parameters, strict=True):
                     total += gradient
+
+        # With no labels the head still runs once, as the other ranks' does.
+        for start in range(0, len(hidden) or 1, chunk_rows):
+            take(slice(start, start + chunk_rows))
         if wants_gradient:
-            ctx.save_for_backward(torch.cat(hidden_gradients), *totals)
-        each, correct = torch.cat(losses), torch.cat(hits).sum()
+            ctx.save_for_backward(of_hidden, *totals)
+        correct = hits.sum()
         ctx.mark_non_differentiable(each, correct)
         return each.sum(), each, correct
 
