@@ -3,12 +3,13 @@
     python benchmarks/methods.py FILE
 
 Each is `sft` in a process of its own, on the same rows, 8 a step, with an eighth of the file held out. Each method
-takes turns with a LoRA run, one step at a time, so that a machine's slow minutes hit both.
+takes turns with a LoRA run, one step at a time, so that a machine's slow minutes hit both. QLoRA needs the `quant` extra.
 """
 
 import argparse
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
@@ -71,20 +72,22 @@ def train(flags: str, data: Path, steps: int, pipe: Connection) -> None:
 
 def train_in_turns(names: list[str], data: Path, steps: int) -> list[Result]:
     context, pipes, processes = get_context("spawn"), [], []
-    for name in names:
-        ours, theirs = context.Pipe()
-        pipes.append(ours)
-        processes.append(context.Process(target=train, args=(METHODS[name], data, steps, theirs), daemon=True))
-        processes[-1].start()
-        theirs.close()
-        ours.recv()
-    for _ in range(steps):
-        replies = []
-        for pipe in pipes:
-            pipe.send(None)
-            replies.append(pipe.recv())
-    for process in processes:
-        process.join()
+    with ExitStack() as running:
+        for name in names:
+            ours, theirs = context.Pipe()
+            pipes.append(ours)
+            processes.append(context.Process(target=train, args=(METHODS[name], data, steps, theirs), daemon=True))
+            processes[-1].start()
+            running.callback(processes[-1].kill)  # on SIGTERM it would wait for its turn, to finish the step
+            theirs.close()
+            ours.recv()
+        for _ in range(steps):
+            replies = []
+            for pipe in pipes:
+                pipe.send(None)
+                replies.append(pipe.recv())
+        for process in processes:
+            process.join()
     return replies
 
 
