@@ -3,7 +3,8 @@
     python benchmarks/methods.py FILE
 
 Each is `sft` in a process of its own, on the same rows, 8 a step, with an eighth of the file held out. Each method
-takes turns with a LoRA run, one step at a time, so that a machine's slow minutes hit both. QLoRA needs the `quant` extra.
+takes turns with a LoRA run, one step at a time, so that a machine's slow minutes hit both.
+QLoRA needs the `quant` extra.
 """
 
 import argparse
