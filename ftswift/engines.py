@@ -89,7 +89,7 @@ def only_leader_logs(ranks: Ranks) -> Iterator[None]:
 
 
 def _refuse_mixes(args: SftArguments, engine: Engine) -> None:
-    is_ddp, is_zero_3 = engine.kind == "native", engine.zero is not None and engine.splits_weights
+    is_ddp = engine.kind == "native"
     moves_the_base = args.sft_type == "lora" and args._group(LoraOptions).moves_the_base
     other_optimizer = args.optim not in (ADAMW[:2] if engine.is_xla else ADAMW)
     mixes = {
@@ -104,8 +104,8 @@ def _refuse_mixes(args: SftArguments, engine: Engine) -> None:
             moves_the_base and engine.splits_weights,
             "it rewrites the base's weights, which are sharded",
         ),
-        "--new_special_tokens": (args.new_special_tokens and is_zero_3, "the token tables load in shards"),
-        "--use_im_start_end": (args.use_im_start_end and is_zero_3, "the token tables load in shards"),
+        "--new_special_tokens": (args.new_special_tokens and engine.is_zero_3, "the token tables load in shards"),
+        "--use_im_start_end": (args.use_im_start_end and engine.is_zero_3, "the token tables load in shards"),
         "--device_map": (args.device_map not in (None, "cpu"), "each rank takes its own device"),
         "--use_cpu": (engine.use_cpu and engine.is_xla, "PJRT_DEVICE=CPU chooses the CPU there"),
         "--dtype fp16": ("fp16" in args._dtypes_asked() and engine.is_xla, "it has no loss scaling"),

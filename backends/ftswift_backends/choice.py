@@ -49,6 +49,10 @@ class Engine:
     def splits_weights(self) -> bool:
         return zero_config.stage_of(self.zero) == 3 if self.zero else self.shard_over != 1
 
+    @property
+    def is_zero_3(self) -> bool:
+        return self.zero is not None and self.splits_weights
+
 
 def choose_engine(backend: str | None, deepspeed: str | None, fsdp: bool, fsdp_num: int | None, **rest: Any) -> Engine:
     if _is_on("USE_TORCHACC") and backend not in (None, "torchacc"):

@@ -57,18 +57,16 @@ def plan_run(
     steps = args.max_steps if args.streaming else count_steps(arguments, len(data.train), processes)
     model = outline_model(args, source, data.text, new_tokens, dtype)
     options = args._swift_options()
-    parameter_groups(
-        model, rate=1, decay=0, decayed=(), rates=options, galore=options.galore_config
-    )  # for its refusals
+    # Called only for its refusals.
+    parameter_groups(model, rate=1, decay=0, decayed=(), rates=options, galore=options.galore_config)
     data.show("the run's folder")
 
-    is_zero3 = engine.splits_weights and engine.zero is not None
-    shards = devices if is_zero3 else (engine.shard_over or devices) if engine.splits_weights else 1
+    shards = devices if engine.is_zero_3 else engine.shard_over or devices
     held = held_bytes(model, args, shards=shards, state_shards=devices if engine.zero else shards)
     with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
         free = backend.free_memory() - held["weights"]
         path = forecast_tuned_path(
-            model, options, arguments, backend, free, data.longest_row, shards=shards, head_runs_once=is_zero3
+            model, options, arguments, backend, free, data.longest_row, shards=shards, head_runs_once=engine.is_zero_3
         )
     batch_rows = arguments.per_device_train_batch_size // backend.devices
     step_rows = batch_rows * arguments.gradient_accumulation_steps * devices
