@@ -9,7 +9,9 @@ import pytest
 
 from ftswift import FtswiftError, InputError
 from ftswift.arguments.model import SourceOptions
+from ftswift.checkpoint.remote import fetch_model
 from ftswift.models.source import locate_model
+from loopback.server import Fault
 
 REPO = "acme/tiny"
 FROM_HF, FROM_MS = f"hf {hashlib.sha1(b'1').hexdigest()} True", "ms master True"
@@ -98,6 +100,32 @@ def test_a_whole_cached_model_outlasts_an_outage(hubs, use_hf, expected):
     for weights in hubs.home.rglob("model.safetensors"):
         weights.unlink()
     assert hubs.locate(use_hf=use_hf).startswith("failed:")
+
+
+def test_a_mirror_without_folder_listings_serves_every_download(hubs, cli, dataset, model_folder):
+    hubs.hf.faults.append(Fault("GET .*/tree/", float("inf"), 404))
+    hubs.hf.seed("acme/rows", {"data/train.jsonl": dataset.read_bytes()}, kind="datasets")
+
+    assert hubs.locate(use_hf=True) == FROM_HF
+    assert hubs.hf.downloaded == {path.name for path in model_folder.iterdir()}
+    assert not hubs.hf.sent("/tree/")
+    assert cli("data", "hf:acme/rows").out == dataset.read_text()
+    assert (fetch_model(f"hf:{REPO}") / "model.safetensors").is_file()
+    cli("hub", "pull", f"hf:{REPO}", "pulled")
+    assert all(Path("pulled", name).read_bytes() == body for name, body in hubs.hf.repo(REPO).files().items())
+
+    hubs.hf.go_down()
+    assert hubs.locate(use_hf=True) == FROM_HF
+    assert cli("data", "hf:acme/rows").out == dataset.read_text()
+
+
+def test_a_file_that_is_not_served_is_no_outage(hub, hubs):
+    hub.faults.append(Fault("/resolve/|/repo$", float("inf"), 404))
+
+    outcome = hubs.locate(model=f"{hub.name}:{REPO}")
+
+    assert outcome.startswith(f"bad input: The model {REPO} lists ")
+    assert "does not serve it (HTTP 404)" in outcome
 
 
 def test_a_run_records_its_hub_and_infer_returns_there(hubs, sft, cli):

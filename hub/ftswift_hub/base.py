@@ -106,7 +106,7 @@ class Hub(Protocol):
     def list_files(self, repo: Repo) -> dict[str, RemoteFile]: ...
 
     def fetch(self, repo: Repo, names: Collection[str], folder: Path | None) -> Path:
-        """Downloads into `folder`, or else the client's cache, and returns where."""
+        """Downloads one or more files into `folder`, or else the client's cache, and returns where."""
 
     def commit(
         self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: Progress

@@ -1,18 +1,19 @@
 """Hugging Face, through `huggingface_hub`."""
 
-import glob
 import os
 import re
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import huggingface_hub
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, try_to_load_from_cache
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils._runtime import is_xet_available
 
 from ftswift_hub.base import (
@@ -33,6 +34,9 @@ from ftswift_hub.tokens import clean_token
 
 LISTING_SECONDS = 15
 WATCHED_FROM_BYTES = 2**20
+DOWNLOAD_THREADS = 8
+NO_SUCH_ROUTE = (403, 404, 405, 501)
+Result = TypeVar("Result")
 
 
 class HuggingFaceHub:
@@ -90,7 +94,6 @@ class HuggingFaceHub:
         if cached and cached.cached_at and cached.revision == snapshot.revision and set(files) <= set(cached.files):
             return cached.cached_at
 
-        # Only a download by branch name teaches the cache that name, which offline runs need.
         folder = self.fetch(Repo(self.name, snapshot.repo_id, snapshot.requested_revision), files, None)
         if folder.name == snapshot.revision:
             return folder
@@ -129,29 +132,51 @@ class HuggingFaceHub:
     def list_files(self, repo: Repo) -> dict[str, RemoteFile]:
         with self._translated_errors(repo.repo_id, repo.revision):
             # Asked first because it fails at once in an outage, which the listing does not.
-            commit = self._api.repo_info(
-                repo.repo_id, revision=repo.revision, repo_type=repo.kind, timeout=LISTING_SECONDS
-            ).sha
-            tree = self._api.list_repo_tree(repo.repo_id, recursive=True, revision=commit, repo_type=repo.kind)
-            return {
-                entry.path: RemoteFile(entry.size, entry.lfs.sha256)
-                if entry.lfs
-                else RemoteFile(entry.size, None, entry.blob_id)
-                for entry in tree
-                if isinstance(entry, huggingface_hub.hf_api.RepoFile)
-            }
+            commit, names = self._commit_and_names(repo)
+            try:
+                tree = list(
+                    self._api.list_repo_tree(repo.repo_id, recursive=True, revision=commit, repo_type=repo.kind)
+                )
+            except errors.HfHubHTTPError as error:
+                if error.response.status_code not in NO_SUCH_ROUTE:
+                    raise
+                # Some mirrors serve files and a repo's info, but list no folders.
+                return dict(zip(names, _in_threads(partial(self._describe, repo, commit), names), strict=True))
+        return {
+            entry.path: RemoteFile(entry.size, entry.lfs.sha256)
+            if entry.lfs
+            else RemoteFile(entry.size, None, entry.blob_id)
+            for entry in tree
+            if isinstance(entry, huggingface_hub.hf_api.RepoFile)
+        }
 
     def fetch(self, repo: Repo, names: Collection[str], folder: Path | None) -> Path:
+        """File by file, as transformers does: `snapshot_download` needs a folder listing."""
+        download = partial(
+            self._api.hf_hub_download, repo.repo_id, repo_type=repo.kind, cache_dir=self._cache, local_dir=folder
+        )
+        names = sorted(names)
         with self._translated_errors(repo.repo_id, repo.revision):
-            place = self._api.snapshot_download(
-                repo.repo_id,
-                repo_type=repo.kind,
-                revision=repo.revision,
-                allow_patterns=[glob.escape(name) for name in names],
-                cache_dir=self._cache,
-                local_dir=folder,
-            )
-        return Path(place)
+            commit = repo.revision if self.is_immutable(repo.revision) else self._commit_and_names(repo)[0]
+            paths = _in_threads(partial(download, revision=commit), names)
+            if folder is not None:
+                return folder
+            if commit != repo.revision:
+                # Only a download by branch name teaches the cache that name, which offline runs need.
+                download(names[0], revision=repo.revision)
+        return Path(str(paths[0])).parents[len(PurePosixPath(names[0]).parts) - 1]
+
+    def _commit_and_names(self, repo: Repo) -> tuple[str | None, list[str]]:
+        info = self._api.repo_info(repo.repo_id, revision=repo.revision, repo_type=repo.kind, timeout=LISTING_SECONDS)
+        return info.sha or repo.revision, [file.rfilename for file in info.siblings or ()]
+
+    def _describe(self, repo: Repo, commit: str | None, name: str) -> RemoteFile:
+        """A file's ETag is the hash that the listing would give."""
+        url = hf_hub_url(repo.repo_id, name, repo_type=repo.kind, revision=commit, endpoint=self._api.endpoint)
+        file = self._api.get_hf_file_metadata(url=url, timeout=LISTING_SECONDS)
+        if file.size is None or file.etag is None:
+            raise errors.FileMetadataError(name)
+        return RemoteFile(file.size, file.etag) if len(file.etag) == 64 else RemoteFile(file.size, None, file.etag)
 
     def commit(
         self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: Progress
@@ -197,6 +222,10 @@ class HuggingFaceHub:
             raise translated from None  # the client's own error may quote the token
 
     def _translate(self, error: BaseException, repo_id: str, revision: str | None, writing: bool) -> HubError | None:
+        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            error = error.__cause__  # the client calls every failed download a lost connection
+        if isinstance(error, errors.FileMetadataError):
+            return HubRefusedError(f"{self._api.endpoint} does not serve files as {self.title} does. Check HF_ENDPOINT")
         if _is_network_failure(error) or (writing and type(error) is RuntimeError):  # the latter is Xet's
             return HubUnreachableError(f"{self.title} cannot be reached ({first_line(error, self.token)})")
         if isinstance(error, errors.HfHubHTTPError):
@@ -218,12 +247,23 @@ class HuggingFaceHub:
             return RepoUnavailableError(f"{repo_id} is not a name that {self.title} allows")
         if isinstance(error, errors.RepositoryNotFoundError) and not writing:
             return RepoUnavailableError(f"{repo_id} was not found on {self.title} (a private repo needs HF_TOKEN)")
+        if isinstance(error, errors.HfHubHTTPError) and "/resolve/" in (path := error.response.request.url.path):
+            name, status = path.partition("/resolve/")[2].partition("/")[2], error.response.status_code
+            return RepoUnavailableError(f"{repo_id} lists {name}, but {self.title} does not serve it (HTTP {status})")
         if isinstance(error, errors.HfHubHTTPError):
             refusal = f"or access to it was refused (HTTP {error.response.status_code})"
             return RepoUnavailableError(f"{repo_id} was not found on {self.title}, {refusal}")
         if isinstance(error, ValueError) and writing:  # such as a README's invalid metadata
             return HubRefusedError(f"{self.title} refused: {first_line(' '.join(str(error).split()), self.token)}")
         return None
+
+
+def _in_threads(call: Callable[[str], Result], names: Sequence[str]) -> list[Result]:
+    pool = ThreadPoolExecutor(DOWNLOAD_THREADS)
+    try:
+        return list(pool.map(call, names))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 @contextmanager

@@ -183,6 +183,10 @@ class ModelScopeHub:
         try:
             yield
         except (errors.HubError, requests.RequestException) as error:
+            for name, failure in error.failed_files.items() if isinstance(error, errors.FileDownloadError) else ():
+                if reading and (status := getattr(failure, "status_code", None)) in (401, 403, 404):
+                    refusal = f"{self.title} does not serve it (HTTP {status})"
+                    raise RepoUnavailableError(f"{reading.repo_id} lists {name}, but {refusal}") from None
             status = getattr(error, "status_code", None)
             reason = first_line(getattr(error, "message", None) or error, self.token)
             if not isinstance(error, errors.APIError) or error.retryable or status in (408, 429) or _is_busy(error):
