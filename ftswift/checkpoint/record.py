@@ -1,6 +1,7 @@
 """`sft_args.json`: a run's flags, and what was worked out from them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
@@ -18,14 +19,25 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
     base_model: ModelIdentity
+    run_id: str = ""
+    """The same through every resume. A warm start is a new run."""
+    parent: str | None = None
+    """The checkpoint whose weights a warm start took: an absolute path, or a repo."""
     dtype: str
     template_type: str
     template_date: str
     system: str | None
+    system_share: float = 1.0
+    """Of the training rows, those whose system prompt is `system`."""
     enable_thinking: bool | None
     token_budget: int | None
     data_digest: str
     validation_digest: str | None = None
+    files_digest: str | None = None
+    """Of the data files' bytes, so it stays when a release reads or labels them otherwise."""
+    holds_out_by_hash: bool = True
+    dropped_rows: int = 0
+    """Training rows that `--max_length` left out."""
     devices: int = 1
     new_tokens: Sequence[str] = ()
     base_sample: dict[str, list[float]] = field(default_factory=dict)
@@ -63,10 +75,29 @@ class RunRecord:
             resolved = dict(flags.pop("ftswift"))
             if resolved.pop("format_version") > FORMAT_VERSION:
                 raise InputError(f"{path} was written by a newer ftswift; upgrade to open it.")
+            if "run_id" not in resolved:
+                resolved, flags = _migrated(resolved, flags)
             resolved["images"] = ImageSettings(**resolved["images"]) if "images" in resolved else None
             return cls(**{**resolved, "base_model": ModelIdentity(**resolved["base_model"])}, flags=flags)
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged ({error}); copy it from another checkpoint of the run.") from error
+
+
+def _migrated(resolved: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A record from before runs had ids, in today's terms."""
+    resolved = resolved | {
+        "run_id": re.sub(r"\D", "", resolved["template_date"]),
+        "parent": flags.get("resume_from_checkpoint") if flags.get("resume_only_model") else None,
+        "holds_out_by_hash": False,
+    }
+    if not flags:  # a merged model's
+        return resolved, flags
+    return resolved, flags | {
+        "allow_val_overlap": bool(flags.get("val_dataset")),
+        # These were the defaults, and not the user's choice.
+        "split_turns": flags.get("split_turns") or None,
+        "truncation_strategy": None if (cut := flags.get("truncation_strategy")) == "delete" else cut,
+    }
 
 
 def read_json(path: Path, advice: str = "use another checkpoint") -> dict[str, Any]:
