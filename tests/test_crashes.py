@@ -117,8 +117,24 @@ def test_kills_at_seeded_moments_under_a_retry_loop(words, uninterrupted):
     assert outcome() == uninterrupted
 
 
+def without_a_reader(words, kind):
+    reader, writer = os.pipe() if kind == "pipe" else os.openpty()
+    os.close(reader)
+    for descriptor in (1, 2):
+        os.dup2(writer, descriptor)
+    return main(words)
+
+
+@pytest.mark.parametrize("kind", ["pipe", "terminal"])
+def test_a_run_trains_on_when_the_reader_of_its_log_has_gone(kind, words, uninterrupted):
+    assert runs.finish(runs.start(without_a_reader, words, kind)) == 0
+    assert outcome() == uninterrupted
+    assert runs.finish(runs.start(without_a_reader, words, kind)) == 2  # the folder is taken
+
+
 def signalled_in_step_3(words, numbers):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as nohup does this one
     logs = []
 
     def watch(name, arguments):
@@ -133,7 +149,7 @@ def signalled_in_step_3(words, numbers):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_to_the_whole_job_saves_and_prints_a_command_that_finishes_it(number, workers, words, uninterrupted):
     words += ["--dataloader_num_workers", str(workers), "--overwrite_output_dir", "--run_name", "it's -a $name"]
 

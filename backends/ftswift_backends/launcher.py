@@ -28,7 +28,9 @@ from ftswift_backends.placement import LOOPBACK, Job
 from ftswift_backends.ranks import RELAYED
 
 REPORTS, LAUNCHER = "FTSWIFT_REPORTS", "FTSWIFT_LAUNCHER"
-STOP_SIGNALS = tuple(signal.Signals[name] for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name))
+STOP_SIGNALS = tuple(
+    signal.Signals[name] for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGINT") if hasattr(signal, name)
+)
 FIRST_FAILURE = re.compile(r"failed \(exitcode: (?P<code>-?\d+)\) local_rank: (?P<rank>\d+)")
 
 

@@ -1,12 +1,15 @@
 """Results go to stdout; the library's log goes to stderr."""
 
+import errno
 import io
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
@@ -22,6 +25,48 @@ class _AboveProgressBars(logging.Handler):
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
+class _Lasting:
+    """A stream that drops its text once the reader or terminal has gone, so that the work goes on."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._until_gone():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._until_gone():
+            self._stream.flush()
+
+    @contextmanager
+    def _until_gone(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
+                raise
+            discard(self._stream)
+
+
+def discard(stream: TextIO) -> None:
+    """At the descriptor, so that it also holds for child processes, and for Python's own flush at exit."""
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextmanager
+def lasting_stdout() -> Iterator[None]:
+    """For a command whose result is on disk or on a hub."""
+    with redirect_stdout(cast(TextIO, _Lasting(sys.stdout))):
+        yield
+        sys.stdout.flush()
+
+
 @contextmanager
 def console() -> Iterator[None]:
     for stream in (sys.stdout, sys.stderr):
@@ -35,7 +80,8 @@ def console() -> Iterator[None]:
         logger.setLevel(logging.INFO)
         logger.propagate = False
     try:
-        yield
+        with redirect_stderr(cast(TextIO, _Lasting(sys.stderr))):
+            yield
     finally:
         for logger, (level, propagate) in before.items():
             logger.removeHandler(handler)

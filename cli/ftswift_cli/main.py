@@ -1,16 +1,16 @@
 """Picks the subcommand, and turns failures into one line and an exit code."""
 
-import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ftswift.arguments.command_line import help_text, parse_words
 from ftswift.data.display import printable
 from ftswift.errors import FtswiftError, InputError, RankError, TrainingInterrupted, one_line
 from ftswift.hubs import explained
 from ftswift_cli.commands import COMMANDS, find_command, split_command
-from ftswift_cli.console import console
+from ftswift_cli.console import console, discard, lasting_stdout
 
 BAD_INPUT, FAILED, SIGNALLED = 2, 1, 128
 
@@ -18,8 +18,9 @@ BAD_INPUT, FAILED, SIGNALLED = 2, 1, 128
 def main(argv: Sequence[str] | None = None) -> int:
     with console():
         try:
-            _dispatch(list(sys.argv[1:] if argv is None else argv))
-            sys.stdout.flush()
+            words = list(sys.argv[1:] if argv is None else argv)
+            with _until_the_reader_leaves() if words[:1] in (["data"], ["infer"]) else lasting_stdout():
+                _dispatch(words)
         except TrainingInterrupted as stop:
             print(stop, file=sys.stderr)
             return SIGNALLED + stop.signal
@@ -32,13 +33,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             return SIGNALLED + signal.SIGINT
-        except BrokenPipeError:
-            # The reader, such as `head`, has had enough. Python would complain again as it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except OSError as error:
             print(f"error: {one_line(error)}. Check the disk's space and permissions.", file=sys.stderr)
             return FAILED
     return 0
+
+
+@contextmanager
+def _until_the_reader_leaves() -> Iterator[None]:
+    """For a command whose result is its output: the reader, such as `head`, has had enough."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        discard(sys.stdout)
 
 
 def _dispatch(words: list[str]) -> None:

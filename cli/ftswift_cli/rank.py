@@ -6,10 +6,10 @@ import ftswift
 from ftswift.errors import FtswiftError, TrainingInterrupted
 from ftswift.launching import words_of_rank
 from ftswift_backends.launcher import serve
-from ftswift_cli.console import console
+from ftswift_cli.console import console, lasting_stdout
 
 if __name__ == "__main__":
-    with console():
+    with console(), lasting_stdout():
         code = serve(
             lambda: getattr(ftswift, f"{sys.argv[1]}_main")(words_of_rank(sys.argv[2:])),
             foreseen=(FtswiftError, OSError, KeyboardInterrupt),
