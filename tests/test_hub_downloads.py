@@ -13,7 +13,7 @@ from ftswift.checkpoint.remote import fetch_model
 from ftswift.models.source import locate_model
 from loopback.server import Fault
 
-REPO = "acme/tiny"
+REPO, KNOWN = "acme/tiny", "HuggingFaceTB/tiny"
 FROM_HF, FROM_MS = f"hf {hashlib.sha1(b'1').hexdigest()} True", "ms master True"
 
 
@@ -31,7 +31,8 @@ def hubs(hubs, model_folder, monkeypatch, tmp_path):
 
     files = {path.name: path.read_bytes() for path in model_folder.iterdir()}
     files |= {"pytorch_model.bin": b"the same weights", "onnx/config.json": b"{}", "code.py": b"pass"}
-    hubs.hf.seed(REPO, files)
+    for name in (REPO, KNOWN):
+        hubs.hf.seed(name, files)
     for branch in ("master", "v1"):
         hubs.ms.seed(REPO, files, branch=branch)
     monkeypatch.chdir(tmp_path)
@@ -67,19 +68,29 @@ def test_with_no_choice_made_an_outage_is_announced_and_hugging_face_serves(hubs
             silent.listen()
         endpoint = hubs.ms.url if outage == "errs" else f"http://127.0.0.1:{silent.getsockname()[1]}"
 
-        assert hubs.locate({"MODELSCOPE_ENDPOINT": endpoint}) == FROM_HF
+        assert hubs.locate({"MODELSCOPE_ENDPOINT": endpoint}, model=KNOWN) == FROM_HF
     assert "ModelScope cannot be reached" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("environment", "options"),
-    [({"USE_HF": "0"}, {}), ({}, {"use_hf": False}), ({}, {"model": f"ms:{REPO}"}), ({}, {"trust_remote_code": True})],
+    [({"USE_HF": "0"}, {}), ({}, {"use_hf": False}), ({}, {"model": f"ms:{KNOWN}"}), ({}, {"trust_remote_code": True})],
     ids=str,
 )
 def test_an_outage_never_overrides_a_choice_or_brings_other_code(hubs, environment, options):
     hubs.ms.go_down()
 
-    assert hubs.locate(environment, **options).startswith("failed: ModelScope cannot be reached")
+    assert hubs.locate(environment, **{"model": KNOWN} | options).startswith("failed: ModelScope cannot be reached")
+    assert hubs.hf.requests == []
+
+
+def test_an_outage_never_brings_an_unknown_publishers_namesake(hubs):
+    hubs.ms.go_down()
+
+    outcome = hubs.locate()
+
+    assert outcome.startswith("failed: ModelScope cannot be reached")
+    assert "USE_HF=1" in outcome
     assert hubs.hf.requests == []
 
 

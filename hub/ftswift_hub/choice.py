@@ -5,13 +5,19 @@ import os
 import re
 from collections.abc import Callable
 
-from ftswift_hub.base import Hub, HubError, HubUnreachableError, Repo, Snapshot
+from ftswift_hub.base import TITLES, Hub, HubError, HubUnreachableError, Repo, Snapshot
 from ftswift_hub.tokens import given_token
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_HUB = "ms"
 SPARE_HUB = "hf"
+# On the spare hub, each of these accounts is the publisher's own. Any other may be a stranger's namesake.
+KNOWN_PUBLISHERS = (
+    *("allenai", "deepseek-ai", "distilbert", "eleutherai", "facebook", "google", "google-t5", "huggingfacem4"),
+    *("huggingfacetb", "ibm-granite", "llava-hf", "meta-llama", "microsoft", "mistralai", "openai"),
+    *("openai-community", "qwen"),
+)
 REFERENCE = re.compile(r"(?P<id>\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(?P<inside>[^@]*?))?/?(?:@(?P<revision>\S+))?", re.ASCII)
 
 
@@ -73,12 +79,16 @@ def find_snapshot(
     is_complete: Callable[[Snapshot], bool],
 ) -> Snapshot:
     """Find a repo to download. The same id can belong to someone else on the other hub, so that is
-    tried only when the user chose no hub, the caller allows it, and the default hub is down."""
+    tried only when the user chose no hub, the caller allows it, the default hub is down, and the publisher is
+    a known one."""
     try:
         return _on_hub_or_cached(open_hub(chosen_hub or DEFAULT_HUB), repo_id, revision, is_complete)
     except HubUnreachableError as outage:
         if chosen_hub is not None or not may_switch:
             raise
+        if repo_id.rpartition("/")[0].lower() not in KNOWN_PUBLISHERS:
+            doubt = f"{TITLES[SPARE_HUB]} was not tried, since {repo_id} there may be someone else's"
+            raise HubUnreachableError(f"{outage}. {doubt}") from None
         spare = open_hub(SPARE_HUB)
         logger.warning("%s; getting %s from %s. Set USE_HF=1 to go straight there.", outage, repo_id, spare.title)
         return _on_hub_or_cached(spare, repo_id, revision, is_complete)

@@ -168,7 +168,7 @@ class HuggingFaceHub:
 
     def _commit_and_names(self, repo: Repo) -> tuple[str | None, list[str]]:
         info = self._api.repo_info(repo.repo_id, revision=repo.revision, repo_type=repo.kind, timeout=LISTING_SECONDS)
-        return info.sha or repo.revision, [file.rfilename for file in info.siblings or ()]
+        return info.sha or repo.revision, [file.rfilename for file in getattr(info, "siblings", None) or ()]
 
     def _describe(self, repo: Repo, commit: str | None, name: str) -> RemoteFile:
         """A file's ETag is the hash that the listing would give."""
