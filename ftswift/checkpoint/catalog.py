@@ -11,7 +11,9 @@ from ftswift.checkpoint.manifest import DamageError, Manifest
 from ftswift.checkpoint.names import (
     CHECKPOINT_NAME,
     CONTINUATION_FILE,
+    LOG_FILE,
     MANIFEST_FILE,
+    RECORD_FILE,
     RESUME_FILES,
     STATE_FILE,
     WEIGHTS_NAME,
@@ -99,6 +101,21 @@ def list_saved(run: Path) -> list[Saved]:
 
 def list_checkpoints(run: Path) -> list[Saved]:
     return [saved for saved in list_saved(run) if saved.is_checkpoint]
+
+
+def holds_run(folder: Path) -> bool:
+    """Or a part of one: a checkpoint, or an export."""
+    return any((folder / name).exists() for name in (RECORD_FILE, LOG_FILE, STATE_FILE)) or bool(
+        list_checkpoints(folder)
+    )
+
+
+def enclosing_checkpoint(path: Path) -> Path | None:
+    """The checkpoint that `path` is or lies in, or the place of a later one in a run."""
+    for place in (path := path.resolve(), *path.parents):
+        if CHECKPOINT_NAME.fullmatch(place.name) and (Saved.at(place).is_checkpoint or holds_run(place.parent)):
+            return place
+    return None
 
 
 def in_save_order(found: Sequence[Saved]) -> list[Saved]:

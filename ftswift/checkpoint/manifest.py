@@ -1,7 +1,7 @@
 """`ftswift_manifest.json`: what a checkpoint holds, and its place among the run's saves."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
@@ -30,10 +30,14 @@ class Manifest:
     metric: str | None
     unnumbered: dict[str, int] = field(default_factory=dict)
     """The checkpoints beside this one that had no manifest, oldest first, each with the sequence that it followed."""
+    kept: Sequence[str] = ()
+    """The best and last checkpoints of the folder's earlier runs, which do not rotate."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def text(self) -> str:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        if not self.kept:
+            del content["kept"]
         return json.dumps({**content, "checksum": _checksum(content)}, indent=2) + "\n"
 
     @classmethod

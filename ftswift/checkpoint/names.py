@@ -1,6 +1,8 @@
 """The names of things in a run's folder and in a checkpoint."""
 
+import os
 import re
+from itertools import chain, count
 from pathlib import Path
 
 LOG_FILE = "logging.jsonl"
@@ -12,9 +14,11 @@ RESULTS_FOLDER, PREDICTIONS_FILE, METRICS_FILE = "eval_results", "predictions.js
 LOCK_FILE = "_ftswift.lock"
 SCRATCH_FOLDER = "_ftswift_scratch"
 QUEUE_FOLDER = "_ftswift_uploads"
+ROWS_FOLDER = "_ftswift_rows"
 SAVED_MODEL_FOLDER = "_ftswift_model"
 RECEIVED_FOLDER = "_ftswift_received_"
 EXPORT_LIST = ".ftswift_export.json"
+RUN_ID_FILE = "run_id"
 LAST_CHECKPOINT = "last-checkpoint"
 
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
@@ -35,7 +39,19 @@ ENGINES_OWN_FILES = ("latest", "optimizer.bin", "optimizer_0")
 WEIGHTS_NAME = re.compile(
     r"(adapter_model|pytorch_model|model|ftswift_extra)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
+TOKENIZER_FILE = re.compile(
+    r"(tokenizer|tokenizer_config|vocab|special_tokens_map|added_tokens|tekken)\.json|(vocab|merges)\.txt"
+    r"|(\w*token\w*|spiece|spm|sentencepiece(\.bpe)?|ice_text)\.model|.*\.(tiktoken|spm)|chat_template\.jinja"
+)
+PROCESSOR_FILE = re.compile(r"(video_)?(pre)?processor_config\.json|chat_template\.json")
+LICENCE_FILE = re.compile(r"(LICEN[CS]E([-_.](MODEL|CODE|MIT|APACHE|model|code))?|NOTICE)(\.(txt|md|rst))?")
 
 
 def results_folder(run: Path, step: int) -> Path:
     return run / RESULTS_FOLDER / f"chkpt_{step}"
+
+
+def spare_name(path: Path) -> Path:
+    """`path` if that is free, else `path-2`, `path-3` and so on."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in count(2))
+    return next(spare for spare in chain([path], numbered) if not os.path.lexists(spare))

@@ -16,16 +16,23 @@ from ftswift.checkpoint.names import (
     HELD_OUT_FILE,
     LOG_FILE,
     LOSS_CURVE,
+    METRICS_FILE,
+    PREDICTIONS_FILE,
     QUEUE_FOLDER,
     RECORD_FILE,
     RESULTS_FOLDER,
+    ROWS_FOLDER,
     SKIPPED_FILE,
 )
+from ftswift.checkpoint.record import read_json
 from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point
 from ftswift.checkpoint.space import bytes_in
 from ftswift.checkpoint.store import CheckpointStore
 from ftswift.errors import InputError
 from ftswift_backends.ranks import Ranks
+
+LOG_NAME, LOG_START = re.compile(rf"{re.escape(LOG_FILE)}(\.\d+)?"), b'{"global_step"'
+RESULT_NAME = re.compile(rf"chkpt_\d+(-\d+)?/({PREDICTIONS_FILE}|{METRICS_FILE}|(grounding|trajectory_\d\w*)\.png)")
 
 
 @dataclass(frozen=True)
@@ -43,11 +50,15 @@ class RunFolder:
         return sum(bytes_in(entry) for entry in self.replaced if entry.is_dir() and not entry.is_symlink())
 
     def remove_replaced(self) -> None:
-        for entry in self.replaced:
+        """They are listed again, since the model may have taken minutes to load."""
+        for entry in _run_entries(self.path) if self.replaced else ():
             if entry.is_dir():
                 self.store.remove(entry)
-            else:
-                entry.unlink()
+                continue
+            entry.unlink()
+            for folder in entry.relative_to(self.path).parents[:-1]:
+                if not any((self.path / folder).iterdir()) and not (self.path / folder).is_symlink():
+                    (self.path / folder).rmdir()
 
 
 @contextmanager
@@ -99,7 +110,7 @@ def plan_run(store: CheckpointStore, options: SaveOptions, inputs: Iterable[Path
             raise InputError(f"{path / HELD_OUT_FILE} has a name that runs use; choose another --output_dir.")
         return RunFolder(store, point)
     if request == AUTO:  # the run ended before its first save
-        return RunFolder(store, None)
+        return RunFolder(store, point)
     if point:
         raise InputError(
             f"--output_dir {path} holds another run than the one to resume. Choose another folder, or continue "
@@ -111,6 +122,9 @@ def plan_run(store: CheckpointStore, options: SaveOptions, inputs: Iterable[Path
             "--resume_from_checkpoint auto, or replace it with --overwrite_output_dir."
         )
     replaced = _run_entries(path)
+    for name in (HELD_OUT_FILE, LOG_FILE):
+        if (path / name).exists() and path / name not in replaced:
+            raise InputError(f"{path / name} has a name that runs use, and is not this run's; move it elsewhere.")
     for needed in inputs:
         if any(needed.resolve().is_relative_to(entry.resolve()) for entry in replaced):
             raise InputError(f"--overwrite_output_dir would delete {needed}, which this run reads; copy it elsewhere.")
@@ -144,15 +158,39 @@ def _checkpoint_folders(path: Path) -> list[Path]:
 
 
 def _holds_run(path: Path) -> bool:
-    return (path / RECORD_FILE).exists() or (path / LOG_FILE).exists() or bool(_checkpoint_folders(path))
+    return (path / RECORD_FILE).exists() or (path / LOG_FILE).exists() or bool(list_checkpoints(path))
 
 
 def _run_entries(path: Path) -> tuple[Path, ...]:
-    files = [path / name for name in (RECORD_FILE, LOG_FILE, HELD_OUT_FILE, SKIPPED_FILE, LOSS_CURVE, QUEUE_FOLDER)]
+    """What a run and `eval` wrote. The record goes last, so that a replacement that was cut short can be repeated."""
+    checkpoints = [saved.folder for saved in list_checkpoints(path)]
+    named = [path / name for name in (SKIPPED_FILE, LOSS_CURVE, QUEUE_FOLDER)]
+    named += [path / HELD_OUT_FILE] * any(map(_may_hold_rows_out, (path, *checkpoints)))
     return (
-        *_checkpoint_folders(path),
-        *filter(Path.exists, files),
-        *path.glob(f"{LOG_FILE}.[0-9]*"),
-        *path.glob(f"{RESULTS_FOLDER}/chkpt_*"),
+        *filter(Path.exists, named),
+        *(log for log in path.glob(f"{LOG_FILE}*") if LOG_NAME.fullmatch(log.name) and _is_a_runs_log(log)),
+        *(
+            file
+            for file in path.glob(f"{RESULTS_FOLDER}/*/*")
+            if RESULT_NAME.fullmatch(f"{file.parent.name}/{file.name}")
+        ),
         *path.glob("runs/*/events.out.tfevents.*"),
+        *path.glob(f"{ROWS_FOLDER}/*"),
+        *checkpoints,
+        *filter(Path.exists, [path / RECORD_FILE]),
     )
+
+
+def _may_hold_rows_out(folder: Path) -> bool:
+    try:
+        flags = read_json(folder / RECORD_FILE)
+    except InputError:
+        return False  # nothing shows that the file is the run's
+    return bool(flags.get("val_dataset") or flags.get("dataset_test_ratio"))
+
+
+def _is_a_runs_log(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(LOG_START)) in (LOG_START, b"")

@@ -16,15 +16,18 @@ from itertools import takewhile
 from pathlib import Path
 
 from ftswift.checkpoint import durable
-from ftswift.checkpoint.catalog import Saved, list_checkpoints
+from ftswift.checkpoint.catalog import Saved, best_name, list_checkpoints, list_saved
 from ftswift.checkpoint.lock import locked
 from ftswift.checkpoint.manifest import Manifest, describe_files, files_in
-from ftswift.checkpoint.names import MANIFEST_FILE, SCRATCH_FOLDER
+from ftswift.checkpoint.names import MANIFEST_FILE, SCRATCH_FOLDER, spare_name
 from ftswift.checkpoint.rotation import surplus
 
 logger = logging.getLogger(__name__)
 
 FLUSHES_AT_ONCE = 16
+
+Stamp = tuple[str, int, int]
+"""A file's name, size and time of change."""
 
 
 class CheckpointStore:
@@ -33,6 +36,9 @@ class CheckpointStore:
         self.damaged: set[str] = set()
         """Names that were found damaged, for rotation to take first."""
         self._scratch = run / SCRATCH_FOLDER
+        self._kept: set[str] = set()
+        self._strangers: dict[str, set[Stamp]] = {}
+        """Folders that are named like checkpoints and are not, with the files that they had."""
         self._is_open = False
 
     @contextmanager
@@ -57,6 +63,23 @@ class CheckpointStore:
             stack.callback(setattr, self, "_is_open", False)
             yield
 
+    def begin(self, resumed: Path | None) -> list[str]:
+        """Notes what in the folder is not this run's. Returns the checkpoints of an earlier run to keep."""
+        self._note_strangers()
+        checkpoints = list_checkpoints(self.run)
+        newest = next((saved.manifest for saved in reversed(checkpoints) if saved.manifest), None)
+        self._kept = set(newest.kept) if newest else set()
+        if resumed and not (resumed.name in self._kept and resumed.resolve().parent == self.run.resolve()):
+            return []
+        theirs = [saved for saved in checkpoints if saved.folder.name not in self._kept]
+        if not theirs:
+            return []
+        last = next((saved for saved in reversed(theirs) if not saved.fault(only_weights=True)), theirs[-1])
+        wanted = (last.folder.name, best_name(last.readable_state() or {}))
+        names = [saved.folder.name for saved in theirs if saved.folder.name in wanted]
+        self._kept.update(names)
+        return names
+
     @contextmanager
     def staging(self) -> Iterator[Path]:
         """An empty folder to write a checkpoint in. Whatever is not published is removed."""
@@ -69,7 +92,8 @@ class CheckpointStore:
     def publish(self, staged: Path, *, step: int, resumable: bool, metric: str | None) -> Path:
         target = self.run / staged.name
         if target.is_dir() and not Saved.at(target).is_checkpoint:
-            _keep_other_files(target, staged)
+            _keep_other_files(target, staged, self._strangers.get(target.name, set()))
+        self._make_way(target)
         sequence, unnumbered = 0, {}
         for saved in list_checkpoints(self.run):
             if saved.manifest:
@@ -78,10 +102,17 @@ class CheckpointStore:
                 unnumbered[saved.folder.name] = sequence
         now = datetime.now(UTC).isoformat(timespec="microseconds")
         manifest = Manifest(
-            step=step, sequence=sequence + 1, saved_at=now, resumable=resumable, metric=metric, unnumbered=unnumbered
+            step=step,
+            sequence=sequence + 1,
+            saved_at=now,
+            resumable=resumable,
+            metric=metric,
+            unnumbered=unnumbered,
+            kept=sorted(name for name in self._kept if (self.run / name).is_dir()),
         )
         seal(staged, manifest)
         self._move_in(staged)
+        self._note_strangers()
         return target
 
     def copy_in(self, checkpoint: Path, name: str) -> None:
@@ -91,10 +122,12 @@ class CheckpointStore:
             for file in staged.rglob("*"):
                 durable.flush_file(file) if file.is_file() else durable.flush_folder(file)
             durable.flush_folder(staged)
+            self._make_way(self.run / name)
             self._move_in(staged)
 
     def rotate(self, limit: int | None, protected: Collection[str]) -> None:
         names = [saved.folder.name for saved in list_checkpoints(self.run) if not saved.folder.is_symlink()]
+        names = [name for name in names if name not in self._kept]
         try:
             for name in surplus(names, limit, protected=protected, damaged=self.damaged):
                 self._move_out(name, "removing")
@@ -103,9 +136,28 @@ class CheckpointStore:
             # The new checkpoint is safe, and the next rotation tries again.
             logger.warning("An old checkpoint in %s could not be deleted: %s.", self.run, error)
 
-    def remove(self, checkpoint: Path) -> None:
-        self._move_out(checkpoint.name, "removing")
+    def remove(self, folder: Path) -> None:
+        """Of a checkpoint, or another folder directly in the run's."""
+        self._move_out(folder.name, "removing")
         self._clear_scratch()
+
+    def set_aside(self, name: str) -> None:
+        """Under a name that no save takes and no rotation sees."""
+        spare = spare_name(self.run / f"{name}-kept")
+        (self.run / name).rename(spare)
+        durable.flush_folder(self.run)
+        logger.info("The %s that was in %s before this run is now %s.", name, self.run, spare.name)
+
+    def _note_strangers(self) -> None:
+        others = (saved.folder for saved in list_saved(self.run) if not saved.is_checkpoint)
+        self._strangers = {folder.name: stamps(folder) for folder in others}
+
+    def _make_way(self, target: Path) -> None:
+        is_anothers = target.name in {*self._kept, *self._strangers} or target.is_file()
+        if is_anothers and os.path.lexists(target):
+            self.set_aside(target.name)
+        self._kept.discard(target.name)
+        self._strangers.pop(target.name, None)
 
     def _move_in(self, staged: Path) -> None:
         target = self.run / staged.name
@@ -125,8 +177,21 @@ class CheckpointStore:
         for displaced in (self._scratch / "replaced").glob("*"):
             if not os.path.lexists(self.run / displaced.name):  # its replacement never arrived
                 displaced.rename(self.run / displaced.name)
+        for doomed in (*(self._scratch / "replaced").glob("*"), *(self._scratch / "removing").glob("*")):
+            self._rescue_added_files(doomed)
         if self._scratch.exists():
             shutil.rmtree(self._scratch)
+
+    def _rescue_added_files(self, checkpoint: Path) -> None:
+        """Those that its manifest does not list are someone else's."""
+        if checkpoint.is_symlink() or (manifest := Saved.at(checkpoint).manifest) is None:
+            return
+        if added := [name for name in files_in(checkpoint) if name not in manifest.files]:
+            spare = spare_name(self.run / f"{checkpoint.name}-kept")
+            for name in added:
+                (spare / name).parent.mkdir(parents=True, exist_ok=True)
+                (checkpoint / name).rename(spare / name)
+            logger.info("The files that were added to %s are now in %s.", checkpoint.name, spare)
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
@@ -142,9 +207,14 @@ def seal(folder: Path, manifest: Manifest) -> None:
         durable.flush_folder(parent)
 
 
-def _keep_other_files(target: Path, staged: Path) -> None:
-    """A subclass may write into `checkpoint-N` before the Trainer does."""
-    for name in files_in(target):
+def stamps(folder: Path) -> set[Stamp]:
+    found = {name: (folder / name).stat() for name in files_in(folder)}
+    return {(name, status.st_size, status.st_mtime_ns) for name, status in found.items()}
+
+
+def _keep_other_files(target: Path, staged: Path, earlier: set[Stamp]) -> None:
+    """A subclass may write into `checkpoint-N` before the Trainer does. The `earlier` files are not from it."""
+    for name, *_ in stamps(target) - earlier:
         if not (staged / name).exists():
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(target / name, staged / name)

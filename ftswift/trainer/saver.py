@@ -16,7 +16,7 @@ from ftswift.checkpoint.catalog import Saved, list_checkpoints
 from ftswift.checkpoint.durable import is_storage_failure
 from ftswift.checkpoint.manifest import files_in
 from ftswift.checkpoint.names import CONTINUATION_FILE, LEADERS_RNG_FILE, RNG_FILE, STATE_FILE
-from ftswift.checkpoint.store import CheckpointStore, seal
+from ftswift.checkpoint.store import CheckpointStore, Stamp, seal, stamps
 from ftswift.errors import FtswiftError, one_line
 from ftswift.trainer.continuity import Continuity
 from ftswift.trainer.divergence import refuse_non_finite_weights
@@ -35,7 +35,7 @@ class Saver(TrainerCallback):
         self._ranks: Ranks = trainer._backend.ranks
         self._needed = size.likely
         self._best_on_disk: dict[str, Any] = {}
-        self._published: tuple[Path, list[tuple[str, int, int]]] | None = None
+        self._published: tuple[Path, set[Stamp]] | None = None
         self._pushed: set[str] = set()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -58,7 +58,7 @@ class Saver(TrainerCallback):
         self._best_on_disk = {name: getattr(state, name) for name in BEST_FIELDS}
         state.last_model_checkpoint = str(folder)
         if ranks.leads:
-            self._published = folder, _stamps(folder)
+            self._published = folder, stamps(folder)
             self._needed = sum(size for _, size, _ in self._published[1])
             best = [Path(state.best_model_checkpoint).name] if state.best_model_checkpoint else []
             with self._store.opened():
@@ -68,8 +68,8 @@ class Saver(TrainerCallback):
         """Takes in what subclasses and `on_save` callbacks wrote, which must not pass for damage, and then pushes."""
         if self._published is None:
             return
-        (folder, stamps), self._published = self._published, None
-        if folder.is_dir() and _stamps(folder) != stamps and (manifest := Saved.at(folder).manifest):
+        (folder, published), self._published = self._published, None
+        if folder.is_dir() and stamps(folder) != published and (manifest := Saved.at(folder).manifest):
             seal(folder, manifest)
         if folder.is_dir() and self._trainer.args.push_to_hub:
             self._pushed = self._being_uploaded() | {folder.name}
@@ -133,8 +133,3 @@ class Saver(TrainerCallback):
             f"{space.show_size(self._needed)}, and {run} has {space.show_size(free)} free. "
             + (f"Older checkpoints are kept, up to {kept[-1]}." if kept else "The run has no checkpoint.")
         )
-
-
-def _stamps(folder: Path) -> list[tuple[str, int, int]]:
-    found = {name: (folder / name).stat() for name in files_in(folder)}
-    return [(name, status.st_size, status.st_mtime_ns) for name, status in found.items()]
