@@ -71,7 +71,7 @@ def test_a_restarted_runs_checkpoints_outlive_a_higher_step(ours, tmp_path):
 
     runs.trained(tmp_path, max_steps=6, save_total_limit=2)
 
-    assert runs.steps(tmp_path) == [3, 6]
+    assert runs.steps(tmp_path) == [3, 6, 500]
 
 
 def test_auto_resumes_the_last_save_whatever_its_step_and_time(tmp_path):

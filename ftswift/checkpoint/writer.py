@@ -12,16 +12,19 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load, load_file, save_file
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ftswift import compat
 from ftswift.arguments.saving import KeepingOptions
 from ftswift.checkpoint import companions
+from ftswift.checkpoint.base_files import BaseFiles
 from ftswift.checkpoint.end_token import EndToken
 from ftswift.checkpoint.names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE
 from ftswift.checkpoint.record import RunRecord, read_json
 from ftswift.checkpoint.space import Size, bytes_in
+from ftswift.checkpoint.template_defaults import with_defaults
 from ftswift.checkpoint.weights import StateDict, adapter_folder, adapter_weights, identity, trained_outside_adapters
+from ftswift.data.template import ChatTemplate
 from ftswift.models import pissa
 from ftswift.models.projector import write_projector
 from ftswift.models.source import ModelSource
@@ -45,7 +48,7 @@ class CheckpointWriter:
         base = self.source.folder if self.source else companions.find_base_folder(model)
         additional = companions.locate_additional_files(self.options.additional_saved_files, base, run)
         copies = companions.inherited_files(model, base) | additional
-        return ModelWriter(self, model, copies, companions.base_configuration(base))
+        return ModelWriter(self, model, copies, companions.base_configuration(base), BaseFiles(base) if base else None)
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,11 @@ class ModelWriter:
     model: Any
     copies: dict[str, Path]
     base_configuration: dict[str, Any]
+    base_files: BaseFiles | None
 
-    def write(self, args: Any, folder: Path, state: StateDict | None, save: Callable[[StateDict | None], None]) -> None:
+    def write(
+        self, args: Any, folder: Path, state: StateDict | None, tokenizer: Any, save: Callable[[StateDict | None], None]
+    ) -> None:
         """`save` is the Trainer's own `_save`."""
         model, use_cache = self.model, self.settings.use_cache
         if state is None and not isinstance(model, PreTrainedModel | PeftModel):
@@ -65,6 +71,7 @@ class ModelWriter:
             compat.without_tokens(args),  # the arguments are pickled whole
             nullcontext() if use_cache is None else compat.meanwhile(model.config, "use_cache", use_cache),
             self._without_grown_tables(),
+            self._with_template_defaults(tokenizer),
         ):
             save(state)
         if not args.should_save:
@@ -79,6 +86,10 @@ class ModelWriter:
         companions.copy_files(self.copies, folder)
         if self.settings.end_token is not None:
             self.settings.end_token.write(folder)
+        if self.base_files is not None and isinstance(model, PreTrainedModel | PeftModel):
+            self.base_files.restore_config(folder, type(model.config))
+            if isinstance(tokenizer := getattr(tokenizer, "tokenizer", tokenizer), PreTrainedTokenizerBase):
+                self.base_files.restore_tokenizer(folder, type(tokenizer))
 
     def write_arguments(self, args: Any, folder: Path) -> None:
         with compat.without_tokens(args):
@@ -115,6 +126,14 @@ class ModelWriter:
         ):
             return compat.meanwhile(self.model.active_peft_config, "base_model_name_or_path", "")
         return nullcontext()
+
+    def _with_template_defaults(self, tokenizer: Any) -> AbstractContextManager[None]:
+        """A whole model is served as it is saved. An adapter's template gets them when it is merged."""
+        record = self.settings.record
+        if record is None or isinstance(self.model, PeftModel) or not tokenizer.chat_template:
+            return nullcontext()
+        trained = ChatTemplate(tokenizer, record.date, record.enable_thinking, "" if self.settings.vision else None)
+        return compat.meanwhile(tokenizer, "chat_template", with_defaults(trained, record.system).source)
 
     def _complete_adapter(self, folder: Path, state: StateDict | None) -> None:
         if (generation_config := getattr(self.model, "generation_config", None)) is not None:

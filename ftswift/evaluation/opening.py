@@ -11,6 +11,7 @@ from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.arguments.vision import ImageSettings
 from ftswift.checkpoint.finding import Checkpoint
 from ftswift.checkpoint.record import RunRecord
+from ftswift.checkpoint.template_defaults import remove_defaults
 from ftswift.data.conversation import Conversation
 from ftswift.evaluation.generation import Responder, prompt_ids
 from ftswift.models.adapter import Adapter, load_adapter
@@ -47,6 +48,8 @@ def open_responder(
         images=record.image_settings(max_pixels) if record else ImageSettings(max_pixels=max_pixels),
         processor_folder=checkpoint.folder if checkpoint and not record else None,
     )
+    if record and not (checkpoint and checkpoint.is_adapter):
+        remove_defaults(text.tokenizer, record.system, trained_thinking)
     for question in questions:
         prompt_ids(question, text, images)
     if prompt.enable_thinking is not None:

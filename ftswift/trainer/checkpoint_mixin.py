@@ -55,7 +55,7 @@ class CheckpointMixin(EngineMixin):
         ):
             backend.why_stock_saves = "the checkpoint to resume is in the engine's own format"
         if backend.why_stock_saves:
-            self._leave_saving_to_the_trainer(resume_from_checkpoint)
+            self._leave_saving_to_the_trainer(resume_from_checkpoint, store)
             return super().train(resume_from_checkpoint, trial, *args, **kwargs)
         with (
             only_leader_logs(backend.ranks),
@@ -78,6 +78,11 @@ class CheckpointMixin(EngineMixin):
             keepers.schedule.stop_if_asked()
             signals.raise_again()
             return output
+
+    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
+        """Without `PushToHubMixin` the pushes are the stock Trainer's, whose new repos would be public."""
+        with compat.meanwhile(self.args, "hub_private_repo", self.args.hub_private_repo is not False):
+            super().init_hf_repo(*args, **kwargs)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super().get_eval_dataloader(*args, **kwargs)
@@ -113,7 +118,8 @@ class CheckpointMixin(EngineMixin):
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         folder = Path(output_dir or self.args.output_dir)
-        self._model_writer().write(self.args, folder, state_dict, partial(super()._save, output_dir))
+        tokenizer = self.data_collator if self.processing_class is None else self.processing_class
+        self._model_writer().write(self.args, folder, state_dict, tokenizer, partial(super()._save, output_dir))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if self._keepers is None:
@@ -159,7 +165,9 @@ class CheckpointMixin(EngineMixin):
             with ranks.together():
                 if ranks.leads:
                     stack.enter_context(store.opened())
-            if point := ranks.from_leader(partial(self._resume_point, request, store)):
+            point = ranks.from_leader(partial(self._resume_point, request, store))
+            ranks.from_leader(partial(_begin, store, point))
+            if point:
                 carried = readable_everywhere(point.folder, ranks, store.run, "resumed", only_weights=point.only_model)
                 point = replace(point, saved=replace(point.saved, folder=stack.enter_context(carried)))
             yield point
@@ -169,12 +177,6 @@ class CheckpointMixin(EngineMixin):
         if not request:
             if only_model:
                 raise InputError("resume_only_model has no effect without train(resume_from_checkpoint=...).")
-            if earlier:
-                logger.warning(
-                    "%s holds an earlier run, whose checkpoints this one will overwrite and rotate away. "
-                    'train("auto") would continue it.',
-                    store.run,
-                )
             return None
         point = choose_resume_point(str(store.run if request is True else request), store, only_model=only_model)
         is_from_elsewhere = point and point.folder.absolute().parent.resolve() != store.run.resolve()
@@ -227,10 +229,17 @@ class CheckpointMixin(EngineMixin):
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
             self._load_best_model()
 
-    def _leave_saving_to_the_trainer(self, request: Any) -> None:
+    def _leave_saving_to_the_trainer(self, request: Any, store: CheckpointStore) -> None:
         options, reason = self._options, self._backend.why_stock_saves
         self._keepers = None
         if request == AUTO or options.save_minutes or options.resume_only_model:
             raise InputError(f'"auto", save_minutes and resume_only_model are not offered where {reason}.')
         if self.is_world_process_zero():
             logger.warning("Checkpoints are the stock Trainer's, and not atomic, because %s.", reason)
+            for name in [] if request else store.begin(None):
+                store.set_aside(name)
+
+
+def _begin(store: CheckpointStore, point: ResumePoint | None) -> None:
+    if kept := store.begin(point.folder if point and not point.only_model else None):
+        logger.info("%s holds an earlier run. Of its checkpoints, %s will be kept.", store.run, " and ".join(kept))
