@@ -26,8 +26,8 @@ from ftswift.evaluation.trajectories import read_steps
 from ftswift.hubs import with_token
 from ftswift.launching import launch_ranks
 from ftswift.models.source import locate_model
-from ftswift.publishing.publisher import Publisher
-from ftswift.publishing.targets import connect, name_targets, token_hubs
+from ftswift.publishing.pushing import open_publisher
+from ftswift.publishing.targets import name_targets, token_hubs
 from ftswift.textfile import read_text
 from ftswift_backends.choice import Engine, join, only
 from ftswift_backends.placement import Job, find_job, find_place
@@ -44,9 +44,9 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
     With `dry_run` it returns only `plan`, the text that the command prints.
     """
     args = SftArguments._of(arguments)
-    repos = args.hub_model_id or [Path(args.output_dir or ".").resolve().name]
+    repos, options = args.hub_model_id, args._group(RepoOptions)
     strategy = args.push_hub_strategy or DEFAULT_STRATEGY
-    targets = name_targets(repos, args.use_hf, args._group(RepoOptions), strategy) if args.push_to_hub else []
+    targets = name_targets(repos, args.use_hf, options, strategy, args.output_dir) if args.push_to_hub else []
     read = [args.model, args.resume_from_checkpoint or "", *args.dataset, *args.val_dataset]
     with with_token(args.hub_token, token_hubs(targets, read, args.use_hf)), explained_by_backends():
         job = find_job(args.nproc_per_node)
@@ -78,7 +78,7 @@ def _check_and_train(
         with ranks.together():
             if ranks.leads and earlier is not None and not (only_model and args.sft_type == "full"):
                 refuse_another_model(earlier, located.identity)
-            publisher = Publisher(folder.path, connect(targets), args.push_timeout) if targets and ranks.leads else None
+            publisher = open_publisher(args, targets, folder, located) if targets and ranks.leads else None
 
         with _without_collecting():
             from ftswift.trainer.run import Inputs, train

@@ -76,10 +76,15 @@ def test_sync_between_a_folder_and_a_data_set(hub, cli):
     assert cli("hub", "sync", "rows", reference, *kind, "--dry_run").out.split() == ["add", "a.jsonl"]
     assert not hub.repos
     cli("hub", "sync", "rows", reference, *kind, "--delete")
-    cli("hub", "sync", reference, "back", *kind, "--delete")
+    hub.seed("me/rows", {"b.jsonl": b"{}", "edited.jsonl": b"{}"}, kind="datasets")
+    cli("hub", "sync", reference, "back", *kind)
+    Path("back/edited.jsonl").write_text("mine")
+    cli("hub", "sync", "rows", reference, *kind, "--delete")
+    cli("hub", "pull", reference, "back", *kind)
 
+    assert cli("hub", "sync", reference, "back", *kind, "--delete").out.split() == ["delete", "b.jsonl"]
     assert hub.repos["datasets", "me/rows"].files() == {"a.jsonl": b"{}"}
-    assert visible(runs.contents("back")) == {"a.jsonl": b"{}"}
+    assert visible(runs.contents("back")) == {"a.jsonl": b"{}", "old.txt": b"x", "edited.jsonl": b"mine"}
     assert Path("back/.git/HEAD").exists()
 
 

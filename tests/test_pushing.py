@@ -78,9 +78,10 @@ def test_private_things_stay_and_the_repos_own_files_are_kept(hub, sft):
     local = {
         **{"answers.jsonl": "{}", "generated_predictions.txt": "x", "train.json": "[{}]", "rows.csv": "a", ".env": "a"},
         **{"a.json.sagemaker-uploading": "", "b.md.sagemaker-uploaded": "", "data/x.md": "x", "images/cat.png": "x"},
-        **{"checkpoint-9-merged/config.json": "{}", "draft.md": "x", ".gitignore": "draft*", "NOTES.md": "kept"},
+        **{"checkpoint-9-merged/config.json": "{}", "draft.md": "x", ".gitignore": "draft*", "LICENSE": "Terms"},
         **{"squad.json": '{"data": []}', "service_account.json": "{}"},
-        "launch.py": f"token = '{hub.token}'",
+        "NOTICE": f"token = '{hub.token}'",
+        **{"notes.md": "x", "prepare_data.py": "x", "churn.model": "x", "NOTICE_to_staff.txt": "x"},
     }
     for name, text in local.items():
         Path("out", name).parent.mkdir(parents=True, exist_ok=True)
@@ -89,10 +90,10 @@ def test_private_things_stay_and_the_repos_own_files_are_kept(hub, sft):
     finished = sft("--dataset_test_ratio", 0.2, "--push_to_hub", "--hub_model_id", f"{hub.name}:x")
 
     files = hub.repo("me/x").files()
-    assert files.keys() == ROOT | {"NOTES.md", "pytorch_model.bin"}
+    assert files.keys() == ROOT | {"LICENSE", "pytorch_model.bin"}
     assert (files["README.md"], files["pytorch_model.bin"]) == (b"# Mine", b"\0mine")
     assert files[".gitattributes"].startswith(b"*.gguf filter=lfs\n*.safetensors filter=lfs")
-    assert "launch.py has a token in it" in finished.err
+    assert "NOTICE has a token in it" in finished.err
     assert all(Path("out", name).read_text() == text for name, text in local.items())
 
 
@@ -155,7 +156,7 @@ def test_a_missing_or_read_only_token_is_named(hubs, sft, monkeypatch):
 
 @pytest.mark.slow
 def test_the_default_hub_a_branch_and_a_new_repos_terms(hubs, sft, monkeypatch):
-    said = sft("--push_to_hub", "--hub_private_repo").err
+    said = sft("--push_to_hub").err
     monkeypatch.setenv("USE_HF", "yes")
     sft("--push_to_hub", "--output_dir", "second", "--hub_revision", "trial")
 
@@ -164,6 +165,8 @@ def test_the_default_hub_a_branch_and_a_new_repos_terms(hubs, sft, monkeypatch):
     assert WEIGHTS in hubs.ms.repo("me/out").files()
     assert WEIGHTS in hubs.hf.repo("me/second").files("trial")
     assert not hubs.hf.repo("me/second").files()
+    assert hubs.ms.repo("me/out").private
+    assert hubs.hf.repo("me/second").private
 
 
 @pytest.mark.slow
@@ -270,7 +273,7 @@ def test_a_run_pushed_to_one_hub_and_synced_resumes_from_the_other(
 
 
 @pytest.mark.slow
-def test_export_pushes_a_merged_model_in_place_of_the_adapter(hub, sft, cli):
+def test_export_pushes_a_merged_model_in_place_of_the_adapter(hub, sft, cli, model_folder):
     sft()
     pushing = ["--push_to_hub", "--hub_model_id", f"{hub.name}:x"]
     cli("export", "--ckpt_dir", "out", *pushing)
@@ -280,7 +283,7 @@ def test_export_pushes_a_merged_model_in_place_of_the_adapter(hub, sft, cli):
         in sft("--output_dir", "b", "--resume_from_checkpoint", f"{hub.name}:me/x", code=2).err
     )
 
-    cli("export", "--ckpt_dir", f"{hub.name}:me/x", "--merge_lora", *pushing)
+    cli("export", "--ckpt_dir", f"{hub.name}:me/x", "--merge_lora", "--model", model_folder, *pushing)
 
     files = hub.repo("me/x").files()
     assert files["model.safetensors"] == Path("x-merged/model.safetensors").read_bytes()
@@ -357,11 +360,13 @@ def test_push_best_needs_no_metric_and_the_repo_can_be_changed_by_attribute(hubs
     assert hubs.ms.repo("me/y").files()[WEIGHTS] == weights(6, tmp_path)
 
 
-def test_a_broken_gitignore_is_refused_before_training(hubs, sft):
+def test_a_gitignore_that_is_broken_or_names_the_weights_is_refused_before_training(hubs, sft):
     Path("out").mkdir()
     Path("out/.gitignore").write_text("*.log\nlogs\\\n")
 
     assert ".gitignore, line 2" in sft("--push_to_hub", code=2).err
+    Path("out/.gitignore").write_text("*.safetensors\n")
+    assert "names the weights" in sft("--push_to_hub", code=2).err
     assert not runs.steps("out")
 
 
@@ -374,7 +379,8 @@ def test_a_models_folder_sends_only_the_model_and_never_leaves_a_repo_without_we
 
     assert "not pushed: customers.db, data/train.txt" in cli("hub", "push", "model", "hf:x").err
     Path("model/.gitignore").write_text("*.safetensors")
-    assert "keeps model.safetensors out" in cli("hub", "push", "model", "hf:x").err
+    assert "model.safetensors cannot be pushed" in cli("hub", "push", "model", "hf:x", code=2).err
+    assert "model.safetensors cannot be pushed" in cli("hub", "sync", "model", "hf:x", code=2).err
 
     ours = {"README.md", ".gitattributes", "ftswift_pushed.json"}
     assert hubs.hf.repo("me/x").files().keys() == {path.name for path in model_folder.iterdir()} | ours

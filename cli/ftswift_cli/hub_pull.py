@@ -12,5 +12,8 @@ def run(args: HubPullArguments) -> None:
     changes = pull(args)
     print(f"Files downloaded: {len(changes.copied)}.", file=sys.stderr)
     if changes.extra:
-        print(f"Files here that the repo lacks: {len(changes.extra)}; hub sync --delete removes them.", file=sys.stderr)
+        print(
+            f"Files here that the repo lacks: {len(changes.extra)}. hub sync --delete removes those that came from it.",
+            file=sys.stderr,
+        )
     print(args.operands[1])

@@ -16,6 +16,6 @@ def run(args: HubSyncArguments) -> None:
         for name in names:
             print(f"{action:7}{printable(name)}")
     counts = ", ".join(f"{len(names)} to {action}" for action, names in listed.items())
-    kept = f" Files that only the destination has: {len(changes.extra)}; --delete removes them."
+    kept = f" Files that only the destination has: {len(changes.extra)}."
     ending = "Dry run, so nothing was changed" if args.dry_run else "Done"
     print(f"{ending}: {counts}.{kept if changes.extra and not args.delete else ''}", file=sys.stderr)

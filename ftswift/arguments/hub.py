@@ -15,7 +15,9 @@ class PushOptions:
 
     push_to_hub: bool = option(False, "Push the result to a hub.")
     hub_model_id: tuple[str, ...] = option(
-        (), "The repos to push to: name, owner/name, hf:owner/name or ms:owner/name. --output_dir's name if unset."
+        (),
+        "The repos to push to: name, owner/name, hf:owner/name or ms:owner/name. If unset, --output_dir's name, "
+        "unless that repo holds another run.",
     )
 
 
@@ -23,7 +25,9 @@ class PushOptions:
 class RepoOptions:
     """Hubs."""
 
-    hub_private_repo: bool | None = option(None, "Create the repo as private, and refuse a public one.")
+    hub_private_repo: bool | None = option(
+        None, "false creates a public repo, or lets a private run into one; true also refuses an existing public one."
+    )
     hub_revision: str | None = option(None, "The branch to push to; on ModelScope it must exist.")
 
 
@@ -97,7 +101,13 @@ class SyncOptions:
     """Copying."""
 
     dry_run: bool = option(False, "Only list what would change.")
-    delete: bool = option(False, "Also delete the files that only the destination has.")
+    delete: bool = option(
+        False, "Also delete the files that only the destination has; in a folder, only those that came from the repo."
+    )
+    include: tuple[str, ...] = option(
+        (), "Further files of a run's folder to send: paths or patterns, from that folder."
+    )
     hub_private_repo: bool | None = option(
-        None, "Create the destination as private, and refuse a public one. If unset, true for a private source."
+        None,
+        "false creates a public repo, or lets a private source into one; true also refuses an existing public one.",
     )

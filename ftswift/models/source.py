@@ -30,6 +30,10 @@ class ModelIdentity:
     hub: str | None = None
     revision: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.hub is None and self.name.startswith("./"):  # all that a pushed record tells of a folder
+            object.__setattr__(self, "name", str(Path(self.name).resolve()))
+
     def as_options(self, *, trust_remote_code: bool) -> SourceOptions:
         model = f"{self.hub}:{self.name}" if self.hub else self.name
         return SourceOptions(

@@ -54,6 +54,7 @@ class ModelFacts:
     settings: Mapping[str, Any] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
     step: int | None = None
+    dropped_rows: int = 0
 
     @classmethod
     def of(cls, model: Path, trained: Path, state: Mapping[str, Any] | None, settings: Mapping[str, Any]) -> Self:
@@ -85,6 +86,7 @@ class ModelFacts:
             settings={key: value for key, value in shown.items() if value not in (None, -1)},
             metrics=_latest_metrics(state.get("log_history", [])),
             step=state.get("global_step"),
+            dropped_rows=record.dropped_rows if record else 0,
         )
 
 
@@ -99,6 +101,8 @@ def render_card(facts: ModelFacts, repo: Repo | None, details: CardDetails, *, h
     summary += f", at step {facts.step}," if facts.step else ""
     metadata = yaml.safe_dump(_metadata(facts, repo, details), allow_unicode=True, sort_keys=False)
     parts = [f"---\n{metadata}---", f"# {_plain(title)}", f"{summary} with ftswift."]
+    if facts.dropped_rows:
+        parts += [f"Training rows left out for being longer than `max_length`: {facts.dropped_rows}."]
     if facts.task:
         snippet = _snippet(facts, repo)
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", snippet))])

@@ -3,15 +3,18 @@
 import logging
 import mmap
 import re
-from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from ftswift.checkpoint import names
-from ftswift.checkpoint.catalog import Saved, list_checkpoints
+from ftswift.checkpoint.catalog import Saved, holds_run
 from ftswift.checkpoint.finding import holds_model
 from ftswift.errors import InputError
+from ftswift.models.model_code import code_files
+from ftswift.publishing.privacy import without_paths
 from ftswift_hub.base import files_under
 from ftswift_hub.outbox import Content
 
@@ -26,12 +29,18 @@ RUNS_OWN = re.compile(
     rf"(runs|wandb|swanlog)/.*|.*predict.*|(?!{names.LOG_FILE}$).*\.(jsonl(\.\d+)?|csv|tsv|parquet|arrow|xlsx?)", re.I
 )
 # Both are lists of what may go, since anything else could be the user's data.
-THE_MODEL = re.compile(rf"{names.WEIGHTS_NAME.pattern}|(adapter_)?config\.json|.*\.gguf|Modelfile")
-BESIDE_A_MODEL = re.compile(
-    r"((generation|tokenizer|(video_)?(pre)?processor)_config|configuration|sft_args|(all|train|eval|test)_results)\.json"
-    r"|(tokenizer|vocab|special_tokens_map|added_tokens|chat_template|tekken)\.json|(vocab|merges|requirements)\.txt"
-    r"|[^._].*\.(md|py|jinja|model|tiktoken|spm)|(LICEN[CS]E|NOTICE).*|\.gitattributes"
+THE_MODEL = re.compile(
+    rf"{names.WEIGHTS_NAME.pattern}|(adapter_)?config\.json|.*\.gguf|Modelfile|{names.PROJECTOR_FILE}"
 )
+NEEDED_TO_LOAD = re.compile(
+    rf"(adapter_|generation_)?config\.json|{names.WEIGHTS_NAME.pattern}"
+    rf"|{names.TOKENIZER_FILE.pattern}|{names.PROCESSOR_FILE.pattern}"
+)
+BESIDE_A_MODEL = re.compile(
+    r"(generation_config|configuration|sft_args)\.json|README\.md|\.gitattributes|"
+    + "|".join(kind.pattern for kind in (names.TOKENIZER_FILE, names.PROCESSOR_FILE, names.LICENCE_FILE))
+)
+WEIGHTS = re.compile(rf"(.*/)?({names.WEIGHTS_NAME.pattern}|.*\.gguf)")
 LOOKS_LIKE_A_TOKEN = re.compile(rb"hf_[A-Za-z]{34}|ms-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 TENSOR_SUFFIXES, SMALL_TENSOR_FILE = (".safetensors", ".gguf", ".bin", ".pt", ".pth"), 2**20
 
@@ -48,33 +57,60 @@ def checkpoint_files(checkpoint: Path, place: str) -> dict[str, Content]:
 def model_files(folder: Path, listed: Iterable[str] | None = None) -> dict[str, Content]:
     """A checkpoint's or a saved model's own files, without the state of its training."""
     manifest = Saved.at(folder).manifest
-    listed = listed or (manifest.files if manifest else [n for n in files_under(folder) if _is_a_models(folder, n)])
+    if not listed:
+        code = code_files(folder)
+        listed = (
+            manifest.files if manifest else [n for n in files_under(folder) if n in code or _is_a_models(folder, n)]
+        )
     return {name: folder / name for name in listed if not TRAINING_STATE.fullmatch(name) and not NEVER.fullmatch(name)}
 
 
-def report_left_out(folder: Path) -> None:
-    expected = model_files(folder)
-    rest = [n for n in files_under(folder) if not (n in expected or TRAINING_STATE.fullmatch(n) or NEVER.fullmatch(n))]
+def report_left_out(folder: Path, sent: Collection[str]) -> None:
+    rest = [n for n in files_under(folder) if not (n in sent or TRAINING_STATE.fullmatch(n) or NEVER.fullmatch(n))]
     if rest:
-        shown = ", ".join(rest[:5]) + ", ..." * (len(rest) > 5)
-        logger.info("Not part of the model, and not pushed: %s. ftswift hub sync copies any file.", shown)
+        logger.info(
+            "Not part of the model, and not pushed: %s. ftswift hub sync --include sends any file.", some_of(rest)
+        )
+
+
+def some_of(files: Sequence[str]) -> str:
+    return ", ".join(files[:5]) + ", ..." * (len(files) > 5)
 
 
 def folder_files(folder: Path) -> dict[str, Content]:
-    """For a plain copy of a folder. Its checkpoints go whole; a run's data, trackers and loose state stay."""
-    is_run = holds_model(folder) or bool(list_checkpoints(folder))
-    files: dict[str, Content] = {
-        name: folder / name
-        for name in files_under(folder)
-        if not (NEVER.fullmatch(name) or TRAINING_STATE.fullmatch(name) or (is_run and RUNS_OWN.fullmatch(name)))
-        and PurePosixPath(name).name != names.ARGUMENTS_FILE
+    """For a copy of a folder. Of each run in it go the checkpoints, and what a push puts at a repo's root."""
+    files: dict[str, Content]
+    if holds_run(folder):
+        files = without_paths(model_files(folder))
+        for entry in folder.iterdir():
+            is_named = names.CHECKPOINT_NAME.fullmatch(entry.name) or entry.name == names.LAST_CHECKPOINT
+            if is_named and (saved := Saved.at(entry)).is_checkpoint:
+                if fault := saved.fault():
+                    raise InputError(f"{entry} is damaged: {fault}. Delete it, or move it out of the folder.")
+                files |= checkpoint_files(entry, entry.name)
+        return files
+    files, is_model = {}, holds_model(folder)
+    for entry in folder.iterdir():
+        if entry.is_file():
+            files[entry.name] = entry
+        elif entry.is_dir() and not entry.is_symlink() and not NEVER.fullmatch(entry.name):
+            files |= {f"{entry.name}/{name}": content for name, content in folder_files(entry).items()}
+    files = {
+        name: content
+        for name, content in files.items()
+        if not (NEVER.fullmatch(name) or TRAINING_STATE.fullmatch(name) or (is_model and RUNS_OWN.fullmatch(name)))
     }
-    for manifest in folder.glob(f"*/{names.MANIFEST_FILE}"):
-        if not NEVER.fullmatch(manifest.parent.name):
-            if fault := Saved.at(manifest.parent).fault(hashes=False):
-                raise InputError(f"{manifest.parent} is damaged: {fault}. Delete it, or move it out of the folder.")
-            files |= checkpoint_files(manifest.parent, manifest.parent.name)
-    return files
+    return without_paths(files) if is_model else files
+
+
+def named_files(folder: Path, patterns: Iterable[str]) -> dict[str, Content]:
+    """Those that `--include` names, alone or by their folder."""
+    held, files = [name for name in files_under(folder) if not NEVER.fullmatch(name)], set()
+    for pattern in patterns:
+        if not (found := [n for n in held if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern.rstrip('/')}/*")]):
+            raise InputError(f"--include {pattern} matches no file that can be sent. Give a path from {folder}.")
+        files.update(found)
+    return {name: folder / name for name in files}
 
 
 def run_files(run: Path) -> dict[str, Content]:
@@ -96,24 +132,40 @@ def ignore_rules(folder: Path) -> GitIgnoreSpec:
     return GitIgnoreSpec.from_lines(lines)
 
 
+def refuse_ignoring_all_weights(folder: Path) -> None:
+    """Before a run has any."""
+    rules = ignore_rules(folder)
+    if all(rules.match_file(name) for name in ("model.safetensors", names.ADAPTER_FILES[0])):
+        raise InputError(f"{folder / '.gitignore'} names the weights, so no push could hold them. Remove that line.")
+
+
 def without_private(files: Mapping[str, Content], folder: Path, tokens: Collection[str]) -> dict[str, Content]:
-    """Leaves out what the folder's .gitignore names, and any file with a token in it."""
+    """Leaves out what the folder's .gitignore names, and any file with a token in it. Refuses to break a model."""
     ignored = ignore_rules(folder)
-    kept = {name: content for name, content in files.items() if not ignored.match_file(name)}
-    for name in files.keys() - kept.keys():
-        place = name.partition("/")[0]
-        if THE_MODEL.fullmatch(name) or f"{place}/{names.STATE_FILE}" in files:
-            logger.warning("%s keeps %s out of the push, which will not load without it.", folder / ".gitignore", name)
-    for name in [name for name, content in kept.items() if _holds_token(content, tokens)]:
+    reasons = {name: f"{folder / '.gitignore'} names it" for name in files if ignored.match_file(name)}
+    with_token = [name for name, content in files.items() if name not in reasons and _holds_token(content, tokens)]
+    reasons |= dict.fromkeys(with_token, "it has a token in it")
+    kept = {name: content for name, content in files.items() if name not in reasons}
+    weights, places = ([name for name in kept if WEIGHTS.fullmatch(name)], {name.rpartition("/")[0] for name in kept})
+    for name, reason in sorted(reasons.items()):
+        place, _, base_name = name.rpartition("/")
+        is_model = any(f"{place}/{config}".lstrip("/") in files for config in ("config.json", names.ADAPTER_CONFIG))
+        is_needed = NEEDED_TO_LOAD.fullmatch(base_name) or f"{place}/{names.STATE_FILE}" in files
+        if is_model and ((is_needed and place in places) or (WEIGHTS.fullmatch(name) and not weights)):
+            raise InputError(f"{name} cannot be pushed, since {reason}, and the model would not load without it.")
+    for name in with_token:
         logger.warning("%s has a token in it, and is not pushed.", name)
-        del kept[name]
     return kept
 
 
 def _is_a_models(folder: Path, name: str) -> bool:
     place, _, base_name = name.rpartition("/")
-    if place and (place.startswith("checkpoint-") or not (folder / place / names.ADAPTER_CONFIG).is_file()):
-        return name == names.LOSS_CURVE or place == "additional_chat_templates"
+    if place and (
+        place.startswith(("checkpoint-", names.LAST_CHECKPOINT))
+        or "/" in place
+        or not (folder / place / names.ADAPTER_CONFIG).is_file()
+    ):
+        return name == names.LOSS_CURVE or (place == "additional_chat_templates" and name.endswith(".jinja"))
     return bool(name == names.LOG_FILE or THE_MODEL.fullmatch(base_name) or BESIDE_A_MODEL.fullmatch(base_name))
 
 

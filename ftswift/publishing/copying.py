@@ -1,15 +1,23 @@
 """`ftswift hub pull` and `ftswift hub sync`."""
 
+import logging
+import os
 import tempfile
-from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ftswift.arguments.hub_commands import HubPullArguments, HubSyncArguments
+from ftswift.checkpoint.catalog import enclosing_checkpoint, holds_run
+from ftswift.checkpoint.finding import Checkpoint
+from ftswift.checkpoint.lock import locked
+from ftswift.checkpoint.names import LOCK_FILE, RECORD_FILE
+from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.run_folder import writable_folder
 from ftswift.errors import FtswiftError, InputError
 from ftswift.hubs import explained, names_a_repo, with_token
 from ftswift.publishing import contents
+from ftswift.publishing.privacy import announce_system_prompt, is_private_repo, is_private_run
 from ftswift.publishing.publisher import known_tokens
 from ftswift.publishing.targets import connect
 from ftswift_hub import RemoteFile, Repo, RepoUnavailableError, open_hub, parse_reference
@@ -18,8 +26,10 @@ from ftswift_hub.courier import Courier, deliver
 from ftswift_hub.delivery import ATTRIBUTES
 from ftswift_hub.digests import LocalFile
 from ftswift_hub.mirror import Changes, download_into, fetch_verified, list_safely, same_on_both
-from ftswift_hub.origin import origin_of, remember_origin
+from ftswift_hub.origin import pulled_hashes, remember_origin
 from ftswift_hub.outbox import Content, Outbox, Target
+
+logger = logging.getLogger(__name__)
 
 
 def pull(args: HubPullArguments) -> Changes:
@@ -28,16 +38,7 @@ def pull(args: HubPullArguments) -> Changes:
         repo, inside = parse_reference(reference, args.use_hf, args.repo_type)
     folder = writable_folder(location, "DIR")
     with with_token(args.hub_token, [repo.hub]):
-        files, changes = _compare_with_folder(repo, inside, folder)
-        origin = origin_of(folder)
-        pulled = origin.hashes if origin and origin.repo == repo else {}
-        if own := [name for name in changes.updated if LocalFile(folder / name).sha256 != pulled.get(name)]:
-            raise InputError(
-                f"{folder / own[0]} is not as it came from {repo}, and would be overwritten. Choose a new folder, "
-                "or use ftswift hub sync."
-            )
-        _copy_to_folder(repo, inside, folder, files, changes)
-    return changes
+        return _copy_to_folder(repo, inside, folder, overwrites=False)
 
 
 def sync(args: HubSyncArguments) -> Changes:
@@ -46,11 +47,14 @@ def sync(args: HubSyncArguments) -> Changes:
     with explained():
         parsed = [parse_reference(side, kind=args.repo_type) if names_a_repo(side) else None for side in args.operands]
     source, destination = parsed
+    if source is not None:
+        args._refuse_given(["include"], "when the source is a repo")
     with with_token(args.hub_token, [side[0].hub for side in parsed if side]):
         if destination is None:
             assert source is not None
             args._refuse_given(["hub_private_repo", "push_timeout"], "when the destination is a folder")
-            return _sync_to_folder(*source, writable_folder(args.operands[1], "DST"), args)
+            folder = writable_folder(args.operands[1], "DST")
+            return _copy_to_folder(*source, folder, overwrites=True, delete=args.delete, dry_run=args.dry_run)
         if destination[1] or (source and source[1]):
             raise InputError(
                 "A sync to a repo copies whole repos or local folders; leave out the path after owner/name."
@@ -58,12 +62,45 @@ def sync(args: HubSyncArguments) -> Changes:
         return _sync_to_repo(source[0] if source else Path(args.operands[0]).expanduser(), destination[0], args)
 
 
-def _sync_to_folder(repo: Repo, inside: str, folder: Path, args: HubSyncArguments) -> Changes:
+def _copy_to_folder(
+    repo: Repo, inside: str, folder: Path, *, overwrites: bool, delete: bool = False, dry_run: bool = False
+) -> Changes:
+    """Deletes only files that are as they came from `repo`, and with `delete` counts no others as extra."""
+    pulled = pulled_hashes(folder, repo)
+    if checkpoint := enclosing_checkpoint(folder) if not pulled else None:
+        raise InputError(f"{checkpoint} is for a run's checkpoint, which rotation removes. Choose a folder outside it.")
+    if holds_run(folder) and not pulled:
+        raise InputError(f"{folder} holds a run that did not come from {repo}. Choose a new folder.")
     files, changes = _compare_with_folder(repo, inside, folder)
-    if not args.dry_run:
-        _copy_to_folder(repo, inside, folder, files, changes)
-        for name in changes.extra if args.delete else []:
+
+    def is_as_pulled(name: str) -> bool:
+        return name in pulled and (folder / name).is_file() and LocalFile(folder / name).sha256 == pulled[name]
+
+    def refuse_overwriting() -> None:
+        for name in changes.copied:
+            if os.path.lexists(folder / name) and not is_as_pulled(name):
+                of_a_run = any(holds_run(folder / place) for place in PurePosixPath(name).parents)
+                if of_a_run or not overwrites:
+                    advice = "Choose a new folder" + ("" if of_a_run else ", or use ftswift hub sync")
+                    raise InputError(
+                        f"{folder / name} is not as it came from {repo}, and would be overwritten. {advice}."
+                    )
+
+    refuse_overwriting()
+    if delete:
+        ours = list(filter(is_as_pulled, changes.extra))
+        if others := sorted(set(changes.extra) - set(ours)):
+            logger.info("Kept, since they are not as they came from %s: %s.", repo, contents.some_of(others))
+        changes = replace(changes, extra=ours)
+    if dry_run:
+        return changes
+    is_private = is_private_repo(repo)
+    with locked(folder) if holds_run(folder) or (folder / LOCK_FILE).exists() else nullcontext():
+        wanted = {str(PurePosixPath(inside, name)): files[name] for name in changes.copied}
+        download_into(open_hub(repo.hub), repo, wanted, folder, inside, refuse_overwriting)
+        for name in filter(is_as_pulled, changes.extra if delete else []):
             (folder / name).unlink()
+        remember_origin(folder, repo, inside, files, is_private=is_private)
     return changes
 
 
@@ -78,18 +115,17 @@ def _compare_with_folder(repo: Repo, inside: str, folder: Path) -> tuple[dict[st
     return files, Changes.between(files, local, same)
 
 
-def _copy_to_folder(repo: Repo, inside: str, folder: Path, files: Mapping[str, RemoteFile], changes: Changes) -> None:
-    wanted = {str(PurePosixPath(inside, name)): files[name] for name in changes.copied}
-    download_into(open_hub(repo.hub), repo, wanted, folder, inside)
-    remember_origin(folder, repo, inside, files)
-
-
 def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Changes:
     hub, private = open_hub(repo.hub), args.hub_private_repo
     if isinstance(source, Path):
         if not source.is_dir():
             raise InputError(f"{source}: no such folder. Write a repo as hf:owner/name or ms:owner/name.")
-        local = contents.without_private(contents.folder_files(source), source, known_tokens([hub.token]))
+        local = contents.named_files(source, args.include) | contents.folder_files(source)
+        if holds_run(source):
+            contents.report_left_out(source, local)
+        local = contents.without_private(local, source, known_tokens([hub.token]))
+        runs = {source, *((source / name).parent for name in local if name.endswith(f"/{RECORD_FILE}"))}
+        private = private if private is not None else any(map(is_private_run, runs)) or None
     else:
         listed = list_safely(source_hub := open_hub(source.hub), source)
         private = private if private is not None else source_hub.is_private(source) or None
@@ -98,6 +134,9 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Ch
     target = Target(repo, private)
     if not args.dry_run:
         (target,) = connect([target])
+        if isinstance(source, Path):
+            systems = (Checkpoint(run, RunRecord.read(run)).system for run in runs if holds_run(run))
+            announce_system_prompt(target, next(filter(None, systems), None))
     elif "/" not in repo.repo_id:
         target = replace(target, repo=replace(repo, repo_id=f"{hub.writer()}/{repo.repo_id}"))
     try:
@@ -112,23 +151,31 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Ch
         names = local.keys() - {ATTRIBUTES}
         # A file that is here and is kept back has not been deleted.
         held = {name: file for name, file in held.items() if name in names or not (source / name).exists()}
-        same = {name for name in names if LocalFile(source / name).matches(held.get(name))}
+        same = {name for name in names if _matches(local[name], held.get(name))}
     else:
         names, same = listed.keys() - {ATTRIBUTES}, same_on_both(source_hub, source, listed, held)
     changes = Changes.between(names, held, same)
     deletes = tuple(changes.extra if args.delete else ())
     if not args.dry_run and (changes.copied or deletes):
         with tempfile.TemporaryDirectory() as scratch:
-            folder = source if isinstance(source, Path) else Path(scratch, "files")
+            folder = Path(scratch, "files")
             if isinstance(source, Repo) and changes.copied:
                 fetch_verified(source_hub, source, {name: listed[name] for name in changes.copied}, folder)
-            files: dict[str, Content] = {name: folder / name for name in changes.copied}
+            files = {name: local[name] if isinstance(source, Path) else folder / name for name in changes.copied}
             outbox = Outbox.open(Path(scratch, "queue"), target)
             origin = source if isinstance(source, Repo) else "a folder"
             outbox.add(files, f"Sync from {origin}", places=(), deletes=deletes, lasting=False)
             if failures := deliver([Courier(outbox, hub.token, args.push_timeout)]):
                 raise FtswiftError(f"{failures[0]}. Run the same command to finish.")
     return changes
+
+
+def _matches(content: Content, remote: RemoteFile | None) -> bool:
+    if isinstance(content, Path):
+        return LocalFile(content).matches(remote)
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, "file")).write_bytes(content)
+        return LocalFile(path).matches(remote)
 
 
 def _is_in(name: str, inside: str) -> bool:

@@ -4,19 +4,25 @@ import json
 import logging
 import os
 import shlex
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ftswift.checkpoint.catalog import Saved, best_name
-from ftswift.checkpoint.names import ADAPTER_CONFIG, LAST_CHECKPOINT, LOSS_CURVE, QUEUE_FOLDER
-from ftswift.checkpoint.record import read_json
-from ftswift.errors import FtswiftError
+from ftswift.checkpoint.durable import replace_text
+from ftswift.checkpoint.finding import Checkpoint
+from ftswift.checkpoint.manifest import HASH
+from ftswift.checkpoint.names import ADAPTER_CONFIG, LAST_CHECKPOINT, LOSS_CURVE, QUEUE_FOLDER, RUN_ID_FILE
+from ftswift.checkpoint.record import RunRecord, read_json
+from ftswift.errors import FtswiftError, InputError
 from ftswift.hubs import explained
 from ftswift.publishing import contents
 from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
-from ftswift_hub import open_hub
+from ftswift.publishing.privacy import announce_system_prompt, without_paths
+from ftswift.publishing.targets import refuse_other_runs
+from ftswift_hub import Repo, open_hub
 from ftswift_hub.courier import Courier, deliver
 from ftswift_hub.outbox import Content, Outbox, Target
 from ftswift_hub.readme import README, is_replaceable
@@ -56,6 +62,27 @@ class Publisher:
             self._tokens = {target.repo.hub: open_hub(target.repo.hub).token for target in self.targets}
         self._couriers: list[Courier] = []
         self._queued_roots: dict[Courier, Path] = {}
+        self._announced: set[Repo] = set()
+        self._is_claimed = False
+
+    def claim(self, *, resumes: bool, run: str | None = None) -> None:
+        """Before training: refuses a repo that holds another run and was not named. `run` is a resumed record's id."""
+        if self._is_claimed:
+            return
+        contents.refuse_ignoring_all_weights(self.folder)
+        queue, ours = self.folder / QUEUE_FOLDER, []
+        if resumes:
+            ours = [run or self._folders_run()]
+            # An earlier release left no id in a repo, but its queue tells where it pushed.
+            served = [box for box in Outbox.all_in(queue) if box.target.named and box.news().get("delivered")]
+            self.targets = [
+                replace(target, named=True) if any(box.serves(target.repo) for box in served) else target
+                for target in self.targets
+            ]
+        refuse_other_runs(self.targets, ours)
+        if not resumes:
+            (queue / RUN_ID_FILE).unlink(missing_ok=True)
+        self._is_claimed = True
 
     def start(self) -> None:
         """Also goes on with what an earlier process left in the queue."""
@@ -64,6 +91,8 @@ class Publisher:
             with explained():
                 outboxes = [Outbox.open(queue, target) for target in self.targets]
             self._couriers = [Courier(box, self._tokens[box.target.repo.hub], self.timeout) for box in outboxes]
+            if self._is_claimed:  # at step 0, while the user can still stop the run
+                self._announce(Checkpoint(self.folder, RunRecord.read(self.folder)).system)
         for courier in self._couriers:
             if courier.outbox.pending():
                 courier.start()
@@ -71,17 +100,27 @@ class Publisher:
     def push_checkpoint(self, latest: Path, *, final: bool = False, best_is_final: bool = False) -> None:
         """`best_is_final` says that the run ends with its best weights, not its last."""
         self.start()
-        name = best_name(Saved.at(latest).readable_state() or {})
-        best = latest.parent / name if name and (latest.parent / name).is_dir() else latest
+        best = _best_beside(latest)
         for courier in self._couriers:
             strategy = courier.outbox.target.strategy
-            root = best if strategy == "push_best" or (strategy == "end" and best_is_final) else latest
+            root = best if best and (strategy == "push_best" or (strategy == "end" and best_is_final)) else latest
             has_news = strategy != "end" and (root == latest or self._queued_roots.get(courier) != root)
             if final or has_news:
+                if final or root != latest:  # else it was hashed a moment ago
+                    _require_whole(root)
                 place = {"checkpoint": LAST_CHECKPOINT, "all_checkpoints": latest.name}.get(strategy or "")
-                message = f"Step {Saved.at(root).step}" + (", the best" if root == best and name else "")
+                message = f"Step {Saved.at(root).step}" + (", the best" if root == best else "")
                 self._add(courier, Model(folder=root), message, {place: latest} if place else {})
                 self._queued_roots[courier] = root
+
+    def push_result(self, latest: Path, *, best_is_final: bool) -> None:
+        """Pushes a run that has ended, and waits."""
+        try:
+            self.push_checkpoint(latest, final=True, best_is_final=best_is_final)
+        except FtswiftError:
+            self.leave()
+            raise
+        self.wait()
 
     def push_model(self, model: Model, message: str, checkpoints: Mapping[str, Path] | None = None) -> None:
         self.start()
@@ -117,7 +156,8 @@ class Publisher:
         words = ["ftswift", "hub", "push", str(self.folder)]
         if self.elsewhere:
             words += [str(target.repo) for target in self.targets]
-            words += ["--hub_private_repo"] * any(target.private for target in self.targets)
+            if (private := self.targets[0].private) is not None:
+                words += ["--hub_private_repo", str(private).lower()]
         return shlex.join(words)
 
     def _add(self, courier: Courier, model: Model, message: str, checkpoints: Mapping[str, Path]) -> None:
@@ -125,8 +165,34 @@ class Publisher:
         for place, checkpoint in checkpoints.items():
             files |= contents.checkpoint_files(checkpoint, place)
         files = contents.without_private(files, self.folder, known_tokens(self._tokens.values()))
-        courier.outbox.add(files, message, places=("", *checkpoints), lasting=self.elsewhere is None)
+        if not any(contents.WEIGHTS.fullmatch(name) for name in files):
+            raise InputError(f"{model.folder} has no weights to push. Name a checkpoint, or a saved model's folder.")
+        trained = Checkpoint(model.trained or model.folder, RunRecord.read(model.trained or model.folder))
+        self._announce(trained.system)
+        courier.outbox.add(
+            files,
+            message,
+            places=("", *checkpoints),
+            lasting=self.elsewhere is None,
+            run=(trained.record and trained.record.run_id) or self._folders_run(),
+            digests=_weights_digests(files, {"": model.folder, **checkpoints}),
+        )
         courier.start()
+
+    def _announce(self, system: str | None) -> None:
+        for target in self.targets:
+            if target.repo not in self._announced and announce_system_prompt(target, system):
+                self._announced.add(target.repo)
+
+    def _folders_run(self) -> str:
+        """The id of a run that has no record, as in a user's own Trainer."""
+        if self.elsewhere and all(target.named for target in self.targets):
+            return ""  # a new id at every push would make a commit of each
+        path = (self.elsewhere or self.folder / QUEUE_FOLDER) / RUN_ID_FILE
+        if not path.is_file():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            replace_text(path, uuid.uuid4().hex)
+        return path.read_text("utf-8")
 
     def _root_files(self, model: Model, target: Target, *, writes_card: bool) -> dict[str, Content]:
         own = contents.model_files(model.folder, model.listed)
@@ -137,11 +203,41 @@ class Publisher:
             write_card(self.folder, card)
         readmes = [path.read_bytes() for path in (self.folder / README, model.folder / README) if path.is_file()]
         files[README] = next((readme for readme in readmes if not is_replaceable(readme)), card.encode())
-        if facts.is_adapter and facts.base and facts.base.hub == target.repo.hub == "ms":
+        if facts.is_adapter and facts.base and facts.base.hub == "ms":
             # On disk it names the base's folder in the cache, for stock PEFT, and that means nothing elsewhere.
-            config = read_json(model.folder / ADAPTER_CONFIG) | {"base_model_name_or_path": facts.base.repo_id}
+            name = facts.base.repo_id if target.repo.hub == "ms" else f"./{facts.base.repo_id.rpartition('/')[2]}"
+            config = read_json(model.folder / ADAPTER_CONFIG) | {"base_model_name_or_path": name}
             files[ADAPTER_CONFIG] = json.dumps(config, indent=2).encode() + b"\n"
-        return files
+        return without_paths(files)
+
+
+def _best_beside(latest: Path) -> Path | None:
+    """Where the run's best checkpoint should be. One that a resume found unusable has only its step left."""
+    state = (saved := Saved.at(latest)).readable_state() or {}
+    step = state.get("best_global_step") if saved.manifest else None
+    name = best_name(state) or (step and f"checkpoint-{step}")
+    return latest.parent / name if name else None
+
+
+def _require_whole(checkpoint: Path) -> None:
+    """Another in its place would replace, on the hub, what may be the only good copy."""
+    fault = Saved.at(checkpoint).fault(only_weights=True) if checkpoint.is_dir() else "it is gone"
+    if fault:
+        raise FtswiftError(
+            f"{checkpoint} is damaged, and was not pushed: {fault}. Push another checkpoint by name: "
+            "ftswift hub push CHECKPOINT REPO"
+        )
+
+
+def _weights_digests(files: Mapping[str, Content], folders: Mapping[str, Path]) -> dict[str, str]:
+    """By the name in the repo, as the manifests have them."""
+    listed = {
+        str(PurePosixPath(place, name)): entry[HASH]
+        for place, folder in folders.items()
+        if (manifest := Saved.at(folder).manifest)
+        for name, entry in manifest.files.items()
+    }
+    return {name: digest for name, digest in listed.items() if name in files and contents.WEIGHTS.fullmatch(name)}
 
 
 def known_tokens(in_use: Iterable[str | None]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Pushing a folder that is already on disk: `ftswift hub push`, `export`, and a finished run."""
+"""The pushes of each command: `ftswift hub push`, `export` and `sft`."""
 
 import tempfile
 from collections.abc import Sequence
@@ -6,15 +6,19 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
+from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.hub_commands import HubPushArguments
 from ftswift.checkpoint.catalog import list_checkpoints
 from ftswift.checkpoint.finding import find_checkpoint, holds_model
 from ftswift.checkpoint.names import QUEUE_FOLDER, RECORD_FILE
-from ftswift.checkpoint.record import read_json
+from ftswift.checkpoint.record import RunRecord, read_json
+from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.errors import InputError
 from ftswift.hubs import explained, with_token
+from ftswift.models.source import ModelSource
 from ftswift.publishing import contents
+from ftswift.publishing.privacy import is_private_run, is_private_source, kept_private
 from ftswift.publishing.publisher import Model, Publisher
 from ftswift.publishing.targets import connect, name_targets
 from ftswift_hub.outbox import Outbox, Target
@@ -44,11 +48,11 @@ def push_folder(args: HubPushArguments) -> list[str]:
         raise InputError(f"{location} has not been pushed before, so name a repo: ftswift hub push DIR REPO.")
     contents.ignore_rules(folder)
     named = name_targets(references, args.use_hf, args._group(RepoOptions), None)
-    targets = [_as_the_run_had_it(target, queued) for target in named] or [box.target for box in queued]
+    targets = [_as_the_run_had_it(target, folder, queued) for target in named] or [box.target for box in queued]
     with with_token(args.hub_token, [target.repo.hub for target in targets]):
         if not is_run:
             find_checkpoint(location)  # refuses damaged weights
-            contents.report_left_out(folder)
+            contents.report_left_out(folder, contents.model_files(folder))
             return push_model(Model(folder=folder), connect(targets), args.push_timeout)
         # What a run queued is what it meant to push, and a repo may have had newer things from elsewhere since.
         waiting = [] if named or args.push_hub_strategy else [box.target for box in queued if _is_current(box, folder)]
@@ -61,6 +65,21 @@ def push_folder(args: HubPushArguments) -> list[str]:
         publisher = Publisher(folder, [*waiting, *afresh], args.push_timeout)
         publisher.wait()
         return publisher.urls()
+
+
+def open_publisher(args: SftArguments, targets: Sequence[Target], folder: RunFolder, base: ModelSource) -> Publisher:
+    """For a run that is about to train. It is private if what it starts from is."""
+    point, sources = folder.resumes_from, [str(base.folder)]
+    if base.identity.hub and (base.folder / RECORD_FILE).is_file():  # another run's model
+        sources.append(f"{base.identity.hub}:{base.identity.name}")
+    if point is not None:
+        sources += [str(point.folder), args.resume_from_checkpoint]
+    continued = point.folder if point and not point.only_model else None
+    targets = kept_private(targets, any(map(is_private_source, sources)), folder.path if continued else None)
+    publisher = Publisher(folder.path, connect(targets), args.push_timeout)
+    record = RunRecord.read(continued) if continued else None
+    publisher.claim(resumes=continued is not None, run=record.run_id if record else None)
+    return publisher
 
 
 def push_model(model: Model, targets: Sequence[Target], timeout: float) -> list[str]:
@@ -104,13 +123,11 @@ def _root_model(run: Path) -> Model | None:
     return Model(folder=run)
 
 
-def _as_the_run_had_it(target: Target, queued: Sequence[Outbox]) -> Target:
-    """Naming a repo again keeps its strategy, and a private run stays private in any repo."""
-    same = next((box.target for box in queued if box.serves(target.repo)), None)
-    was_private = same.private if same else any(box.target.private for box in queued) or None
-    return Target(
-        target.repo, was_private if target.private is None else target.private, same.strategy if same else None
-    )
+def _as_the_run_had_it(target: Target, folder: Path, queued: Sequence[Outbox]) -> Target:
+    """Naming a repo again keeps its strategy, and a private run stays private in any other repo."""
+    if same := next((box.target for box in queued if box.serves(target.repo)), None):
+        return Target(target.repo, same.private if target.private is None else target.private, same.strategy)
+    return kept_private([target], is_private_run(folder))[0]
 
 
 def _is_current(outbox: Outbox, run: Path) -> bool:
@@ -125,6 +142,8 @@ def _is_current(outbox: Outbox, run: Path) -> bool:
 def _queue_run(publisher: Publisher, root: Model | None) -> None:
     run, strategy = publisher.folder, publisher.targets[0].strategy
     checkpoints = list_checkpoints(run)
+    earlier = checkpoints[-1].manifest.kept if checkpoints and checkpoints[-1].manifest else ()
+    checkpoints = [saved for saved in checkpoints if saved.folder.name not in earlier]
     whole = {"checkpoint": checkpoints[-1:], "all_checkpoints": checkpoints}.get(strategy or "", [])
     for saved in whole or ([] if root else checkpoints[-1:]):
         if fault := saved.fault(only_weights=not whole):

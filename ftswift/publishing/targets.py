@@ -1,15 +1,18 @@
 """From what the user named to repos that are ready for a push."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from ftswift.arguments.hub import RepoOptions
 from ftswift.errors import InputError
 from ftswift.hubs import explained
 from ftswift_hub import HubUnreachableError, choose_hub, open_hub, parse_reference, split_hub_prefix
 from ftswift_hub.choice import DEFAULT_HUB
+from ftswift_hub.delivery import held_by_another, run_held
 from ftswift_hub.outbox import Target
 from ftswift_hub.preparing import prepare_repo, require_token
 from ftswift_hub.reachability import within
@@ -20,10 +23,15 @@ CONNECTING_SECONDS = 30
 
 
 def name_targets(
-    references: Sequence[str], use_hf: bool | None, options: RepoOptions, strategy: str | None
+    references: Sequence[str],
+    use_hf: bool | None,
+    options: RepoOptions,
+    strategy: str | None,
+    folder: str | None = None,
 ) -> list[Target]:
+    """Without `references`, the repo has the name of `folder`."""
     targets = []
-    for reference in references:
+    for reference in references or ([Path(folder).resolve().name] if folder else []):
         with explained():
             repo, inside = parse_reference(reference, use_hf)
         if inside:
@@ -31,7 +39,7 @@ def name_targets(
         if repo.revision and options.hub_revision:
             raise InputError(f"{reference} and --hub_revision both name a branch; give one.")
         repo = replace(repo, revision=repo.revision or options.hub_revision)
-        targets.append(Target(repo, options.hub_private_repo, strategy))
+        targets.append(Target(repo, options.hub_private_repo, strategy, named=bool(references)))
     return [*dict.fromkeys(targets)]
 
 
@@ -50,10 +58,21 @@ def connect(targets: Sequence[Target]) -> list[Target]:
         for hub in hubs:
             require_token(hub)
         for hub, target in zip(hubs, targets, strict=True):
-            prepare = partial(prepare_repo, hub, target.repo, target.private, partial(logger.info, "%s"))
+            prepare = partial(prepare_repo, hub, target, partial(logger.info, "%s"))
             try:
-                connected.append(replace(target, repo=within(CONNECTING_SECONDS, hub.title, prepare)))
+                connected.append(within(CONNECTING_SECONDS, hub.title, prepare))
             except HubUnreachableError as outage:
                 logger.warning("%s. Pushes to %s will be queued; the token has not been checked.", outage, target.repo)
                 connected.append(target)
     return [*dict.fromkeys(connected)]
+
+
+def refuse_other_runs(targets: Sequence[Target], ours: Collection[str]) -> None:
+    """For repos that the user did not name. `ours` are run ids. In an outage, the sender's own check must do."""
+    with explained():
+        for target in targets:
+            if not target.named and "/" in target.repo.repo_id:
+                hub = open_hub(target.repo.hub)
+                with suppress(HubUnreachableError):
+                    if within(CONNECTING_SECONDS, hub.title, partial(run_held, hub, target.repo)) not in (None, *ours):
+                        raise held_by_another(target.repo)

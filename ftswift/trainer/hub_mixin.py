@@ -148,6 +148,7 @@ class PushToHubMixin(_Trainer):
         if self.args.push_to_hub and self._publisher is None and self.is_world_process_zero():
             self.init_hf_repo()
         if self.args.push_to_hub and self._publisher is not None:
+            self._publisher.claim(resumes=bool(self.state.global_step))
             with _training_regardless():
                 self._publisher.start()
             resumed = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
@@ -164,8 +165,9 @@ class PushToHubMixin(_Trainer):
         elif self._publisher is not None:
             self._describe_to(self._publisher)
             if latest.is_dir():
-                self._publisher.push_checkpoint(latest, final=True, best_is_final=self.args.load_best_model_at_end)
-            self._publisher.wait()
+                self._publisher.push_result(latest, best_is_final=self.args.load_best_model_at_end)
+            else:
+                self._publisher.wait()
 
     def _end_pushes_after(self, error: BaseException) -> None:
         """A stopped run may go on elsewhere, so its checkpoint is worth waiting for."""
@@ -200,13 +202,13 @@ class PushToHubMixin(_Trainer):
         return publisher
 
     def _targets(self, private: bool | None, revision: str | None) -> list[Target]:
-        named = self.args.hub_model_id or [Path(self.args.output_dir).resolve().name]
+        named = self.args.hub_model_id or []
         options = RepoOptions(
             hub_private_repo=self.args.hub_private_repo if private is None else private,
             hub_revision=revision or self.args.hub_revision,
         )
         references = named.split() if isinstance(named, str) else named
-        return name_targets(references, self._hub_options.use_hf, options, self._strategy())
+        return name_targets(references, self._hub_options.use_hf, options, self._strategy(), self.args.output_dir)
 
     def _strategy(self) -> str | None:
         return (
@@ -240,7 +242,7 @@ def _delivered(publisher: Publisher) -> str:
 def _training_regardless() -> Iterator[None]:
     try:
         yield
-    except (OSError, InputError) as error:
+    except (OSError, FtswiftError) as error:
         logger.warning("A push could not be queued (%s). Training goes on, and the next save tries again.", error)
 
 

@@ -35,8 +35,7 @@ def conclude(
         best = None
     *_, last = (s.folder for s in list_checkpoints(folder.path) if s.folder.name not in folder.store.damaged)
     if publisher is not None:
-        publisher.push_checkpoint(last, final=True, best_is_final=bool(args.load_best_model_at_end))
-        publisher.wait()
+        publisher.push_result(last, best_is_final=bool(args.load_best_model_at_end))
     else:
         facts = ModelFacts.of(best or last, best or last, None, {})
         write_card(folder.path, render_card(facts, None, CardDetails(), has_curve=True))

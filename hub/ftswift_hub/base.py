@@ -9,7 +9,7 @@ from typing import Protocol
 TITLES = {"hf": "Hugging Face", "ms": "ModelScope"}
 
 Progress = Callable[[str, str, float], None]
-"""Told the stage (`hashed`, `sent` or `worked`), the file's name, and how far that file has come."""
+"""Told the stage (`checked`, `hashed`, `sent` or `worked`), the file's name, and how far that file has come."""
 
 
 class HubError(Exception):

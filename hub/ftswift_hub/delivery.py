@@ -9,12 +9,12 @@ from pathlib import Path, PurePosixPath
 
 from ftswift_hub.base import Hub, HubRefusedError, HubUnreachableError, Progress, RemoteFile, Repo
 from ftswift_hub.digests import LocalFile
-from ftswift_hub.outbox import Push
+from ftswift_hub.outbox import Push, Target
 from ftswift_hub.readme import README, is_replaceable
 
 ATTRIBUTES = ".gitattributes"
 LEDGER = "ftswift_pushed.json"
-"""In the repo: the weights that we put there, so that any machine can tell which it may remove."""
+"""In the repo: the weights that we put there, and their run, so that any machine can tell what it may replace."""
 LARGE_SUFFIXES = (".safetensors", ".bin", ".pt")
 # A config goes with its weights: left beside a merged model, an adapter's would be applied a second time.
 MODEL_PART = re.compile(r".*\.(safetensors|bin)(\.index\.json)?|(adapter_)?config\.json")
@@ -24,15 +24,16 @@ MOST_EMPTY_COMMITS = 3
 class Delivery:
     """Kept across attempts, so that files are hashed once."""
 
-    def __init__(self, hub: Hub, repo: Repo, progress: Progress, say: Callable[[str], None]) -> None:
-        self._hub, self._repo, self._progress, self._say = hub, repo, progress, say
+    def __init__(self, hub: Hub, target: Target, progress: Progress, say: Callable[[str], None]) -> None:
+        self._hub, self._repo, self._progress, self._say = hub, target.repo, progress, say
+        self._is_named = target.named
         self._local: dict[str, LocalFile] = {}
         self._empty_commits = 0
 
     def attempt(self, push: Push, on_plan: Callable[[int], None]) -> None:
         """Starts from the repo's listing, since a commit whose answer was lost may have landed."""
         if not self._local:
-            push.require_whole()
+            push.require_whole(partial(self._progress, "checked"))
             files = push.files().items()
             self._local = {name: LocalFile(path, partial(self._progress, "hashed", name)) for name, path in files}
         remote, wanted = self._hub.list_files(self._repo), dict(self._local)
@@ -41,6 +42,8 @@ class Delivery:
             rewritten = {ATTRIBUTES: _attributes(held.get(ATTRIBUTES, b""), wanted)}
             deletes = [name for name in push.deletes if name in remote]
             if push.places:
+                if not self._is_named and _run_in(held.get(LEDGER), remote) not in (None, push.run):
+                    raise held_by_another(self._repo)
                 if (
                     README in held
                     and is_replaceable(wanted[README].path.read_bytes())
@@ -83,6 +86,30 @@ class Delivery:
             raise HubUnreachableError(fault)
 
 
+def run_held(hub: Hub, repo: Repo) -> str | None:
+    """The id of the run whose model is in the repo: None if there is no model, "" if its run is unknown."""
+    remote = hub.list_files(repo)
+    with tempfile.TemporaryDirectory() as scratch:
+        ledger = (hub.fetch(repo, [LEDGER], Path(scratch)) / LEDGER).read_bytes() if LEDGER in remote else None
+    return _run_in(ledger, remote)
+
+
+def held_by_another(repo: Repo) -> HubRefusedError:
+    return HubRefusedError(
+        f"{repo} holds another run's model, and was chosen only by the folder's name. Name a repo: another, or this "
+        f"one to replace that model (--hub_model_id {repo}, or ftswift hub push DIR {repo})"
+    )
+
+
+def _run_in(ledger: bytes | None, remote: Mapping[str, RemoteFile]) -> str | None:
+    if not any(name.endswith((*LARGE_SUFFIXES, ".gguf", ".pth", ".onnx")) for name in remote):
+        return None
+    try:
+        return str(json.loads(ledger or b"")["run"])
+    except (ValueError, KeyError, TypeError):
+        return ""
+
+
 def _attributes(held: bytes, wanted: Mapping[str, LocalFile]) -> bytes:
     """The repo's lines, then the folder's, then one for each kind of weights that has none."""
     lines = held.splitlines()
@@ -118,7 +145,8 @@ def _update_ledger(
         }
     # A numbered checkpoint is pushed once, and would only make the ledger grow.
     kept = {place: files for place, files in places.items() if not place.startswith("checkpoint-")}
-    return json.dumps({"format_version": 1, "places": kept}, indent=1, sort_keys=True).encode() + b"\n", stale
+    content = {"format_version": 1, "places": kept, "run": push.run}
+    return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n", stale
 
 
 def _read_ledger(held: bytes | None) -> dict[str, dict[str, list[str]]]:

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from ftswift_hub.base import RemoteFile
 
 READ_SIZE = 2**20
@@ -27,6 +29,9 @@ class LocalFile:
         if remote.sha256 or not remote.git_id:
             return remote.sha256 == self.sha256
         return remote.git_id == self.git_id("sha256" if len(remote.git_id) == 64 else "sha1")
+
+    def xxh3_128(self) -> str:
+        return self._digest(xxhash.xxh3_128())
 
     def git_id(self, kind: str) -> str:
         return self._digest(hashlib.new(kind, b"blob %d\0" % self.size))

@@ -1,7 +1,7 @@
 """Copying between repos and folders, sending only what differs."""
 
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
@@ -62,13 +62,17 @@ def same_on_both(
     return same
 
 
-def download_into(hub: Hub, repo: Repo, files: Mapping[str, RemoteFile], folder: Path, inside: str = "") -> None:
-    """Nothing in `folder` changes until every file has arrived. `inside` is taken off the front of each name."""
+def download_into(
+    hub: Hub, repo: Repo, files: Mapping[str, RemoteFile], folder: Path, inside: str, check: Callable[[], None]
+) -> None:
+    """Nothing in `folder` changes until every file has arrived and `check` has passed. `inside` is taken off the front
+    of each name."""
     if not files:
         return
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="_ftswift_pull.", dir=folder) as scratch:
         fetched = fetch_verified(hub, repo, files, Path(scratch))
+        check()
         for name in files:
             target = folder / PurePosixPath(name).relative_to(inside)
             target.parent.mkdir(parents=True, exist_ok=True)

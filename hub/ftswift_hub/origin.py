@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ftswift_hub.base import HubError, RemoteFile, Repo
@@ -26,18 +26,29 @@ class Origin:
     inside: str
     hashes: dict[str, str]
     """The SHA-256 that files had when they came, where that is known."""
+    is_private: bool = False
 
 
-def remember_origin(folder: Path, repo: Repo, inside: str, files: Mapping[str, RemoteFile]) -> None:
-    hashes = {name: file.sha256 or LocalFile(folder / name).sha256 for name, file in files.items()}
-    content = {"repo": asdict(repo), "inside": inside, "sha256": hashes}
+def remember_origin(
+    folder: Path, repo: Repo, inside: str, files: Mapping[str, RemoteFile], *, is_private: bool
+) -> None:
+    """Files that the repo has since dropped stay listed, so that a later sync may delete them."""
+    hashes = {name: digest for name, digest in pulled_hashes(folder, repo).items() if (folder / name).is_file()}
+    hashes |= {name: file.sha256 or LocalFile(folder / name).sha256 for name, file in files.items()}
+    content = {"repo": asdict(repo), "inside": inside, "sha256": hashes, "private": is_private}
     (folder / ORIGIN_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def pulled_hashes(folder: Path, repo: Repo) -> dict[str, str]:
+    """Of the files that came from any branch of `repo`, as they were then."""
+    origin = origin_of(folder) if (folder / ORIGIN_FILE).is_file() else None
+    return origin.hashes if origin and replace(origin.repo, revision=repo.revision) == repo else {}
 
 
 def origin_of(folder: Path) -> Origin | None:
     try:
         content = json.loads((folder / ORIGIN_FILE).read_bytes())
-        return Origin(Repo(**content["repo"]), content["inside"], dict(content["sha256"]))
+        return Origin(Repo(**content["repo"]), content["inside"], dict(content["sha256"]), bool(content.get("private")))
     except (OSError, ValueError, KeyError, TypeError):
         pass  # it was not pulled by us, but may be in a client's cache
     for hub, pattern in CACHE_FOLDERS.items():

@@ -6,10 +6,11 @@ A push holds links to its files, so it outlives their rotation. It is added, cla
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,7 @@ from typing import Any, Self
 from filelock import FileLock
 
 from ftswift_hub.base import HubRefusedError, Repo, files_under
+from ftswift_hub.digests import LocalFile
 
 FORMAT_VERSION = 1
 TARGET_FILE, PUSH_FILE, NEWS_FILE, QUEUED_FILE = "target.json", "push.json", "news.json", "queued.json"
@@ -31,6 +33,14 @@ class Target:
     private: bool | None = None
     strategy: str | None = None
     """The sender's rule for what to push, kept so that a later process can go on with it."""
+    named: bool = True
+    """False for a default name, which must not replace another run's model."""
+    found_private: bool | None = None
+    """What the hub last said of the repo."""
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.private or (self.private is None and self.found_private))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,20 +50,29 @@ class Push:
     places: tuple[str, ...]
     """The repo's folders that it fills anew, "" for the root. With none, it only copies and deletes."""
     deletes: tuple[str, ...] = ()
+    run: str = ""
+    """The id of the run whose model it holds."""
 
     @classmethod
     def at(cls, folder: Path) -> Self:
         content = json.loads((folder / PUSH_FILE).read_bytes())
         places, deletes = tuple(content["places"]), tuple(content["deletes"])
-        return cls(folder=folder, message=content["message"], places=places, deletes=deletes)
+        return cls(
+            folder=folder, message=content["message"], places=places, deletes=deletes, run=content.get("run", "")
+        )
 
     def files(self) -> dict[str, Path]:
         return {name: self.folder / "files" / name for name in files_under(self.folder / "files")}
 
-    def require_whole(self) -> None:
-        """A clean-up of the disk may have taken its weights."""
-        if lost := set(json.loads((self.folder / PUSH_FILE).read_bytes()).get("files", ())) - self.files().keys():
-            raise HubRefusedError(f"{self.folder} has lost {min(lost)}. Delete it, and push the run to its repo again")
+    def require_whole(self, on_read: Callable[[str, int], None]) -> None:
+        """A clean-up of the disk may have taken its weights, and damage to a checkpoint reaches their links."""
+        content, files = json.loads((self.folder / PUSH_FILE).read_bytes()), self.files()
+        advice = "Delete it, and push the run to its repo again"
+        if lost := set(content.get("files", ())) - files.keys():
+            raise HubRefusedError(f"{self.folder} has lost {min(lost)}. {advice}")
+        for name, digest in content.get("xxh3_128", {}).items():
+            if LocalFile(files[name], partial(on_read, name)).xxh3_128() != digest:
+                raise HubRefusedError(f"{self.folder} is damaged: {name} has changed. {advice}")
 
 
 class Outbox:
@@ -75,7 +94,12 @@ class Outbox:
         else:
             before = known.target
             repo = target.repo if "/" in target.repo.repo_id else before.repo
-            target = Target(repo, before.private if target.private is None else target.private, target.strategy)
+            target = replace(
+                target,
+                repo=repo,
+                private=before.private if target.private is None else target.private,
+                found_private=before.found_private if target.found_private is None else target.found_private,
+            )
         known.retarget(target)
         return known
 
@@ -114,8 +138,10 @@ class Outbox:
         places: tuple[str, ...],
         deletes: tuple[str, ...] = (),
         lasting: bool = True,
+        run: str = "",
+        digests: Mapping[str, str] | None = None,
     ) -> None:
-        """A push that need not be `lasting` only points to files that it cannot link."""
+        """A push that need not be `lasting` only points to files that it cannot link. `digests` are XXH3-128."""
         with FileLock(self.folder / "adding.lock"):
             draft = self.folder / "draft"
             shutil.rmtree(draft, ignore_errors=True)
@@ -123,7 +149,8 @@ class Outbox:
                 (draft / "files").mkdir(parents=True)
                 for name, content in files.items():
                     _place(content, draft / "files" / name, lasting)
-                push = {"message": message, "places": places, "deletes": deletes, "files": list(files)}
+                push: dict[str, Any] = {"message": message, "places": places, "deletes": deletes, "files": list(files)}
+                push |= {"run": run, "xxh3_128": dict(digests or {})}
                 _write(draft / PUSH_FILE, json.dumps(push).encode())
                 number = max((int(folder.stem) for folder in self._push_folders()), default=0) + 1
                 draft.rename(self.folder / f"{number:06}")

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ftswift_hub.base import Hub, HubRefusedError, Repo
+from ftswift_hub.base import Hub, HubRefusedError
+from ftswift_hub.outbox import Target
 
 
 def require_token(hub: Hub) -> None:
@@ -13,25 +14,25 @@ def require_token(hub: Hub) -> None:
         )
 
 
-def prepare_repo(hub: Hub, repo: Repo, private: bool | None, say: Callable[[str], None]) -> Repo:
-    """Checks the token, and creates the repo if it is missing. Returns it with its owner."""
+def prepare_repo(hub: Hub, target: Target, say: Callable[[str], None]) -> Target:
+    """Checks the token, and creates the repo if it is missing. Returns the target with its owner and visibility."""
     require_token(hub)
-    user = hub.writer()
+    user, repo, private = hub.writer(), target.repo, target.private
     if "/" not in repo.repo_id:
         repo = replace(repo, repo_id=f"{user}/{repo.repo_id}")
     is_private = hub.is_private(repo)
     if is_private is None:
-        licence = hub.create(repo, private=bool(private))
-        is_private = hub.is_private(repo)
+        licence = hub.create(repo, private=private is not False)
+        is_private, private = hub.is_private(repo), private is not False
         chosen = f" {hub.title} needs a licence, so it has {licence!r}; choose yours on its page." if licence else ""
         say(f"Created the {'private' if is_private else 'public'} repo {hub.url(repo)}.{chosen}")
     elif is_private and private is False:
         say(f"{repo} is private, and stays so.")
     if private and not is_private:
         raise HubRefusedError(
-            f"{repo} is public, and a private repo was asked for. Make it private on {hub.title}, name another, "
+            f"{repo} is public, and what would go there is private. Make it private on {hub.title}, name another, "
             "or give --hub_private_repo false"
         )
     if repo.revision:
         hub.require_branch(repo)
-    return repo
+    return replace(target, repo=repo, found_private=is_private)

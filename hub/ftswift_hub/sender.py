@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,13 +72,13 @@ class Sender:
         try:
             target = self._outbox.target
             if not self._is_prepared:
-                target = replace(target, repo=prepare_repo(self._hub, target.repo, target.private, _say))
+                target = prepare_repo(self._hub, target, _say)
                 if target != self._outbox.target:
                     self._outbox.retarget(target)
                 self._is_prepared = True
             identity = (push.folder / "files").stat().st_mtime_ns
             if self._current is None or self._current[0] != identity:
-                self._current, self._reached = (identity, Delivery(self._hub, target.repo, self._note, _say)), {}
+                self._current, self._reached = (identity, Delivery(self._hub, target, self._note, _say)), {}
             self._current[1].attempt(push, lambda total: _report(total=total))
         finally:
             self._active_at = None

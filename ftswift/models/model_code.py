@@ -1,0 +1,23 @@
+"""The Python files that belong to a model, as opposed to those that only lie beside it."""
+
+import re
+from pathlib import Path
+
+AUTO_MAP = re.compile(r'"auto_map"\s*:\s*\{([^}]*)\}')
+NAMED_MODULE = re.compile(r'"(?:[^"]*--)?(\w+)\.\w+"')
+RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+(\w+))", re.MULTILINE)
+
+
+def code_files(folder: Path) -> set[str]:
+    """Those that an `auto_map` in its configs names, and those that they import."""
+    maps = [found for path in folder.glob("*config.json") for found in AUTO_MAP.findall(_text(path))]
+    waiting, files = [module for found in maps for module in NAMED_MODULE.findall(found)], set()
+    while waiting:
+        if (name := f"{waiting.pop()}.py") not in files and (folder / name).is_file():
+            files.add(name)
+            waiting += map("".join, RELATIVE_IMPORT.findall(_text(folder / name)))
+    return files
+
+
+def _text(path: Path) -> str:
+    return path.read_text("utf-8", "replace")

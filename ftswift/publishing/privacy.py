@@ -1,0 +1,163 @@
+"""Keeping a private run private, and the paths of the user's machine off a repo's root."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from ftswift.checkpoint import names
+from ftswift.checkpoint.record import RunRecord, read_json
+from ftswift.errors import InputError
+from ftswift.hubs import explained, names_a_repo
+from ftswift.models.source import HUB_ID
+from ftswift_hub import HubUnreachableError, Repo, open_hub, parse_reference, split_hub_prefix
+from ftswift_hub.origin import origin_of
+from ftswift_hub.outbox import Content, Outbox, Target
+from ftswift_hub.readme import README
+
+logger = logging.getLogger(__name__)
+
+SETTINGS_FILE = re.compile(r"([^/]+/)?(\w*config|configuration|sft_args)\.json")
+MODEL_KEY = re.compile(r"model|\w*_or_path")
+PATH_KEY = re.compile(
+    r"\w*_(dir|file|files)|(val_)?dataset|eval_trajectories|resume_from_checkpoint|parent|run_name|deepspeed"
+    r"|pretrain_mm_mlp_adapter|(fsdp|accelerator)_config|eval_metrics"
+)
+TEXT_KEY = re.compile(r"system|\w*template|\w*tokens?(_decoder)?|\w*_(modules|pattern)")
+ABSOLUTE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/]|\\\\)[^\n]*\w[^\n]*")
+FRONT_MATTER = re.compile(rb"\A(\xef\xbb\xbf)?---\r?\n.*?\n---", re.DOTALL)
+PEFTS_BASE_LINE = re.compile(rb"^(base_model: |- '?base_model:adapter:)(?P<name>[^\[\n].*)\n", re.MULTILINE)
+
+
+def is_private_run(folder: Path) -> bool:
+    """Whether this run, checkpoint or export, or one on this machine that it was trained from, was pushed to a
+    private repo or pulled from one."""
+    waiting, seen = [folder.resolve()], set()
+    while waiting:
+        if (folder := waiting.pop()) not in seen and folder.is_dir():
+            if _is_marked_private(folder):
+                return True
+            seen.add(folder)
+            waiting += _trained_from(folder)
+    return False
+
+
+def _trained_from(folder: Path) -> list[Path]:
+    try:
+        record = RunRecord.read(folder)
+    except InputError:
+        return []  # whatever needs the record will report it
+    sources = (record.parent, record.base_model.name) if record else ()
+    return [Path(source) for source in sources if source and Path(source).is_absolute()]
+
+
+def _is_marked_private(folder: Path) -> bool:
+    if (folder / names.EXPORT_LIST).is_file() and read_json(folder / names.EXPORT_LIST, "delete it").get("private"):
+        return True
+    for place in (folder, *folder.parents[:2]):  # a named adapter is two folders below its run
+        is_its_run = place == folder or names.CHECKPOINT_NAME.match(folder.relative_to(place).parts[0])
+        record = place / names.RECORD_FILE
+        if is_its_run and (
+            (record.is_file() and read_json(record).get("hub_private_repo"))
+            or ((origin := origin_of(place)) and origin.is_private)
+            or any(outbox.target.is_private for outbox in Outbox.all_in(place / names.QUEUE_FOLDER))
+        ):
+            return True
+    return False
+
+
+def is_private_repo(repo: Repo) -> bool:
+    with explained():
+        try:
+            return open_hub(repo.hub).is_private(repo) is not False
+        except HubUnreachableError:
+            return True  # a cached copy serves, and does not say
+
+
+def is_private_source(location: str) -> bool:
+    """Whether a folder or a prefixed repo that a command reads is private."""
+    if not names_a_repo(location):
+        return (folder := Path(location).expanduser()).is_dir() and is_private_run(folder)
+    with explained():
+        return is_private_repo(parse_reference(location)[0])
+
+
+def kept_private(targets: Sequence[Target], is_private: bool, run: Path | None = None) -> list[Target]:
+    """Makes them refuse a public repo, unless the user has said otherwise, now or when `run` was pushed there."""
+    queued = Outbox.all_in(run / names.QUEUE_FOLDER) if run else []
+    return [
+        replace(target, private=True)
+        if is_private and target.private is None and not any(outbox.serves(target.repo) for outbox in queued)
+        else target
+        for target in targets
+    ]
+
+
+def announce_system_prompt(target: Target, system: str | None) -> bool:
+    """Returns whether there was anything to say."""
+    if not system or target.private or target.found_private:
+        return False
+    logger.warning(
+        "%s %s public, and the system prompt goes there with the model, which needs it: %r",
+        *(target.repo, "may be" if target.found_private is None else "is", system[:60] + "..." * (len(system) > 60)),
+    )
+    return True
+
+
+def without_paths(files: Mapping[str, Content]) -> dict[str, Content]:
+    """A model's settings, with each local path cut to its last part. Checkpoints stay as their manifests list them."""
+    cleaned = dict(files)
+    for name, content in files.items():
+        place, _, base_name = name.rpartition("/")
+        if f"{place}/{names.STATE_FILE}" in files:
+            continue
+        if base_name == README:
+            card = content if isinstance(content, bytes) else content.read_bytes()
+            cleaned[name] = FRONT_MATTER.sub(lambda head: PEFTS_BASE_LINE.sub(_unless_an_id, head[0]), card)
+        elif SETTINGS_FILE.fullmatch(name):
+            try:
+                settings = json.loads(content if isinstance(content, bytes) else content.read_bytes())
+            except ValueError:
+                continue  # not a file of settings after all
+            if (public := _cleaned(settings, "")) != settings:
+                cleaned[name] = json.dumps(public, indent=2).encode() + b"\n"
+    return cleaned
+
+
+def _unless_an_id(line: re.Match[bytes]) -> bytes:
+    name = line["name"].decode(errors="replace").strip("'\"\r ")
+    return line[0] if _is_an_id(name) else b""
+
+
+def _is_an_id(name: str) -> bool:
+    return bool(HUB_ID.fullmatch(name)) and not Path(name).exists()
+
+
+def _cleaned(value: Any, key: str) -> Any:
+    if key == "new_special_tokens" and isinstance(value, list):
+        return [_last_part(word) if word.lower().endswith(".txt") else word for word in value]
+    if TEXT_KEY.fullmatch(key):
+        return value
+    if isinstance(value, dict):
+        if key == "base_model" and "name" in value:
+            return value if value.get("hub") else value | {"name": _as_folder(value["name"])}
+        return {_cleaned(name, ""): _cleaned(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_cleaned(item, key) for item in value]
+    if not value or not isinstance(value, str) or split_hub_prefix(value)[0]:
+        return value
+    if MODEL_KEY.fullmatch(key):
+        return value if _is_an_id(value) else _as_folder(value)
+    return _last_part(value) if PATH_KEY.fullmatch(key) or ABSOLUTE_PATH.fullmatch(value) else value
+
+
+def _as_folder(path: str) -> str:
+    """A bare name would be taken for a hub's id, which may be a stranger's."""
+    return f"./{_last_part(path)}"
+
+
+def _last_part(path: str) -> str:
+    return PureWindowsPath(path).name or "."
