@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 import runs
 import tiny
 from ftswift import ExportArguments, export_main
+from ftswift.export.shards import write_shards
 from ftswift_backends import host_memory
 
 IDS = torch.randint(4, tiny.VOCABULARY - 1, (2, 20), generator=torch.Generator().manual_seed(0))
@@ -218,7 +219,9 @@ def test_overwriting_spares_a_file_that_no_export_wrote(cli, tmp_path):
     tiny.tokenizer({"default": tiny.CHATML, "tool_use": "tools"}).save_pretrained("base")
     export(cli)
     export(cli, "--overwrite_output_dir")
-    Path("merged/notes.txt").write_text("mine")
+    Path("merged/README.md").write_text("mine")
+    assert "README.md, which no export wrote" in export(cli, "--overwrite_output_dir", code=2)
+    Path("merged/README.md").rename("merged/notes.txt")
 
     assert "notes.txt, which no export wrote" in export(cli, "--overwrite_output_dir", code=2)
     assert transformers.AutoTokenizer.from_pretrained("merged").chat_template["tool_use"] == "tools"
@@ -246,6 +249,108 @@ def test_half_precision_is_rounded_once_and_a_lost_update_is_named(cli, tmp_path
     config = json.loads(Path("adapter/adapter_config.json").read_text())
     Path("adapter/adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 0.03}))
     assert "Rounding to bf16 makes an error of" in export(cli, "--dtype", "bf16", "--overwrite_output_dir")
+
+
+@pytest.mark.parametrize("kind", ["llama", "pickled llama"])
+def test_auto_widens_when_rounding_would_lose_the_update_and_only_then_is_it_verified(kind, cli, tmp_path):
+    saved_adapter(tmp_path, "llama")
+    transformers.AutoModelForCausalLM.from_pretrained("base").bfloat16().save_pretrained("base")
+    record = json.loads((Path(__file__).parent / "format_1/run/sft_args.json").read_text())
+    record["ftswift"] |= {"dtype": "bf16", "base_model": {"name": str(tmp_path / "base")}}
+    Path("adapter/sft_args.json").write_text(json.dumps(record))
+    if kind.startswith("pickled"):
+        torch.save(load_file("base/model.safetensors"), "base/pytorch_model.bin")
+        Path("base/model.safetensors").unlink()
+    export(cli, "--output_dir", "large")
+    config = json.loads(Path("adapter/adapter_config.json").read_text())
+    Path("adapter/adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 0.03}))
+
+    forced = export(cli, "--dtype", "bf16", "--output_dir", "forced")
+    export(cli, "--verify", "false")
+
+    assert "Rounding to bf16" in forced
+    assert "Verified" not in forced
+    assert transformers.AutoModelForCausalLM.from_pretrained("large").dtype == torch.bfloat16
+    base = transformers.AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32)
+    wanted = peft.PeftModel.from_pretrained(base, "adapter")(IDS).logits
+    merged = transformers.AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(merged(IDS).logits, wanted, rtol=1e-4, atol=1e-4)
+    assert "Verified" in export(cli, "--overwrite_output_dir")
+
+
+@pytest.mark.slow
+def test_a_qlora_merge_takes_the_trained_values_when_the_original_base_is_too_far(sft, cli):
+    sft("--quantization_bit", 4, "--learning_rate", 1e-3)
+
+    def merged(name, *flags):
+        said = cli("export", "--ckpt_dir", "out", "--merge_lora", "--output_dir", name, *flags).err
+        return Path(name, "model.safetensors").read_bytes(), "Verified" in said
+
+    trained, original = merged("trained", "--dequantize"), merged("original", "--dequantize", "false")
+
+    assert merged("auto") == trained
+    assert merged("unverified", "--verify", "false") == (trained[0], False)
+    assert original[0] != trained[0]
+    assert (trained[1], original[1]) == (True, False)
+
+
+def shown_to_the_model(cli, *words):
+    seen = []
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            seen.append(inputs[0][0])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        cli(*words)
+    return tiny.tokenizer().decode(seen[0])
+
+
+@pytest.mark.slow
+def test_a_merged_template_supplies_the_runs_system_prompt(sft, cli, tmp_path):
+    default = "{% if messages[0].role != 'system' %}<|im_start|>system\nI am Base.<|im_end|>\n{% endif %}"
+    switch = "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
+    base = tiny.save(tmp_path / "base", "llama", template=default + tiny.CHATML + switch)
+    system = 'Say "{{ 1 }}" \\ é 😀\n{% x %}'
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.chat("sky", "blue", system=system)] * 2)
+    sft("--model", base, data=data)
+
+    said = cli("export", "--ckpt_dir", "out", "--merge_lora", "--output_dir", "merged", "--verify", "false").err
+
+    def prompt(folder, system=None, **switches):
+        tokenizer, chat = transformers.AutoTokenizer.from_pretrained(folder), tiny.chat("Hi", system=system)
+        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **switches)
+
+    assert prompt("merged") == prompt(base, system, enable_thinking=False)
+    assert prompt("merged", "Other", enable_thinking=True) == prompt(base, "Other", enable_thinking=True)
+    assert "Outside ftswift" not in said
+
+    sft("--model", base, "--sft_type", "full", "--output_dir", "full", "--max_steps", 1, data=data)
+    assert prompt("full/checkpoint-1") == prompt("merged")
+    for folder in ("merged", "full"):  # ftswift's own prompts stay those of training
+        asking = ["infer", "--ckpt_dir", folder, "--prompt", "Hi", "--max_new_tokens", 1]
+        assert shown_to_the_model(cli, *asking) == prompt("merged")
+        assert shown_to_the_model(cli, *asking, "--system", "") == prompt(base, enable_thinking=False)
+
+
+@pytest.mark.parametrize("earlier", [False, True], ids=["a new folder", "over an earlier export"])
+def test_a_file_that_appears_during_the_merge_stays(earlier, cli, tmp_path, monkeypatch):
+    saved_adapter(tmp_path, "llama")
+    if earlier:
+        export(cli, "--verify", "false")
+
+    def write_and_intrude(*args):
+        write_shards(*args)
+        Path("merged").mkdir(exist_ok=True)
+        Path("merged/notes.txt").write_text("mine")
+
+    monkeypatch.setattr("ftswift.export.merge.write_shards", write_and_intrude)
+    said = export(cli, "--verify", "false", *["--overwrite_output_dir"] * earlier, code=1)
+
+    assert Path("merged/notes.txt").read_text() == "mine"
+    assert Path("merged/model.safetensors").exists() == earlier
+    assert "merged-2" in said
+    assert Path("merged-2/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("flags", [[], ["--quantization_bit", 4], ["--init_lora_weights", "pissa"]], ids=str)
@@ -322,7 +427,8 @@ def test_an_ms_swift_adapter_from_another_machine_finds_its_base(name, content, 
     said = export(cli)
 
     assert "Verified" in said
-    assert "trained with ('Arr.')" in said
+    asked = transformers.AutoTokenizer.from_pretrained("merged").apply_chat_template(tiny.chat("Hi"), tokenize=False)
+    assert "system\nArr." in asked
 
 
 def test_a_hub_id_in_a_peft_adapter_is_hugging_faces(hubs, cli, tmp_path):

@@ -33,13 +33,18 @@ class MergeOptions:
     merge_lora: bool = option(False, "Merge the adapter into its base model.", aliases=["merge_lora_and_save"])
     dtype: str = option(
         "auto",
-        "Precision of the merged weights; auto is the run's, or for another tool's adapter the base's.",
+        "Precision of the merged weights; auto is the run's (for another tool's adapter, the base's), or fp32 if "
+        "that would round away over a quarter of the update.",
         aliases=["torch_dtype"],
         choices=DTYPES,
         synonyms=DTYPE_SYNONYMS,
     )
     max_shard_size: str = option("5GB", "The most in one file of weights, such as 500MB or 2GiB.")
-    dequantize: bool = option(False, "Merge a QLoRA adapter into the quantized base's values, not the original's.")
+    dequantize: bool | None = option(
+        None,
+        "Merge a QLoRA adapter into the quantized base's values. If unset, into the original base only when "
+        "verifying shows that to be close.",
+    )
     verify: bool | None = option(None, "Compare the merged logits with the adapter's; on if the model fits in memory.")
 
     def __post_init__(self) -> None:

@@ -12,6 +12,8 @@ from ftswift.models.stored import Stored
 
 BLOCK_VALUES = 2**18  # fits in a core's cache
 ROUNDING_SAMPLE = 2**14
+MOST_ROUNDING = 0.25
+"""Of the update's size."""
 
 
 @dataclass

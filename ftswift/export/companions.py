@@ -8,18 +8,16 @@ from typing import Any
 
 import torch
 
+from ftswift.checkpoint.base_files import BaseFiles
 from ftswift.checkpoint.end_token import EndToken
+from ftswift.checkpoint.names import PROCESSOR_FILE, TOKENIZER_FILE
 from ftswift.checkpoint.record import read_json, write_json
+from ftswift.models.model_code import code_files
 from ftswift.models.source import NAMED_TEMPLATES, ModelSource
 from ftswift.models.text import load_tokenizer
 from ftswift.models.vision import Vision
 
-TOKENIZER_FILE = re.compile(
-    r"(tokenizer|tokenizer_config|vocab|special_tokens_map|added_tokens|tekken)\.json|(vocab|merges)\.txt"
-    r"|.*\.(model|tiktoken|spm)|chat_template\.jinja"
-)
-PROCESSOR_FILE = re.compile(r"(video_)?(pre)?processor_config\.json|chat_template\.json")
-OTHER_FILE = re.compile(r"configuration\.json|.*\.py|(LICEN[CS]E|NOTICE).*")
+OTHER_FILE = re.compile(r"configuration\.json|(LICEN[CS]E|NOTICE).*")
 TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
@@ -53,20 +51,35 @@ def write_generation_config(source: ModelSource, folder: Path, end_of_turn: int 
 def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder: Path) -> None:
     """With the processor's files, the licence and any code of the base's."""
     _copy(source.folder, folder, OTHER_FILE)
+    for name in code_files(source.folder):
+        shutil.copyfile(source.folder / name, folder / name)
     for origin in (source.folder, checkpoint):
         _copy(origin, folder, PROCESSOR_FILE)
-    original = load_tokenizer(source) if (checkpoint / "tokenizer_config.json").is_file() else trained
+    original = load_tokenizer(source)
+    trained.padding_side = original.padding_side
     if _identity(original) != _identity(trained):
-        trained.padding_side = original.padding_side
         trained.save_pretrained(folder)
-        return
-    _copy(source.folder, folder, TOKENIZER_FILE)
-    if (source.folder / NAMED_TEMPLATES).is_dir():
-        shutil.copytree(source.folder / NAMED_TEMPLATES, folder / NAMED_TEMPLATES, copy_function=shutil.copyfile)
-    if isinstance(trained.chat_template, str) and trained.chat_template != original.chat_template:
-        (folder / "chat_template.jinja").write_text(trained.chat_template, encoding="utf-8")
-        path = folder / "tokenizer_config.json"
-        write_json(path, (read_json(path) if path.is_file() else {}) | {"chat_template": trained.chat_template})
+        BaseFiles(source.folder).restore_tokenizer(folder, type(trained))
+    else:
+        _copy(source.folder, folder, TOKENIZER_FILE)
+        if (source.folder / NAMED_TEMPLATES).is_dir():
+            shutil.copytree(source.folder / NAMED_TEMPLATES, folder / NAMED_TEMPLATES, copy_function=shutil.copyfile)
+    if trained.chat_template and trained.chat_template != original.chat_template:
+        _write_templates(trained.chat_template, folder)
+
+
+def _write_templates(given: str | Mapping[str, str], folder: Path) -> None:
+    """In each place where some version of transformers looks."""
+    named = {"default": given} if isinstance(given, str) else given
+    for name, template in named.items():
+        path = folder / ("chat_template.jinja" if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja")
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(template, encoding="utf-8")
+    inline = given if isinstance(given, str) else [{"name": name, "template": text} for name, text in named.items()]
+    path = folder / "tokenizer_config.json"
+    write_json(path, (read_json(path) if path.is_file() else {}) | {"chat_template": inline})
+    if isinstance(given, str) and (older := folder / "chat_template.json").is_file():
+        write_json(older, {"chat_template": given})
 
 
 def carry_end_token(source: ModelSource, checkpoint: Path, trained: Any, folder: Path) -> None:

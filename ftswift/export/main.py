@@ -8,17 +8,17 @@ from pathlib import Path
 from ftswift.arguments.commands import ExportArguments
 from ftswift.arguments.hub import RepoOptions
 from ftswift.arguments.model import QuantizationOptions, SourceOptions
+from ftswift.checkpoint.catalog import enclosing_checkpoint
 from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
-from ftswift.checkpoint.names import EXPORT_LIST
-from ftswift.checkpoint.record import read_json
 from ftswift.checkpoint.run_folder import writable_folder
 from ftswift.errors import InputError
+from ftswift.export.folder import foreign_files
 from ftswift.hubs import names_a_repo, with_token
 from ftswift.models.source import locate_model
+from ftswift.publishing.privacy import is_private_run, is_private_source, kept_private
 from ftswift.publishing.publisher import Model
 from ftswift.publishing.pushing import push_model
-from ftswift.publishing.targets import connect, name_targets, token_hubs
-from ftswift_hub.base import files_under
+from ftswift.publishing.targets import connect, name_targets, refuse_other_runs, token_hubs
 
 logger = logging.getLogger(__name__)
 
@@ -26,20 +26,23 @@ logger = logging.getLogger(__name__)
 def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
     """Merges an adapter into its base model, converts to GGUF, pushes, or all three. Returns the result's folder."""
     args = ExportArguments._of(arguments)
-    repos = args.hub_model_id or [Path(args.output_dir or ".").resolve().name]
-    targets = name_targets(repos, args.use_hf, args._group(RepoOptions), None) if args.push_to_hub else []
+    repos, options = args.hub_model_id, args._group(RepoOptions)
+    targets = name_targets(repos, args.use_hf, options, None, args.output_dir) if args.push_to_hub else []
     with with_token(args.hub_token, token_hubs(targets, [args.ckpt_dir, args.model or ""], args.use_hf)):
         checkpoint = find_checkpoint(args.ckpt_dir)
+        is_private = is_private_run(checkpoint.folder) or is_private_source(args.ckpt_dir)
+        targets = kept_private(targets, is_private)
         if not args._writes():
             result, targets = checkpoint.folder, connect(targets)
         else:
             quantization = _check_merge(args, checkpoint)
             source = locate_model(checkpoint.weights_source(args._group(SourceOptions)))
             result, targets = _result_folder(args, checkpoint, source.folder), connect(targets)
+            refuse_other_runs(targets, [checkpoint.record.run_id] if checkpoint.record else [])
 
             from ftswift.export.exporting import export
 
-            export(args, checkpoint, source, quantization, result)
+            export(args, checkpoint, source, quantization, result, is_private=is_private)
         if targets:
             for url in push_model(Model(folder=result, trained=checkpoint.folder), targets, args.push_timeout):
                 logger.info("It is at %s", url)
@@ -66,13 +69,16 @@ def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationO
 
 
 def _result_folder(args: ExportArguments, checkpoint: Checkpoint, base: Path) -> Path:
-    # Not beside a checkpoint that is in a hub's cache.
-    beside = (
-        re.split("[:/]", args.ckpt_dir.rstrip("/"))[-1] if names_a_repo(args.ckpt_dir) else checkpoint.folder.resolve()
-    )
+    folder = checkpoint.folder.resolve()
+    if names_a_repo(args.ckpt_dir):  # not beside a checkpoint that is in a hub's cache
+        beside = re.split("[:/]", args.ckpt_dir.rstrip("/"))[-1]
+    else:
+        beside = f"{folder.parent}-{folder.name}" if enclosing_checkpoint(folder.parent) else str(folder)
     target = writable_folder(
         args.output_dir or f"{beside}-{'merged' if checkpoint.is_adapter else 'gguf'}", "--output_dir"
     )
+    if place := enclosing_checkpoint(target):
+        raise InputError(f"--output_dir {target}: {place} is for a checkpoint, which rotation removes. Choose another.")
     if target.resolve() == Path.cwd() or target.is_mount():
         raise InputError(f"--output_dir {target} cannot be replaced in one step; name a new folder inside it.")
     if not (target.exists() and any(target.iterdir())):
@@ -81,9 +87,8 @@ def _result_folder(args: ExportArguments, checkpoint: Checkpoint, base: Path) ->
         raise InputError(f"{target} already exists. Choose another --output_dir, or add --overwrite_output_dir.")
     if target.resolve() in (base.resolve(), checkpoint.folder.resolve()):
         raise InputError(f"{target} is what this export reads; choose another --output_dir.")
-    listed = read_json(target / EXPORT_LIST, "remove the folder") if (target / EXPORT_LIST).is_file() else {}
-    if foreign := sorted(set(files_under(target)) - {EXPORT_LIST, *listed.get("files", ())}):
+    if foreign := foreign_files(target):
         raise InputError(
-            f"{target} holds {foreign[0]}, which no export wrote. Move it, or choose another --output_dir."
+            f"{target} holds {foreign[0]}, which no export wrote as it is now. Move it, or choose another --output_dir."
         )
     return target

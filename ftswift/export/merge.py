@@ -1,6 +1,7 @@
 """Merging an adapter into its base: the checks, the choice of method, and the files that result."""
 
 import logging
+import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +14,13 @@ from ftswift.checkpoint.names import ADAPTER_CONFIG, CONTINUATION_FILE
 from ftswift.checkpoint.record import read_json
 from ftswift.errors import InputError
 from ftswift.export import companions
+from ftswift.export.arithmetic import MOST_ROUNDING
 from ftswift.export.edits import NotStreamableError, moves_the_base
 from ftswift.export.layout import Layout
 from ftswift.export.serving import Serving
 from ftswift.export.shards import write_shards
 from ftswift.export.streaming import Dequantizing, StreamedMerge
-from ftswift.export.verifying import Verification, fits_in_memory
+from ftswift.export.verifying import FARTHEST_BASE, Verification, fits_in_memory
 from ftswift.models.adapter import PREFIX, Adapter
 from ftswift.models.loading import DTYPES
 from ftswift.models.source import ModelSource
@@ -26,8 +28,6 @@ from ftswift.models.stored import first_difference
 from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
 
 logger = logging.getLogger(__name__)
-
-NOTABLE_ROUNDING = 0.25
 
 
 class Merge:
@@ -49,25 +49,89 @@ class Merge:
         stored_as = next((name for name, dtype in DTYPES.items() if dtype == self._layout.stored.main_dtype()), "fp32")
         self._trained_in = checkpoint.record.dtype if checkpoint.record else stored_as
         self._dtype = self._trained_in if options.dtype == "auto" else options.dtype
-        self._streamed = self._plan()
+        self._fits = fits_in_memory(sum(weight.numel() for weight in self._layout.model.parameters()))
+        self._verifies = self._fits if options.verify is None else options.verify
+        self._chooses_base = (
+            options.dequantize is None and bool(quantization.quantization_bit) and not source.is_quantized
+        )
+        # Only a comparison can show that the original base will do.
+        self._dequantizes = bool(options.dequantize) or (self._chooses_base and not self._verifies)
+        self._is_streamed = self._can_stream()
 
     def write(self, folder: Path, serving: Serving) -> None:
-        checkpoint, source, dtype = self._checkpoint, self._source, DTYPES[self._dtype]
-        logger.info("Merging %s into %s, as %s.", checkpoint.folder, source.identity.name, self._dtype)
+        """Under `auto`, a merge that proves too far from the adapter is made again, closer to what was trained."""
         if heads := {name.partition(".")[0] for name in self._adapter.added_heads(self._layout.model).values()}:
             logger.info("It keeps %s, which only your own model class loads.", ", ".join(sorted(heads)))
-        if self._streamed is None:
+        verification, dtype, dequantizes = self._verification(serving), self._dtype, self._dequantizes
+        while True:
+            written_in, rounding = self._write_weights(folder, dtype, dequantizes)
+            self._write_companions(folder, serving, written_in)
+            found = verification.compare(folder) if verification else None
+            on_original = bool(self._quantization.quantization_bit) and not dequantizes
+            # A comparison in half precision has rounding of its own, which wider weights would not remove.
+            is_telling = verification is not None and verification.computed_in == "fp32" and not on_original
+            is_blurred = is_telling and found is not None and found.error > found.effect * MOST_ROUNDING > 0
+            if found and on_original and self._chooses_base and not found.error < found.effect * FARTHEST_BASE:
+                logger.info("The original base is too far from the quantized one that was trained on.")
+                dequantizes = True
+            elif self._options.dtype == "auto" and written_in != "fp32" and (rounding > MOST_ROUNDING or is_blurred):
+                logger.info("Rounding to %s loses too much of the adapter's update.", written_in)
+                dtype = "fp32"
+            else:
+                break
+            shutil.rmtree(folder)
+            folder.mkdir()
+        if rounding > MOST_ROUNDING:
+            logger.warning(
+                "Rounding to %s makes an error of %.0f%% of the adapter's update. Use --dtype auto to keep it.",
+                *(written_in, 100 * rounding),
+            )
+        if verification and found:
+            verification.judge(found, written_in, dequantized=dequantizes, rounding=rounding)
+        elif self._options.verify is None:
+            logger.warning("The merge is not verified, since the model does not fit in memory; --verify would try.")
+
+    def _can_stream(self) -> bool:
+        try:
+            if self._source.is_quantized:
+                raise NotStreamableError("the base is stored quantized")
+            self._plan(self._dtype, self._dequantizes)
+        except NotStreamableError as reason:
+            logger.warning("This adapter is merged through PEFT, with the whole model in memory, because %s.", reason)
+            return False
+        return True
+
+    def _plan(self, dtype: str, dequantizes: bool) -> StreamedMerge:
+        dequantizing = Dequantizing(self._quantization, DTYPES[self._trained_in]) if dequantizes else None
+        return StreamedMerge(self._adapter, self._layout, DTYPES[dtype], dequantizing)
+
+    def _write_weights(self, folder: Path, dtype: str, dequantizes: bool) -> tuple[str, float]:
+        """Returns the dtype that they got, and the share of the update that it lost."""
+        source, may_widen = self._source, self._options.dtype == "auto" and dtype != "fp32"
+        base = f"{source.identity.name}{' as it was quantized' * dequantizes}"
+        logger.info("Merging %s into %s, as %s.", self._checkpoint.folder, base, dtype)
+        if not self._is_streamed:
             from ftswift.export.through_peft import merge_through_peft
 
-            rounding = self._quantization if self._options.dequantize else None
-            merge_through_peft(
-                *(source, self._layout.loader, self._adapter, rounding),
+            written, lost = merge_through_peft(
+                *(source, self._layout.loader, self._adapter, self._quantization if dequantizes else None),
                 folder=folder,
-                dtype=dtype,
+                dtype=DTYPES[dtype],
+                may_widen=may_widen,
                 shard_size=self._options.shard_bytes,
             )
-        else:
-            self._stream(self._streamed, folder)
+            return (dtype, lost) if written == DTYPES[dtype] else (_widened(dtype, lost), 0.0)
+        merge = self._plan(dtype, dequantizes)
+        if may_widen and (lost := merge.estimate_rounding()) > MOST_ROUNDING:
+            dtype = _widened(dtype, lost)
+            merge = self._plan(dtype, dequantizes)
+        space.require_room(folder.parent, sum(tensor.size for tensor in merge.tensors), "The merged model")
+        write_shards(merge.tensors, folder, self._options.shard_bytes)
+        companions.write_config(source, folder, merge.dtype, merge.config_changes)
+        return dtype, merge.rounding.share
+
+    def _write_companions(self, folder: Path, serving: Serving, dtype: str) -> None:
+        checkpoint, source = self._checkpoint, self._source
         companions.write_generation_config(source, folder, serving.end_of_turn_id)
         companions.write_tokenizer(source, checkpoint.folder, serving.tokenizer, folder)
         if (checkpoint.folder / "tokenizer_config.json").is_file():
@@ -75,49 +139,24 @@ class Merge:
         if serving.vision is not None:
             companions.write_processor(serving.vision, folder)
         if checkpoint.record is not None:
-            replace(checkpoint.record, dtype=self._dtype, base_sample={}, flags={}).write(folder)
+            replace(checkpoint.record, dtype=dtype, base_sample={}, flags={}).write(folder)
         facts = ModelFacts.of(folder, checkpoint.folder, None, {})
         write_card(folder, render_card(facts, None, CardDetails(), has_curve=False))
-        self._verify(folder, serving)
 
-    def _plan(self) -> StreamedMerge | None:
-        dequantizing = Dequantizing(self._quantization, DTYPES[self._trained_in]) if self._options.dequantize else None
-        try:
-            if self._source.is_quantized:
-                raise NotStreamableError("the base is stored quantized")
-            return StreamedMerge(self._adapter, self._layout, DTYPES[self._dtype], dequantizing)
-        except NotStreamableError as reason:
-            logger.warning("This adapter is merged through PEFT, with the whole model in memory, because %s.", reason)
+    def _verification(self, serving: Serving) -> Verification | None:
+        if not self._verifies:
             return None
-
-    def _stream(self, merge: StreamedMerge, folder: Path) -> None:
-        space.require_room(folder.parent, sum(tensor.size for tensor in merge.tensors), "The merged model")
-        write_shards(merge.tensors, folder, self._options.shard_bytes)
-        companions.write_config(self._source, folder, merge.dtype, merge.config_changes)
-        if merge.rounding.share > NOTABLE_ROUNDING:
-            logger.warning(
-                "Rounding to %s makes an error of %.0f%% of the adapter's update. Use --dtype %s to keep more of it.",
-                *(self._dtype, 100 * merge.rounding.share, "fp16 or fp32" if self._dtype == "bf16" else "fp32"),
-            )
-
-    def _verify(self, folder: Path, serving: Serving) -> None:
-        fits = fits_in_memory(sum(weight.numel() for weight in self._layout.model.parameters()))
-        if self._options.verify is None and not fits:
-            logger.warning("The merge is not verified, since the model does not fit in memory; --verify would try.")
-        elif self._options.verify is not False:
-            # The scales of a 4-bit base depend on the precision that it was loaded in.
-            in_half = self._quantization.quantization_bit and self._trained_in != "fp32"
-            Verification(
-                source=self._source,
-                loader=self._layout.loader,
-                adapter=self._adapter,
-                quantization=self._quantization,
-                dequantized=self._options.dequantize,
-                dtype=self._dtype,
-                computed_in=self._trained_in if in_half else "fp32" if fits else "bf16",
-                ids=[*serving.probe(), *self._adapter.trained_tokens[:32]],
-                vision=serving.vision,
-            ).run(folder)
+        # The scales of a 4-bit base depend on the precision that it was loaded in.
+        in_half = self._quantization.quantization_bit and self._trained_in != "fp32"
+        return Verification(
+            source=self._source,
+            loader=self._layout.loader,
+            adapter=self._adapter,
+            quantization=self._quantization,
+            computed_in=self._trained_in if in_half else "fp32" if self._fits else "bf16",
+            ids=[*serving.probe(), *self._adapter.trained_tokens[:32]],
+            vision=serving.vision,
+        )
 
     def _refuse_stacked_adapters(self, state: Mapping[str, list[str]]) -> None:
         folder = self._checkpoint.folder
@@ -145,3 +184,9 @@ class Merge:
                 f"{self._source.identity.name} is not the base that {self._checkpoint.folder} was trained on: {name} "
                 "differs. Name that one with --model; if another adapter was merged into it first, export that first."
             )
+
+
+def _widened(dtype: str, lost: float) -> str:
+    """Not fp16, in which a model that was made for bf16 may overflow."""
+    logger.info("Rounding to %s would lose %.0f%% of the adapter's update, so the weights are fp32.", dtype, 100 * lost)
+    return "fp32"

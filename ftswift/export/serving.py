@@ -1,6 +1,7 @@
 """How an exported model must be prompted and stopped, to answer as it was trained."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -10,6 +11,7 @@ from ftswift.checkpoint import foreign
 from ftswift.checkpoint.finding import Checkpoint
 from ftswift.checkpoint.names import RECORD_FILE
 from ftswift.checkpoint.record import RunRecord
+from ftswift.checkpoint.template_defaults import remove_defaults, with_defaults
 from ftswift.data.encoding import Encoder
 from ftswift.data.template import ChatTemplate, TemplateFaultError
 from ftswift.models.families import family_of
@@ -36,6 +38,8 @@ class Serving:
     end_of_turn: str | None = None
     end_of_turn_id: int | None = None
     """None also for a mark of several tokens."""
+    built_in: Collection[str] = ()
+    """Those of `system` and `enable_thinking` that the template now supplies."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, source: ModelSource) -> Self:
@@ -47,29 +51,34 @@ class Serving:
         if not tokenizer.chat_template:
             return cls(config, tokenizer, record, system, vision, None)
         date, thinking = (record.date, record.enable_thinking) if record else (datetime.now(), None)
-        template = ChatTemplate(tokenizer, date, thinking, "" if family_of(config) else None)  # no image is shown here
+        image_text = "" if family_of(config) else None  # no image is shown here
+        if not checkpoint.is_adapter:
+            remove_defaults(tokenizer, system, thinking)
+        tokenizer.chat_template, built_in = with_defaults(ChatTemplate(tokenizer, date, thinking, image_text), system)
+        template = ChatTemplate(tokenizer, date, thinking, image_text)
         encoder = Encoder(template, config.is_encoder_decoder)
         try:
             mark = end_of_turn_ids(encoder)
         except TemplateFaultError as fault:
             logger.warning("The end-of-turn token is unknown, since %s. The base's stop tokens are kept.", fault)
-            return cls(config, tokenizer, record, system, vision, None)
+            return cls(config, tokenizer, record, system, vision, None, built_in=built_in)
         end_of_turn = encoder.answers.end_of_turn if mark else None
-        return cls(
-            config, tokenizer, record, system, vision, template, end_of_turn, mark[0] if len(mark) == 1 else None
-        )
+        end_of_turn_id = mark[0] if len(mark) == 1 else None
+        return cls(config, tokenizer, record, system, vision, template, end_of_turn, end_of_turn_id, built_in)
 
     def probe(self) -> list[int]:
         exchange = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), PROBE, strict=True)]
         text = self.template.render(exchange) if self.template else " ".join(PROBE)
-        return self.tokenizer.encode(text, add_special_tokens=self.template is None)[:LONGEST_PROBE]
+        return self.tokenizer.encode(text, add_special_tokens=self.template is None)[-LONGEST_PROBE:]
 
     def report_what_callers_must_pass(self, target: Path) -> None:
         needs = []
-        if self.system:
+        if "system" in self.built_in:
+            logger.info("Its chat template gives the run's system prompt to a chat that has none.")
+        elif self.system:
             where = f'"system" under "ftswift" in {target / RECORD_FILE}' if self.record else repr(self.system)
             needs.append(f"the system prompt it was trained with ({where})")
-        if self.record and self.record.enable_thinking is not None:
+        if self.record and self.record.enable_thinking is not None and "enable_thinking" not in self.built_in:
             needs.append(f"enable_thinking={self.record.enable_thinking}")
         if self.end_of_turn and self.end_of_turn_id is None:
             needs.append(f"the stop string {self.end_of_turn!r}")

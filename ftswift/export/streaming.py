@@ -1,7 +1,7 @@
 """Planning a merge that reads, changes and writes one tensor at a time."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,6 +18,8 @@ from ftswift.export.shards import Planned
 from ftswift.models.adapter import Adapter
 from ftswift.models.quantization import as_quantized
 from ftswift.models.stored import Stored
+
+ESTIMATED_TENSORS = 24
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class StreamedMerge:
         self._main_dtype = layout.stored.main_dtype()
         self._rows = max(self.adapter.rows_needed(model), len(model.get_input_embeddings().weight))
         self._tables: set[str] = set()
+        self._adapted: list[Callable[[], Iterator[Tensor]]] = []
         if self._rows > len(model.get_input_embeddings().weight):
             self.config_changes["vocab_size"] = self._rows
             tables = (model.get_input_embeddings(), model.get_output_embeddings())
@@ -57,6 +60,13 @@ class StreamedMerge:
             self._untie_if_edited_apart(name, stored)
         for key, name in self.adapter.added_heads(model).items():
             self.tensors.append(self._plan_head(name, (self.adapter.tensors | self.adapter.extra)[key]))
+
+    def estimate_rounding(self) -> float:
+        """The share of the update that this dtype would lose, from the first rows of some adapted tensors."""
+        for blocks in self._adapted[:: len(self._adapted) // ESTIMATED_TENSORS + 1]:
+            next(blocks(), None)
+        share, self.rounding = self.rounding.share, Rounding()
+        return share
 
     def _plan_head(self, name: str, stored: Stored) -> Planned:
         dtype = self.dtype if stored.dtype.is_floating_point else stored.dtype
@@ -81,7 +91,10 @@ class StreamedMerge:
             return Planned(written_name, shape, stored.dtype, lambda: [(edit.replacement or stored).read()])
         # What a half-precision model stores in fp32, such as a router's bias, needs it.
         dtype = stored.dtype if stored.dtype == torch.float32 != self._main_dtype else self.dtype
-        return Planned(written_name, shape, dtype, partial(self._blocks, name, stored, edit, shape, transposed, dtype))
+        blocks = partial(self._blocks, name, stored, edit, shape, transposed, dtype)
+        if edit.lora:
+            self._adapted.append(blocks)
+        return Planned(written_name, shape, dtype, blocks)
 
     def _blocks(
         self, name: str, stored: Stored, edit: Edit, shape: tuple[int, ...], transposed: bool, dtype: torch.dtype

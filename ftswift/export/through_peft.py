@@ -9,7 +9,9 @@ from peft.utils import AuxiliaryTrainingWrapper
 
 from ftswift import compat
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
+from ftswift.checkpoint.base_files import BaseFiles
 from ftswift.errors import InputError, one_line
+from ftswift.export.arithmetic import MOST_ROUNDING, ROUNDING_SAMPLE, Rounding
 from ftswift.models.adapter import Adapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource
@@ -24,26 +26,43 @@ def merge_through_peft(
     *,
     folder: Path,
     dtype: torch.dtype,
+    may_widen: bool,
     shard_size: int,
-) -> None:
-    """With `quantization`, into the base as that rounds it. In fp32, so that the sum is rounded once."""
+) -> tuple[torch.dtype, float]:
+    """With `quantization`, into the base as that rounds it. In fp32, so that the sum is rounded once.
+
+    Returns the dtype that it wrote, and the share of the update that `dtype` loses.
+    """
     base = load_model(source, LoadOptions(dtype="fp32"), torch.device("cpu"), quantization, loader)
     stored = adapter.tensors | adapter.extra
     heads = {name: stored[key].read() for key, name in adapter.added_heads(base).items()}
-    heads = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in heads.items()}
     try:
         if getattr(base, "is_quantized", False):
             base = base.dequantize().float()
+        before = _samples(base)
         adapted = load_adapter(base, adapter)
         _untie_if_adapted(base)
-        model = adapted.merge_and_unload(safe_merge=True).to(dtype)
+        model = adapted.merge_and_unload(safe_merge=True)
     except InputError:
         raise
     except (ValueError, NotImplementedError, AttributeError, RuntimeError) as error:
         raise InputError(f"The adapter in {adapter.folder} cannot be merged: {one_line(error, 200)}.") from error
+    rounding = Rounding()
+    for name, merged in _samples(model).items():
+        if name in before and before[name].shape == merged.shape and not before[name].equal(merged):
+            rounding.note(before[name], merged, dtype)
+    dtype = torch.float32 if may_widen and rounding.share > MOST_ROUNDING else dtype
+    model = model.to(dtype)
+    heads = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in heads.items()}
     drop_unused_sampling_settings(model.generation_config)
     with compat.without_progress_bars():
         model.save_pretrained(folder, state_dict=model.state_dict() | heads, max_shard_size=shard_size)
+    BaseFiles(source.folder).restore_config(folder, type(model.config))
+    return dtype, rounding.share
+
+
+def _samples(model: Any) -> dict[str, torch.Tensor]:
+    return {name: weight.detach().flatten()[:ROUNDING_SAMPLE].clone() for name, weight in model.named_parameters()}
 
 
 def _untie_if_adapted(model: Any) -> None:

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.errors import FtswiftError
+from ftswift.export.arithmetic import MOST_ROUNDING
 from ftswift.models.adapter import Adapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource
@@ -24,10 +26,20 @@ CPU = torch.device("cpu")
 BYTES_PER_WEIGHT = 6  # fp32, and the stored copy that it is read from
 EXACT, ROUNDED = 1e-3, 0.25
 """Of the logits' spread: more than this means that the merge is wrong."""
+FARTHEST_BASE = 0.5
+"""Of the adapter's effect: how far a QLoRA merge into the original base may be from what was trained."""
 
 
 def fits_in_memory(weights: int) -> bool:
     return BYTES_PER_WEIGHT * weights < Backend(CPU).free_memory()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: float
+    effect: float
+    """How far the merged logits, and those without the adapter, are from the adapter's, as shares of their spread."""
+    figures: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,15 +48,12 @@ class Verification:
     loader: Any
     adapter: Adapter
     quantization: QuantizationOptions
-    dequantized: bool
-    dtype: str
-    """The merged weights'."""
     computed_in: str
     ids: Sequence[int]
     vision: Vision | None = None
 
-    def run(self, merged_folder: Path) -> None:
-        trained, untrained = self._adapters_logits()
+    def compare(self, merged_folder: Path) -> Comparison:
+        trained, untrained = self._adapters_logits
         gc.collect()  # a PEFT model is a cycle, and two models may not fit
         merged_source = replace(self.source, folder=merged_folder, snapshot=None)
         merged = self._logits(load_model(merged_source, LoadOptions(dtype=self.computed_in), CPU, None, self.loader))
@@ -56,22 +65,30 @@ class Verification:
             f"(at most {float((merged - trained).abs().max()):.1e}), against {effect:.1e} without the adapter; "
             f"the likeliest token agrees at {agreed} of {len(trained)} places"
         )
-        is_exact = self.dtype == self.computed_in == "fp32" and bits != 8 and not (bits and self._ran_in_half())
-        if bits and not self.dequantized:
-            logger.info("The merged logits %s.", figures)
-            if not error < effect / 2:
-                logger.warning("The original base is far from the one that was trained on. Try --dequantize.")
-        elif not error < (EXACT if is_exact else ROUNDED):
-            advice = "Check --model, or keep the adapter unmerged" if self.dtype == "fp32" else "Try --dtype fp32"
-            raise FtswiftError(f"The merged logits {figures}. Nothing was written. {advice}.")
-        elif error < effect / 2:
-            logger.info("Verified: the merged logits %s.", figures)
+        return Comparison(error, effect, figures)
+
+    def judge(self, found: Comparison, dtype: str, *, dequantized: bool, rounding: float) -> None:
+        """`dtype` is the merged weights', and `rounding` the share of the update that it lost."""
+        bits = self.quantization.quantization_bit
+        is_exact = dtype == self.computed_in == "fp32" and bits != 8 and not (bits and self._ran_in_half())
+        if bits and not dequantized:
+            logger.info("The merged logits %s.", found.figures)
+            if not found.error < found.effect * FARTHEST_BASE:
+                logger.warning("The original base is far from the one that was trained on. Leave --dequantize unset.")
+        elif not found.error < (EXACT if is_exact else ROUNDED):
+            advice = "Check --model, or keep the adapter unmerged" if dtype == "fp32" else "Try --dtype fp32"
+            raise FtswiftError(f"The merged logits {found.figures}. Nothing was written. {advice}.")
+        elif found.error < found.effect * MOST_ROUNDING and rounding <= MOST_ROUNDING:
+            logger.info("Verified: the merged logits %s.", found.figures)
+        elif dtype == "fp32":
+            logger.warning("The adapter changes too little to verify the merge: its logits %s.", found.figures)
         else:
-            logger.warning("The adapter changes too little to verify the merge: its logits %s.", figures)
+            logger.warning("The merge is not verified: its logits %s.", found.figures)
 
     def _ran_in_half(self) -> bool:
         return self.quantization.bnb_4bit_comp_dtype not in ("auto", "fp32")
 
+    @cached_property
     def _adapters_logits(self) -> tuple[Tensor, Tensor]:
         base = load_model(self.source, LoadOptions(dtype=self.computed_in), CPU, self.quantization, self.loader)
         adapted = load_adapter(base, self.adapter)

@@ -1,0 +1,82 @@
+"""An export's folder. It appears whole or not at all, and replaces only what an earlier export wrote."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ftswift.checkpoint.durable import flush_file, flush_folder
+from ftswift.checkpoint.lock import locked
+from ftswift.checkpoint.names import EXPORT_LIST, spare_name
+from ftswift.checkpoint.record import read_json
+from ftswift.errors import FtswiftError
+from ftswift_hub.base import files_under
+from ftswift_hub.digests import LocalFile
+
+HASHED_UP_TO = 2**24
+
+
+def foreign_files(folder: Path) -> list[str]:
+    """Those that no export wrote, or that have been edited since."""
+    listed = read_json(folder / EXPORT_LIST, "remove the folder") if (folder / EXPORT_LIST).is_file() else {}
+    hashes, ours = listed.get("sha256", {}), {EXPORT_LIST, *listed.get("files", ())}
+    return [
+        name
+        for name in _entries(folder)
+        if name not in ours or (name in hashes and LocalFile(folder / name).sha256 != hashes[name])
+    ]
+
+
+@contextmanager
+def drafted(target: Path, *, overwrite: bool, is_private: bool) -> Iterator[Path]:
+    """The scratch folder has a fixed name, so that the next export clears what a killed one left."""
+    scratch = target.with_name(f".{target.name}.ftswift")
+    draft, displaced = scratch / "draft", scratch / "displaced"
+    scratch.mkdir(parents=True, exist_ok=True)
+    with locked(scratch):
+        try:
+            shutil.rmtree(draft, ignore_errors=True)
+            _settle(displaced, target)
+            draft.mkdir()
+            yield draft
+            _seal(draft, is_private)
+            if target.exists():
+                target.rename(displaced)  # first, so that nothing can arrive after the check
+            if in_the_way := foreign_files(displaced) if overwrite else _entries(displaced):
+                displaced.rename(target)
+                raise FtswiftError(
+                    f"{target / in_the_way[0]} appeared or changed during the export, so that folder is left as it is. "
+                    f"The result is in {draft.rename(spare_name(target))}."
+                )
+            draft.rename(target)
+            flush_folder(target.parent)
+        finally:
+            _settle(displaced, target)
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _settle(displaced: Path, target: Path) -> None:
+    """Deletes an earlier export only once its successor is in place, and never another's file."""
+    if not displaced.exists():
+        return
+    if target.exists() and not foreign_files(displaced):
+        shutil.rmtree(displaced)
+    else:
+        displaced.rename(spare_name(target))
+
+
+def _seal(draft: Path, is_private: bool) -> None:
+    files = {name: LocalFile(draft / name) for name in files_under(draft)}
+    hashes = {name: file.sha256 for name, file in files.items() if file.size <= HASHED_UP_TO}
+    content = {"files": list(files), "sha256": hashes, "private": is_private}
+    (draft / EXPORT_LIST).write_text(json.dumps(content) + "\n", encoding="utf-8")
+    for path in draft.rglob("*"):
+        (flush_file if path.is_file() else flush_folder)(path)
+    flush_folder(draft)
+
+
+def _entries(folder: Path) -> list[str]:
+    """Links count too, whatever they point to."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
