@@ -59,6 +59,7 @@ def load_model(
             f"{name} lacks {len(missing)} of the weights that {type(model).__name__} needs, such as {missing[0]}. "
             "Name a whole language model."
         )
+    _own_weights(model)
     keep_trainable_layout(model)
     return model
 
@@ -88,6 +89,13 @@ def language_model_loader(source: ModelSource) -> Any:
             f"{source.identity.name} is a {config.model_type} model; name a causal or encoder-decoder language model."
         )
     return loader
+
+
+def _own_weights(model: Any) -> None:
+    """On a CPU they stay mapped to their file, and would change, or crash the process, when it is rewritten."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.device.type == "cpu" and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
 
 
 def _quantizing(source: ModelSource, dtype: str, options: QuantizationOptions | None) -> dict[str, Any]:
