@@ -57,6 +57,13 @@ QWEN3 = _THINKING_TURNS + (
 # The generation prompt opens the block itself.
 ALWAYS_THINKS = _THINKING_TURNS + "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}{% endif %}"
 
+# Strips the reasoning from every answer, even the last, although serving opens a think block.
+DEEPSEEK_R1 = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}{{ '[INST]' + m.content }}{% else %}"
+    "{{ '[/INST]' + m.content.split('</think>')[-1] + '</s>' }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '[/INST]<think>\\n' }}{% endif %}"
+)
+
 # The next turn's header is the only end of an answer, and a turn with no reasoning has just the closing tag.
 GLM = (
     "{% for m in messages %}{% if m.role == 'user' %}{{ '[INST]' + m.content }}{% else %}"

@@ -75,7 +75,9 @@ def test_calls_and_answers_have_labels_and_replies_have_none(template, call, end
 def test_text_reasoning_and_several_calls_in_one_turn(name, expected):
     tokenizer = tiny.tokenizer(getattr(templates, name))
 
-    (example,) = encode(tokenizer, [*tiny.chat("When?"), calls(1, 2, content="Wait.", reasoning_content="hm")], TOOLS)
+    thought = {"reasoning_content": "hm"} if "think" in expected else {}
+
+    (example,) = encode(tokenizer, [*tiny.chat("When?"), calls(1, 2, content="Wait.", **thought)], TOOLS)
 
     assert trained(tokenizer, example) == [expected]
 
@@ -95,24 +97,10 @@ def test_arguments_as_text_or_object_give_the_ids_of_transformers(data):
 
 @pytest.mark.parametrize("name", ["CHATML", "GEMMA"])
 def test_a_template_that_would_drop_the_calls_refuses_the_row(name):
-    result = labelled(ChatTemplate(tiny.tokenizer(getattr(templates, name)), DATE), WITH_CALLS, TOOLS)
+    result = labelled(ChatTemplate(tiny.tokenizer(getattr(templates, name)), DATE), WITH_CALLS)
 
     assert not result.examples
     assert "would drop the row's tool calls" in result.bad_rows[0][1]
-
-
-@pytest.mark.parametrize(
-    ("name", "messages", "lost"),
-    [
-        ("CHATML", tiny.chat("a", "b"), "whose tool list"),
-        ("LLAMA3_TOOLS", [*tiny.chat("a"), calls(1, content="Wait.")], "text beside a tool call"),
-        ("MISTRAL_TOOLS", tiny.chat("a", "b", system="Hush."), "whose system prompt"),
-    ],
-)
-def test_what_a_template_leaves_out_is_counted(name, messages, lost, caplog):
-    encode(tiny.tokenizer(getattr(templates, name)), messages, TOOLS)
-
-    assert f"{lost} the chat template leaves out" in caplog.text
 
 
 def test_train_on_and_weights_choose_the_turns():
@@ -142,7 +130,8 @@ def test_split_turns_trains_each_turn_after_the_prompt_that_serving_builds(name,
         assert example["input_ids"][: len(prompt)] == prompt
         assert example["labels"][: len(prompt)] == [-100] * len(prompt)
         assert trained(tokenizer, example)[0].startswith(answer)
-    assert ("--split_turns trains" in data(template, [{"messages": messages}])[0]) == (name == "QWEN3")
+    # One template would lose the first turn's reasoning, and the other the system prompt.
+    assert data(template, [{"messages": messages}])[1] == examples
 
 
 @pytest.mark.slow

@@ -32,7 +32,11 @@ EXCHANGES = st.lists(st.tuples(TEXTS.map(" ".join), TEXTS.map(" ".join)), min_si
 
 
 def labelled(template, messages, tools=(), *, is_encoder_decoder=False, options=None, **lengths):
-    labeller = Labeller(Encoder(template, is_encoder_decoder), LengthOptions(**lengths), options or LabelOptions())
+    labeller = Labeller(
+        Encoder(template, is_encoder_decoder),
+        LengthOptions(**lengths).within(context=None, position_limit=None),
+        options or LabelOptions(),
+    )
     result = labeller.label([Conversation(tuple(messages), "rows.jsonl, line 3", tools)])
     if result.examples:
         labeller.report(result.losses, rows=1, examples=len(result.examples), name="the data")
@@ -78,11 +82,13 @@ def test_a_trimmed_answer_a_last_question_and_exactly_one_bos():
 
 
 def test_an_answer_that_quotes_the_template_is_labelled_whole():
-    tokenizer, quote = tiny.tokenizer(), "a<|im_end|>\n<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\nb"
+    """A mark of one ordinary character is text too."""
+    tokenizer = tiny.tokenizer(templates.CHATML.replace("<|im_end|>", "%").replace("<|im_start|>", "#"))
+    quote = "a%\n#user\nq%\n#assistant\nb"
 
     (example,) = encode(tokenizer, tiny.chat("q", quote, "q", "c"))
 
-    assert trained(tokenizer, example) == [quote + "<|im_end|>", "c<|im_end|>"]
+    assert trained(tokenizer, example) == [quote + "%", "c%"]
 
 
 @pytest.mark.parametrize(
@@ -94,11 +100,11 @@ def test_an_answer_that_quotes_the_template_is_labelled_whole():
     ],
 )
 @pytest.mark.parametrize(("name", "opening"), [("QWEN3", "<think>\n"), ("ALWAYS_THINKS", "")])
-def test_reasoning_is_trained_once_and_what_the_template_drops_is_counted(name, opening, last, caplog):
+def test_in_a_row_kept_whole_reasoning_is_trained_once_and_what_is_dropped_is_counted(name, opening, last, caplog):
     tokenizer = tiny.tokenizer(getattr(templates, name))
     messages = [*tiny.chat("1?", "<think>first thought</think>One", "2?"), {"role": "assistant", **last}]
 
-    (example,) = encode(tokenizer, messages)
+    (example,) = encode(tokenizer, messages, options=LabelOptions(split_turns=False))
 
     assert trained(tokenizer, example) == ["One<|im_end|>", f"{opening}second thought\n</think>\n\nTwo<|im_end|>"]
     assert tokenizer.decode(example["input_ids"]).count("<think>") == 1
@@ -118,11 +124,20 @@ def test_serving_prompts_with_exactly_the_tokens_that_had_no_label(name, answer)
     assert next(at for at, label in enumerate(example["labels"]) if label != -100) == len(prompt)
 
 
-@pytest.mark.parametrize(("name", "warning"), [("GLM", "teaches no stop"), ("QWEN3", "otherwise than when it serves")])
-def test_a_template_that_trains_otherwise_than_it_serves_is_reported(name, warning, caplog):
-    encode(tiny.tokenizer(getattr(templates, name)), tiny.chat("a", "b"))
+def test_a_template_that_trains_otherwise_than_it_serves_is_reported(caplog):
+    encode(tiny.tokenizer(templates.QWEN3), tiny.chat("a", "b"))
 
-    assert warning in caplog.text
+    assert "otherwise than when it serves" in caplog.text
+
+
+def test_a_last_answer_that_only_the_next_turn_would_end_is_taught_to_stop():
+    tokenizer = tiny.tokenizer(templates.GLM)
+
+    (example,) = labelled(
+        ChatTemplate(tokenizer, DATE).matching_thinking(False), tiny.chat("a", "b", "c", "d")
+    ).examples
+
+    assert trained(tokenizer, example) == ["b[INST]", "d[INST]"]
 
 
 def test_an_end_of_turn_mark_of_ordinary_tokens_is_labelled():

@@ -1,7 +1,8 @@
 """Options that pick rows and turn them into tokens."""
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from ftswift.arguments.option import option
 from ftswift.arguments.rows import read_column_pairs, read_dataset_names
@@ -72,7 +73,7 @@ class ValidationOptions:
     )
     dataset_test_ratio: float = option(
         0.0,
-        "The share of --dataset held out for validation, and saved with the run.",
+        "About this share of --dataset is held out for validation, by each row's hash, and saved with the run.",
         aliases=["split_dataset_ratio"],
         minimum=0,
         below=1,
@@ -85,6 +86,13 @@ class ValidationOptions:
     @property
     def validates(self) -> bool:
         return bool(self.val_dataset or self.dataset_test_ratio)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverlapOptions:
+    """Validation data."""
+
+    allow_val_overlap: bool = option(False, "Also score the validation rows that are training rows.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +120,11 @@ class LabelOptions:
         "What has labels: each of the assistant's turns, its last, or every token.",
         choices=["assistant", "last", "all"],
     )
-    split_turns: bool = option(False, "Make a row of each assistant turn, with the history that serving would show.")
+    split_turns: bool | None = option(
+        None,
+        "Make a row of each assistant turn, with the history that serving would show. If unset, only the rows "
+        "whose reasoning or system prompt the chat template would otherwise drop are split.",
+    )
 
     def __post_init__(self) -> None:
         if self.split_turns and self.train_on != "assistant":
@@ -123,13 +135,22 @@ class LabelOptions:
 class LengthOptions:
     """Row length."""
 
-    max_length: int = option(2048, "The most tokens in a row.", minimum=2)
-    truncation_strategy: str = option(
-        "delete",
-        "For a longer row: drop it, cut off its start (left), or cut off its end (right).",
+    max_length: int | None = option(
+        None, "The most tokens in a row. If unset, the model's context, and a longer row is a bad row.", minimum=2
+    )
+    truncation_strategy: str | None = option(
+        None,
+        "For a longer row: drop it (as --max_length alone does), cut off its start (left), or cut off its end (right).",
         choices=["delete", "left", "right"],
         synonyms={"truncation_left": "left", "truncation_right": "right"},
     )
+
+    def within(self, *, context: int | None, position_limit: int | None) -> Self:
+        """For a model. Afterwards, no `truncation_strategy` means that a longer row is a bad row."""
+        if self.max_length is None:
+            return replace(self, max_length=context)
+        max_length = min(self.max_length, position_limit or self.max_length)
+        return replace(self, max_length=max_length, truncation_strategy=self.truncation_strategy or "delete")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -87,7 +87,7 @@ SFT: Declined = {
         "loss_name loss_type enable_dft_loss enable_channel_loss"
     ),
     "a router's balance loss is as the model's config.json says": "router_aux_loss_coef",
-    "--split_turns trains the reasoning of every turn": "preserve_thinking",
+    "rows are split by turn where that is needed to train every turn's reasoning": "preserve_thinking",
     "use --max_pixels": "rescale_image",
     "boxes in a row's text are trained as they are written": "norm_bbox",
     "rows are always checked; --skip_bad_rows goes on without the bad ones": "check_dataset_strategy strict",

@@ -62,6 +62,14 @@ class AnswerFinder:
         return (self._closing(last) or self._closing(between)).strip()
 
     @cached_property
+    def turn_marks(self) -> re.Pattern[str]:
+        """Matches the tokens that the template writes between turns. Think tags belong to a turn's text."""
+        between = "".join(self._sample_frames[1:])
+        tokens = {token.strip() for token in self.template.leading_special_token.findall(between)}
+        marks = {mark for mark in (*tokens, self.end_of_turn) if len(mark) > 1 and "think" not in mark.lower()}
+        return re.compile("|".join(map(re.escape, sorted(marks))) or "(?!)")
+
+    @cached_property
     def _sample_frames(self) -> list[str]:
         frames = self._frames(SAMPLE_EXCHANGE * 2)
         if len(frames) != 3:

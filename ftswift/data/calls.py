@@ -6,11 +6,11 @@ So the conversation is rendered once more with a mark in each function's name, a
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ftswift.data.answers import EMPTY_THINK_BLOCK, AnswerFinder, Span
-from ftswift.data.conversation import Message, Tool
+from ftswift.data.conversation import Message, Tool, reasoning_of
 from ftswift.data.template import TemplateFaultError, common_prefix_length
 from ftswift.data.tool_dialect import SAMPLE_CALL, SAMPLE_NAME, SAMPLE_REPLY, SAMPLE_TOOLS
 
@@ -33,7 +33,9 @@ class CallFinder:
                 places = [names.get((turn, index), -1) for index in range(len(message["tool_calls"]))]
                 if min(places) < cursor:
                     raise TemplateFaultError("the chat template would drop the row's tool calls")
-                complete[turn] = self._span(text, cursor, min(places), max(places), message["content"] or "")
+                complete[turn] = span = self._span(text, cursor, min(places), max(places), message["content"] or "")
+                if reasoning_of(message) not in text[span.start : span.end]:
+                    complete[turn] = self._with_reasoning(span, messages[: turn + 1], tools, text)
             elif turn in spans:
                 complete[turn] = spans[turn]
             elif message["role"] == "tool" and not self._shows_replies:
@@ -43,6 +45,12 @@ class CallFinder:
                     raise TemplateFaultError("the end of a tool call cannot be found in the chat template's output")
                 cursor = complete[turn].end
         return complete
+
+    def _with_reasoning(self, span: Span, messages: Sequence[Message], tools: Sequence[Tool], text: str) -> Span:
+        """Where no header begins a turn, its reasoning comes before what a call is known by."""
+        prompt = self.answers.template.render(messages[:-1], tools, for_answer=True)
+        is_before = text.startswith(prompt) and reasoning_of(messages[-1]) in text[len(prompt) : span.start]
+        return replace(span, start=len(prompt), as_served=True) if is_before else span
 
     def _name_places(self, messages: Sequence[Message], tools: Sequence[Tool], text: str) -> dict[tuple[int, int], int]:
         marked = self.answers.template.render([_marked(m, turn) for turn, m in enumerate(messages)], tools)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from ftswift.data.answers import AnswerFinder, Span
+from ftswift.data.bad_rows import BadRowError
 from ftswift.data.calls import CallFinder
 from ftswift.data.conversation import Message, Tool
 from ftswift.data.images import content_hash
@@ -44,6 +45,13 @@ class Encoder:
     @cached_property
     def _calls(self) -> CallFinder:
         return CallFinder(self.answers)
+
+    def require_tools_shown(self, tools: Sequence[Tool]) -> None:
+        if tools and not self.template.shows_tools:
+            raise BadRowError(
+                "the chat template leaves out the tool list; use --template_type chatml, which shows it, or drop it "
+                "with --columns tools=_"
+            )
 
     def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """What the model reads before it answers."""

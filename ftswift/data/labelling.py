@@ -1,24 +1,28 @@
 """From conversations to token ids and labels, a batch at a time."""
 
 import logging
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data import image_tokens, token_ranges
 from ftswift.data.bad_rows import BadRowError
-from ftswift.data.conversation import Conversation, Message, count_marks, is_trained, reasoning_of
+from ftswift.data.conversation import Conversation
 from ftswift.data.encoding import IGNORED, Encoder, Example
+from ftswift.data.passages import NO_PLACE_FOR_REASONING, SPLIT, Passage, PassageWriter
 from ftswift.data.template import TemplateFaultError, adds_bos
 from ftswift.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-DROPPED_REASONING = "turn(s) whose reasoning the chat template leaves out"
+TOO_LONG, NO_LABEL = "dropped as too long", "dropped with no label left"
 CHANGE_IT = "change the row, or choose another --template_type"
+TEXT_LENGTH = 2048
+"""Where plain text is split for a model that names no context."""
 
 
 @dataclass
@@ -27,20 +31,19 @@ class Labelled:
     losses: Counter[str] = field(default_factory=Counter)
     """Whatever was cut or left out, to be counted aloud."""
     bad_rows: list[tuple[str, str]] = field(default_factory=list)
+    rows: int = 0
+    """Those that gave an example."""
 
 
-@dataclass(frozen=True)
-class _Passage:
-    text: str
-    trained: list[token_ranges.Range] | None
-    """None for a document."""
-    images: Sequence[image_tokens.Shown] = ()
+def count_dropped(losses: Mapping[str, int]) -> int:
+    return losses.get(TOO_LONG, 0) + losses.get(NO_LABEL, 0)
 
 
 @dataclass(frozen=True)
 class Labeller:
     encoder: Encoder
     lengths: LengthOptions
+    """As `ModelText.limited` gives them."""
     options: LabelOptions
 
     def __post_init__(self) -> None:
@@ -48,20 +51,30 @@ class Labeller:
             raise InputError("An encoder-decoder learns only its answers; leave out --train_on all.")
 
     def label(self, conversations: Sequence[Conversation]) -> Labelled:
-        result, passages = Labelled(), []
-        for row in conversations:
+        result, faults = Labelled(), {}
+        passages: dict[int, list[Passage]] = {}
+        losses: list[Counter[str]] = [Counter() for _ in conversations]
+        for index, row in enumerate(conversations):
             try:
-                images = image_tokens.shown_in(row, self.encoder.vision)
-                if self.encoder.is_encoder_decoder:
-                    result.examples += filter(None, (self._fit(pair, result.losses) for pair in self._pairs(row)))
-                else:
-                    passages += self._passages(row, images, result.losses)
-            except TemplateFaultError as fault:
-                result.bad_rows.append((row.origin, f"{fault}; {CHANGE_IT}"))
-            except BadRowError as fault:
-                result.bad_rows.append((row.origin, str(fault)))
-        if passages:
-            result.examples = self._tokenized(passages, result.losses)
+                passages[index] = self._passages(row, losses[index])
+            except (TemplateFaultError, BadRowError) as fault:
+                faults[index] = fault
+        for index, tokenized in zip(passages, self._tokenized(list(passages.values())), strict=True):
+            try:
+                examples = self._examples(conversations[index], tokenized, losses[index])
+            except (TemplateFaultError, BadRowError) as fault:
+                faults[index] = fault
+            else:
+                result.examples += examples
+                result.losses.update(losses[index])
+                result.rows += bool(examples)
+        result.bad_rows = [
+            (
+                conversations[index].origin,
+                f"{cause}; {CHANGE_IT}" if isinstance(cause, TemplateFaultError) else str(cause),
+            )
+            for index, cause in sorted(faults.items())
+        ]
         return result
 
     def report(self, losses: Mapping[str, int], *, rows: int, examples: int, name: str) -> None:
@@ -72,9 +85,9 @@ class Labeller:
                 f"No label is left in {name} at {limit} tokens a row ({counts}). Raise --max_length{other_way}."
             )
         if losses:
-            may_help = DROPPED_REASONING in losses and not self.options.split_turns and self._shows_reasoning()
-            advice = " --split_turns trains every turn's reasoning." * may_help
-            logger.warning("Of %d rows in %s (--max_length %d): %s.%s", rows, name, limit, counts, advice)
+            level = logging.INFO if losses.keys() == {SPLIT} else logging.WARNING
+            limited = f" (--max_length {limit})" if self.lengths.truncation_strategy else ""
+            logger.log(level, "Of %d rows in %s%s: %s.", rows, name, limited, counts)
 
     @property
     def _tokenizer(self) -> Any:
@@ -84,99 +97,47 @@ class Labeller:
     def _bos(self) -> list[int]:
         return [self._tokenizer.bos_token_id] if adds_bos(self._tokenizer) else []
 
-    def _shows_reasoning(self) -> bool:
-        answer = {"role": "assistant", "content": "<think>ftswift7</think>!", "reasoning_content": "ftswift7"}
-        shown = self.encoder.template.render([{"role": "user", "content": "?"}, answer])
-        return "ftswift7" in shown and answer["content"] not in shown
+    @cached_property
+    def _writer(self) -> PassageWriter:
+        return PassageWriter(self.encoder, self.options)
 
-    def _trained_turns(self, messages: Sequence[Message]) -> list[int]:
-        turns = [turn for turn, message in enumerate(messages) if is_trained(message)]
-        return turns[-1:] if self.options.train_on == "last" else turns
-
-    def _pairs(self, row: Conversation) -> list[Example]:
-        if row.text is not None or any("tool_calls" in message for message in row.messages):
-            raise TemplateFaultError("an encoder-decoder is taught neither plain text nor tool calls")
-        return [
-            Example(
-                input_ids=self.encoder.prompt_ids(row.messages[:turn], row.tools),
-                labels=self._tokenizer(text_target=row.messages[turn]["content"], verbose=False)["input_ids"],
-            )
-            for turn in self._trained_turns(row.messages)
-            if turn > 0
-        ]
-
-    def _passages(
-        self, row: Conversation, images: Sequence[image_tokens.Shown], losses: Counter[str]
-    ) -> list[_Passage]:
+    def _passages(self, row: Conversation, losses: Counter[str]) -> list[Passage]:
+        """None for an encoder-decoder, whose two sides are tokenized apart."""
+        images = image_tokens.shown_in(row, self.encoder.vision)
+        if self.encoder.is_encoder_decoder:
+            return []
         if row.text is not None:
-            image_tokens.require_places(row.text, 0, self.encoder.vision)
-            return [_Passage(row.text, None)]
-        turns = self._trained_turns(row.messages)
-        if self.options.split_turns:
-            passages = [
-                replace(self._served_turn(row, turn, losses), images=images[: count_marks(row.messages[:turn])])
-                for turn in turns
-                if turn > 0
-            ]
+            passages = [Passage(row.text, None)]
         else:
-            whole = self._whole(row, turns, losses)
-            passages = [replace(whole, images=images) if images else whole]
+            self._writer.check(row)
+            passages = self._writer.passages(row, images, losses)
         for passage in passages:
             image_tokens.require_places(passage.text, len(passage.images), self.encoder.vision)
         if not passages:
-            losses["dropped with no label left"] += 1
-        if row.tools and not self.encoder.template.shows_tools:
-            losses["whose tool list the chat template leaves out"] += 1
-        if passages and row.system and not _shows(passages[-1].text, row.system):
-            losses["whose system prompt the chat template leaves out"] += 1
+            losses[NO_LABEL] += 1
         return passages
 
-    def _whole(self, row: Conversation, turns: list[int], losses: Counter[str]) -> _Passage:
-        text, spans = self.encoder.rendered(row.messages, row.tools)
-        self._count_losses(row.messages, turns, text, spans, losses)
-        if self.options.train_on != "all":
-            return _Passage(text, [(spans[turn].start, spans[turn].end) for turn in turns])
-        untrained = [span for turn, span in spans.items() if not is_trained(row.messages[turn])]
-        starts, ends = [0, *(span.end for span in untrained)], [*(span.start for span in untrained), len(text)]
-        return _Passage(text, list(zip(starts, ends, strict=True)))
-
-    def _served_turn(self, row: Conversation, turn: int, losses: Counter[str]) -> _Passage:
-        text, spans = self.encoder.rendered(row.messages[: turn + 1], row.tools)
-        self._count_losses(row.messages, [turn], text, spans, losses)
-        span = spans[turn]
-        prompt = self.encoder.template.render(row.messages[:turn], row.tools, for_answer=True).rstrip()
-        if not span.as_served or text.startswith(prompt):
-            return _Passage(text, [(span.start, span.end)])
-        # Some templates show the history otherwise once the answer is there.
-        history = len(text[: span.start].rstrip())
-        shift = len(prompt) - history
-        return _Passage(prompt + text[history:], [(span.start + shift, span.end + shift)])
-
-    def _count_losses(
-        self, messages: Sequence[Message], turns: list[int], text: str, spans: Mapping[int, Any], losses: Counter[str]
-    ) -> None:
-        for turn in turns:
-            message, shown = messages[turn], text[spans[turn].start : spans[turn].end]
-            if reasoning_of(message) not in shown:
-                losses[DROPPED_REASONING] += 1
-            if "tool_calls" in message and not _shows(shown, (message["content"] or "").rpartition("</think>")[2]):
-                losses["turn(s) whose text beside a tool call the chat template leaves out"] += 1
-        if turns and not spans[turns[-1]].as_served:
-            losses["whose last answer the chat template begins otherwise than when it serves (a think block?)"] += 1
-        if turns and not spans[turns[-1]].closed:
-            losses["whose last answer gets no end-of-turn mark from the chat template, so teaches no stop"] += 1
-
-    def _tokenized(self, passages: Sequence[_Passage], losses: Counter[str]) -> list[Example]:
-        has_offsets = getattr(self._tokenizer, "is_fast", False)
-        texts = [passage.text for passage in passages]
+    def _tokenized(self, by_row: Sequence[Sequence[Passage]]) -> list[list[tuple[Passage, list[int], Any]]]:
+        """Each passage with its ids, and with its encoding if the tokenizer gives offsets."""
+        if not (texts := [passage.text for passages in by_row for passage in passages]):
+            return [[] for _ in by_row]
         batch = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        encodings = batch.encodings if getattr(self._tokenizer, "is_fast", False) else [None] * len(texts)
+        tokens = zip(batch["input_ids"], encodings, strict=True)
+        return [[(passage, *next(tokens)) for passage in passages] for passages in by_row]
+
+    def _examples(
+        self, row: Conversation, tokenized: Sequence[tuple[Passage, list[int], Any]], losses: Counter[str]
+    ) -> list[Example]:
+        if self.encoder.is_encoder_decoder:
+            return [fitted for pair in self._pairs(row) if (fitted := self._fit(pair, losses))]
         examples: list[Example] = []
-        for index, (passage, ids) in enumerate(zip(passages, batch["input_ids"], strict=True)):
+        for passage, ids, encoding in tokenized:
             if passage.trained is None:
                 examples += self._pieces(ids)
                 continue
-            if has_offsets:
-                ranges = token_ranges.by_offsets(passage.trained, batch.encodings[index].offsets)
+            if encoding is not None:
+                ranges = token_ranges.by_offsets(passage.trained, encoding.offsets)
             else:
                 ranges = token_ranges.by_counting(passage.trained, passage.text, ids, self._tokenizer)
             labels = [IGNORED] * len(ids)
@@ -187,22 +148,42 @@ class Labeller:
                 examples.append(example)
         return examples
 
+    def _pairs(self, row: Conversation) -> list[Example]:
+        if row.text is not None or any("tool_calls" in message for message in row.messages):
+            raise TemplateFaultError("an encoder-decoder is taught neither plain text nor tool calls")
+        self._writer.check(row)
+        turns = [turn for turn in self._writer.trained_turns(row.messages) if turn > 0]
+        if any(row.messages[turn].get("reasoning_content") for turn in turns):
+            raise BadRowError(NO_PLACE_FOR_REASONING)
+        return [
+            Example(
+                input_ids=self.encoder.prompt_ids(row.messages[:turn], row.tools),
+                labels=self._tokenizer(text_target=row.messages[turn]["content"], verbose=False)["input_ids"],
+            )
+            for turn in turns
+        ]
+
     def _pieces(self, ids: list[int]) -> list[Example]:
         """A document in rows that fit. Each begins with BOS, or else the token before, so every token has a label."""
         eos = self._tokenizer.eos_token_id
         ids = ids if ids[:1] == self._bos else self._bos + ids
         ids = ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
-        room = self.lengths.max_length - 1
+        room = (self.lengths.max_length or TEXT_LENGTH) - 1
         pieces = [((self._bos or ids[at - 1 : at]), ids[at : at + room]) for at in range(1, len(ids), room)]
         return [Example(input_ids=first + rest, labels=[IGNORED, *rest]) for first, rest in pieces]
 
     def _fit(self, example: Example, losses: Counter[str], spans: Sequence[token_ranges.Range] = ()) -> Example | None:
         """`spans` are the images' tokens. Each is kept whole or not at all."""
         images = example.get("images", [])
-        ids, labels, limit = example["input_ids"], example["labels"], self.lengths.max_length
-        strategy, too_long = self.lengths.truncation_strategy, max(len(ids), len(labels)) > limit
+        ids, labels, limit = example["input_ids"], example["labels"], self.lengths.max_length or sys.maxsize
+        strategy, too_long = self.lengths.truncation_strategy, (length := max(len(ids), len(labels))) > limit
+        if too_long and strategy is None:
+            raise BadRowError(
+                f"the row has {length:,} tokens, and the model holds {limit:,}; shorten it, drop such rows with "
+                f"--max_length {limit}, or cut them with --truncation_strategy left"
+            )
         if too_long and strategy == "delete":
-            losses["dropped as too long"] += 1
+            losses[TOO_LONG] += 1
             return None
         if too_long and strategy == "right":
             end = next((first for first, last in spans if first < limit < last), limit)
@@ -218,15 +199,10 @@ class Labeller:
         if not self.encoder.is_encoder_decoder:
             labels = [IGNORED, *labels[1:]]  # nothing comes before the first token to predict it
         if labels.count(IGNORED) == len(labels):
-            losses["dropped with no label left"] += 1
+            losses[NO_LABEL] += 1
             return None
         if too_long:
             losses[f"cut on the {strategy}"] += 1
         if len(images) < len(spans):
             losses["that lost an image to the cut"] += 1
         return Example(input_ids=ids, labels=labels, images=images) if images else Example(input_ids=ids, labels=labels)
-
-
-def _shows(text: str, content: str) -> bool:
-    """By its longest word, since templates trim and escape."""
-    return content in text or max(content.split(), key=len, default="") in text

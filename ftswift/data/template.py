@@ -181,6 +181,12 @@ class ChatTemplate:
         longest_first = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
         return re.compile(rf"\s*(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
+    @cached_property
+    def strips_reasoning(self) -> bool:
+        """Whether it takes think tags out of even a last answer, as DeepSeek R1's does."""
+        answer = {"role": "assistant", "content": "<think>ftswift7</think>!"}
+        return "ftswift7" not in self.render([SAMPLE_EXCHANGE[0], answer])
+
     def has_thinking_switch(self) -> bool:
         on, off = (replace(self, enable_thinking=setting) for setting in (True, False))
         return on.generation_prompt != off.generation_prompt or on.render(SAMPLE_EXCHANGE) != off.render(

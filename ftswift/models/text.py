@@ -48,7 +48,11 @@ class ModelText:
         return None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
 
     def limited(self, lengths: LengthOptions) -> LengthOptions:
-        return replace(lengths, max_length=min(lengths.max_length, self.position_limit or lengths.max_length))
+        """A model that names no context, such as T5 or Mamba, takes rows of any length."""
+        context = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if lengths.truncation_strategy and not (lengths.max_length or context):
+            raise InputError("This model names no context length, so --truncation_strategy needs --max_length.")
+        return lengths.within(context=context, position_limit=self.position_limit)
 
     @property
     def control_tokens(self) -> list[str]:
