@@ -15,14 +15,16 @@ from ftswift.arguments.commands import InferArguments
 from ftswift.arguments.data import DatasetOptions, PromptOptions, ReadingOptions
 from ftswift.arguments.inference import QuestionOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, QuantizationOptions, SourceOptions
-from ftswift.checkpoint.finding import find_checkpoint, held_out_file
+from ftswift.checkpoint.finding import find_checkpoint
 from ftswift.checkpoint.run_folder import writable_folder
+from ftswift.checkpoint.run_rows import held_out_file
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation
 from ftswift.data.images import ImageError, open_image, reference_to
 from ftswift.data.reading import Reading
 from ftswift.data.selection import list_skipped, read_datasets
 from ftswift.errors import InputError
+from ftswift.evaluation.predictions import Prediction
 from ftswift.models.source import locate_model
 
 if TYPE_CHECKING:
@@ -39,9 +41,9 @@ def infer_main(arguments: InferArguments | Sequence[str]) -> list[dict[str, Any]
 
 def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
     questions = args._group(QuestionOptions)
-    rows = [_without_answer(row) for row in _conversations(args)]
+    rows = list(map(_without_answer, _conversations(args)))
     result_path = _new_file(questions.result_path) if questions.result_path else None
-    responder = responder_for(args, [row for row, _ in rows])
+    responder = responder_for(args, [row.question for row in rows], as_saved=args.load_dataset_config)
     matches = []
     with ExitStack() as stack:
         bar = stack.enter_context(tqdm(total=len(rows), unit="row", disable=None if questions.from_file else True))
@@ -50,19 +52,19 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
             file = stack.enter_context(result_path.open("x", encoding="utf-8", buffering=1))
         for start in range(0, len(rows), questions.max_batch_size):
             batch = rows[start : start + questions.max_batch_size]
-            for (question, label), response in zip(batch, responder.answer([row for row, _ in batch]), strict=True):
-                result = {**question.as_row(), "response": response, "label": label}
+            for row, response in zip(batch, responder.answer([row.question for row in batch]), strict=True):
+                result = {**row.question.as_row(), "response": response, "label": row.label or None}
                 if result_path is not None:
                     file.write(json.dumps(result, ensure_ascii=False) + "\n")
-                if label is not None:
-                    matches.append(response == label.strip())
+                if row.label:
+                    matches.append(replace(row, response=response).with_written_calls(responder.written_calls).matches)
                 bar.update()
                 yield result
     if matches:
         logger.info("Exact match: %d of %d (%.1f%%).", sum(matches), len(matches), 100 * sum(matches) / len(matches))
 
 
-def responder_for(args: Arguments, questions: Sequence[Conversation] = ()) -> "Responder":
+def responder_for(args: Arguments, questions: Sequence[Conversation] = (), *, as_saved: bool = False) -> "Responder":
     if images := _given_images(args) if isinstance(args, InferArguments) else []:
         questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")]
     checkpoint = find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None
@@ -83,6 +85,7 @@ def responder_for(args: Arguments, questions: Sequence[Conversation] = ()) -> "R
         max_pixels=args.max_pixels,
         images=images,
         questions=questions,
+        as_saved=as_saved,
     )
 
 
@@ -109,9 +112,8 @@ def _conversations(args: InferArguments) -> list[Conversation]:
     return list(rows)
 
 
-def _without_answer(row: Conversation) -> tuple[Conversation, str | None]:
-    *earlier, last = row.messages
-    return (replace(row, messages=tuple(earlier)), last["content"]) if last["role"] == "assistant" else (row, None)
+def _without_answer(row: Conversation) -> Prediction:
+    return Prediction.asking(row) if row.messages[-1]["role"] == "assistant" else Prediction(row, "")
 
 
 def _new_file(location: str) -> Path:

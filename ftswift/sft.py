@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,19 @@ from ftswift.arguments.model import SourceOptions
 from ftswift.arguments.saving import SaveOptions
 from ftswift.arguments.scoring import ScoringOptions
 from ftswift.checkpoint.record import RunRecord
+from ftswift.checkpoint.recorded_flags import (
+    changes,
+    find_record,
+    repeats_warm_start,
+    with_recorded_engine,
+    with_recorded_flags,
+)
+from ftswift.checkpoint.resume_point import AUTO
 from ftswift.checkpoint.resuming import pinned_source, refuse_another_model, refuse_changed_flags
 from ftswift.checkpoint.run_folder import opened_run
+from ftswift.checkpoint.start import Start
 from ftswift.data.reading import Reading
-from ftswift.data.selection import Selection, select_rows
+from ftswift.data.selection import Selection, read_selection, select_rows, separated
 from ftswift.data.sources import parse_spec
 from ftswift.engines import engine_for, explained_by_backends, only_leader_logs
 from ftswift.errors import InputError
@@ -43,37 +52,61 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
     A signal raises `TrainingInterrupted`, once the step is saved. With several processes, each returns the same.
     With `dry_run` it returns only `plan`, the text that the command prints.
     """
-    args = SftArguments._of(arguments)
-    repos, options = args.hub_model_id, args._group(RepoOptions)
-    strategy = args.push_hub_strategy or DEFAULT_STRATEGY
-    targets = name_targets(repos, args.use_hf, options, strategy, args.output_dir) if args.push_to_hub else []
-    read = [args.model, args.resume_from_checkpoint or "", *args.dataset, *args.val_dataset]
-    with with_token(args.hub_token, token_hubs(targets, read, args.use_hf)), explained_by_backends():
-        job = find_job(args.nproc_per_node)
+    given = SftArguments._of(arguments)
+    with explained_by_backends():
+        if not (find_job(given.nproc_per_node) or find_place()):
+            given = with_recorded_engine(given)
+        job = find_job(given.nproc_per_node)
         place = None if job else find_place()
         processes = job.processes * job.nodes if job else place.size if place else 1
-        engine = engine_for(args, processes)
-        if args.dry_run:
-            return {"plan": _plan(args, engine, processes)}
-        if job or (engine.zero is not None and place is None):  # DeepSpeed needs a launcher even for one process
-            return launch_ranks(job or Job(processes=1), "sft", args, callbacks)
-        ranks = join(engine, place)
-        with only_leader_logs(ranks):
-            return _check_and_train(args, engine, ranks, targets, callbacks)
+        engine = engine_for(given, processes)
+        with _with_token(given):
+            if given.dry_run:
+                args = with_recorded_flags(given, find_record(given))
+                return {"plan": _plan(args, engine_for(args, processes), processes)}
+            if job or (engine.zero is not None and place is None):  # DeepSpeed needs a launcher even for one process
+                return launch_ranks(job or Job(processes=1), "sft", given, callbacks)
+            ranks = join(engine, place)
+            record = ranks.from_leader(lambda: find_record(given))
+        args = with_recorded_flags(given, record)
+        with _with_token(args), only_leader_logs(ranks):
+            engine = engine_for(args, processes)
+            return _check_and_train(given, args, record, engine, ranks, callbacks)
+
+
+def _targets(args: SftArguments) -> list[Target]:
+    repos = args.hub_model_id or [Path(args.output_dir or ".").resolve().name]
+    strategy = args.push_hub_strategy or DEFAULT_STRATEGY
+    return name_targets(repos, args.use_hf, args._group(RepoOptions), strategy) if args.push_to_hub else []
+
+
+def _with_token(args: SftArguments) -> AbstractContextManager[None]:
+    read = [args.model or "", args.resume_from_checkpoint or "", *args.dataset, *args.val_dataset]
+    return with_token(args.hub_token, token_hubs(_targets(args), read, args.use_hf))
 
 
 def _check_and_train(
-    args: SftArguments, engine: Engine, ranks: Ranks, targets: Sequence[Target], callbacks: Sequence[Any]
+    given: SftArguments,
+    args: SftArguments,
+    recorded: RunRecord | None,
+    engine: Engine,
+    ranks: Ranks,
+    callbacks: Sequence[Any],
 ) -> dict[str, Any]:
-    rows = ranks.in_turn(lambda: select_rows(args, streaming=args.streaming))
-    assessment = ranks.in_turn(lambda: _assessment(args, rows))
-    new_tokens, only_model = _new_tokens(args.new_special_tokens), args.resume_only_model
-    with opened_run(args._group(SaveOptions), args.model, _inputs(args), ranks, only_model=only_model) as folder:
+    """`args` are the `given` flags, completed from the `recorded` ones."""
+    read = ranks.in_turn(lambda: read_selection(args, streaming=args.streaming))
+    if ranks.from_leader(lambda: repeats_warm_start(args, read.files_digest)):
+        args = args._with(resume_from_checkpoint=AUTO, resume_only_model=False)
+    new_tokens, targets, saving = _new_tokens(args.new_special_tokens), _targets(args), args._group(SaveOptions)
+    with opened_run(saving, args.model, _inputs(args), ranks, only_model=args.resume_only_model) as folder:
         source, point = args._group(SourceOptions), folder.resumes_from
-        earlier = ranks.from_leader(lambda: RunRecord.read(point.folder) if point else None)
+        start = ranks.from_leader(lambda: Start.at(point, args, read))
+        earlier, only_model = start.record, start.only_model
         if earlier is not None:
-            refuse_changed_flags(earlier, args)
+            refuse_changed_flags(earlier, args, only_model=only_model)
             source = pinned_source(earlier, source)
+        rows = separated(read, args, held_out=start.held_out, trained_before=start.trained)
+        assessment = ranks.in_turn(lambda: _assessment(args, rows))
         located = ranks.in_turn(lambda: locate_model(source))
         with ranks.together():
             if ranks.leads and earlier is not None and not (only_model and args.sft_type == "full"):
@@ -84,7 +117,7 @@ def _check_and_train(
             from ftswift.trainer.run import Inputs, train
 
         with only(engine), _collecting_only_new_objects():
-            inputs = Inputs(rows, new_tokens, located, None if only_model else earlier, assessment)
+            inputs = Inputs(rows, new_tokens, located, start, assessment, changes(given, args, recorded))
             return train(args, inputs, engine, ranks, folder, publisher, callbacks)
 
 

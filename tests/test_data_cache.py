@@ -106,7 +106,7 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(monkeypatch, cli):
 def test_several_processes_give_the_ids_of_transformers_and_the_stored_runs_digest():
     tiny.write_rows(Path("rows.jsonl"), ROWS)
 
-    data = prepared(dataset_num_proc=2, val_dataset=["rows.jsonl#3", "rows.jsonl#4"])
+    data = prepared(dataset_num_proc=2, val_dataset=["rows.jsonl#3", "rows.jsonl#4"], allow_val_overlap=True)
 
     def digest(examples):
         return hashlib.sha256("".join(json.dumps([e["input_ids"], e["labels"]]) for e in examples).encode()).hexdigest()

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
 
 HOSTILE = "<script>alert(1)</script> **bold** & [x](y)\n\n# sun"
 LEARNING = ["--max_steps", 30, "--save_steps", 15, "--learning_rate", 0.02, "--batch_size", 8, "--lora_dropout", 0.1]
+SEEN = "--allow_val_overlap"  # a tiny model can answer only what it was taught
 GENERATING = ["--predict_with_generate", "--max_new_tokens", 6, "--eval_metrics", "exact_match", "rouge"]
 
 
@@ -34,7 +35,7 @@ def questions(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(model_folder, dataset, questions, tmp_path_factory):
     out = tmp_path_factory.mktemp("generating") / "<b>run"
-    words = ["--model", model_folder, "--dataset", dataset, "--val_dataset", questions, "--output_dir", out]
+    words = ["--model", model_folder, "--dataset", dataset, "--val_dataset", questions, SEEN, "--output_dir", out]
     sft_main([str(word) for word in (*words, *LEARNING, *GENERATING, "--metric_for_best_model", "exact_match")])
     return out
 
@@ -64,7 +65,7 @@ def test_a_runs_answers_and_figures_are_those_of_stock_peft_one_row_at_a_time(ru
 
 
 def test_generating_changes_neither_the_training_nor_the_saved_settings(run, sft, questions):
-    sft("--val_dataset", questions, *LEARNING)
+    sft("--val_dataset", questions, SEEN, *LEARNING)
 
     engine_runs.assert_same_weights("out/checkpoint-30", run / "checkpoint-30")
     saved = [Path(folder, "checkpoint-30/generation_config.json").read_text() for folder in ("out", run)]
@@ -82,12 +83,14 @@ def test_tensorboards_table_shows_the_users_text_as_text(run):
 def test_eval_gives_the_runs_own_figures_at_any_batch_size_and_keeps_earlier_results(run, cli):
     during = json.loads((run / "eval_results/chkpt_30/metrics.json").read_text())
     during["loss"] = engine_runs.figures(run, "eval_loss")[30]
+    rows_scored = during.pop("rows")
 
     for number, rows in enumerate((1, 4), start=2):
         words = ["--ckpt_dir", run / "checkpoint-30", *GENERATING[1:], "--batch_size", rows]
         figures = json.loads(cli("eval", *words).out)
         assert figures["results_dir"] == str(run / f"eval_results/chkpt_30-{number}")
         assert {name: figures[name] for name in during} == pytest.approx(during, rel=1e-5)
+        assert figures["rows"].items() >= rows_scored.items()
 
 
 def on_two_ranks(run, words, out):
@@ -100,7 +103,7 @@ def on_two_ranks(run, words, out):
 
 
 def test_two_ranks_give_one_processes_answers(run, model_folder, dataset, questions, cli, tmp_path):
-    words = ["--model", model_folder, "--dataset", dataset, "--val_dataset", questions, "--report_to", "none"]
+    words = ["--model", model_folder, "--dataset", dataset, "--val_dataset", questions, SEEN, "--report_to", "none"]
     words += ["--max_steps", 2, "--learning_rate", 0.02, "--eval_batch_size", 4, *GENERATING]
     cli("sft", *words, "--output_dir", "one", "--batch_size", 8)
 
@@ -119,7 +122,7 @@ def test_a_users_metric_can_choose_the_best_without_a_loss_pass_over_several_fil
     Path("own_metric.py").write_text("def labels_seen(responses, labels):\n    return len(labels)\n")
     scoring = ["--predict_with_generate", "--skip_loss_eval", "--eval_metrics", "own_metric:labels_seen"]
 
-    sft("--val_dataset", questions, f"{dataset}#3", "--max_steps", 1, "--max_new_tokens", 2, *scoring)
+    sft("--val_dataset", questions, f"{dataset}#3", SEEN, "--max_steps", 1, "--max_new_tokens", 2, *scoring)
 
     (entry,) = (
         entry for entry in tiny.read_lines(Path("out/logging.jsonl").read_text()) if "eval_labels_seen" in entry
@@ -150,7 +153,7 @@ def test_special_tokens_of_the_true_answers_are_scored_even_as_the_end_token(sft
     sft(*ending, "--max_steps", 25, "--learning_rate", 0.02, "--batch_size", 1, data=data)
 
     scoring = ["--eval_metrics", "action", "exact_match", "--action_dim", 2, "--max_new_tokens", 8]
-    figures = json.loads(cli("eval", "--ckpt_dir", "out", "--val_dataset", data, *scoring).out)
+    figures = json.loads(cli("eval", "--ckpt_dir", "out", "--val_dataset", data, SEEN, *scoring).out)
     assert (figures["acc"], figures["action_mae"], figures["exact_match"]) == (1, 0, 1)
 
 
@@ -169,7 +172,7 @@ def test_near_the_end_of_a_position_table_each_row_has_its_own_room(cli, dataset
 def test_a_metric_that_fails_late_costs_no_other_figure_and_a_files_name_turns_no_direction(sft, dataset, cli):
     Path("late.py").write_text("acc = lambda said, true: 1\nfails = lambda said, true: 1 / (said == true)\n")
     files = [tiny.write_rows(Path(name), tiny.colour_rows()[:2]) for name in ("a.jsonl", "error_cases.jsonl")]
-    scoring = ["--val_dataset", *files, "--predict_with_generate", "--max_new_tokens", 2, "--max_steps", 1]
+    scoring = ["--val_dataset", *files, SEEN, "--predict_with_generate", "--max_new_tokens", 2, "--max_steps", 1]
 
     assert "second figure named 'acc'" in sft(*scoring, "--eval_metrics", "late:acc", code=2).err
     ran = sft(

@@ -1,6 +1,8 @@
 """Each metric against values worked out on paper."""
 
+import json
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -136,3 +138,46 @@ def test_each_step_of_an_episode_sees_its_true_history():
     ]
     assert [step.label for step in episodes["f"]] == ["answer"]
     assert list(map(len, episodes_of([steps, steps], history=0).values())) == [3, 3]
+
+
+def calling(response, written=""):
+    made = [("tide", {"at": "007", "days": 2}), ("wind", {})]
+    calls = [{"type": "function", "function": {"name": name, "arguments": json.dumps(given)}} for name, given in made]
+    answer = {"role": "assistant", "content": None, "tool_calls": calls}
+    asked = Prediction.asking(Conversation((*tiny.chat("?"), answer), "rows.jsonl, line 1"))
+    return replace(asked, response=response).with_written_calls(lambda *_: written)
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        '<tool_call>\n{"name": "wind", "arguments": {}}\n</tool_call>\n'
+        '<tool_call>{"arguments":{"days":2.0,"at":"007"},"name":"tide"}</tool_call>',
+        '{"name": "tide", "parameters": {"at": "007", "days": 2}}; {"name": "wind", "parameters": {}}',
+        '[TOOL_CALLS]tide[ARGS]{"at": "007", "days": 2}[TOOL_CALLS]wind[ARGS]{}',
+        'function<sep>tide\n```json\n{"at": "007", "days": 2}\n```function<sep>wind\n```json\n{}\n```',
+        "<tool_call>\n<function=tide>\n<parameter=at>\n007\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n"
+        "</tool_call><tool_call>\n<function=wind>\n</function>\n</tool_call>",
+        "<tool_call>tide\n<arg_key>at</arg_key>\n<arg_value>007</arg_value><arg_key>days</arg_key><arg_value>2</arg_value>"
+        "</tool_call><tool_call>wind\n</tool_call>",
+    ],
+    ids=["Hermes", "Llama 3", "Mistral", "DeepSeek", "Qwen3 Coder", "GLM"],
+)
+def test_tool_calls_are_compared_as_calls_in_each_familys_form(response):
+    wrong = [response.replace(*change) for change in (("007", "7"), ("2", "3"), ("wind", "rain"))]
+
+    assert exact_match([calling(response), calling("<think>{hm}</think>" + response)]) == {"exact_match": 1}
+    assert rouge([calling(response)])["rougeL"] == 1
+    assert exact_match([calling(each) for each in (*wrong, response * 2, response[:40], "")]) == {"exact_match": 0}
+
+
+def test_a_call_needs_the_templates_opening_and_an_unknown_form_must_be_exact():
+    tagged, pythonic = (
+        '<call>tide{"at": "007", "days": 2}</call><call>wind{}</call>',
+        '[tide(at="007", days=2), wind()]',
+    )
+
+    assert calling(tagged.replace(": ", ":"), tagged).matches
+    assert not calling(tagged.replace("<call>", ""), tagged).matches
+    assert calling(pythonic, pythonic).matches
+    assert not calling(pythonic.replace("2", "3"), pythonic).matches

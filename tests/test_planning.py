@@ -99,7 +99,8 @@ def test_a_plan_refuses_what_the_run_would_and_leaves_a_run_alone(sft):
 
 
 def test_a_plans_disk_covers_the_saves_of_each_new_best(sft, dataset):
-    flags = ["--batch_size", 8, "--val_dataset", dataset, "--eval_steps", 1, "--save_total_limit", 0]
+    flags = ["--batch_size", 8, "--val_dataset", dataset, "--allow_val_overlap", "--eval_steps", 1]
+    flags += ["--save_total_limit", 0]
     plan = sft("--dry_run", *flags).out
     sft(*flags)
 

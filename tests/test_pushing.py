@@ -227,6 +227,7 @@ def test_the_card_has_no_local_path_and_its_snippet_runs(hub, sft, cli, model_fo
         f"{hub.name}:acme/tiny",
         "--val_dataset",
         data,
+        "--allow_val_overlap",
         "--push_to_hub",
         "--hub_model_id",
         f"{hub.name}:x",

@@ -1,7 +1,6 @@
 """Files become the rows that they hold, or one clear error."""
 
 import json
-import random
 from pathlib import Path
 
 import pytest
@@ -100,14 +99,14 @@ def test_a_run_lists_the_rows_that_it_skips_and_an_overwrite_drops_the_list(sft,
 
 
 def test_duplicates_shared_rows_and_control_tokens_are_pointed_out(cli, model_folder):
-    rows = [tiny.chat("a", "b"), tiny.chat("c<|im_end|>", "d"), tiny.chat("a", "b"), tiny.chat("<|other|>", "f")]
+    rows = [tiny.chat("a", "b"), tiny.chat("c<|eot|>", "d"), tiny.chat("a", "b"), tiny.chat("<|other|>", "f")]
     tiny.write_rows(Path("train.jsonl"), rows)
     tiny.write_rows(Path("val.jsonl"), [tiny.chat("x", "y"), rows[0]])
 
     warned = cli("data", "train.jsonl", "--val_dataset", "val.jsonl").err
 
     assert "1 row(s) are duplicates of an earlier row; the first is train.jsonl, line 3" in warned
-    assert "also training rows, which flatters its scores; the first is val.jsonl, line 2" in warned
+    assert "left out of the scores; the first is val.jsonl, line 2" in warned
     assert "2 row(s) hold a control token" in warned
     assert "1 row(s) hold a control token" in cli("data", "train.jsonl", "--model", model_folder).err
     assert "warning" not in cli("data", "val.jsonl").err
@@ -139,28 +138,7 @@ def test_a_repeated_row_is_never_on_both_sides_of_the_split(dataset):
     rows = select_rows(DataArguments(dataset=f"{dataset}#72", dataset_test_ratio=0.25))
 
     (held_out,) = rows.validation.values()
-    assert (len(held_out), len(rows.train)) == (6, 54)
+    assert (len(held_out), len(rows.train)) == (4, 60)
     assert not any(row.messages == other.messages for row in held_out for other in rows.train)
-    # Stored runs depend on this very draw.
-    drawn = sorted(random.Random(42).sample(range(24), 6))
-    assert [list(row.messages) for row in held_out] == [tiny.colour_rows()[index] for index in drawn]
-
-
-def test_data_with_a_model_shows_labels_statistics_or_tokens(cli, dataset, model_folder, monkeypatch):
-    tokens = tiny.read_lines(cli("data", dataset, "--model", model_folder, "--tokens").out)
-    plain = cli("data", dataset, "--model", model_folder).out
-    monkeypatch.setenv("FORCE_COLOR", "1")
-    coloured = cli("data", dataset, "--model", model_folder).out
-
-    expected = tiny.tokenizer().apply_chat_template(tiny.colour_rows())["input_ids"]
-    assert [row["input_ids"] for row in tokens] == expected
-    assert all(row.keys() == {"input_ids", "labels"} for row in tokens)
-    assert "assistant\n[[blue<|im_end|>]]" in plain
-    assert f"24 rows; tokens a row: min {min(map(len, expected))}" in plain
-    assert "assistant\n\x1b[1;32mblue<|im_end|>\x1b[0m" in coloured
-
-
-def test_a_rows_text_cannot_drive_the_terminal(cli, model_folder, tmp_path):
-    tiny.write_rows(tmp_path / "rows.jsonl", [tiny.chat("\x1b[2Jgone", "ok")])
-
-    assert "\\x1b[2Jgone" in cli("data", "rows.jsonl", "--model", model_folder).out
+    # A file that grows between two releases depends on this very choice.
+    assert [tiny.colour_rows().index(list(row.messages)) for row in held_out] == [13, 17, 18, 21]

@@ -101,7 +101,8 @@ def test_each_validation_file_gets_its_own_loss(sft, model_folder, tmp_path):
     for name, rows in files.items():
         tiny.write_rows(tmp_path / f"{name}.jsonl", rows)
 
-    sft("--val_dataset", "near.jsonl", "far.jsonl", "--learning_rate", 0, "--early_stopping_patience", 1)
+    validating = ["--val_dataset", "near.jsonl", "far.jsonl", "--allow_val_overlap"]
+    sft(*validating, "--learning_rate", 0, "--early_stopping_patience", 1)
 
     model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(model_folder), tiny.tokenizer()
 
@@ -129,7 +130,7 @@ def test_early_stopping_saves_the_last_step_and_a_moved_run_still_knows_its_best
     assert "moved/checkpoint-2" in answered.err
     held_out = tiny.read_lines(Path("moved/val_dataset.jsonl").read_text())
     assert [row["messages"] for row in tiny.read_lines(answered.out)] == [row["messages"][:-1] for row in held_out]
-    assert len(held_out) == 6
+    assert len(held_out) == 4
 
 
 @pytest.mark.parametrize("strategy", ["no", "epoch"])

@@ -227,6 +227,7 @@ def test_a_run_of_format_1_opens(cli, tmp_path):
 
 def test_a_retry_finds_a_run_without_optimizer_state_finished_and_its_best_damaged(sft, dataset, tmp_path):
     flags = [*AUTO, "--save_only_model", "--val_dataset", dataset, "--save_steps", 1, "--greater_is_better", "true"]
+    flags += ["--allow_val_overlap"]
     sft(*flags)
     runs.damage(Path("out/checkpoint-1/adapter_model.safetensors"), "truncated")
 

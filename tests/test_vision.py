@@ -320,6 +320,7 @@ def on_engines(folders, data, processes):
     """In the rows' own order, so that one rank has no image in the first step and in the last."""
     for name, (kind, engine, flags) in ENGINES.items():
         flags = [*flags, "--train_sampler_random", "false", "--val_dataset", data, "--eval_batch_size", 2]
+        flags += ["--allow_val_overlap"]
         out, engine = (f"one-{name}", []) if processes == 1 else (name, engine)
         train(folders[kind], data, out, *flags, *engine, "--learning_rate", 0.003, rows=2 // processes)
 

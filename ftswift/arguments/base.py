@@ -1,7 +1,8 @@
 """A command's arguments: flat keywords outside, small frozen groups inside."""
 
+import copy
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 from ftswift.arguments.config_file import read_config_file
@@ -21,12 +22,24 @@ class Arguments:
     def __init__(self, *, config: Any = None, **values: Any) -> None:
         given = self._read(read_config_file(config), f" in {config}") if config is not None else {}
         given |= self._read(values, "")
-        self.__dict__["_given"] = frozenset(given)
+        self._hold(given, given)
+        self._check()
+
+    def _hold(self, values: Mapping[str, Any], given: Iterable[str]) -> Self:
+        self.__dict__["_given"], self.__dict__["_chosen"] = frozenset(given), values
         self.__dict__["_values"] = {
-            group: group(**{o.name: given[o.name] for o in options_of(group) if o.name in given})
+            group: group(**{o.name: values[o.name] for o in options_of(group) if o.name in values})
             for group in self._groups
         }
-        self._check()
+        return self
+
+    def _with(self, **changes: Any) -> Self:
+        """A copy in which these are given too. The rules that span groups are not checked again."""
+        return copy.copy(self)._hold({**self._chosen, **self._read(changes, "")}, {*self._given, *changes})
+
+    def _with_defaults(self, values: Mapping[str, Any]) -> Self:
+        """A copy in which these stand for flags that are not given, and so are never refused as having no effect."""
+        return copy.copy(self)._hold({**self._read(values, " in the run's record"), **self._chosen}, self._given)
 
     def __getattr__(self, name: str) -> Any:
         for group in () if name.startswith("_") else self._values.values():

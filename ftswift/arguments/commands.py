@@ -7,6 +7,7 @@ from ftswift.arguments.data import (
     DatasetOptions,
     LabelOptions,
     LengthOptions,
+    OverlapOptions,
     PreviewOptions,
     PromptOptions,
     ReadingOptions,
@@ -57,6 +58,7 @@ class SftArguments(Arguments):
         TokenizingOptions,
         StreamOptions,
         ValidationOptions,
+        OverlapOptions,
         PromptOptions,
         LabelOptions,
         LengthOptions,
@@ -88,6 +90,10 @@ class SftArguments(Arguments):
     _declined = declined.SFT
 
     def _check(self) -> None:
+        if not self.resume_from_checkpoint:  # or else the run's record may complete them first
+            self._check_whole()
+
+    def _check_whole(self) -> None:
         if not self.model:
             raise InputError("--model is missing; name a folder or a hub id.")
         if not self.dataset:
@@ -179,6 +185,8 @@ class SftArguments(Arguments):
                 raise InputError("--galore_optim_per_parameter cannot accumulate; give the whole step as --batch_size.")
 
     def _check_validation(self) -> None:
+        if not self._group(ValidationOptions).validates:
+            self._refuse_given(["allow_val_overlap"], "without --val_dataset or --dataset_test_ratio")
         settings = [*names_in(EvaluationOptions)[1:], "eval_batch_size"]
         settings = [name for name in settings if getattr(self, name) is not False]
         if self._group(ValidationOptions).validates or self.eval_trajectories:
@@ -268,7 +276,7 @@ class ExportArguments(Arguments):
 
 class DataArguments(Arguments):
     _groups = (
-        *(DatasetOptions, ReadingOptions, TokenizingOptions, ValidationOptions),
+        *(DatasetOptions, ReadingOptions, TokenizingOptions, ValidationOptions, OverlapOptions),
         *(SourceOptions, PromptOptions, LabelOptions, LengthOptions, PixelOptions, PreviewOptions),
     )
     _positional = ("dataset", "FILE...")
@@ -276,6 +284,8 @@ class DataArguments(Arguments):
     def _check(self) -> None:
         if not self.dataset:
             raise InputError("Name the file to show, before any flag: ftswift data FILE.")
+        if not self.val_dataset:
+            self._refuse_given(["allow_val_overlap"], "without --val_dataset")
         if not self.model:
             needing_model = names_in(SourceOptions, TokenizingOptions, LabelOptions, LengthOptions, PreviewOptions)
             self._refuse_given([*needing_model, "template_type", "enable_thinking", "max_pixels"], "without --model")

@@ -1,7 +1,7 @@
 """The arguments of `ftswift eval` and `ftswift report`."""
 
 from ftswift.arguments.base import Arguments
-from ftswift.arguments.data import PromptOptions, ReadingOptions
+from ftswift.arguments.data import OverlapOptions, PromptOptions, ReadingOptions
 from ftswift.arguments.inference import CheckpointOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, QuantizationOptions, SourceOptions
 from ftswift.arguments.rules import check_quantization, check_sampling, check_scoring
@@ -19,6 +19,7 @@ class EvalArguments(Arguments):
         LoadOptions,
         QuantizationOptions,
         ScoredRowsOptions,
+        OverlapOptions,
         PixelOptions,
         ReadingOptions,
         ScoringOptions,
@@ -31,6 +32,8 @@ class EvalArguments(Arguments):
             raise InputError("Name what to score: --ckpt_dir for a run or checkpoint, or --model.")
         if not (self.ckpt_dir or self.val_dataset or self.eval_trajectories):
             raise InputError("--val_dataset is missing; name the rows to score.")
+        if not (self.ckpt_dir and self.val_dataset):
+            self._refuse_given(["allow_val_overlap"], "without both --ckpt_dir and --val_dataset")
         check_quantization(self)
         check_sampling(self)
         check_scoring(self, has_rows=bool(self.val_dataset or self.ckpt_dir))

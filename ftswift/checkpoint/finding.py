@@ -6,7 +6,7 @@ from pathlib import Path
 from ftswift.arguments.model import QuantizationOptions, SourceOptions
 from ftswift.checkpoint import foreign
 from ftswift.checkpoint.catalog import Saved, best_name, list_checkpoints
-from ftswift.checkpoint.names import ADAPTER_CONFIG, HELD_OUT_FILE
+from ftswift.checkpoint.names import ADAPTER_CONFIG
 from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.remote import fetch_model
 from ftswift.errors import InputError
@@ -65,11 +65,21 @@ def best_checkpoint(run: Path) -> Path | None:
     return next((saved.folder for saved in checkpoints if saved.folder.name == best_name(state)), None)
 
 
-def held_out_file(checkpoint: Checkpoint) -> Path:
-    path = checkpoint.folder.resolve().parent / HELD_OUT_FILE
-    if not path.is_file():
-        raise InputError(f"The run of {checkpoint.folder} saved no validation rows; name a file with --val_dataset.")
-    return path
+def model_folder(folder: Path) -> Path:
+    """The one model that a run's name means: its best checkpoint, else its last. Any other folder means itself."""
+    checkpoints = list_checkpoints(folder)
+    # A Trainer script leaves its final model in the run's folder, but `sft` may have trained on since.
+    if checkpoints and (not holds_model(folder) or RunRecord.read(folder)):
+        return best_checkpoint(folder) or checkpoints[-1].folder
+    return folder
+
+
+def record_of_run(folder: Path) -> RunRecord | None:
+    """None also if it is damaged: each checkpoint has a copy, which its manifest vouches for."""
+    try:
+        return RunRecord.read(folder)
+    except InputError:
+        return None
 
 
 def find_checkpoint(location: str) -> Checkpoint:
@@ -77,10 +87,8 @@ def find_checkpoint(location: str) -> Checkpoint:
     folder = fetch_model(location) if names_a_repo(location) else Path(location).expanduser()
     if not folder.is_dir():
         raise InputError(f"--ckpt_dir {location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
-    checkpoints = list_checkpoints(folder)
-    # A Trainer script leaves its final model in the run's folder, but `sft` may have trained on since.
-    if checkpoints and (not holds_model(folder) or RunRecord.read(folder)):
-        folder = best_checkpoint(folder) or checkpoints[-1].folder
+    if (chosen := model_folder(folder)) != folder:
+        folder = chosen
     elif not holds_model(folder):
         raise InputError(f"--ckpt_dir {location} holds no checkpoint. Name a run's --output_dir or a checkpoint in it.")
     if not holds_model(folder) and (named := sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))):

@@ -15,6 +15,7 @@ from ftswift_backends.base import Backend, whole_shape
 
 SAMPLED_ROWS = 64
 SAMPLED_TENSORS, SAMPLED_VALUES = 4, 32
+LOSS_SETTINGS = ("label_smoothing_factor", "neftune_noise_alpha")
 OPTIMIZER_SETTINGS = {
     **{"initial_lr": "learning rate", "weight_decay": "decay", "betas": "beta pair", "eps": "epsilon"},
     **{"galore": "rank, gap, scale or side of GaLore"},
@@ -34,12 +35,13 @@ def run_settings(trainer: Any) -> dict[str, Any]:
         "dataloader_drop_last": args.dataloader_drop_last,
         "metric_for_best_model": args.metric_for_best_model,
         "greater_is_better": args.greater_is_better,
+        **{name: getattr(args, name) for name in LOSS_SETTINGS},
     }
 
 
 def refuse_other_settings(saved: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
     for name, value in now.items():
-        if (before := saved.get(name, value)) == value:
+        if (before := saved.get(name, value)) == value or name in LOSS_SETTINGS:
             continue
         if name == "training_rows_digest":
             if before and value:
@@ -50,6 +52,11 @@ def refuse_other_settings(saved: Mapping[str, Any], now: Mapping[str, Any], fold
                 "training_rows": "the number of training rows",
             }
             raise refusal(folder, f"{shown.get(name, name)} is {value}, and was {before}")
+
+
+def changes_of_loss(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    changed = [name for name in LOSS_SETTINGS if saved.get(name, now[name]) != now[name]]
+    return [f"{name} is {now[name]}, and was {saved[name]}" for name in changed]
 
 
 def optimizer_settings(optimizer: Any) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.checkpoint.catalog import Saved, list_saved
-from ftswift.checkpoint.finding import holds_model
+from ftswift.checkpoint.finding import holds_model, model_folder, record_of_run
 from ftswift.checkpoint.names import ENGINES_OWN_FILES, OPTIMIZER_FILE
 from ftswift.checkpoint.remote import fetch_checkpoint, fetch_model
 from ftswift.checkpoint.store import CheckpointStore
@@ -22,6 +22,11 @@ AUTO = "auto"
 class ResumePoint:
     saved: Saved
     only_model: bool
+    repo: str | None = None
+    """Its name on a hub, if it came from one."""
+    rows_corrected: bool = False
+    """The run's files are the same, but this release makes other training examples of them."""
+    validation_corrected: bool = False
 
     @property
     def folder(self) -> Path:
@@ -43,31 +48,34 @@ def choose_resume_point(request: str, store: CheckpointStore, *, only_model: boo
             "With --resume_only_model, auto would start afresh at every retry. Name the checkpoint or run."
         )
     if request == AUTO:
-        return _newest_whole(store.run, store, only_model)
+        return _newest_whole(store.run, store) or _parent_of(store.run, store)
     if names_a_repo(request):
         folder = fetch_model(request) if only_model else fetch_checkpoint(request)
         if fault := (saved := Saved.at(folder)).fault(only_weights=only_model):
             raise InputError(
                 f"The checkpoint from {request} is damaged: {fault}. Name another, as in {request}/checkpoint-N."
             )
-        return ResumePoint(saved, only_model)
-    folder = Path(request).expanduser()
-    if not folder.is_dir():
-        raise InputError(f"--resume_from_checkpoint {request}: no such folder. Name a checkpoint, a run, or auto.")
+        return ResumePoint(saved, only_model, repo=request)
+    folder = model_folder(named_folder(request)) if only_model else named_folder(request)
     named = Saved.at(folder)
     # A run's folder may hold a final model and a state file of its own, beside its checkpoints.
-    if point := _newest_whole(folder, store, only_model):
+    if not only_model and (point := _newest_whole(folder, store)):
         return point
     if not (named.is_checkpoint or (only_model and holds_model(folder))):
         raise InputError(f"--resume_from_checkpoint {request} holds no checkpoint. Use auto to start if there is none.")
     if fault := named.fault(only_weights=only_model):
-        raise InputError(
-            f"{folder} is damaged: {fault}. Name the run's folder, or auto, to fall back on an earlier checkpoint."
-        )
-    newest = list_saved(store.run)[-1:]
+        advice = "Name the run's folder, or auto, to fall back on an earlier checkpoint"
+        raise InputError(f"{folder} is damaged: {fault}. {'Name another checkpoint' if only_model else advice}.")
+    newest = [] if only_model else list_saved(store.run)[-1:]
     if folder.resolve().parent == store.run.resolve() and newest and newest[0].folder.name != folder.resolve().name:
         logger.warning("%s is newer, and auto will take it until this run has saved.", newest[0].folder)
     return ResumePoint(named, only_model)
+
+
+def named_folder(request: str) -> Path:
+    if not (folder := Path(request).expanduser()).is_dir():
+        raise InputError(f"--resume_from_checkpoint {request}: no such folder. Name a checkpoint, a run, or auto.")
+    return folder
 
 
 def is_engines_own(request: object, run: Path) -> bool:
@@ -88,14 +96,34 @@ def is_finished(state: dict[str, Any], total_steps: int, patience: int | None) -
     return state["global_step"] >= total_steps or (patience is not None and waited >= patience)
 
 
-def _newest_whole(run: Path, store: CheckpointStore, only_model: bool) -> ResumePoint | None:
+def _parent_of(run: Path, store: CheckpointStore) -> ResumePoint | None:
+    """A warm start that has saved nothing yet starts again from the same weights."""
+    if (record := record_of_run(run)) is None or record.parent is None:
+        return None
+    if not (names_a_repo(record.parent) or Path(record.parent).expanduser().is_dir()):
+        raise InputError(
+            f"The run in {run} began from {record.parent}, which is gone, and has saved nothing since. Restore it, "
+            "or start again in another --output_dir."
+        )
+    return choose_resume_point(record.parent, store, only_model=True)
+
+
+def _own_saves(run: Path) -> list[Saved]:
+    """Without those of the run before, if a warm start has taken the folder over."""
+    record = record_of_run(run)
+    if record is None or record.parent is None:
+        return list_saved(run)
+    return [saved for saved in list_saved(run) if (record_of_run(saved.folder) or record).run_id == record.run_id]
+
+
+def _newest_whole(run: Path, store: CheckpointStore) -> ResumePoint | None:
     skipped: list[tuple[Saved, str]] = []
     point = None
-    for saved in reversed(list_saved(run)):
-        if fault := saved.fault(only_weights=only_model) if saved.is_checkpoint else "its save was cut short":
+    for saved in reversed(_own_saves(run)):
+        if fault := saved.fault() if saved.is_checkpoint else "its save was cut short":
             skipped.append((saved, fault))
         else:
-            point = ResumePoint(saved, only_model)
+            point = ResumePoint(saved, only_model=False)
             break
     if point is None and any(saved.is_checkpoint for saved, _ in skipped):
         faults = "; ".join(f"{saved.folder.name}: {fault}" for saved, fault in skipped)

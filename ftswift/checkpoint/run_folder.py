@@ -75,7 +75,8 @@ def opened_run(
                 folder = plan_run(store, options, inputs, only_model=only_model)
             else:
                 folder = RunFolder(CheckpointStore(writable_folder(options.output_dir or path, "--output_dir")), None)
-        if options.resume_from_checkpoint == AUTO and ranks.share(folder.resumes_from is None):
+        starts = folder.resumes_from is None or folder.resumes_from.only_model
+        if options.resume_from_checkpoint == AUTO and ranks.share(starts):
             _refuse_a_run_elsewhere(folder.path, ranks)
         yield folder
 
@@ -109,7 +110,7 @@ def plan_run(store: CheckpointStore, options: SaveOptions, inputs: Iterable[Path
         if (path / HELD_OUT_FILE).exists():
             raise InputError(f"{path / HELD_OUT_FILE} has a name that runs use; choose another --output_dir.")
         return RunFolder(store, point)
-    if request == AUTO:  # the run ended before its first save
+    if request == AUTO:  # the run ended before its first save, so this is its parent or nothing
         return RunFolder(store, point)
     if point:
         raise InputError(

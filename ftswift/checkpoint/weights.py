@@ -88,7 +88,10 @@ def _load_adapters(model: PeftModel, folder: Path) -> tuple[set[str], set[str]]:
         _refuse_another_shape(
             pissa.widened_config(config.to_dict()) if pissa.has_start(model) else config.to_dict(), place
         )
-        result = set_peft_model_state_dict(model, pissa.narrowed(model, _read(file)), adapter_name=name)
+        state = pissa.narrowed(model, _read(file))
+        if not read_json(place / ADAPTER_CONFIG).get("trainable_token_indices"):
+            state = _token_rows(model, name) | state
+        result = set_peft_model_state_dict(model, state, adapter_name=name)
         missing &= set(result.missing_keys)
         unexpected |= set(result.unexpected_keys)
         if config.is_prompt_learning:  # PEFT loads these by another route, and reports them wrongly
@@ -99,6 +102,14 @@ def _load_adapters(model: PeftModel, folder: Path) -> tuple[set[str], set[str]]:
         missing &= set(result.missing_keys)
         unexpected |= set(result.unexpected_keys)
     return missing, unexpected
+
+
+def _token_rows(model: PeftModel, adapter: str) -> StateDict:
+    """An adapter that trained no token's rows left them at the base's values, where the model's still are."""
+    if not getattr(model.peft_config[adapter], "trainable_token_indices", None):
+        return {}
+    state = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+    return {name: rows.clone() for name, rows in state.items() if name.endswith("trainable_tokens_delta")}
 
 
 def _refuse_another_shape(now: dict[str, Any], place: Path) -> None:

@@ -17,6 +17,10 @@ class BadRowError(Exception):
     """What is wrong with one row, and how to mend it. The caller knows which row."""
 
 
+class SomeBadRowsError(InputError):
+    """`--skip_bad_rows` would go on."""
+
+
 class BadRows:
     def __init__(self, *, skip: bool) -> None:
         self.listed: list[BadRow] = []
@@ -30,8 +34,10 @@ class BadRows:
     def refuse(self, *, any_good: bool) -> None:
         """Unless they are to be skipped, and something is left."""
         if self.count and not (self._skip and any_good):
-            other_way = " --skip_bad_rows goes on without bad rows." if any_good else ""
-            raise InputError(_first_few(self.listed, self.count) + other_way)
+            causes = _first_few(self.listed, self.count)
+            if any_good:
+                raise SomeBadRowsError(f"{causes} --skip_bad_rows goes on without bad rows.")
+            raise InputError(causes)
 
 
 def warn_of_skipped(rows: Sequence[BadRow], listed_in: object) -> None:

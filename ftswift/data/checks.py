@@ -22,9 +22,6 @@ def warn_of_suspect_rows(selection: Selection, control_tokens: Collection[str] |
     repeats = np.ones(len(train), dtype=bool)
     repeats[np.unique(contents, return_index=True)[1]] = False
     _warn(train.where(repeats), "are duplicates of an earlier row")
-    for rows in selection.validation.values():
-        shared = rows.where(np.isin(rows.fact("content"), contents))
-        _warn(shared, "for validation are also training rows, which flatters its scores")
     pattern = USUAL_CONTROL_TOKENS if control_tokens is None else "|".join(map(re.escape, control_tokens)) or "(?!)"
     _warn_of_control_tokens(selection.whole, re.compile(pattern))
 

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, BadRows
 from ftswift.data.encoding import IGNORED, Example, digested_form
-from ftswift.data.labelling import Labelled, Labeller
+from ftswift.data.labelling import Labelled, Labeller, count_dropped
 from ftswift.data.rows import Rows, conversation_from
 from ftswift.data.workers import map_in_order, usable_cores
 
@@ -37,6 +37,9 @@ class Examples(Sequence[Example]):
         self.modality_lengths = np.where(images > 0, self.lengths, -self.lengths)
         self.digest: str = entry.summary["digest"]
         self.skipped: list[BadRow] = entry.summary["skipped"]
+        self.rows: int = entry.summary["rows"]
+        """The rows that gave at least one example."""
+        self.dropped = count_dropped(entry.summary["losses"])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -77,7 +80,7 @@ class _Batch:
 
 
 def _write(rows: Rows, labeller: Labeller, skip: bool, processes: int | None, folder: Path) -> dict[str, Any]:
-    digest, bad, sizes, any_good = hashlib.sha256(), BadRows(skip=skip), [], False
+    digest, bad, sizes, any_good, used = hashlib.sha256(), BadRows(skip=skip), [], False, 0
     losses: Counter[str] = Counter()
     processes = min(processes or usable_cores(), math.ceil(len(rows) / BATCH_ROWS))
     schema = pa.schema(zip(COLUMNS, [pa.list_(pa.int32()), pa.list_(pa.int32()), pa.binary()], strict=True))
@@ -96,9 +99,10 @@ def _write(rows: Rows, labeller: Labeller, skip: bool, processes: int | None, fo
             for origin, cause in batch.rest.bad_rows:
                 bad.add(origin, cause)
             any_good |= len(batch.rest.bad_rows) < batch.rows
+            used += batch.rest.rows
             bar.update(batch.rows)
     bad.refuse(any_good=any_good)
-    return {"batches": sizes, "digest": digest.hexdigest(), "losses": losses, "skipped": bad.listed}
+    return {"batches": sizes, "digest": digest.hexdigest(), "rows": used, "losses": losses, "skipped": bad.listed}
 
 
 def _batches(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
@@ -126,7 +130,7 @@ def _labelled(labeller: Labeller, lines: list[bytes]) -> _Batch:
         table=pa.RecordBatch.from_arrays([_column(ids), _column(labels), _json_column(images)], names=COLUMNS),
         counts=np.array(counts, "<i4").tobytes(),
         digested=b"".join(map(digested_form, result.examples)),
-        rest=Labelled([], result.losses, result.bad_rows),
+        rest=Labelled([], result.losses, result.bad_rows, result.rows),
     )
 
 

@@ -33,7 +33,8 @@ class PreparedData:
     """Of a stream, only its first."""
     validation: dict[str, Examples]
     rows: Selection
-    max_length: int
+    max_length: int | None
+    """None unless it was given."""
     stream: ExampleStream | None
 
     @classmethod
@@ -78,10 +79,17 @@ class PreparedData:
         if rows.stream is not None:
             seed = args.seed if args.data_seed is None else args.data_seed
             shuffles = args.train_sampler_random and args.train_sampling_strategy != "sequential"
+            # Past its first rows, a stream cannot be known ahead, so there it is the training row that gives way.
+            scored = [] if args.allow_val_overlap else rows.validation.values()
             stream = ExampleStream(
-                rows.stream, labeller, seed=seed if shuffles else None, buffer_size=args.shuffle_buffer_size
+                rows.stream,
+                labeller,
+                seed=seed if shuffles else None,
+                buffer_size=args.shuffle_buffer_size,
+                skip_bad_rows=args.skip_bad_rows,
+                held_out={content for part in scored for content in part.fact("content").tolist()},
             )
-        return cls(text, examples, validation, rows, labeller.lengths.max_length, stream)
+        return cls(text, examples, validation, rows, args.max_length and labeller.lengths.max_length, stream)
 
     @property
     def train(self) -> Any:
@@ -106,8 +114,8 @@ class PreparedData:
 
     @property
     def longest_row(self) -> int:
-        """Of a stream, the longest that it may hold."""
-        if self.stream is not None:
+        """Of a stream, `--max_length`, or else the longest of its first rows."""
+        if self.stream is not None and self.max_length:
             return self.max_length
         return max(int(examples.lengths.max()) for examples in (self.examples, *self.validation.values()))
 

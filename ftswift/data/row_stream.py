@@ -54,6 +54,10 @@ class RowStream:
         readers = [self._read(shuffler.sample(files, len(files)), on_bad_row, Findings()) for files in self.datasets]
         return (row for turn in zip_longest(*readers) for row in turn if row is not None)
 
+    @property
+    def reads_only_files(self) -> bool:
+        return not any(isinstance(source, GivenRows) for source in chain(*self.datasets))
+
     def sketch(self) -> Any:
         return [[None if isinstance(file, GivenRows) else file.sketch() for file in files] for files in self.datasets]
 

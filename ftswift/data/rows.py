@@ -4,7 +4,7 @@ import json
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Self
 
 import numpy as np
@@ -13,15 +13,17 @@ import xxhash
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, BadRows
 from ftswift.data.conversation import Conversation
+from ftswift.data.images import INLINE
 from ftswift.data.reading import Findings, Reading
 from ftswift.data.sources import LocalFile, Source
 from ftswift.errors import InputError
 
 ROWS_FILE, FACTS_FILE = "rows", "facts"
 FACTS = np.dtype(
-    [("offset", "<u8"), ("content", "<u8"), ("system", "<u8"), ("reasons", "?"), ("is_text", "?"), ("has_images", "?")]
+    [(name, "<u8") for name in ("offset", "content", "split_key", "system")]
+    + [(name, "?") for name in ("reasons", "is_text", "has_images")]
 )
-PACKED_FACTS = struct.Struct("<QQQ???")
+PACKED_FACTS = struct.Struct("<QQQQ???")
 
 
 @dataclass(frozen=True)
@@ -70,10 +72,20 @@ class Rows:
             for entry, facts in self.parts
         ]
 
-    @property
-    def shared_system(self) -> str | None:
+    def usual_system(self, default: str | None) -> tuple[str | None, float]:
+        """The system prompt for a question that has none, and the share of the rows that have it: the one that all
+        have, else `default`, else the commonest. Having none counts as one."""
         systems = self.fact("system")
-        return next(iter(self)).system if (systems == systems[0]).all() else None
+        _, firsts, counts = np.unique(systems, return_index=True, return_counts=True)
+        first = firsts[counts == counts.max()].min()
+        system = next(iter(self.where(np.arange(len(self)) == first))).system
+        system = default if default and len(firsts) > 1 else system or default
+        return system, float((systems == _system_hash(system)).mean())
+
+    @property
+    def files(self) -> list[str]:
+        """For each entry, a hash of the bytes that it was read from."""
+        return [entry.summary["files"] for entry, _ in self.parts]
 
     @property
     def skipped(self) -> list[BadRow]:
@@ -97,6 +109,8 @@ def read_rows(sources: Sequence[Source], reading: Reading) -> Rows:
         summary = write_rows(folder, rows, sources, bad, findings)
         if _key(sources, reading) != key:
             raise InputError(f"{_name(sources)} changed while it was read. Start again once it is written.")
+        if key is not None:
+            summary["files"] = cache.hash_of(repr([(sheet, content) for *_, sheet, content in key[1]]))
         return summary
 
     return Rows.of(cache.entry(key, build))
@@ -106,20 +120,27 @@ def write_rows(
     folder: Path, conversations: Iterable[Conversation], sources: Sequence[Source], bad: BadRows, findings: Findings
 ) -> dict[str, Any]:
     """Returns the entry's summary. `bad` and `findings` fill as the conversations are read."""
-    offset = 0
+    offset, contents = 0, xxhash.xxh3_128()
     with (folder / ROWS_FILE).open("wb") as rows, (folder / FACTS_FILE).open("wb") as facts:
         for row in conversations:
             content = _encoded(row)
-            system = xxhash.xxh3_64_intdigest((row.system or "").encode(errors="surrogatepass"))
-            identity = xxhash.xxh3_64_intdigest(_encoded(replace(row, extras={})) if row.extras else content)
+            identity = content_of(row) if row.extras else xxhash.xxh3_64_intdigest(content)
+            split_key = content_of(_portable(row)) if row.images or row.system is not None else identity
+            contents.update(content)
             kinds = row.has_reasoning, row.text is not None, bool(row.images)
-            facts.write(PACKED_FACTS.pack(offset, identity, system, *kinds))
+            facts.write(PACKED_FACTS.pack(offset, identity, split_key, _system_hash(row.system), *kinds))
             offset += rows.write(b"[%b,%b]\n" % (content, json.dumps(row.origin).encode()))
     bad.refuse(any_good=findings.good_rows > 0)
     shapes = ", ".join(sorted(findings.shapes)) or "questions"
     unused = f"; not used: {', '.join(sorted(findings.unused))}" if findings.unused else ""
     description = f"{findings.good_rows:,} rows of {shapes} in {_name(sources)}{unused}"
-    return {"skipped": bad.listed, "renamed": sorted(findings.renamed), "description": description}
+    summary = {"skipped": bad.listed, "renamed": sorted(findings.renamed), "description": description}
+    return summary | {"files": contents.hexdigest()}  # rows from Python or a pipe have no other bytes
+
+
+def content_of(row: Conversation) -> int:
+    """A hash of all that training sees of it. Stored runs depend on it."""
+    return xxhash.xxh3_64_intdigest(_encoded(replace(row, extras={})))
 
 
 def conversation_from(line: bytes) -> Conversation:
@@ -128,6 +149,16 @@ def conversation_from(line: bytes) -> Conversation:
 
 def _encoded(row: Conversation) -> bytes:
     return json.dumps(row.as_row(), ensure_ascii=False).encode(errors="surrogatepass")
+
+
+def _portable(row: Conversation) -> Conversation:
+    """Without what changes with `--system`, or when the images' folder moves."""
+    images = tuple(image if image.startswith(INLINE) else PurePath(image).name for image in row.images)
+    return replace(row, messages=row.messages[row.system is not None :], images=images)
+
+
+def _system_hash(system: str | None) -> int:
+    return xxhash.xxh3_64_intdigest((system or "").encode(errors="surrogatepass"))
 
 
 def _name(sources: Sequence[Source]) -> str:

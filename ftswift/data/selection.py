@@ -4,7 +4,7 @@ import logging
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,12 @@ from ftswift.arguments.data import ReadingOptions
 from ftswift.checkpoint.names import SKIPPED_FILE
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
+from ftswift.data.holding_out import split, without_trained
 from ftswift.data.image_check import with_sound_images
 from ftswift.data.reading import Reading
 from ftswift.data.row_stream import RowStream
 from ftswift.data.rows import Rows, read_rows
 from ftswift.data.sources import locate, parse_spec
-from ftswift.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,10 @@ class Selection:
     """Of a stream, only its first rows."""
     validation: dict[str, Rows]
     """By a name fit for a metric: one entry for each validation file."""
-    stream: RowStream | None = None
+    stream: RowStream | None
+    files_digest: str
+    trained: np.ndarray = field(default_factory=lambda: np.empty(0, "<u8"))
+    """The `content` of the rows that the model trains on, in this run or before it."""
 
     @property
     def whole(self) -> Rows:
@@ -45,15 +48,36 @@ class Selection:
 
 
 def select_rows(args: Arguments, *, streaming: bool = False) -> Selection:
+    """For a run that follows no other."""
+    return separated(read_selection(args, streaming=streaming), args)
+
+
+def read_selection(args: Arguments, *, streaming: bool = False) -> Selection:
+    """The files as they are, with no row held out or left out yet."""
     reading, seed = Reading(args._group(ReadingOptions), args.system), args.dataset_seed
     stream = RowStream.of(args.dataset, reading) if streaming else None
     train = stream.first_rows() if stream else read_datasets(args.dataset, reading, seed=seed)
     validation = read_named(args.val_dataset, reading, seed=seed)
+    reading.refuse_unused_columns(Rows.joined([train, *validation.values()]).renamed)
+    files = [
+        stream.sketch() if stream and stream.reads_only_files else train.files,
+        [rows.files for rows in validation.values()],
+        [parse_spec(spec)[1] for spec in args.dataset + args.val_dataset],
+    ]
+    return Selection(train, validation, stream, cache.hash_of(repr(files)))
+
+
+def separated(
+    read: Selection, args: Arguments, *, held_out: np.ndarray | None = None, trained_before: np.ndarray | None = None
+) -> Selection:
+    """With no validation row that the model trains on. The arrays are an earlier run's, of rows' `content`."""
+    train, validation = read.train, dict(read.validation)
     if args.dataset_test_ratio:
-        train, validation[HELD_OUT] = _split(train, args.dataset_test_ratio, seed)
-    selection = Selection(train, validation, stream)
-    reading.refuse_unused_columns(selection.whole.renamed)
-    return selection
+        train, validation[HELD_OUT] = split(train, args.dataset_test_ratio, args.dataset_seed, held_out)
+    trained = np.union1d(train.fact("content"), read.trained if trained_before is None else trained_before)
+    if not args.allow_val_overlap:
+        validation = without_trained(validation, trained)
+    return replace(read, train=train, validation=validation, trained=trained)
 
 
 def read_named(specs: Sequence[str], reading: Reading, *, seed: int) -> dict[str, Rows]:
@@ -94,18 +118,3 @@ def _sample(rows: Rows, count: int, seed: int) -> Rows:
     copies, rest = divmod(count, len(rows))
     drawn = np.array(sorted(random.Random(seed).sample(range(len(rows)), rest)), dtype=int)
     return rows.at(np.concatenate([np.tile(np.arange(len(rows)), copies), drawn]))
-
-
-def _split(rows: Rows, ratio: float, seed: int) -> tuple[Rows, Rows]:
-    # By content, so that a repeated row is never on both sides.
-    contents = rows.fact("content")
-    distinct = np.sort(np.unique(contents, return_index=True)[1])
-    count = max(1, round(len(distinct) * ratio))
-    if count >= len(distinct):
-        raise InputError(
-            f"--dataset_test_ratio {ratio} leaves none of the {len(distinct)} distinct rows to train on; "
-            "lower it or add rows."
-        )
-    held_out = np.zeros(len(rows), dtype=bool)
-    held_out[distinct[random.Random(seed).sample(range(len(distinct)), count)]] = True
-    return rows.where(~np.isin(contents, contents[held_out])), rows.where(held_out)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ftswift.arguments.scoring import ScoringOptions
 from ftswift.checkpoint.durable import replace_text
@@ -13,14 +14,17 @@ from ftswift.checkpoint.names import METRICS_FILE, PREDICTIONS_FILE
 from ftswift.data.conversation import Conversation
 from ftswift.errors import InputError
 from ftswift.evaluation.actions import ActionReader
-from ftswift.evaluation.metrics import Figures, Metric, MetricError, find_metric, should_rise
+from ftswift.evaluation.metrics import Metric, MetricError, Scores, find_metric, should_rise
 from ftswift.evaluation.predictions import Answerer, Prediction
 from ftswift.evaluation.trajectories import episodes_of
+
+if TYPE_CHECKING:
+    from ftswift.evaluation.generation import Responder
 
 logger = logging.getLogger(__name__)
 
 TRIAL_ROWS = 8
-FROM_THE_LOSS_PASS = ("loss", "acc")
+RESERVED = ("loss", "acc", "rows")
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,14 @@ class Assessment:
     def questions(self) -> list[Conversation]:
         return [each.question for each in self._asked.rows + self._asked.steps]
 
-    @property
-    def labels(self) -> list[str]:
-        return [each.label for each in self._asked.rows + self._asked.steps]
+    def fit_to(self, responder: "Responder") -> None:
+        """So that its answers and the true ones are in the same form."""
+        responder.show_tokens_of(each.label for each in self._asked.rows + self._asked.steps)
+        by_file = {
+            name: [each.with_written_calls(responder.written_calls) for each in asked]
+            for name, asked in self._asked.by_file.items()
+        }
+        self._asked = replace(self._asked, by_file=by_file)
 
     def check_questions(self, check: Callable[[Conversation], object], *, skip_bad_rows: bool) -> None:
         """`check` raises for one that the model cannot be asked."""
@@ -89,17 +98,17 @@ class Assessment:
         )
         return Answers(by_file, by_episode)
 
-    def score(self, answers: Answers, on_failure: Callable[[MetricError], None] | None = None) -> Figures:
+    def score(self, answers: Answers, on_failure: Callable[[MetricError], None] | None = None) -> Scores:
         """Over all rows; with several files, also over each, as `<file>_<figure>`."""
-        figures: Figures = {}
+        scores = Scores()
         for scope, metric, rows in self._jobs(answers):
             try:
-                figures |= {scope + name: value for name, value in metric(rows).items()}
+                scores.add({scope + name: value for name, value in metric(rows).items()}, len(rows))
             except MetricError as error:
                 if on_failure is None:
                     raise
                 on_failure(error)
-        return figures
+        return scores
 
     def write_answers(self, answers: Answers, folder: Path) -> None:
         from ftswift.evaluation import pictures
@@ -130,7 +139,7 @@ class Assessment:
         try:
             for scope, metric, rows in self._jobs(Answers(by_file, self._asked.by_episode)):
                 for name in metric(rows):
-                    if name in FROM_THE_LOSS_PASS or scope + name in rising:
+                    if name in RESERVED or scope + name in rising:
                         raise InputError(f"--eval_metrics gives a second figure named {name!r}; rename yours.")
                     rising[scope + name] = should_rise(name)
         except MetricError as error:
@@ -138,8 +147,8 @@ class Assessment:
         return rising
 
 
-def write_figures(figures: Figures, folder: Path) -> None:
-    replace_text(folder / METRICS_FILE, json.dumps(figures, indent=2) + "\n")
+def write_scores(scores: Scores, folder: Path) -> None:
+    replace_text(folder / METRICS_FILE, json.dumps(scores.as_dict(), indent=2) + "\n")
 
 
 def _answered_truly(asked: Sequence[Prediction]) -> list[Prediction]:

@@ -1,6 +1,5 @@
 """Answering conversations with a loaded model."""
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from typing import Any
@@ -12,13 +11,11 @@ from ftswift.data import image_tokens
 from ftswift.data.attachments import with_images
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.collation import pad
-from ftswift.data.conversation import Conversation
+from ftswift.data.conversation import Conversation, Message
 from ftswift.data.template import TemplateFaultError
 from ftswift.errors import InputError
 from ftswift.models.stopping import drop_unused_sampling_settings, stop_at_end_of_turn, stop_ids
 from ftswift.models.text import ModelText
-
-logger = logging.getLogger(__name__)
 
 
 class Responder:
@@ -38,7 +35,6 @@ class Responder:
         self.text = text
         self._sampling = sampling
         self._system = system
-        self._told_of_tools = False
         self._wanted: set[int] = set()
         special = {index for index, token in text.tokenizer.added_tokens_decoder.items() if token.special}
         shown = text.tokenizer.convert_tokens_to_ids(list(shown_tokens))
@@ -58,6 +54,16 @@ class Responder:
         hidden, joined = self._hidden.union(stop_ids(self.model)), "\n".join(texts)
         self._wanted = {token for token in hidden if (name := self.text.tokenizer.decode([token])) and name in joined}
         self._hidden -= self._wanted
+
+    def written_calls(self, question: Conversation, answer: Message) -> str:
+        """The answer of a model that made just these calls. Empty if the template has no form for them."""
+        calls = {"role": "assistant", "content": None, "tool_calls": answer["tool_calls"]}
+        try:
+            text, spans = self.text.encoder.rendered([*question.messages, calls], question.tools)
+        except TemplateFaultError:
+            return ""
+        span = spans[len(question.messages)]
+        return self._decode(self.text.tokenizer.encode(text[span.start : span.end], add_special_tokens=False))
 
     def stream(self, conversation: Conversation, write: Callable[[str], None]) -> str:
         """Hands `write` the answer in pieces as they come, and returns it."""
@@ -86,11 +92,7 @@ class Responder:
         return on_device_of(self.model, vision.completed(text, images, blank_side="left"))
 
     def _prompt(self, conversation: Conversation) -> list[int]:
-        ids = prompt_ids(conversation.with_default_system(self._system), self.text, self._images)
-        if conversation.tools and not self._told_of_tools and not self.text.encoder.template.shows_tools:
-            logger.warning("The chat template leaves out the rows' tool lists, from %s on.", conversation.origin)
-            self._told_of_tools = True
-        return ids
+        return prompt_ids(conversation.with_default_system(self._system), self.text, self._images)
 
     def _settings(self, prompt_length: int) -> dict[str, Any]:
         sampling = self._sampling
@@ -126,6 +128,7 @@ def on_device_of(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
 def prompt_ids(conversation: Conversation, text: ModelText, images: Sequence[str] = ()) -> list[int]:
     """With each image's tokens. It needs no weights, so it also serves to refuse a row early."""
     try:
+        text.encoder.require_tools_shown(conversation.tools)
         row = with_images(conversation, images)
         shown, ids = image_tokens.shown_in(row, text.vision), text.encoder.prompt_ids(row.messages, row.tools)
         if text.vision is not None:

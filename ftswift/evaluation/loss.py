@@ -14,14 +14,15 @@ from ftswift.data.examples import Examples, tokenize
 from ftswift.data.labelling import Labeller
 from ftswift.data.rows import Rows
 from ftswift.evaluation.generation import Responder, on_device_of
+from ftswift.evaluation.metrics import Scores
 from ftswift.models.text import ModelText
 from ftswift.trainer.labels import LabelReader, Tally
 from ftswift_backends.ranks import Ranks
 
 
-def loss_figures(
+def loss_scores(
     responder: Responder, files: Mapping[str, Rows], args: Arguments, checkpoint: Checkpoint | None, ranks: Ranks
-) -> dict[str, float]:
+) -> Scores:
     """Means over all label tokens; with several files, also each one's."""
     model, text = responder.model, responder.text
     flags = checkpoint.record.flags if checkpoint and checkpoint.record else {}
@@ -32,13 +33,13 @@ def loss_figures(
             for name, rows in files.items()
         }
     )
-    overall = Tally()
-    figures: dict[str, float] = {}
+    overall, of_all, of_each = Tally(), Scores(), Scores()
     for name, examples in by_file.items():
         tally = _tally(model, text, examples, ranks).pooled(ranks)
         overall.add(tally)
-        figures |= tally.means(f"{name}_") if len(files) > 1 else {}
-    return overall.means() | figures
+        of_each.add(tally.means(f"{name}_") if len(files) > 1 else {}, examples.rows)
+    of_all.add(overall.means(), sum(examples.rows for examples in by_file.values()))
+    return of_all | of_each
 
 
 def _as_in_run(group: type, flags: Mapping[str, Any]) -> Any:

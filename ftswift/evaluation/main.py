@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,19 @@ from ftswift.arguments.data import DatasetOptions, ReadingOptions
 from ftswift.arguments.scoring import ScoringOptions
 from ftswift.arguments.scoring_commands import EvalArguments
 from ftswift.checkpoint.catalog import Saved
-from ftswift.checkpoint.finding import Checkpoint, find_checkpoint, held_out_file
+from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
 from ftswift.checkpoint.names import CHECKPOINT_NAME, results_folder
 from ftswift.checkpoint.run_folder import writable_folder
+from ftswift.checkpoint.run_rows import held_out_file, trained_rows
 from ftswift.data.conversation import Conversation
+from ftswift.data.holding_out import without_trained
 from ftswift.data.reading import Reading
 from ftswift.data.rows import Rows
 from ftswift.data.selection import list_skipped, read_named
 from ftswift.engines import explained_by_backends, only_leader_logs
 from ftswift.errors import InputError
-from ftswift.evaluation.assessment import Assessment, write_figures
-from ftswift.evaluation.metrics import Figures
+from ftswift.evaluation.assessment import Assessment, write_scores
+from ftswift.evaluation.metrics import Scores
 from ftswift.evaluation.predictions import Answerer
 from ftswift.evaluation.trajectories import read_steps
 from ftswift.hubs import explained, names_a_repo
@@ -36,7 +39,8 @@ RANKS_WAIT_SECONDS = 86400
 
 
 def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
-    """Returns each figure by name (None where it has nothing to average), and the `results_dir` that it wrote."""
+    """Returns each figure by name (None where it has nothing to average), how many `rows` each is over, and the
+    `results_dir` that it wrote."""
     args = EvalArguments._of(arguments)
     with explained(), explained_by_backends():
         job = find_job(args.nproc_per_node)
@@ -55,38 +59,45 @@ def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
     files, steps = ranks.in_turn(lambda: _read(args, checkpoint))
     assessment = Assessment(args._group(ScoringOptions), files, steps)
     folder = ranks.from_leader(lambda: _new_results_folder(args, checkpoint))
-    responder = ranks.in_turn(lambda: responder_for(args, () if args.skip_bad_rows else assessment.questions))
+    questions = () if args.skip_bad_rows else assessment.questions
+    responder = ranks.in_turn(lambda: responder_for(args, questions, as_saved=_scores_own_rows(args)))
 
     from ftswift.evaluation.generation import prompt_ids
-    from ftswift.evaluation.loss import loss_figures
+    from ftswift.evaluation.loss import loss_scores
 
     if args.skip_bad_rows:
         assessment.check_questions(lambda row: prompt_ids(row, responder.text), skip_bad_rows=True)
-    responder.show_tokens_of(assessment.labels)
-    losses = {} if args.skip_loss_eval else loss_figures(responder, files, args, checkpoint, ranks)
+    assessment.fit_to(responder)
+    losses = Scores() if args.skip_loss_eval else loss_scores(responder, files, args, checkpoint, ranks)
     answers = assessment.answer(Answerer(answer=responder.answer, ranks=ranks, batch_size=args.eval_batch_size))
 
     def conclude() -> dict[str, Any]:
         assessment.write_answers(answers, folder)  # first, so that a metric's failure loses none
-        figures: Figures = {**losses, **assessment.score(answers)}
-        write_figures(figures, folder)
+        scores = losses | assessment.score(answers)
+        write_scores(scores, folder)
         logger.info("%d answers are in %s.", len(answers.rows + answers.steps), folder)
-        return {**figures, "results_dir": str(folder)}
+        return {**scores.as_dict(), "results_dir": str(folder)}
 
     return ranks.from_leader(conclude)
 
 
+def _scores_own_rows(args: EvalArguments) -> bool:
+    return bool(args.ckpt_dir) and not (args.val_dataset or args.only_vis_eval)
+
+
 def _read(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str, Rows], list[list[Conversation]]]:
     specs, seed = args.val_dataset, DatasetOptions().dataset_seed
-    if checkpoint and not specs and not args.only_vis_eval:
+    if checkpoint and _scores_own_rows(args):
         specs = [str(held_out_file(checkpoint))]
     system = checkpoint.system if checkpoint and args.system is None else args.system
     reading = Reading(args._group(ReadingOptions), system)
-    files = read_named(specs, reading, seed=seed)
+    files = read_named(specs, replace(reading, system=args.system) if _scores_own_rows(args) else reading, seed=seed)
     if files:
         whole = Rows.joined(list(files.values()))
         reading.refuse_unused_columns(whole.renamed)
         list_skipped(whole.skipped)
+    if args.val_dataset and not args.allow_val_overlap:
+        files = without_trained(files, trained_rows(checkpoint))
     return files, read_steps(args, reading)
 
 

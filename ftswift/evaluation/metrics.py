@@ -5,6 +5,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,23 @@ Figures = dict[str, float | None]
 Metric = Callable[[Sequence[Prediction]], Figures]
 
 ERRORS = ("loss", "mae", "unparsable", "error")
+
+
+@dataclass
+class Scores:
+    figures: Figures = field(default_factory=dict)
+    rows: dict[str, int] = field(default_factory=dict)
+    """How many each figure is over."""
+
+    def add(self, figures: Mapping[str, float | None], rows: int) -> None:
+        self.figures |= figures
+        self.rows |= dict.fromkeys(figures, rows)
+
+    def __or__(self, other: "Scores") -> "Scores":
+        return Scores(self.figures | other.figures, self.rows | other.rows)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**self.figures, "rows": self.rows}
 
 
 def find_metric(name: str, actions: ActionReader) -> Metric:

@@ -13,6 +13,7 @@ from ftswift.checkpoint.finding import Checkpoint
 from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.template_defaults import remove_defaults
 from ftswift.data.conversation import Conversation
+from ftswift.data.values import quoted
 from ftswift.evaluation.generation import Responder, prompt_ids
 from ftswift.models.adapter import Adapter, load_adapter
 from ftswift.models.loading import choose_dtype, load_model
@@ -34,9 +35,11 @@ def open_responder(
     max_pixels: int | None = None,
     images: Sequence[str] = (),
     questions: Sequence[Conversation] = (),
+    as_saved: bool = False,
 ) -> Responder:
     """The prompt is built as in training, unless `prompt` or `max_pixels` says otherwise. `images` go with every
-    question. Faults in `questions` are found before the weights load."""
+    question. Faults in `questions` are found before the weights load. Rows `as_saved` by the run have their system
+    prompts already."""
     record = checkpoint.record if checkpoint else RunRecord.read(source.folder)
     trained_thinking = record.enable_thinking if record else None
     text = load_text(
@@ -60,8 +63,17 @@ def open_responder(
     if adapter is not None:
         model = load_adapter(model, adapter)
     trained_with = checkpoint.system if checkpoint else record.system if record else None
-    system = trained_with if prompt.system is None else prompt.system
-    remembered = ", with the run's system prompt" if system and prompt.system is None else ""
+    remembers = prompt.system is None and not as_saved
+    system = trained_with if remembers else prompt.system
+    remembered = _describe_system(system, record) if remembers else ""
     held = f" in {quantization.quantization_bit} bits" if quantization.quantization_bit else ""
     logger.info("Answering from %s%s%s.", checkpoint.folder if checkpoint else source.identity.name, held, remembered)
     return Responder(model, text, sampling, system, shown_tokens=record.new_tokens if record else (), images=images)
+
+
+def _describe_system(system: str | None, record: RunRecord | None) -> str:
+    if record is None or record.system_share == 1:
+        return ", with the run's system prompt" * bool(system)
+    which = "the run's --system" if system and system == record.flags.get("system") else "the commonest system prompt"
+    shown = f"{which}, {quoted(system)}" if system else "no system prompt"
+    return f", with {shown}, as in {record.system_share:.0%} of the run's rows (--system gives another)"

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ftswift.data.conversation import Conversation, count_marks
+from ftswift.data.conversation import Conversation, Message, count_marks
 from ftswift.errors import InputError
+from ftswift.evaluation.tool_calls import TrueCalls
 from ftswift_backends.ranks import Ranks
 
 Answering = Callable[[Sequence[Conversation]], list[str]]
@@ -17,6 +18,7 @@ class Prediction:
     question: Conversation
     label: str
     response: str = ""
+    calls: TrueCalls | None = None
 
     @classmethod
     def asking(cls, row: Conversation) -> Self:
@@ -26,7 +28,8 @@ class Prediction:
             raise InputError(f"{row.origin} has no question and answer to score; give conversations, not plain text.")
         asked, answer = row.messages[: answers[-1]], row.messages[answers[-1]]
         label = answer["content"] or json.dumps(answer.get("tool_calls"), ensure_ascii=False)
-        return cls(replace(row, messages=asked, images=row.images[: count_marks(asked)]), label)
+        calls = TrueCalls(answer) if "tool_calls" in answer else None
+        return cls(replace(row, messages=asked, images=row.images[: count_marks(asked)]), label, calls=calls)
 
     @property
     def said(self) -> str:
@@ -35,6 +38,22 @@ class Prediction:
     @property
     def wanted(self) -> str:
         return _without_reasoning(self.label)
+
+    @property
+    def compared(self) -> tuple[str, str]:
+        """What was said and what was wanted. Tool calls are parsed, so that their wording does not count."""
+        return self.calls.compared_with(self.said) if self.calls else (self.said, self.wanted)
+
+    @property
+    def matches(self) -> bool:
+        said, wanted = self.compared
+        return said == wanted
+
+    def with_written_calls(self, write: Callable[[Conversation, Message], str]) -> Self:
+        if self.calls is None:
+            return self
+        written = _without_reasoning(write(self.question, self.calls.message))
+        return replace(self, calls=replace(self.calls, written=written))
 
     def as_row(self) -> dict[str, Any]:
         return {**self.question.as_row(), "response": self.response, "label": self.label}

@@ -14,7 +14,7 @@ ROUGES = ("rouge1", "rouge2", "rougeL")
 
 
 def exact_match(predictions: Sequence[Prediction]) -> dict[str, float | None]:
-    return {"exact_match": fmean(each.said == each.wanted for each in predictions)}
+    return {"exact_match": fmean(each.matches for each in predictions)}
 
 
 def rouge(predictions: Sequence[Prediction]) -> dict[str, float | None]:
@@ -22,7 +22,7 @@ def rouge(predictions: Sequence[Prediction]) -> dict[str, float | None]:
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer = RougeScorer(ROUGES, tokenizer=_Words())
-    scores = [scorer.score(each.wanted, each.said) for each in predictions]
+    scores = [scorer.score(wanted, said) for said, wanted in (each.compared for each in predictions)]
     return {name: fmean(score[name].fmeasure for score in scores) for name in ROUGES}
 
 
@@ -30,9 +30,9 @@ def bleu(predictions: Sequence[Prediction]) -> dict[str, float | None]:
     require_extra("sacrebleu", "metrics", "--eval_metrics bleu")
     from sacrebleu.metrics import BLEU
 
-    labels = [each.wanted for each in predictions]
+    responses, labels = zip(*(each.compared for each in predictions), strict=True)
     tokenizer = "zh" if any(re.search(f"[{UNSPACED}]", label) for label in labels) else "13a"
-    score = BLEU(tokenize=tokenizer, force=True).corpus_score([each.said for each in predictions], [labels])
+    score = BLEU(tokenize=tokenizer, force=True).corpus_score(responses, [labels])
     return {"bleu": score.score}
 
 

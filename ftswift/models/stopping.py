@@ -1,13 +1,11 @@
 """Making sure that a trained model's answers end."""
 
-import logging
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ftswift.data.encoding import Encoder
-
-logger = logging.getLogger(__name__)
 
 SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
@@ -42,19 +40,14 @@ def drop_unused_sampling_settings(generation_config: Any) -> None:
 
 
 @torch.no_grad()
-def warn_if_it_cannot_learn_to_stop(model: Any, encoder: Encoder) -> None:
-    """A base model often has chat markers that it never saw. Their rows in the head are near zero or
+def untrained_end_of_turn(head: Tensor, encoder: Encoder) -> int | None:
+    """A base model often has chat markers that it never saw. Their rows in the LM head are near zero or
     copies of one another, so with the head frozen no hidden state can pick one out."""
-    mark, weight = end_of_turn_ids(encoder), model.get_output_embeddings().weight
-    head_trains = any(parameter.requires_grad for parameter in model.get_output_embeddings().parameters())
-    if len(mark) != 1 or head_trains or mark[0] >= len(weight):
-        return
-    norms = weight.norm(dim=1).float()
-    likeness = (weight @ weight[mark[0]]).float() / (norms * norms[mark[0]])
+    mark = end_of_turn_ids(encoder)
+    if len(mark) != 1 or head.is_meta or mark[0] >= len(head):
+        return None
+    norms = head.norm(dim=1).float()
+    likeness = (head @ head[mark[0]]).float() / (norms * norms[mark[0]])
     likeness[mark[0]] = 0
-    if norms[mark[0]] < 0.05 * norms.median() or likeness.nan_to_num().max() > 0.995:
-        logger.warning(
-            "This model never trained %s, which ends each answer, and LoRA leaves the head frozen: it may never "
-            "stop. Use --template_type default, or train its rows with --new_special_tokens '%s'.",
-            *[encoder.answers.end_of_turn] * 2,
-        )
+    is_untrained = norms[mark[0]] < 0.05 * norms.median() or likeness.nan_to_num().max() > 0.995
+    return mark[0] if is_untrained else None

@@ -68,6 +68,11 @@ def attach_lora(
     return adapted
 
 
+def named_tables(model: Any, modules: Sequence[str]) -> list[bool]:
+    """Whether `modules` name the embedding, and whether they name the head."""
+    return [_is_named(name, modules) for name in _token_tables(model)]
+
+
 def count_parameters(model: nn.Module) -> tuple[int, int]:
     """Trainable, and all."""
     sizes = [(_size(parameter), parameter.requires_grad) for parameter in model.parameters()]

@@ -73,7 +73,7 @@ def open_publisher(args: SftArguments, targets: Sequence[Target], folder: RunFol
     if base.identity.hub and (base.folder / RECORD_FILE).is_file():  # another run's model
         sources.append(f"{base.identity.hub}:{base.identity.name}")
     if point is not None:
-        sources += [str(point.folder), args.resume_from_checkpoint]
+        sources += [str(point.folder), point.repo or args.resume_from_checkpoint]
     continued = point.folder if point and not point.only_model else None
     targets = kept_private(targets, any(map(is_private_source, sources)), folder.path if continued else None)
     publisher = Publisher(folder.path, connect(targets), args.push_timeout)

@@ -18,6 +18,7 @@ from transformers.trainer_utils import TrainOutput
 from ftswift import compat
 from ftswift.checkpoint import fingerprint, generators
 from ftswift.checkpoint.catalog import Saved, best_name
+from ftswift.checkpoint.finding import record_of_run
 from ftswift.checkpoint.names import CONTINUATION_FILE, LOG_FILE, STATE_FILE
 from ftswift.checkpoint.record import read_json
 from ftswift.checkpoint.resume_point import ResumePoint, is_finished
@@ -129,6 +130,8 @@ class Continuity(TrainerCallback):
         logger.info("Resuming from %s, at step %d of %d.", self.resumed, state.global_step, state.max_steps)
         self._find_best(state, self.resumed)
         self._restore_callbacks(state)
+        if self._point and self._point.validation_corrected:  # the next validation sets a score to beat
+            state.best_metric = None
         trainer._router.reuse_budget(self._saved.get("token_budget"))
         if unlogged := self._saved.get("unlogged"):
             compat.restore_unlogged_loss(trainer, unlogged["loss"], unlogged["after_step"])
@@ -151,7 +154,13 @@ class Continuity(TrainerCallback):
         trainer, state = self._trainer, point.saved.state()
         if unknown := state.keys() - vars(TrainerState()).keys():
             raise fingerprint.refusal(point.folder, f"its state has {min(unknown)}, from another transformers version")
-        fingerprint.refuse_other_settings(self._saved.get("settings", {}), self._settings, point.folder)
+        settings = self._saved.get("settings", {})
+        if point.rows_corrected:
+            settings = {name: value for name, value in settings.items() if not name.startswith("training_rows")}
+        fingerprint.refuse_other_settings(settings, self._settings, point.folder)
+        if record_of_run(point.folder) is None:  # `sft` names its own
+            for change in fingerprint.changes_of_loss(settings, self._settings):
+                logger.warning("Changed since the run began: %s.", change)
         _, epoch_steps, *_, total = trainer.set_initial_training_values(trainer.args, trainer.get_train_dataloader())
         step = state["global_step"]
         # All that a stock checkpoint tells of its data and batch size is how far through them it was.

@@ -17,7 +17,7 @@ from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.inference import SamplingOptions
 from ftswift.arguments.scoring import ScoredRowsOptions
 from ftswift.checkpoint.names import results_folder
-from ftswift.evaluation.assessment import Answers, Assessment, write_figures
+from ftswift.evaluation.assessment import Answers, Assessment, write_scores
 from ftswift.evaluation.generation import Responder, prompt_ids, room_after
 from ftswift.evaluation.metrics import Figures
 from ftswift.evaluation.predictions import Answerer, Prediction
@@ -62,7 +62,7 @@ class Generating:
         with _undisturbed(trainer.model, backend.device), trainer.accelerator.autocast():
             sampling = SamplingOptions(max_new_tokens=self.max_new_tokens)
             responder = Responder(trainer.model, self.text, sampling, None, shown_tokens=self.new_tokens)
-            responder.show_tokens_of(self.assessment.labels)
+            self.assessment.fit_to(responder)
             answerer = Answerer(
                 answer=responder.answer,
                 ranks=backend.ranks,
@@ -80,14 +80,14 @@ class Generating:
         """The run matters more than one evaluation's files."""
         step = trainer.state.global_step
         folder = results_folder(Path(trainer.args.output_dir), step)
-        figures = self.assessment.score(answers, lambda error: logger.warning("%s Training goes on.", error))
+        scores = self.assessment.score(answers, lambda error: logger.warning("%s Training goes on.", error))
         try:
             self.assessment.write_answers(answers, folder)
-            write_figures(figures, folder)
+            write_scores(scores, folder)
             _send_tables(trainer, (answers.rows + answers.steps)[:TABLE_ROWS], step)
         except OSError as error:
             logger.warning("The answers of step %d cannot be written (%s); training goes on.", step, error)
-        return figures
+        return scores.figures
 
 
 @contextmanager

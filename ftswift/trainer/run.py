@@ -1,10 +1,12 @@
 """One `sft` run, from checked input to a finished folder."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import torch
 
@@ -13,8 +15,10 @@ from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint.companions import locate_additional_files
 from ftswift.checkpoint.names import SKIPPED_FILE
 from ftswift.checkpoint.record import RunRecord
-from ftswift.checkpoint.resuming import refuse_another_step_size, refuse_other_data
+from ftswift.checkpoint.resuming import has_same_inputs, refuse_another_step_size
 from ftswift.checkpoint.run_folder import RunFolder
+from ftswift.checkpoint.start import Start
+from ftswift.data.bad_rows import SomeBadRowsError
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.preparation import PreparedData
 from ftswift.data.selection import Selection
@@ -27,6 +31,7 @@ from ftswift.models.source import ModelSource
 from ftswift.models.stored import sample_stored_weights
 from ftswift.models.vision import Vision
 from ftswift.publishing.publisher import Publisher
+from ftswift.trainer.corrections import steps_of_run, with_corrections
 from ftswift.trainer.early_stopping import EarlyStopping
 from ftswift.trainer.generating import Generating
 from ftswift.trainer.preparing import prepare_model
@@ -37,14 +42,17 @@ from ftswift_backends.base import Backend
 from ftswift_backends.choice import Engine, open_backend
 from ftswift_backends.ranks import Ranks
 
+logger = logging.getLogger(__name__)
+
 
 class Inputs(NamedTuple):
     rows: Selection
     new_tokens: Sequence[str]
     source: ModelSource
-    earlier: RunRecord | None
-    """The record of the run that this one continues."""
+    start: Start
     assessment: Assessment | None
+    news: Sequence[str]
+    """What a resume says of its flags, once nothing is left to refuse."""
 
 
 def train(
@@ -57,9 +65,10 @@ def train(
     callbacks: Sequence[Any],
 ) -> dict[str, Any]:
     """Only the leader has a `publisher`, and a `folder` that says what to resume."""
-    rows, new_tokens, source, earlier, assessment = inputs
+    rows, new_tokens, source, start, assessment, news = inputs
+    earlier = start.continued
     date = earlier.date if earlier else ranks.share(datetime.now().replace(microsecond=0))
-    data = ranks.in_turn(lambda: PreparedData.of(args, rows, source, date, new_tokens, engine))
+    args, data = ranks.in_turn(partial(_prepare_data, args, inputs, date, engine))
     text, validation = data.text, data.validation
     generating = Generating.of(args, assessment, text, new_tokens, takes_loss=bool(validation)) if assessment else None
     backend = open_backend(engine, ranks)
@@ -81,28 +90,42 @@ def train(
         raise InputError("The machines have different rows or flags. Give each the same files and the same command.")
     if earlier is not None:
         refuse_another_step_size(earlier, args, backend.devices)
-        refuse_other_data(earlier, data.digest, data.validation_digest)
+        with ranks.together():
+            if point := folder.resumes_from:
+                point = with_corrections(point, earlier, args, data, source)
+                folder = replace(folder, resumes_from=point)
+                total_steps = steps_of_run(point, earlier, args, total_steps)
     if (finished := ranks.from_leader(lambda: conclude_if_finished(args, folder, total_steps, publisher))) is not None:
         return finished
+    for sentence in news:
+        logger.info("%s", sentence)
     ranks.in_turn(partial(_fetch_files, args, source, folder))
-    model = backend.place(prepare_model(args, source, text, new_tokens, dtype, backend), training_arguments)
+    model = prepare_model(args, source, text, new_tokens, dtype, backend, start)
+    model = backend.place(model, training_arguments)
     data.show(folder.path / SKIPPED_FILE)
 
     options = args._swift_options()
     if earlier and options.fast_path and options.token_budget in (None, earlier.flags.get("token_budget")):
         options = replace(options, token_budget=earlier.token_budget or options.token_budget)
     choice = _choose_path(model, options, training_arguments, backend, dtype, data.longest_row, text.vision)
+    system, system_share = rows.train.usual_system(args.system)
     record = RunRecord(
         base_model=source.identity,
+        run_id=earlier.run_id if earlier else ranks.share(uuid4().hex[:16]),
+        parent=start.parent,
         dtype=dtype,
         template_type=text.template_type,
         template_date=date.isoformat(),
-        system=rows.train.shared_system or args.system,
+        system=system,
+        system_share=system_share,
         enable_thinking=text.encoder.template.enable_thinking,
         token_budget=choice.path.limits.budget if choice.path else options.token_budget,
         devices=backend.devices,
         data_digest=data.digest,
         validation_digest=data.validation_digest,
+        files_digest=rows.files_digest,
+        holds_out_by_hash=earlier is None or earlier.holds_out_by_hash,
+        dropped_rows=data.examples.dropped,
         new_tokens=new_tokens,
         base_sample=sample_stored_weights(source.folder) if args.sft_type == "lora" else {},
         images=text.vision.settings if text.vision else None,
@@ -117,7 +140,7 @@ def train(
         train_dataset=data.train,
         eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), () if generating else None),
         processing_class=text.tokenizer,
-        callbacks=[RunFiles(record, data.held_out_lines(), data.skipped_text), *stopping, *callbacks],
+        callbacks=[RunFiles(record, data), *stopping, *callbacks],
         swift_options=options,
         backend=backend,
         choice=choice,
@@ -131,6 +154,22 @@ def train(
         # The ranks wait here for the leader's last push: a launcher ends them all once one has gone.
         raise ranks.share(with_resume_command(stop, args, folder)) from None
     return ranks.from_leader(lambda: conclude(args, folder, asdict(trainer.state), trainer.perf, publisher))
+
+
+def _prepare_data(
+    args: SftArguments, inputs: Inputs, date: datetime, engine: Engine
+) -> tuple[SftArguments, PreparedData]:
+    """A row that only this release finds bad does not stop a run that an earlier one began. It is listed."""
+    prepare = partial(
+        PreparedData.of, rows=inputs.rows, source=inputs.source, date=date, new_tokens=inputs.new_tokens, engine=engine
+    )
+    try:
+        return args, prepare(args)
+    except SomeBadRowsError:
+        if not ((earlier := inputs.start.continued) and has_same_inputs(earlier, args, inputs.rows)):
+            raise
+    args = args._with(skip_bad_rows=True)
+    return args, prepare(args)
 
 
 def _fetch_files(args: SftArguments, source: ModelSource, folder: RunFolder) -> None:

@@ -1,7 +1,7 @@
 """The Trainer of an `sft` run, which takes over what was decided before the model loaded."""
 
 import logging
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sized
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +12,15 @@ import transformers
 from ftswift import compat
 from ftswift.checkpoint import space
 from ftswift.checkpoint.durable import replace_text
-from ftswift.checkpoint.names import HELD_OUT_FILE, RECORD_FILE, SKIPPED_FILE
+from ftswift.checkpoint.names import RECORD_FILE, SKIPPED_FILE
 from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.resume_point import ResumePoint
 from ftswift.checkpoint.run_folder import RunFolder
+from ftswift.checkpoint.run_rows import write_run_rows
 from ftswift.checkpoint.store import CheckpointStore
 from ftswift.data.collation import WholeBatchesCollator
+from ftswift.data.example_stream import ExampleStream
+from ftswift.data.preparation import PreparedData
 from ftswift.errors import InputError
 from ftswift.fast.path import TunedPath
 from ftswift.models.source import ModelSource
@@ -65,7 +68,19 @@ class RunTrainer(Seq2SeqTrainer):
                 "Without the tuned path, a rank would run its whole share of a step as one batch. "
                 "Add --fast_path false, which keeps to --batch_size."
             )
+        stream, record = self.train_dataset, self._writer.record
+        if isinstance(stream, ExampleStream) and record and stream.dropped > record.dropped_rows:
+            self._change_record(dropped_rows=stream.dropped)
         return super().training_step(model, inputs, num_items_in_batch)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """Warm-up never takes a whole run: it begins at a rate of 0, so a run of one step would learn nothing."""
+        asked = self.args.get_warmup_steps(num_training_steps)
+        steps = min(asked, num_training_steps - 1)
+        if steps < asked and self.args.warmup_steps >= 1:
+            logger.warning("Warm-up takes %d steps, not %d: the run has only %d.", steps, asked, num_training_steps)
+        with compat.meanwhile(self.args, "warmup_steps", steps):
+            return super().create_scheduler(num_training_steps, optimizer)
 
     def adopt(self, record: RunRecord, source: ModelSource, folder: RunFolder, publisher: Publisher | None) -> None:
         self._writer = replace(self._writer, record=record, source=source, vision=self.data_collator.vision)
@@ -136,8 +151,11 @@ class RunTrainer(Seq2SeqTrainer):
 
     def _set_budget(self, budget: int) -> None:
         super()._set_budget(budget)
+        self._change_record(token_budget=budget)
+
+    def _change_record(self, **changes: Any) -> None:
         assert self._writer.record is not None
-        record = replace(self._writer.record, token_budget=budget)
+        record = replace(self._writer.record, **changes)
         self._writer, self._writer_in_training = replace(self._writer, record=record), None
 
     def _open_backend(self) -> Backend:
@@ -153,17 +171,17 @@ class RunTrainer(Seq2SeqTrainer):
 class RunFiles(transformers.TrainerCallback):
     """Writes the run's own files once training has begun, so that a refused resume changes nothing."""
 
-    def __init__(self, record: RunRecord, held_out_lines: Sequence[str], skipped_text: Callable[[], str]) -> None:
-        self._skipped_text = skipped_text
-        self._files = {RECORD_FILE: record.text(), HELD_OUT_FILE: "".join(line + "\n" for line in held_out_lines)}
+    def __init__(self, record: RunRecord, data: PreparedData) -> None:
+        self._record, self._data = record, data
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        for name, text in self._files.items():
-            if text and state.is_world_process_zero:
-                replace_text(Path(args.output_dir) / name, text)
+        if state.is_world_process_zero:
+            run = Path(args.output_dir)
+            write_run_rows(run, self._record, self._data.held_out_lines(), self._data.rows.trained)
+            replace_text(run / RECORD_FILE, self._record.text())
         self.on_save(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A stream's list of skipped rows grows."""
-        if state.is_world_process_zero and (text := self._skipped_text()):
+        if state.is_world_process_zero and (text := self._data.skipped_text()):
             replace_text(Path(args.output_dir) / SKIPPED_FILE, text)
