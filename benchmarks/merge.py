@@ -70,7 +70,8 @@ def compare(folder: Path, layers: int, repeats: int) -> None:
     builder.start()
     builder.join()
     base, adapter = folder / "base", folder / "adapter"
-    ours = ["export", "--ckpt_dir", adapter, "--model", base, "--merge_lora", "--verify", "false", "--output_dir"]
+    ours = ["export", "--ckpt_dir", adapter, "--model", base, "--merge_lora", "--verify", "false"]
+    ours += ["--dtype", "bf16", "--output_dir"]
     commands = {"ftswift": ["-m", "ftswift_cli", *ours], "PEFT": ["-c", PEFT, base, adapter]}
     rounds = [{tool: measure(words, folder / "merged") for tool, words in commands.items()} for _ in range(repeats)]
     size = sum(path.stat().st_size for path in base.glob("*.safetensors")) / GIB

@@ -92,8 +92,8 @@ def test_the_merged_model_gives_the_adapters_logits(run, cli, model_folder):
     torch.testing.assert_close(merged(IDS).logits, adapted(IDS).logits, rtol=1e-4, atol=1e-4)
     assert not torch.allclose(merged(IDS).logits, stock(model_folder)(IDS).logits, atol=0.1)
     assert merged.config.use_cache
-    assert transformers.AutoTokenizer.from_pretrained("merged").chat_template == tiny.tokenizer().chat_template
-    assert "the system prompt it was trained with" in finished.err
+    assert transformers.AutoTokenizer.from_pretrained("merged").chat_template.endswith(tiny.CHATML)
+    assert "gives the run's system prompt" in finished.err
     assert cli("infer", "--model", "merged", "--prompt", "Colour of coal").out == "black\n"
     assert [path.name for path in Path().iterdir()] == ["merged"]
 
