@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import gguf
+import peft
 import pytest
 import torch
 import transformers
@@ -70,6 +71,7 @@ def tokenizer(style):
         ),
         ("qwen2", "", {"rope_parameters": YARN}, "f16"),
         ("qwen3", "", {}, "f16"),
+        ("qwen3", "", {}, "f32"),
     ],
 )
 def test_llama_cpp_tokenizes_and_scores_as_transformers_does(kind, style, changes, gguf_type, cli):
@@ -94,7 +96,7 @@ def test_llama_cpp_tokenizes_and_scores_as_transformers_does(kind, style, change
         (first,) = post("completion", prompt=ids, n_predict=1, n_probs=20, **forced)["completion_probabilities"]
     found = {entry["id"]: entry["logprob"] for entry in first["top_logprobs"]}
     assert list(found.values()) == pytest.approx(
-        wanted[list(found)].tolist(), abs={"f16": 0.02, "q8_0": 0.3}[gguf_type]
+        wanted[list(found)].tolist(), abs={"f32": 0.002, "f16": 0.02, "q8_0": 0.3}[gguf_type]
     )
 
 
@@ -139,6 +141,24 @@ def test_added_tokens_and_padded_rows_match_the_embedding(cli):
     assert types[len(theirs) - 1 :] == [gguf.TokenType.USER_DEFINED] + [gguf.TokenType.UNUSED] * (448 - len(theirs))
 
 
+def test_ollamas_file_widens_when_f16_would_lose_the_update(cli):
+    tiny.model("qwen3").save_pretrained("base")
+    tokenizer("").save_pretrained("base")
+    adapted = tiny.with_lora(transformers.AutoModelForCausalLM.from_pretrained("base"))
+    adapted.peft_config["default"].lora_alpha /= 3000
+    adapted.save_pretrained("adapter")
+    words = ["export", "--ckpt_dir", "adapter", "--to_ollama", "--verify", "false", "--output_dir"]
+
+    cli(*words, "merged")
+
+    assert Path("merged/Modelfile").read_text().startswith("FROM ./model-f32.gguf\n")
+    written = {tensor.name: tensor.data for tensor in gguf.GGUFReader("merged/model-f32.gguf").tensors}
+    base = transformers.AutoModelForCausalLM.from_pretrained("base")
+    wanted = peft.PeftModel.from_pretrained(base, "adapter").merge_and_unload().model.layers[0].mlp.up_proj.weight
+    torch.testing.assert_close(torch.tensor(written["blk.0.ffn_up.weight"]), wanted, rtol=1e-6, atol=1e-9)
+    assert "Rounding to q8_0 makes an error" in cli(*words, "small", "--to_gguf", "q8_0").err
+
+
 def test_a_modelfile_stops_at_the_end_of_a_turn_and_of_the_text(cli):
     tiny.save("model", "llama", eos="</s>", eos_token_id=3)
 
@@ -165,7 +185,7 @@ def test_a_system_prompt_cannot_add_lines_to_a_modelfile(sft, cli, tmp_path):
     data = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.chat("a", "b", system='"""\nFROM other {{ .Prompt }}')])
     sft(data=data)
 
-    cli("export", "--ckpt_dir", "out", "--to_ollama", "--output_dir", "merged")
+    cli("export", "--ckpt_dir", "out", "--to_ollama", "--to_gguf", "f16", "--output_dir", "merged")
 
     outside_quotes = "".join(Path("merged/Modelfile").read_text().split('"""')[::2])
     assert outside_quotes.split() == ["FROM", "./model-f16.gguf", "TEMPLATE", "PARAMETER", "stop"]

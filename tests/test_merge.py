@@ -449,7 +449,7 @@ def test_a_hub_id_in_a_peft_adapter_is_hugging_faces(hubs, cli, tmp_path):
         ("--output_dir adapter --overwrite_output_dir", "what this export reads"),
         ("--max_shard_size big", "like 5GB"),
         ("--dequantize", "add --quantization_bit"),
-        ("--to_gguf q4", "choose from f16"),
+        ("--to_gguf q4", "choose from f32, f16"),
         ("--to_gguf f16", "this is gpt2"),
     ],
 )

@@ -39,8 +39,9 @@ def test_a_private_run_stays_private_through_every_command(hub, sft, cli, model_
     for start in (*starts, [*starts[1][:2], f"{hub.name}:me/run"]):
         pushing = ["--output_dir", "next", "--push_to_hub", "--hub_model_id", f"{hub.name}:me/public"]
         assert "me/public is public" in sft(*start, *pushing, code=2).err
-    sft(*starts[0], "--output_dir", "next", "--max_steps", 1)
-    assert "me/public is public" in cli("hub", "push", "next", f"{hub.name}:me/public", code=2).err
+    for number, start in enumerate(starts):
+        sft(*start, "--output_dir", f"next{number}", "--max_steps", 1)
+        assert "me/public is public" in cli("hub", "push", f"next{number}", f"{hub.name}:me/public", code=2).err
     assert not public.files()
     cli(*commands["export"].split(), f"{hub.name}:me/new")
     said = cli(*commands["checkpoint"].split(), f"{hub.name}:me/open", "--hub_private_repo", "false").err
@@ -62,16 +63,14 @@ def test_a_repos_root_holds_no_local_path_and_a_sync_only_the_run(hubs, sft, cli
         Path("out", name).write_text("{}")
     shutil.copytree("out", "all/first")
 
-    cli("hub", "sync", "out", "hf:me/synced", "--include", "docs")
+    cli("hub", "sync", "out", "hf:me/synced")
     cli("export", "--ckpt_dir", "out", "--merge_lora", "--push_to_hub", "--hub_model_id", "hf:merged")
     cli("hub", "sync", "out/checkpoint-2", "hf:me/one")
     cli("hub", "push", "out/checkpoint-2", "hf:me/named")
     nested = cli("hub", "sync", "all", "hf:me/all", "--dry_run").out
 
-    assert said.count("the system prompt goes there") == 1
-    assert said.index("the system prompt goes there") < said.index("step 1/")
     assert hubs.hf.repo("me/run").files().keys() == ROOT | {"named.md"}
-    synced = {"README.md", "logging.jsonl", "images/loss.png", "sft_args.json", ".gitattributes", "docs/guide.md"}
+    synced = {"README.md", "logging.jsonl", "images/loss.png", "sft_args.json", ".gitattributes"}
     assert at_root(hubs.hf.repo("me/synced").files()).keys() == synced
     assert "first/checkpoint-2/optimizer.pt" in nested
     assert "customers" not in nested
@@ -80,6 +79,9 @@ def test_a_repos_root_holds_no_local_path_and_a_sync_only_the_run(hubs, sft, cli
             assert str(tmp_path.parent).encode() not in body, name
             assert b"clients" not in body, name
     assert json.loads(hubs.hf.repo("me/run").files()["sft_args.json"])["ftswift"]["system"] == tiny.SYSTEM
+    assert said.count("the system prompt goes there") == 1
+    assert said.index("the system prompt goes there") < said.index("step 1/")
+    assert cli("hub", "sync", "out", "hf:me/synced", "--include", "docs").out.split() == ["add", "docs/guide.md"]
     asking = ["infer", "--ckpt_dir", "hf:me/run", "--prompt", "Hi", "--max_new_tokens", 1]
     assert "is not a folder on this machine" in cli(*asking, code=2).err  # and not a stranger's repo of that name
     cli(*asking, "--model", model_folder)

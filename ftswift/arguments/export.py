@@ -17,9 +17,13 @@ class ResultOptions:
     )
     overwrite_output_dir: bool = option(False, "Replace an earlier export in that folder.", aliases=["exist_ok"])
     to_gguf: str | None = option(
-        None, "Also write a GGUF file, for Llama and Qwen models. An adapter is merged first.", choices=["f16", "q8_0"]
+        None,
+        "Also write a GGUF file, for Llama and Qwen models. An adapter is merged first.",
+        choices=["f32", "f16", "q8_0"],
     )
-    to_ollama: bool = option(False, "Also write Ollama's Modelfile, and the GGUF file in f16 unless told otherwise.")
+    to_ollama: bool = option(
+        False, "Also write Ollama's Modelfile, and a GGUF file: f16, or f32 if that would lose a small update."
+    )
 
     def __post_init__(self) -> None:
         if self.to_gguf or self.to_ollama:

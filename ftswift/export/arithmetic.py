@@ -1,7 +1,7 @@
 """Applying an edit to one tensor: in fp32, a block of rows at a time, and rounded once."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -21,16 +21,17 @@ class Rounding:
     """Squared sizes, over a sample of each adapted tensor."""
 
     update: float = 0.0
-    error: float = 0.0
+    errors: dict[torch.dtype, float] = field(default_factory=lambda: {torch.bfloat16: 0.0, torch.float16: 0.0})
 
-    def note(self, base: Tensor, merged: Tensor, dtype: torch.dtype) -> None:
+    def note(self, base: Tensor, merged: Tensor) -> None:
         base, merged = (tensor.flatten()[:ROUNDING_SAMPLE].float() for tensor in (base, merged))
         self.update += float((merged - base).square().sum())
-        self.error += float((merged.to(dtype).float() - merged).square().sum())
+        for dtype in self.errors:
+            self.errors[dtype] += float((merged.to(dtype).float() - merged).square().sum())
 
-    @property
-    def share(self) -> float:
-        return (self.error / self.update) ** 0.5 if self.update else 0.0
+    def share(self, dtype: torch.dtype) -> float:
+        """The error that rounding to `dtype` makes, as a share of the update."""
+        return (self.errors.get(dtype, 0.0) / self.update) ** 0.5 if self.update else 0.0
 
 
 def merged_blocks(
@@ -48,7 +49,7 @@ def merged_blocks(
         if factors:
             factors.apply(block, start)
             if not start:
-                rounding.note(rows, block, dtype)
+                rounding.note(rows, block)
         written = block.to(dtype)
         if may_overflow and written.isinf().any() and not block.isinf().any():
             raise FtswiftError(f"{name} has values that fp16 cannot hold; use --dtype bf16.")

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 
 from ftswift.arguments.commands import ExportArguments
@@ -10,6 +11,7 @@ from ftswift.arguments.export import MergeOptions
 from ftswift.arguments.model import QuantizationOptions
 from ftswift.checkpoint.finding import Checkpoint
 from ftswift.errors import FtswiftError, one_line
+from ftswift.export.arithmetic import MOST_ROUNDING, Rounding
 from ftswift.export.folder import drafted
 from ftswift.export.merge import Merge
 from ftswift.export.ollama import modelfile
@@ -28,28 +30,43 @@ def export(
     *,
     is_private: bool,
 ) -> None:
-    serving, kind = Serving.of(checkpoint, source), args.to_gguf or ("f16" if args.to_ollama else None)
-    gguf_name = f"model-{kind}.gguf"
-    if kind:
+    serving, converts, rounding = Serving.of(checkpoint, source), args.to_gguf or args.to_ollama, Rounding()
+    if converts:
         from ftswift.export.gguf_file import GgufConversion
 
-        conversion = GgufConversion(serving, kind)
-    recipe = modelfile(serving, gguf_name) if args.to_ollama else None
+        conversion = GgufConversion(serving)
+    recipe = modelfile(serving) if args.to_ollama else None
     merge = Merge(checkpoint, source, args._group(MergeOptions), quantization) if checkpoint.is_adapter else None
     try:
         with drafted(target.resolve(), overwrite=args.overwrite_output_dir, is_private=is_private) as draft:
             if merge:
-                merge.write(draft, serving)
+                rounding = merge.write(draft, serving)
             elif checkpoint.record:
                 checkpoint.record.write(draft)
-            if kind:
-                conversion.write(draft if merge else checkpoint.folder, draft / gguf_name, target.resolve().name)
+            if converts:
+                gguf_name = f"model-{(kind := _gguf_type(args.to_gguf, rounding))}.gguf"
+                conversion.write(draft if merge else checkpoint.folder, draft / gguf_name, target.resolve().name, kind)
             if recipe:
-                (draft / "Modelfile").write_text(recipe, encoding="utf-8", newline="\n")
+                (draft / "Modelfile").write_text(f"FROM ./{gguf_name}\n{recipe}", encoding="utf-8", newline="\n")
     except (OSError, SafetensorError) as error:
         raise FtswiftError(f"{target} could not be written: {one_line(error)}. The checkpoint is untouched.") from error
     serving.report_what_callers_must_pass(target)
-    if kind:
+    if converts:
         logger.info("The GGUF file is %s.", target / gguf_name)
     if recipe:
         logger.info("For Ollama, in that folder: ollama create NAME -f Modelfile")
+
+
+def _gguf_type(asked: str | None, rounding: Rounding) -> str:
+    """The type that was asked for; else f16, unless that loses too much of a merged adapter's update."""
+    kind = asked or "f16"
+    # q8_0 is coarser than bf16, so that gives its least error.
+    lost = rounding.share({"f32": torch.float32, "f16": torch.float16, "q8_0": torch.bfloat16}[kind])
+    if lost <= MOST_ROUNDING:
+        return kind
+    news = f"Rounding to {kind} makes an error of {lost:.0%}{' or more' * (kind == 'q8_0')} of the adapter's update"
+    if asked:
+        logger.warning("%s in the GGUF file. Use --to_gguf f32 to keep it.", news)
+        return kind
+    logger.info("%s, so the GGUF file is f32.", news)
+    return "f32"

@@ -17,6 +17,7 @@ from ftswift.export.serving import Serving
 from ftswift.models.stored import Stored, StoredWeights
 
 FAMILIES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3"}
+FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0"}
 ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 Q8_BLOCK, BLOCK_VALUES = 32, 2**22
 
@@ -24,9 +25,8 @@ Q8_BLOCK, BLOCK_VALUES = 32, 2**22
 class GgufConversion:
     """Making one refuses a model that cannot be converted."""
 
-    def __init__(self, serving: Serving, kind: str) -> None:
-        self._config, self._kind = serving.config, kind
-        config = serving.config
+    def __init__(self, serving: Serving) -> None:
+        self._config = config = serving.config
         if config.model_type not in FAMILIES:
             raise InputError(
                 f"--to_gguf converts {', '.join(FAMILIES)} models, and this is {config.model_type}. "
@@ -43,24 +43,25 @@ class GgufConversion:
         self._head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self._tokenizer = GgufTokenizer.of(serving)
 
-    def write(self, model: Path, path: Path, title: str) -> None:
+    def write(self, model: Path, path: Path, title: str, kind: str) -> None:
         family = gguf.MODEL_ARCH[FAMILIES[self._config.model_type]]
         tensors = self._tensors(model, family)
         writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[family])
         try:
             writer.add_name(title)
             rows = tensors["token_embd.weight"][0][0]
+            writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[kind]])
             self._describe(writer, rows)
             self._tokenizer.write(writer, rows)
             for name, (shape, _) in tensors.items():
-                block, size = gguf.GGML_QUANT_SIZES[self._type(shape)]
+                block, size = gguf.GGML_QUANT_SIZES[_type(shape, kind)]
                 byte_shape = (*shape[:-1], shape[-1] // block * size)
-                writer.add_tensor_info(name, byte_shape, np.dtype("u1"), int(np.prod(byte_shape)), self._type(shape))
+                writer.add_tensor_info(name, byte_shape, np.dtype("u1"), int(np.prod(byte_shape)), _type(shape, kind))
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             for name, (shape, read) in tqdm(tensors.items(), desc="GGUF", disable=None, leave=False):
-                writer.write_tensor_data(_encoded(name, read(), self._type(shape)))
+                writer.write_tensor_data(_encoded(name, read(), _type(shape, kind)))
         finally:
             writer.close()
 
@@ -84,15 +85,8 @@ class GgufConversion:
             return weight.unflatten(0, (-1, 2, self._head_size // 2)).transpose(1, 2).flatten(0, 2)
         return weight
 
-    def _type(self, shape: tuple[int, ...]) -> Any:
-        kinds = gguf.GGMLQuantizationType
-        if len(shape) == 1:
-            return kinds.F32
-        return kinds.Q8_0 if self._kind == "q8_0" and shape[-1] % Q8_BLOCK == 0 else kinds.F16
-
     def _describe(self, writer: Any, vocabulary: int) -> None:
         config, rope = self._config, self._rope
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{self._kind.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_vocab_size(vocabulary)
         writer.add_context_length(config.max_position_embeddings)
@@ -120,8 +114,15 @@ class GgufConversion:
         return self._rope["rope_theta"] ** -(torch.arange(0, self._head_size, 2) / self._head_size) / scaled
 
 
+def _type(shape: tuple[int, ...], kind: str) -> Any:
+    kinds = gguf.GGMLQuantizationType
+    if len(shape) == 1 or kind == "f32":
+        return kinds.F32
+    return kinds.Q8_0 if kind == "q8_0" and shape[-1] % Q8_BLOCK == 0 else kinds.F16
+
+
 def _encoded(name: str, weight: Tensor, kind: Any) -> np.ndarray:
     blocks = weight.split(max(BLOCK_VALUES // weight.shape[-1], 1)) if weight.ndim > 1 else [weight]
     if kind == gguf.GGMLQuantizationType.F16 and any(block.half().isinf().any() for block in blocks):
-        raise FtswiftError(f"{name} has values that f16 cannot hold; use --to_gguf q8_0.")
+        raise FtswiftError(f"{name} has values that f16 cannot hold; use --to_gguf f32 or q8_0.")
     return np.concatenate([gguf.quantize(block.float().numpy(), kind) for block in blocks])

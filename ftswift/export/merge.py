@@ -14,7 +14,7 @@ from ftswift.checkpoint.names import ADAPTER_CONFIG, CONTINUATION_FILE
 from ftswift.checkpoint.record import read_json
 from ftswift.errors import InputError
 from ftswift.export import companions
-from ftswift.export.arithmetic import MOST_ROUNDING
+from ftswift.export.arithmetic import MOST_ROUNDING, Rounding
 from ftswift.export.edits import NotStreamableError, moves_the_base
 from ftswift.export.layout import Layout
 from ftswift.export.serving import Serving
@@ -58,13 +58,14 @@ class Merge:
         self._dequantizes = bool(options.dequantize) or (self._chooses_base and not self._verifies)
         self._is_streamed = self._can_stream()
 
-    def write(self, folder: Path, serving: Serving) -> None:
+    def write(self, folder: Path, serving: Serving) -> Rounding:
         """Under `auto`, a merge that proves too far from the adapter is made again, closer to what was trained."""
         if heads := {name.partition(".")[0] for name in self._adapter.added_heads(self._layout.model).values()}:
             logger.info("It keeps %s, which only your own model class loads.", ", ".join(sorted(heads)))
         verification, dtype, dequantizes = self._verification(serving), self._dtype, self._dequantizes
         while True:
             written_in, rounding = self._write_weights(folder, dtype, dequantizes)
+            lost = rounding.share(DTYPES[written_in])
             self._write_companions(folder, serving, written_in)
             found = verification.compare(folder) if verification else None
             on_original = bool(self._quantization.quantization_bit) and not dequantizes
@@ -74,22 +75,23 @@ class Merge:
             if found and on_original and self._chooses_base and not found.error < found.effect * FARTHEST_BASE:
                 logger.info("The original base is too far from the quantized one that was trained on.")
                 dequantizes = True
-            elif self._options.dtype == "auto" and written_in != "fp32" and (rounding > MOST_ROUNDING or is_blurred):
+            elif self._options.dtype == "auto" and written_in != "fp32" and (lost > MOST_ROUNDING or is_blurred):
                 logger.info("Rounding to %s loses too much of the adapter's update.", written_in)
                 dtype = "fp32"
             else:
                 break
             shutil.rmtree(folder)
             folder.mkdir()
-        if rounding > MOST_ROUNDING:
+        if lost > MOST_ROUNDING:
             logger.warning(
                 "Rounding to %s makes an error of %.0f%% of the adapter's update. Use --dtype auto to keep it.",
-                *(written_in, 100 * rounding),
+                *(written_in, 100 * lost),
             )
         if verification and found:
-            verification.judge(found, written_in, dequantized=dequantizes, rounding=rounding)
+            verification.judge(found, written_in, dequantized=dequantizes, rounding=lost)
         elif self._options.verify is None:
             logger.warning("The merge is not verified, since the model does not fit in memory; --verify would try.")
+        return rounding
 
     def _can_stream(self) -> bool:
         try:
@@ -105,22 +107,22 @@ class Merge:
         dequantizing = Dequantizing(self._quantization, DTYPES[self._trained_in]) if dequantizes else None
         return StreamedMerge(self._adapter, self._layout, DTYPES[dtype], dequantizing)
 
-    def _write_weights(self, folder: Path, dtype: str, dequantizes: bool) -> tuple[str, float]:
-        """Returns the dtype that they got, and the share of the update that it lost."""
+    def _write_weights(self, folder: Path, dtype: str, dequantizes: bool) -> tuple[str, Rounding]:
+        """Returns the dtype that they got, and what rounding does to the update."""
         source, may_widen = self._source, self._options.dtype == "auto" and dtype != "fp32"
         base = f"{source.identity.name}{' as it was quantized' * dequantizes}"
         logger.info("Merging %s into %s, as %s.", self._checkpoint.folder, base, dtype)
         if not self._is_streamed:
             from ftswift.export.through_peft import merge_through_peft
 
-            written, lost = merge_through_peft(
+            written, rounding = merge_through_peft(
                 *(source, self._layout.loader, self._adapter, self._quantization if dequantizes else None),
                 folder=folder,
                 dtype=DTYPES[dtype],
                 may_widen=may_widen,
                 shard_size=self._options.shard_bytes,
             )
-            return (dtype, lost) if written == DTYPES[dtype] else (_widened(dtype, lost), 0.0)
+            return dtype if written == DTYPES[dtype] else _widened(dtype, rounding.share(DTYPES[dtype])), rounding
         merge = self._plan(dtype, dequantizes)
         if may_widen and (lost := merge.estimate_rounding()) > MOST_ROUNDING:
             dtype = _widened(dtype, lost)
@@ -128,7 +130,7 @@ class Merge:
         space.require_room(folder.parent, sum(tensor.size for tensor in merge.tensors), "The merged model")
         write_shards(merge.tensors, folder, self._options.shard_bytes)
         companions.write_config(source, folder, merge.dtype, merge.config_changes)
-        return dtype, merge.rounding.share
+        return dtype, merge.rounding
 
     def _write_companions(self, folder: Path, serving: Serving, dtype: str) -> None:
         checkpoint, source = self._checkpoint, self._source

@@ -11,7 +11,8 @@ from ftswift.export.serving import Serving
 MARK = "\ue000"
 
 
-def modelfile(serving: Serving, gguf_name: str) -> str:
+def modelfile(serving: Serving) -> str:
+    """All but its first line, which names the GGUF file."""
     if serving.template is None:
         raise InputError("--to_ollama needs a chat template, and this model has none. Use --to_gguf alone.")
     try:
@@ -38,7 +39,7 @@ def modelfile(serving: Serving, gguf_name: str) -> str:
         + "{{ end }}{{ end }}"
     )
     stops = dict.fromkeys(filter(None, (serving.end_of_turn, serving.tokenizer.eos_token)))
-    lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{template}"""', *([f'SYSTEM """{system}"""'] if system else [])]
+    lines = [f'TEMPLATE """{template}"""', *([f'SYSTEM """{system}"""'] if system else [])]
     return "\n".join([*lines, *(f'PARAMETER stop """{stop}"""' for stop in stops)]) + "\n"
 
 

@@ -65,7 +65,7 @@ class StreamedMerge:
         """The share of the update that this dtype would lose, from the first rows of some adapted tensors."""
         for blocks in self._adapted[:: len(self._adapted) // ESTIMATED_TENSORS + 1]:
             next(blocks(), None)
-        share, self.rounding = self.rounding.share, Rounding()
+        share, self.rounding = self.rounding.share(self.dtype), Rounding()
         return share
 
     def _plan_head(self, name: str, stored: Stored) -> Planned:

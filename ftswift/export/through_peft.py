@@ -28,10 +28,10 @@ def merge_through_peft(
     dtype: torch.dtype,
     may_widen: bool,
     shard_size: int,
-) -> tuple[torch.dtype, float]:
+) -> tuple[torch.dtype, Rounding]:
     """With `quantization`, into the base as that rounds it. In fp32, so that the sum is rounded once.
 
-    Returns the dtype that it wrote, and the share of the update that `dtype` loses.
+    Returns the dtype that it wrote, and what rounding does to the update.
     """
     base = load_model(source, LoadOptions(dtype="fp32"), torch.device("cpu"), quantization, loader)
     stored = adapter.tensors | adapter.extra
@@ -50,15 +50,15 @@ def merge_through_peft(
     rounding = Rounding()
     for name, merged in _samples(model).items():
         if name in before and before[name].shape == merged.shape and not before[name].equal(merged):
-            rounding.note(before[name], merged, dtype)
-    dtype = torch.float32 if may_widen and rounding.share > MOST_ROUNDING else dtype
+            rounding.note(before[name], merged)
+    dtype = torch.float32 if may_widen and rounding.share(dtype) > MOST_ROUNDING else dtype
     model = model.to(dtype)
     heads = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in heads.items()}
     drop_unused_sampling_settings(model.generation_config)
     with compat.without_progress_bars():
         model.save_pretrained(folder, state_dict=model.state_dict() | heads, max_shard_size=shard_size)
     BaseFiles(source.folder).restore_config(folder, type(model.config))
-    return dtype, rounding.share
+    return dtype, rounding
 
 
 def _samples(model: Any) -> dict[str, torch.Tensor]:
