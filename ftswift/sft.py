@@ -75,9 +75,8 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
 
 
 def _targets(args: SftArguments) -> list[Target]:
-    repos = args.hub_model_id or [Path(args.output_dir or ".").resolve().name]
-    strategy = args.push_hub_strategy or DEFAULT_STRATEGY
-    return name_targets(repos, args.use_hf, args._group(RepoOptions), strategy) if args.push_to_hub else []
+    options, strategy = args._group(RepoOptions), args.push_hub_strategy or DEFAULT_STRATEGY
+    return name_targets(args.hub_model_id, args.use_hf, options, strategy, args.output_dir) if args.push_to_hub else []
 
 
 def _with_token(args: SftArguments) -> AbstractContextManager[None]:
