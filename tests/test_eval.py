@@ -163,7 +163,8 @@ def test_near_the_end_of_a_position_table_each_row_has_its_own_room(cli, dataset
     scoring = ["--model", model, "--val_dataset", tiny.write_rows(Path("long.jsonl"), rows), "--max_new_tokens", 20]
 
     training = ["--dataset", dataset, "--output_dir", "out", "--predict_with_generate"]
-    assert "line 3 has" in cli("sft", *scoring, *training, code=2).err and not Path("out").exists()
+    assert "line 3 has" in cli("sft", *scoring, *training, "--max_length", 48, code=2).err
+    assert not Path("out").exists()
     for size in (1, 2):
         assert "Not answered: long.jsonl, line 3" in cli("eval", *scoring, "--skip_bad_rows", "--batch_size", size).err
     assert predictions("eval_results/chkpt_0") == predictions("eval_results/chkpt_0-2")
