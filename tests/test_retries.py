@@ -96,7 +96,9 @@ def test_a_warm_start_takes_the_model_that_the_runs_name_means_elsewhere(sft, cl
 
     assert weights("out/checkpoint-1") == weights("parent/checkpoint-1") != weights("parent/checkpoint-4")
     assert "parent/checkpoint-1" in cli("infer", "--ckpt_dir", parent, "--prompt", "a", "--max_new_tokens", 1).err
-    assert "Resuming from parent/checkpoint-4" in sft(*AUTO, "--output_dir", parent, "--max_steps", 5).err
+    resumed = sft(*AUTO, "--output_dir", parent, "--max_steps", 5)
+    assert "Resuming from parent/checkpoint-4" in resumed.err
+    assert "ftswift eval --ckpt_dir parent" in resumed.out
 
 
 @pytest.mark.parametrize("folder", ["out", "parent"])
@@ -133,3 +135,27 @@ def test_a_warm_start_takes_the_adapters_shape_and_template_but_not_the_runs_len
     record = json.loads(Path("next/checkpoint-2/sft_args.json").read_text())
     assert (record["lora_rank"], record["ftswift"]["template_type"]) == (2, "default")
     assert record["ftswift"]["parent"] == str(Path("out/checkpoint-1").resolve())
+
+
+def test_a_retry_starts_as_many_ranks_as_the_run_had(sft, cli):
+    sft("--nproc_per_node", 2, "--batch_size", 4, "--max_steps", 1, "--report_to", "none")
+
+    cli("sft", "--output_dir", "out", *AUTO, "--max_steps", 2)
+
+    assert json.loads(Path("out/checkpoint-2/sft_args.json").read_text())["ftswift"]["devices"] == 2
+
+
+def test_a_record_from_a_hub_chooses_no_push_and_no_import(sft, cli, hubs):
+    Path("theirs.py").write_text("score = lambda said, true: 1\n")
+    scoring = ["--dataset_test_ratio", 0.2, "--predict_with_generate", "--max_new_tokens", 1]
+    pushing = ["--push_to_hub", "--hub_model_id", "hf:me/x", "--push_hub_strategy", "checkpoint"]
+    sft("--max_steps", 1, *scoring, "--eval_metrics", "exact_match", "theirs:score", *pushing)
+
+    sft("--output_dir", "mine", "--resume_from_checkpoint", "hf:me/x", "--max_steps", 2)
+
+    record = json.loads(Path("mine/checkpoint-2/sft_args.json").read_text())
+    assert (record["dataset_test_ratio"], record["push_to_hub"], record["eval_metrics"]) == (
+        0.2,
+        False,
+        ["exact_match"],
+    )

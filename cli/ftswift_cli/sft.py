@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ftswift.arguments.commands import SftArguments
 from ftswift.checkpoint.names import LOSS_CURVE
+from ftswift.checkpoint.record import RunRecord
 from ftswift.sft import sft_main
 from ftswift_cli.console import is_first_rank
 
@@ -26,8 +27,10 @@ def run(args: SftArguments) -> None:
         print(f"Pushed to:  {url}")
     run_flags = f"--ckpt_dir {shlex.quote(result['output_dir'])}" + " --trust_remote_code" * args.trust_remote_code
     print(f"Next:\n  ftswift infer {run_flags}")
-    if args.val_dataset or args.dataset_test_ratio:
+    record = RunRecord.read(Path(result["last_model_checkpoint"]))  # a resume need not repeat the run's flags
+    flags = record.flags if record else args._flat()
+    if flags["val_dataset"] or flags["dataset_test_ratio"]:
         print(f"  ftswift infer {run_flags} --load_dataset_config true")
         print(f"  ftswift eval {run_flags}")
-    if args.sft_type == "lora":
+    if flags["sft_type"] == "lora":
         print(f"  ftswift export {run_flags} --merge_lora true")
