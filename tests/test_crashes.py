@@ -122,6 +122,7 @@ def without_a_reader(words, kind):
     os.close(reader)
     for descriptor in (1, 2):
         os.dup2(writer, descriptor)
+    sys.stdout, sys.stderr = os.fdopen(1, "w", closefd=False), os.fdopen(2, "w", buffering=1, closefd=False)
     return main(words)
 
 
