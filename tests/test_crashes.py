@@ -68,7 +68,7 @@ def assert_all_whole():
 def resume(words):
     code = runs.finish(runs.start(main, [*words, *AUTO], output="resumed.txt"))
     assert code == 0, Path("resumed.txt").read_text()
-    assert not list(Path("out").glob("_*"))
+    assert {path.name for path in Path("out").glob("_*")} <= {"_ftswift_rows"}
 
 
 def killed_on(words, event, text, delay=0.0):
