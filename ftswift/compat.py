@@ -3,13 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import huggingface_hub.utils
 import transformers
-from torch.utils.checkpoint import checkpoint
 
 
 @contextmanager
@@ -59,13 +57,16 @@ def is_recomputing(model: Any) -> bool:
 
 
 @contextmanager
-def recomputing(model: Any) -> Iterator[None]:
-    """Recompute activations for one pass. The public switch also adds an embedding hook on each call."""
-    model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=partial(checkpoint, use_reentrant=False))
-    try:
-        yield
-    finally:
-        model._set_gradient_checkpointing(enable=False)
+def uncompiled(model: Any, wrapped: Any | None) -> Iterator[Any]:
+    """The module to call in place of an engine's wrapper, without a `torch.compile` of the whole model around it."""
+    with meanwhile(model, "_compiled_call_impl", None):
+        yield model if wrapped is None else wrapped._modules.get("_orig_mod", wrapped)
+
+
+def without_amp_wrapper(model: Any) -> AbstractContextManager[None]:
+    """accelerate wraps a prepared model's `forward` in autocast."""
+    own = vars(model).get("_original_forward")
+    return nullcontext() if own is None else meanwhile(model, "forward", own)
 
 
 @contextmanager

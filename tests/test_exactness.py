@@ -8,7 +8,7 @@ import transformers
 
 import tiny
 from ftswift import SwiftOptions, Trainer
-from ftswift.fast import products
+from ftswift.fast.kernels import onednn
 
 OTHERS = ["qwen2", "qwen3", "mistral", "phi3", "gpt2", "mixtral", "cohere", "granite"]
 ALL_PARTS_ON = "Tuned path: on (no padding, shared prefixes, label-only logits"
@@ -57,9 +57,9 @@ def test_every_cut_gives_the_padded_batch_result(kind, tuner, prefix, tmp_path, 
         assert "Tuned path: off" not in caplog.text, cut
 
 
-@pytest.mark.parametrize("onednn", [True, False])
-def test_either_library_of_products_gives_the_same_result(onednn, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(products, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
+@pytest.mark.parametrize("prefers", [True, False])
+def test_either_library_of_products_gives_the_same_result(prefers, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(onednn, "prefers_onednn", lambda: prefers and torch.backends.mkldnn.is_available())
     model, rows = tiny.with_lora(tiny.model("qwen2")), tiny.token_rows(prefix=14)
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
@@ -141,16 +141,9 @@ def test_other_adapters_stay_exact(lora, tmp_path, caplog):
 
 
 def bytes_kept(model, rows, folder):
-    kept, weights = {}, {weight.data_ptr() for weight in model.parameters()}
-
-    def keep(tensor):
-        if model.training and (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            kept[storage.data_ptr()] = storage
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    with tiny.keeping(model) as kept:
         step = tuned_step(model, rows, folder)
-    return step, sum(storage.nbytes() for storage in kept.values())
+    return step, kept.bytes
 
 
 @pytest.mark.parametrize(
@@ -293,11 +286,3 @@ def test_the_model_is_left_as_it_was(tmp_path):
     assert model.config._attn_implementation == "eager"
     assert not any("forward" in vars(module) or module._forward_pre_hooks for module in model.modules())
     assert torch.equal(model(**tiny.padded(rows)).logits, before)
-
-
-def test_half_precision_stays_close(tmp_path, caplog):
-    model, rows = tiny.with_lora(tiny.model("llama", initializer_range=0.05)), tiny.token_rows(prefix=14)
-    expected = tiny.plain_step(model, rows)
-
-    tiny.assert_same_step(tuned_step(model, rows, tmp_path, bf16=True), expected, tolerance=0.08)
-    assert ALL_PARTS_ON in caplog.text

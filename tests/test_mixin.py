@@ -151,6 +151,57 @@ def test_a_users_loss_is_the_one_that_trains(tmp_path, caplog):
     assert "has its own compute_loss" in caplog.text
 
 
+def label_losses(model, inputs):
+    logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+    return nn.functional.cross_entropy(logits[:, :-1].mT.float(), inputs["labels"][:, 1:], reduction="none")
+
+
+OTHER_LOSSES = {
+    "mean over rows": lambda losses: (losses.sum(1) / losses.count_nonzero(1)).mean(),
+    "sum": lambda losses: losses.sum(),
+    "needs pairs": lambda losses: (losses[0] - losses[1]).mean(),
+}
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("name", OTHER_LOSSES)
+def test_a_loss_that_is_no_mean_over_labels_keeps_the_stock_scaling(name, bf16, tmp_path, caplog):
+    class Stock(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss = OTHER_LOSSES[name](label_losses(model, inputs))
+            return (loss, {}) if return_outputs else loss
+
+    class Mixed(SwiftMixin, Stock):
+        pass
+
+    def trained(trainer_class):
+        model, recorder = tiny.with_lora(tiny.model("llama"), lora_dropout=0.2), tiny.StepRecorder()
+        batches = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 4}
+        arguments = tiny.training_arguments(tmp_path, bf16=bf16, **batches)
+        trainer = trainer_class(model, arguments, tiny.padded, rows, rows, callbacks=[recorder])
+        return (trainer.train().training_loss, recorder.gradients[0]), trainer.evaluate()["eval_loss"]
+
+    rows = tiny.token_rows()
+    (step, validation), (expected, stock_validation) = trained(Mixed), trained(Stock)
+
+    tiny.assert_same_step(step, expected)
+    assert validation == pytest.approx(stock_validation)
+    assert caplog.text.count("so batches keep transformers' own scaling") == 1
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_mean_over_labels_is_known_for_one_despite_dropout_and_rounding(bf16, tmp_path, caplog):
+    model = tiny.with_lora(tiny.model("llama"), lora_dropout=0.5)
+    arguments = tiny.training_arguments(
+        tmp_path, bf16=bf16, per_device_train_batch_size=2, gradient_accumulation_steps=4
+    )
+
+    tiny.trainer_steps(MixinOverOwnLoss, model, tiny.token_rows(), arguments)
+
+    assert "has its own compute_loss" in caplog.text
+    assert "own scaling" not in caplog.text
+
+
 class Scorer(nn.Module):
     """A language model under a regression head, with a second kind of label."""
 
@@ -256,14 +307,14 @@ def test_perf_reports_parameters_memory_and_throughput(tmp_path):
     assert perf["tokens_per_second"] / perf["steps_per_second"] == pytest.approx(tokens / 2)
 
 
-def test_the_old_tokenizer_keyword_and_model_init_work(tmp_path):
+def test_model_init_works(tmp_path):
     tokenizer = tiny.tokenizer()
     trainer = Trainer(
         model_init=lambda: tiny.model("llama"),
         args=tiny.training_arguments(tmp_path),
         data_collator=tiny.padded,
         train_dataset=tiny.token_rows(),
-        tokenizer=tokenizer,
+        processing_class=tokenizer,
     )
 
     assert trainer.processing_class is tokenizer

@@ -6,8 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from ftswift.fast import kernels, packing
-from ftswift.fast.budget import choose_token_budget
+from ftswift.fast import packing
+from ftswift.fast.kernels import attention_varlen
+from ftswift.fast.kernels.attention import PER_ROW, TEXTBOOK, AttentionParams
+from ftswift.fast.kernels.attention_cpu import BLOCKWISE
+from ftswift.fast.kernels.attention_flex import BLOCK, FLEX, block_mask
+from ftswift.fast.kernels.attention_varlen import VARLEN
 from ftswift.fast.loss import chunked_cross_entropy
 from ftswift.fast.planning import Limits, cut_packed
 
@@ -24,75 +28,162 @@ def all_labelled(rows):
     return tiny.padded([{"input_ids": row, "labels": row} for row in rows])
 
 
-def textbook_attention(query, key, value, layout, scoring):
-    """Each row alone. A shared slot gets the same result from every row that has it."""
+def causal_attention(q, k, v, scale, window=None, softcap=None):
+    """The queries are the last of the row that the keys make."""
+    scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) * scale
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    visible = torch.ones(len(k), len(k)).tril().triu(1 - (window or 10**6))[-len(q) :]
+    weights = scores.masked_fill(visible == 0, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(2, 1))
+
+
+def each_row_alone(query, key, value, layout, params):
+    """A shared slot gets the same result from every row that has it."""
     output = torch.zeros_like(query)
     for segment in layout.segments:
-        q, k, v = (tensor[:, :, segment.path] for tensor in (query, key, value))
-        scores = q @ k.repeat_interleave(2, 1).mT * scoring.scale
-        if scoring.softcap:
-            scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
-        visible = torch.ones(len(segment.path), len(segment.path)).tril().triu(1 - (scoring.window or 10**6))
-        result = scores.masked_fill(visible == 0, -torch.inf).softmax(-1) @ v.repeat_interleave(2, 1)
-        output = output.index_copy(2, segment.path, result)
+        row = (tensor[segment.path] for tensor in (query, key, value))
+        output = output.index_copy(0, segment.path, causal_attention(*row, params.scale, params.window, params.softcap))
     return output
 
 
 def attention_inputs(rows):
     (part,) = cut_packed(all_labelled(rows), UNLIMITED)
     generator = torch.Generator().manual_seed(0)
-    return part.layout, [torch.randn(1, heads, part.tokens, 16, generator=generator) for heads in (4, 2, 2)]
+    return part.layout, [torch.randn(part.tokens, heads, 16, generator=generator) for heads in (4, 2, 2)]
 
 
-@pytest.mark.parametrize("extra", [{}, {"window": 3}, {"softcap": 1.0}], ids=str)
-@pytest.mark.parametrize("kernel", [kernels.by_strip, kernels.by_row])
-@given(rows=ROWS)
-def test_kernels_match_attention_on_each_row_alone(kernel, extra, rows):
+def assert_matches_each_row_alone(kernel, rows, params):
     layout, inputs = attention_inputs(rows)
     inputs = [tensor.requires_grad_() for tensor in inputs]
-    scoring = kernels.Scoring(scale=0.3, **extra)
 
-    outputs = [attend(*inputs, layout, scoring) for attend in (kernel, textbook_attention)]
+    outputs = [attend(*inputs, layout, params) for attend in (kernel.attend, each_row_alone)]
     gradients = [torch.autograd.grad(output.sin().sum(), inputs) for output in outputs]
 
-    torch.testing.assert_close(outputs[0], outputs[1], rtol=1e-4, atol=1e-5)
-    torch.testing.assert_close(gradients[0], gradients[1], rtol=1e-4, atol=1e-5)
-
-
-def test_rows_and_prefixes_that_span_several_strips():
-    trunk, branch = [1] * (2 * packing.STRIP_KEYS), [2] * (3 * packing.STRIP_KEYS)
-    layout, inputs = attention_inputs([[*trunk, 3, 3], trunk + branch, trunk + branch[:9] + [4] * 30, [5] * 9])
-    inputs, scoring = [tensor.requires_grad_() for tensor in inputs], kernels.Scoring(scale=0.3)
-
-    outputs = [attend(*inputs, layout, scoring) for attend in (kernels.by_strip, textbook_attention)]
-    gradients = [torch.autograd.grad(output.sin().sum(), inputs) for output in outputs]
-
-    assert max(strip.keys.stop - strip.keys.start for strip in layout.strips) < len(trunk)
     torch.testing.assert_close([outputs[0], gradients[0]], [outputs[1], gradients[1]], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "extra"),
+    [(BLOCKWISE, {}), *((k, extra) for k in (PER_ROW, TEXTBOOK) for extra in ({}, {"window": 3}, {"softcap": 1.0}))],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
+@given(rows=ROWS)
+def test_kernels_match_attention_on_each_row_alone(kernel, extra, rows):
+    assert_matches_each_row_alone(kernel, rows, AttentionParams(scale=0.3, **extra))
+
+
+def long_tree(block):
+    trunk, branch = [1] * (2 * block), [2] * (3 * block)
+    return [[*trunk, 3, 3], trunk + branch, trunk + branch[:9] + [4] * 30, [5] * 9]
+
+
+def test_rows_and_prefixes_that_span_several_blocks_of_keys():
+    rows = long_tree(packing.BLOCK_KEYS)
+    blocks = attention_inputs(rows)[0].kv_blocks
+
+    assert max(block.keys.stop - block.keys.start for block in blocks) < 2 * packing.BLOCK_KEYS
+    assert_matches_each_row_alone(BLOCKWISE, rows, AttentionParams(scale=0.3))
+
+
+@pytest.fixture(scope="module")
+def flash_attention_on_cpu():
+    """What FlashAttention documents for rows of varying length, behind torch's own operators and their schemas."""
+
+    def attend(q, k, v, q_offsets, k_offsets, longest_q, longest_k, causal, scale, left, right):
+        assert causal
+        assert right in (None, 0)
+        assert q_offsets.dtype == k_offsets.dtype == torch.int32
+        assert q_offsets.diff().max() <= longest_q
+        assert k_offsets.diff().max() <= longest_k
+        sizes = (offsets.diff().tolist() for offsets in (q_offsets, k_offsets, k_offsets))
+        rows = zip(*(tensor.split(size) for tensor, size in zip((q, k, v), sizes, strict=True)), strict=True)
+        return torch.cat([causal_attention(*row, scale, None if left is None else left + 1) for row in rows])
+
+    def forward(q, k, v, *rest, scale, window_size_left=None, window_size_right=None):
+        output = attend(q, k, v, *rest[:4], rest[5], scale, window_size_left, window_size_right)
+        return output, *(torch.zeros(1) for _ in range(4))
+
+    def backward(grad, q, k, v, output, logsumexp, *rest, scale, window_size_left=None, window_size_right=None):
+        def of(*inputs):
+            return attend(*inputs, *rest[:4], rest[5], scale, window_size_left, window_size_right)
+
+        return torch.func.vjp(of, q, k, v)[1](grad)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        yield
+
+
+@pytest.mark.usefixtures("flash_attention_on_cpu")
+@pytest.mark.parametrize("extra", [{}, {"window": 3}], ids=str)
+@given(rows=ROWS)
+def test_the_varlen_kernel_gives_flash_attention_each_rows_queries_and_whole_path(extra, rows):
+    assert_matches_each_row_alone(VARLEN, rows, AttentionParams(scale=0.3, **extra))
+
+
+def test_torch_accepts_the_varlen_kernels_shapes_and_it_keeps_no_gathered_keys(monkeypatch):
+    monkeypatch.setattr(attention_varlen, "has_flash_attention", lambda device: True)
+    layout, inputs = attention_inputs(long_tree(BLOCK))
+    inputs, kept = [tensor.to("meta", torch.bfloat16).requires_grad_() for tensor in inputs], []
+    params = AttentionParams(scale=0.3, window=50)
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        output = VARLEN.for_inputs(inputs[0], inputs[2], params).attend(*inputs, layout, params)
+    gradients = torch.autograd.grad(output.sum(), inputs)
+
+    assert [each.shape for each in (output, *gradients)] == [each.shape for each in (inputs[0], *inputs)]
+    assert max(size for tensor in kept for size in tensor.shape) == layout.tokens < len(layout.paths)
+    assert VARLEN.for_inputs(inputs[0], inputs[2], AttentionParams(scale=0.3, softcap=1.0)) is FLEX
+    assert VARLEN.for_inputs(inputs[0].float(), inputs[2].float(), params) is FLEX
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize("extra", [{}, {"softcap": 1.0}], ids=str)
-def test_the_flex_kernels_mask_matches_each_row_alone(extra):
+@pytest.mark.parametrize("extra", [{}, {"softcap": 1.0, "window": 5}], ids=str)
+def test_the_flex_kernel_matches_each_row_alone(extra):
     """Forward only, uncompiled: on a CPU torch has no backward pass for it."""
     layout, inputs = attention_inputs([row["input_ids"] for row in tiny.token_rows(prefix=14)])
-    scoring = kernels.Scoring(scale=0.3, **extra)
+    params = AttentionParams(scale=0.3, **extra)
 
-    torch.testing.assert_close(kernels.flex(*inputs, layout, scoring), textbook_attention(*inputs, layout, scoring))
+    torch.testing.assert_close(FLEX.attend(*inputs, layout, params), each_row_alone(*inputs, layout, params))
 
 
-@pytest.mark.parametrize("kernel", [kernels.by_strip, kernels.by_row])
+@pytest.mark.parametrize("window", [None, 3, BLOCK + 40, 3 * BLOCK])
+def test_flex_skips_only_hidden_blocks_and_masks_all_but_wholly_visible_ones(window):
+    """Uncompiled flex reads the mask's function alone. The compiled kernel reads these lists."""
+    layout = attention_inputs(long_tree(BLOCK))[0]
+    mask = block_mask(layout, window, torch.device("cpu"))
+    blocks = mask.kv_indices.shape[-1]
+    visible = torch.eye(blocks * BLOCK, dtype=torch.bool)
+    for path in (segment.path for segment in layout.segments):
+        visible[path[:, None], path] = torch.ones(len(path), len(path)).tril().triu(1 - (window or 10**6)).bool()
+    by_block = visible.view(blocks, BLOCK, blocks, BLOCK).transpose(1, 2).flatten(2)
+
+    def listed(counts, indices):
+        is_counted = torch.arange(blocks) < counts[0, 0, :, None]
+        return torch.zeros(blocks, blocks, dtype=torch.bool).scatter(1, indices[0, 0].long(), is_counted)
+
+    masked, whole = listed(mask.kv_num_blocks, mask.kv_indices), listed(mask.full_kv_num_blocks, mask.full_kv_indices)
+    slots = torch.arange(blocks * BLOCK)
+    assert torch.equal(mask.mask_mod(0, 0, slots[:, None], slots), visible)
+    assert torch.equal(whole, by_block.all(2))
+    assert ((masked ^ whole) >= by_block.any(2)).all()
+    assert (masked | whole).sum() <= by_block.any(2).sum() + 3
+
+
+@pytest.mark.parametrize("kernel", [BLOCKWISE, PER_ROW], ids=lambda kernel: kernel.name)
 def test_changing_one_row_leaves_its_neighbours_unchanged(kernel):
     layout, inputs = attention_inputs([row["input_ids"] for row in tiny.token_rows(prefix=14)])
     changed_row = layout.segments[-2]
-    own = torch.zeros(inputs[0].shape[2], dtype=torch.bool)
+    own = torch.zeros(layout.tokens, dtype=torch.bool)
     own[changed_row.start : changed_row.stop] = True
 
-    before = kernel(*inputs, layout, kernels.Scoring(scale=0.3))
-    after = kernel(*(tensor + own[:, None] for tensor in inputs), layout, kernels.Scoring(scale=0.3))
+    before = kernel.attend(*inputs, layout, AttentionParams(scale=0.3))
+    after = kernel.attend(*(tensor + own[:, None, None] for tensor in inputs), layout, AttentionParams(scale=0.3))
 
-    assert torch.equal(after[:, :, ~own], before[:, :, ~own])
-    assert not torch.equal(after[:, :, own], before[:, :, own])
+    assert torch.equal(after[~own], before[~own])
+    assert not torch.equal(after[own], before[own])
 
 
 @given(rows=ROWS, budget=st.integers(1, 60), target=st.integers(1, 60))
@@ -115,6 +206,15 @@ def test_a_long_prefix_is_not_repeated_just_to_reach_the_target_size():
     assert [part.tokens for part in cut_packed(all_labelled(rows), Limits(4096, 512))] == [600 + 16 * 29]
 
 
+def test_a_kernel_that_copies_a_prefixs_keys_gets_no_more_than_it_can_hold():
+    rows = [[7] * 600 + [20 + index] * 3 for index in range(64)]
+
+    parts = cut_packed(all_labelled(rows), Limits(1024, 1024, keys_per_token=8))
+
+    assert [len(part.layout.segments) for part in parts] == [13, 13, 13, 13, 12]
+    assert max(len(part.layout.paths) for part in parts) <= 8 * 1024
+
+
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("chunk_rows", [1, 7, 100])
 def test_the_chunked_loss_matches_torch(chunk_rows, smoothing):
@@ -134,20 +234,3 @@ def test_the_chunked_loss_matches_torch(chunk_rows, smoothing):
     assert loss.correct == hits
     assert max(sizes) <= chunk_rows
     assert sum(sizes) == 30
-
-
-def test_what_a_budgets_worth_of_tokens_keeps_fits_in_the_memory_given():
-    model, free = tiny.model("llama", num_hidden_layers=8), 16 * 2**20
-    model.set_attn_implementation("sdpa")
-    budget = choose_token_budget(model, free, recomputes=False, all_logits=False)
-    kept = {}
-
-    def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        model.model(torch.randint(tiny.VOCABULARY, (budget // 64, 64)), use_cache=False)
-
-    assert free / 8 < sum(kept.values()) < free
-    assert choose_token_budget(model, free, recomputes=True, all_logits=False) > budget

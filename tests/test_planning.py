@@ -13,7 +13,9 @@ import runs
 import tiny
 from ftswift import SwiftOptions, Trainer, sft_main
 from ftswift.checkpoint.space import bytes_in
-from ftswift.fast import products
+from ftswift.fast.kernels import onednn
+from ftswift.fast.recomputation import checkpointed
+from ftswift_backends.base import Backend
 
 
 def number(text, pattern):
@@ -83,7 +85,7 @@ def test_a_plan_follows_the_engine_and_the_precision_without_launching(sft):
     assert size(zero3, "weights SIZE") == size(sharded, "weights SIZE")
     rounded, lora = plan("--quantization_bit", 4), plan()
     assert size(rounded, "weights SIZE") < size(lora, "weights SIZE")
-    assert size(rounded, "activations SIZE") > size(lora, "activations SIZE")
+    assert size(rounded, "activations SIZE") == size(lora, "activations SIZE")
     assert "Tuned path: off" in plan("--quantization_bit", 8)
     assert size(plan("--fast_path", "false", "--batch_size", 16), "activations SIZE") > size(plan(), "activations SIZE")
 
@@ -109,6 +111,18 @@ def test_a_plans_disk_covers_the_saves_of_each_new_best(sft, dataset):
     assert size(plan, "up to SIZE") == pytest.approx(kept * size(plan, "at SIZE a checkpoint"), rel=0.05)
 
 
+@pytest.mark.parametrize("flags", [[], ["--fast_path", "false"]], ids=["tuned", "plain"])
+def test_a_row_too_long_for_memory_is_refused_before_step_1_with_a_limit_that_works(flags, sft, tmp_path, monkeypatch):
+    monkeypatch.setattr(Backend, "free_memory", lambda self: 2**19)
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.chat("sky?", "blue"), tiny.chat("Count.", "1 " * 110)])
+
+    error = sft(*flags, data=rows, code=2).err
+
+    assert not list(Path("out").glob("*"))
+    limit = int(number(error, r"The longest row has 2\d\d tokens .* --max_length (\d+)"))
+    sft(*flags, "--max_length", limit, data=rows)
+
+
 class SmallDevice(transformers.TrainerCallback):
     """From `step` on, a pass of over `tokens` asks the real allocator for too much, late in its backward pass."""
 
@@ -118,12 +132,13 @@ class SmallDevice(transformers.TrainerCallback):
     def on_train_begin(self, args, state, control, model, **_):
         def watch(layer, inputs, output):
             if layer.training and output.requires_grad and state.global_step >= self.step:
-                output.register_hook(lambda gradient: self._allocate(gradient, layer))
+                is_recomputed = getattr(layer.forward, "func", None) is checkpointed
+                output.register_hook(lambda gradient: self._allocate(gradient, is_recomputed))
 
         next(m for name, m in model.named_modules() if name.endswith("layers.0")).register_forward_hook(watch)
 
-    def _allocate(self, gradient, layer):
-        if gradient.shape[1] > self.tokens * (4 if layer.gradient_checkpointing else 1):
+    def _allocate(self, gradient, is_recomputed):
+        if gradient.shape[1] > self.tokens * (4 if is_recomputed else 1):
             self.failures += 1
             torch.empty(2**60, dtype=torch.uint8)
 
@@ -166,8 +181,8 @@ def test_a_step_goes_on_without_onednn_once_that_fails(tmp_path, monkeypatch, ca
     def refuse(*_):
         raise RuntimeError("could not create a primitive")  # what it says under `ulimit -v`
 
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(products, "_onednn_failed", False)
+    monkeypatch.setattr(onednn, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(onednn, "_onednn_failed", False)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", refuse)
     model, rows = tiny.with_lora(tiny.model("llama")), tiny.token_rows(prefix=14)
     expected = tiny.plain_step(model, rows)

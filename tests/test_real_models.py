@@ -4,6 +4,7 @@ import json
 import logging
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
@@ -14,7 +15,12 @@ from peft import LoraConfig, get_peft_model
 
 import llama_cpp
 import tiny
+import wrong_kernels
 from ftswift import Trainer
+from ftswift.fast.functions import Executor
+from ftswift.fast.kernels.attention_cpu import BLOCKWISE
+from ftswift.fast.trial import Trial
+from ftswift.fast.tuned_model import Parts
 
 pytestmark = pytest.mark.slow
 
@@ -65,6 +71,23 @@ def test_smollm2_gradients_are_exact(tuner, tmp_path, caplog):
         (step,) = tiny.trainer_steps(Trainer, model, rows, arguments)
         tiny.assert_same_step(step, expected)
     assert caplog.text.count("Tuned path: on (no padding, shared prefixes") == 3
+
+
+def test_on_smollm2_in_bf16_the_self_check_tells_right_kernels_from_those_10_percent_off():
+    base = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)
+    model = get_peft_model(base, LoraConfig(r=8, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear")).eval()
+    right = Parts(attention=BLOCKWISE, label_logits=True, label_mlp=True, fused_lora=True, fused_layers=True)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        trial = Trial(model, [row["input_ids"] for row in demo_rows(4)], None, 0.0, sharded=False)
+
+        assert trial.why_wrong(right) is None
+        for wrong in wrong_kernels.RESULTS:
+            assert "differs from fp32's" in trial.why_wrong(
+                replace(right, executor=Executor(wrong_kernels.kernels(*wrong)))
+            )
+        for result in wrong_kernels.ATTENTION_RESULTS:
+            assert f"its {result} differs" in trial.why_wrong(replace(right, attention=wrong_kernels.Attention(result)))
 
 
 def test_smollm2_follows_plain_training_and_merges_for_stock_transformers(cli, tmp_path):

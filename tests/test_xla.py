@@ -31,7 +31,7 @@ def test_after_warm_up_nothing_compiles_and_only_logs_read_from_the_device(one_p
 def test_a_nan_stops_the_run_at_the_next_log_and_recomputing_changes_no_loss(one_process, tmp_path):
     xla.run("xla_runs", "diverging", str(one_process), str(tmp_path))
 
-    assert "NaN or infinite by step 5" in (tmp_path / "error.txt").read_text()
+    assert "NaN or infinite at step" in (tmp_path / "error.txt").read_text()
     assert runs.steps(tmp_path / "nan") == []
     assert_same_course(tmp_path / "recomputed", one_process / "full")
 

@@ -2,7 +2,9 @@
 
 import json
 import random
+from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 
 import torch
 import transformers
@@ -207,13 +209,28 @@ def training_arguments(folder, **overrides):
     return transformers.TrainingArguments(str(folder), **settings | overrides)
 
 
-def trainer_steps(trainer_class, module, rows, arguments, **keywords):
+def trainer_steps(trainer_class, module, rows, arguments, more_callbacks=(), **keywords):
     """Each step's loss and gradients."""
     recorder = StepRecorder()
-    trainer = trainer_class(module, arguments, padded, rows, callbacks=[recorder], **keywords)
+    trainer = trainer_class(module, arguments, padded, rows, callbacks=[recorder, *more_callbacks], **keywords)
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     return list(zip(losses, recorder.gradients, strict=True))
+
+
+@contextmanager
+def keeping(module):
+    """Counts the bytes that training passes keep for backward, weights aside."""
+    storages, weights = {}, {weight.data_ptr() for weight in module.parameters()}
+
+    def keep(tensor):
+        if module.training and (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            storages[storage.data_ptr()] = storage
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        yield (kept := SimpleNamespace())
+    kept.bytes = sum(storage.nbytes() for storage in storages.values())
 
 
 def assert_same_step(actual, expected, tolerance=1e-4):

@@ -121,6 +121,11 @@ class Backend:
 
     # A step
 
+    @property
+    def runs_ahead(self) -> bool:
+        """The host queues work for the device, and reading a value waits for all of it."""
+        return self.is_lazy or self.device.type != "cpu"
+
     def host_loader(self, loader: Any) -> Any:
         """A loader whose batches can be read without waiting for the device."""
         return loader
@@ -136,10 +141,9 @@ class Backend:
         """Surrounds one forward pass, and gives the module to call."""
         return nullcontext(model)
 
-    def gradient_norm(self, trainer: Any) -> Tensor:
-        """Of the whole step, between its last backward pass and its end."""
-        gradients = [p.grad for p in trainer.model.parameters() if p.grad is not None]
-        return self.whole(torch.nn.utils.get_total_norm(gradients))
+    def gradient_norm(self, trainer: Any, reported: Tensor | float | None) -> Tensor:
+        """Of the whole step, between its last backward pass and its end. `reported` is the Trainer's figure."""
+        return torch.as_tensor(0.0 if reported is None else reported).reshape(())
 
     def clip_gradients(self, trainer: Any) -> Tensor | None:
         """The norm before clipping, or None to leave the job to accelerate."""

@@ -34,7 +34,6 @@ class TorchAccBackend(XlaBackend):
         self.splits_weights = self.in_lockstep = shard_over > 1
         self._wrapped: Any = None
         self._shards: dict[Tensor, Tensor] = {}
-        self._norm = torch.zeros(())
 
     def place(self, model: Any, training_arguments: Any) -> nn.Module:
         config = torchacc.Config()
@@ -85,13 +84,8 @@ class TorchAccBackend(XlaBackend):
         limit = trainer.args.max_grad_norm or torch.inf
         if self.splits_weights:
             root = next(unit for unit in self._wrapped.modules() if isinstance(unit, XlaFullyShardedDataParallel))
-            self._norm = root.clip_grad_norm_(limit)
-        else:
-            self._norm = nn.utils.clip_grad_norm_(self._wrapped.parameters(), limit)
-        return self._norm
-
-    def gradient_norm(self, trainer: Any) -> Tensor:
-        return self._norm
+            return root.clip_grad_norm_(limit)
+        return nn.utils.clip_grad_norm_(self._wrapped.parameters(), limit)
 
     def end_step(self) -> None:
         """This trims the graph, so that a log reads finished values."""

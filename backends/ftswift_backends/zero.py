@@ -57,7 +57,7 @@ class ZeroBackend(Backend):
         finally:
             gradients._set_sync_gradients(ends_step)
 
-    def gradient_norm(self, trainer: Any) -> Tensor:
+    def gradient_norm(self, trainer: Any, reported: Tensor | float | None) -> Tensor:
         engine = trainer.model_wrapped
         return torch.tensor(float(engine.get_global_grad_norm() or 0) if engine.was_step_applied() else torch.inf)
 

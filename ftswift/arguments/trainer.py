@@ -22,7 +22,7 @@ class TunedPathOptions:
     )
     gradient_checkpointing: bool | None = option(
         None,
-        "Recompute activations to save memory. If unset, the tuned path does so for rows over the budget.",
+        "Recompute activations to save memory. If unset, the tuned path does so in as few layers as a row needs.",
         aliases=["activation_checkpointing"],
     )
 
@@ -192,7 +192,9 @@ class RuntimeOptions:
     bf16: bool = option(False, "The same as --dtype bf16.")
     fp16: bool = option(False, "The same as --dtype fp16.")
     tf32: bool | None = option(None, "Allow TF32 matrix products on CUDA.", upstream=True)
-    torch_compile: bool | None = option(None, "Compile the model, on the plain path.", upstream=True)
+    torch_compile: bool | None = option(
+        None, "Compile the layers. If unset, only in a long run of a small model on CUDA.", upstream=True
+    )
     torch_compile_backend: str | None = option(None, "torch.compile's backend.", upstream=True)
     torch_compile_mode: str | None = option(None, "torch.compile's mode.", upstream=True)
     torch_empty_cache_steps: int | None = option(

@@ -27,6 +27,15 @@ def table_shape(model: nn.Module) -> tuple[int, int]:
     return rows, width
 
 
+def depth(model: nn.Module) -> int:
+    return getattr(base_of(model).config.get_text_config(), "num_hidden_layers", None) or 32
+
+
+def compute_dtype(model: nn.Module, device: torch.device) -> torch.dtype:
+    """Of its products, under the present autocast."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else base_of(model).dtype
+
+
 def why_not_a_language_model(model: nn.Module) -> str | None:
     base = base_of(model)
     if not (isinstance(base, PreTrainedModel) and base.can_generate() and base.get_output_embeddings() is not None):
@@ -41,13 +50,17 @@ def why_not_a_language_model(model: nn.Module) -> str | None:
 
 def why_cut_matters(model: nn.Module, longest_row: int) -> str | None:
     """Why the result depends on which rows share a forward pass, if it does."""
-    config = _text_config(model)
     if has_balance_loss(model):
         return "the router's balance loss depends on which rows share a batch"
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         return "batch normalisation depends on which rows share a batch"
     if getattr(base_of(model), "is_loaded_in_8bit", False):
         return "8-bit layers choose their outlier columns from the whole batch"
+    return why_length_matters(model, longest_row)
+
+
+def why_length_matters(model: nn.Module, longest_row: int) -> str | None:
+    config = _text_config(model)
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         kind = settings.get("rope_type", "default")

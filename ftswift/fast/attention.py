@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ftswift import compat
-from ftswift.fast.kernels import Kernel, Scoring
+from ftswift.fast.kernels.attention import AttentionKernel, AttentionParams
 from ftswift.fast.packing import Layout
 
 IMPLEMENTATION = "ftswift_packed"
@@ -22,7 +22,7 @@ class PackedCall:
 
     Not a dataclass: FSDP would copy one at each layer, and lose what its layout has cached."""
 
-    def __init__(self, layout: Layout, kernel: Kernel) -> None:
+    def __init__(self, layout: Layout, kernel: AttentionKernel) -> None:
         self.layout, self.kernel = layout, kernel
 
 
@@ -60,17 +60,24 @@ def attend(
     ftswift_packed: PackedCall | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if ftswift_packed is None or not isinstance(attention_mask, _Reach):
-        raise NotImplementedError("its layers do not pass keywords and masks on to their attention")
+    if ftswift_packed is None:
+        raise NotImplementedError("its layers do not pass keywords on to their attention")
     if unhandled := [name for name in UNHANDLED_INPUTS if others.get(name) is not None]:
         raise NotImplementedError(f"its attention uses {unhandled[0]}")
-    layout, window = ftswift_packed.layout, attention_mask.window
-    scoring = Scoring(
-        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
-        window=window if window and window < layout.longest_row else None,
-        softcap=softcap,
-        dropout=dropout,
-    )
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    params = attention_params(ftswift_packed, attention_mask, scale=scale, softcap=softcap, dropout=dropout)
     # Under autocast, rotary embedding leaves queries and keys in fp32.
-    output = ftswift_packed.kernel(query.to(value.dtype), key.to(value.dtype), value, layout, scoring)
-    return output.transpose(1, 2).contiguous(), None
+    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    output = ftswift_packed.kernel.for_inputs(query, value, params).attend(
+        query, key, value, ftswift_packed.layout, params
+    )
+    return output.unsqueeze(0).contiguous(), None
+
+
+def attention_params(
+    call: PackedCall, mask: Any, *, scale: float, softcap: float | None = None, dropout: float = 0.0
+) -> AttentionParams:
+    if not isinstance(mask, _Reach):
+        raise NotImplementedError("this model builds its own attention mask")
+    window = mask.window if mask.window and mask.window < call.layout.longest_row else None
+    return AttentionParams(scale=scale, window=window, softcap=softcap, dropout=dropout)

@@ -1,43 +1,79 @@
-"""What a token's activations take, and how many fit in memory."""
+"""What a token's activations take, how many fit in memory, and what a longer row must recompute."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
+import torch
 from torch import nn
 
 from ftswift.fast import anatomy
-from ftswift.fast.layers import is_fusable
+from ftswift.fast.layers import runs_fused
+from ftswift.fast.recomputation import Recomputation
 from ftswift_backends.base import whole_shape
 
 USABLE_SHARE = 0.6
 TRAINING_BYTES_PER_PARAMETER = 12  # an fp32 gradient and Adam's two moments
 MIN_BUDGET = 128
+FP32_BYTES = 4
 
 
-def choose_token_budget(
-    model: nn.Module, free_bytes: int, *, recomputes: bool, all_logits: bool, fused: bool = False, shards: int = 1
-) -> int:
-    """A power of two, so that a small change in free memory seldom changes the cut."""
+@dataclass(frozen=True, kw_only=True)
+class ActivationBytes:
+    """For each token."""
+
+    layers: int
+    fused_layers: int
+    kept: int
+    """By a layer, for the backward pass."""
+    layer_input: int
+    """All that a recomputed layer keeps."""
+    working: int
+    """What the layer that is running needs besides, and the logits if all are made at once."""
+
+    @classmethod
+    def of(cls, model: nn.Module, device: torch.device, *, fused: bool, all_logits: bool) -> Self:
+        """Under the present autocast. Exact for `fused` layers, and an upper estimate for others."""
+        base, layers = anatomy.base_of(model), anatomy.depth(model)
+        config, (vocabulary, width) = base.config.get_text_config(), anatomy.table_shape(model)
+        size, stream = anatomy.compute_dtype(model, device).itemsize, base.dtype.itemsize
+        inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+        inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
+        # In half precision, norms keep fp32 copies, and so do fp32 adapters without autocast.
+        unfused = size * (18 * width + 6 * inner) + (size < FP32_BYTES) * (32 * width + 2 * inner)
+        fused_layers = [each for each in model.modules() if fused and runs_fused(each, base.dtype, device)]
+        total = sum(_kept_when_fused(layer, size, stream) for layer in fused_layers)
+        return cls(
+            layers=layers,
+            fused_layers=len(fused_layers),
+            kept=(total + (layers - len(fused_layers)) * unfused) // layers,
+            layer_input=stream * width,
+            working=size * (4 * width + 3 * inner) + all_logits * 4 * FP32_BYTES * vocabulary,
+        )
+
+    def per_token(self, plan: Recomputation) -> int:
+        kept_layers = max(self.layers - plan.layers, 1)  # a recomputed layer keeps its own while its gradient is taken
+        return kept_layers * self.kept + (not plan.offloads) * plan.layers * self.layer_input + self.working
+
+    def least_recomputation(self, tokens: int, room: int) -> Recomputation:
+        """That fits `tokens` in `room` bytes; the most there is, if none does."""
+        plans = [Recomputation(layers) for layers in range(self.layers + 1)]
+        plans.append(Recomputation(self.layers, offloads=True))
+        return next((plan for plan in plans if tokens * self.per_token(plan) <= room), plans[-1])
+
+
+def activation_room(model: nn.Module, free_bytes: int, shards: int = 1) -> int:
+    """What is left once the gradients and the optimizer's state exist."""
     trainable = sum(whole_shape(weight).numel() for weight in model.parameters() if weight.requires_grad) // shards
-    room = USABLE_SHARE * (free_bytes - TRAINING_BYTES_PER_PARAMETER * trainable)
-    tokens = int(room / bytes_per_token(model, recomputes=recomputes, all_logits=all_logits, fused=fused))
-    return 1 << (max(tokens, MIN_BUDGET).bit_length() - 1)
+    return free_bytes - TRAINING_BYTES_PER_PARAMETER * trainable
 
 
-def bytes_per_token(model: nn.Module, *, recomputes: bool, all_logits: bool, fused: bool) -> int:
-    """What the backward pass keeps; for layers that are not `fused`, an upper estimate. It counts fp32 throughout,
-    because norms and fp32 adapters keep fp32 copies under half precision too."""
-    config = anatomy.base_of(model).config.get_text_config()
-    vocabulary, width = anatomy.table_shape(model)
-    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-    inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
-    layers, layer = getattr(config, "num_hidden_layers", None) or 32, 14 * width + 5 * inner
-    fusable = [_kept_when_fused(module) for module in model.modules() if fused and is_fusable(module)]
-    kept = layers * width + 2 * layer if recomputes else sum(fusable) + (layers - len(fusable)) * layer
-    return 4 * (kept + (4 * vocabulary if all_logits else 0))
+def choose_token_budget(room: int, bytes_per_token: int) -> int:
+    """A power of two, so that a small change in free memory seldom changes the cut."""
+    return 1 << (max(room // bytes_per_token, MIN_BUDGET).bit_length() - 1)
 
 
-def _kept_when_fused(layer: Any) -> int:
+def _kept_when_fused(layer: Any, size: int, stream: int) -> int:
+    """The layer's input and the MLP's; the query, key, value and attention's output; the gate and up."""
     attention = layer.self_attn
     queries, keys = attention.q_proj.out_features, attention.k_proj.out_features
-    head_norms = 2 * (queries + keys) * hasattr(attention, "q_norm")
-    return 2 * (attention.q_proj.in_features + queries + keys + layer.mlp.up_proj.out_features) + head_norms
+    return 2 * stream * attention.q_proj.in_features + 2 * size * (queries + keys + layer.mlp.up_proj.out_features)

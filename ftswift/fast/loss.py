@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftswift.fast.kernels.eager import EAGER, Kernels
+
 
 @dataclass(frozen=True)
 class LabelLoss:
@@ -25,14 +27,16 @@ def chunked_cross_entropy(
     parameters: Sequence[Tensor],
     smoothing: float,
     chunk_rows: int,
+    kernels: Kernels = EAGER,
 ) -> LabelLoss:
-    """`hidden` is (labels, width); `parameters` are the trainable ones that `logits_of` uses.
+    """`hidden` is (labels, width); `parameters` are the trainable ones that `logits_of` uses. The kernel
+    may write over what `logits_of` returns.
 
     A chunk's gradient is taken while its logits exist, so they are neither kept nor computed twice.
     """
     wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or bool(parameters))
     return LabelLoss(
-        *_ChunkedLoss.apply(hidden, targets, logits_of, smoothing, chunk_rows, wants_gradient, *parameters)
+        *_ChunkedLoss.apply(hidden, targets, logits_of, kernels, smoothing, chunk_rows, wants_gradient, *parameters)
     )
 
 
@@ -43,6 +47,7 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden: Tensor,
         targets: Tensor,
         logits_of: Callable[[Tensor], Tensor],
+        kernels: Kernels,
         smoothing: float,
         chunk_rows: int,
         wants_gradient: bool,
@@ -50,7 +55,7 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         # Made first: small results allocated between chunks would keep malloc from reusing the chunks' memory.
         each, hits = hidden.new_empty(len(hidden), dtype=torch.float32), hidden.new_empty(len(hidden), dtype=torch.bool)
-        of_hidden = torch.empty_like(hidden) if wants_gradient else hidden.new_empty(0)
+        grad_hidden = torch.empty_like(hidden) if wants_gradient else hidden.new_empty(0)
         totals = [torch.zeros_like(p, dtype=torch.float32) for p in parameters] if wants_gradient else []
 
         def take(rows: slice) -> None:
@@ -58,37 +63,26 @@ class _ChunkedLoss(torch.autograd.Function):
             with torch.set_grad_enabled(wants_gradient):
                 chunk = hidden[rows].detach().requires_grad_(wants_gradient)
                 logits = logits_of(chunk)
-            wanted = targets[rows].to(logits.device).unsqueeze(1)
-            log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
-            at_label = log_probabilities.gather(1, wanted).squeeze(1)
-            hits[rows] = at_label >= log_probabilities.amax(-1)
-            each[rows] = -torch.lerp(at_label, log_probabilities.mean(-1), smoothing) if smoothing else -at_label
-            if wants_gradient:
-                slope = _logit_gradient(log_probabilities, wanted, smoothing).to(logits.dtype)
-                of_hidden[rows], *of_parameters = torch.autograd.grad(
-                    logits, [chunk, *parameters], slope, materialize_grads=True
+            each[rows], hits[rows], grad_logits = kernels.cross_entropy(
+                logits.detach(), targets[rows].to(logits.device), smoothing, wants_gradient
+            )
+            if grad_logits is not None:
+                grad_hidden[rows], *grad_parameters = torch.autograd.grad(
+                    logits, [chunk, *parameters], grad_logits, materialize_grads=True
                 )
-                for total, gradient in zip(totals, of_parameters, strict=True):
+                for total, gradient in zip(totals, grad_parameters, strict=True):
                     total += gradient
 
         # With no labels the head still runs once, as the other ranks' does.
         for start in range(0, len(hidden) or 1, chunk_rows):
             take(slice(start, start + chunk_rows))
         if wants_gradient:
-            ctx.save_for_backward(of_hidden, *totals)
+            ctx.save_for_backward(grad_hidden, *totals)
         correct = hits.sum()
         ctx.mark_non_differentiable(each, correct)
         return each.sum(), each, correct
 
     @staticmethod
-    def backward(ctx: Any, of_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        of_hidden, *of_parameters = (saved.float() * of_total.to(saved.device) for saved in ctx.saved_tensors)
-        return (of_hidden, None, None, None, None, None, *of_parameters)
-
-
-def _logit_gradient(log_probabilities: Tensor, wanted: Tensor, smoothing: float) -> Tensor:
-    """softmax - (1 - smoothing) x one-hot - smoothing / vocabulary, written over its argument."""
-    slope = log_probabilities.exp_()
-    if smoothing:
-        slope -= smoothing / slope.shape[-1]
-    return slope.scatter_add_(1, wanted, slope.new_full(wanted.shape, smoothing - 1))
+    def backward(ctx: Any, grad_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, *grad_parameters = (saved.float() * grad_total.to(saved.device) for saved in ctx.saved_tensors)
+        return (grad_hidden, None, None, None, None, None, None, *grad_parameters)

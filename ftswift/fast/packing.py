@@ -8,17 +8,18 @@ are one unbroken run: itself, up to `visible_until` it.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 
 from ftswift.data.template import common_prefix_length
+from ftswift.fast.transfer import to_device
 
 # A shorter prefix saves less than the extra attention call for it costs.
 MIN_SHARED_TOKENS = 4
-# torch's CPU kernel scores up to 512 keys at once and masks afterwards, so wide strips do twice the work.
-STRIP_KEYS = 112
+# torch's CPU kernel scores up to 512 keys at once and masks afterwards, so wide blocks do twice the work.
+BLOCK_KEYS = 112
 
 
 @dataclass(frozen=True, order=True)
@@ -41,7 +42,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Strip:
+class KVBlock:
     """A run of keys, and the queries that read it. Both begin at one slot, so the only mask is the causal one."""
 
     queries: slice
@@ -50,25 +51,60 @@ class Strip:
 
 @dataclass(frozen=True)
 class Layout:
+    """On the host, so that reading it never waits for the device."""
+
     segments: tuple[Segment, ...]
     visible_until: torch.Tensor
-    masks: dict[Any, Any] = field(default_factory=dict)
+    cache: dict[Any, Any] = field(default_factory=dict)
     """What a kernel builds for one layer and reuses in the others."""
+
+    def on(self, name: str, device: torch.device) -> torch.Tensor:
+        """The tensor of that name, copied to the device once for all layers."""
+        if (name, device) not in self.cache:
+            self.cache[name, device] = to_device(getattr(self, name), device)
+        return self.cache[name, device]
+
+    @property
+    def tokens(self) -> int:
+        return self.segments[-1].stop
 
     @cached_property
     def longest_row(self) -> int:
         return max(len(segment.path) for segment in self.segments)
 
     @cached_property
-    def strips(self) -> list[Strip]:
-        strips, start = [], 0
+    def shares_prefixes(self) -> bool:
+        return len(self.paths) > self.tokens
+
+    @cached_property
+    def paths(self) -> torch.Tensor:
+        """Every row's slots, end to end."""
+        return torch.cat([segment.path for segment in self.segments])
+
+    @property
+    def key_offsets(self) -> torch.Tensor:
+        """Where each row begins in `paths`, and where the last one ends."""
+        return torch.tensor([0, *accumulate(len(segment.path) for segment in self.segments)], dtype=torch.int32)
+
+    @property
+    def query_offsets(self) -> torch.Tensor:
+        return torch.tensor([0, *(segment.stop for segment in self.segments)], dtype=torch.int32)
+
+    @property
+    def positions(self) -> torch.Tensor:
+        """Each slot's place in its row."""
+        return torch.cat([torch.arange(len(each.path))[each.start - each.stop :] for each in self.segments])
+
+    @cached_property
+    def kv_blocks(self) -> list[KVBlock]:
+        blocks, start = [], 0
         limits, counts = self.visible_until.unique_consecutive(return_counts=True)
         for limit, count in zip(limits.tolist(), counts.tolist(), strict=True):
-            pieces = max(1, round(count / STRIP_KEYS))
+            pieces = max(1, round(count / BLOCK_KEYS))
             edges = [start + count * piece // pieces for piece in range(pieces + 1)]
-            strips += [Strip(slice(first, limit), slice(first, last)) for first, last in pairwise(edges)]
+            blocks += [KVBlock(slice(first, limit), slice(first, last)) for first, last in pairwise(edges)]
             start += count
-        return strips
+        return blocks
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -13,16 +13,21 @@ from torch import nn
 from ftswift import compat
 from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.fast import anatomy
-from ftswift.fast.budget import choose_token_budget
+from ftswift.fast.budget import USABLE_SHARE, ActivationBytes, activation_room, choose_token_budget
 from ftswift.fast.images import text_of
-from ftswift.fast.kernels import kernels_for
+from ftswift.fast.kernels.choice import attention_kernels_for
+from ftswift.fast.kernels.compiled import choose_compiler
 from ftswift.fast.planning import Limits, MicroBatch, why_unsuitable
+from ftswift.fast.recomputation import NO_RECOMPUTATION, Recomputation
 from ftswift.fast.self_check import choose_parts
 from ftswift.fast.tuned_model import Parts, TunedModel
 from ftswift.models.vision import Vision
 from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
+
+# One layer's gathered keys and values, and their gradients, then take about what two layers keep.
+GATHERED_KEYS_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -32,43 +37,58 @@ class Pass:
     micro_batch: MicroBatch
     labels: int
     """Those that count. None do in a pass that only keeps step with the other ranks."""
-    recomputes: bool = False
+    recomputation: Recomputation = NO_RECOMPUTATION
 
 
 @dataclass(frozen=True)
 class TunedPath:
     tuned_model: TunedModel
     limits: Limits
-    recomputes_long_rows: bool
+    activations: ActivationBytes
+    room: int
+    """The bytes that a pass's activations may take."""
+    least: Recomputation
+    """What every pass recomputes."""
+    most: Recomputation
+    """What a row over the budget may."""
 
     def why_not_for(self, batch: Mapping[str, Any]) -> str | None:
         model = self.tuned_model.model
         batch = text_of(batch) if self.tuned_model.vision else batch
         unsuitable = why_unsuitable(batch, is_encoder_decoder=anatomy.base_of(model).config.is_encoder_decoder)
-        return unsuitable or anatomy.why_cut_matters(model, batch["input_ids"].shape[1])
+        return unsuitable or anatomy.why_length_matters(model, batch["input_ids"].shape[1])
 
     def cut(self, batch: Mapping[str, Any], *, whole: bool = False) -> list[Pass]:
         """A `whole` batch that is over the budget recomputes its activations."""
         parts = self.tuned_model.cut(batch, Limits(sys.maxsize, sys.maxsize) if whole else self.limits)
-        return [Pass(p, len(p.targets), self.recomputes_long_rows and p.tokens > self.limits.budget) for p in parts]
+        return [Pass(part, len(part.targets), self.recomputation_for(part.tokens)) for part in parts]
+
+    def recomputation_for(self, tokens: int) -> Recomputation:
+        if tokens <= self.limits.budget:
+            return self.least
+        needed = self.activations.least_recomputation(tokens, self.room)
+        return max(self.least, min(needed, self.most))
+
+    def with_budget(self, budget: int) -> Self:
+        room = budget * self.activations.per_token(self.least)
+        return replace(self, limits=replace(self.limits, budget=budget), room=room)
 
     def smaller_budget(self, failed: Pass) -> int | None:
         """One under which that pass would need less memory, if there is one."""
-        rows = len(failed.micro_batch.label_rows.unique())
-        can_shrink = rows > 1 or (self.recomputes_long_rows and not failed.recomputes)
-        return (min(self.limits.budget, failed.micro_batch.tokens) // 2 or None) if can_shrink else None
+        tokens, has_rows = failed.micro_batch.tokens, len(failed.micro_batch.label_rows.unique()) > 1
+        budget = min(self.limits.budget, tokens) // 2
+        while budget and not has_rows and self.with_budget(budget).recomputation_for(tokens) <= failed.recomputation:
+            budget //= 2
+        return budget or None
 
     def idle_pass(self) -> Pass:
         ids = torch.zeros(1, 3, dtype=torch.long)
-        return replace(self.cut({"input_ids": ids, "labels": ids})[0], labels=0, recomputes=False)
+        return replace(self.cut({"input_ids": ids, "labels": ids})[0], labels=0, recomputation=self.least)
 
-    @contextmanager
-    def engaged(self, one: Pass) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(self.tuned_model.engaged(one.micro_batch))
-            if one.recomputes:
-                stack.enter_context(compat.recomputing(anatomy.base_of(self.tuned_model.model)))
-            yield
+    def engaged(self, one: Pass) -> AbstractContextManager[None]:
+        # Layers that always recompute have their own switch for it.
+        further = one.recomputation if one.recomputation > self.least else NO_RECOMPUTATION
+        return self.tuned_model.engaged(one.micro_batch, further)
 
 
 def announce_plain_path(reason: str) -> None:
@@ -96,20 +116,25 @@ def build_tuned_path(
     training_arguments: Any,
     backend: Backend,
     *,
+    sample_rows: Sequence[Sequence[int]] = (),
     longest_row: int = 0,
     vision: Vision | None = None,
+    compile_over_steps: int = 0,
 ) -> TunedPath | None:
-    """None, and one log line, when the steps must take the plain path."""
+    """None, and one log line, when the steps must take the plain path. The self-check reads `sample_rows`.
+    Layers are compiled unasked if that would pay within `compile_over_steps`."""
     if is_ruled_out(model, options, training_arguments, backend, longest_row):
         return None
-    verdict = choose_parts(model, backend, vision)
+    smoothing = training_arguments.label_smoothing_factor
+    compiler = choose_compiler(training_arguments, backend.device, anatomy.table_shape(model)[1], compile_over_steps)
+    verdict = choose_parts(model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler)
     faults = backend.ranks.gather(None if verdict.parts else verdict.notes[0])
     if verdict.parts is None or any(faults):
         announce_plain_path(next(filter(None, faults)))
         return None
 
     path = _fitted(
-        TunedModel(model, verdict.parts, training_arguments.label_smoothing_factor, vision),
+        TunedModel(model, verdict.parts, smoothing, vision),
         options,
         training_arguments,
         backend,
@@ -120,7 +145,7 @@ def build_tuned_path(
     if verdict.notes:
         logger.warning("Tuned path: on, with a budget of %d tokens, but %s.", budget, "; ".join(verdict.notes))
     else:
-        logger.info("Tuned path: on (no padding, shared prefixes, label-only logits, budget %d tokens).", budget)
+        logger.info("Tuned path: on (%s, budget %d tokens).", ", ".join(_savings(path)), budget)
     return path
 
 
@@ -138,12 +163,10 @@ def forecast_tuned_path(
     """For a model without weights, supposing that it would pass the self-check. It can only cut batches."""
     if is_ruled_out(model, options, training_arguments, backend, longest_row):
         return None
-    kernel = None if anatomy.why_not_packable(model) else kernels_for(backend.device)[0]
-    is_rounded = getattr(anatomy.base_of(model), "is_loaded_in_4bit", False)
-    fuses = kernel is not None and not (head_runs_once or is_rounded or torch.is_autocast_enabled(backend.device.type))
-    parts = Parts(kernel=kernel, label_logits=True, fused_layers=fuses, head_runs_once=head_runs_once)
-    tuned_model = TunedModel(model, parts)
-    return _fitted(tuned_model, options, training_arguments, backend, free_bytes, shards=shards)
+    kernel = None if anatomy.why_not_packable(model) else attention_kernels_for(backend.device)[0]
+    fuses = kernel is not None and not head_runs_once
+    parts = Parts(attention=kernel, label_logits=True, fused_layers=fuses, head_runs_once=head_runs_once)
+    return _fitted(TunedModel(model, parts), options, training_arguments, backend, free_bytes, shards=shards)
 
 
 def _fitted(
@@ -155,30 +178,35 @@ def _fitted(
     *,
     shards: int,
 ) -> TunedPath:
-    base, parts = anatomy.base_of(tuned_model.model), tuned_model.parts
+    model, base, parts = tuned_model.model, anatomy.base_of(tuned_model.model), tuned_model.parts
+    all_logits = parts.head_runs_once or not parts.label_logits
+    activations = ActivationBytes.of(model, backend.device, fused=parts.fused_layers, all_logits=all_logits)
     always_recomputes = compat.asks_for_recomputation(training_arguments) or compat.is_recomputing(base)
-    budget = options.token_budget or choose_token_budget(
-        tuned_model.model,
-        free_bytes,
-        recomputes=always_recomputes,
-        all_logits=parts.head_runs_once or not parts.label_logits,
-        fused=parts.fused_layers and not torch.is_autocast_enabled(backend.device.type),
-        shards=shards,
+    least = most = Recomputation(activations.layers) if always_recomputes else NO_RECOMPUTATION
+    if options.gradient_checkpointing is not False and base.supports_gradient_checkpointing:
+        most = Recomputation(activations.layers, offloads=backend.device.type != "cpu")
+    room = int(USABLE_SHARE * activation_room(model, free_bytes, shards))
+    gathers_keys = parts.attention is not None and parts.attention.gathers_keys
+    limits = Limits(
+        choose_token_budget(room, activations.per_token(least)),
+        backend.saturating_tokens,
+        GATHERED_KEYS_PER_TOKEN if gathers_keys else None,
     )
-    return TunedPath(
-        tuned_model,
-        Limits(budget, backend.saturating_tokens),
-        recomputes_long_rows=(
-            options.gradient_checkpointing is None and not always_recomputes and base.supports_gradient_checkpointing
-        ),
+    path = TunedPath(tuned_model, limits, activations, room, least, most)
+    return path if options.token_budget in (None, limits.budget) else path.with_budget(options.token_budget or 0)
+
+
+def _savings(path: TunedPath) -> list[str]:
+    parts = path.tuned_model.parts
+    savings = ["no padding", "shared prefixes", "label-only logits"]
+    return (
+        savings + ["fused layers"] * bool(path.activations.fused_layers) + ["compiled"] * bool(parts.executor.compiler)
     )
 
 
 def _why_arguments_forbid(training_arguments: Any) -> str | None:
     if training_arguments.neftune_noise_alpha:
         return "NEFTune's noise depends on the padded length"
-    if training_arguments.torch_compile:
-        return "torch_compile is on"
     if training_arguments.use_liger_kernel:
         return "use_liger_kernel is on"
     return None

@@ -11,6 +11,7 @@ from ftswift.fast.packing import Layout, Row, pack, shared_length
 
 Batch = Mapping[str, torch.Tensor]
 
+TEXT_INPUTS = {"input_ids", "attention_mask", "labels"}
 # A cut repeats the shared prefix. Within the budget, cut only where the repeat is this small a share.
 TOLERATED_REPEAT = 1 / 16
 TOLERATED_PADDING = 1 / 8
@@ -34,11 +35,13 @@ class Limits:
     """What memory allows. Only a single row may exceed it."""
     target: int
     """What keeps the device busy: more would cost memory and gain no speed."""
+    keys_per_token: int | None = None
+    """For a kernel that copies a prefix's keys for each row: how many it may hold for each token of the budget."""
 
 
 def why_unsuitable(batch: Mapping[str, Any], *, is_encoder_decoder: bool) -> str | None:
     """Why the tuned path cannot stand in for the model's own forward pass on this batch."""
-    if extra := set(batch) - {"input_ids", "attention_mask", "labels"}:
+    if extra := set(batch) - TEXT_INPUTS:
         return f"the batch has other inputs ({', '.join(sorted(extra))})"
     tensors = [batch.get("input_ids"), batch.get("labels"), *batch.values()]
     if not all(isinstance(tensor, torch.Tensor) and tensor.ndim == 2 for tensor in tensors):
@@ -53,16 +56,17 @@ def why_unsuitable(batch: Mapping[str, Any], *, is_encoder_decoder: bool) -> str
 
 def cut_packed(batch: Batch, limits: Limits) -> list[MicroBatch]:
     groups: list[list[Row]] = []
-    size = 0
+    size = keys = 0
     for row in sorted(_rows(batch)):
         shared = shared_length(groups[-1][-1], row) if groups else 0
         grown = size + len(row.ids) - shared
         cheap_to_cut = shared <= limits.target * TOLERATED_REPEAT or grown > limits.target + shared / TOLERATED_REPEAT
-        if not groups or grown > limits.budget or (grown > limits.target and cheap_to_cut):
+        too_many_keys = limits.keys_per_token and keys + len(row.ids) > limits.keys_per_token * limits.budget
+        if not groups or grown > limits.budget or too_many_keys or (grown > limits.target and cheap_to_cut):
             groups.append([])
-            grown = len(row.ids)
+            grown, keys = len(row.ids), 0
         groups[-1].append(row)
-        size = grown
+        size, keys = grown, keys + len(row.ids)
     return [_packed(rows) for rows in groups]
 
 

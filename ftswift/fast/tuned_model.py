@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ftswift import compat
 from ftswift.fast import anatomy
 from ftswift.fast.attention import PackedCall, packed_attention
+from ftswift.fast.functions import Executor
 from ftswift.fast.images import cut_with_images
-from ftswift.fast.kernels import Kernel
-from ftswift.fast.layers import fused
-from ftswift.fast.lora import through_head
+from ftswift.fast.kernels.attention import AttentionKernel
+from ftswift.fast.layers import Fusion, fused_forwards, through_head
 from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
 from ftswift.fast.planning import Batch, Limits, MicroBatch, cut_packed, cut_padded
+from ftswift.fast.recomputation import NO_RECOMPUTATION, Recomputation, recomputing
+from ftswift.fast.transfer import to_device
 from ftswift.models.vision import Vision
 
 # Logits in a chunk. On a CPU this keeps a chunk under the size at which malloc maps fresh pages.
@@ -30,13 +33,15 @@ MIN_CHUNK_ROWS = 32
 class Parts:
     """Which savings a model can take."""
 
-    kernel: Kernel | None = None
+    attention: AttentionKernel | None = None
     """Packs rows and shares their prefixes; None pads them."""
     label_logits: bool = False
     label_mlp: bool = False
     fused_lora: bool = False
     fused_layers: bool = False
-    """Needs `fused_lora` and a `kernel`."""
+    """Needs `fused_lora` and an `attention` kernel."""
+    executor: Executor = field(default_factory=Executor)
+    """What runs the fused layers and the loss."""
     head_runs_once: bool = False
     """The model itself runs the head, on all labelled positions at once, in place of the loss a chunk at a time."""
 
@@ -58,20 +63,22 @@ class TunedModel(nn.Module):
         return cut_with_images(batch, partial(self._cut_text, limits=limits), self.vision, anatomy.base_of(self.model))
 
     def _cut_text(self, batch: Batch, limits: Limits) -> list[MicroBatch]:
-        if self.parts.kernel is not None:
+        if self.parts.attention is not None:
             return cut_packed(batch, limits)
         has_decoder = anatomy.base_of(self.model).config.is_encoder_decoder
         return cut_padded(batch, limits, partial(anatomy.decoder_inputs, self.model) if has_decoder else None)
 
     @contextmanager
-    def engaged(self, micro_batch: MicroBatch) -> Iterator[None]:
+    def engaged(self, micro_batch: MicroBatch, recomputation: Recomputation = NO_RECOMPUTATION) -> Iterator[None]:
         """Must surround the backward pass too: recomputation runs the layers again there."""
         with ExitStack() as stack:
             if micro_batch.layout is not None:
                 stack.enter_context(packed_attention(anatomy.base_of(self.model).config.get_text_config()))
-            slots = micro_batch.label_slots.unique() if self.parts.label_mlp else None
-            if self.parts.fused_lora:
-                stack.enter_context(fused(self.model, whole_layers=self.parts.fused_layers, last_slots=slots))
+            parts, device = self.parts, self._device
+            slots = to_device(micro_batch.label_slots.unique(), device) if parts.label_mlp else None
+            fusion = Fusion(executor=parts.executor, whole_layers=parts.fused_layers, last_slots=slots)
+            forwards = fused_forwards(self.model, fusion) if parts.fused_lora else {}
+            stack.enter_context(recomputing(self.model, forwards, recomputation))
             if slots is not None and (mlp := anatomy.last_mlp(self.model)) is not None:
                 stack.enter_context(_only_at(mlp, slots))
             yield
@@ -79,44 +86,57 @@ class TunedModel(nn.Module):
     def forward(self, micro_batch: MicroBatch, wrapped: nn.Module | None = None) -> LabelLoss:
         """`wrapped` is an engine's wrapper of the model. It must see the loss come out of the model's own pass."""
         base = anatomy.base_of(self.model)
-        inputs: dict[str, Any] = {name: tensor.to(base.device) for name, tensor in micro_batch.inputs.items()}
-        if micro_batch.layout is not None and self.parts.kernel is not None:
-            inputs["ftswift_packed"] = PackedCall(micro_batch.layout, self.parts.kernel)
+        device = self._device
+        inputs: dict[str, Any] = {name: to_device(tensor, device) for name, tensor in micro_batch.inputs.items()}
+        slots, targets = to_device(micro_batch.label_slots, device), to_device(micro_batch.targets, device)
+        if micro_batch.layout is not None and self.parts.attention is not None:
+            inputs["ftswift_packed"] = PackedCall(micro_batch.layout, self.parts.attention)
+            # Given no mask, transformers reads the positions back from the device, to look for packed rows.
+            inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"], dtype=torch.bool))
         with ExitStack() as stack:
             head, head_inputs, losses = base.get_output_embeddings(), [], []
             if self.parts.label_logits and self.parts.head_runs_once:
-                stack.enter_context(_narrowed(head, micro_batch.label_slots))
+                stack.enter_context(_narrowed(head, slots))
             elif self.parts.label_logits:
                 head_inputs = stack.enter_context(_intercepted(head))
 
             def take_loss(_: nn.Module, __: Any, output: Any) -> dict[str, Tensor]:
                 stack.close()
-                losses.append(self._loss(micro_batch, output.logits, *head_inputs))
+                losses.append(self._loss(slots, targets, output.logits, *head_inputs))
                 return {"loss": losses[0].total}
 
-            with self.model.register_forward_hook(take_loss, prepend=True):
-                output = (self.model if wrapped is None else wrapped)(**inputs, use_cache=False)
+            with (
+                self.model.register_forward_hook(take_loss, prepend=True),
+                compat.uncompiled(self.model, wrapped) as called,
+            ):
+                output = called(**inputs, use_cache=False)
         return replace(losses[0], total=output["loss"])
 
-    def _loss(self, micro_batch: MicroBatch, logits: Tensor, head_input: Tensor | None = None) -> LabelLoss:
+    @property
+    def _device(self) -> torch.device:
+        return anatomy.base_of(self.model).device
+
+    def _loss(self, slots: Tensor, targets: Tensor, logits: Tensor, head_input: Tensor | None = None) -> LabelLoss:
         base = anatomy.base_of(self.model)
         head, config = base.get_output_embeddings(), base.config.get_text_config()
         states = (logits if head_input is None else head_input).flatten(0, 1)
         if not (self.parts.label_logits and self.parts.head_runs_once):
-            states = states.index_select(0, micro_batch.label_slots.to(states.device))
+            states = states.index_select(0, slots.to(states.device))
 
         def logits_of(rows: Tensor) -> Tensor:
             if head_input is None:
-                return rows
-            return anatomy.finish_logits(through_head(head, rows) if self.parts.fused_lora else head(rows), config)
+                return rows.clone()
+            made = through_head(head, self.parts.executor, rows) if self.parts.fused_lora else head(rows)
+            return anatomy.finish_logits(made, config)
 
         return chunked_cross_entropy(
             states,
-            micro_batch.targets,
+            targets,
             logits_of,
             parameters=[] if head_input is None else [p for p in head.parameters() if p.requires_grad],
             smoothing=self.smoothing,
             chunk_rows=max(MIN_CHUNK_ROWS, chunk_logits(states.device) // logits.shape[-1]),
+            kernels=self.parts.executor.kernels,
         )
 
 

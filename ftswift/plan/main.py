@@ -63,7 +63,8 @@ def plan_run(
 
     shards = devices if engine.is_zero_3 else engine.shard_over or devices
     held = held_bytes(model, args, shards=shards, state_shards=devices if engine.zero else shards)
-    with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
+    autocast = torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32")
+    with autocast:
         free = backend.free_memory() - held["weights"]
         path = forecast_tuned_path(
             model, options, arguments, backend, free, data.longest_row, shards=shards, head_runs_once=engine.is_zero_3
@@ -72,6 +73,8 @@ def plan_run(
     step_rows = batch_rows * arguments.gradient_accumulation_steps * devices
     sample = sample_steps(data, step_rows, steps, in_order=arguments.train_sampling_strategy == "sequential")
     work = measure_work(sample, model, path, batch_rows=batch_rows, devices=devices)
+    with autocast:
+        step_bytes = estimate_memory(model, path, work, backend, recomputes=args.gradient_checkpointing)
     dropped = len(data.examples) % (batch_rows * devices) if arguments.dataloader_drop_last else 0
     epoch_rows = steps * step_rows if args.streaming else len(data.examples) - dropped
     epoch_steps = math.ceil(epoch_rows / step_rows)
@@ -90,7 +93,7 @@ def plan_run(
         "tokens": round(work.tokens * (epochs * epoch_rows + further_steps * step_rows) / work.rows),
         "token_budget": path.limits.budget if path else None,
         "sampled": {name: count for name, count in asdict(work).items() if name != "passes"},
-        "memory_bytes": held | estimate_memory(model, path, work, backend, recomputes=args.gradient_checkpointing),
+        "memory_bytes": held | step_bytes,
         "checkpoint_bytes": size,
         "disk_bytes": size * _most_checkpoints(arguments, steps, epoch_steps, by_clock=bool(args.save_minutes)),
     }

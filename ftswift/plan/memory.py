@@ -8,8 +8,9 @@ from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.commands import SftArguments
 from ftswift.fast import anatomy
-from ftswift.fast.budget import TRAINING_BYTES_PER_PARAMETER, bytes_per_token
+from ftswift.fast.budget import TRAINING_BYTES_PER_PARAMETER, ActivationBytes
 from ftswift.fast.path import TunedPath
+from ftswift.fast.recomputation import Recomputation
 from ftswift.fast.tuned_model import chunk_logits
 from ftswift.plan.work import Work
 from ftswift_backends.base import Backend
@@ -40,15 +41,14 @@ def held_bytes(model: Any, args: SftArguments, *, shards: int, state_shards: int
 def estimate_memory(
     model: Any, path: TunedPath | None, work: Work, backend: Backend, *, recomputes: bool | None
 ) -> dict[str, int]:
-    """What a step adds."""
-    fused = path is not None and path.tuned_model.parts.fused_layers
+    """What a step adds. Call it under the run's autocast."""
     all_logits = path is None or path.tuned_model.parts.head_runs_once
-    per_token = {
-        flag: bytes_per_token(model, recomputes=flag or bool(recomputes), all_logits=all_logits, fused=fused)
-        for flag in (False, True)
-    }
-    activations = max(tokens * per_token[flag] for tokens, flag in work.passes)
-    labels = max(tokens for tokens, _ in work.passes) * work.labels // work.computed_tokens
+    if path is None:
+        plain = ActivationBytes.of(model, backend.device, fused=False, all_logits=True)
+        activations = max(work.passes) * plain.per_token(Recomputation(plain.layers if recomputes else 0))
+    else:
+        activations = max(tokens * path.activations.per_token(path.recomputation_for(tokens)) for tokens in work.passes)
+    labels = max(work.passes) * work.labels // work.computed_tokens
     logits = 0 if all_logits else min(chunk_logits(backend.device), labels * anatomy.table_shape(model)[0])
     process = psutil.Process().memory_info().rss if backend.device.type == "cpu" else 0
     return {

@@ -22,8 +22,8 @@ class Work:
     """In batches of --batch_size."""
     computed_tokens: int = 0
     computed_logits: int = 0
-    passes: set[tuple[int, bool]] = field(default_factory=set)
-    """The tokens in each, and whether it recomputes its activations."""
+    passes: set[int] = field(default_factory=set)
+    """The tokens in each."""
 
 
 def sample_steps(data: PreparedData, step_rows: int, steps: int, *, in_order: bool) -> list[list[Example]]:
@@ -50,10 +50,8 @@ def measure_work(
         work.tokens += sum(len(row["input_ids"]) for row in share)
         work.tokens += labels * model.config.is_encoder_decoder
         work.padded_tokens += sum(padded)
-        passes = [(tokens, False) for tokens in padded]
-        if path is not None:
-            passes = [(one.micro_batch.tokens, one.recomputes) for one in path.cut(collate(share))]
-        work.computed_tokens += sum(tokens for tokens, _ in passes)
+        passes = padded if path is None else [one.micro_batch.tokens for one in path.cut(collate(share))]
+        work.computed_tokens += sum(passes)
         work.computed_logits += labels if path else sum(batch["labels"].numel() for batch in batches)
         work.passes.update(passes)
     return work

@@ -1,9 +1,10 @@
-"""Stopping a run before a step that would ruin its weights."""
+"""Stopping a run whose step has diverged, before that step is saved."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import TrainerCallback
 
 from ftswift.errors import FtswiftError
@@ -12,38 +13,47 @@ CHECKED = ("loss", "gradient")
 
 
 class DivergenceGuard(TrainerCallback):
-    """On a device that a look at a value would stall, it looks at each log instead."""
+    """On a CPU it stops before the update. Where reading a value would stall the device, it counts there, and the
+    trainer calls `check` before each log, validation and save."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._loss = torch.zeros(())
-        self._finite_since_log: torch.Tensor | None = None
+        self._loss: Tensor | None = None
+        self._bad_steps: Tensor | None = None
+        """For each of `CHECKED`: the steps from the first that was not finite to the latest."""
+        self._latest_step = 0
+        self.norm: Tensor | float | None = None
+        """Of the step's gradients, as the Trainer found it."""
 
-    def watch(self, loss: torch.Tensor) -> None:
-        self._loss = self._loss.to(loss.device) + loss
+    def watch(self, loss: Tensor) -> None:
+        self._loss = loss if self._loss is None else self._loss + loss
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loss = self._bad_steps = None
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         backend = self._trainer._backend
-        loss, self._loss = self._loss, torch.zeros(())
+        loss, self._loss = torch.zeros((), device=args.device) if self._loss is None else self._loss, None
         # The fp16 scaler overflows on purpose now and then, and skips that step by itself.
-        norm = loss if args.fp16 else backend.gradient_norm(self._trainer).to(loss.device)
-        finite = torch.stack([loss.isfinite(), norm.isfinite()])
-        if backend.is_lazy:
-            earlier = self._finite_since_log
-            self._finite_since_log = finite if earlier is None else earlier & finite
-        else:
-            self._stop_unless(finite, f"at step {state.global_step + 1}, so the run stopped before that update")
+        norm = loss if args.fp16 else backend.gradient_norm(self._trainer, self.norm).to(loss.device)
+        is_bad, earlier = ~torch.stack([loss.isfinite(), norm.isfinite()]), self._bad_steps
+        self._bad_steps = is_bad.int() if earlier is None else earlier + (is_bad | (earlier > 0))
+        self._latest_step = state.global_step + 1
+        if not backend.runs_ahead:
+            self.check()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if self._finite_since_log is not None and "loss" in logs:
-            finite, self._finite_since_log = self._finite_since_log, None
-            self._stop_unless(finite, f"by step {state.global_step}, so the run stopped")
-
-    def _stop_unless(self, finite: torch.Tensor, when: str) -> None:
-        by_rank = self._trainer._backend.ranks.gather(finite.cpu().tolist())
-        for what, verdicts in zip(CHECKED, zip(*by_rank, strict=True), strict=True):
-            if not all(verdicts):
-                raise FtswiftError(f"The {what} became NaN or infinite {when}; {_advice(self._trainer.args)}")
+    def check(self) -> None:
+        """Every rank must call it."""
+        if self._bad_steps is None:
+            return
+        backend, bad_steps, self._bad_steps = self._trainer._backend, self._bad_steps, None
+        counts = [max(each) for each in zip(*backend.ranks.gather(bad_steps.cpu().tolist()), strict=True)]
+        if most := max(counts):
+            outcome = "with nothing saved since" if backend.runs_ahead else "before that update"
+            raise FtswiftError(
+                f"The {CHECKED[counts.index(most)]} became NaN or infinite at step {self._latest_step - most + 1}, "
+                f"so the run stopped {outcome}; {_advice(self._trainer.args)}"
+            )
 
 
 @torch.no_grad()

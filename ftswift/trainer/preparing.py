@@ -44,7 +44,8 @@ def prepare_model(
     weights = replace(args._group(LoadOptions), dtype=_weights_dtype(args, dtype))
     model = load_model(source, weights, backend.loading_device, args._group(QuantizationOptions))
     stop_at_end_of_turn(model, text.encoder)
-    transformers.set_seed(args.seed)
+    # The Trainer would do so too late for cuBLAS, and for the self-check to try the deterministic kernels.
+    (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
     make_room(model, text.known_tokens, len(text.tokenizer))
     if family and projector:
         load_projector(model, family, projector, text.tokenizer.convert_tokens_to_ids(boundaries), backend)

@@ -6,11 +6,15 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
+from torch import Tensor
+
 from ftswift import compat
 from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.data.collation import PaddingCollator
 from ftswift.fast.anatomy import has_balance_loss
 from ftswift.fast.path import Pass, TunedPath, announce_plain_path, build_tuned_path
+from ftswift.fast.planning import TEXT_INPUTS
+from ftswift.trainer.loss_probe import is_mean_over_labels
 from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
@@ -32,6 +36,7 @@ class Router:
         self._decided_for: Any = None
         self._path: TunedPath | None = None
         self._announced: set[str] = set()
+        self._loss_is_label_mean: bool | None = None
 
     def adopt(self, path: TunedPath | None) -> None:
         """Use a decision that was already made for the trainer's model."""
@@ -48,31 +53,32 @@ class Router:
 
     def set_budget(self, budget: int) -> None:
         self._options = replace(self._options, token_budget=budget)
-        if self._path is not None:
-            self._path = replace(self._path, limits=replace(self._path.limits, budget=budget))
+        if self._path is not None and budget != self.budget:
+            self._path = self._path.with_budget(budget)
 
     def plan(self, batch: Any, *, whole: bool = False) -> tuple[TunedPath, list[Pass]] | None:
         """None for the plain path. All ranks take the same path, and as many passes as their engine needs."""
         path, backend = self._path_for(batch), self._backend
         if self._path is None:
             return None
-        passes = path.cut(batch, whole=whole) if path else None
-        by_rank = backend.ranks.gather(None if passes is None else [one.recomputes for one in passes])
+        passes = path.cut(_on_host(batch), whole=whole) if path else None
+        by_rank = backend.ranks.gather(None if passes is None else [one.recomputation for one in passes])
         if path is None or passes is None or None in by_rank:
             return None
         if backend.in_lockstep:
-            recomputes = [any(each) for each in zip_longest(*filter(None, by_rank))] or [False]
-            passes += [path.idle_pass() for _ in recomputes[len(passes) :]]
-            return path, [replace(one, recomputes=flag) for one, flag in zip(passes, recomputes, strict=True)]
+            plans = [max(each) for each in zip_longest(*filter(None, by_rank), fillvalue=path.least)] or [path.least]
+            passes += [path.idle_pass() for _ in plans[len(passes) :]]
+            return path, [replace(one, recomputation=plan) for one, plan in zip(passes, plans, strict=True)]
         return path, [path.idle_pass()] if backend.ranks.size > 1 and not passes else passes
 
-    def has_path(self) -> bool:
+    def has_path(self, batch: Any) -> bool:
+        """The first `batch` gives the self-check its text."""
         if self._decided_for is not self._trainer.model:
-            self.adopt(self._decide())
+            self.adopt(self._decide(batch))
         return self._path is not None
 
     def _path_for(self, batch: Any) -> TunedPath | None:
-        if not self.has_path() or self._path is None:
+        if not self.has_path(batch) or self._path is None:
             return None
         reason = self._path.why_not_for(batch) if isinstance(batch, Mapping) else "the batch is not a mapping"
         if reason is None:
@@ -82,32 +88,39 @@ class Router:
             announce_plain_path(reason)
         return None
 
+    def probe_loss(self, loader: Any, *, training: bool) -> None:
+        """Tries a user's own `compute_loss`, once."""
+        trainer = self._trainer
+        if self._loss_is_label_mean is None and is_customised(trainer, "compute_loss") and self.weighs_by_labels():
+            self._loss_is_label_mean = is_mean_over_labels(trainer, loader, training=training)
+
     def weighs_by_labels(self) -> bool:
         """Whether each batch's loss is a mean over its labels, to be weighted by their share of the step's.
         A `compute_loss_func` divides by the step's count itself, and a balance loss is not such a mean."""
         trainer = self._trainer
         return (
             self._backend.why_stock_steps is None
+            and self._loss_is_label_mean is not False
             and trainer.compute_loss_func is None
             and not compat.declares_loss_scale(trainer)
             and not has_balance_loss(trainer.model)
         )
 
     def averages_validation_by_labels(self) -> bool:
-        return not (is_customised(self._trainer, "prediction_step") or compat.declares_loss_scale(self._trainer))
+        is_users = is_customised(self._trainer, "prediction_step") or compat.declares_loss_scale(self._trainer)
+        return not is_users and self._loss_is_label_mean is not False
+
+    def reads_batches_alone(self) -> bool:
+        """Whether nothing of the user's, or of the stock step, expects them on the device."""
+        is_users = self.customised_step() or is_customised(self._trainer, "get_batch_samples")
+        return self._options.fast_path and self.weighs_by_labels() and not is_users
 
     def customised_step(self) -> str | None:
         """A method of the user's own that sees each batch."""
         return next((method for method in STEP_METHODS if is_customised(self._trainer, method)), None)
 
-    def _decide(self) -> TunedPath | None:
+    def _decide(self, batch: Any) -> TunedPath | None:
         trainer = self._trainer
-        accumulates = trainer.args.gradient_accumulation_steps > 1
-        if accumulates and is_customised(trainer, "compute_loss") and self.weighs_by_labels():
-            logger.warning(
-                "Your compute_loss is taken as a mean over the batch's labels, and weighted by their number. "
-                "If it is not, set loss_is_scaled_for_ga on the trainer to keep the stock scaling."
-            )
         if not self._options.fast_path:
             return None
         if self._backend.why_stock_steps:
@@ -121,5 +134,21 @@ class Router:
         else:
             vision = trainer.data_collator.vision if isinstance(trainer.data_collator, PaddingCollator) else None
             with trainer.accelerator.autocast():
-                return build_tuned_path(trainer.model, self._options, trainer.args, self._backend, vision=vision)
+                return build_tuned_path(
+                    trainer.model, self._options, trainer.args, self._backend, sample_rows=_rows(batch), vision=vision
+                )
         return None
+
+
+def _on_host(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """The training loader leaves it there. Any other batch is read back once."""
+    return {name: value.cpu() if name in TEXT_INPUTS else value for name, value in batch.items()}
+
+
+def _rows(batch: Any) -> list[list[int]]:
+    """Without their padding."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(ids, Tensor) or ids.ndim != 2:
+        return []
+    mask = batch.get("attention_mask")
+    return [ids[mask.bool()].tolist()] if isinstance(mask, Tensor) and mask.shape == ids.shape else ids.tolist()

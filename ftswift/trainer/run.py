@@ -29,11 +29,11 @@ from ftswift.fast.path import build_tuned_path, is_ruled_out
 from ftswift.models.loading import DTYPES, choose_dtype, language_model_loader
 from ftswift.models.source import ModelSource
 from ftswift.models.stored import sample_stored_weights
-from ftswift.models.vision import Vision
 from ftswift.publishing.publisher import Publisher
 from ftswift.trainer.corrections import steps_of_run, with_corrections
 from ftswift.trainer.early_stopping import EarlyStopping
 from ftswift.trainer.generating import Generating
+from ftswift.trainer.memory_check import require_room_for_row
 from ftswift.trainer.preparing import prepare_model
 from ftswift.trainer.run_ending import conclude, conclude_if_finished, with_resume_command
 from ftswift.trainer.run_trainer import PathChoice, RunFiles, RunTrainer
@@ -43,6 +43,8 @@ from ftswift_backends.choice import Engine, open_backend
 from ftswift_backends.ranks import Ranks
 
 logger = logging.getLogger(__name__)
+
+SAMPLE_ROWS = 4
 
 
 class Inputs(NamedTuple):
@@ -107,7 +109,12 @@ def train(
     options = args._swift_options()
     if earlier and options.fast_path and options.token_budget in (None, earlier.flags.get("token_budget")):
         options = replace(options, token_budget=earlier.token_budget or options.token_budget)
-    choice = _choose_path(model, options, training_arguments, backend, dtype, data.longest_row, text.vision)
+    compile_over_steps = total_steps if args.torch_compile is None else 0
+    with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
+        choice = _choose_path(model, options, training_arguments, backend, data, compile_over_steps)
+        if args.max_length is None:
+            batch_rows = training_arguments.per_device_train_batch_size * ranks.size // backend.devices
+            require_room_for_row(data.longest_row, model, choice, args, backend, batch_rows)
     system, system_share = rows.train.usual_system(args.system)
     record = RunRecord(
         base_model=source.identity,
@@ -184,14 +191,20 @@ def _choose_path(
     options: SwiftOptions,
     training_arguments: Any,
     backend: Backend,
-    dtype: str,
-    longest_row: int,
-    vision: Vision | None,
+    data: PreparedData,
+    compile_over_steps: int,
 ) -> PathChoice:
     if backend.splits_weights or backend.is_lazy:
-        waits = not is_ruled_out(model, options, training_arguments, backend, longest_row)
+        waits = not is_ruled_out(model, options, training_arguments, backend, data.longest_row)
         return PathChoice(waits_for_engine=waits, joins_batches=training_arguments.gradient_accumulation_steps > 1)
-    with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
-        return PathChoice(
-            build_tuned_path(model, options, training_arguments, backend, longest_row=longest_row, vision=vision)
-        )
+    path = build_tuned_path(
+        model,
+        options,
+        training_arguments,
+        backend,
+        sample_rows=[data.examples[row]["input_ids"] for row in range(min(len(data.examples), SAMPLE_ROWS))],
+        longest_row=data.longest_row,
+        vision=data.text.vision,
+        compile_over_steps=compile_over_steps,
+    )
+    return PathChoice(path)

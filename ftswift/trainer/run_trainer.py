@@ -63,7 +63,7 @@ class RunTrainer(Seq2SeqTrainer):
             super().create_accelerator_and_postprocess()
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        if self._choice.waits_for_engine and self._choice.joins_batches and not self._router.has_path():
+        if self._choice.waits_for_engine and self._choice.joins_batches and not self._router.has_path(inputs):
             raise InputError(
                 "Without the tuned path, a rank would run its whole share of a step as one batch. "
                 "Add --fast_path false, which keeps to --batch_size."

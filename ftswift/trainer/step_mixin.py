@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderShard
 from torch import Tensor, nn
 
 from ftswift import compat
@@ -15,9 +17,10 @@ from ftswift.trainer.buckets import Buckets
 from ftswift.trainer.divergence import DivergenceGuard
 from ftswift.trainer.labels import LabelReader, Tally
 from ftswift.trainer.meter import Meter
+from ftswift.trainer.model_index import ModelIndex
 from ftswift.trainer.optimizer_mixin import OptimizerMixin
 from ftswift.trainer.retrying import StepRetry
-from ftswift.trainer.routing import Router
+from ftswift.trainer.routing import Router, is_customised
 
 TUNED_INPUT = "ftswift_micro_batch"
 
@@ -31,17 +34,40 @@ class StepMixin(OptimizerMixin):
     _step_labels: int | None = None
     """Over all ranks."""
     _retry: StepRetry | None = None
+    _index: ModelIndex | None = None
+    _flops_per_token: int | None = None
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # That filter reads each loss back from the device, to hide what the guard stops for.
+        with compat.meanwhile(self.args, "logging_nan_inf_filter", False):
+            return super().train(*args, **kwargs)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        is_plain = self._backend.why_stock_steps is None and not self._backend.holds_state
+        self._index, self._flops_per_token = ModelIndex(model) if is_plain else None, None
+        if self.args.gradient_accumulation_steps > 1 or self._backend.ranks.size > 1:
+            self._router.probe_loss(loader, training=True)
+        if isinstance(loader, DataLoaderShard) and self._router.reads_batches_alone():
+            loader.device = None  # a batch is planned on the host, while the device is still at the last step
+        return model, loader
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
-        batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if is_users := is_customised(self, "get_batch_samples"):
+            batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, device)
+        else:
+            batches, num_items = list(islice(epoch_iterator, num_batches)), None
         by_rank = self._backend.ranks.gather([self._labels.count(batch) for batch in batches])
         counts = [count for own in by_rank for count in own]
         self._step_labels = None if None in counts else sum(filter(None, counts))
+        # The Trainer's own count would wait for the device, and a weighted step has no use for it.
+        if not is_users and (self._step_labels is None or not self._router.reads_batches_alone()):
+            _, num_items = super().get_batch_samples(iter(batches), len(batches), device)
         # Other ranks would wait for ever, and layer-wise updates cannot be taken back.
         may_retry = not (self._is_one_of_several or self._backend.is_lazy or self._layer_wise)
-        self._retry = StepRetry.from_here(self) if may_retry and batches and self._router.has_path() else None
+        self._retry = StepRetry.from_here(self) if may_retry and batches and self._router.has_path(batches[0]) else None
         return batches, num_items
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
@@ -55,6 +81,24 @@ class StepMixin(OptimizerMixin):
         if TUNED_INPUT in inputs:
             return inputs[TUNED_INPUT](model)
         return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """The Trainer would count the parameters again for each batch."""
+        name = getattr(self.model, "main_input_name", "input_ids")
+        if name not in inputs or is_customised(self, "floating_point_ops"):
+            return super().floating_point_ops(inputs)
+        if self._flops_per_token is None:
+            self._flops_per_token = super().floating_point_ops({name: torch.empty(1)})
+        return self._flops_per_token and self._flops_per_token * inputs[name].numel()
+
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        if self._index is None:
+            return super()._clip_grad_norm(model)
+        return self.accelerator.clip_grad_norm_(self._index.parameters, self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        self._guard.norm = super()._get_grad_norm(model, grad_norm)
+        return self._guard.norm
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
@@ -85,9 +129,15 @@ class StepMixin(OptimizerMixin):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self._backend.end_step()
+        if self.control.should_log or self.control.should_evaluate or self.control.should_training_stop:
+            self._guard.check()
         if self.control.should_log:
             self._meter.pool()
         super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self._guard.check()
+        super()._save_checkpoint(model, trial)
 
     def _tallies_validation(self) -> bool:
         """With several ranks, only where the rows that even out the last batch can be left out."""
@@ -123,6 +173,7 @@ class StepMixin(OptimizerMixin):
             inputs = {TUNED_INPUT: partial(self._tuned_loss, path, one, self._meter.since_log)}
             with (
                 self._retry.watching(path, one) if self._retry else nullcontext(),
+                self._index.staying_in_training() if self._index else nullcontext(),
                 path.engaged(one),
                 self._backend.accumulating(self, model, last=one is passes[-1]),
             ):
@@ -143,7 +194,7 @@ class StepMixin(OptimizerMixin):
             return nothing
         share = labels / (self._step_labels or 1) * self._backend.ranks.size  # the engines average over ranks
         with compat.loss_weighted(self, share), self._counting_own_labels():
-            loss = super().training_step(model, inputs, torch.tensor(labels or 1, device=self.args.device))
+            loss = super().training_step(model, inputs, torch.full((), labels or 1, device=self.args.device))
         return loss if labels else nothing
 
     def _counting_own_labels(self) -> AbstractContextManager[None]:

@@ -11,7 +11,6 @@ from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint.durable import is_disk_full
 from ftswift.checkpoint.end_token import EndToken
 from ftswift.checkpoint.writer import CheckpointWriter
-from ftswift.errors import InputError
 from ftswift.models.stopping import drop_unused_sampling_settings
 from ftswift.models.tuner import count_parameters
 from ftswift.trainer import signature
@@ -54,19 +53,10 @@ PRIVATE_HOOKS = {
 class SwiftMixin(GroupingMixin, FigureMixin):
     """Put it before the Trainer class: `class MyTrainer(SwiftMixin, transformers.Trainer)`.
 
-    It adds the keyword `swift_options`, and accepts `tokenizer` for `processing_class`.
+    It adds the keyword `swift_options`.
     """
 
-    def __init__(
-        self,
-        model: Any = None,
-        *args: Any,
-        swift_options: SwiftOptions | None = None,
-        tokenizer: Any = None,
-        **kwargs: Any,
-    ) -> None:
-        if tokenizer is not None and kwargs.setdefault("processing_class", tokenizer) is not tokenizer:
-            raise InputError("tokenizer= is the old name of processing_class=; give only one.")
+    def __init__(self, model: Any = None, *args: Any, swift_options: SwiftOptions | None = None, **kwargs: Any) -> None:
         self._options = options = swift_options or SwiftOptions()
         use_cache = getattr(getattr(model, "config", None), "use_cache", None)
         self._writer = CheckpointWriter(options=options, use_cache=use_cache)
@@ -103,6 +93,7 @@ class SwiftMixin(GroupingMixin, FigureMixin):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
+        self._router.probe_loss(dataloader, training=False)
         self._evaluated = Tally()
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
         if self._tallies_validation():

@@ -1,4 +1,4 @@
-"""Matrix products, by the library that is faster on this processor."""
+"""Matrix products on a CPU, by the library that is faster on this processor."""
 
 import logging
 import os
@@ -7,7 +7,9 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from ftswift.fast.kernels import eager
 
 logger = logging.getLogger(__name__)
 
@@ -17,13 +19,11 @@ CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "6
 _onednn_failed = False
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x W' + b for a matrix x, with no graph. `weight` may be a transposed view."""
+def matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, onto: Tensor | None = None) -> Tensor:
     global _onednn_failed
-    if x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() and prefers_onednn() and not _onednn_failed:
-        _limit_caches()
+    if a.dtype == torch.float32 and a.numel() and prefers_onednn() and not _onednn_failed:
         try:
-            return torch.ops.mkldnn._linear_pointwise(x.detach(), weight, bias, "none", [], "")
+            product = _product(a.detach(), b.detach())
         except RuntimeError as error:
             if "primitive" not in str(error):
                 raise
@@ -31,7 +31,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             logger.warning(
                 "oneDNN failed (%s), most likely for lack of memory. Going on more slowly without it.", error
             )
-    return nn.functional.linear(x, weight, bias)
+        else:
+            if onto is not None:
+                return onto.add_(product, alpha=alpha)
+            return product if alpha == 1 else product.mul_(alpha)
+    return eager.matmul(a, b, alpha=alpha, onto=onto)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """oneDNN copies a left factor that is transposed, so the smaller one goes there."""
+    if a.stride(1) != 1 and a.numel() > b.numel():
+        return torch.ops.mkldnn._linear_pointwise(b.T, a, None, "none", [], "").T
+    return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
 
 
 @cache
@@ -46,8 +57,7 @@ def prefers_onednn() -> bool:
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
-@cache
-def _limit_caches() -> None:
-    """Both read their size on first use."""
+def limit_caches() -> None:
+    """Both read their size on first use. torch's half-precision products go through them too."""
     for name, size in CACHE_SIZES.items():
         os.environ.setdefault(name, size)

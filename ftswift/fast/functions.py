@@ -1,0 +1,128 @@
+"""The fused layers' autograd functions. Every device runs these, over its own kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftswift.fast import blocks, linear
+from ftswift.fast.attention import PackedCall
+from ftswift.fast.blocks import WeightGrads
+from ftswift.fast.kernels.attention import AttentionParams
+from ftswift.fast.kernels.compiled import Compiler
+from ftswift.fast.kernels.eager import EAGER, Kernels
+from ftswift.fast.weights import Block
+
+
+@dataclass(frozen=True)
+class Executor:
+    """Runs a function of `blocks.py` or `linear.py`: compiled, or else over `kernels`."""
+
+    kernels: Kernels = EAGER
+    compiler: Compiler | None = None
+
+    def run(self, function: Callable[..., Any], weights: Any, *activations: Any, like: Tensor) -> Any:
+        with torch.autocast(like.device.type, enabled=False):
+            # torch.compile would make another graph for 0 tokens, and another for 1.
+            if self.compiler is not None and len(like) > 1:
+                return self.compiler.run(function, weights, *activations)
+            return function(self.kernels, weights, *activations)
+
+
+def fused_linear(executor: Executor, block: Block, x: Tensor) -> Tensor:
+    """One linear layer on (tokens, features). Keeps x."""
+    return _Linear.apply(executor, block, x.to(block.dtype), *block.trainable())
+
+
+def fused_attention(
+    executor: Executor, block: Block, call: PackedCall, params: AttentionParams, x: Tensor, cos: Tensor, sin: Tensor
+) -> Tensor:
+    """From a layer's input to attention's output, (tokens, heads x size). Keeps both, and the query, key and value."""
+    return _Attention.apply(executor, block, (call, params, cos, sin), x, *block.trainable())
+
+
+def fused_mlp(executor: Executor, block: Block, x: Tensor, attended: Tensor) -> Tensor:
+    """From those two to the layer's output. Keeps the MLP's input, gate and up."""
+    return _Mlp.apply(executor, block, x, attended, *block.trainable())
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, executor: Executor, block: Block, x: Tensor, *_: Tensor | None) -> Tensor:
+        (output,), reduced = executor.run(linear.forward, block.weights().linears, x, like=x)
+        ctx.save_for_backward(x, *reduced)
+        ctx.call = executor, block
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (executor, block), (x, *reduced) = ctx.call, ctx.saved_tensors
+        grad_x, grads = executor.run(blocks.linear_backward, block.weights().linears, grad, x, reduced, like=x)
+        return _needed(ctx, [None, None, grad_x], (grads, []))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, executor: Executor, block: Block, attention: Any, x: Tensor, *_: Tensor | None) -> Tensor:
+        call, params, cos, sin = attention
+        query, key, projected, reduced = executor.run(blocks.qkv_forward, block.weights(), x, cos, sin, like=x)
+        value = projected[2]
+        kernel = call.kernel.for_inputs(query, value, params)
+        results = kernel.forward(query, key, value, call.layout, params)
+        output = results[0].contiguous()
+        # Head norms need their inputs, from which the rotated query and key are cheap to make again.
+        kept = projected if block.norms[1:] else (query, key, value)
+        _save(ctx, [x], kept, [output, *results[1:]], reduced)
+        ctx.call = executor, block, kernel, attention
+        return output.flatten(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        executor, block, kernel, (call, params, cos, sin) = ctx.call
+        ((x,), (query, key, value), results, reduced), weights = _saved(ctx), block.weights()
+        projected: Sequence[Tensor | None] = None, None
+        if head_norms := weights.norms[1:]:
+            projected = query, key
+            query, key = executor.run(blocks.rotate, head_norms, query, key, cos, sin, like=x)
+        grads = kernel.backward(grad.reshape(query.shape), (query, key, value), results, call.layout, params)
+        del query, key
+        grad_x, weight_grads = executor.run(
+            blocks.qkv_backward, weights, list(grads), x, projected, cos, sin, reduced, like=x
+        )
+        return _needed(ctx, [None, None, None, grad_x], weight_grads)
+
+
+class _Mlp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, executor: Executor, block: Block, x: Tensor, attended: Tensor, *_: Tensor | None) -> Tensor:
+        output, kept, reduced = executor.run(blocks.mlp_forward, block.weights(), x, attended, like=x)
+        _save(ctx, [attended], kept, *reduced)
+        ctx.call = executor, block
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (executor, block), ((attended,), kept, *reduced) = ctx.call, _saved(ctx)
+        grad_x, grad_attended, weight_grads = executor.run(
+            blocks.mlp_backward, block.weights(), grad, attended, kept, reduced, like=grad
+        )
+        return _needed(ctx, [None, None, grad_x, grad_attended], weight_grads)
+
+
+def _save(ctx: Any, *groups: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*(tensor for group in groups for tensor in group))
+    ctx.group_sizes = [len(group) for group in groups]
+
+
+def _saved(ctx: Any) -> list[list[Tensor]]:
+    tensors = iter(ctx.saved_tensors)
+    return [[next(tensors) for _ in range(size)] for size in ctx.group_sizes]
+
+
+def _needed(ctx: Any, grad_inputs: Sequence[Tensor | None], weight_grads: WeightGrads) -> tuple[Tensor | None, ...]:
+    """Autograd casts each to its parameter's dtype."""
+    linears, norms = weight_grads
+    grads = [*grad_inputs, *(grad for layer in linears for grad in layer), *norms]
+    return tuple(grad if is_needed else None for grad, is_needed in zip(grads, ctx.needs_input_grad, strict=True))

@@ -1,0 +1,72 @@
+"""Gradient checkpointing of some of a model's layers for one pass, with their inputs on the host if need be."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ftswift import compat
+from ftswift.fast import anatomy
+from ftswift.fast.layers import Forward, patched_forwards
+from ftswift_backends.layers import repeated_layers
+
+
+@dataclass(frozen=True, order=True)
+class Recomputation:
+    layers: int = 0
+    """How many decoder layers, from the first: their turn in the backward pass comes when most memory is free."""
+    offloads: bool = False
+
+
+NO_RECOMPUTATION = Recomputation()
+
+
+@contextmanager
+def recomputing(model: nn.Module, forwards: Mapping[nn.Module, Forward], plan: Recomputation) -> Iterator[None]:
+    """Puts `forwards` in place, checkpointed where `plan` or the layer's own switch asks. Any layer of a vision tower
+    comes before the decoder's, and is recomputed with them."""
+    layers = repeated_layers(model) if plan.layers else []
+    planned = layers[: max(len(layers) - anatomy.depth(model), 0) + plan.layers]
+    # transformers' own checkpointing may be part of the forward pass that a fused one replaces.
+    checkpoints = {
+        layer: vars(layer)["_gradient_checkpointing_func"]
+        for layer in forwards
+        if vars(layer).get("gradient_checkpointing")
+    }
+    checkpoints |= dict.fromkeys(planned, _offloaded if plan.offloads else partial(checkpoint, use_reentrant=False))
+    wrapped = {
+        layer: partial(checkpointed, layer, function, forwards.get(layer, layer.forward))
+        for layer, function in checkpoints.items()
+    }
+    with patched_forwards({**forwards, **wrapped}), ExitStack() as stack:
+        for layer in checkpoints:
+            if vars(layer).get("gradient_checkpointing"):
+                stack.enter_context(compat.meanwhile(layer, "gradient_checkpointing", False))
+        yield
+
+
+def checkpointed(layer: nn.Module, function: Callable[..., Any], forward: Forward, *inputs: Any, **given: Any) -> Any:
+    if not (layer.training and torch.is_grad_enabled()):
+        return forward(*inputs, **given)
+    return function(partial(forward, **given), *inputs)
+
+
+def _offloaded(forward: Forward, *inputs: Any) -> Any:
+    """Both copies are queued behind the device's work, in order, so the host waits for neither."""
+    with torch.autograd.graph.saved_tensors_hooks(_to_host, _to_device):
+        return checkpoint(forward, *inputs, use_reentrant=False)
+
+
+def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    return copy.copy_(tensor.detach(), non_blocking=tensor.is_cuda), tensor.device
+
+
+def _to_device(saved: tuple[Tensor, torch.device]) -> Tensor:
+    copy, device = saved
+    return copy.to(device, non_blocking=device.type == "cuda")

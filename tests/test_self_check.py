@@ -1,0 +1,121 @@
+"""The self-check in half precision: what it rejects, and what then runs instead."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tiny
+import wrong_kernels
+from ftswift import Trainer
+from ftswift.fast import self_check
+from ftswift.fast.kernels import attention_varlen, choice
+from ftswift.fast.kernels.attention import PER_ROW
+from ftswift.fast.kernels.attention_flex import FLEX
+from ftswift.fast.kernels.attention_varlen import VARLEN
+from ftswift.fast.kernels.eager import EAGER
+from ftswift_backends.base import Backend
+
+CUDA = torch.device("cuda", 0)
+
+
+def bf16_model(kind="qwen3"):
+    return tiny.with_lora(tiny.model(kind, initializer_range=0.05).bfloat16(), lora_dropout=0.05)
+
+
+def verdict_on(model):
+    rows = [row["input_ids"] for row in tiny.token_rows()]
+    with torch.autocast("cpu", torch.bfloat16):
+        return self_check.choose_parts(model, Backend(torch.device("cpu")), rows)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "mistral", "gemma2"])
+def test_right_kernels_pass(kind):
+    verdict = verdict_on(bf16_model(kind))
+
+    assert not verdict.notes
+    assert verdict.parts.executor.kernels is choice.CPU
+
+
+@pytest.mark.parametrize("wrong", wrong_kernels.RESULTS, ids=str)
+def test_a_kernel_with_one_result_10_percent_off_is_left_out(wrong, monkeypatch):
+    monkeypatch.setattr(self_check, "fastest_kernels_for", lambda device: wrong_kernels.kernels(*wrong))
+
+    verdict = verdict_on(bf16_model())
+
+    (note,) = verdict.notes
+    assert note.startswith("no wrong kernels: its ")
+    assert verdict.parts.fused_layers
+    assert verdict.parts.executor.kernels is EAGER
+
+
+@pytest.mark.parametrize("result", wrong_kernels.ATTENTION_RESULTS)
+def test_so_is_such_an_attention_kernel(result, monkeypatch):
+    monkeypatch.setattr(self_check, "attention_kernels_for", lambda device: (wrong_kernels.Attention(result), PER_ROW))
+
+    verdict = verdict_on(bf16_model())
+
+    (note,) = verdict.notes
+    assert note.startswith(f"no wrong attention: its {result} differs")
+    assert verdict.parts.attention is PER_ROW
+
+
+def test_the_check_holds_no_fp32_copy_of_the_model():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    model = tiny.with_lora(tiny.model("llama", num_hidden_layers=12, intermediate_size=333).bfloat16())
+    copies, most = torch.utils.weak.WeakIdKeyDictionary(), 0
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            nonlocal most
+            result = function(*args, **kwargs or {})
+            if getattr(result, "dtype", None) == torch.float32 and sorted(result.shape) == [32, 333]:
+                copies[result.untyped_storage()] = None
+                most = max(most, len(copies))
+            return result
+
+    with Watching():
+        assert not verdict_on(model).notes
+    assert 0 < most <= 3  # one layer's gate, up and down
+
+
+def test_kernels_that_do_not_build_cost_one_line_and_no_accuracy(tmp_path, caplog, monkeypatch):
+    def unbuilt(*_):
+        raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
+
+    monkeypatch.setattr(self_check, "fastest_kernels_for", lambda _: replace(EAGER, name="Triton", swiglu=unbuilt))
+    # As on a T4 without a compiler: torch has neither operator for this device.
+    monkeypatch.setattr(self_check, "attention_kernels_for", lambda _: (VARLEN, PER_ROW))
+    monkeypatch.setattr(attention_varlen, "has_flash_attention", lambda _: True)
+    model, rows = tiny.with_lora(tiny.model("llama", initializer_range=0.05)), tiny.token_rows(prefix=14)
+    expected = tiny.plain_step(model, rows)
+
+    (step,) = tiny.trainer_steps(Trainer, model, rows, tiny.training_arguments(tmp_path, bf16=True))
+
+    (line,) = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    assert "no varlen attention" in line
+    assert "no Triton kernels: " in line
+    assert "Failed to find C compiler" in line
+    tiny.assert_same_step(step, expected, tolerance=0.08)
+
+
+@pytest.mark.parametrize(("has_flash", "first"), [(True, VARLEN), (False, FLEX)], ids=["H100", "T4"])
+def test_each_card_tries_its_own_attention_first(has_flash, first, monkeypatch):
+    monkeypatch.setattr(choice, "has_flash_attention", lambda device: has_flash)
+
+    kernels = choice.attention_kernels_for(CUDA)
+
+    assert (kernels[0], kernels[-1]) == (first, PER_ROW)
+
+
+def test_without_triton_the_layers_are_fused_over_torchs_operators(monkeypatch):
+    monkeypatch.setattr(choice, "find_spec", lambda name: None)
+    monkeypatch.setattr(self_check, "fastest_kernels_for", lambda device: choice.fastest_kernels_for(CUDA))
+
+    verdict = verdict_on(bf16_model())
+
+    (note,) = verdict.notes
+    assert "Triton is not installed" in note
+    assert verdict.parts.fused_layers
