@@ -2,7 +2,7 @@
 
 Each weight is used once forward and once for its input's gradient, so the floor is
 4 FLOP x (decoder weights x distinct tokens + output-head weights x label tokens).
-It is timed with MKL and with oneDNN, and the faster counts.
+On a CPU it is timed with MKL and with oneDNN, and the faster counts.
 """
 
 import time
@@ -18,21 +18,25 @@ def time_floor(model: PreTrainedModel, *, distinct_tokens: int, label_tokens: in
     products.append((model.get_output_embeddings().weight, label_tokens))
 
     # Allocated and touched beforehand: page faults are no part of the floor.
+    like = {"device": model.device, "dtype": model.dtype}
     buffers = {
         (shape, tokens): (
-            torch.randn(tokens, shape[1]),
-            torch.zeros(tokens, shape[0]),
-            torch.zeros(tokens, shape[1]),
+            torch.randn(tokens, shape[1], **like),
+            torch.zeros(tokens, shape[0], **like),
+            torch.zeros(tokens, shape[1], **like),
         )
         for shape, tokens in {(weight.shape, tokens) for weight, tokens in products}
     }
-    seconds = []
-    for multiply in (_by_default, _by_onednn) if torch.backends.mkldnn.is_available() else (_by_default,):
+    seconds, wait = [], torch.get_device_module(model.device).synchronize
+    has_onednn = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
+    for multiply in (_by_default, _by_onednn) if has_onednn else (_by_default,):
+        wait()
         started = time.perf_counter()
         for weight, tokens in products:
             inputs, outputs, gradients = buffers[weight.shape, tokens]
             multiply(inputs, weight, outputs)
             multiply(outputs, weight.T, gradients)
+        wait()
         seconds.append(time.perf_counter() - started)
     return min(seconds)
 

@@ -1,112 +1,172 @@
-"""Time a LoRA step on the tuned path against the stock Trainer's, on a CUDA device, with no network.
+"""Time LoRA and QLoRA steps on a CUDA device, through each tool's own trainer, with no network.
 
-    python benchmarks/gpu.py [--tiny]
+    python benchmarks/gpu.py --data_dir DIR --tokenizer FOLDER [--sizes 0.6B] [--workloads dialogues] [--longest_row]
 
-The model is a random Llama of 1.2 billion weights in bf16. The rows are random tokens, with the lengths, labels and
-shared prefixes of the three workloads. The settings take turns, and each turn's first two steps are warm-up.
+The models have random weights in Qwen3's shapes. The rows are real, 16 a step, and the tokenizer must have a ChatML
+template that keeps every turn as it is, as SmolLM2's does. "long" is the dialogues, joined into rows of 8,192 tokens.
+Each tool runs in a process of its own under this Python, which needs trl, liger-kernel, unsloth and bitsandbytes.
 """
 
 import argparse
-import random
+import json
+import os
+import subprocess
+import sys
 import tempfile
 import time
-from statistics import median
+from itertools import cycle, islice, product
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
 
-import ftswift
-from ftswift.data.collation import PaddingCollator
+from floor import time_floor
+from gpu_worker import STEP_ROWS, TOOLS, WARM_UP_STEPS
 from tables import describe_machine, format_table
+from worker_process import ENVIRONMENT
+from workload import Messages, Row, copy_rows, count_tokens, encode_row
 
-SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
-TINY_SHAPE = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 512}
-# Mean tokens in a row, those that are labelled, and the shared prefix.
-WORKLOADS = {"instructions": (163, 79, 24), "dialogues": (296, 138, 24), "intents": (595, 7, 567)}
-STEP_ROWS, WARM_UP = 8, 2
-SETTINGS = {
-    "ftswift": (ftswift.Trainer, STEP_ROWS),
-    "stock, 8 rows padded": (transformers.Trainer, STEP_ROWS),
-    "stock, 1 row x 8": (transformers.Trainer, 1),
+QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 2**18}
+SHAPES = {
+    "0.6B": {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16},
+    "8B": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
+    "tiny": {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 8},
 }
+TUNERS = {"0.6B": ["LoRA"], "8B": ["LoRA", "QLoRA"], "tiny": ["LoRA"]}
+WORKLOADS = ["dialogues", "instructions", "intents", "long"]
+LONG_ROW, LONG_STEPS = 8192, 2
+SMALL_CARD_BYTES = 24 * 2**30
+TRIED_LENGTHS = [2048 * n for n in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)]
 
 
-class Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
-        self._started = 0.0
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._started = self._now()
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.seconds.append(self._now() - self._started)
-
-    def _now(self) -> float:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter()
+def random_model(size: str, tokenizer: Any, folder: Path) -> Any:
+    smaller = {"vocab_size": len(tokenizer), "head_dim": 8} if size == "tiny" else {}
+    tokens = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    config = transformers.Qwen3Config(**QWEN3 | SHAPES[size] | smaller | tokens, tie_word_embeddings=size != "8B")
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model
 
 
-def random_rows(count: int, vocabulary: int, length: int, labelled: int, shared: int) -> list[dict[str, list[int]]]:
-    rng = random.Random(0)
-    prefix, rows = rng.choices(range(vocabulary), k=shared), []
+def joined(dialogues: list[Messages], tokenizer: Any, tokens: int, count: int) -> list[Messages]:
+    """Rows of whole dialogues, each just under that many tokens."""
+    sized = cycle([(each[1:], len(tokenizer.apply_chat_template(each, return_dict=False))) for each in dialogues])
+    rows = []
     for _ in range(count):
-        size = rng.uniform(0.3, 1.7)
-        prompt = prefix + rng.choices(range(vocabulary), k=round((length - labelled - shared) * size))
-        answer = rng.choices(range(vocabulary), k=round(labelled * size))
-        rows.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
+        row, length = dialogues[0][:1], 0
+        system = len(tokenizer.apply_chat_template(row, return_dict=False))
+        for turns, size in sized:
+            if length + size > tokens:
+                break
+            row, length = row + turns, length + size - system
+        rows.append(row)
     return rows
 
 
-def take_turn(model: Any, rows: list[Any], kind: type, batch_rows: int) -> tuple[list[float], float, float]:
-    """Each timed step's seconds, the first loss, and the peak GiB on the device. At rate 0 the model stays as it is."""
-    clock, on_gpu = Clock(), torch.cuda.is_available()
-    if on_gpu:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=batch_rows,
-            gradient_accumulation_steps=STEP_ROWS // batch_rows,
-            **{"num_train_epochs": 1, "learning_rate": 0.0, "train_sampling_strategy": "sequential", "bf16": on_gpu},
-            **{"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": on_gpu},
-        )
-        trainer = kind(model, arguments, PaddingCollator(0), rows, callbacks=[clock])
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train()
-    peak = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else float("nan")
-    return clock.seconds[WARM_UP:], trainer.state.log_history[0]["loss"], peak
+def write_workload(path: Path, conversations: list[Messages], tokenizer: Any) -> list[Row]:
+    """As messages for ftswift, and beside them as tokens and labels for the peers."""
+    rows = [encode_row(tokenizer, messages) for messages in conversations]
+    path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations))
+    path.with_suffix(".tokens").write_text(json.dumps([{"input_ids": r.tokens, "labels": r.labels} for r in rows]))
+    return rows
+
+
+def run_worker(folder: Path, **job: Any) -> list[dict[str, Any]]:
+    """A result for each data file that it finished."""
+    (results := folder / "results.jsonl").write_text("")
+    job |= {"results": str(results), "started": time.time(), "output_dir": tempfile.mkdtemp(dir=folder)}
+    environment = os.environ | {name: value for name, value in ENVIRONMENT.items() if name != "CUDA_VISIBLE_DEVICES"}
+    command = [sys.executable, Path(__file__).with_name("gpu_worker.py").resolve(), json.dumps(job)]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+    notes = {line for line in done.stderr.splitlines() if "Tuned path" in line}
+    print(f"{job['tool']}:", *notes, done.stderr[-3000:] if done.returncode else "", file=sys.stderr, flush=True)
+    return [json.loads(line) for line in results.read_text().splitlines()]
+
+
+def floor_seconds(model: Any, rows: list[Row]) -> float:
+    steps = [count_tokens(rows[at : at + STEP_ROWS]) for at in range(WARM_UP_STEPS * STEP_ROWS, len(rows), STEP_ROWS)]
+    tokens = {kind: round(fmean(step[kind] for step in steps)) for kind in ("distinct", "labels")}
+    return min(time_floor(model, distinct_tokens=tokens["distinct"], label_tokens=tokens["labels"]) for _ in range(3))
+
+
+def compare(size: str, files: dict[Path, list[Row]], args: Any, tokenizer: Any, folder: Path) -> list[list[str]]:
+    model = random_model(size, tokenizer, folder / size)
+    floors = {file: floor_seconds(model, rows) for file, rows in files.items()}
+    del model
+    torch.cuda.empty_cache()
+    table = []
+    for tuner in TUNERS[size]:
+        job = {"model": str(folder / size), "quantized": tuner == "QLoRA", "data": list(map(str, files))}
+        results = {tool: run_worker(folder, tool=tool, **job) for tool in args.tools}
+        for (place, file), tool in product(enumerate(files), args.tools):
+            ours, theirs = (results[name][place : place + 1] for name in (args.tools[0], tool))
+            figures = _figures(theirs[0], ours[0], floors[file]) if ours and theirs else ["**failed**", *[""] * 6]
+            table.append([f"{size} {tuner}", file.stem, tool, *figures])
+    return table
+
+
+def _figures(result: dict[str, Any], ours: dict[str, Any], floor: float) -> list[str]:
+    seconds, start = result["seconds"], result["first_step_seconds"]
+    speed = f"{seconds:.4f}", f"{seconds / ours['seconds']:.2f}", f"{floor / seconds:.0%}"
+    return [
+        result["setting"],
+        *speed,
+        f"{result['peak_gib']:.1f}",
+        f"{result['loss']:.4f}",
+        f"{start:.1f}" * bool(start),
+    ]
+
+
+def longest_rows(size: str, dialogues: list[Messages], args: Any, tokenizer: Any, folder: Path) -> list[list[str]]:
+    lengths = [512, 1024] if size == "tiny" else TRIED_LENGTHS
+    files = [folder / f"{length}.jsonl" for length in lengths]
+    for file, length in zip(files, lengths, strict=True):
+        write_workload(file, joined(dialogues, tokenizer, length, 1), tokenizer)
+    job = {"model": str(folder / size), "quantized": True, "data": list(map(str, files)), "memory": SMALL_CARD_BYTES}
+    fitted = {tool: len(run_worker(folder, tool=tool, **job)) for tool in ("ftswift", "Unsloth") if tool in args.tools}
+    return [[tool, f"{lengths[count - 1]:,}" if count else "none"] for tool, count in fitted.items()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tiny", action="store_true", help="a small model, to try the script on any device")
-    parser.add_argument("--steps", type=int, default=8, help="timed steps in a turn; default: 8")
-    parser.add_argument("--turns", type=int, default=2, help="default: 2")
-    args = parser.parse_args()
-    if not (args.tiny or torch.cuda.is_available()):
-        parser.error("this host has no CUDA device")
-    shape, on_gpu = TINY_SHAPE if args.tiny else SHAPE, torch.cuda.is_available()
-    heads = shape["hidden_size"] // 64
-    config = transformers.LlamaConfig(
-        **shape, num_attention_heads=heads, num_key_value_heads=max(heads // 4, 1), tie_word_embeddings=True
+    parser.add_argument("--data_dir", type=Path, required=True, help="holds <workload>.jsonl")
+    parser.add_argument("--tokenizer", required=True, help="a folder, or a model's name")
+    parser.add_argument("--sizes", nargs="+", choices=SHAPES, default=["0.6B", "8B"], help="tiny also runs on a CPU")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="long is not run at 8B")
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS), help="ratios are to the first")
+    parser.add_argument("--steps", type=int, default=10, help="timed steps; default: 10")
+    parser.add_argument(
+        "--longest_row", action="store_true", help="also find what the last size's QLoRA fits in 24 GiB"
     )
-    with torch.device("cuda" if on_gpu else "cpu"):
-        base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32)
-    model, table = get_peft_model(base, LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")), []
-    for workload, sizes in WORKLOADS.items():
-        rows = random_rows(STEP_ROWS * (args.steps + WARM_UP), config.vocab_size, *sizes)
-        turns = [{name: take_turn(model, rows, *how) for name, how in SETTINGS.items()} for _ in range(args.turns)]
-        step = {name: median(second for turn in turns for second in turn[name][0]) for name in SETTINGS}
-        for name, (_, loss, peak) in turns[-1].items():
-            figures = f"{step[name]:.3f}", f"{step[name] / step['ftswift']:.2f}", f"{peak:.2f}", f"{loss:.4f}"
-            table.append([workload, name, *figures])
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'No GPU'}; {describe_machine()}; torch {torch.__version__}.\n")
-    print(format_table(["workload", "setting", "s a step", "times ftswift's", "peak GiB", "first loss"], table))
+    args = parser.parse_args()
+    if args.sizes != ["tiny"] and not torch.cuda.is_available():
+        parser.error("this host has no CUDA device; --sizes tiny tries the script")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer)
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU"
+    print(f"{device}; {describe_machine()}; torch {torch.__version__}.\n")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, files = Path(temporary), {}
+        dialogues = copy_rows(args.data_dir / "dialogues.jsonl", folder / "copy")
+        for name in args.workloads:
+            count = STEP_ROWS * (WARM_UP_STEPS + (LONG_STEPS if name == "long" else args.steps))
+            if name == "long":
+                rows = joined(dialogues, tokenizer, LONG_ROW, count)
+            else:
+                rows = list(islice(cycle(copy_rows(args.data_dir / f"{name}.jsonl", folder / "copy")), count))
+            files[folder / f"{name}.jsonl"] = write_workload(folder / f"{name}.jsonl", rows, tokenizer)
+        header = ["model", "workload", "tool", "setting", "s a step", f"times {args.tools[0]}'s", "floor's share"]
+        header += ["peak GiB", "first loss", "s to the first step"]
+        for size in args.sizes:
+            its_files = {file: rows for file, rows in files.items() if (size, file.stem) != ("8B", "long")}
+            print(format_table(header, compare(size, its_files, args, tokenizer, folder)), end="\n\n", flush=True)
+        if args.longest_row:
+            table = longest_rows(args.sizes[-1], dialogues, args, tokenizer, folder)
+            print(format_table(["tool", "longest row in 24 GiB"], table))
 
 
 if __name__ == "__main__":

@@ -18,10 +18,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from transformers import TrainerCallback
 
 from ftswift import SftArguments, sft_main
+from ftswift.arguments.model import SourceOptions
+from ftswift.models.source import locate_model
 from ftswift_hub.outbox import Outbox
 from settings import ROWS_PER_STEP
 from tables import describe_machine, mean_and_range
@@ -101,7 +102,9 @@ def main() -> None:
     parser.add_argument("--hubs", nargs="+", choices=["hf", "ms"], default=["hf", "ms"])
     parser.add_argument("--stretches", type=int, default=8, help="a multiple of 4 (default: 8)")
     args = parser.parse_args()
-    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+    source = locate_model(SourceOptions(model=f"hf:{MODEL}"))
+    source.fetch_weights()
+    model = str(source.folder)
     print(f"{describe_machine()}. Mean seconds a step (range over stretches).\n")
     print("| hub | commits | not pushing | pushing | ratio |\n| --- | --- | --- | --- | --- |")
     for name in args.hubs:

@@ -24,6 +24,11 @@ class Row:
     tokens: list[int]
     answers: list[range]  # each assistant turn's positions, up to and including its end-of-turn token
 
+    @property
+    def labels(self) -> list[int]:
+        labelled = {position for answer in self.answers for position in answer}
+        return [token if position in labelled else -100 for position, token in enumerate(self.tokens)]
+
 
 def copy_model(folder: Path, layers: int | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Save the model in fp32, since LLaMA-Factory takes its dtype from the model's config."""
@@ -50,20 +55,18 @@ def copy_rows(source: Path, target: Path) -> list[Messages]:
 def encode_step(
     tokenizer: PreTrainedTokenizerBase, rows: list[Messages], step: int, last_only: bool = False
 ) -> list[Row]:
-    encoded = [_encode(tokenizer, row) for row in rows[step * ROWS_PER_STEP : (step + 1) * ROWS_PER_STEP]]
+    encoded = [encode_row(tokenizer, row) for row in rows[step * ROWS_PER_STEP : (step + 1) * ROWS_PER_STEP]]
     return [Row(row.tokens, row.answers[-1:]) for row in encoded] if last_only else encoded
 
 
-def _encode(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> Row:
+def encode_row(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> Row:
     def render(turns: Messages, **options: Any) -> list[int]:
         return tokenizer.apply_chat_template(turns, return_dict=False, **options)
 
     tokens = render(messages)
-    starts = [
-        len(render(messages[:turn], add_generation_prompt=True))
-        for turn, message in enumerate(messages)
-        if message["role"] == "assistant"
-    ]
+    # Found in the tokens: rendering each turn's beginning would take a long row's length squared.
+    opening = render(messages[:1], add_generation_prompt=True)[len(render(messages[:1])) :]
+    starts = [end for end in range(len(opening), len(tokens)) if tokens[end - len(opening) : end] == opening]
     return Row(tokens, [range(start, tokens.index(tokenizer.eos_token_id, start) + 1) for start in starts])
 
 
