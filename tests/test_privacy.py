@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -117,6 +119,18 @@ def test_a_users_trainer_makes_a_private_repo_and_leaves_another_runs_alone(hubs
     assert repo.private
     assert repo.files()[WEIGHTS] == weights(2, tmp_path / "a/out")
     assert not [name for name, body in repo.files().items() if str(tmp_path.parent).encode() in body]
+
+
+def test_the_stock_push_under_the_swift_mixin_makes_a_private_repo(hubs, tmp_path):
+    # In a new process, since the stock Trainer's client reads its endpoint when it is imported.
+    script = f"""
+import runs
+runs.trainer({str(tmp_path)!r}, push_to_hub=True, hub_model_id="me/unset")
+runs.trainer({str(tmp_path)!r}, push_to_hub=True, hub_model_id="me/open", hub_private_repo=False)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
+
+    assert [hubs.hf.repo(name).private for name in ("me/unset", "me/open")] == [True, False]
 
 
 def test_a_models_own_code_goes_and_other_scripts_stay(hubs, cli, model_folder):

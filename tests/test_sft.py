@@ -197,7 +197,10 @@ def test_rows_that_are_dropped_are_counted_aloud(sft):
     lengths = [len(ids) for ids in tiny.tokenizer().apply_chat_template(tiny.colour_rows())["input_ids"]]
     limit = sorted(lengths)[12]
 
-    assert f"{sum(length > limit for length in lengths)} dropped as too long" in sft("--max_length", limit).err
+    dropped = sum(length > limit for length in lengths)
+
+    assert f"{dropped} dropped as too long" in sft("--max_length", limit).err
+    assert f"longer than `max_length`: {dropped}." in Path("out/README.md").read_text()
 
 
 @pytest.mark.parametrize(
