@@ -118,7 +118,8 @@ def test_only_the_new_tokens_rows_are_saved_and_they_show_in_answers(kind, train
     assert [tuple(t.shape) for name, t in saved.items() if "lora_" not in name] == [(60, 32)] * (1 + (kind == "qwen2"))
     cli("export", "--ckpt_dir", "out", "--merge_lora", "--output_dir", "merged")
     for source in (["--ckpt_dir", "out"], ["--model", "merged"]):
-        assert cli("infer", *source, "--prompt", "Say <59>", "--max_new_tokens", 9).out.startswith("<59>")
+        asked = cli("infer", *source, "--prompt", "Say <59>", "--system", "", "--max_new_tokens", 9)
+        assert asked.out.startswith("<59>")
 
 
 def test_freezing_by_prefix_and_by_fraction(train):
