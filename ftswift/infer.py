@@ -44,6 +44,8 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
     rows = list(map(_without_answer, _conversations(args)))
     result_path = _new_file(questions.result_path) if questions.result_path else None
     responder = responder_for(args, [row.question for row in rows], as_saved=args.load_dataset_config)
+    if "max_new_tokens" not in args._given:
+        responder.make_room_for(rows)
     matches = []
     with ExitStack() as stack:
         bar = stack.enter_context(tqdm(total=len(rows), unit="row", disable=None if questions.from_file else True))

@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import chat_templates as templates
@@ -144,3 +145,29 @@ def test_a_question_gets_the_commonest_system_prompt_and_says_so(sft, cli, monke
     assert prompts[0].startswith("<|im_start|>system\nUsual.<|im_end|>")
     assert "the commonest system prompt" in said and "75%" in said
     assert "system" not in prompts[1]  # a validation row is asked as the run scored it
+
+
+@pytest.mark.slow
+def test_a_row_trained_without_a_system_prompt_is_no_new_row_with_the_commonest(sft, cli):
+    rows = [tiny.chat(f"{number}?", "red", system="Usual." if number else None) for number in range(4)]
+    sft(data=tiny.write_rows(Path("train.jsonl"), rows))
+
+    assert asked(scored(cli, "--ckpt_dir", "out", "--val_dataset", numbered((0, 1, 7), "bare.jsonl"))[1]) == {7}
+
+
+@pytest.mark.slow
+def test_a_long_right_answer_is_not_cut_off(sft, cli, monkeypatch):
+    answer = " ".join(["sky"] * 600)
+    model = tiny.save(Path("model"), "llama", max_position_embeddings=2048)
+    rows = ["--model", model, "--val_dataset", tiny.write_rows(Path("long.jsonl"), [tiny.chat("1?", answer)])]
+
+    def knowing(self, input_ids, max_new_tokens, **_):
+        said = tiny.tokenizer().encode(answer + "<|im_end|>", add_special_tokens=False)[:max_new_tokens]
+        return torch.cat([input_ids, torch.tensor([said])], dim=1)
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", knowing)
+
+    assert json.loads(cli("eval", *rows).out)["exact_match"] == 1
+    assert json.loads(cli("eval", *rows, "--max_new_tokens", 512).out)["exact_match"] == 0
+    assert "Exact match: 1 of 1" in cli("infer", *rows).err
+    assert "eval_exact_match 1.0" in sft(*rows, "--predict_with_generate", "--max_steps", 1).err

@@ -45,7 +45,9 @@ class QuestionOptions:
 class SamplingOptions:
     """Generation."""
 
-    max_new_tokens: int = option(512, "The most tokens in an answer.", minimum=1)
+    max_new_tokens: int = option(
+        512, "The most tokens in an answer. If not given, it is raised to twice the longest true answer.", minimum=1
+    )
     temperature: float = option(0.0, "0 always takes the likeliest token; above 0 samples.", minimum=0)
     top_k: int = option(50, "Sample among this many tokens; 0 for all.", minimum=0)
     top_p: float = option(1.0, "Sample within this much of the probability.", minimum=0)

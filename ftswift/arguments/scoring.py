@@ -35,7 +35,11 @@ class GeneratingOptions:
     """Scoring by generation."""
 
     predict_with_generate: bool = option(False, "At each validation, also answer its rows and score the answers.")
-    max_new_tokens: int = option(512, "The most tokens in such an answer.", minimum=1)
+    max_new_tokens: int | None = option(
+        None,
+        "The most tokens in such an answer. If unset, 512, or twice the longest true answer if that is more.",
+        minimum=1,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

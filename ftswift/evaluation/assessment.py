@@ -57,12 +57,16 @@ class Assessment:
         """For each figure's name, whether more is better."""
 
     @property
+    def asked(self) -> list[Prediction]:
+        return self._asked.rows + self._asked.steps
+
+    @property
     def questions(self) -> list[Conversation]:
-        return [each.question for each in self._asked.rows + self._asked.steps]
+        return [each.question for each in self.asked]
 
     def fit_to(self, responder: "Responder") -> None:
         """So that its answers and the true ones are in the same form."""
-        responder.show_tokens_of(each.label for each in self._asked.rows + self._asked.steps)
+        responder.show_tokens_of(each.label for each in self.asked)
         by_file = {
             name: [each.with_written_calls(responder.written_calls) for each in asked]
             for name, asked in self._asked.by_file.items()

@@ -1,6 +1,8 @@
 """Answering conversations with a loaded model."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -14,6 +16,7 @@ from ftswift.data.collation import pad
 from ftswift.data.conversation import Conversation, Message
 from ftswift.data.template import TemplateFaultError
 from ftswift.errors import InputError
+from ftswift.evaluation.predictions import Prediction
 from ftswift.models.stopping import drop_unused_sampling_settings, stop_at_end_of_turn, stop_ids
 from ftswift.models.text import ModelText
 
@@ -54,6 +57,9 @@ class Responder:
         hidden, joined = self._hidden.union(stop_ids(self.model)), "\n".join(texts)
         self._wanted = {token for token in hidden if (name := self.text.tokenizer.decode([token])) and name in joined}
         self._hidden -= self._wanted
+
+    def make_room_for(self, asked: Iterable[Prediction]) -> None:
+        self._sampling = replace(self._sampling, max_new_tokens=room_for(asked, self.text))
 
     def written_calls(self, question: Conversation, answer: Message) -> str:
         """The answer of a model that made just these calls. Empty if the template has no form for them."""
@@ -141,6 +147,13 @@ def prompt_ids(conversation: Conversation, text: ModelText, images: Sequence[str
     if (limit := text.position_limit) is not None and len(ids) >= limit:
         raise InputError(f"{conversation.origin} has {len(ids)} tokens, and the model holds {limit}; shorten it.")
     return ids
+
+
+def room_for(asked: Iterable[Prediction], text: ModelText) -> int:
+    """The limit on an answer that is scored, unless the user gives one: a right answer must never be cut off."""
+    encode = partial(text.tokenizer.encode, add_special_tokens=False, verbose=False)
+    longest = max((len(encode(each.reasoning + each.label)) for each in asked), default=0)
+    return max(SamplingOptions().max_new_tokens, 2 * longest)
 
 
 def room_after(prompt_length: int, text: ModelText, wanted: int) -> int:

@@ -7,6 +7,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ftswift.arguments.data import DatasetOptions, ReadingOptions
 from ftswift.arguments.scoring import ScoringOptions
 from ftswift.arguments.scoring_commands import EvalArguments
@@ -18,7 +20,7 @@ from ftswift.checkpoint.run_rows import held_out_file, trained_rows
 from ftswift.data.conversation import Conversation
 from ftswift.data.holding_out import without_trained
 from ftswift.data.reading import Reading
-from ftswift.data.rows import Rows
+from ftswift.data.rows import Rows, content_of
 from ftswift.data.selection import list_skipped, read_named
 from ftswift.engines import explained_by_backends, only_leader_logs
 from ftswift.errors import InputError
@@ -68,6 +70,8 @@ def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
     if args.skip_bad_rows:
         assessment.check_questions(lambda row: prompt_ids(row, responder.text), skip_bad_rows=True)
     assessment.fit_to(responder)
+    if "max_new_tokens" not in args._given:
+        responder.make_room_for(assessment.asked)
     losses = Scores() if args.skip_loss_eval else loss_scores(responder, files, args, checkpoint, ranks)
     answers = assessment.answer(Answerer(answer=responder.answer, ranks=ranks, batch_size=args.eval_batch_size))
 
@@ -97,8 +101,17 @@ def _read(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str,
         reading.refuse_unused_columns(whole.renamed)
         list_skipped(whole.skipped)
     if args.val_dataset and not args.allow_val_overlap:
-        files = without_trained(files, trained_rows(checkpoint))
+        files = without_trained(files, _trained(checkpoint, whole, system))
     return files, read_steps(args, reading)
+
+
+def _trained(checkpoint: Checkpoint | None, rows: Rows, system: str | None) -> np.ndarray:
+    """A row that was trained on without a system prompt is no new row once it has been given `system`."""
+    trained = trained_rows(checkpoint)
+    if not (len(trained) and system):
+        return trained
+    bare = (content_of(replace(row, messages=row.messages[row.system == system :])) for row in rows)
+    return np.union1d(trained, rows.fact("content")[np.isin(np.fromiter(bare, "<u8"), trained)])
 
 
 def _new_results_folder(args: EvalArguments, checkpoint: Checkpoint | None) -> Path:

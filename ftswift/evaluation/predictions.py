@@ -19,6 +19,8 @@ class Prediction:
     label: str
     response: str = ""
     calls: TrueCalls | None = None
+    reasoning: str = ""
+    """The true answer's, if it is not in the label."""
 
     @classmethod
     def asking(cls, row: Conversation) -> Self:
@@ -29,7 +31,8 @@ class Prediction:
         asked, answer = row.messages[: answers[-1]], row.messages[answers[-1]]
         label = answer["content"] or json.dumps(answer.get("tool_calls"), ensure_ascii=False)
         calls = TrueCalls(answer) if "tool_calls" in answer else None
-        return cls(replace(row, messages=asked, images=row.images[: count_marks(asked)]), label, calls=calls)
+        question = replace(row, messages=asked, images=row.images[: count_marks(asked)])
+        return cls(question, label, calls=calls, reasoning=answer.get("reasoning_content") or "")
 
     @property
     def said(self) -> str:

@@ -18,7 +18,7 @@ from ftswift.arguments.inference import SamplingOptions
 from ftswift.arguments.scoring import ScoredRowsOptions
 from ftswift.checkpoint.names import results_folder
 from ftswift.evaluation.assessment import Answers, Assessment, write_scores
-from ftswift.evaluation.generation import Responder, prompt_ids, room_after
+from ftswift.evaluation.generation import Responder, prompt_ids, room_after, room_for
 from ftswift.evaluation.metrics import Figures
 from ftswift.evaluation.predictions import Answerer, Prediction
 from ftswift.models.text import ModelText
@@ -45,13 +45,14 @@ class Generating:
         assessment.check_questions(
             lambda row: lengths.append(len(prompt_ids(row, text))), skip_bad_rows=args.skip_bad_rows
         )
+        max_new_tokens = args.max_new_tokens or room_for(assessment.asked, text)
         # Such a batch would be answered row by row, and ranks that share weights must make as many calls.
-        is_uneven = len({room_after(length, text, args.max_new_tokens) for length in lengths}) > 1
+        is_uneven = len({room_after(length, text, max_new_tokens) for length in lengths}) > 1
         return cls(
             assessment=assessment,
             text=text,
             new_tokens=new_tokens,
-            max_new_tokens=args.max_new_tokens,
+            max_new_tokens=max_new_tokens,
             batch_size=1 if is_uneven else args.eval_batch_size or ScoredRowsOptions().eval_batch_size,
             takes_loss=takes_loss and not args.skip_loss_eval,
         )
