@@ -96,3 +96,16 @@ def test_a_users_own_change_is_written_in_the_bases_schema(base, tmp_path):
     assert settings["additional_special_tokens"] == ["<|im_start|>", "<new>"]
     again = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert (again.get_vocab(), again.pad_token) == (tokenizer.get_vocab(), "</s>")
+
+
+@pytest.mark.parametrize(("kind", "named"), [("gpt2", {}), ("qwen2", {"tokenizer_class": "LlamaTokenizerFast"})])
+def test_an_adapters_tokenizer_is_the_bases_though_its_folder_has_no_model_type(kind, named, tmp_path):
+    base = tiny.save(tmp_path / "base", kind)
+    (base / "tokenizer_config.json").write_text(json.dumps(named))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    model = tiny.with_lora(transformers.AutoModelForCausalLM.from_pretrained(base))
+
+    runs.MyTrainer(model, tiny.training_arguments(tmp_path / "out"), processing_class=tokenizer).save_model()
+
+    again = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert (type(again), again.eos_token, again(TEXT)) == (type(tokenizer), tokenizer.eos_token, tokenizer(TEXT))

@@ -51,7 +51,10 @@ class BaseFiles:
             return
         if saved != self._last_tokenizer[0]:
             untouched = self._saved_again(kind)
-            self._last_tokenizer = saved, _edited_tokenizer(self._files, untouched, saved) if untouched else {}
+            edited = _edited_tokenizer(self._files, untouched, saved) if untouched else {}
+            if edited and not (folder / CONFIG).is_file():
+                edited[TOKENIZER_CONFIG] = _naming_class(edited[TOKENIZER_CONFIG], kind)
+            self._last_tokenizer = saved, edited
         for name, content in self._last_tokenizer[1].items():
             if content != saved.get(name):
                 (folder / name).write_bytes(content)
@@ -143,6 +146,17 @@ def _edited_tokenizer(own: Files, before: Files, after: Files) -> Files:
     if changes or TOKENIZER_CONFIG not in own:
         files[TOKENIZER_CONFIG] = _dumped(own_settings | changes)
     return files
+
+
+def _naming_class(content: bytes, kind: type) -> bytes:
+    """A base may leave the tokenizer's class to its model's type, which an adapter's folder does not tell."""
+    settings = json.loads(content)
+    name = (
+        "PreTrainedTokenizerFast" if kind.__name__ == "TokenizersBackend" else kind.__name__
+    )  # as both versions know it
+    if (settings.get("tokenizer_class") or "").removesuffix("Fast") == name.removesuffix("Fast"):
+        return content
+    return _dumped(settings | {"tokenizer_class": name})
 
 
 def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
