@@ -251,6 +251,7 @@ def test_half_precision_is_rounded_once_and_a_lost_update_is_named(cli, tmp_path
     assert "Rounding to bf16 makes an error of" in export(cli, "--dtype", "bf16", "--overwrite_output_dir")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "pickled llama"])
 def test_auto_widens_when_rounding_would_lose_the_update_and_only_then_is_it_verified(kind, cli, tmp_path):
     saved_adapter(tmp_path, "llama")
