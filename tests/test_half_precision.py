@@ -10,7 +10,7 @@ import transformers
 import tiny
 from ftswift import SwiftOptions
 from ftswift.fast import layers
-from ftswift.fast.kernels import eager
+from ftswift.fast.kernels import eager, onednn
 from ftswift.fast.kernels.attention_cpu import BLOCKWISE
 from ftswift.fast.path import build_tuned_path
 from ftswift.models.quantization import keep_trainable_layout
@@ -109,8 +109,9 @@ def test_an_adapters_gradient_is_as_near_to_fp32_as_plain_pefts(kind, dtype, dro
     assert_as_near_as_plain(model, copy.deepcopy(model).float(), dtype, tmp_path)
 
 
-@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
-def test_so_is_that_of_full_training(weights, tmp_path):
+@pytest.mark.parametrize(("weights", "processor"), [(torch.float32, "avx2"), (torch.bfloat16, "avx512_bf16")], ids=str)
+def test_so_is_that_of_full_training_on_any_processor(weights, processor, tmp_path, monkeypatch):
+    monkeypatch.setattr(onednn, "_processor", lambda: processor)
     model = stored("qwen3", weights)
 
     assert_as_near_as_plain(model, copy.deepcopy(model).float(), torch.bfloat16, tmp_path)

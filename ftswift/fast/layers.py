@@ -91,11 +91,12 @@ def runs_fused(layer: nn.Module, dtype: torch.dtype, device: torch.device) -> bo
 
 
 def through_head(head: nn.Module, executor: Executor, rows: Tensor) -> Tensor:
-    """In half precision the head's own product is as fast, and autocast casts a trained weight once for all chunks."""
-    parts = linear_parts(head) if type(head) is nn.Linear and not torch.is_autocast_enabled(rows.device.type) else None
-    if parts is None:
+    """A head that trains under autocast runs itself, since autocast casts its weight once for all chunks."""
+    parts = linear_parts(head) if type(head) is nn.Linear else None
+    dtype = parts and _product_dtype([parts], rows.dtype, rows.device)
+    if parts is None or not dtype or (parts.weight.requires_grad and parts.weight.dtype != dtype):
         return head(rows)
-    return fused_linear(Executor(executor.kernels), Block([parts], (), rows.dtype, [None]), rows)
+    return fused_linear(Executor(executor.kernels), Block([parts], (), dtype, [None]), rows)
 
 
 def draw_seeds(count: int, device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ftswift.fast.kernels.attention import PER_ROW, AttentionKernel, AttentionParams, FlashKernel
+from ftswift.fast.kernels.onednn import product_dtype
 from ftswift.fast.packing import Layout
 
 
@@ -25,7 +26,7 @@ class BlockwiseAttention(FlashKernel):
         precision = torch.promote_types(query.dtype, torch.float32)
         output = query.new_zeros(query.shape, dtype=precision)
         logsumexp = query.new_full(query.shape[:2], -torch.inf, dtype=precision)
-        q, k, v, joined, joined_logsumexp = _head_major(query, key, value, output, logsumexp)
+        q, k, v, joined, joined_logsumexp = _head_major(*_for_products(query, key, value), output, logsumexp)
         for block in layout.kv_blocks:
             rows, columns = block.queries, block.keys
             part, part_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
@@ -46,7 +47,9 @@ class BlockwiseAttention(FlashKernel):
             key.new_empty(key.shape),
             value.new_empty(key.shape),
         )
-        grad, q, k, v, output, logsumexp, grad_q, grad_k, grad_v = _head_major(grad, *inputs, *results, *grads)
+        grad, q, k, v, output, logsumexp, grad_q, grad_k, grad_v = _head_major(
+            *_for_products(grad, *inputs, results[0]), results[1], *grads
+        )
         for block in layout.kv_blocks:
             rows, columns = block.queries, block.keys
             grad_rows, grad_k[:, :, columns], grad_v[:, :, columns] = (
@@ -64,6 +67,10 @@ class BlockwiseAttention(FlashKernel):
             )
             grad_q[:, :, rows].add_(grad_rows)
         return grads[0].to(query.dtype), *grads[1:]
+
+
+def _for_products(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.to(product_dtype(tensor.dtype)) for tensor in tensors]
 
 
 def _head_major(*tensors: Tensor) -> list[Tensor]:

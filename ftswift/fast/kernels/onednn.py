@@ -21,6 +21,8 @@ _onednn_failed = False
 
 def matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, onto: Tensor | None = None) -> Tensor:
     global _onednn_failed
+    if a.dtype != product_dtype(a.dtype):
+        return matmul(a.float(), b.float(), alpha=alpha, onto=None if onto is None else onto.float()).to(a.dtype)
     if a.dtype == torch.float32 and a.numel() and prefers_onednn() and not _onednn_failed:
         try:
             product = _product(a.detach(), b.detach())
@@ -51,10 +53,19 @@ def prefers_onednn() -> bool:
 
     Decided by the processor and not by a timing, so that a resumed run rounds as it did before.
     """
-    description = Path("/proc/cpuinfo")
-    processor = description.read_text() if description.exists() else platform.processor()
-    is_amd = "AuthenticAMD" in processor
+    is_amd = "AuthenticAMD" in _processor()
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+
+
+def product_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Without instructions for half precision, torch's products in it take 3 to 40 times as long as in fp32."""
+    return dtype if dtype == torch.bfloat16 and "bf16" in _processor() else torch.promote_types(dtype, torch.float32)
+
+
+@cache
+def _processor() -> str:
+    description = Path("/proc/cpuinfo")
+    return description.read_text().partition("\n\n")[0] if description.exists() else platform.processor()
 
 
 def limit_caches() -> None:
