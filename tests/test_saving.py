@@ -69,7 +69,7 @@ def test_an_adapters_checkpoint_describes_its_base_and_lists_every_file(sft, bas
         },
     }
     assert sorted(path.name for path in Path("out").iterdir()) == [
-        *("README.md", "checkpoint-2", "images", "logging.jsonl", "runs", "sft_args.json")
+        *("README.md", "_ftswift_rows", "checkpoint-2", "images", "logging.jsonl", "runs", "sft_args.json")
     ]
 
 

@@ -164,7 +164,7 @@ def test_a_run_with_no_whole_checkpoint_is_not_started_over(sft, out):
         1,
     )
 
-    assert runs.steps(out) == [1, 2]
+    assert runs.steps(out) == [1, 2, 6]  # the earlier run keeps its last
     assert [entry["global_step"] for entry in runs.logged(out)] == [1, 2]
 
 
