@@ -128,6 +128,8 @@ def _inherited(given: SftArguments, record: RunRecord) -> dict[str, Any]:
         names -= set(names_in(SourceOptions))
     if not given.fast_path:
         names.discard("token_budget")
+    elif given.token_budget is not None:  # which asks for the tuned path
+        names.discard("fast_path")
     flags = {name: value for name, value in record.flags.items() if name in names}
     base = record.base_model
     if flags.get("model") and base.hub is None and Path(flags["model"]).expanduser().resolve() != Path(base.name):
