@@ -145,13 +145,17 @@ def test_a_retry_starts_as_many_ranks_as_the_run_had(sft, cli):
     assert json.loads(Path("out/checkpoint-2/sft_args.json").read_text())["ftswift"]["devices"] == 2
 
 
-def test_a_record_from_a_hub_chooses_no_push_and_no_import(sft, cli, hubs):
+@pytest.mark.parametrize("request_", ["hf:me/x", "pulled"])
+def test_a_record_from_a_hub_chooses_no_push_and_no_import(request_, sft, cli, hubs):
     Path("theirs.py").write_text("score = lambda said, true: 1\n")
     scoring = ["--dataset_test_ratio", 0.2, "--predict_with_generate", "--max_new_tokens", 1]
     pushing = ["--push_to_hub", "--hub_model_id", "hf:me/x", "--push_hub_strategy", "checkpoint"]
     sft("--max_steps", 1, *scoring, "--eval_metrics", "exact_match", "theirs:score", *pushing)
 
-    sft("--output_dir", "mine", "--resume_from_checkpoint", "hf:me/x", "--max_steps", 2)
+    if request_ == "pulled":
+        cli("hub", "sync", "hf:me/x", "pulled")
+        (request_,) = Path("pulled").glob("*checkpoint*")
+    sft("--output_dir", "mine", "--resume_from_checkpoint", request_, "--max_steps", 2)
 
     record = json.loads(Path("mine/checkpoint-2/sft_args.json").read_text())
     assert (record["dataset_test_ratio"], record["push_to_hub"], record["eval_metrics"]) == (

@@ -22,6 +22,7 @@ from ftswift.checkpoint.resuming import SHAPE_FLAGS, shown
 from ftswift.checkpoint.run_folder import choose_run_folder
 from ftswift.errors import InputError
 from ftswift.hubs import names_a_repo
+from ftswift_hub.origin import origin_of
 
 # These speak of one command, and not of the run. Trust in remote code is never taken from a file.
 COMMAND_FLAGS = (
@@ -47,8 +48,7 @@ def find_record(given: SftArguments) -> RunRecord | None:
     if not request or (request == AUTO and (only_model or not (given.output_dir or given.model))):
         return None
     if names_a_repo(request):
-        record = RunRecord.read(fetch_model(request) if only_model else fetch_checkpoint(request))
-        return record and replace(record, flags=_without_outward_flags(record.flags))
+        return _without_outward_flags(RunRecord.read(fetch_model(request) if only_model else fetch_checkpoint(request)))
     if only_model and (own := _earlier_attempt(given)) and not Path(request).expanduser().is_dir():
         return own  # its own saves have since pushed the parent out
     if request == AUTO:
@@ -59,7 +59,8 @@ def find_record(given: SftArguments) -> RunRecord | None:
         return record_of_run(model_folder(folder))
     checkpoints = reversed(list_checkpoints(folder))
     intact = (saved.folder for saved in checkpoints if saved.holds_intact(RECORD_FILE))
-    return record_of_run(folder) or next(map(RunRecord.read, intact), None)
+    record = record_of_run(folder) or next(map(RunRecord.read, intact), None)
+    return _without_outward_flags(record) if _came_from_a_hub(folder) else record
 
 
 def with_recorded_flags(given: SftArguments, record: RunRecord | None) -> SftArguments:
@@ -148,7 +149,14 @@ def _other_than_default(args: SftArguments, flags: dict[str, Any], names: Collec
     }
 
 
-def _without_outward_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    metrics = [name for name in flags.get("eval_metrics", ()) if ":" not in name]
-    kept = {name: value for name, value in flags.items() if name not in (*OUTWARD_FLAGS, "eval_metrics")}
-    return kept | ({"eval_metrics": metrics} if metrics else {})
+def _came_from_a_hub(folder: Path) -> bool:
+    """By `hub pull`, `hub sync` or a client's cache: the folder, or the run that it is a checkpoint of."""
+    return folder.is_dir() and any(map(origin_of, (folder, folder.absolute().parent)))
+
+
+def _without_outward_flags(record: RunRecord | None) -> RunRecord | None:
+    if record is None:
+        return None
+    metrics = [name for name in record.flags.get("eval_metrics", ()) if ":" not in name]
+    kept = {name: value for name, value in record.flags.items() if name not in (*OUTWARD_FLAGS, "eval_metrics")}
+    return replace(record, flags=kept | ({"eval_metrics": metrics} if metrics else {}))
