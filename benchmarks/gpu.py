@@ -84,7 +84,15 @@ def run_worker(folder: Path, **job: Any) -> list[dict[str, Any]]:
     command = [sys.executable, Path(__file__).with_name("gpu_worker.py").resolve(), json.dumps(job)]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
     notes = {line for line in done.stderr.splitlines() if "Tuned path" in line}
-    print(f"{job['tool']}:", *notes, done.stderr[-3000:] if done.returncode else "", file=sys.stderr, flush=True)
+    # At once, since a machine may not last until the table.
+    print(
+        f"{job['tool']}:",
+        *notes,
+        results.read_text(),
+        done.stderr[-3000:] if done.returncode else "",
+        file=sys.stderr,
+        flush=True,
+    )
     return [json.loads(line) for line in results.read_text().splitlines()]
 
 
@@ -100,7 +108,7 @@ def compare(size: str, files: dict[Path, list[Row]], args: Any, tokenizer: Any, 
     del model
     torch.cuda.empty_cache()
     table = []
-    for tuner in TUNERS[size]:
+    for tuner in (each for each in TUNERS[size] if each in args.tuners):
         job = {"model": str(folder / size), "quantized": tuner == "QLoRA", "data": list(map(str, files))}
         results = {tool: run_worker(folder, tool=tool, **job) for tool in args.tools}
         for (place, file), tool in product(enumerate(files), args.tools):
@@ -138,6 +146,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", required=True, help="a folder, or a model's name")
     parser.add_argument("--sizes", nargs="+", choices=SHAPES, default=["0.6B", "8B"], help="tiny also runs on a CPU")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="long is not run at 8B")
+    parser.add_argument("--tuners", nargs="+", choices=TUNERS["8B"], default=TUNERS["8B"], help="QLoRA is run at 8B")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS), help="ratios are to the first")
     parser.add_argument("--steps", type=int, default=10, help="timed steps; default: 10")
     parser.add_argument(
