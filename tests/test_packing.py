@@ -215,9 +215,23 @@ def test_a_kernel_that_copies_a_prefixs_keys_gets_no_more_than_it_can_hold():
     assert max(len(part.layout.paths) for part in parts) <= 8 * 1024
 
 
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_in_fp16_the_gradient_of_well_learnt_labels_does_not_underflow():
+    torch.manual_seed(0)
+    hidden = torch.eye(4).half().requires_grad_()
+    head = torch.nn.Linear(4, 30000, bias=False).half().requires_grad_(False)
+    head.weight.fill_(-9).fill_diagonal_(9.5)  # the other tokens have 1e-8 each, and 3e-4 together
+    targets, scale = torch.arange(4), 2.0**14
+    exact = torch.nn.functional.cross_entropy(hidden.float() @ head.weight.float().T, targets, reduction="sum")
+
+    loss = chunked_cross_entropy(hidden, targets, head, parameters=[], smoothing=0.0, chunk_rows=12, in_fp16=True)
+
+    gradient, expected = (torch.autograd.grad(total * scale, hidden)[0].float() for total in (loss.total, exact))
+    assert (gradient - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize(("smoothing", "in_fp16"), [(0.0, False), (0.1, False), (0.1, True)])
 @pytest.mark.parametrize("chunk_rows", [1, 7, 100])
-def test_the_chunked_loss_matches_torch(chunk_rows, smoothing):
+def test_the_chunked_loss_matches_torch(chunk_rows, smoothing, in_fp16):
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(8, 5), torch.randn(30, 8, requires_grad=True)
     targets, leaves, sizes = torch.randint(5, (30,)), [hidden, *head.parameters()], []
@@ -226,11 +240,11 @@ def test_the_chunked_loss_matches_torch(chunk_rows, smoothing):
     head.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
 
     loss = chunked_cross_entropy(
-        hidden, targets, head, parameters=leaves[1:], smoothing=smoothing, chunk_rows=chunk_rows
+        hidden, targets, head, parameters=leaves[1:], smoothing=smoothing, chunk_rows=chunk_rows, in_fp16=in_fp16
     )
 
     torch.testing.assert_close(loss.total / 30, expected)
     torch.testing.assert_close(torch.autograd.grad(loss.total / 30, leaves), torch.autograd.grad(expected, leaves))
     assert loss.correct == hits
     assert max(sizes) <= chunk_rows
-    assert sum(sizes) == 30
+    assert sum(sizes) == 30 * (1 + in_fp16)

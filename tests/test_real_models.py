@@ -79,7 +79,7 @@ def test_on_smollm2_in_bf16_the_self_check_tells_right_kernels_from_those_10_per
     right = Parts(attention=BLOCKWISE, label_logits=True, label_mlp=True, fused_lora=True, fused_layers=True)
 
     with torch.autocast("cpu", torch.bfloat16):
-        trial = Trial(model, [row["input_ids"] for row in demo_rows(4)], None, 0.0, sharded=False)
+        trial = Trial(model, [row["input_ids"] for row in demo_rows(4)], None, 0.0)
 
         assert trial.why_wrong(right) is None
         for wrong in wrong_kernels.RESULTS:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tiny
-from ftswift import SwiftOptions, Trainer
+from ftswift import GaLoreConfig, SwiftOptions, Trainer
 from ftswift.fast.budget import ActivationBytes
 from ftswift.fast.path import build_tuned_path
 from ftswift.fast.recomputation import NO_RECOMPUTATION, Recomputation
@@ -74,6 +74,13 @@ def test_inputs_go_to_the_host_only_when_recomputing_every_layer_is_not_enough(t
     assert not short.recomputation.offloads
     assert on_device - offloaded == LAYERS * 200 * path.activations.layer_input
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
+
+
+def test_an_optimizer_with_little_state_leaves_more_room(tmp_path, monkeypatch):
+    model = deep_model().unload().requires_grad_()
+    monkeypatch.setattr(Backend, "free_memory", lambda self: 12 * model.num_parameters())
+
+    assert path_of(model, tmp_path).room == 0 < path_of(model, tmp_path, galore_config=GaLoreConfig(rank=4)).room
 
 
 def test_gradient_checkpointing_reaches_fused_layers(tmp_path):

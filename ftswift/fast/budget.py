@@ -13,6 +13,7 @@ from ftswift_backends.base import whole_shape
 
 USABLE_SHARE = 0.6
 TRAINING_BYTES_PER_PARAMETER = 12  # an fp32 gradient and Adam's two moments
+SMALL_STATE_BYTES_PER_PARAMETER = 6  # with 8-bit moments, or GaLore's or Adafactor's few
 MIN_BUDGET = 128
 FP32_BYTES = 4
 
@@ -61,10 +62,10 @@ class ActivationBytes:
         return next((plan for plan in plans if tokens * self.per_token(plan) <= room), plans[-1])
 
 
-def activation_room(model: nn.Module, free_bytes: int, shards: int = 1) -> int:
+def activation_room(model: nn.Module, free_bytes: int, shards: int = 1, *, small_state: bool = False) -> int:
     """What is left once the gradients and the optimizer's state exist."""
     trainable = sum(whole_shape(weight).numel() for weight in model.parameters() if weight.requires_grad) // shards
-    return free_bytes - TRAINING_BYTES_PER_PARAMETER * trainable
+    return free_bytes - trainable * (SMALL_STATE_BYTES_PER_PARAMETER if small_state else TRAINING_BYTES_PER_PARAMETER)
 
 
 def choose_token_budget(room: int, bytes_per_token: int) -> int:

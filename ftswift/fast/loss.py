@@ -6,8 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ftswift.fast.kernels.eager import EAGER, Kernels
+
+# Of a chunk's logits, while an fp16 chunk's gradient is taken.
+FP32_COPIES = 4
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,27 @@ def chunked_cross_entropy(
     smoothing: float,
     chunk_rows: int,
     kernels: Kernels = EAGER,
+    in_fp16: bool = False,
 ) -> LabelLoss:
     """`hidden` is (labels, width); `parameters` are the trainable ones that `logits_of` uses. The kernel
     may write over what `logits_of` returns.
 
-    A chunk's gradient is taken while its logits exist, so they are neither kept nor computed twice.
+    A chunk's gradient is taken while its logits exist, so they are neither kept nor computed twice. But `in_fp16`
+    it would underflow without the loss's scale, which only the backward pass knows: there the logits are made again.
     """
     wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or bool(parameters))
+    if in_fp16 and wants_gradient:
+
+        def of_chunk(rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            return _ChunkedLoss.apply(
+                logits_of(rows).float(), labels, torch.clone, kernels, smoothing, chunk_rows, True
+            )
+
+        chunks = zip(*(each.split(-(-chunk_rows // FP32_COPIES)) for each in (hidden, targets)), strict=True)
+        totals, losses, hits = zip(
+            *(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks), strict=True
+        )
+        return LabelLoss(torch.stack(totals).sum(), torch.cat(losses), torch.stack(hits).sum())
     return LabelLoss(
         *_ChunkedLoss.apply(hidden, targets, logits_of, kernels, smoothing, chunk_rows, wants_gradient, *parameters)
     )

@@ -185,7 +185,9 @@ def _fitted(
     least = most = Recomputation(activations.layers) if always_recomputes else NO_RECOMPUTATION
     if options.gradient_checkpointing is not False and base.supports_gradient_checkpointing:
         most = Recomputation(activations.layers, offloads=backend.device.type != "cpu")
-    room = int(USABLE_SHARE * activation_room(model, free_bytes, shards))
+    is_small = any(kind in training_arguments.optim for kind in ("8bit", "4bit", "adafactor"))
+    small_state = is_small or getattr(options, "galore_config", None) is not None
+    room = int(USABLE_SHARE * activation_room(model, free_bytes, shards, small_state=small_state))
     gathers_keys = parts.attention is not None and parts.attention.gathers_keys
     limits = Limits(
         choose_token_budget(room, activations.per_token(least)),

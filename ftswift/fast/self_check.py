@@ -50,7 +50,7 @@ def choose_parts(
     """Of sharded weights the whole model's gradient is not checked: it would reach the engine's own buffers."""
     wanted, notes = _wanted_parts(model, backend, compiler)
     with undisturbed(model), torch.set_grad_enabled(not backend.splits_weights):
-        trial = Trial(model, rows, vision, smoothing, sharded=backend.splits_weights)
+        trial = Trial(model, rows, vision, smoothing, sharded_over=backend.ranks if backend.splits_weights else None)
         if trial.fault:
             return Verdict(None, (trial.fault,))
         if trial.why_wrong(wanted) is None:

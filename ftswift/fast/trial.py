@@ -24,6 +24,7 @@ from ftswift.fast.layers import Fusion, fused_forwards, is_compilable
 from ftswift.fast.planning import Limits
 from ftswift.fast.tuned_model import Parts, TunedModel
 from ftswift.models.vision import Vision
+from ftswift_backends.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +48,17 @@ class Trial:
     """Make it, and ask it, with dropout off and under the run's autocast."""
 
     def __init__(
-        self, model: nn.Module, rows: Sequence[Sequence[int]], vision: Vision | None, smoothing: float, *, sharded: bool
+        self,
+        model: nn.Module,
+        rows: Sequence[Sequence[int]],
+        vision: Vision | None,
+        smoothing: float,
+        *,
+        sharded_over: Ranks | None = None,
     ) -> None:
         """`rows` are the tokens of real text: on random ones, half precision is too far from fp32 to judge by."""
-        self._model, self._vision, self._smoothing, self._sharded = model, vision, smoothing, sharded
+        self._model, self._vision, self._smoothing, self._sharded_over = model, vision, smoothing, sharded_over
+        rows = sharded_over.share(rows) if sharded_over else rows
         self._base = base = anatomy.base_of(model)
         self._host_batch = _trial_batch(base, rows, vision)
         self._batch = {name: tensor.to(base.device) for name, tensor in self._host_batch.items()}
@@ -72,12 +80,18 @@ class Trial:
         checks: list[Callable[[Parts], str | None]] = [self._check_whole_model]
         # In fp32 on a CPU the whole model's check is exact, and the project's tests run those very kernels.
         if self._rounds or self._base.device.type != "cpu" or parts.executor.compiler:
-            checks = [self._check_kernels, self._check_layers, *checks]
+            checks = [self._check_loss, self._check_attention, self._check_layers, *checks]
+        return next(filter(None, (self._fault_by(check, parts) for check in checks)), None)
+
+    def _fault_by(self, check: Callable[[Parts], str | None], parts: Parts) -> str | None:
+        torch.clear_autocast_cache()  # before torch 2.11, a cast that was cached without gradients stays without
         try:
-            return next(filter(None, (check(parts) for check in checks)), None)
-        except Exception as error:
+            fault = check(parts)
+        except Exception as error:  # an unknown architecture or device can fail in any way
             logger.debug("The self-check failed.", exc_info=True)
-            return one_line(error, 100)
+            fault = one_line(error, 100)
+        # Each pass gathers sharded weights, so every rank must go on to the same trials.
+        return next(filter(None, self._sharded_over.gather(fault)), None) if self._sharded_over else fault
 
     def _check_whole_model(self, parts: Parts) -> str | None:
         tuned, (for_loss, for_gradient) = self._run_tuned(parts), self._tolerances
@@ -99,7 +113,9 @@ class Trial:
     def _widened_losses(self) -> Tensor | None:
         """None for a model that cannot run in fp32."""
         base = self._base
-        if self._sharded or (getattr(base, "is_quantized", False) and not getattr(base, "is_loaded_in_4bit", False)):
+        if self._sharded_over or (
+            getattr(base, "is_quantized", False) and not getattr(base, "is_loaded_in_4bit", False)
+        ):
             return None
         config = base.config.get_text_config()
         attention = "sdpa" if config._attn_implementation == "sdpa" else "eager"
@@ -116,14 +132,15 @@ class Trial:
                 return None
             return None if mode.has_rounded else self._outcome(self._losses(logits), output.loss).losses
 
-    def _check_kernels(self, parts: Parts) -> str | None:
+    def _check_loss(self, parts: Parts) -> str | None:
         logits = self._logits.to(self._dtype)
-        report = accuracy.check_loss(parts.executor.kernels, logits, self._targets, self._smoothing)
-        if (fault := accuracy.first_fault([report])) or parts.attention is None or parts.attention is TEXTBOOK:
-            return fault
-        return self._check_attention(parts.attention)
+        return accuracy.first_fault(
+            [accuracy.check_loss(parts.executor.kernels, logits, self._targets, self._smoothing)]
+        )
 
-    def _check_attention(self, kernel: AttentionKernel) -> str | None:
+    def _check_attention(self, parts: Parts) -> str | None:
+        if (kernel := parts.attention) is None or kernel is TEXTBOOK:
+            return None
         with torch.no_grad():
             self._run_tuned(Parts(attention=(recorder := accuracy.RecordingAttention())))
         calls = accuracy.spread_sample(recorder.calls)

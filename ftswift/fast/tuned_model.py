@@ -137,6 +137,7 @@ class TunedModel(nn.Module):
             smoothing=self.smoothing,
             chunk_rows=max(MIN_CHUNK_ROWS, chunk_logits(states.device) // logits.shape[-1]),
             kernels=self.parts.executor.kernels,
+            in_fp16=anatomy.compute_dtype(self.model, states.device) == torch.float16,
         )
 
 

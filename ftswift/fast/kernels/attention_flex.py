@@ -74,7 +74,9 @@ def _padded_length(layout: Layout) -> int:
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # With `fullgraph`, it raises where it would fall back to the form that holds every score.
-    return torch.compile(function, dynamic=True, fullgraph=True)
+    compiled = torch.compile(function, dynamic=True, fullgraph=True)
+    # A dynamic soft cap would be read from a tensor inside the kernel, which inductor cannot build.
+    return torch._dynamo.config.patch(specialize_float=True)(compiled)
 
 
 FLEX = FlexAttention()
