@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ COMMAND_FLAGS = (
     *("dry_run", "local_rank", "trust_remote_code"),
 )
 ENGINE_FLAGS = (*(name for name in names_in(BackendOptions) if name != "local_rank"), "use_cpu", "device_map")
+ENGINE_PACKAGES = {"deepspeed": "deepspeed", "xla": "torch_xla", "torchacc": "torchacc"}
 # A record on a hub may be a stranger's, so it chooses nothing that is sent anywhere or imported.
 OUTWARD_FLAGS = (*names_in(PushOptions, RepoOptions, StrategyOptions), "additional_saved_files", "report_to")
 # Giving one of a group replaces the run's choice of any of them.
@@ -71,12 +73,16 @@ def with_recorded_flags(given: SftArguments, record: RunRecord | None) -> SftArg
 
 
 def with_recorded_engine(given: SftArguments) -> SftArguments:
-    """The engine's flags come back together, unless one is given, or the run had a launcher of its own."""
+    """The engine's flags come back together, unless one is given, the run had a launcher of its own, or the engine
+    is not installed here: a checkpoint resumes on any."""
     request = given.resume_from_checkpoint
     if not request or names_a_repo(request) or given.resume_only_model or given._given & set(ENGINE_FLAGS):
         return given
     record = find_record(given)
     if record is None or (record.devices > 1 and not record.flags.get("nproc_per_node")):
+        return given
+    package = ENGINE_PACKAGES.get("deepspeed" if record.flags.get("deepspeed") else record.flags.get("backend") or "")
+    if package and find_spec(package) is None:
         return given
     return given._with(**_other_than_default(given, record.flags, ENGINE_FLAGS))
 
