@@ -15,6 +15,7 @@ import pytest
 
 from ftswift_hub import HubRefusedError, Repo, RepoUnavailableError, open_hub
 from ftswift_hub.digests import LocalFile
+from ftswift_hub.outbox import Target
 from ftswift_hub.preparing import prepare_repo
 
 LIVE = os.environ.get("FTSWIFT_LIVE_HUBS", "").split()
@@ -30,7 +31,8 @@ def client(request, monkeypatch):
 
 
 def new_repo(client, kind="model"):
-    return prepare_repo(client, Repo(client.name, f"ftswift-contract-{uuid.uuid4().hex[:8]}", kind=kind), True, print)
+    repo = Repo(client.name, f"ftswift-contract-{uuid.uuid4().hex[:8]}", kind=kind)
+    return prepare_repo(client, Target(repo), print).repo
 
 
 def commit(client, repo, folder, files, deletes=()):
@@ -47,7 +49,7 @@ def test_a_bare_name_becomes_a_private_repo_of_the_tokens_user(client):
 
     assert repo.repo_id.startswith(f"{client.writer()}/")
     assert client.is_private(repo) is True
-    assert prepare_repo(client, repo, None, print) == repo
+    assert prepare_repo(client, Target(repo), print).repo == repo
     assert client.is_private(replace(repo, repo_id=f"{repo.repo_id}-absent")) is None
     with pytest.raises(RepoUnavailableError):
         client.list_files(replace(repo, repo_id=f"{repo.repo_id}-absent"))

@@ -156,7 +156,7 @@ def test_enable_thinking_holds_for_training_and_answers_and_needs_a_switch(sft, 
     assert "has no effect" in sft("--enable_thinking", "--output_dir", "other", code=2).err
 
 
-def test_eval_prompts_as_training_did_and_export_names_the_thinking_setting(sft, cli, monkeypatch):
+def test_eval_prompts_as_training_did_and_so_does_a_merged_template(sft, cli, monkeypatch):
     tiny.write_rows(Path("ask.jsonl"), [tiny.chat("Hi", "blue")])
     prompts, generate = [], transformers.LlamaForCausalLM.generate
 
@@ -170,7 +170,9 @@ def test_eval_prompts_as_training_did_and_export_names_the_thinking_setting(sft,
     cli("eval", "--ckpt_dir", "out", "--val_dataset", "ask.jsonl", "--max_new_tokens", 1)
 
     assert [prompt.rpartition("assistant\n")[2] for prompt in prompts] == ["<think>\n\n</think>\n\n"]
-    assert "enable_thinking=False" in cli("export", "--ckpt_dir", "out", "--merge_lora", "--verify", "false").err
+    cli("export", "--ckpt_dir", "out", "--merge_lora", "--verify", "false", "--output_dir", "merged")
+    merged = transformers.AutoTokenizer.from_pretrained("merged")
+    assert merged.apply_chat_template(tiny.chat("Hi"), add_generation_prompt=True, tokenize=False) == prompts[0]
 
 
 @pytest.mark.parametrize("has_bos", [True, False])
