@@ -94,6 +94,7 @@ def test_between_logs_a_step_reads_nothing_back(kind, tuner, budget, tmp_path):
     assert trainer.optimizer.param_groups[0]["fused"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "dropout", "most_launches"), [("qwen3", 0.0, 90), ("mistral", 0.1, 115)])
 def test_a_pass_over_cudas_kernels_needs_no_value_and_few_launches(kind, dropout, most_launches, monkeypatch):
     """On the meta device, where a read raises. It has no autocast, so the adapters are in bf16 too."""

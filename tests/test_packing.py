@@ -90,25 +90,27 @@ def test_rows_and_prefixes_that_span_several_blocks_of_keys():
 def flash_attention_on_cpu():
     """What FlashAttention documents for rows of varying length, behind torch's own operators and their schemas."""
 
-    def attend(q, k, v, q_offsets, k_offsets, longest_q, longest_k, causal, scale, left, right):
+    def attention(q_offsets, k_offsets, longest_q, longest_k, dropout, causal, *_, scale, **window):
         assert causal
-        assert right in (None, 0)
+        assert not dropout
+        assert window.get("window_size_right") in (None, 0)
         assert q_offsets.dtype == k_offsets.dtype == torch.int32
         assert q_offsets.diff().max() <= longest_q
         assert k_offsets.diff().max() <= longest_k
-        sizes = (offsets.diff().tolist() for offsets in (q_offsets, k_offsets, k_offsets))
-        rows = zip(*(tensor.split(size) for tensor, size in zip((q, k, v), sizes, strict=True)), strict=True)
-        return torch.cat([causal_attention(*row, scale, None if left is None else left + 1) for row in rows])
+        sizes = [offsets.diff().tolist() for offsets in (q_offsets, k_offsets, k_offsets)]
+        width = window["window_size_left"] + 1 if window else None
 
-    def forward(q, k, v, *rest, scale, window_size_left=None, window_size_right=None):
-        output = attend(q, k, v, *rest[:4], rest[5], scale, window_size_left, window_size_right)
-        return output, *(torch.zeros(1) for _ in range(4))
+        def attend(*inputs):
+            rows = zip(*(tensor.split(size) for tensor, size in zip(inputs, sizes, strict=True)), strict=True)
+            return torch.cat([causal_attention(*row, scale, width) for row in rows])
 
-    def backward(grad, q, k, v, output, logsumexp, *rest, scale, window_size_left=None, window_size_right=None):
-        def of(*inputs):
-            return attend(*inputs, *rest[:4], rest[5], scale, window_size_left, window_size_right)
+        return attend
 
-        return torch.func.vjp(of, q, k, v)[1](grad)
+    def forward(q, k, v, *rest, **keywords):
+        return attention(*rest, **keywords)(q, k, v), *(torch.zeros(1) for _ in range(4))
+
+    def backward(grad, q, k, v, output, logsumexp, *rest, **keywords):
+        return torch.func.vjp(attention(*rest, **keywords), q, k, v)[1](grad)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", forward, "CPU")

@@ -93,6 +93,7 @@ def test_gradient_checkpointing_reaches_fused_layers(tmp_path):
     assert kept(gradient_checkpointing=True) < kept() / 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "phi3"])
