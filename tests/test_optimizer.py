@@ -131,6 +131,7 @@ def test_a_users_optimizer_is_kept_and_shown_and_excludes_our_rules(tmp_path, ca
         with_own(lora_lr_ratio=2).train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schedule", "settings"),
     [

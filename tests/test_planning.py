@@ -193,6 +193,7 @@ def test_a_step_goes_on_without_onednn_once_that_fails(tmp_path, monkeypatch, ca
     tiny.assert_same_step((log["loss"], gradients), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--token_budget", "512"]], ids=["estimated", "given"])
 def test_the_lower_budget_is_stored_and_a_resumed_run_is_the_same_run(flags, tmp_path, model_folder, dataset):
     words = [

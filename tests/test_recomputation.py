@@ -44,6 +44,7 @@ def run(path, one):
     return kept.bytes, tiny.gradients(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_a_longer_row_recomputes_more_layers_and_keeps_within_the_room(kind, tmp_path):
     path, recomputed = path_of(deep_model(kind, lora_dropout=0.1), tmp_path, token_budget=50), []

@@ -38,6 +38,7 @@ def test_right_kernels_pass(kind):
     assert verdict.parts.executor.kernels is choice.CPU
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", wrong_kernels.RESULTS, ids=str)
 def test_a_kernel_with_one_result_10_percent_off_is_left_out(wrong, monkeypatch):
     monkeypatch.setattr(self_check, "fastest_kernels_for", lambda device: wrong_kernels.kernels(*wrong))
@@ -50,6 +51,7 @@ def test_a_kernel_with_one_result_10_percent_off_is_left_out(wrong, monkeypatch)
     assert verdict.parts.executor.kernels is EAGER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("result", wrong_kernels.ATTENTION_RESULTS)
 def test_so_is_such_an_attention_kernel(result, monkeypatch):
     monkeypatch.setattr(self_check, "attention_kernels_for", lambda device: (wrong_kernels.Attention(result), PER_ROW))

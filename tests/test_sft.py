@@ -146,6 +146,7 @@ def test_dropping_the_last_batch_spares_validation(sft):
     assert [entry["global_step"] for entry in log("eval_loss")] == [5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("accumulation", "steps"), [(2, 4), (3, 4), (5, 2)])
 def test_both_paths_and_the_plan_drop_the_same_last_batch(accumulation, steps, sft):
     flags = ["--batch_size", 5, "--gradient_accumulation_steps", accumulation, "--dataloader_drop_last"]

@@ -79,6 +79,7 @@ def test_a_copied_run_resumes_with_its_budget_and_a_lost_log_is_rebuilt(sft, fin
     assert runs.logged(out) == runs.logged(finished)
 
 
+@pytest.mark.slow
 def test_a_template_that_prints_the_date_resumes_on_another_day(cli, dataset):
     tiny.save("dated", "llama", chat_templates.LLAMA3, eos="<|eot|>")
     command = ["--model", "dated", "--dataset", str(dataset), *RUN, *AUTO, "--output_dir"]
@@ -225,6 +226,7 @@ def test_a_run_of_format_1_opens(cli, tmp_path):
     torch.testing.assert_close(load_file("run/checkpoint-6/adapter_model.safetensors"), expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_retry_finds_a_run_without_optimizer_state_finished_and_its_best_damaged(sft, dataset, tmp_path):
     flags = [*AUTO, "--save_only_model", "--val_dataset", dataset, "--save_steps", 1, "--greater_is_better", "true"]
     flags += ["--allow_val_overlap"]
