@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ftswift.arguments.commands import SftArguments
 from ftswift.checkpoint.names import LOSS_CURVE
-from ftswift.checkpoint.record import RunRecord
+from ftswift.checkpoint.record import RunRecord, has_validation_rows
 from ftswift.sft import sft_main
 from ftswift_cli.console import is_first_rank
 
@@ -29,7 +29,7 @@ def run(args: SftArguments) -> None:
     print(f"Next:\n  ftswift infer {run_flags}")
     record = RunRecord.read(Path(result["last_model_checkpoint"]))  # a resume need not repeat the run's flags
     flags = record.flags if record else args._flat()
-    if flags["val_dataset"] or flags["dataset_test_ratio"]:
+    if has_validation_rows(flags):
         print(f"  ftswift infer {run_flags} --load_dataset_config true")
         print(f"  ftswift eval {run_flags}")
     if flags["sft_type"] == "lora":

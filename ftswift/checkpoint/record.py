@@ -100,6 +100,11 @@ def _migrated(resolved: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str
     }
 
 
+def has_validation_rows(flags: Mapping[str, Any]) -> bool:
+    """By a run's flags, as its record stores them."""
+    return bool(flags.get("val_dataset") or flags.get("dataset_test_ratio"))
+
+
 def read_json(path: Path, advice: str = "use another checkpoint") -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

@@ -24,7 +24,7 @@ from ftswift.checkpoint.names import (
     ROWS_FOLDER,
     SKIPPED_FILE,
 )
-from ftswift.checkpoint.record import read_json
+from ftswift.checkpoint.record import has_validation_rows, read_json
 from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point
 from ftswift.checkpoint.space import bytes_in
 from ftswift.checkpoint.store import CheckpointStore
@@ -187,7 +187,7 @@ def _may_hold_rows_out(folder: Path) -> bool:
         flags = read_json(folder / RECORD_FILE)
     except InputError:
         return False  # nothing shows that the file is the run's
-    return bool(flags.get("val_dataset") or flags.get("dataset_test_ratio"))
+    return has_validation_rows(flags)
 
 
 def _is_a_runs_log(path: Path) -> bool:

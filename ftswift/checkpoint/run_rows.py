@@ -10,7 +10,7 @@ import numpy as np
 from ftswift.checkpoint.durable import replace_text
 from ftswift.checkpoint.finding import Checkpoint, record_of_run
 from ftswift.checkpoint.names import HELD_OUT_FILE, ROWS_FOLDER
-from ftswift.checkpoint.record import RunRecord
+from ftswift.checkpoint.record import RunRecord, has_validation_rows
 from ftswift.errors import InputError
 
 
@@ -18,9 +18,10 @@ def write_run_rows(run: Path, record: RunRecord, held_out_lines: Sequence[str], 
     """Before `record` replaces the folder's, which says whose validation rows lie there."""
     (run / ROWS_FOLDER).mkdir(parents=True, exist_ok=True)
     earlier, held_out = record_of_run(run), run / HELD_OUT_FILE
-    kept = _kept(run, earlier, "jsonl") if earlier and earlier.run_id != record.run_id and _validates(earlier) else None
-    if kept and held_out.is_file() and not kept.exists():
-        held_out.rename(kept)
+    if earlier and earlier.run_id != record.run_id and has_validation_rows(earlier.flags):
+        kept = _kept(run, earlier, "jsonl")
+        if held_out.is_file() and not kept.exists():
+            held_out.rename(kept)
     if held_out_lines:
         replace_text(held_out, "".join(line + "\n" for line in held_out_lines))
     replace_text(_kept(run, record, "trained"), trained.astype("<u8").tobytes().hex())
@@ -30,7 +31,7 @@ def find_held_out(checkpoint: Checkpoint) -> Path | None:
     run, record = checkpoint.folder.resolve().parent, checkpoint.record
     path = run / HELD_OUT_FILE
     if record is not None:
-        if not _validates(record):
+        if not has_validation_rows(record.flags):
             return None
         newest = record_of_run(run)
         if _kept(run, record, "jsonl").is_file() or (newest and newest.run_id != record.run_id):
@@ -53,10 +54,6 @@ def trained_rows(checkpoint: Checkpoint | None) -> np.ndarray:
         except ValueError as error:
             raise InputError(f"{path} is damaged; delete it to go on without knowing the training rows.") from error
     return np.empty(0, "<u8")
-
-
-def _validates(record: RunRecord) -> bool:
-    return bool(record.flags.get("val_dataset") or record.flags.get("dataset_test_ratio"))
 
 
 def _kept(run: Path, record: RunRecord, suffix: str) -> Path:
