@@ -74,7 +74,7 @@ def measure(ids: Tensor, dropout: float, folder: str) -> list[str]:
         path = build_tuned_path(model, SwiftOptions(), arguments, backend, sample_rows=ids.tolist())
     (one,) = path.cut({"input_ids": ids, "labels": ids})
     plain_bytes = kept_bytes(model, lambda: model.get_decoder()(ids, use_cache=False))
-    with path.engaged(one), mock.patch.object(layers, "draw_seeds", lambda *_: SEEDS):
+    with path.patched(one), mock.patch.object(layers, "draw_seeds", lambda *_: SEEDS):
         tuned_bytes = kept_bytes(model, lambda: path.tuned_model(one.micro_batch))
         with torch.autocast("cpu", torch.bfloat16):
             loss = path.tuned_model(one.micro_batch).total / one.labels

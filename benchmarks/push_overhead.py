@@ -23,7 +23,7 @@ from transformers import TrainerCallback
 from ftswift import SftArguments, sft_main
 from ftswift.arguments.model import SourceOptions
 from ftswift.models.source import locate_model
-from ftswift_hub.outbox import Outbox
+from ftswift_hub.upload_queue import UploadQueue
 from settings import ROWS_PER_STEP
 from tables import describe_machine, mean_and_range
 from workload import MODEL
@@ -59,7 +59,7 @@ class Stretches(TrainerCallback):
             return
         if stretch > 1:
             self.seconds[args.push_to_hub].append((time.perf_counter() - self._started) / STRETCH_STEPS)
-        while any(outbox.pending() for outbox in Outbox.all_in(Path(args.output_dir, "_ftswift_uploads"))):
+        while any(outbox.pending() for outbox in UploadQueue.all_in(Path(args.output_dir, "_ftswift_uploads"))):
             time.sleep(0.2)
         args.push_to_hub = stretch % 4 in (2, 3) or not stretch
         self._started = time.perf_counter()

@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from ftswift.arguments.optimizer import GaLoreConfig
     from ftswift.arguments.scoring_commands import EvalArguments
     from ftswift.arguments.trainer import SwiftOptions
-    from ftswift.errors import FtswiftError, InputError, TrainingInterrupted
+    from ftswift.evaluation.infer import infer_main
     from ftswift.evaluation.main import eval_main
     from ftswift.export.main import export_main
-    from ftswift.infer import infer_main
-    from ftswift.sft import sft_main
+    from ftswift.run.lifecycle import sft_main
     from ftswift.trainer.hub_mixin import PushToHubMixin
     from ftswift.trainer.swift_mixin import SwiftMixin
     from ftswift.trainer.trainers import Seq2SeqTrainer, Trainer
+    from ftswift.utils.errors import FtswiftError, InputError, TrainingInterrupted
 
 __all__ = [
     "EvalArguments",
@@ -42,22 +42,22 @@ __all__ = [
 _HOMES = {
     "EvalArguments": "arguments.scoring_commands",
     "ExportArguments": "arguments.commands",
-    "FtswiftError": "errors",
+    "FtswiftError": "utils.errors",
     "GaLoreConfig": "arguments.optimizer",
     "HubOptions": "arguments.hub",
     "InferArguments": "arguments.commands",
-    "InputError": "errors",
+    "InputError": "utils.errors",
     "PushToHubMixin": "trainer.hub_mixin",
     "Seq2SeqTrainer": "trainer.trainers",
     "SftArguments": "arguments.commands",
     "SwiftMixin": "trainer.swift_mixin",
     "SwiftOptions": "arguments.trainer",
     "Trainer": "trainer.trainers",
-    "TrainingInterrupted": "errors",
+    "TrainingInterrupted": "utils.errors",
     "eval_main": "evaluation.main",
     "export_main": "export.main",
-    "infer_main": "infer",
-    "sft_main": "sft",
+    "infer_main": "evaluation.infer",
+    "sft_main": "run.lifecycle",
 }
 
 

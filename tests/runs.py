@@ -118,7 +118,7 @@ def damage(path, how):
 def start(function, *args, output=os.devnull):
     """A real process, forked from one that has only imported, so that it starts at once."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ftswift.trainer.run", "transformers.models.llama.modeling_llama", "pytest"])
+    context.set_forkserver_preload(["ftswift.run.training", "transformers.models.llama.modeling_llama", "pytest"])
     process = context.Process(target=_run, args=(function, args, str(output), str(Path.cwd()), dict(os.environ)))
     process.start()
     return process

@@ -19,7 +19,7 @@ COMMANDS = {"sft": SftArguments, "infer": InferArguments, "export": ExportArgume
 
 
 def test_spellings_of_a_flag():
-    args = SftArguments._of(
+    args = SftArguments.parse(
         [
             *(
                 "--model=m",
@@ -63,7 +63,7 @@ def test_python_keywords_take_paths_and_aliases():
 def test_a_config_file_is_typed_by_its_options_and_flags_override_it(text, tmp_path):
     (tmp_path / "run").write_text(text, encoding="utf-8-sig")
 
-    args = SftArguments._of([*REQUIRED, "--lora_rank", "16", "--config", str(tmp_path / "run")])
+    args = SftArguments.parse([*REQUIRED, "--lora_rank", "16", "--config", str(tmp_path / "run")])
 
     assert (args.learning_rate, args.save_strategy, args.system, args.lora_rank) == (1e-4, "no", "007", 16)
     assert args.lr_scheduler_kwargs == {"min_lr": 1e-6}
@@ -89,7 +89,7 @@ def test_a_config_file_is_typed_by_its_options_and_flags_override_it(text, tmp_p
 )
 def test_a_flag_that_cannot_take_effect_is_refused(flags, message):
     with pytest.raises(InputError, match=message):
-        SftArguments._of(REQUIRED + flags.split())
+        SftArguments.parse(REQUIRED + flags.split())
 
 
 def test_the_flags_that_pass_through_exist_in_the_installed_transformers():

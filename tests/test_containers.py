@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import tiny
 from datafiles import CONTAINERS, SHAPES, read, workbook
 from ftswift import InputError
-from ftswift.data.values import MAX_ROW_CHARACTERS
-from ftswift.textfile import CHUNK_BYTES
+from ftswift.data.formats.values import MAX_ROW_CHARACTERS
+from ftswift.utils.text_files import CHUNK_BYTES
 
 # What other readers retype, split or evaluate.
 AWKWARD = [

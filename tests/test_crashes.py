@@ -16,7 +16,7 @@ import pytest
 
 import runs
 from ftswift import FtswiftError, InputError, TrainingInterrupted, sft_main
-from ftswift.checkpoint.catalog import list_saved
+from ftswift.storage.catalog import list_saved
 from ftswift_cli.main import main
 
 pytestmark = pytest.mark.slow

@@ -21,10 +21,10 @@ import tiny
 from ftswift.arguments.commands import DataArguments
 from ftswift.arguments.model import SourceOptions
 from ftswift.data import cache
-from ftswift.data.labelling import Labeller
+from ftswift.data.formats.row_shapes import RowReader
 from ftswift.data.preparation import PreparedData
 from ftswift.data.selection import select_rows
-from ftswift.data.shapes import RowReader
+from ftswift.data.templates.label_masking import Labeller
 from ftswift.data.workers import map_in_order
 from ftswift.models.source import locate_model
 
@@ -41,7 +41,7 @@ def own_cache(tmp_path, monkeypatch, model_folder):
 
 def prepared(day=1, new_tokens=(), **flags):
     args = DataArguments(**{"dataset": "rows.jsonl", "model": "model"} | flags)
-    source = locate_model(args._group(SourceOptions))
+    source = locate_model(args.group(SourceOptions))
     return PreparedData.of(args, select_rows(args), source, datetime(2031, 5, day), new_tokens)
 
 

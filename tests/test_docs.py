@@ -51,7 +51,7 @@ def test_a_command_parses_and_its_flags_go_together(words):
 
     parsed = arguments(**parse_words(arguments, flags))
 
-    assert len(parsed._given) >= len({word for word in flags if word.startswith("--")})
+    assert len(parsed.given) >= len({word for word in flags if word.startswith("--")})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

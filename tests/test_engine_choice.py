@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import tiny
 from ftswift import InputError, SftArguments
-from ftswift.engines import engine_for, explained_by_backends, held_to_flags
-from ftswift.trainer.buckets import Buckets
+from ftswift.distributed.engines import engine_for, explained_by_backends, held_to_flags
+from ftswift.trainer.bucketing import Buckets
 from ftswift.trainer.shares import by_tokens
 from ftswift_backends import choice
 from ftswift_backends.placement import Job, find_job

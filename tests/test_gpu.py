@@ -89,7 +89,7 @@ def test_offloading_frees_the_layers_inputs_and_changes_no_gradient(tmp_path):
 
     for each in (replace(one, recomputation=Recomputation(layers)), one):
         model.zero_grad()
-        with path.engaged(each):
+        with path.patched(each):
             with torch.autocast("cuda", torch.bfloat16):
                 loss = path.tuned_model(each.micro_batch).total
             held.append(torch.cuda.memory_allocated())

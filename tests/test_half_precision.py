@@ -68,7 +68,7 @@ def plain_step(model, dtype=None):
 def tuned_step(model, dtype, path):
     model.train()
     (one,) = path.cut(ROW)
-    with path.engaged(one):
+    with path.patched(one):
         with torch.autocast("cpu", dtype):
             loss = path.tuned_model(one.micro_batch).total / one.labels
         return flat_gradient(model, loss)
@@ -146,7 +146,7 @@ def test_bf16_keeps_under_45_percent_of_plain_pefts_bytes_for_backward(kind, dro
 
     with tiny.keeping(model) as plain, torch.autocast("cpu", torch.bfloat16):
         model.get_decoder()(ROW["input_ids"], use_cache=False)
-    with tiny.keeping(model) as tuned, path.engaged(one), torch.autocast("cpu", torch.bfloat16):
+    with tiny.keeping(model) as tuned, path.patched(one), torch.autocast("cpu", torch.bfloat16):
         path.tuned_model(one.micro_batch)
 
     assert 0 < tuned.bytes <= 0.45 * plain.bytes

@@ -9,8 +9,8 @@ import pytest
 
 from ftswift import FtswiftError, InputError
 from ftswift.arguments.model import SourceOptions
-from ftswift.checkpoint.remote import fetch_model
 from ftswift.models.source import locate_model
+from ftswift.storage.hub_checkpoints import fetch_model
 from loopback.server import Fault
 
 REPO, KNOWN = "acme/tiny", "HuggingFaceTB/tiny"

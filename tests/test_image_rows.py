@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import tiny
-from ftswift.data.images import open_image, upright_size
+from ftswift.data.images.references import open_image, upright_size
 
 QUESTION = tiny.chat("<image>What?", "red")
 

@@ -13,7 +13,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 import tiny
 from ftswift import ExportArguments, InferArguments, SftArguments, export_main, infer_main, sft_main
 from ftswift.data.conversation import Conversation
-from ftswift.infer import responder_for
+from ftswift.evaluation.infer import responder_for
 
 pytestmark = pytest.mark.slow
 

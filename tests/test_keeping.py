@@ -7,7 +7,7 @@ import pytest
 
 import runs
 from ftswift import FtswiftError, sft_main
-from ftswift.checkpoint.lock import locked
+from ftswift.storage.lock import locked
 from test_pushing import RUN, WEIGHTS, weights
 
 

@@ -9,7 +9,7 @@ import transformers
 import chat_templates as templates
 import tiny
 from ftswift.arguments.data import LabelOptions
-from ftswift.data.template import BUILT_IN_TEMPLATES, ChatTemplate
+from ftswift.data.templates.chat_template import BUILT_IN_TEMPLATES, ChatTemplate
 from test_labels import DATE, encode, labelled, trained
 
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]

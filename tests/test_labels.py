@@ -12,9 +12,9 @@ import tiny
 from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.conversation import Conversation
-from ftswift.data.encoding import Encoder
-from ftswift.data.labelling import Labeller
-from ftswift.data.template import BUILT_IN_TEMPLATES, ChatTemplate
+from ftswift.data.templates.chat_template import BUILT_IN_TEMPLATES, ChatTemplate
+from ftswift.data.templates.encoder import Encoder
+from ftswift.data.templates.label_masking import Labeller
 
 DATE = datetime(2031, 5, 17)
 END_OF_TURN = {

@@ -12,7 +12,7 @@ from torch import nn
 import ftswift
 import tiny
 from ftswift import FtswiftError, SwiftMixin, SwiftOptions, Trainer
-from ftswift.trainer.run_trainer import RunTrainer
+from ftswift.run.run_trainer import RunTrainer
 from ftswift.trainer.swift_mixin import PRIVATE_HOOKS
 
 

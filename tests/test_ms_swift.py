@@ -18,7 +18,7 @@ def test_each_flag_is_taken_or_explained_by_name(command, version):
     assert len(theirs) > 100
     for name in set(theirs) - set(arguments._options()):
         with pytest.raises(InputError, match=f"^--{name} is not offered: "):
-            arguments._of([f"--{name}", "1"])
+            arguments.parse([f"--{name}", "1"])
 
 
 @pytest.mark.parametrize("arguments", ARGUMENTS.values())
@@ -38,7 +38,7 @@ def test_older_names_set_our_options():
         "--deepspeed_config_path default-zero2 --template_type AUTO --dtype AUTO"
     )
 
-    args = SftArguments._of(flags.split())
+    args = SftArguments.parse(flags.split())
 
     assert (args.dataset, args.val_dataset, args.dataset_num_proc) == (("a", "b"), ("v",), 3)
     assert (args.check_model, args.save_safetensors, args.save_only_model) == (False, False, True)

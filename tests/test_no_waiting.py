@@ -14,11 +14,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 import runs
 import tiny
 from ftswift import SwiftOptions, Trainer
-from ftswift.errors import FtswiftError
+from ftswift.fast.batching import Limits
 from ftswift.fast.functions import Executor
 from ftswift.fast.kernels.compiled import BREAK_EVEN_STEPS, choose_compiler
-from ftswift.fast.planning import Limits
 from ftswift.fast.tuned_model import Parts, TunedModel
+from ftswift.utils.errors import FtswiftError
 from ftswift_backends.base import Backend
 
 READING_METHODS = {"tolist", "numpy", "cpu"}
@@ -118,7 +118,7 @@ def test_a_pass_over_cudas_kernels_needs_no_value_and_few_launches(kind, dropout
     tuned = TunedModel(model.train(), parts)
     (micro_batch,) = tuned.cut(tiny.padded(tiny.token_rows(prefix=14)), Limits(999, 999))
 
-    with Counting(), tuned.engaged(micro_batch):
+    with Counting(), tuned.patched(micro_batch):
         tuned(micro_batch).total.backward()
 
     devices = [{each.device.type for each in tree_leaves(inputs) if getattr(each, "ndim", 0)} for inputs in launches]

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 import tiny
 from ftswift.fast import packing
+from ftswift.fast.batching import Limits, cut_packed
 from ftswift.fast.kernels import attention_varlen
 from ftswift.fast.kernels.attention import PER_ROW, TEXTBOOK, AttentionParams
 from ftswift.fast.kernels.attention_cpu import BLOCKWISE
 from ftswift.fast.kernels.attention_flex import BLOCK, FLEX, block_mask
 from ftswift.fast.kernels.attention_varlen import VARLEN
 from ftswift.fast.loss import chunked_cross_entropy
-from ftswift.fast.planning import Limits, cut_packed
 
 # Few distinct runs of tokens, so that rows share prefixes of every length.
 ROWS = st.lists(

@@ -12,9 +12,9 @@ import transformers
 import runs
 import tiny
 from ftswift import SwiftOptions, Trainer, sft_main
-from ftswift.checkpoint.space import bytes_in
 from ftswift.fast.kernels import onednn
 from ftswift.fast.recomputation import checkpointed
+from ftswift.utils.disk_space import bytes_in
 from ftswift_backends.base import Backend
 
 

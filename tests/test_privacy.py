@@ -106,11 +106,11 @@ def test_a_users_trainer_makes_a_private_repo_and_leaves_another_runs_alone(hubs
     settings = {"kind": Trainer, "push_to_hub": True, "max_steps": 1}
     model = tiny.with_lora(transformers.AutoModelForCausalLM.from_pretrained(model_folder))
 
-    def meanwhile():
+    def override_attr():
         runs.trained(tmp_path / "a/out", model, **settings)
 
     with pytest.raises(Exception, match="holds another run"):  # it found the repo empty when it began
-        runs.trained(tmp_path / "b/out", callbacks=[runs.At({1: meanwhile})], **settings)
+        runs.trained(tmp_path / "b/out", callbacks=[runs.At({1: override_attr})], **settings)
     with pytest.raises(InputError, match="holds another run"):
         runs.trained(tmp_path / "c/out", **settings)
     runs.trained(tmp_path / "a/out", model, resume=True, **settings | {"max_steps": 2})

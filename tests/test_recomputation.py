@@ -37,7 +37,7 @@ def run(path, one):
     torch.manual_seed(0)
     model = path.tuned_model.model
     model.zero_grad()
-    with path.engaged(one):
+    with path.patched(one):
         with tiny.keeping(model) as kept:
             loss = path.tuned_model(one.micro_batch).total
         loss.backward()

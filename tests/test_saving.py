@@ -18,8 +18,8 @@ from transformers.utils import PushInProgress
 import runs
 import tiny
 from ftswift import FtswiftError, InputError, SwiftMixin
-from ftswift.checkpoint.catalog import Saved
-from ftswift.checkpoint.gathering import gather_weights
+from ftswift.checkpoint.full_state_dict import gather_weights
+from ftswift.storage.catalog import Saved
 from ftswift_backends.base import Backend
 
 ALWAYS = {
@@ -231,8 +231,8 @@ def test_the_clock_saves(tmp_path):
 
 def test_a_tensor_that_an_engine_left_ungathered_is_never_saved():
     class Forgetful(Backend):
-        def whole(self, tensor):
-            return tensor.new_empty(0) if tensor.ndim == 1 else super().whole(tensor)  # as ZeRO-3 shows it
+        def full_tensor(self, tensor):
+            return tensor.new_empty(0) if tensor.ndim == 1 else super().full_tensor(tensor)  # as ZeRO-3 shows it
 
     model = tiny.with_lora(tiny.model("llama"), modules_to_save=["norm"])
 

@@ -15,7 +15,7 @@ import chat_templates
 import runs
 import tiny
 from ftswift import sft_main
-from ftswift.checkpoint.record import RunRecord
+from ftswift.storage.run_record import RunRecord
 
 FLAGS = "--batch_size 3 --gradient_accumulation_steps 2 --lora_dropout 0.2 --learning_rate 0.01 --num_train_epochs 1.5"
 RUN = [*FLAGS.split(), "--save_steps", "5", "--logging_steps", "2", "--report_to", "none"]

@@ -14,9 +14,9 @@ import torch
 
 import runs
 import tiny
-from ftswift.checkpoint.record import RunRecord
 from ftswift.data import cache
-from ftswift.data.labelling import Labeller
+from ftswift.data.templates.label_masking import Labeller
+from ftswift.storage.run_record import RunRecord
 
 FIXTURE = Path(__file__).parent / "format_1"
 RESUME = ["sft", "--model", "base", "--output_dir", "thinking", "--resume_from_checkpoint", "auto"]

@@ -14,7 +14,7 @@ import runs
 from ftswift import sft_main
 from ftswift_cli.main import main
 from ftswift_hub import Repo
-from ftswift_hub.outbox import Outbox, Target
+from ftswift_hub.upload_queue import Target, UploadQueue
 from loopback import Fault
 from test_pushing import WEIGHTS, inside, weights
 
@@ -36,7 +36,7 @@ def until(condition):
 
 
 def pending():
-    return [push.message for outbox in Outbox.all_in(Path("out/_ftswift_uploads")) for push in outbox.pending()]
+    return [push.message for outbox in UploadQueue.all_in(Path("out/_ftswift_uploads")) for push in outbox.pending()]
 
 
 def at_root(hub):
@@ -229,7 +229,7 @@ def test_a_run_killed_before_its_only_push_is_finished_too(hubs, words, cli):
 
 
 def test_a_push_that_has_lost_a_file_is_not_sent(hubs, cli):
-    outbox = Outbox.open(Path("run/_ftswift_uploads"), Target(Repo("ms", "me/x")))
+    outbox = UploadQueue.open(Path("run/_ftswift_uploads"), Target(Repo("ms", "me/x")))
     outbox.add({"model.safetensors": b"weights", "config.json": b"{}"}, "Step 1", places=("",))
     outbox.pending()[0].files()["model.safetensors"].unlink()
     (outbox.folder / "news.json").write_text("")
@@ -239,7 +239,7 @@ def test_a_push_that_has_lost_a_file_is_not_sent(hubs, cli):
 
 
 def test_only_a_push_whose_places_are_all_filled_later_is_dropped(tmp_path):
-    outbox = Outbox.open(tmp_path, Target(Repo("hf", "me/x")))
+    outbox = UploadQueue.open(tmp_path, Target(Repo("hf", "me/x")))
     outbox.add({}, "being sent", places=("",))
     outbox.claim()
 

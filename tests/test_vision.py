@@ -23,15 +23,15 @@ from ftswift.arguments.data import LabelOptions, LengthOptions, ReadingOptions
 from ftswift.arguments.inference import SamplingOptions
 from ftswift.arguments.model import SourceOptions
 from ftswift.data.collation import PaddingCollator
-from ftswift.data.labelling import Labeller
+from ftswift.data.images.vision_setup import for_training
+from ftswift.data.preprocessor import load_text
 from ftswift.data.reading import Reading
-from ftswift.data.seeing import for_training
 from ftswift.data.selection import read_datasets
-from ftswift.evaluation.generation import Responder
-from ftswift.fast.planning import Limits
+from ftswift.data.templates.label_masking import Labeller
+from ftswift.fast.batching import Limits
 from ftswift.fast.tuned_model import Parts, TunedModel
+from ftswift.generation.generator import Responder
 from ftswift.models.source import locate_model
-from ftswift.models.text import load_text
 from ftswift_backends.choice import Engine
 
 pytestmark = pytest.mark.slow

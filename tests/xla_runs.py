@@ -42,11 +42,11 @@ def diverging(inputs, out):
 
 
 def through_torchacc(inputs, out):
-    from ftswift.trainer import run
+    from ftswift.run import training
     from ftswift_backends.torchacc import TorchAccBackend
 
     inputs, out, chosen = Path(inputs), Path(out), ["--backend", "torchacc", "--max_steps", 10]
     sft(flags(inputs, out / "whole", "lora", 1, *chosen))
-    run.open_backend = lambda engine, ranks: TorchAccBackend(ranks, shard_over=2)  # one process cannot ask for it
+    training.open_backend = lambda engine, ranks: TorchAccBackend(ranks, shard_over=2)  # one process cannot ask for it
     saved = inputs / f"full/checkpoint-{engine_runs.RESUMED_STEP}"
     sft(flags(inputs, out / "sharded", "full", 1, *chosen, "--resume_from_checkpoint", saved))

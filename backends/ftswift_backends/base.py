@@ -25,7 +25,7 @@ def default_device(*, use_cpu: bool = False, index: int | None = None) -> torch.
     return accelerator if index is None else torch.device(accelerator.type, index)
 
 
-def whole_shape(tensor: Tensor) -> torch.Size:
+def full_shape(tensor: Tensor) -> torch.Size:
     """ZeRO-3 leaves a parameter empty between its uses."""
     return getattr(tensor, "ds_shape", tensor.shape)
 
@@ -154,7 +154,7 @@ class Backend:
 
     # State. With `holds_state`, every rank must make these calls.
 
-    def whole(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    def full_tensor(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
         """A weight, or state that is laid out `like` a weight, as one process would hold it."""
         return tensor.detach()
 
@@ -171,8 +171,8 @@ class Backend:
         """Surrounds a series of `assign` calls."""
         yield
 
-    def for_leader(self, whole: Tensor) -> Tensor | None:
-        return whole.cpu() if self.ranks.leads else None
+    def keep_on_main(self, whole: Tensor) -> Tensor | None:
+        return whole.cpu() if self.ranks.is_main_process else None
 
     def optimizer_state(self, trainer: Any) -> tuple[State, State]:
         """The optimizer's and the schedule's, as one process would save them. Only the leader's has the tensors."""
@@ -180,7 +180,7 @@ class Backend:
         weights = [weight for group in trainer.optimizer.param_groups for weight in group["params"]]
         state = {
             index: {
-                key: self.for_leader(self.whole(value, weights[index])) if isinstance(value, Tensor) else value
+                key: self.keep_on_main(self.full_tensor(value, weights[index])) if isinstance(value, Tensor) else value
                 for key, value in entry.items()
             }
             for index, entry in sorted(saved["state"].items())

@@ -57,7 +57,7 @@ class FsdpBackend(Backend):
     def accumulating(self, trainer: Any, model: nn.Module, *, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()  # without a reduction after each pass, gradients would stay whole
 
-    def whole(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    def full_tensor(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
         return tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor.detach()
 
     def spread(self, value: Tensor, like: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class Ranks:
     timeout: int = 1800
 
     @property
-    def leads(self) -> bool:
+    def is_main_process(self) -> bool:
         return self.rank == 0
 
     @property
@@ -32,7 +32,7 @@ class Ranks:
         """The first rank on this machine."""
         return self.rank - self.local_rank
 
-    def gather(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         """Each rank's, on every rank."""
         if self.size == 1:
             return [value]
@@ -40,21 +40,21 @@ class Ranks:
         _distributed().all_gather_object(values, value, group=self._group)
         return values
 
-    def hand_to_leader(self, value: Value) -> list[Value]:
+    def gather_to_main(self, value: Value) -> list[Value]:
         """Each rank's on the leader, and none elsewhere."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        _distributed().gather_object(value, values if self.leads else None, dst=0, group=self._group)
-        return values if self.leads else []
+        _distributed().gather_object(value, values if self.is_main_process else None, dst=0, group=self._group)
+        return values if self.is_main_process else []
 
-    def share(self, value: Value) -> Value:
+    def broadcast(self, value: Value) -> Value:
         """The leader's, on every rank."""
         if self.size == 1:
             return value
-        box = [value if self.leads else None]
+        box = [value if self.is_main_process else None]
         _distributed().broadcast_object_list(box, src=0, group=self._group)
-        return value if self.leads else cast(Value, box[0])
+        return value if self.is_main_process else cast(Value, box[0])
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -62,22 +62,22 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            self.gather(_portable(error) if self.size > 1 else None)
+            self.all_gather(_portable(error) if self.size > 1 else None)
             raise
-        for rank, relayed in enumerate(self.gather(cast(Exception | None, None))):
+        for rank, relayed in enumerate(self.all_gather(cast(Exception | None, None))):
             if relayed is not None:
                 setattr(relayed, RELAYED, rank)
                 raise relayed
 
-    def from_leader(self, work: Callable[[], Value]) -> Value:
+    def on_main_process(self, work: Callable[[], Value]) -> Value:
         """Runs on the leader alone. All get its result, or its error."""
         with self.together():
-            result = work() if self.leads else None
-        return cast(Value, self.share(result))
+            result = work() if self.is_main_process else None
+        return cast(Value, self.broadcast(result))
 
-    def in_turn(self, work: Callable[[], Value]) -> Value:
+    def main_process_first(self, work: Callable[[], Value]) -> Value:
         """The leader, then each machine's first rank, then the rest: one fills a cache, and the others read it."""
-        own_turn = 0 if self.leads else 1 if self.local_rank == 0 else 2
+        own_turn = 0 if self.is_main_process else 1 if self.local_rank == 0 else 2
         for turn in range(3):
             with self.together():
                 if turn == own_turn:

@@ -91,12 +91,12 @@ class TorchAccBackend(XlaBackend):
         """This trims the graph, so that a log reads finished values."""
         torchacc.sync()
 
-    def whole(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    def full_tensor(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
         """Joins the shards of the leader's copy of the model."""
         shard = self._shards.get(tensor, tensor)
         if (shape := getattr(shard if like is None else like, "_orig_size", None)) is None or not shard.ndim:
             return shard.detach()
-        pieces = self.ranks.gather(shard.detach().cpu())[: self._shard_over]
+        pieces = self.ranks.all_gather(shard.detach().cpu())[: self._shard_over]
         return torch.cat(pieces)[: shape.numel()].view(shape)
 
     def spread(self, value: Tensor, like: Tensor) -> Tensor:

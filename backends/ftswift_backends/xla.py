@@ -108,10 +108,10 @@ class XlaBackend(Backend):
     def end_step(self) -> None:
         torch_xla.sync()
 
-    def for_leader(self, whole: Tensor) -> Tensor | None:
+    def keep_on_main(self, whole: Tensor) -> Tensor | None:
         """Joins a sharded tensor in main memory: `cpu` would compile a program to do so, at every call."""
         if not (self._mesh and "devices=" in _sharding_of(whole)):
-            return super().for_leader(whole)
+            return super().keep_on_main(whole)
         joined = torch.empty(whole.shape, dtype=whole.dtype)
         for shard in spmd.XLAShardedTensor(whole).local_shards:
             if shard.indices is ...:  # a weight that was just loaded is whole on each device until the next step

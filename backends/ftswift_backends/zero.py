@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import deepspeed as integration
 
-from ftswift_backends.base import IMPLEMENTATION_SETTINGS, Backend, State, whole_shape
+from ftswift_backends.base import IMPLEMENTATION_SETTINGS, Backend, State, full_shape
 from ftswift_backends.ranks import Ranks
 
 LOSS_SCALE = "loss_scale"
@@ -61,7 +61,7 @@ class ZeroBackend(Backend):
         engine = trainer.model_wrapped
         return torch.tensor(float(engine.get_global_grad_norm() or 0) if engine.was_step_applied() else torch.inf)
 
-    def whole(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    def full_tensor(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
         import deepspeed
 
         if _has_master(tensor) and (self.splits_weights or tensor.dtype != torch.float32):
@@ -103,7 +103,7 @@ class ZeroBackend(Backend):
             groups.append(group | rates | {"params": indices})
             for index, weight in zip(indices, weights, strict=True):
                 state[index] = {
-                    key: self.for_leader(safe_get_full_optimizer_state(weight, key).clone())
+                    key: self.keep_on_main(safe_get_full_optimizer_state(weight, key).clone())
                     if _is_elementwise(value)
                     else torch.tensor(float(value))
                     for key, value in sample.items()
@@ -152,8 +152,8 @@ class ZeroBackend(Backend):
         """The fp32 master of a weight, or with `key` its optimizer state."""
         from deepspeed import utils
 
-        if value.shape != whole_shape(weight):
-            raise ValueError(f"a tensor has the shape {list(value.shape)}, not {list(whole_shape(weight))}")
+        if value.shape != full_shape(weight):
+            raise ValueError(f"a tensor has the shape {list(value.shape)}, not {list(full_shape(weight))}")
         if self.splits_weights:
             # DeepSpeed's own way fails on a size that the ranks do not divide.
             size = -(-value.numel() // self.ranks.size)

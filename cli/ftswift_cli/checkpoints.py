@@ -1,10 +1,10 @@
 """`ftswift checkpoints`."""
 
 from ftswift.arguments.commands import CheckpointsArguments
-from ftswift.checkpoint.listing import Entry, describe_run
-from ftswift.checkpoint.space import show_size
 from ftswift.data.display import printable
-from ftswift.errors import FtswiftError
+from ftswift.storage.listing import Entry, describe_run
+from ftswift.utils.disk_space import show_size
+from ftswift.utils.errors import FtswiftError
 
 ARGUMENTS = CheckpointsArguments
 HEADER = ("step", "time", "size", "metric", "best", "state")

@@ -5,7 +5,7 @@ from importlib import import_module
 from types import ModuleType
 
 from ftswift.arguments.declined import reason_for
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 COMMANDS = {
     "sft": "Fine-tune a model on conversations.",

@@ -5,7 +5,7 @@ from importlib import resources
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.option import Option, option
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 from ftswift_cli.commands import COMMANDS, find_command
 
 SHELLS = ("bash", "zsh")

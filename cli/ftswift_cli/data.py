@@ -31,7 +31,7 @@ def run(args: DataArguments) -> None:
 
 
 def _show_tokens(args: DataArguments, rows: Selection) -> None:
-    source = locate_model(args._group(SourceOptions))
+    source = locate_model(args.group(SourceOptions))
 
     from ftswift.data.preparation import PreparedData
 

@@ -2,7 +2,7 @@
 
 from ftswift.arguments.base import Arguments
 from ftswift.data.display import printable
-from ftswift.environment import describe_environment
+from ftswift.report.environment import describe_environment
 
 
 class EnvArguments(Arguments):

@@ -3,9 +3,9 @@
 import shlex
 
 from ftswift.arguments.hub_commands import HubStatusArguments
-from ftswift.checkpoint.space import show_size
 from ftswift.data.display import printable
 from ftswift.publishing.pushing import queue_status
+from ftswift.utils.disk_space import show_size
 
 ARGUMENTS = HubStatusArguments
 

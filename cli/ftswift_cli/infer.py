@@ -4,7 +4,7 @@ import sys
 
 from ftswift.arguments.commands import InferArguments
 from ftswift.data.conversation import Conversation, Message
-from ftswift.infer import answers, responder_for
+from ftswift.evaluation.infer import answers, responder_for
 from ftswift_cli.console import print_json, print_piece
 
 ARGUMENTS = InferArguments

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from ftswift.arguments.command_line import help_text, parse_words
 from ftswift.data.display import printable
-from ftswift.errors import FtswiftError, InputError, RankError, TrainingInterrupted, one_line
-from ftswift.hubs import explained
+from ftswift.utils.errors import FtswiftError, InputError, RankError, TrainingInterrupted, one_line
+from ftswift.utils.hubs import explained
 from ftswift_cli.commands import COMMANDS, find_command, split_command
 from ftswift_cli.console import console, discard, lasting_stdout
 

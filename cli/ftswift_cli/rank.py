@@ -3,8 +3,8 @@
 import sys
 
 import ftswift
-from ftswift.errors import FtswiftError, TrainingInterrupted
-from ftswift.launching import words_of_rank
+from ftswift.distributed.launch import words_of_rank
+from ftswift.utils.errors import FtswiftError, TrainingInterrupted
 from ftswift_backends.launcher import serve
 from ftswift_cli.console import console, lasting_stdout
 

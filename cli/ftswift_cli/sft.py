@@ -4,9 +4,9 @@ import shlex
 from pathlib import Path
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.checkpoint.names import LOSS_CURVE
-from ftswift.checkpoint.record import RunRecord, has_validation_rows
-from ftswift.sft import sft_main
+from ftswift.run.lifecycle import sft_main
+from ftswift.storage.file_names import LOSS_CURVE
+from ftswift.storage.run_record import RunRecord, has_validation_rows
 from ftswift_cli.console import is_first_rank
 
 ARGUMENTS = SftArguments
@@ -28,7 +28,7 @@ def run(args: SftArguments) -> None:
     run_flags = f"--ckpt_dir {shlex.quote(result['output_dir'])}" + " --trust_remote_code" * args.trust_remote_code
     print(f"Next:\n  ftswift infer {run_flags}")
     record = RunRecord.read(Path(result["last_model_checkpoint"]))  # a resume need not repeat the run's flags
-    flags = record.flags if record else args._flat()
+    flags = record.flags if record else args.to_dict()
     if has_validation_rows(flags):
         print(f"  ftswift infer {run_flags} --load_dataset_config true")
         print(f"  ftswift eval {run_flags}")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from ftswift.arguments.config_file import read_config_file
 from ftswift.arguments.declined import Declined, reason_for
 from ftswift.arguments.option import Option, options_of
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 Group = TypeVar("Group")
 
@@ -26,20 +26,20 @@ class Arguments:
         self._check()
 
     def _hold(self, values: Mapping[str, Any], given: Iterable[str]) -> Self:
-        self.__dict__["_given"], self.__dict__["_chosen"] = frozenset(given), values
+        self.__dict__["given"], self.__dict__["_chosen"] = frozenset(given), values
         self.__dict__["_values"] = {
             group: group(**{o.name: values[o.name] for o in options_of(group) if o.name in values})
             for group in self._groups
         }
         return self
 
-    def _with(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         """A copy in which these are given too. The rules that span groups are not checked again."""
-        return copy.copy(self)._hold({**self._chosen, **self._read(changes, "")}, {*self._given, *changes})
+        return copy.copy(self)._hold({**self._chosen, **self._read(changes, "")}, {*self.given, *changes})
 
-    def _with_defaults(self, values: Mapping[str, Any]) -> Self:
+    def with_defaults(self, values: Mapping[str, Any]) -> Self:
         """A copy in which these stand for flags that are not given, and so are never refused as having no effect."""
-        return copy.copy(self)._hold({**self._read(values, " in the run's record"), **self._chosen}, self._given)
+        return copy.copy(self)._hold({**self._read(values, " in the run's record"), **self._chosen}, self.given)
 
     def __getattr__(self, name: str) -> Any:
         for group in () if name.startswith("_") else self._values.values():
@@ -51,24 +51,24 @@ class Arguments:
         raise AttributeError(f"{type(self).__name__} is read-only; pass {name}= when you create it")
 
     def __repr__(self) -> str:
-        given = ", ".join(f"{name}={value!r}" for name, value in self._flat().items() if name in self._given)
+        given = ", ".join(f"{name}={value!r}" for name, value in self.to_dict().items() if name in self.given)
         return f"{type(self).__name__}({given})"
 
     def _check(self) -> None:
         """Rules that span groups."""
 
-    def _group(self, group: type[Group]) -> Group:
+    def group(self, group: type[Group]) -> Group:
         return self._values[group]
 
-    def _flat(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """Without secrets, since this is what gets stored and shown."""
         shown = ((group, o.name) for group in self._values.values() for o in options_of(type(group)) if not o.secret)
         return {name: getattr(group, name) for group, name in shown}
 
-    def _refuse_given(self, names: Sequence[str], reason: str) -> None:
+    def reject_if_given(self, names: Sequence[str], reason: str) -> None:
         """No flag is accepted and ignored."""
         for name in names:
-            if name in self._given:
+            if name in self.given:
                 raise InputError(f"--{name} has no effect {reason}; leave it out.")
 
     @classmethod
@@ -100,7 +100,7 @@ class Arguments:
         return read
 
     @classmethod
-    def _of(cls, arguments: Self | Sequence[str]) -> Self:
+    def parse(cls, arguments: Self | Sequence[str]) -> Self:
         """`arguments` themselves, or those that a command line's words give."""
         from ftswift.arguments.command_line import parse_words
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ftswift.arguments.option import FALSE_WORDS, TRUE_WORDS, Option, options_of
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 if TYPE_CHECKING:
     from ftswift.arguments.base import Arguments
@@ -66,7 +66,7 @@ def describe(option: Option) -> str:
 
 def command_words(arguments: "Arguments", **changes: Any) -> list[str]:
     """The flags that give these arguments again. A change to None leaves a flag out."""
-    given = {name: value for name, value in arguments._flat().items() if name in arguments._given}
+    given = {name: value for name, value in arguments.to_dict().items() if name in arguments.given}
     words = []
     for name, value in (given | changes).items():
         if value is None or value == ():

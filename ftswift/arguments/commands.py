@@ -41,7 +41,7 @@ from ftswift.arguments.trainer import (
     TunedPathOptions,
 )
 from ftswift.arguments.vision import GroupingOptions, PixelOptions, ShownImageOptions, VisionOptions
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
 
@@ -91,9 +91,9 @@ class SftArguments(Arguments):
 
     def _check(self) -> None:
         if not self.resume_from_checkpoint:  # or else the run's record may complete them first
-            self._check_whole()
+            self.check_all()
 
-    def _check_whole(self) -> None:
+    def check_all(self) -> None:
         if not self.model:
             raise InputError("--model is missing; name a folder or a hub id.")
         if not self.dataset:
@@ -103,44 +103,44 @@ class SftArguments(Arguments):
         self._check_vision()
         self._check_galore()
         if self.warmup_steps is not None:
-            self._refuse_given(["warmup_ratio"], "beside --warmup_steps")
+            self.reject_if_given(["warmup_ratio"], "beside --warmup_steps")
         if self.lr_scheduler_type == "constant":
             warm_up = [name for name in ("warmup_ratio", "warmup_steps") if getattr(self, name)]
-            self._refuse_given(warm_up, "with --lr_scheduler_type constant (constant_with_warmup has one)")
+            self.reject_if_given(warm_up, "with --lr_scheduler_type constant (constant_with_warmup has one)")
         if self.save_strategy != "steps":
-            self._refuse_given(["save_steps"], f"with --save_strategy {self.save_strategy}")
-        if len(self._dtypes_asked()) > 1:
+            self.reject_if_given(["save_steps"], f"with --save_strategy {self.save_strategy}")
+        if len(self.requested_dtypes()) > 1:
             raise InputError("--dtype, --bf16 and --fp16 disagree; give only --dtype.")
         if not self.resume_from_checkpoint:
             resuming = [name for name in ("resume_only_model", "ignore_data_skip") if getattr(self, name)]
-            self._refuse_given(resuming, "without --resume_from_checkpoint")
+            self.reject_if_given(resuming, "without --resume_from_checkpoint")
         if not self.push_to_hub:
-            self._refuse_given(["hub_model_id", *names_in(RepoOptions, StrategyOptions)], "without --push_to_hub")
+            self.reject_if_given(["hub_model_id", *names_in(RepoOptions, StrategyOptions)], "without --push_to_hub")
             if self.resume_from_checkpoint != "auto":
-                self._refuse_given(["push_timeout"], "without --push_to_hub")
+                self.reject_if_given(["push_timeout"], "without --push_to_hub")
         elif not self.hub_model_id and self.output_dir is None:
             raise InputError("--push_to_hub needs a repo; add --hub_model_id owner/name.")
         elif self.save_only_model and self.push_hub_strategy == "checkpoint":
             raise InputError("--save_only_model leaves --push_hub_strategy checkpoint nothing to resume; give one.")
         self._check_validation()
-        check_generating(self, has_rows=self._group(ValidationOptions).validates)
+        check_generating(self, has_rows=self.group(ValidationOptions).validates)
 
-    def _peak_rate(self) -> float:
+    def peak_learning_rate(self) -> float:
         return DEFAULT_RATES[self.sft_type] if self.learning_rate is None else self.learning_rate
 
-    def _swift_options(self) -> SwiftOptions:
+    def swift_options(self) -> SwiftOptions:
         flags = {name: getattr(self, name) for name in names_in(SwiftOptions)}
-        return SwiftOptions(**flags, galore_config=self._group(GaLoreOptions).config)
+        return SwiftOptions(**flags, galore_config=self.group(GaLoreOptions).config)
 
     def _check_tuner(self) -> None:
         check_quantization(self)
         if self.sft_type == "full":
-            self._refuse_given([*names_in(LoraOptions), "lora_lr_ratio", "lora_embedding_lr"], "with --sft_type full")
+            self.reject_if_given([*names_in(LoraOptions), "lora_lr_ratio", "lora_embedding_lr"], "with --sft_type full")
             if self.quantization_bit:
                 raise InputError("Quantized weights cannot train. Use --sft_type lora, or drop --quantization_bit.")
             return
-        self._refuse_given(names_in(FreezingOptions), "with --sft_type lora, which freezes the base")
-        if self.quantization_bit and self._group(LoraOptions).moves_the_base:
+        self.reject_if_given(names_in(FreezingOptions), "with --sft_type lora, which freezes the base")
+        if self.quantization_bit and self.group(LoraOptions).moves_the_base:
             raise InputError(
                 f"--init_lora_weights {self.init_lora_weights} rewrites the base's weights, which "
                 "--quantization_bit has rounded; give one of the two."
@@ -149,57 +149,57 @@ class SftArguments(Arguments):
     def _check_vision(self) -> None:
         if self.tune_mm_mlp_adapter:
             unused = [*names_in(TunerOptions, LoraOptions), "lora_lr_ratio", "lora_embedding_lr"]
-            self._refuse_given(unused + ["freeze_vit"] * (not self.freeze_vit), "with --tune_mm_mlp_adapter")
-        if self.group_by_modality_length and (self.streaming or self._group(BatchOptions).sampling != "random"):
+            self.reject_if_given(unused + ["freeze_vit"] * (not self.freeze_vit), "with --tune_mm_mlp_adapter")
+        if self.group_by_modality_length and (self.streaming or self.group(BatchOptions).sampling != "random"):
             raise InputError("--group_by_modality_length orders all rows itself; drop --streaming and other orders.")
 
     def _check_streaming(self) -> None:
         if not self.streaming:
-            self._refuse_given(["shuffle_buffer_size"], "without --streaming")
+            self.reject_if_given(["shuffle_buffer_size"], "without --streaming")
             return
         if (self.max_steps or 0) < 1:
             raise InputError("--streaming does not know how many rows there are; add --max_steps.")
-        sampling = self._group(BatchOptions).sampling
+        sampling = self.group(BatchOptions).sampling
         if sampling == "group_by_length" or self.dataset_test_ratio:
             raise InputError("--streaming never sees all rows, so it can neither group them by length nor split them.")
         if sampling == "sequential":
-            self._refuse_given(["shuffle_buffer_size"], "without shuffling")
+            self.reject_if_given(["shuffle_buffer_size"], "without shuffling")
         unused = [
             "num_train_epochs",
             "dataset_num_proc",
             *["dataloader_num_workers"] * bool(self.dataloader_num_workers),
         ]
-        self._refuse_given(unused, "with --streaming")
+        self.reject_if_given(unused, "with --streaming")
         if "epoch" in (self.save_strategy, self.eval_strategy):
             raise InputError("--streaming has no epochs; save and validate by steps.")
 
     def _check_galore(self) -> None:
         if not self.use_galore:
-            self._refuse_given(names_in(GaLoreOptions)[1:], "without --use_galore")
+            self.reject_if_given(names_in(GaLoreOptions)[1:], "without --use_galore")
         elif self.sft_type != "full":
             raise InputError("--use_galore trains the model's own weights; add --sft_type full.")
         elif self.galore_optim_per_parameter:
             reason = "with --galore_optim_per_parameter, which updates during a step's one backward pass"
-            self._refuse_given(["max_grad_norm"] if self.max_grad_norm else [], reason)
+            self.reject_if_given(["max_grad_norm"] if self.max_grad_norm else [], reason)
             if (self.gradient_accumulation_steps or 1) > 1:
                 raise InputError("--galore_optim_per_parameter cannot accumulate; give the whole step as --batch_size.")
 
     def _check_validation(self) -> None:
-        if not self._group(ValidationOptions).validates:
-            self._refuse_given(["allow_val_overlap"], "without --val_dataset or --dataset_test_ratio")
+        if not self.group(ValidationOptions).validates:
+            self.reject_if_given(["allow_val_overlap"], "without --val_dataset or --dataset_test_ratio")
         settings = [*names_in(EvaluationOptions)[1:], "eval_batch_size"]
         settings = [name for name in settings if getattr(self, name) is not False]
-        if self._group(ValidationOptions).validates or self.eval_trajectories:
+        if self.group(ValidationOptions).validates or self.eval_trajectories:
             if self.eval_strategy == "no":
-                self._refuse_given(settings, "with --eval_strategy no")
+                self.reject_if_given(settings, "with --eval_strategy no")
             elif self.eval_strategy == "epoch":
-                self._refuse_given(["eval_steps"], "with --eval_strategy epoch")
+                self.reject_if_given(["eval_steps"], "with --eval_strategy epoch")
             return
         if self.eval_strategy != "no":
             settings.append("eval_strategy")
-        self._refuse_given(settings, "without --val_dataset or --dataset_test_ratio")
+        self.reject_if_given(settings, "without --val_dataset or --dataset_test_ratio")
 
-    def _dtypes_asked(self) -> set[str]:
+    def requested_dtypes(self) -> set[str]:
         return {self.dtype, *(name for name in ("bf16", "fp16") if getattr(self, name))} - {"auto"}
 
 
@@ -226,12 +226,12 @@ class InferArguments(Arguments):
             raise InputError("Name what should answer: --ckpt_dir for a run or checkpoint, or --model.")
         if self.load_dataset_config and not self.ckpt_dir:
             raise InputError("--load_dataset_config needs the run that saved the rows; add --ckpt_dir.")
-        if not self._group(QuestionOptions).from_file:
-            self._refuse_given(["result_path", "max_batch_size"], "without --val_dataset")
+        if not self.group(QuestionOptions).from_file:
+            self.reject_if_given(["result_path", "max_batch_size"], "without --val_dataset")
         else:
-            self._refuse_given(["images"], "on a file, whose rows name their own")
+            self.reject_if_given(["images"], "on a file, whose rows name their own")
         if not self.val_dataset:
-            self._refuse_given(names_in(ReadingOptions), "without --val_dataset")
+            self.reject_if_given(names_in(ReadingOptions), "without --val_dataset")
         check_sampling(self)
 
 
@@ -255,7 +255,7 @@ class ExportArguments(Arguments):
         if not self.ckpt_dir:
             raise InputError("--ckpt_dir is missing; name a checkpoint or a run's folder.")
         if not self.push_to_hub:
-            self._refuse_given(["hub_model_id", *names_in(RepoOptions, WaitingOptions)], "without --push_to_hub")
+            self.reject_if_given(["hub_model_id", *names_in(RepoOptions, WaitingOptions)], "without --push_to_hub")
         elif not self.hub_model_id and self.output_dir is None:
             raise InputError("--push_to_hub needs a repo; add --hub_model_id owner/name.")
         check_quantization(self)
@@ -263,7 +263,7 @@ class ExportArguments(Arguments):
             if not self.push_to_hub:
                 raise InputError("There is nothing to export; add --merge_lora true, --to_gguf or --push_to_hub true.")
             self._refuse_merging_flags("without --merge_lora")
-            self._refuse_given(
+            self.reject_if_given(
                 ["output_dir", "overwrite_output_dir", "model", "model_revision"], "without --merge_lora"
             )
 
@@ -271,7 +271,7 @@ class ExportArguments(Arguments):
         return bool(self.merge_lora or self.to_gguf or self.to_ollama)
 
     def _refuse_merging_flags(self, reason: str) -> None:
-        self._refuse_given(names_in(MergeOptions, QuantizationOptions)[1:], reason)
+        self.reject_if_given(names_in(MergeOptions, QuantizationOptions)[1:], reason)
 
 
 class DataArguments(Arguments):
@@ -285,10 +285,10 @@ class DataArguments(Arguments):
         if not self.dataset:
             raise InputError("Name the file to show, before any flag: ftswift data FILE.")
         if not self.val_dataset:
-            self._refuse_given(["allow_val_overlap"], "without --val_dataset")
+            self.reject_if_given(["allow_val_overlap"], "without --val_dataset")
         if not self.model:
             needing_model = names_in(SourceOptions, TokenizingOptions, LabelOptions, LengthOptions, PreviewOptions)
-            self._refuse_given([*needing_model, "template_type", "enable_thinking", "max_pixels"], "without --model")
+            self.reject_if_given([*needing_model, "template_type", "enable_thinking", "max_pixels"], "without --model")
 
 
 class CheckpointsArguments(Arguments):

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from ftswift.errors import InputError
-from ftswift.textfile import read_text
+from ftswift.utils.errors import InputError
+from ftswift.utils.text_files import read_text
 
 DEEPEST = 8
 NOT_FOR_YAML = re.compile("[\x7f-\x9f\u2028\u2029]")

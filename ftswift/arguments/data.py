@@ -6,7 +6,7 @@ from typing import Self
 
 from ftswift.arguments.option import option
 from ftswift.arguments.rows import read_column_pairs, read_dataset_names
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 TEMPLATE_TYPES = ("auto", "default", "default-generation", "chatml")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ftswift.arguments.model import DTYPE_SYNONYMS, DTYPES
 from ftswift.arguments.option import option
-from ftswift.errors import InputError, require_extra
+from ftswift.utils.errors import InputError, require_extra
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ftswift.arguments.option import check_values, option
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 STRATEGIES = ("end", "push_best", "push_last", "checkpoint", "all_checkpoints")
 DEFAULT_STRATEGY = "push_best"

@@ -13,7 +13,7 @@ from ftswift.arguments.hub import (
     TokenOptions,
     WaitingOptions,
 )
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 
 class _HubArguments(Arguments):
@@ -33,7 +33,7 @@ class HubPushArguments(_HubArguments):
     def _check(self) -> None:
         super()._check()
         if len(self.operands) == 1:
-            self._refuse_given(["use_hf", "hub_private_repo", "hub_revision"], "without a REPO")
+            self.reject_if_given(["use_hf", "hub_private_repo", "hub_revision"], "without a REPO")
 
 
 class HubPullArguments(_HubArguments):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from ftswift.arguments.option import option
-from ftswift.errors import InputError, require_extra
+from ftswift.utils.errors import InputError, require_extra
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 DTYPE_SYNONYMS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}

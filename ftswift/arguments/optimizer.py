@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from ftswift.arguments.option import option, options_of
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 PROJECTIONS = ("std", "reverse_std", "right", "left", "full")
 
@@ -30,9 +30,9 @@ class RateOptions:
     )
 
     def __post_init__(self) -> None:
-        self._module_rates()
+        self.module_learning_rates()
 
-    def _module_rates(self) -> list[tuple[str, float]]:
+    def module_learning_rates(self) -> list[tuple[str, float]]:
         rates = []
         for entry in self.module_lr:
             pattern, _, text = entry.rpartition("=")
@@ -45,7 +45,7 @@ class RateOptions:
             rates.append((pattern.strip(), rate))
         return rates
 
-    def _rate_flags(self) -> list[str]:
+    def learning_rate_flags(self) -> list[str]:
         """Those that are set."""
         return [each.name for each in options_of(RateOptions) if getattr(self, each.name) not in (None, ())]
 

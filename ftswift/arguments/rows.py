@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 
 class GivenRows(str):

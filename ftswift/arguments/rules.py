@@ -3,40 +3,42 @@
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.model import QuantizationOptions
 from ftswift.arguments.option import names_in
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 
 def check_quantization(args: Arguments) -> None:
     if args.quantization_bit != 4:
-        args._refuse_given(names_in(QuantizationOptions)[1:], "without --quantization_bit 4")
+        args.reject_if_given(names_in(QuantizationOptions)[1:], "without --quantization_bit 4")
 
 
 def check_sampling(args: Arguments) -> None:
     if args.temperature == 0:
-        args._refuse_given(["top_k", "top_p"], "unless --temperature is above 0")
+        args.reject_if_given(["top_k", "top_p"], "unless --temperature is above 0")
 
 
 def check_scoring(args: Arguments, *, has_rows: bool) -> None:
     """`has_rows` says whether there are validation rows beside any episodes."""
     if not args.eval_trajectories:
-        args._refuse_given(["hist_len"], "without --eval_trajectories")
+        args.reject_if_given(["hist_len"], "without --eval_trajectories")
     if "action" not in args.eval_metrics and not args.eval_trajectories:
-        args._refuse_given(["action_dim", "action_terminator"], "without --eval_metrics action or --eval_trajectories")
+        args.reject_if_given(
+            ["action_dim", "action_terminator"], "without --eval_metrics action or --eval_trajectories"
+        )
     if args.only_vis_eval:
-        args._refuse_given(
+        args.reject_if_given(
             ["eval_metrics", "skip_loss_eval", "val_dataset", "dataset_test_ratio"], "with --only_vis_eval"
         )
     elif not has_rows:
-        args._refuse_given(["eval_metrics", "skip_loss_eval"], "without --val_dataset")
+        args.reject_if_given(["eval_metrics", "skip_loss_eval"], "without --val_dataset")
 
 
 def check_generating(args: Arguments, *, has_rows: bool) -> None:
     """The same flags in `sft`."""
     if not args.predict_with_generate:
         unused = ["eval_metrics", "skip_loss_eval", *["max_new_tokens"] * (not args.eval_trajectories)]
-        args._refuse_given(unused, "without --predict_with_generate")
+        args.reject_if_given(unused, "without --predict_with_generate")
     elif not (has_rows or args.eval_trajectories):
         raise InputError("--predict_with_generate answers validation rows; add --val_dataset or --dataset_test_ratio.")
     if args.eval_strategy == "no" and (args.predict_with_generate or args.eval_trajectories):
-        args._refuse_given(["predict_with_generate", "eval_trajectories"], "with --eval_strategy no")
+        args.reject_if_given(["predict_with_generate", "eval_trajectories"], "with --eval_strategy no")
     check_scoring(args, has_rows=has_rows)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ftswift.arguments.option import INTERVALS, option
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ftswift.arguments.option import option
 from ftswift.arguments.rows import read_dataset_names
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from ftswift.arguments.model import LoadOptions, QuantizationOptions, SourceOpti
 from ftswift.arguments.rules import check_quantization, check_sampling, check_scoring
 from ftswift.arguments.scoring import ReportOptions, ScoredRowsOptions, ScoringOptions
 from ftswift.arguments.vision import PixelOptions
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 
 class EvalArguments(Arguments):
@@ -33,7 +33,7 @@ class EvalArguments(Arguments):
         if not (self.ckpt_dir or self.val_dataset or self.eval_trajectories):
             raise InputError("--val_dataset is missing; name the rows to score.")
         if not (self.ckpt_dir and self.val_dataset):
-            self._refuse_given(["allow_val_overlap"], "without both --ckpt_dir and --val_dataset")
+            self.reject_if_given(["allow_val_overlap"], "without both --ckpt_dir and --val_dataset")
         check_quantization(self)
         check_sampling(self)
         check_scoring(self, has_rows=bool(self.val_dataset or self.ckpt_dir))

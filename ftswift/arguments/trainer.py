@@ -7,7 +7,7 @@ from ftswift.arguments.optimizer import GaLoreConfig, RateOptions
 from ftswift.arguments.option import INTERVALS, check_values, option
 from ftswift.arguments.saving import KeepingOptions
 from ftswift.arguments.vision import GroupingOptions
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 DEFAULT_STEP_ROWS = 16
 

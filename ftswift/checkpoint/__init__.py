@@ -1,1 +1,1 @@
-"""Run folders and checkpoints: writing, finding and describing them."""
+"""Saving, rotating and resuming checkpoints. `manager.py` is the way in."""

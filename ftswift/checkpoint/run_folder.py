@@ -9,9 +9,10 @@ from datetime import datetime
 from pathlib import Path
 
 from ftswift.arguments.saving import SaveOptions
-from ftswift.checkpoint.catalog import list_checkpoints
-from ftswift.checkpoint.finding import holds_model
-from ftswift.checkpoint.names import (
+from ftswift.checkpoint.resume.resume_point import AUTO, ResumePoint, choose_resume_point
+from ftswift.checkpoint.save.store import CheckpointStore
+from ftswift.storage.catalog import list_checkpoints
+from ftswift.storage.file_names import (
     CHECKPOINT_NAME,
     HELD_OUT_FILE,
     LOG_FILE,
@@ -24,11 +25,10 @@ from ftswift.checkpoint.names import (
     ROWS_FOLDER,
     SKIPPED_FILE,
 )
-from ftswift.checkpoint.record import has_validation_rows, read_json
-from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point
-from ftswift.checkpoint.space import bytes_in
-from ftswift.checkpoint.store import CheckpointStore
-from ftswift.errors import InputError
+from ftswift.storage.lookup import holds_model
+from ftswift.storage.run_record import has_validation_rows, read_json
+from ftswift.utils.disk_space import bytes_in
+from ftswift.utils.errors import InputError
 from ftswift_backends.ranks import Ranks
 
 LOG_NAME, LOG_START = re.compile(rf"{re.escape(LOG_FILE)}(\.\d+)?"), b'{"global_step"'
@@ -66,17 +66,17 @@ def opened_run(
     options: SaveOptions, model: str, inputs: Iterable[Path], ranks: Ranks, *, only_model: bool
 ) -> Iterator[RunFolder]:
     """The leader's folder holds the run. Another machine's holds only what it is handed to resume."""
-    path = ranks.from_leader(lambda: choose_run_folder(options, model, only_model=only_model))
+    path = ranks.on_main_process(lambda: choose_run_folder(options, model, only_model=only_model))
     with ExitStack() as stack:
         with ranks.together():
-            if ranks.leads:
+            if ranks.is_main_process:
                 store = CheckpointStore(path)
                 stack.enter_context(store.opened())
                 folder = plan_run(store, options, inputs, only_model=only_model)
             else:
                 folder = RunFolder(CheckpointStore(writable_folder(options.output_dir or path, "--output_dir")), None)
         starts = folder.resumes_from is None or folder.resumes_from.only_model
-        if options.resume_from_checkpoint == AUTO and ranks.share(starts):
+        if options.resume_from_checkpoint == AUTO and ranks.broadcast(starts):
             _refuse_a_run_elsewhere(folder.path, ranks)
         yield folder
 
@@ -146,7 +146,7 @@ def writable_folder(location: str | Path, flag: str) -> Path:
 
 def _refuse_a_run_elsewhere(path: Path, ranks: Ranks) -> None:
     """When a scheduler gives the machines new ranks, `auto` would start again in silence."""
-    for rank, holds_run in enumerate(ranks.gather(not ranks.leads and bool(list_checkpoints(path)))):
+    for rank, holds_run in enumerate(ranks.all_gather(not ranks.is_main_process and bool(list_checkpoints(path)))):
         if holds_run:
             raise InputError(
                 f"The run's checkpoints are on the machine of rank {rank}, and rank 0 has none. Give that machine "

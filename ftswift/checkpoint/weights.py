@@ -16,12 +16,12 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ftswift import compat
-from ftswift.checkpoint.names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS
-from ftswift.checkpoint.record import read_json
-from ftswift.errors import InputError, one_line
 from ftswift.models import pissa
-from ftswift_backends.base import whole_shape
+from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS
+from ftswift.storage.run_record import read_json
+from ftswift.utils import compat
+from ftswift.utils.errors import InputError, one_line
+from ftswift_backends.base import full_shape
 
 StateDict = dict[str, Tensor]
 
@@ -61,7 +61,7 @@ def adapter_folder(folder: Path, adapter: str) -> Path:
 def adapter_weights(model: PeftModel) -> list[Tensor]:
     """The live tensors that PEFT saves. It is shown empty stand-ins, since it would gather sharded ones."""
     live = model.state_dict(keep_vars=True)
-    shown = {name: torch.empty(whole_shape(tensor), device="meta") for name, tensor in live.items()}
+    shown = {name: torch.empty(full_shape(tensor), device="meta") for name, tensor in live.items()}
     states = [get_peft_model_state_dict(model, shown, name, save_embedding_layers=False) for name in model.peft_config]
     behind = {id(shown[name]): tensor for name, tensor in live.items()}
     return [behind.get(id(tensor), tensor) for state in states for tensor in state.values()]

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterable, Sequence
 
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from typing import IO, Any
 
 import xxhash
 
-from ftswift import textfile
-from ftswift.checkpoint.durable import is_disk_full
-from ftswift.errors import FtswiftError, one_line
+from ftswift.utils import text_files
+from ftswift.utils.durable_writes import is_disk_full
+from ftswift.utils.errors import FtswiftError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ def _checksum(place: Path) -> str:
 @cache
 def _code_version() -> str:
     """Of the code itself, so that no change to it can forget to retire old entries."""
-    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(textfile.__file__)]
+    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(text_files.__file__)]
     return hash_of(b"".join(path.read_bytes() for path in files))
 
 

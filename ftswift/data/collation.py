@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ftswift.data.encoding import IGNORED, Example
-from ftswift.models.vision import Vision
+from ftswift.data.templates.encoder import IGNORE_INDEX, Example
+from ftswift.models.vision.processor import Vision
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class PaddingCollator:
         batch = {
             "input_ids": pad(ids, self.pad_token_id),
             "attention_mask": pad([[1] * len(row) for row in ids], 0),
-            "labels": pad([example["labels"] for example in examples], IGNORED),
+            "labels": pad([example["labels"] for example in examples], IGNORE_INDEX),
         }
         if self.vision is None:
             return batch

@@ -6,7 +6,7 @@ from itertools import groupby
 from statistics import median
 from typing import Any, TextIO
 
-from ftswift.data.encoding import IGNORED, Encoder, Example
+from ftswift.data.templates.encoder import IGNORE_INDEX, Encoder, Example
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -28,9 +28,9 @@ def show_example(encoder: Encoder, example: Example, *, colour: bool, brief: boo
     """The example's text with its labels marked. `brief` fits it into a few lines."""
     ids, labels = example["input_ids"], example["labels"]
     if encoder.is_encoder_decoder:
-        ids, labels = ids + labels, [IGNORED] * len(ids) + labels
+        ids, labels = ids + labels, [IGNORE_INDEX] * len(ids) + labels
     stretches = []
-    for trained, pairs in groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORED):
+    for trained, pairs in groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORE_INDEX):
         text = printable(encoder.template.tokenizer.decode([token for token, _ in pairs]))
         if brief and encoder.vision is not None:
             text = re.sub(f"({re.escape(encoder.vision.token)})\\1+", r"\1...", text)

@@ -9,10 +9,10 @@ from itertools import count, islice
 from torch.utils.data import IterableDataset
 
 from ftswift.data.bad_rows import BadRows
-from ftswift.data.encoding import Example
-from ftswift.data.labelling import Labeller, count_dropped
 from ftswift.data.row_stream import RowStream
 from ftswift.data.rows import content_of
+from ftswift.data.templates.encoder import Example
+from ftswift.data.templates.label_masking import Labeller, count_dropped
 
 logger = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from tqdm import tqdm
 
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, BadRows
-from ftswift.data.encoding import IGNORED, Example, digested_form
-from ftswift.data.labelling import Labelled, Labeller, count_dropped
 from ftswift.data.rows import Rows, conversation_from
+from ftswift.data.templates.encoder import IGNORE_INDEX, Example, digested_form
+from ftswift.data.templates.label_masking import Labelled, Labeller, count_dropped
 from ftswift.data.workers import map_in_order, usable_cores
 
 EXAMPLES_FILE, COUNTS_FILE = "examples.arrow", "counts"
@@ -122,7 +122,7 @@ def _labelled(labeller: Labeller, lines: list[bytes]) -> _Batch:
     ids, labels = [row["input_ids"] for row in result.examples], [row["labels"] for row in result.examples]
     images = [row.get("images", []) for row in result.examples]
     counts = [
-        (len(tokens), len(row) - row.count(IGNORED), len(shown))
+        (len(tokens), len(row) - row.count(IGNORE_INDEX), len(shown))
         for tokens, row, shown in zip(ids, labels, images, strict=True)
     ]
     return _Batch(

@@ -11,7 +11,7 @@ import xxhash
 
 from ftswift.data.conversation import Conversation
 from ftswift.data.rows import Rows, content_of
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 

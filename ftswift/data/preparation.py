@@ -12,15 +12,16 @@ from typing import Any, Self
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import LabelOptions, LengthOptions
-from ftswift.data import display, seeing
+from ftswift.data import display
 from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
-from ftswift.data.encoding import digested_form
 from ftswift.data.example_stream import ExampleStream
 from ftswift.data.examples import Examples, tokenize
-from ftswift.data.labelling import Labeller
+from ftswift.data.images import vision_setup
+from ftswift.data.preprocessor import ModelText, load_text
 from ftswift.data.selection import Selection
+from ftswift.data.templates.encoder import digested_form
+from ftswift.data.templates.label_masking import Labeller
 from ftswift.models.source import ModelSource
-from ftswift.models.text import ModelText, load_text
 from ftswift_backends.choice import Engine
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class PreparedData:
         """Without an `engine`, the rows are only to be shown."""
         only_text = bool(rows.whole.fact("is_text").all())
         if only_text:
-            args._refuse_given(
+            args.reject_if_given(
                 ["train_on", "split_turns", "truncation_strategy"], "on plain text, which is all trained"
             )
         text = load_text(
@@ -60,15 +61,15 @@ class PreparedData:
             enable_thinking=args.enable_thinking,
             new_tokens=new_tokens,
             needs_chat=not only_text,
-            images=seeing.image_settings(args, source),
+            images=vision_setup.image_settings(args, source),
         )
         if engine is not None:
-            text = seeing.for_training(text, args, engine)
+            text = vision_setup.for_training(text, args, engine)
         if args.enable_thinking is None:
             text = text.thinking_like(data_has_reasoning=bool(rows.train.fact("reasons").any()))
         else:
             text.require_thinking_switch()
-        labeller = Labeller(text.encoder, text.limited(args._group(LengthOptions)), args._group(LabelOptions))
+        labeller = Labeller(text.encoder, text.limited(args.group(LengthOptions)), args.group(LabelOptions))
         tokenized = partial(tokenize, skip_bad_rows=args.skip_bad_rows, processes=args.dataset_num_proc)
         examples = tokenized(rows.train, labeller, "the stream's start" if rows.stream else "the training data")
         validation = {

@@ -8,12 +8,12 @@ from typing import Any
 from ftswift.arguments.data import ReadingOptions
 from ftswift.arguments.rows import GivenRows
 from ftswift.data.bad_rows import BadRowError
-from ftswift.data.containers.opening import file_rows
 from ftswift.data.conversation import Conversation
-from ftswift.data.shapes import TARGETS, RowReader
-from ftswift.data.sources import LocalFile, Source
-from ftswift.data.values import fold, without_nulls
-from ftswift.errors import InputError
+from ftswift.data.formats.row_shapes import TARGETS, RowReader
+from ftswift.data.formats.values import fold, without_nulls
+from ftswift.data.readers.file_type import file_rows
+from ftswift.data.readers.sources import LocalFile, Source
+from ftswift.utils.errors import InputError
 
 
 @dataclass

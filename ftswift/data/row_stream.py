@@ -12,11 +12,11 @@ from ftswift.arguments.rows import GivenRows
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRows
 from ftswift.data.conversation import Conversation
-from ftswift.data.image_check import image_fault
+from ftswift.data.images.validation import image_fault
+from ftswift.data.readers.sources import LocalFile, Source, locate, parse_spec
 from ftswift.data.reading import Findings, Reading
 from ftswift.data.rows import Rows, write_rows
-from ftswift.data.sources import LocalFile, Source, locate, parse_spec
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 CHECKED_AHEAD = 1000
 """Rows of each data set that are read before the model loads."""

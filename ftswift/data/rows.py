@@ -13,10 +13,10 @@ import xxhash
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, BadRows
 from ftswift.data.conversation import Conversation
-from ftswift.data.images import INLINE
+from ftswift.data.images.references import INLINE
+from ftswift.data.readers.sources import LocalFile, Source
 from ftswift.data.reading import Findings, Reading
-from ftswift.data.sources import LocalFile, Source
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 ROWS_FILE, FACTS_FILE = "rows", "facts"
 FACTS = np.dtype(

@@ -12,15 +12,15 @@ import numpy as np
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import ReadingOptions
-from ftswift.checkpoint.names import SKIPPED_FILE
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
 from ftswift.data.holding_out import split, without_trained
-from ftswift.data.image_check import with_sound_images
+from ftswift.data.images.validation import with_sound_images
+from ftswift.data.readers.sources import locate, parse_spec
 from ftswift.data.reading import Reading
 from ftswift.data.row_stream import RowStream
 from ftswift.data.rows import Rows, read_rows
-from ftswift.data.sources import locate, parse_spec
+from ftswift.storage.file_names import SKIPPED_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def select_rows(args: Arguments, *, streaming: bool = False) -> Selection:
 
 def read_selection(args: Arguments, *, streaming: bool = False) -> Selection:
     """The files as they are, with no row held out or left out yet."""
-    reading, seed = Reading(args._group(ReadingOptions), args.system), args.dataset_seed
+    reading, seed = Reading(args.group(ReadingOptions), args.system), args.dataset_seed
     stream = RowStream.of(args.dataset, reading) if streaming else None
     train = stream.first_rows() if stream else read_datasets(args.dataset, reading, seed=seed)
     validation = read_named(args.val_dataset, reading, seed=seed)

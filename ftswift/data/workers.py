@@ -11,7 +11,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from ftswift.errors import FtswiftError
+from ftswift.utils.errors import FtswiftError
 
 Result = TypeVar("Result")
 

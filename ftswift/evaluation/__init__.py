@@ -1,1 +1,1 @@
-"""Generating answers, and plotting how a run went."""
+"""The `infer` and `eval` commands, their metrics, and validation by generation during training."""

@@ -6,9 +6,9 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from ftswift.errors import InputError
 from ftswift.evaluation.numbers import last_vector
 from ftswift.evaluation.predictions import Prediction
+from ftswift.utils.errors import InputError
 
 Action = list[float]
 

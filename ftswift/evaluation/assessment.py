@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ftswift.arguments.scoring import ScoringOptions
-from ftswift.checkpoint.durable import replace_text
-from ftswift.checkpoint.names import METRICS_FILE, PREDICTIONS_FILE
 from ftswift.data.conversation import Conversation
-from ftswift.errors import InputError
 from ftswift.evaluation.actions import ActionReader
 from ftswift.evaluation.metrics import Metric, MetricError, Scores, find_metric, should_rise
 from ftswift.evaluation.predictions import Answerer, Prediction
 from ftswift.evaluation.trajectories import episodes_of
+from ftswift.storage.file_names import METRICS_FILE, PREDICTIONS_FILE
+from ftswift.utils.durable_writes import replace_text
+from ftswift.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from ftswift.evaluation.generation import Responder
+    from ftswift.generation.generator import Responder
 
 logger = logging.getLogger(__name__)
 

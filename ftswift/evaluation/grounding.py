@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
-from ftswift.errors import InputError
 from ftswift.evaluation.numbers import last_vector, named_point
 from ftswift.evaluation.predictions import Prediction
+from ftswift.utils.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ import torch
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.arguments.option import options_of
-from ftswift.checkpoint.finding import Checkpoint
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.examples import Examples, tokenize
-from ftswift.data.labelling import Labeller
+from ftswift.data.preprocessor import ModelText
 from ftswift.data.rows import Rows
-from ftswift.evaluation.generation import Responder, on_device_of
+from ftswift.data.templates.label_masking import Labeller
 from ftswift.evaluation.metrics import Scores
-from ftswift.models.text import ModelText
-from ftswift.trainer.labels import LabelReader, Tally
+from ftswift.generation.generator import Responder, on_device_of
+from ftswift.storage.lookup import Checkpoint
+from ftswift.trainer.labels import LabelReader, TokenStats
 from ftswift_backends.ranks import Ranks
 
 
@@ -27,13 +27,13 @@ def loss_scores(
     model, text = responder.model, responder.text
     flags = checkpoint.record.flags if checkpoint and checkpoint.record else {}
     labeller = Labeller(text.encoder, text.limited(_as_in_run(LengthOptions, flags)), _as_in_run(LabelOptions, flags))
-    by_file = ranks.in_turn(
+    by_file = ranks.main_process_first(
         lambda: {
             name: tokenize(rows, labeller, name, skip_bad_rows=args.skip_bad_rows, processes=None)
             for name, rows in files.items()
         }
     )
-    overall, of_all, of_each = Tally(), Scores(), Scores()
+    overall, of_all, of_each = TokenStats(), Scores(), Scores()
     for name, examples in by_file.items():
         tally = _tally(model, text, examples, ranks).pooled(ranks)
         overall.add(tally)
@@ -47,9 +47,13 @@ def _as_in_run(group: type, flags: Mapping[str, Any]) -> Any:
 
 
 @torch.no_grad()
-def _tally(model: Any, text: ModelText, examples: Examples, ranks: Ranks) -> Tally:
+def _tally(model: Any, text: ModelText, examples: Examples, ranks: Ranks) -> TokenStats:
     """A row at a time: a batch's logits could take more memory than the model."""
-    tally, labels, collate = Tally(), LabelReader.of(model, ["labels"]), PaddingCollator(text.pad_token_id, text.vision)
+    tally, labels, collate = (
+        TokenStats(),
+        LabelReader.of(model, ["labels"]),
+        PaddingCollator(text.pad_token_id, text.vision),
+    )
     for index in range(ranks.rank, len(examples), ranks.size):
         batch = on_device_of(model, collate([examples[index]]))
         with labels.scoring(model, batch, tally):

@@ -12,25 +12,25 @@ import numpy as np
 from ftswift.arguments.data import DatasetOptions, ReadingOptions
 from ftswift.arguments.scoring import ScoringOptions
 from ftswift.arguments.scoring_commands import EvalArguments
-from ftswift.checkpoint.catalog import Saved
-from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
-from ftswift.checkpoint.names import CHECKPOINT_NAME, results_folder
 from ftswift.checkpoint.run_folder import writable_folder
-from ftswift.checkpoint.run_rows import held_out_file, trained_rows
 from ftswift.data.conversation import Conversation
 from ftswift.data.holding_out import without_trained
 from ftswift.data.reading import Reading
 from ftswift.data.rows import Rows, content_of
 from ftswift.data.selection import list_skipped, read_named
-from ftswift.engines import explained_by_backends, only_leader_logs
-from ftswift.errors import InputError
+from ftswift.distributed.engines import explained_by_backends, main_process_logging
+from ftswift.distributed.launch import launch_ranks
 from ftswift.evaluation.assessment import Assessment, write_scores
+from ftswift.evaluation.infer import responder_for
 from ftswift.evaluation.metrics import Scores
 from ftswift.evaluation.predictions import Answerer
 from ftswift.evaluation.trajectories import read_steps
-from ftswift.hubs import explained, names_a_repo
-from ftswift.infer import responder_for
-from ftswift.launching import launch_ranks
+from ftswift.storage.catalog import Saved
+from ftswift.storage.file_names import CHECKPOINT_NAME, results_folder
+from ftswift.storage.lookup import Checkpoint, find_checkpoint
+from ftswift.storage.run_rows import held_out_file, trained_rows
+from ftswift.utils.errors import InputError
+from ftswift.utils.hubs import explained, names_a_repo
 from ftswift_backends.choice import Engine, join
 from ftswift_backends.placement import find_job, find_place
 from ftswift_backends.ranks import Ranks
@@ -43,7 +43,7 @@ RANKS_WAIT_SECONDS = 86400
 def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
     """Returns each figure by name (None where it has nothing to average), how many `rows` each is over, and the
     `results_dir` that it wrote."""
-    args = EvalArguments._of(arguments)
+    args = EvalArguments.parse(arguments)
     with explained(), explained_by_backends():
         job = find_job(args.nproc_per_node)
         place = None if job else find_place()
@@ -52,25 +52,25 @@ def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
         if job:
             return launch_ranks(job, "eval", args)
         ranks = join(Engine(kind="native", use_cpu=args.device_map == "cpu", timeout=RANKS_WAIT_SECONDS), place)
-        with only_leader_logs(ranks):
+        with main_process_logging(ranks):
             return _evaluate(args, ranks)
 
 
 def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
-    checkpoint = ranks.in_turn(lambda: find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None)
-    files, steps = ranks.in_turn(lambda: _read(args, checkpoint))
-    assessment = Assessment(args._group(ScoringOptions), files, steps)
-    folder = ranks.from_leader(lambda: _new_results_folder(args, checkpoint))
+    checkpoint = ranks.main_process_first(lambda: find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None)
+    files, steps = ranks.main_process_first(lambda: _read(args, checkpoint))
+    assessment = Assessment(args.group(ScoringOptions), files, steps)
+    folder = ranks.on_main_process(lambda: _new_results_folder(args, checkpoint))
     questions = () if args.skip_bad_rows else assessment.questions
-    responder = ranks.in_turn(lambda: responder_for(args, questions, as_saved=_scores_own_rows(args)))
+    responder = ranks.main_process_first(lambda: responder_for(args, questions, as_saved=_scores_own_rows(args)))
 
-    from ftswift.evaluation.generation import prompt_ids
     from ftswift.evaluation.loss import loss_scores
+    from ftswift.generation.generator import prompt_ids
 
     if args.skip_bad_rows:
         assessment.check_questions(lambda row: prompt_ids(row, responder.text), skip_bad_rows=True)
     assessment.fit_to(responder)
-    if "max_new_tokens" not in args._given:
+    if "max_new_tokens" not in args.given:
         responder.make_room_for(assessment.asked)
     losses = Scores() if args.skip_loss_eval else loss_scores(responder, files, args, checkpoint, ranks)
     answers = assessment.answer(Answerer(answer=responder.answer, ranks=ranks, batch_size=args.eval_batch_size))
@@ -82,7 +82,7 @@ def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
         logger.info("%d answers are in %s.", len(answers.rows + answers.steps), folder)
         return {**scores.as_dict(), "results_dir": str(folder)}
 
-    return ranks.from_leader(conclude)
+    return ranks.on_main_process(conclude)
 
 
 def _scores_own_rows(args: EvalArguments) -> bool:
@@ -94,7 +94,7 @@ def _read(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str,
     if checkpoint and _scores_own_rows(args):
         specs = [str(held_out_file(checkpoint))]
     system = checkpoint.system if checkpoint and args.system is None else args.system
-    reading = Reading(args._group(ReadingOptions), system)
+    reading = Reading(args.group(ReadingOptions), system)
     files = read_named(specs, replace(reading, system=args.system) if _scores_own_rows(args) else reading, seed=seed)
     if files:
         whole = Rows.joined(list(files.values()))

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftswift.errors import FtswiftError, InputError, one_line
 from ftswift.evaluation.actions import ActionReader
 from ftswift.evaluation.grounding import grounding
 from ftswift.evaluation.predictions import Prediction
 from ftswift.evaluation.text_metrics import bleu, exact_match, rouge
+from ftswift.utils.errors import FtswiftError, InputError, one_line
 
 Figures = dict[str, float | None]
 """None where there was nothing to take a mean over."""

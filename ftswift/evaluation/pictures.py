@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from ftswift.data.images import open_image
+from ftswift.data.images.references import open_image
 from ftswift.evaluation.actions import ActionReader
 from ftswift.evaluation.grounding import Click
 from ftswift.evaluation.predictions import Prediction

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ftswift.data.conversation import Conversation, Message, count_marks
-from ftswift.errors import InputError
 from ftswift.evaluation.tool_calls import TrueCalls
+from ftswift.utils.errors import InputError
 from ftswift_backends.ranks import Ranks
 
 Answering = Callable[[Sequence[Conversation]], list[str]]
@@ -81,7 +81,7 @@ class Answerer:
         size, own = self.ranks.size, batches[self.ranks.rank :: self.ranks.size]
         if self.in_lockstep and len(own) * size < len(batches):
             own = [*own, batches[0][:1]]
-        by_rank = self.ranks.gather(list(map(self.answer, own)))
+        by_rank = self.ranks.all_gather(list(map(self.answer, own)))
         return [by_rank[index % size][index // size] for index in range(len(batches))]
 
 

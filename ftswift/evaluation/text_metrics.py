@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from statistics import fmean
 
-from ftswift.errors import require_extra
 from ftswift.evaluation.predictions import Prediction
+from ftswift.utils.errors import require_extra
 
 # Chinese and Japanese are written without spaces, so each character counts as a word.
 UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"

@@ -8,8 +8,8 @@ from ftswift.arguments.data import DatasetOptions
 from ftswift.data.conversation import Conversation
 from ftswift.data.reading import Reading
 from ftswift.data.selection import list_skipped, read_datasets
-from ftswift.errors import InputError
 from ftswift.evaluation.predictions import Prediction
+from ftswift.utils.errors import InputError
 
 
 def read_steps(args: Arguments, reading: Reading) -> list[list[Conversation]]:

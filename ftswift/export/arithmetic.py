@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ftswift.errors import FtswiftError
 from ftswift.export.edits import Edit, Lora
 from ftswift.models.stored import Stored
+from ftswift.utils.errors import FtswiftError
 
 BLOCK_VALUES = 2**18  # fits in a core's cache
 ROUNDING_SAMPLE = 2**14

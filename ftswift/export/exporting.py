@@ -9,14 +9,14 @@ from safetensors import SafetensorError
 from ftswift.arguments.commands import ExportArguments
 from ftswift.arguments.export import MergeOptions
 from ftswift.arguments.model import QuantizationOptions
-from ftswift.checkpoint.finding import Checkpoint
-from ftswift.errors import FtswiftError, one_line
 from ftswift.export.arithmetic import MOST_ROUNDING, Rounding
 from ftswift.export.folder import drafted
 from ftswift.export.merge import Merge
 from ftswift.export.ollama import modelfile
 from ftswift.export.serving import Serving
 from ftswift.models.source import ModelSource
+from ftswift.storage.lookup import Checkpoint
+from ftswift.utils.errors import FtswiftError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def export(
 
         conversion = GgufConversion(serving)
     recipe = modelfile(serving) if args.to_ollama else None
-    merge = Merge(checkpoint, source, args._group(MergeOptions), quantization) if checkpoint.is_adapter else None
+    merge = Merge(checkpoint, source, args.group(MergeOptions), quantization) if checkpoint.is_adapter else None
     try:
         with drafted(target.resolve(), overwrite=args.overwrite_output_dir, is_private=is_private) as draft:
             if merge:

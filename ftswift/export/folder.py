@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ftswift.checkpoint.durable import flush_file, flush_folder
-from ftswift.checkpoint.lock import locked
-from ftswift.checkpoint.names import EXPORT_LIST, spare_name
-from ftswift.checkpoint.record import read_json
-from ftswift.errors import FtswiftError
+from ftswift.storage.file_names import EXPORT_LIST, spare_name
+from ftswift.storage.lock import locked
+from ftswift.storage.run_record import read_json
+from ftswift.utils.durable_writes import flush_file, flush_folder
+from ftswift.utils.errors import FtswiftError
 from ftswift_hub.base import files_under
 from ftswift_hub.digests import LocalFile
 

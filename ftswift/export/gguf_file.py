@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ftswift.errors import FtswiftError, InputError
 from ftswift.export.gguf_tokenizer import GgufTokenizer
 from ftswift.export.serving import Serving
 from ftswift.models.stored import Stored, StoredWeights
+from ftswift.utils.errors import FtswiftError, InputError
 
 FAMILIES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3"}
 FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0"}

@@ -7,9 +7,9 @@ from typing import Any
 
 from gguf import TokenType
 
-from ftswift.data.template import adds_bos
-from ftswift.errors import InputError
+from ftswift.data.templates.chat_template import adds_bos
 from ftswift.export.serving import Serving
+from ftswift.utils.errors import InputError
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

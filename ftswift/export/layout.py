@@ -7,13 +7,13 @@ from typing import Any, Self
 import torch
 import transformers
 
-from ftswift import compat
-from ftswift.errors import InputError
+from ftswift.data.preprocessor import load_config
 from ftswift.models.adapter import PREFIX, Adapter
 from ftswift.models.loading import language_model_loader
 from ftswift.models.source import ModelSource
 from ftswift.models.stored import StoredWeights
-from ftswift.models.text import load_config
+from ftswift.utils import compat
+from ftswift.utils.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -8,25 +8,25 @@ from pathlib import Path
 from ftswift.arguments.commands import ExportArguments
 from ftswift.arguments.hub import RepoOptions
 from ftswift.arguments.model import QuantizationOptions, SourceOptions
-from ftswift.checkpoint.catalog import enclosing_checkpoint
-from ftswift.checkpoint.finding import Checkpoint, find_checkpoint
 from ftswift.checkpoint.run_folder import writable_folder
-from ftswift.errors import InputError
 from ftswift.export.folder import foreign_files
-from ftswift.hubs import names_a_repo, with_token
 from ftswift.models.source import locate_model
 from ftswift.publishing.privacy import is_private_run, is_private_source, kept_private
 from ftswift.publishing.publisher import Model
 from ftswift.publishing.pushing import push_model
 from ftswift.publishing.targets import connect, name_targets, refuse_other_runs, token_hubs
+from ftswift.storage.catalog import enclosing_checkpoint
+from ftswift.storage.lookup import Checkpoint, find_checkpoint
+from ftswift.utils.errors import InputError
+from ftswift.utils.hubs import names_a_repo, with_token
 
 logger = logging.getLogger(__name__)
 
 
 def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
     """Merges an adapter into its base model, converts to GGUF, pushes, or all three. Returns the result's folder."""
-    args = ExportArguments._of(arguments)
-    repos, options = args.hub_model_id, args._group(RepoOptions)
+    args = ExportArguments.parse(arguments)
+    repos, options = args.hub_model_id, args.group(RepoOptions)
     targets = name_targets(repos, args.use_hf, options, None, args.output_dir) if args.push_to_hub else []
     with with_token(args.hub_token, token_hubs(targets, [args.ckpt_dir, args.model or ""], args.use_hf)):
         checkpoint = find_checkpoint(args.ckpt_dir)
@@ -36,7 +36,7 @@ def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
             result, targets = checkpoint.folder, connect(targets)
         else:
             quantization = _check_merge(args, checkpoint)
-            source = locate_model(checkpoint.weights_source(args._group(SourceOptions)))
+            source = locate_model(checkpoint.weights_source(args.group(SourceOptions)))
             result, targets = _result_folder(args, checkpoint, source.folder), connect(targets)
             refuse_other_runs(targets, [checkpoint.record.run_id] if checkpoint.record else [])
 
@@ -54,7 +54,7 @@ def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationO
         if args.merge_lora:
             raise InputError(f"{checkpoint.folder} is a whole model with no adapter to merge; use it as it is.")
         args._refuse_merging_flags("on a whole model")
-    quantization = checkpoint.quantization(args._group(QuantizationOptions))
+    quantization = checkpoint.quantization(args.group(QuantizationOptions))
     if args.dequantize and not quantization.quantization_bit:
         raise InputError(
             f"--dequantize has no effect: {checkpoint.folder} does not say that its base was quantized. "

@@ -8,12 +8,7 @@ from pathlib import Path
 
 from ftswift.arguments.export import MergeOptions
 from ftswift.arguments.model import QuantizationOptions
-from ftswift.checkpoint import space
-from ftswift.checkpoint.finding import Checkpoint
-from ftswift.checkpoint.names import ADAPTER_CONFIG, CONTINUATION_FILE
-from ftswift.checkpoint.record import read_json
-from ftswift.errors import InputError
-from ftswift.export import companions
+from ftswift.export import auxiliary_files
 from ftswift.export.arithmetic import MOST_ROUNDING, Rounding
 from ftswift.export.edits import NotStreamableError, moves_the_base
 from ftswift.export.layout import Layout
@@ -26,6 +21,11 @@ from ftswift.models.loading import DTYPES
 from ftswift.models.source import ModelSource
 from ftswift.models.stored import first_difference
 from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
+from ftswift.storage.file_names import ADAPTER_CONFIG, CONTINUATION_FILE
+from ftswift.storage.lookup import Checkpoint
+from ftswift.storage.run_record import read_json
+from ftswift.utils import disk_space
+from ftswift.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -127,19 +127,19 @@ class Merge:
         if may_widen and (lost := merge.estimate_rounding()) > MOST_ROUNDING:
             dtype = _widened(dtype, lost)
             merge = self._plan(dtype, dequantizes)
-        space.require_room(folder.parent, sum(tensor.size for tensor in merge.tensors), "The merged model")
+        disk_space.require_room(folder.parent, sum(tensor.size for tensor in merge.tensors), "The merged model")
         write_shards(merge.tensors, folder, self._options.shard_bytes)
-        companions.write_config(source, folder, merge.dtype, merge.config_changes)
+        auxiliary_files.write_config(source, folder, merge.dtype, merge.config_changes)
         return dtype, merge.rounding
 
     def _write_companions(self, folder: Path, serving: Serving, dtype: str) -> None:
         checkpoint, source = self._checkpoint, self._source
-        companions.write_generation_config(source, folder, serving.end_of_turn_id)
-        companions.write_tokenizer(source, checkpoint.folder, serving.tokenizer, folder)
+        auxiliary_files.write_generation_config(source, folder, serving.end_of_turn_id)
+        auxiliary_files.write_tokenizer(source, checkpoint.folder, serving.tokenizer, folder)
         if (checkpoint.folder / "tokenizer_config.json").is_file():
-            companions.carry_end_token(source, checkpoint.folder, serving.tokenizer, folder)
+            auxiliary_files.carry_end_token(source, checkpoint.folder, serving.tokenizer, folder)
         if serving.vision is not None:
-            companions.write_processor(serving.vision, folder)
+            auxiliary_files.write_processor(serving.vision, folder)
         if checkpoint.record is not None:
             replace(checkpoint.record, dtype=dtype, base_sample={}, flags={}).write(folder)
         facts = ModelFacts.of(folder, checkpoint.folder, None, {})

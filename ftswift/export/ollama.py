@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Sequence
 
-from ftswift.data.template import ChatTemplate, TemplateFaultError, adds_bos
-from ftswift.errors import InputError
+from ftswift.data.templates.chat_template import ChatTemplate, TemplateFaultError, adds_bos
 from ftswift.export.serving import Serving
+from ftswift.utils.errors import InputError
 
 MARK = "\ue000"
 

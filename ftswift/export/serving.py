@@ -7,18 +7,18 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from ftswift.checkpoint import foreign
-from ftswift.checkpoint.finding import Checkpoint
-from ftswift.checkpoint.names import RECORD_FILE
-from ftswift.checkpoint.record import RunRecord
-from ftswift.checkpoint.template_defaults import remove_defaults, with_defaults
-from ftswift.data.encoding import Encoder
-from ftswift.data.template import ChatTemplate, TemplateFaultError
-from ftswift.models.families import family_of
+from ftswift.data.preprocessor import load_config, load_tokenizer, load_vision
+from ftswift.data.templates.chat_template import ChatTemplate, TemplateFaultError
+from ftswift.data.templates.encoder import Encoder
+from ftswift.data.templates.serving_defaults import remove_defaults, with_defaults
 from ftswift.models.source import ModelSource
 from ftswift.models.stopping import end_of_turn_ids
-from ftswift.models.text import load_config, load_tokenizer, load_vision
-from ftswift.models.vision import BOUNDARY_TOKENS, Vision
+from ftswift.models.vision.families import family_of
+from ftswift.models.vision.processor import BOUNDARY_TOKENS, Vision
+from ftswift.storage import foreign_adapters
+from ftswift.storage.file_names import RECORD_FILE
+from ftswift.storage.lookup import Checkpoint
+from ftswift.storage.run_record import RunRecord
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Serving:
     def of(cls, checkpoint: Checkpoint, source: ModelSource) -> Self:
         config, tokenizer, record = load_config(source), load_tokenizer(source, checkpoint.folder), checkpoint.record
         system = checkpoint.system
-        if record is None and (named := foreign.template_of(checkpoint.folder)):
+        if record is None and (named := foreign_adapters.template_of(checkpoint.folder)):
             logger.warning("It was trained with ms-swift's template %r. Check that the tokenizer's agrees.", named)
         vision = load_vision(source, config, tokenizer, record.images) if record and record.images else None
         if not tokenizer.chat_template:

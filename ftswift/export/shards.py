@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ftswift.checkpoint.durable import flush_file
 from ftswift.models.stored import DTYPE_CODES
+from ftswift.utils.durable_writes import flush_file
 
 CODES = {dtype: code for code, dtype in DTYPE_CODES.items()}
 FLUSH_EVERY = 2**27

@@ -7,15 +7,15 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 
-from ftswift import compat
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
-from ftswift.checkpoint.base_files import BaseFiles
-from ftswift.errors import InputError, one_line
+from ftswift.checkpoint.save.base_files import BaseFiles
 from ftswift.export.arithmetic import MOST_ROUNDING, ROUNDING_SAMPLE, Rounding
 from ftswift.models.adapter import Adapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource
 from ftswift.models.stopping import drop_unused_sampling_settings
+from ftswift.utils import compat
+from ftswift.utils.errors import InputError, one_line
 
 
 def merge_through_peft(

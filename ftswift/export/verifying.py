@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
-from ftswift.errors import FtswiftError
 from ftswift.export.arithmetic import MOST_ROUNDING
 from ftswift.models.adapter import Adapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource
-from ftswift.models.vision import Vision
+from ftswift.models.vision.processor import Vision
+from ftswift.utils.errors import FtswiftError
 from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,6 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from ftswift import compat
 from ftswift.fast.attention import PackedCall
 from ftswift.fast.float32 import in_float32, widened
 from ftswift.fast.kernels import eager
@@ -21,6 +20,7 @@ from ftswift.fast.kernels.attention import MASKED_SDPA, TEXTBOOK, AttentionKerne
 from ftswift.fast.kernels.eager import Kernels
 from ftswift.fast.layers import Forward
 from ftswift.fast.packing import Layout, Row, pack
+from ftswift.utils import compat
 
 TOLERATED_RATIO = 1.5
 # Below this, errors are those of another order of fp32 sums.
@@ -123,7 +123,7 @@ def check_layer(layer: nn.Module, forward: Forward, x: Tensor, keywords: Mapping
     dropouts = [module for module in _adapters(layer, "lora_dropout") if drops and isinstance(module, nn.Dropout)]
     with _with_nonzero_b(layer), ExitStack() as stack:
         for dropout in dropouts:
-            stack.enter_context(compat.meanwhile(dropout, "training", True))
+            stack.enter_context(compat.override_attr(dropout, "training", True))
         tuned = run(forward, x, keywords)
         for dropout in dropouts:
             stack.enter_context(dropout.register_forward_hook(_with_fixed_mask))
@@ -187,7 +187,7 @@ def _with_nonzero_b(layer: nn.Module) -> Iterator[None]:
         torch.clear_autocast_cache()  # it holds each weight's cast, and does not see new data
         stack.callback(torch.clear_autocast_cache)
         for weight in (up.weight for up in _adapters(layer, "lora_B")):
-            stack.enter_context(compat.meanwhile(weight, "data", weight.data + 0.02 * _noise_like(weight)))
+            stack.enter_context(compat.override_attr(weight, "data", weight.data + 0.02 * _noise_like(weight)))
         yield
 
 

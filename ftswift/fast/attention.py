@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ftswift import compat
 from ftswift.fast.kernels.attention import AttentionKernel, AttentionParams
 from ftswift.fast.packing import Layout
+from ftswift.utils import compat
 
 IMPLEMENTATION = "ftswift_packed"
 # What some models hand their attention function, and no kernel of ours applies.
@@ -39,7 +39,7 @@ def packed_attention(config: Any) -> Iterator[None]:
     """Switch one model over. Outside this block it saves and generates as if ftswift were absent."""
     AttentionInterface.register(IMPLEMENTATION, attend)
     AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
-    with compat.meanwhile(config, "_attn_implementation_internal", IMPLEMENTATION):
+    with compat.override_attr(config, "_attn_implementation_internal", IMPLEMENTATION):
         yield
 
 

@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ftswift.fast import anatomy
 from ftswift.fast.layers import runs_fused
 from ftswift.fast.recomputation import Recomputation
-from ftswift_backends.base import whole_shape
+from ftswift.models import introspection
+from ftswift_backends.base import full_shape
 
 USABLE_SHARE = 0.6
 TRAINING_BYTES_PER_PARAMETER = 12  # an fp32 gradient and Adam's two moments
@@ -34,9 +34,9 @@ class ActivationBytes:
     @classmethod
     def of(cls, model: nn.Module, device: torch.device, *, fused: bool, all_logits: bool) -> Self:
         """Under the present autocast. Exact for `fused` layers, and an upper estimate for others."""
-        base, layers = anatomy.base_of(model), anatomy.depth(model)
-        config, (vocabulary, width) = base.config.get_text_config(), anatomy.table_shape(model)
-        size, stream = anatomy.compute_dtype(model, device).itemsize, base.dtype.itemsize
+        base, layers = introspection.base_of(model), introspection.depth(model)
+        config, (vocabulary, width) = base.config.get_text_config(), introspection.table_shape(model)
+        size, stream = introspection.compute_dtype(model, device).itemsize, base.dtype.itemsize
         inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
         inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
         # In half precision, norms keep fp32 copies, and so do fp32 adapters without autocast.
@@ -64,7 +64,7 @@ class ActivationBytes:
 
 def activation_room(model: nn.Module, free_bytes: int, shards: int = 1, *, small_state: bool = False) -> int:
     """What is left once the gradients and the optimizer's state exist."""
-    trainable = sum(whole_shape(weight).numel() for weight in model.parameters() if weight.requires_grad) // shards
+    trainable = sum(full_shape(weight).numel() for weight in model.parameters() if weight.requires_grad) // shards
     return free_bytes - trainable * (SMALL_STATE_BYTES_PER_PARAMETER if small_state else TRAINING_BYTES_PER_PARAMETER)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from ftswift import compat
+from ftswift.utils import compat
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 # The functions that want one dtype for all their tensors. The others promote a half weight by themselves.
@@ -46,8 +46,8 @@ def in_float32(module: nn.Module, device: torch.device) -> Iterator[Float32Mode]
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))
         if uses_tf32(device):
-            stack.enter_context(compat.meanwhile(torch.backends.cuda.matmul, "fp32_precision", "ieee"))
+            stack.enter_context(compat.override_attr(torch.backends.cuda.matmul, "fp32_precision", "ieee"))
         for layer in module.modules():
             if vars(layer).get("compute_dtype") in HALF_DTYPES:  # a 4-bit layer's
-                stack.enter_context(compat.meanwhile(layer, "compute_dtype", torch.float32))
+                stack.enter_context(compat.override_attr(layer, "compute_dtype", torch.float32))
         yield stack.enter_context(Float32Mode())

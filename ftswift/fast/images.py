@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftswift.fast.batching import Batch, MicroBatch
 from ftswift.fast.packing import Layout, Segment
-from ftswift.fast.planning import Batch, MicroBatch
-from ftswift.models.vision import GRID, IMAGE_INPUTS, TOKEN_TYPES, Inputs, Vision, joined
+from ftswift.models.vision.processor import GRID, IMAGE_INPUTS, TOKEN_TYPES, Inputs, Vision, joined
 
 
 def text_of(batch: Batch) -> Inputs:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ftswift.data.template import common_prefix_length
+from ftswift.data.templates.chat_template import common_prefix_length
 from ftswift.fast.transfer import to_device
 
 # A shorter prefix saves less than the extra attention call for it costs.

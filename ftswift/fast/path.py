@@ -10,18 +10,18 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ftswift import compat
 from ftswift.arguments.trainer import TunedPathOptions
-from ftswift.fast import anatomy
+from ftswift.fast.batching import Limits, MicroBatch, why_unsuitable
 from ftswift.fast.budget import USABLE_SHARE, ActivationBytes, activation_room, choose_token_budget
 from ftswift.fast.images import text_of
 from ftswift.fast.kernels.choice import attention_kernels_for
 from ftswift.fast.kernels.compiled import choose_compiler
-from ftswift.fast.planning import Limits, MicroBatch, why_unsuitable
 from ftswift.fast.recomputation import NO_RECOMPUTATION, Recomputation
 from ftswift.fast.self_check import choose_parts
 from ftswift.fast.tuned_model import Parts, TunedModel
-from ftswift.models.vision import Vision
+from ftswift.models import introspection
+from ftswift.models.vision.processor import Vision
+from ftswift.utils import compat
 from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
@@ -55,8 +55,8 @@ class TunedPath:
     def why_not_for(self, batch: Mapping[str, Any]) -> str | None:
         model = self.tuned_model.model
         batch = text_of(batch) if self.tuned_model.vision else batch
-        unsuitable = why_unsuitable(batch, is_encoder_decoder=anatomy.base_of(model).config.is_encoder_decoder)
-        return unsuitable or anatomy.why_length_matters(model, batch["input_ids"].shape[1])
+        unsuitable = why_unsuitable(batch, is_encoder_decoder=introspection.base_of(model).config.is_encoder_decoder)
+        return unsuitable or introspection.why_length_matters(model, batch["input_ids"].shape[1])
 
     def cut(self, batch: Mapping[str, Any], *, whole: bool = False) -> list[Pass]:
         """A `whole` batch that is over the budget recomputes its activations."""
@@ -85,10 +85,10 @@ class TunedPath:
         ids = torch.zeros(1, 3, dtype=torch.long)
         return replace(self.cut({"input_ids": ids, "labels": ids})[0], labels=0, recomputation=self.least)
 
-    def engaged(self, one: Pass) -> AbstractContextManager[None]:
+    def patched(self, one: Pass) -> AbstractContextManager[None]:
         # Layers that always recompute have their own switch for it.
         further = one.recomputation if one.recomputation > self.least else NO_RECOMPUTATION
-        return self.tuned_model.engaged(one.micro_batch, further)
+        return self.tuned_model.patched(one.micro_batch, further)
 
 
 def announce_plain_path(reason: str) -> None:
@@ -101,9 +101,9 @@ def is_ruled_out(
     """By what can be told without running the model. If so, one log line says why."""
     reason = options.fast_path and (
         ("XLA compiles each shape anew, so batches are padded to buckets" if backend.is_lazy else None)
-        or anatomy.why_not_a_language_model(model)
+        or introspection.why_not_a_language_model(model)
         or _why_arguments_forbid(training_arguments)
-        or anatomy.why_cut_matters(model, longest_row)
+        or introspection.why_cut_matters(model, longest_row)
     )
     if reason:
         announce_plain_path(reason)
@@ -126,9 +126,11 @@ def build_tuned_path(
     if is_ruled_out(model, options, training_arguments, backend, longest_row):
         return None
     smoothing = training_arguments.label_smoothing_factor
-    compiler = choose_compiler(training_arguments, backend.device, anatomy.table_shape(model)[1], compile_over_steps)
+    compiler = choose_compiler(
+        training_arguments, backend.device, introspection.table_shape(model)[1], compile_over_steps
+    )
     verdict = choose_parts(model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler)
-    faults = backend.ranks.gather(None if verdict.parts else verdict.notes[0])
+    faults = backend.ranks.all_gather(None if verdict.parts else verdict.notes[0])
     if verdict.parts is None or any(faults):
         announce_plain_path(next(filter(None, faults)))
         return None
@@ -138,7 +140,7 @@ def build_tuned_path(
         options,
         training_arguments,
         backend,
-        min(backend.ranks.gather(backend.free_memory())),
+        min(backend.ranks.all_gather(backend.free_memory())),
         shards=backend.devices if backend.splits_weights else 1,
     )
     budget = path.limits.budget
@@ -163,7 +165,7 @@ def forecast_tuned_path(
     """For a model without weights, supposing that it would pass the self-check. It can only cut batches."""
     if is_ruled_out(model, options, training_arguments, backend, longest_row):
         return None
-    kernel = None if anatomy.why_not_packable(model) else attention_kernels_for(backend.device)[0]
+    kernel = None if introspection.why_not_packable(model) else attention_kernels_for(backend.device)[0]
     fuses = kernel is not None and not head_runs_once
     parts = Parts(attention=kernel, label_logits=True, fused_layers=fuses, head_runs_once=head_runs_once)
     return _fitted(TunedModel(model, parts), options, training_arguments, backend, free_bytes, shards=shards)
@@ -178,7 +180,7 @@ def _fitted(
     *,
     shards: int,
 ) -> TunedPath:
-    model, base, parts = tuned_model.model, anatomy.base_of(tuned_model.model), tuned_model.parts
+    model, base, parts = tuned_model.model, introspection.base_of(tuned_model.model), tuned_model.parts
     all_logits = parts.head_runs_once or not parts.label_logits
     activations = ActivationBytes.of(model, backend.device, fused=parts.fused_layers, all_logits=all_logits)
     always_recomputes = compat.asks_for_recomputation(training_arguments) or compat.is_recomputing(base)

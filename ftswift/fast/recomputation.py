@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ftswift import compat
-from ftswift.fast import anatomy
 from ftswift.fast.layers import Forward, patched_forwards
+from ftswift.models import introspection
+from ftswift.utils import compat
 from ftswift_backends.layers import repeated_layers
 
 
@@ -31,7 +31,7 @@ def recomputing(model: nn.Module, forwards: Mapping[nn.Module, Forward], plan: R
     """Puts `forwards` in place, checkpointed where `plan` or the layer's own switch asks. Any layer of a vision tower
     comes before the decoder's, and is recomputed with them."""
     layers = repeated_layers(model) if plan.layers else []
-    planned = layers[: max(len(layers) - anatomy.depth(model), 0) + plan.layers]
+    planned = layers[: max(len(layers) - introspection.depth(model), 0) + plan.layers]
     # transformers' own checkpointing may be part of the forward pass that a fused one replaces.
     checkpoints = {
         layer: vars(layer)["_gradient_checkpointing_func"]
@@ -46,7 +46,7 @@ def recomputing(model: nn.Module, forwards: Mapping[nn.Module, Forward], plan: R
     with patched_forwards({**forwards, **wrapped}), ExitStack() as stack:
         for layer in checkpoints:
             if vars(layer).get("gradient_checkpointing"):
-                stack.enter_context(compat.meanwhile(layer, "gradient_checkpointing", False))
+                stack.enter_context(compat.override_attr(layer, "gradient_checkpointing", False))
         yield
 
 

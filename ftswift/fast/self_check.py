@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ftswift.errors import one_line
-from ftswift.fast import anatomy
 from ftswift.fast.functions import Executor
 from ftswift.fast.kernels.attention import TEXTBOOK
 from ftswift.fast.kernels.choice import attention_kernels_for, fastest_kernels_for
@@ -18,7 +16,9 @@ from ftswift.fast.kernels.eager import EAGER
 from ftswift.fast.layers import Fusion, fused_forwards
 from ftswift.fast.trial import Trial
 from ftswift.fast.tuned_model import Parts
-from ftswift.models.vision import Vision
+from ftswift.models import introspection
+from ftswift.models.vision.processor import Vision
+from ftswift.utils.errors import one_line
 from ftswift_backends.base import Backend
 
 # Each saving, and what runs without it.
@@ -59,13 +59,17 @@ def choose_parts(
         if fault := trial.why_wrong(parts):
             return Verdict(None, (f"the model cannot take re-cut batches ({fault})",))
         if wanted.attention:
-            parts = _with_attention(parts, trial, anatomy.base_of(model).device, notes)
+            parts = _with_attention(parts, trial, introspection.base_of(model).device, notes)
         return Verdict(_with_what_is_right(parts, wanted, trial, notes), tuple(notes))
 
 
 def _wanted_parts(model: nn.Module, backend: Backend, compiler: Compiler | None) -> tuple[Parts, list[str]]:
     """All that cannot be ruled out without running the model, and notes on the rest."""
-    device, obstacle, fuses = anatomy.base_of(model).device, anatomy.why_not_packable(model), not backend.head_runs_once
+    device, obstacle, fuses = (
+        introspection.base_of(model).device,
+        introspection.why_not_packable(model),
+        not backend.head_runs_once,
+    )
     notes = [f"no packing or shared prefixes: {obstacle}"] if obstacle else []
     if not fuses:
         instead = SMALLER_SAVINGS["fused_lora"]

@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ftswift import compat
 from ftswift.data.collation import PaddingCollator
-from ftswift.data.encoding import IGNORED, Example
-from ftswift.errors import one_line
-from ftswift.fast import accuracy, anatomy
+from ftswift.data.templates.encoder import IGNORE_INDEX, Example
+from ftswift.fast import accuracy
+from ftswift.fast.batching import Limits
 from ftswift.fast.float32 import in_float32, uses_tf32
 from ftswift.fast.functions import Executor
 from ftswift.fast.kernels.attention import TEXTBOOK, AttentionKernel
 from ftswift.fast.layers import Fusion, fused_forwards, is_compilable
-from ftswift.fast.planning import Limits
 from ftswift.fast.tuned_model import Parts, TunedModel
-from ftswift.models.vision import Vision
+from ftswift.models import introspection
+from ftswift.models.vision.processor import Vision
+from ftswift.utils import compat
+from ftswift.utils.errors import one_line
 from ftswift_backends.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -58,12 +59,12 @@ class Trial:
     ) -> None:
         """`rows` are the tokens of real text: on random ones, half precision is too far from fp32 to judge by."""
         self._model, self._vision, self._smoothing, self._sharded_over = model, vision, smoothing, sharded_over
-        rows = sharded_over.share(rows) if sharded_over else rows
-        self._base = base = anatomy.base_of(model)
+        rows = sharded_over.broadcast(rows) if sharded_over else rows
+        self._base = base = introspection.base_of(model)
         self._host_batch = _trial_batch(base, rows, vision)
         self._batch = {name: tensor.to(base.device) for name, tensor in self._host_batch.items()}
         self._watched = _watched_parameters(model) if torch.is_grad_enabled() else []
-        self._dtype = anatomy.compute_dtype(model, base.device)
+        self._dtype = introspection.compute_dtype(model, base.device)
         self._rounds = self._dtype != torch.float32 or uses_tf32(base.device)
         self._rounds |= any(vars(layer).get("compute_dtype") not in (None, torch.float32) for layer in model.modules())
         self._tolerances = HALF_PRECISION_TOLERANCES if self._rounds else FULL_PRECISION_TOLERANCES
@@ -71,7 +72,7 @@ class Trial:
         try:
             self._logits, self._targets, output = self._run_plain()
             self._plain = self._outcome(self._losses(self._logits), output.loss)
-            if anatomy.may_have_own_loss(output) or self._adds_to_loss_in_training():
+            if introspection.may_have_own_loss(output) or self._adds_to_loss_in_training():
                 self.fault = "the model computes a loss of its own"
         except Exception as error:  # noqa: BLE001 - the real batch will show whether the model works at all
             self.fault = f"the model rejects a plain batch of tokens ({one_line(error, 100)})"
@@ -91,7 +92,7 @@ class Trial:
             logger.debug("The self-check failed.", exc_info=True)
             fault = one_line(error, 100)
         # Each pass gathers sharded weights, so every rank must go on to the same trials.
-        return next(filter(None, self._sharded_over.gather(fault)), None) if self._sharded_over else fault
+        return next(filter(None, self._sharded_over.all_gather(fault)), None) if self._sharded_over else fault
 
     def _check_whole_model(self, parts: Parts) -> str | None:
         tuned, (for_loss, for_gradient) = self._run_tuned(parts), self._tolerances
@@ -123,7 +124,7 @@ class Trial:
             torch.no_grad(),
             in_float32(self._model, base.device) as mode,
             compat.without_amp_wrapper(self._model),
-            compat.meanwhile(config, "_attn_implementation_internal", attention),
+            compat.override_attr(config, "_attn_implementation_internal", attention),
         ):
             try:
                 logits, _, output = self._run_plain()
@@ -196,7 +197,7 @@ class Trial:
         logits, labels = output.logits.detach(), self._batch["labels"].to(output.logits.device)
         if not self._base.config.is_encoder_decoder:
             logits, labels = logits[:, :-1], labels[:, 1:]
-        labelled = labels != IGNORED
+        labelled = labels != IGNORE_INDEX
         return logits[labelled], labels[labelled], output
 
     def _losses(self, logits: Tensor) -> Tensor:
@@ -205,7 +206,7 @@ class Trial:
     def _run_tuned(self, parts: Parts) -> _Outcome:
         tuned = TunedModel(self._model, parts, vision=self._vision)
         (micro_batch,) = tuned.cut(self._host_batch, Limits(sys.maxsize, sys.maxsize))
-        with tuned.engaged(micro_batch):
+        with tuned.patched(micro_batch):
             loss = tuned(micro_batch)
             in_row_order = loss.each[micro_batch.label_rows.argsort(stable=True)]
             return self._outcome(in_row_order, loss.total / len(loss.each))
@@ -232,18 +233,18 @@ def _difference(name: str, tuned: Tensor, plain: Tensor, tolerance: float) -> st
 
 def _trial_batch(base: Any, real_rows: Sequence[Sequence[int]], vision: Vision | None) -> dict[str, Tensor]:
     """Rows of uneven length; two share a prefix."""
-    vocabulary, image = anatomy.table_shape(base)[0], vision.token_id if vision else None
+    vocabulary, image = introspection.table_shape(base)[0], vision.token_id if vision else None
     text = [token for token in chain(*real_rows) if 0 <= token < vocabulary and token != image]
     # Without text: the middle of a vocabulary holds ordinary tokens, and its ends special ones and padding.
     tokens = list(islice(cycle(text or range(vocabulary // 4, vocabulary // 2)), TRIAL_TOKENS))
     rows = [tokens[:22], tokens[:8] + tokens[22:36], tokens[:1] + tokens[36:]]
     if base.config.is_encoder_decoder:
         return PaddingCollator(0)([Example(input_ids=row, labels=row[4:]) for row in rows])
-    examples = [Example(input_ids=row, labels=[IGNORED] * 2 + row[2:]) for row in rows]
+    examples = [Example(input_ids=row, labels=[IGNORE_INDEX] * 2 + row[2:]) for row in rows]
     if vision is None:
         return PaddingCollator(0)(examples)
     ids, images = vision.blank
-    examples[-1]["input_ids"][1:1], examples[-1]["labels"][1:1] = ids, [IGNORED] * len(ids)
+    examples[-1]["input_ids"][1:1], examples[-1]["labels"][1:1] = ids, [IGNORE_INDEX] * len(ids)
     return vision.completed(PaddingCollator(0)(examples), images)
 
 

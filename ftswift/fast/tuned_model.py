@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ftswift import compat
-from ftswift.fast import anatomy
 from ftswift.fast.attention import PackedCall, packed_attention
+from ftswift.fast.batching import Batch, Limits, MicroBatch, cut_packed, cut_padded
 from ftswift.fast.functions import Executor
 from ftswift.fast.images import cut_with_images
 from ftswift.fast.kernels.attention import AttentionKernel
 from ftswift.fast.layers import Fusion, fused_forwards, through_head
 from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
-from ftswift.fast.planning import Batch, Limits, MicroBatch, cut_packed, cut_padded
 from ftswift.fast.recomputation import NO_RECOMPUTATION, Recomputation, recomputing
 from ftswift.fast.transfer import to_device
-from ftswift.models.vision import Vision
+from ftswift.models import introspection
+from ftswift.models.vision.processor import Vision
+from ftswift.utils import compat
 
 # Logits in a chunk. On a CPU this keeps a chunk under the size at which malloc maps fresh pages.
 CPU_CHUNK_LOGITS = 2**23 - 2**16
@@ -60,32 +60,34 @@ class TunedModel(nn.Module):
         """Rows with no label are left out, so the list may be empty."""
         if self.vision is None:
             return self._cut_text(batch, limits)
-        return cut_with_images(batch, partial(self._cut_text, limits=limits), self.vision, anatomy.base_of(self.model))
+        return cut_with_images(
+            batch, partial(self._cut_text, limits=limits), self.vision, introspection.base_of(self.model)
+        )
 
     def _cut_text(self, batch: Batch, limits: Limits) -> list[MicroBatch]:
         if self.parts.attention is not None:
             return cut_packed(batch, limits)
-        has_decoder = anatomy.base_of(self.model).config.is_encoder_decoder
-        return cut_padded(batch, limits, partial(anatomy.decoder_inputs, self.model) if has_decoder else None)
+        has_decoder = introspection.base_of(self.model).config.is_encoder_decoder
+        return cut_padded(batch, limits, partial(introspection.decoder_inputs, self.model) if has_decoder else None)
 
     @contextmanager
-    def engaged(self, micro_batch: MicroBatch, recomputation: Recomputation = NO_RECOMPUTATION) -> Iterator[None]:
+    def patched(self, micro_batch: MicroBatch, recomputation: Recomputation = NO_RECOMPUTATION) -> Iterator[None]:
         """Must surround the backward pass too: recomputation runs the layers again there."""
         with ExitStack() as stack:
             if micro_batch.layout is not None:
-                stack.enter_context(packed_attention(anatomy.base_of(self.model).config.get_text_config()))
+                stack.enter_context(packed_attention(introspection.base_of(self.model).config.get_text_config()))
             parts, device = self.parts, self._device
             slots = to_device(micro_batch.label_slots.unique(), device) if parts.label_mlp else None
             fusion = Fusion(executor=parts.executor, whole_layers=parts.fused_layers, last_slots=slots)
             forwards = fused_forwards(self.model, fusion) if parts.fused_lora else {}
             stack.enter_context(recomputing(self.model, forwards, recomputation))
-            if slots is not None and (mlp := anatomy.last_mlp(self.model)) is not None:
+            if slots is not None and (mlp := introspection.last_mlp(self.model)) is not None:
                 stack.enter_context(_only_at(mlp, slots))
             yield
 
     def forward(self, micro_batch: MicroBatch, wrapped: nn.Module | None = None) -> LabelLoss:
         """`wrapped` is an engine's wrapper of the model. It must see the loss come out of the model's own pass."""
-        base = anatomy.base_of(self.model)
+        base = introspection.base_of(self.model)
         device = self._device
         inputs: dict[str, Any] = {name: to_device(tensor, device) for name, tensor in micro_batch.inputs.items()}
         slots, targets = to_device(micro_batch.label_slots, device), to_device(micro_batch.targets, device)
@@ -114,10 +116,10 @@ class TunedModel(nn.Module):
 
     @property
     def _device(self) -> torch.device:
-        return anatomy.base_of(self.model).device
+        return introspection.base_of(self.model).device
 
     def _loss(self, slots: Tensor, targets: Tensor, logits: Tensor, head_input: Tensor | None = None) -> LabelLoss:
-        base = anatomy.base_of(self.model)
+        base = introspection.base_of(self.model)
         head, config = base.get_output_embeddings(), base.config.get_text_config()
         states = (logits if head_input is None else head_input).flatten(0, 1)
         if not (self.parts.label_logits and self.parts.head_runs_once):
@@ -127,7 +129,7 @@ class TunedModel(nn.Module):
             if head_input is None:
                 return rows.clone()
             made = through_head(head, self.parts.executor, rows) if self.parts.fused_lora else head(rows)
-            return anatomy.finish_logits(made, config)
+            return introspection.finish_logits(made, config)
 
         return chunked_cross_entropy(
             states,
@@ -137,7 +139,7 @@ class TunedModel(nn.Module):
             smoothing=self.smoothing,
             chunk_rows=max(MIN_CHUNK_ROWS, chunk_logits(states.device) // logits.shape[-1]),
             kernels=self.parts.executor.kernels,
-            in_fp16=anatomy.compute_dtype(self.model, states.device) == torch.float16,
+            in_fp16=introspection.compute_dtype(self.model, states.device) == torch.float16,
         )
 
 

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from safetensors import SafetensorError
 
-from ftswift.checkpoint.names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS
-from ftswift.checkpoint.record import read_json
-from ftswift.errors import InputError, one_line
 from ftswift.models.stored import StoredWeights
 from ftswift.models.vocabulary import grow
+from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS
+from ftswift.storage.run_record import read_json
+from ftswift.utils.errors import InputError, one_line
 
 PREFIX = "base_model.model."
 OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")

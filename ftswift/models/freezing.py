@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from torch import nn
 
 from ftswift.arguments.model import FreezingOptions
-from ftswift.errors import InputError
-from ftswift_backends.base import whole_shape
+from ftswift.utils.errors import InputError
+from ftswift_backends.base import full_shape
 
 
 def freeze(model: nn.Module, options: FreezingOptions) -> None:
@@ -14,11 +14,11 @@ def freeze(model: nn.Module, options: FreezingOptions) -> None:
     if options.fraction is None:
         frozen = [each for prefix in options.freeze_parameters for each in _under(names, prefix, "freeze_parameters")]
     else:
-        frozen, left = [], options.fraction * sum(whole_shape(parameter).numel() for parameter in model.parameters())
+        frozen, left = [], options.fraction * sum(full_shape(parameter).numel() for parameter in model.parameters())
         for parameter in model.parameters():
             if left > 0:
                 frozen.append(parameter)
-            left -= whole_shape(parameter).numel()
+            left -= full_shape(parameter).numel()
     for parameter in frozen:
         parameter.requires_grad_(False)
     for prefix in options.additional_trainable_parameters:

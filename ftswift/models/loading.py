@@ -7,12 +7,12 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from ftswift import compat
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
-from ftswift.errors import InputError, one_line
-from ftswift.models.families import family_of
 from ftswift.models.quantization import import_bitsandbytes, keep_trainable_layout, loading_config
 from ftswift.models.source import ModelSource
+from ftswift.models.vision.families import family_of
+from ftswift.utils import compat
+from ftswift.utils.errors import InputError, one_line
 from ftswift_backends.base import Backend
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

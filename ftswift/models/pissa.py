@@ -12,7 +12,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 ADAPTER = "default"
 

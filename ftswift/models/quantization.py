@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
-from ftswift import compat
 from ftswift.arguments.model import QuantizationOptions
+from ftswift.utils import compat
 
 HUB_KERNEL = "kernels-community/quantization-bitsandbytes"
 
@@ -25,7 +25,7 @@ def import_bitsandbytes() -> None:
     # It would warn that the kernel, which was hidden on purpose, is missing.
     its_log = logging.getLogger("bitsandbytes.backends.cpu.ops")
     try:
-        with compat.meanwhile(its_log, "disabled", True):
+        with compat.override_attr(its_log, "disabled", True):
             import_module("bitsandbytes")
     finally:
         del os.environ["LOCAL_KERNELS"]

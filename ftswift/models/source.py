@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 
 import ftswift_hub
 from ftswift.arguments.model import SourceOptions
-from ftswift.errors import FtswiftError, InputError
+from ftswift.utils.errors import FtswiftError, InputError
 from ftswift_hub.origin import why_behind
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftswift.data.encoding import Encoder
+from ftswift.data.templates.encoder import Encoder
 
 SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ftswift.errors import InputError, one_line
+from ftswift.utils.errors import InputError, one_line
 
 DTYPE_CODES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},

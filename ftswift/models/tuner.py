@@ -11,9 +11,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.model import LoraOptions
-from ftswift.errors import InputError, one_line
 from ftswift.models import pissa
-from ftswift_backends.base import whole_shape
+from ftswift.utils.errors import InputError, one_line
+from ftswift_backends.base import full_shape
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def describe_trainable(model: nn.Module) -> str:
 def _size(parameter: nn.Parameter) -> int:
     """A 4-bit parameter packs several weights in each element."""
     packed = getattr(parameter, "quant_state", None)
-    return whole_shape(parameter).numel() if packed is None else packed.shape.numel()
+    return full_shape(parameter).numel() if packed is None else packed.shape.numel()
 
 
 def _targets(model: Any, asked: tuple[str, ...]) -> str | list[str]:
@@ -153,7 +153,7 @@ def _report_unadapted_experts(model: nn.Module) -> None:
     stacked = sum(
         _size(parameter)
         for name, parameter in model.named_parameters()
-        if len(whole_shape(parameter)) == 3 and "expert" in name and "base_layer" not in name
+        if len(full_shape(parameter)) == 3 and "expert" in name and "base_layer" not in name
     )
     if stacked:
         share = stacked / count_parameters(model)[1]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 
 def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> None:

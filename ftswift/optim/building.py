@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ftswift.errors import InputError
 from ftswift.optim import parts
 from ftswift.optim.galore import GaLore
 from ftswift.optim.groups import Group
+from ftswift.utils.errors import InputError
 
 GALORE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "adafactor")
 OWN_GROUPS = {"params", "model", "optimizer_dict"}

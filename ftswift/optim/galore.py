@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftswift.errors import FtswiftError
 from ftswift.optim.groups import Group
+from ftswift.utils.errors import FtswiftError
 
 
 class GaLore(torch.optim.Optimizer):

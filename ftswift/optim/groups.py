@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from ftswift.arguments.optimizer import GaLoreConfig, RateOptions
-from ftswift.errors import InputError
 from ftswift.optim import parts
-from ftswift_backends.base import whole_shape
+from ftswift.utils.errors import InputError
+from ftswift_backends.base import full_shape
 
 LORA_PLUS_EMBEDDING_RATE = 1e-6
 
@@ -52,7 +52,7 @@ def parameter_groups(
     treatments = _models_own(model, trainable, rate, decay) or {
         name: _Treatment((), rate, decay * (name in decayed)) for name in trainable
     }
-    module_rates = _module_rates(model, trainable, rates)
+    module_rates = module_learning_rates(model, trainable, rates)
     for name, (label, own_rate) in module_rates.items():
         treatments[name] = treatments[name].but(label, rate=own_rate)
     _apply_lora_plus(treatments, rates, module_rates.keys())
@@ -68,7 +68,7 @@ def parameter_groups(
 
 
 def has_rules(model: nn.Module, rates: RateOptions, galore: GaLoreConfig | None) -> bool:
-    return bool(rates._rate_flags() or galore or hasattr(model, "create_optimizer_param_groups"))
+    return bool(rates.learning_rate_flags() or galore or hasattr(model, "create_optimizer_param_groups"))
 
 
 def table(groups: Sequence[Mapping[str, Any]]) -> str:
@@ -77,7 +77,7 @@ def table(groups: Sequence[Mapping[str, Any]]) -> str:
         if tensors := group["params"]:
             rate, size = (
                 group.get("initial_lr", group.get("lr")),
-                sum(whole_shape(tensor).numel() for tensor in tensors),
+                sum(full_shape(tensor).numel() for tensor in tensors),
             )
             numbers = f"{len(tensors)}", f"{size:,}", f"{float(rate or 0):g}", f"{group.get('weight_decay', 0):g}"
             rows.append((str(group.get("name", f"group {number}")), *numbers))
@@ -107,7 +107,7 @@ def _models_own(model: Any, trainable: Mapping[str, nn.Parameter], rate: float, 
     return treatments
 
 
-def _module_rates(model: nn.Module, names: Collection[str], rates: RateOptions) -> dict[str, tuple[str, float]]:
+def module_learning_rates(model: nn.Module, names: Collection[str], rates: RateOptions) -> dict[str, tuple[str, float]]:
     named_cases = {
         "vit_lr": ("vision tower", parts.vision_tower),
         "mm_projector_lr": ("projector", parts.projector),
@@ -118,7 +118,7 @@ def _module_rates(model: nn.Module, names: Collection[str], rates: RateOptions) 
         for flag, (label, find) in named_cases.items()
         if (rate := getattr(rates, flag)) is not None
     ]
-    rules += [(f"module_lr {it}", it, rate, parts.matching(names, [it])) for it, rate in rates._module_rates()]
+    rules += [(f"module_lr {it}", it, rate, parts.matching(names, [it])) for it, rate in rates.module_learning_rates()]
     chosen: dict[str, tuple[str, float]] = {}
     for flag, label, rate, matched in reversed(rules):
         if not (matched := set(matched)):

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.optimizer import GaLoreConfig
-from ftswift.errors import InputError
-from ftswift.fast.anatomy import base_of
+from ftswift.models.introspection import base_of
+from ftswift.utils.errors import InputError
 
 VISION_TOWERS = ("vision_tower", "vision_model", "vision_encoder", "visual")
 PROJECTORS = ("mm_projector", "multi_modal_projector", "connector", "merger", "language_projection", "qformer")

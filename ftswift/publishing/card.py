@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import yaml
 
-from ftswift.checkpoint.durable import replace_text
-from ftswift.checkpoint.names import ADAPTER_CONFIG, LOSS_CURVE, RECORD_FILE, STATE_FILE
-from ftswift.checkpoint.record import RunRecord, read_json
 from ftswift.models.source import HUB_ID
+from ftswift.storage.file_names import ADAPTER_CONFIG, LOSS_CURVE, RECORD_FILE, STATE_FILE
+from ftswift.storage.run_record import RunRecord, read_json
+from ftswift.utils.durable_writes import replace_text
 from ftswift_hub import Repo, split_hub_prefix
 from ftswift_hub.readme import README, is_replaceable, signed
 

@@ -9,38 +9,44 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from ftswift.checkpoint import names
-from ftswift.checkpoint.catalog import Saved, holds_run
-from ftswift.checkpoint.finding import holds_model
-from ftswift.errors import InputError
 from ftswift.models.model_code import code_files
 from ftswift.publishing.privacy import without_paths
+from ftswift.storage import file_names
+from ftswift.storage.catalog import Saved, holds_run
+from ftswift.storage.lookup import holds_model
+from ftswift.utils.errors import InputError
 from ftswift_hub.base import files_under
-from ftswift_hub.outbox import Content
+from ftswift_hub.upload_queue import Content
 
 logger = logging.getLogger(__name__)
 
 TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state)(_\d+)?\.(pt|pth|bin)|global_step\d+/.*|latest|"
-    + "|".join(map(re.escape, (names.STATE_FILE, names.ARGUMENTS_FILE, names.MANIFEST_FILE, names.CONTINUATION_FILE)))
+    + "|".join(
+        map(
+            re.escape,
+            (file_names.STATE_FILE, file_names.ARGUMENTS_FILE, file_names.MANIFEST_FILE, file_names.CONTINUATION_FILE),
+        )
+    )
 )
 NEVER = re.compile(r".*\.(sagemaker-uploading|sagemaker-uploaded|lock)|(.*/)?(_ftswift|\.(?!gitattributes$)).*")
 RUNS_OWN = re.compile(
-    rf"(runs|wandb|swanlog)/.*|.*predict.*|(?!{names.LOG_FILE}$).*\.(jsonl(\.\d+)?|csv|tsv|parquet|arrow|xlsx?)", re.I
+    rf"(runs|wandb|swanlog)/.*|.*predict.*|(?!{file_names.LOG_FILE}$).*\.(jsonl(\.\d+)?|csv|tsv|parquet|arrow|xlsx?)",
+    re.I,
 )
 # Both are lists of what may go, since anything else could be the user's data.
 THE_MODEL = re.compile(
-    rf"{names.WEIGHTS_NAME.pattern}|(adapter_)?config\.json|.*\.gguf|Modelfile|{names.PROJECTOR_FILE}"
+    rf"{file_names.WEIGHTS_NAME.pattern}|(adapter_)?config\.json|.*\.gguf|Modelfile|{file_names.PROJECTOR_FILE}"
 )
 NEEDED_TO_LOAD = re.compile(
-    rf"(adapter_|generation_)?config\.json|{names.WEIGHTS_NAME.pattern}"
-    rf"|{names.TOKENIZER_FILE.pattern}|{names.PROCESSOR_FILE.pattern}"
+    rf"(adapter_|generation_)?config\.json|{file_names.WEIGHTS_NAME.pattern}"
+    rf"|{file_names.TOKENIZER_FILE.pattern}|{file_names.PROCESSOR_FILE.pattern}"
 )
 BESIDE_A_MODEL = re.compile(
     r"(generation_config|configuration|sft_args)\.json|README\.md|\.gitattributes|"
-    + "|".join(kind.pattern for kind in (names.TOKENIZER_FILE, names.PROCESSOR_FILE, names.LICENCE_FILE))
+    + "|".join(kind.pattern for kind in (file_names.TOKENIZER_FILE, file_names.PROCESSOR_FILE, file_names.LICENCE_FILE))
 )
-WEIGHTS = re.compile(rf"(.*/)?({names.WEIGHTS_NAME.pattern}|.*\.gguf)")
+WEIGHTS = re.compile(rf"(.*/)?({file_names.WEIGHTS_NAME.pattern}|.*\.gguf)")
 LOOKS_LIKE_A_TOKEN = re.compile(rb"hf_[A-Za-z]{34}|ms-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 TENSOR_SUFFIXES, SMALL_TENSOR_FILE = (".safetensors", ".gguf", ".bin", ".pt", ".pth"), 2**20
 
@@ -49,7 +55,9 @@ def checkpoint_files(checkpoint: Path, place: str) -> dict[str, Content]:
     """All that resuming needs. Without a manifest, the pickled arguments may hold a token."""
     manifest = Saved.at(checkpoint).manifest
     listed = (
-        [*manifest.files, names.MANIFEST_FILE] if manifest else set(files_under(checkpoint)) - {names.ARGUMENTS_FILE}
+        [*manifest.files, file_names.MANIFEST_FILE]
+        if manifest
+        else set(files_under(checkpoint)) - {file_names.ARGUMENTS_FILE}
     )
     return {f"{place}/{name}": checkpoint / name for name in listed if manifest or not NEVER.fullmatch(name)}
 
@@ -83,7 +91,7 @@ def folder_files(folder: Path) -> dict[str, Content]:
     if holds_run(folder):
         files = without_paths(model_files(folder))
         for entry in folder.iterdir():
-            is_named = names.CHECKPOINT_NAME.fullmatch(entry.name) or entry.name == names.LAST_CHECKPOINT
+            is_named = file_names.CHECKPOINT_NAME.fullmatch(entry.name) or entry.name == file_names.LAST_CHECKPOINT
             if is_named and (saved := Saved.at(entry)).is_checkpoint:
                 if fault := saved.fault():
                     raise InputError(f"{entry} is damaged: {fault}. Delete it, or move it out of the folder.")
@@ -116,7 +124,7 @@ def named_files(folder: Path, patterns: Iterable[str]) -> dict[str, Content]:
 def run_files(run: Path) -> dict[str, Content]:
     """What a run's folder adds to the repo's root. Read now, since the run goes on writing them."""
     beside = [path.name for path in run.iterdir() if BESIDE_A_MODEL.fullmatch(path.name)]
-    chosen = [names.LOG_FILE, names.LOSS_CURVE, *beside]
+    chosen = [file_names.LOG_FILE, file_names.LOSS_CURVE, *beside]
     return {name: (run / name).read_bytes() for name in chosen if (run / name).is_file()}
 
 
@@ -135,7 +143,7 @@ def ignore_rules(folder: Path) -> GitIgnoreSpec:
 def refuse_ignoring_all_weights(folder: Path) -> None:
     """Before a run has any."""
     rules = ignore_rules(folder)
-    if all(rules.match_file(name) for name in ("model.safetensors", names.ADAPTER_FILES[0])):
+    if all(rules.match_file(name) for name in ("model.safetensors", file_names.ADAPTER_FILES[0])):
         raise InputError(f"{folder / '.gitignore'} names the weights, so no push could hold them. Remove that line.")
 
 
@@ -149,8 +157,10 @@ def without_private(files: Mapping[str, Content], folder: Path, tokens: Collecti
     weights, places = ([name for name in kept if WEIGHTS.fullmatch(name)], {name.rpartition("/")[0] for name in kept})
     for name, reason in sorted(reasons.items()):
         place, _, base_name = name.rpartition("/")
-        is_model = any(f"{place}/{config}".lstrip("/") in files for config in ("config.json", names.ADAPTER_CONFIG))
-        is_needed = NEEDED_TO_LOAD.fullmatch(base_name) or f"{place}/{names.STATE_FILE}" in files
+        is_model = any(
+            f"{place}/{config}".lstrip("/") in files for config in ("config.json", file_names.ADAPTER_CONFIG)
+        )
+        is_needed = NEEDED_TO_LOAD.fullmatch(base_name) or f"{place}/{file_names.STATE_FILE}" in files
         if is_model and ((is_needed and place in places) or (WEIGHTS.fullmatch(name) and not weights)):
             raise InputError(f"{name} cannot be pushed, since {reason}, and the model would not load without it.")
     for name in with_token:
@@ -161,12 +171,12 @@ def without_private(files: Mapping[str, Content], folder: Path, tokens: Collecti
 def _is_a_models(folder: Path, name: str) -> bool:
     place, _, base_name = name.rpartition("/")
     if place and (
-        place.startswith(("checkpoint-", names.LAST_CHECKPOINT))
+        place.startswith(("checkpoint-", file_names.LAST_CHECKPOINT))
         or "/" in place
-        or not (folder / place / names.ADAPTER_CONFIG).is_file()
+        or not (folder / place / file_names.ADAPTER_CONFIG).is_file()
     ):
-        return name == names.LOSS_CURVE or (place == "additional_chat_templates" and name.endswith(".jinja"))
-    return bool(name == names.LOG_FILE or THE_MODEL.fullmatch(base_name) or BESIDE_A_MODEL.fullmatch(base_name))
+        return name == file_names.LOSS_CURVE or (place == "additional_chat_templates" and name.endswith(".jinja"))
+    return bool(name == file_names.LOG_FILE or THE_MODEL.fullmatch(base_name) or BESIDE_A_MODEL.fullmatch(base_name))
 
 
 def _holds_token(content: Content, tokens: Collection[str]) -> bool:

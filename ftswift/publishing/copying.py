@@ -8,26 +8,26 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ftswift.arguments.hub_commands import HubPullArguments, HubSyncArguments
-from ftswift.checkpoint.catalog import enclosing_checkpoint, holds_run
-from ftswift.checkpoint.finding import Checkpoint
-from ftswift.checkpoint.lock import locked
-from ftswift.checkpoint.names import LOCK_FILE, RECORD_FILE
-from ftswift.checkpoint.record import RunRecord
 from ftswift.checkpoint.run_folder import writable_folder
-from ftswift.errors import FtswiftError, InputError
-from ftswift.hubs import explained, names_a_repo, with_token
 from ftswift.publishing import contents
 from ftswift.publishing.privacy import announce_system_prompt, is_private_repo, is_private_run
 from ftswift.publishing.publisher import known_tokens
 from ftswift.publishing.targets import connect
+from ftswift.storage.catalog import enclosing_checkpoint, holds_run
+from ftswift.storage.file_names import LOCK_FILE, RECORD_FILE
+from ftswift.storage.lock import locked
+from ftswift.storage.lookup import Checkpoint
+from ftswift.storage.run_record import RunRecord
+from ftswift.utils.errors import FtswiftError, InputError
+from ftswift.utils.hubs import explained, names_a_repo, with_token
 from ftswift_hub import RemoteFile, Repo, RepoUnavailableError, open_hub, parse_reference
 from ftswift_hub.base import files_under
-from ftswift_hub.courier import Courier, deliver
 from ftswift_hub.delivery import ATTRIBUTES
 from ftswift_hub.digests import LocalFile
 from ftswift_hub.mirror import Changes, download_into, fetch_verified, list_safely, same_on_both
 from ftswift_hub.origin import pulled_hashes, remember_origin
-from ftswift_hub.outbox import Content, Outbox, Target
+from ftswift_hub.upload_queue import Content, Target, UploadQueue
+from ftswift_hub.upload_worker import UploadWorker, deliver
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +48,11 @@ def sync(args: HubSyncArguments) -> Changes:
         parsed = [parse_reference(side, kind=args.repo_type) if names_a_repo(side) else None for side in args.operands]
     source, destination = parsed
     if source is not None:
-        args._refuse_given(["include"], "when the source is a repo")
+        args.reject_if_given(["include"], "when the source is a repo")
     with with_token(args.hub_token, [side[0].hub for side in parsed if side]):
         if destination is None:
             assert source is not None
-            args._refuse_given(["hub_private_repo", "push_timeout"], "when the destination is a folder")
+            args.reject_if_given(["hub_private_repo", "push_timeout"], "when the destination is a folder")
             folder = writable_folder(args.operands[1], "DST")
             return _copy_to_folder(*source, folder, overwrites=True, delete=args.delete, dry_run=args.dry_run)
         if destination[1] or (source and source[1]):
@@ -162,10 +162,10 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Ch
             if isinstance(source, Repo) and changes.copied:
                 fetch_verified(source_hub, source, {name: listed[name] for name in changes.copied}, folder)
             files = {name: local[name] if isinstance(source, Path) else folder / name for name in changes.copied}
-            outbox = Outbox.open(Path(scratch, "queue"), target)
+            outbox = UploadQueue.open(Path(scratch, "queue"), target)
             origin = source if isinstance(source, Repo) else "a folder"
             outbox.add(files, f"Sync from {origin}", places=(), deletes=deletes, lasting=False)
-            if failures := deliver([Courier(outbox, hub.token, args.push_timeout)]):
+            if failures := deliver([UploadWorker(outbox, hub.token, args.push_timeout)]):
                 raise FtswiftError(f"{failures[0]}. Run the same command to finish.")
     return changes
 

@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ftswift.checkpoint import names
-from ftswift.checkpoint.record import RunRecord, read_json
-from ftswift.errors import InputError
-from ftswift.hubs import explained, names_a_repo
 from ftswift.models.source import HUB_ID
+from ftswift.storage import file_names
+from ftswift.storage.run_record import RunRecord, read_json
+from ftswift.utils.errors import InputError
+from ftswift.utils.hubs import explained, names_a_repo
 from ftswift_hub import HubUnreachableError, Repo, open_hub, parse_reference, split_hub_prefix
 from ftswift_hub.origin import origin_of
-from ftswift_hub.outbox import Content, Outbox, Target
 from ftswift_hub.readme import README
+from ftswift_hub.upload_queue import Content, Target, UploadQueue
 
 logger = logging.getLogger(__name__)
 
@@ -55,15 +55,17 @@ def _trained_from(folder: Path) -> list[Path]:
 
 
 def _is_marked_private(folder: Path) -> bool:
-    if (folder / names.EXPORT_LIST).is_file() and read_json(folder / names.EXPORT_LIST, "delete it").get("private"):
+    if (folder / file_names.EXPORT_LIST).is_file() and read_json(folder / file_names.EXPORT_LIST, "delete it").get(
+        "private"
+    ):
         return True
     for place in (folder, *folder.parents[:2]):  # a named adapter is two folders below its run
-        is_its_run = place == folder or names.CHECKPOINT_NAME.match(folder.relative_to(place).parts[0])
-        record = place / names.RECORD_FILE
+        is_its_run = place == folder or file_names.CHECKPOINT_NAME.match(folder.relative_to(place).parts[0])
+        record = place / file_names.RECORD_FILE
         if is_its_run and (
             (record.is_file() and read_json(record).get("hub_private_repo"))
             or ((origin := origin_of(place)) and origin.is_private)
-            or any(outbox.target.is_private for outbox in Outbox.all_in(place / names.QUEUE_FOLDER))
+            or any(outbox.target.is_private for outbox in UploadQueue.all_in(place / file_names.QUEUE_FOLDER))
         ):
             return True
     return False
@@ -87,7 +89,7 @@ def is_private_source(location: str) -> bool:
 
 def kept_private(targets: Sequence[Target], is_private: bool, run: Path | None = None) -> list[Target]:
     """Makes them refuse a public repo, unless the user has said otherwise, now or when `run` was pushed there."""
-    queued = Outbox.all_in(run / names.QUEUE_FOLDER) if run else []
+    queued = UploadQueue.all_in(run / file_names.QUEUE_FOLDER) if run else []
     return [
         replace(target, private=True)
         if is_private and target.private is None and not any(outbox.serves(target.repo) for outbox in queued)
@@ -112,7 +114,7 @@ def without_paths(files: Mapping[str, Content]) -> dict[str, Content]:
     cleaned = dict(files)
     for name, content in files.items():
         place, _, base_name = name.rpartition("/")
-        if f"{place}/{names.STATE_FILE}" in files:
+        if f"{place}/{file_names.STATE_FILE}" in files:
             continue
         if base_name == README:
             card = content if isinstance(content, bytes) else content.read_bytes()

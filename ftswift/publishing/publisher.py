@@ -10,22 +10,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ftswift.checkpoint.catalog import Saved, best_name
-from ftswift.checkpoint.durable import replace_text
-from ftswift.checkpoint.finding import Checkpoint
-from ftswift.checkpoint.manifest import HASH
-from ftswift.checkpoint.names import ADAPTER_CONFIG, LAST_CHECKPOINT, LOSS_CURVE, QUEUE_FOLDER, RUN_ID_FILE
-from ftswift.checkpoint.record import RunRecord, read_json
-from ftswift.errors import FtswiftError, InputError
-from ftswift.hubs import explained
 from ftswift.publishing import contents
 from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
 from ftswift.publishing.privacy import announce_system_prompt, without_paths
 from ftswift.publishing.targets import refuse_other_runs
+from ftswift.storage.catalog import Saved, best_name
+from ftswift.storage.file_names import ADAPTER_CONFIG, LAST_CHECKPOINT, LOSS_CURVE, QUEUE_FOLDER, RUN_ID_FILE
+from ftswift.storage.lookup import Checkpoint
+from ftswift.storage.manifest import HASH
+from ftswift.storage.run_record import RunRecord, read_json
+from ftswift.utils.durable_writes import replace_text
+from ftswift.utils.errors import FtswiftError, InputError
+from ftswift.utils.hubs import explained
 from ftswift_hub import Repo, open_hub
-from ftswift_hub.courier import Courier, deliver
-from ftswift_hub.outbox import Content, Outbox, Target
 from ftswift_hub.readme import README, is_replaceable
+from ftswift_hub.upload_queue import Content, Target, UploadQueue
+from ftswift_hub.upload_worker import UploadWorker, deliver
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +60,8 @@ class Publisher:
         contents.ignore_rules(self.folder)
         with explained():
             self._tokens = {target.repo.hub: open_hub(target.repo.hub).token for target in self.targets}
-        self._couriers: list[Courier] = []
-        self._queued_roots: dict[Courier, Path] = {}
+        self._couriers: list[UploadWorker] = []
+        self._queued_roots: dict[UploadWorker, Path] = {}
         self._announced: set[Repo] = set()
         self._is_claimed = False
 
@@ -74,7 +74,7 @@ class Publisher:
         if resumes:
             ours = [run or self._folders_run()]
             # An earlier release left no id in a repo, but its queue tells where it pushed.
-            served = [box for box in Outbox.all_in(queue) if box.target.named and box.news().get("delivered")]
+            served = [box for box in UploadQueue.all_in(queue) if box.target.named and box.news().get("delivered")]
             self.targets = [
                 replace(target, named=True) if any(box.serves(target.repo) for box in served) else target
                 for target in self.targets
@@ -89,8 +89,8 @@ class Publisher:
         if not self._couriers:
             queue = self.elsewhere or self.folder / QUEUE_FOLDER
             with explained():
-                outboxes = [Outbox.open(queue, target) for target in self.targets]
-            self._couriers = [Courier(box, self._tokens[box.target.repo.hub], self.timeout) for box in outboxes]
+                outboxes = [UploadQueue.open(queue, target) for target in self.targets]
+            self._couriers = [UploadWorker(box, self._tokens[box.target.repo.hub], self.timeout) for box in outboxes]
             if self._is_claimed:  # at step 0, while the user can still stop the run
                 self._announce(Checkpoint(self.folder, RunRecord.read(self.folder)).system)
         for courier in self._couriers:
@@ -160,7 +160,7 @@ class Publisher:
                 words += ["--hub_private_repo", str(private).lower()]
         return shlex.join(words)
 
-    def _add(self, courier: Courier, model: Model, message: str, checkpoints: Mapping[str, Path]) -> None:
+    def _add(self, courier: UploadWorker, model: Model, message: str, checkpoints: Mapping[str, Path]) -> None:
         files = self._root_files(model, courier.outbox.target, writes_card=courier is self._couriers[0])
         for place, checkpoint in checkpoints.items():
             files |= contents.checkpoint_files(checkpoint, place)

@@ -9,19 +9,19 @@ from pathlib import Path
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.hub_commands import HubPushArguments
-from ftswift.checkpoint.catalog import list_checkpoints
-from ftswift.checkpoint.finding import find_checkpoint, holds_model
-from ftswift.checkpoint.names import QUEUE_FOLDER, RECORD_FILE
-from ftswift.checkpoint.record import RunRecord, read_json
 from ftswift.checkpoint.run_folder import RunFolder
-from ftswift.errors import InputError
-from ftswift.hubs import explained, with_token
 from ftswift.models.source import ModelSource
 from ftswift.publishing import contents
 from ftswift.publishing.privacy import is_private_run, is_private_source, kept_private
 from ftswift.publishing.publisher import Model, Publisher
 from ftswift.publishing.targets import connect, name_targets
-from ftswift_hub.outbox import Outbox, Target
+from ftswift.storage.catalog import list_checkpoints
+from ftswift.storage.file_names import QUEUE_FOLDER, RECORD_FILE
+from ftswift.storage.lookup import find_checkpoint, holds_model
+from ftswift.storage.run_record import RunRecord, read_json
+from ftswift.utils.errors import InputError
+from ftswift.utils.hubs import explained, with_token
+from ftswift_hub.upload_queue import Target, UploadQueue
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +41,13 @@ def push_folder(args: HubPushArguments) -> list[str]:
     queued = _outboxes(folder)
     is_run = bool(queued or list_checkpoints(folder))
     if not is_run:
-        args._refuse_given(["push_hub_strategy"], "on a folder that is not a run's")
+        args.reject_if_given(["push_hub_strategy"], "on a folder that is not a run's")
         if not holds_model(folder):
             raise InputError(f"{location} holds no run or model. To copy other files, use ftswift hub sync.")
     if not references and not queued:
         raise InputError(f"{location} has not been pushed before, so name a repo: ftswift hub push DIR REPO.")
     contents.ignore_rules(folder)
-    named = name_targets(references, args.use_hf, args._group(RepoOptions), None)
+    named = name_targets(references, args.use_hf, args.group(RepoOptions), None)
     targets = [_as_the_run_had_it(target, folder, queued) for target in named] or [box.target for box in queued]
     with with_token(args.hub_token, [target.repo.hub for target in targets]):
         if not is_run:
@@ -123,14 +123,14 @@ def _root_model(run: Path) -> Model | None:
     return Model(folder=run)
 
 
-def _as_the_run_had_it(target: Target, folder: Path, queued: Sequence[Outbox]) -> Target:
+def _as_the_run_had_it(target: Target, folder: Path, queued: Sequence[UploadQueue]) -> Target:
     """Naming a repo again keeps its strategy, and a private run stays private in any other repo."""
     if same := next((box.target for box in queued if box.serves(target.repo)), None):
         return Target(target.repo, same.private if target.private is None else target.private, same.strategy)
     return kept_private([target], is_private_run(folder))[0]
 
 
-def _is_current(outbox: Outbox, run: Path) -> bool:
+def _is_current(outbox: UploadQueue, run: Path) -> bool:
     """A kill can come between a save and its push, or before the only push of `end`."""
     saves = [saved.manifest.saved_at for saved in list_checkpoints(run) if saved.manifest]
     queued_at = outbox.queued_at()
@@ -161,8 +161,8 @@ def _queue_run(publisher: Publisher, root: Model | None) -> None:
         publisher.stop()
 
 
-def _outboxes(run: Path) -> list[Outbox]:
-    return Outbox.all_in(run / QUEUE_FOLDER)
+def _outboxes(run: Path) -> list[UploadQueue]:
+    return UploadQueue.all_in(run / QUEUE_FOLDER)
 
 
 def _existing_folder(location: str) -> Path:

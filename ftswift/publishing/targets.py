@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 
 from ftswift.arguments.hub import RepoOptions
-from ftswift.errors import InputError
-from ftswift.hubs import explained
+from ftswift.utils.errors import InputError
+from ftswift.utils.hubs import explained
 from ftswift_hub import HubUnreachableError, choose_hub, open_hub, parse_reference, split_hub_prefix
 from ftswift_hub.choice import DEFAULT_HUB
 from ftswift_hub.delivery import held_by_another, run_held
-from ftswift_hub.outbox import Target
 from ftswift_hub.preparing import prepare_repo, require_token
 from ftswift_hub.reachability import within
+from ftswift_hub.upload_queue import Target
 
 logger = logging.getLogger(__name__)
 

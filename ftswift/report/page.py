@@ -12,12 +12,12 @@ import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ftswift.checkpoint.durable import replace_text
 from ftswift.checkpoint.run_folder import writable_folder
-from ftswift.checkpoint.space import show_size
-from ftswift.errors import InputError
 from ftswift.evaluation.metrics import is_main_score
 from ftswift.report.reading import Run
+from ftswift.utils.disk_space import show_size
+from ftswift.utils.durable_writes import replace_text
+from ftswift.utils.errors import InputError
 
 CURVES = {"loss": "Loss", "learning_rate": "Learning rate", "tokens/s": "Tokens a second", "memory(GiB)": "Memory, GiB"}
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")

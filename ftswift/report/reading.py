@@ -6,11 +6,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from ftswift.checkpoint.catalog import list_saved
-from ftswift.checkpoint.listing import Entry, describe_run
-from ftswift.checkpoint.names import LOG_FILE, PREDICTIONS_FILE, RECORD_FILE, RESULTS_FOLDER
-from ftswift.checkpoint.record import read_json
-from ftswift.errors import InputError
+from ftswift.storage.catalog import list_saved
+from ftswift.storage.file_names import LOG_FILE, PREDICTIONS_FILE, RECORD_FILE, RESULTS_FOLDER
+from ftswift.storage.listing import Entry, describe_run
+from ftswift.storage.run_record import read_json
+from ftswift.utils.errors import InputError
 
 SAMPLES = 10
 

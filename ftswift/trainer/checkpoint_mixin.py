@@ -10,22 +10,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ftswift import compat
 from ftswift.arguments.trainer import SwiftOptions
-from ftswift.checkpoint import space
-from ftswift.checkpoint.carrying import readable_everywhere
-from ftswift.checkpoint.catalog import Saved, is_same_run, list_checkpoints
-from ftswift.checkpoint.resume_point import AUTO, ResumePoint, choose_resume_point, is_engines_own
-from ftswift.checkpoint.store import CheckpointStore
-from ftswift.checkpoint.writer import CheckpointWriter, ModelWriter
-from ftswift.engines import only_leader_logs
-from ftswift.errors import FtswiftError, InputError
-from ftswift.trainer.continuity import Continuity
+from ftswift.checkpoint.resume.broadcast import readable_everywhere
+from ftswift.checkpoint.resume.resume_point import AUTO, ResumePoint, choose_resume_point, is_engines_own
+from ftswift.checkpoint.resume.state import Continuity
+from ftswift.checkpoint.save.saver import Saver
+from ftswift.checkpoint.save.schedule import SaveSchedule
+from ftswift.checkpoint.save.stop_signals import StopSignals
+from ftswift.checkpoint.save.store import CheckpointStore
+from ftswift.checkpoint.save.writer import CheckpointWriter, ModelWriter
+from ftswift.distributed.engines import main_process_logging
+from ftswift.storage.catalog import Saved, is_same_run, list_checkpoints
+from ftswift.trainer.dataloader_workers import steady_workers
 from ftswift.trainer.engine_mixin import EngineMixin
-from ftswift.trainer.loader_workers import steady_workers
-from ftswift.trainer.save_schedule import SaveSchedule
-from ftswift.trainer.saver import Saver
-from ftswift.trainer.stop_signals import StopSignals
+from ftswift.utils import compat, disk_space
+from ftswift.utils.errors import FtswiftError, InputError
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class CheckpointMixin(EngineMixin):
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`resume_from_checkpoint` is a checkpoint, a run's folder, True for `output_dir`, or "auto"."""
         backend, store, signals = self._backend, self._store_for(trial), StopSignals()
-        if backend.holds_state and backend.ranks.from_leader(
+        if backend.holds_state and backend.ranks.on_main_process(
             partial(is_engines_own, resume_from_checkpoint, store.run)
         ):
             backend.why_stock_saves = "the checkpoint to resume is in the engine's own format"
@@ -58,9 +57,9 @@ class CheckpointMixin(EngineMixin):
             self._leave_saving_to_the_trainer(resume_from_checkpoint, store)
             return super().train(resume_from_checkpoint, trial, *args, **kwargs)
         with (
-            only_leader_logs(backend.ranks),
+            main_process_logging(backend.ranks),
             self._opened(store, resume_from_checkpoint) as point,
-            compat.meanwhile(self, "_writer_in_training", None),
+            compat.override_attr(self, "_writer_in_training", None),
         ):
             continuity = Continuity(self, store, point)
             if continuity.finished:
@@ -72,7 +71,7 @@ class CheckpointMixin(EngineMixin):
             with (
                 signals.listening(),
                 self._with_callbacks(continuity, keepers.saver, keepers.schedule),
-                compat.meanwhile(self.args, "eval_on_start", False) if resumed else nullcontext(),
+                compat.override_attr(self.args, "eval_on_start", False) if resumed else nullcontext(),
             ):
                 output = super().train(str(resumed) if resumed else None, trial, *args, **kwargs)
             keepers.schedule.stop_if_asked()
@@ -81,7 +80,7 @@ class CheckpointMixin(EngineMixin):
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         """Without `PushToHubMixin` the pushes are the stock Trainer's, whose new repos would be public."""
-        with compat.meanwhile(self.args, "hub_private_repo", self.args.hub_private_repo is not False):
+        with compat.override_attr(self.args, "hub_private_repo", self.args.hub_private_repo is not False):
             super().init_hf_repo(*args, **kwargs)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +138,7 @@ class CheckpointMixin(EngineMixin):
             super()._load_best_model()
             return
         best, ranks = Path(self.state.best_model_checkpoint), self._backend.ranks
-        if fault := ranks.from_leader(
+        if fault := ranks.on_main_process(
             lambda: Saved.at(best).fault(only_weights=True) if best.is_dir() else "it is gone"
         ):
             raise FtswiftError(f"The best checkpoint, {best}, cannot be loaded: {fault}. The last one is kept.")
@@ -151,7 +150,7 @@ class CheckpointMixin(EngineMixin):
             return super()._finalize_training(trial, num_train_samples, start_time)
         self._require_the_best()
         # With a limit of 1, the Trainer would now delete the newest checkpoint.
-        with compat.meanwhile(self.args, "save_total_limit", None):
+        with compat.override_attr(self.args, "save_total_limit", None):
             return super()._finalize_training(trial, num_train_samples, start_time)
 
     def _store_for(self, trial: Any) -> CheckpointStore:
@@ -163,10 +162,10 @@ class CheckpointMixin(EngineMixin):
         ranks = self._backend.ranks
         with ExitStack() as stack:
             with ranks.together():
-                if ranks.leads:
+                if ranks.is_main_process:
                     stack.enter_context(store.opened())
-            point = ranks.from_leader(partial(self._resume_point, request, store))
-            ranks.from_leader(partial(_begin, store, point))
+            point = ranks.on_main_process(partial(self._resume_point, request, store))
+            ranks.on_main_process(partial(_begin, store, point))
             if point:
                 carried = readable_everywhere(point.folder, ranks, store.run, "resumed", only_weights=point.only_model)
                 point = replace(point, saved=replace(point.saved, folder=stack.enter_context(carried)))
@@ -193,7 +192,7 @@ class CheckpointMixin(EngineMixin):
         minutes = self._options.save_minutes
         saves = self._always_saves_last_step or self.args.save_strategy != "no" or minutes is not None
         if saves:
-            self._backend.ranks.from_leader(partial(space.require_room_for_one, store.run, size))
+            self._backend.ranks.on_main_process(partial(disk_space.require_room_for_one, store.run, size))
         schedule = SaveSchedule(self, store.run, size, signals, minutes=minutes, last_step=saves)
         return _Keepers(continuity, Saver(self, store, continuity, size), schedule)
 

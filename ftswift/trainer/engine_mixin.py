@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ftswift import compat
-from ftswift.checkpoint import generators
-from ftswift.checkpoint.gathering import gather_weights, loading_through
-from ftswift.checkpoint.names import OPTIMIZER_FILE, SCHEDULE_FILE
+from ftswift.checkpoint.full_state_dict import gather_weights, loading_through
+from ftswift.checkpoint.resume import rng
 from ftswift.checkpoint.weights import StateDict, load_weights
+from ftswift.storage.file_names import OPTIMIZER_FILE, SCHEDULE_FILE
+from ftswift.utils import compat
 from ftswift_backends.base import Backend, State
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class EngineMixin(_Trainer):
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         norm = super()._get_grad_norm(model, self._backend.clip_gradients(self) if grad_norm is None else grad_norm)
-        return self._backend.whole(norm) if isinstance(norm, torch.Tensor) else norm
+        return self._backend.full_tensor(norm) if isinstance(norm, torch.Tensor) else norm
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._translates:
@@ -104,8 +104,8 @@ class EngineMixin(_Trainer):
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         args = self.args
-        with generators.from_any_numpy():
-            if not (checkpoint and generators.load_if_saved_otherwise(Path(checkpoint), args.world_size, args.device)):
+        with rng.from_any_numpy():
+            if not (checkpoint and rng.load_if_saved_otherwise(Path(checkpoint), args.world_size, args.device)):
                 super()._load_rng_state(checkpoint)
 
     def _load_weights(self, folder: Path) -> None:
@@ -122,7 +122,7 @@ class EngineMixin(_Trainer):
         if self._translates:
             weights = gather_weights(self._bare_model(), self._backend)
             snapshot = Snapshot(weights, None if self.args.save_only_model else self._backend.optimizer_state(self))
-        with compat.meanwhile(self, "_snapshot", snapshot):
+        with compat.override_attr(self, "_snapshot", snapshot):
             yield snapshot.weights if snapshot else None
 
     def _bare_model(self) -> nn.Module:

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from ftswift import compat
 from ftswift.trainer.figures import Figures
 from ftswift.trainer.step_mixin import StepMixin
+from ftswift.utils import compat
 
 
 class FigureMixin(StepMixin):
@@ -32,7 +32,7 @@ class FigureMixin(StepMixin):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        with compat.meanwhile(self._meter, "figures", figures := Figures()):
+        with compat.override_attr(self._meter, "figures", figures := Figures()):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from ftswift.errors import InputError
-from ftswift.fast.anatomy import extra_losses
+from ftswift.models.introspection import extra_losses
+from ftswift.utils.errors import InputError
 from ftswift_backends.ranks import Ranks
 
 ALREADY_LOGGED = (
@@ -48,7 +48,7 @@ class Figures:
     def pooled(self, ranks: Ranks) -> Self:
         """Over all ranks, which need not have the same names."""
         total = type(self)(last=self.last)
-        for sums in ranks.gather({name: (float(it), int(count)) for name, (it, count) in self.sums.items()}):
+        for sums in ranks.all_gather({name: (float(it), int(count)) for name, (it, count) in self.sums.items()}):
             for name, pair in sums.items():
                 total.add(name, *pair)
         return total

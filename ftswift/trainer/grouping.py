@@ -7,7 +7,7 @@ import torch
 from transformers.trainer_pt_utils import LengthGroupedSampler, get_length_grouped_indices
 
 from ftswift.arguments.trainer import SwiftOptions
-from ftswift.errors import InputError
+from ftswift.utils.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Trainer

@@ -13,18 +13,18 @@ from accelerate.utils import broadcast_object_list
 from torch.nn import Parameter
 from transformers import TrainerCallback
 
-from ftswift import compat
 from ftswift.arguments.hub import HubOptions, RepoOptions
-from ftswift.checkpoint.names import SAVED_MODEL_FOLDER
-from ftswift.errors import FtswiftError, InputError, TrainingInterrupted
-from ftswift.hubs import with_token
 from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
 from ftswift.publishing.publisher import Model, Publisher
 from ftswift.publishing.targets import connect, name_targets
-from ftswift.trainer.divergence import refuse_non_finite_weights
+from ftswift.storage.file_names import SAVED_MODEL_FOLDER
+from ftswift.trainer.callbacks.divergence import refuse_non_finite_weights
+from ftswift.utils import compat
+from ftswift.utils.errors import FtswiftError, InputError, TrainingInterrupted
+from ftswift.utils.hubs import with_token
 from ftswift_hub.base import files_under
-from ftswift_hub.outbox import Target
 from ftswift_hub.readme import README
+from ftswift_hub.upload_queue import Target
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Trainer

@@ -8,12 +8,12 @@ from typing import Any, Self
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ftswift.data.encoding import IGNORED
+from ftswift.data.templates.encoder import IGNORE_INDEX
 from ftswift_backends.ranks import Ranks
 
 
 @dataclass
-class Tally:
+class TokenStats:
     """Sums over labels. They stay on the device until they are read."""
 
     loss: Any = 0.0
@@ -36,7 +36,7 @@ class Tally:
     def pooled(self, ranks: Ranks) -> Self:
         """Over all ranks, and read from the device."""
         total = type(self)()
-        for sums in ranks.gather((float(self.loss), self.labels, int(self.correct), int(self.scored))):
+        for sums in ranks.all_gather((float(self.loss), self.labels, int(self.correct), int(self.scored))):
             total.add(type(self)(*sums))
         return total
 
@@ -69,7 +69,7 @@ class LabelReader:
 
     def count(self, batch: Any) -> int | None:
         labels = self.scored(batch)
-        return None if labels is None else int((labels != IGNORED).sum())
+        return None if labels is None else int((labels != IGNORE_INDEX).sum())
 
     def with_only_first_rows(self, batch: Any, count: Callable[[int], int]) -> Any:
         """The batch without the labels of its later rows. `count` is given how many it has."""
@@ -77,11 +77,11 @@ class LabelReader:
             return batch
         masked = {name: batch[name].clone() for name in ("labels", "shift_labels") if name in batch}
         for labels in masked.values():
-            labels[max(count(len(labels)), 0) :] = IGNORED
+            labels[max(count(len(labels)), 0) :] = IGNORE_INDEX
         return {**batch, **masked}
 
     @contextmanager
-    def scoring(self, model: nn.Module, batch: Any, tally: Tally) -> Iterator[None]:
+    def scoring(self, model: nn.Module, batch: Any, tally: TokenStats) -> Iterator[None]:
         """Reads accuracy off the first forward pass, whoever's `compute_loss` makes it."""
         labels, hits = self.scored(batch), []
 
@@ -93,7 +93,7 @@ class LabelReader:
                 if self.causal and guesses.ndim == labels.ndim == 2 and guesses.shape[1] == labels.shape[1] + 1:
                     guesses = guesses[:, :-1]
                 if guesses.shape == labels.shape:
-                    hits.append(((guesses == labels.to(guesses.device)).sum(), (labels != IGNORED).sum()))
+                    hits.append(((guesses == labels.to(guesses.device)).sum(), (labels != IGNORE_INDEX).sum()))
             labels = None
 
         with model.register_forward_hook(score):

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ftswift import compat
-from ftswift.checkpoint import generators
-from ftswift.errors import one_line
+from ftswift.checkpoint.resume import rng
 from ftswift.fast.self_check import undisturbed
 from ftswift.trainer.figures import Figures
+from ftswift.utils import compat
+from ftswift.utils.errors import one_line
 
 logger = logging.getLogger(__name__)
 
@@ -29,16 +29,16 @@ class _Tried(NamedTuple):
 
 def is_mean_over_labels(trainer: Any, loader: Any, *, training: bool) -> bool:
     """If it is not, or cannot be tried, one line says so. The model and the random state are left as they were."""
-    state = generators.host_state()
+    state = rng.host_state()
     try:
-        with undisturbed(trainer.model), torch.no_grad(), compat.meanwhile(trainer._meter, "figures", Figures()):
+        with undisturbed(trainer.model), torch.no_grad(), compat.override_attr(trainer._meter, "figures", Figures()):
             trainer.model.training = training  # for a loss that asks; every dropout layer is off
             fault = _why_not(trainer, loader)
     except Exception as error:  # noqa: BLE001 - a user's loss can fail in any way on rows that it did not expect
         fault = f"could not be tried on two rows ({one_line(error, 100)})"
     finally:
-        generators.set_host_state(state)
-    fault = next(filter(None, trainer._backend.ranks.gather(fault)), None)
+        rng.set_host_state(state)
+    fault = next(filter(None, trainer._backend.ranks.all_gather(fault)), None)
     if fault:
         logger.warning("Your compute_loss %s, so batches keep transformers' own scaling.", fault)
     return fault is None

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from ftswift.trainer.figures import Figures
-from ftswift.trainer.labels import Tally
+from ftswift.trainer.labels import TokenStats
 from ftswift_backends.base import Backend
 
 GIB = 2**30
@@ -20,7 +20,7 @@ class Meter(TrainerCallback):
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.since_log, self.figures = Tally(), Figures()
+        self.since_log, self.figures = TokenStats(), Figures()
         self._started = self._seconds = 0.0
         self._steps = 0
         self._tokens: Any = 0
@@ -28,7 +28,7 @@ class Meter(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._started, self._seconds, self._steps, self._tokens = time.perf_counter(), 0.0, 0, 0
-        self.since_log, self.figures, self._others_tokens = Tally(), Figures(), 0
+        self.since_log, self.figures, self._others_tokens = TokenStats(), Figures(), 0
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._steps += 1
@@ -48,7 +48,7 @@ class Meter(TrainerCallback):
             self._seconds = time.perf_counter() - self._started
         if ranks.size > 1:
             self.since_log, self.figures = self.since_log.pooled(ranks), self.figures.pooled(ranks)
-            tokens, peaks = zip(*ranks.gather((int(self._tokens), self._backend.peak_memory())), strict=True)
+            tokens, peaks = zip(*ranks.all_gather((int(self._tokens), self._backend.peak_memory())), strict=True)
             self._others_tokens, self._others_peak = sum(tokens) - int(self._tokens), max(peaks)
 
     def rates(self) -> dict[str, float]:
@@ -60,7 +60,7 @@ class Meter(TrainerCallback):
         }
 
     def take_log_entries(self) -> dict[str, float]:
-        accuracy, self.since_log = self.since_log.means(), Tally()
+        accuracy, self.since_log = self.since_log.means(), TokenStats()
         rates = self.rates()
         return {
             **accuracy,

@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 from transformers import TrainerCallback
 
-from ftswift.errors import InputError
 from ftswift.models.quantization import import_bitsandbytes
 from ftswift.optim import building, groups, parts
 from ftswift.optim.galore import GaLore
 from ftswift.trainer.checkpoint_mixin import CheckpointMixin
+from ftswift.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class OptimizerMixin(CheckpointMixin):
         logger.warning("GaLore updates each weight during the backward pass, so gradient clipping is off.")
 
     def _announce_groups(self) -> None:
-        asked = self._options._rate_flags() + ["galore_config"] * bool(self._options.galore_config)
+        asked = self._options.learning_rate_flags() + ["galore_config"] * bool(self._options.galore_config)
         layers = [self.optimizer]
         while hasattr(layers[-1], "optimizer"):  # accelerate's wrapper, and an engine's
             layers.append(layers[-1].optimizer)

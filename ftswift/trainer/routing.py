@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ftswift import compat
 from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.data.collation import PaddingCollator
-from ftswift.fast.anatomy import has_balance_loss
+from ftswift.fast.batching import TEXT_INPUTS
 from ftswift.fast.path import Pass, TunedPath, announce_plain_path, build_tuned_path
-from ftswift.fast.planning import TEXT_INPUTS
+from ftswift.models.introspection import has_balance_loss
 from ftswift.trainer.loss_probe import is_mean_over_labels
+from ftswift.utils import compat
 from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Router:
         if self._path is None:
             return None
         passes = path.cut(_on_host(batch), whole=whole) if path else None
-        by_rank = backend.ranks.gather(None if passes is None else [one.recomputation for one in passes])
+        by_rank = backend.ranks.all_gather(None if passes is None else [one.recomputation for one in passes])
         if path is None or passes is None or None in by_rank:
             return None
         if backend.in_lockstep:

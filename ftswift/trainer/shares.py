@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ftswift.data.encoding import IGNORED, Example
+from ftswift.data.templates.encoder import IGNORE_INDEX, Example
 from ftswift_backends.ranks import Ranks
 
 
@@ -25,7 +25,7 @@ class SharingCollator:
             share = [examples[index] for index in by_tokens(lengths, self.ranks)[self.rank]]
         # A rank with no row must still take part in the step.
         ids = [max(examples[0]["labels"])] * 2  # a label is never an image's token
-        return self.collate(share or [Example(input_ids=ids, labels=[IGNORED] * len(ids))])
+        return self.collate(share or [Example(input_ids=ids, labels=[IGNORE_INDEX] * len(ids))])
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class LeadersOrder:
     ranks: Ranks
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.ranks.share(list(self.sampler)))
+        return iter(self.ranks.broadcast(list(self.sampler)))
 
     def __len__(self) -> int:
         return len(self.sampler)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ftswift.fast.anatomy import base_of
+from ftswift.models.introspection import base_of
 
 SPAN_LABELS = ("start_positions", "end_positions")
 

@@ -10,17 +10,17 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 from torch import Tensor, nn
 
-from ftswift import compat
-from ftswift.fast.anatomy import why_not_a_language_model
 from ftswift.fast.path import Pass, TunedPath
-from ftswift.trainer.buckets import Buckets
-from ftswift.trainer.divergence import DivergenceGuard
-from ftswift.trainer.labels import LabelReader, Tally
+from ftswift.models.introspection import why_not_a_language_model
+from ftswift.trainer.bucketing import Buckets
+from ftswift.trainer.callbacks.divergence import DivergenceGuard
+from ftswift.trainer.labels import LabelReader, TokenStats
 from ftswift.trainer.meter import Meter
 from ftswift.trainer.model_index import ModelIndex
+from ftswift.trainer.oom_retry import StepRetry
 from ftswift.trainer.optimizer_mixin import OptimizerMixin
-from ftswift.trainer.retrying import StepRetry
 from ftswift.trainer.routing import Router, is_customised
+from ftswift.utils import compat
 
 TUNED_INPUT = "ftswift_micro_batch"
 
@@ -30,7 +30,7 @@ class StepMixin(OptimizerMixin):
     _labels: LabelReader
     _meter: Meter
     _guard: DivergenceGuard
-    _evaluated: Tally
+    _evaluated: TokenStats
     _step_labels: int | None = None
     """Over all ranks."""
     _retry: StepRetry | None = None
@@ -39,7 +39,7 @@ class StepMixin(OptimizerMixin):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # That filter reads each loss back from the device, to hide what the guard stops for.
-        with compat.meanwhile(self.args, "logging_nan_inf_filter", False):
+        with compat.override_attr(self.args, "logging_nan_inf_filter", False):
             return super().train(*args, **kwargs)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
@@ -59,7 +59,7 @@ class StepMixin(OptimizerMixin):
             batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, device)
         else:
             batches, num_items = list(islice(epoch_iterator, num_batches)), None
-        by_rank = self._backend.ranks.gather([self._labels.count(batch) for batch in batches])
+        by_rank = self._backend.ranks.all_gather([self._labels.count(batch) for batch in batches])
         counts = [count for own in by_rank for count in own]
         self._step_labels = None if None in counts else sum(filter(None, counts))
         # The Trainer's own count would wait for the device, and a weighted step has no use for it.
@@ -111,7 +111,7 @@ class StepMixin(OptimizerMixin):
             path, passes = plan
             loss = torch.zeros((), device=self.args.device)
             for one in passes:
-                with torch.no_grad(), path.engaged(one), self._backend.evaluating(self, model) as called:
+                with torch.no_grad(), path.patched(one), self._backend.evaluating(self, model) as called:
                     loss += self._tuned_loss(path, one, self._evaluated, called) * (one.labels / (labels or 1))
             result = loss, None, None
         else:
@@ -174,13 +174,13 @@ class StepMixin(OptimizerMixin):
             with (
                 self._retry.watching(path, one) if self._retry else nullcontext(),
                 self._index.staying_in_training() if self._index else nullcontext(),
-                path.engaged(one),
+                path.patched(one),
                 self._backend.accumulating(self, model, last=one is passes[-1]),
             ):
                 loss += self._weighted_step(model, inputs, one.labels)
         return loss
 
-    def _tuned_loss(self, path: TunedPath, one: Pass, tally: Tally, wrapped: nn.Module) -> Tensor:
+    def _tuned_loss(self, path: TunedPath, one: Pass, tally: TokenStats, wrapped: nn.Module) -> Tensor:
         with self.accelerator.autocast():
             result = path.tuned_model(one.micro_batch, wrapped if self._is_one_of_several else None)
         if one.labels:
@@ -198,7 +198,7 @@ class StepMixin(OptimizerMixin):
         return loss if labels else nothing
 
     def _counting_own_labels(self) -> AbstractContextManager[None]:
-        return compat.meanwhile(self.args, "average_tokens_across_devices", False)
+        return compat.override_attr(self.args, "average_tokens_across_devices", False)
 
     def _without_repeated_rows(self, batch: Any) -> Any:
         """accelerate fills the ranks' last batches up with rows from the start."""

@@ -6,24 +6,24 @@ from typing import Any
 
 from transformers.integrations import TensorBoardCallback
 
-from ftswift import compat
 from ftswift.arguments.trainer import SwiftOptions
-from ftswift.checkpoint.durable import is_disk_full
-from ftswift.checkpoint.end_token import EndToken
-from ftswift.checkpoint.writer import CheckpointWriter
+from ftswift.checkpoint.save.eos_token import EndToken
+from ftswift.checkpoint.save.writer import CheckpointWriter
 from ftswift.models.stopping import drop_unused_sampling_settings
 from ftswift.models.tuner import count_parameters
 from ftswift.trainer import signature
-from ftswift.trainer.divergence import DivergenceGuard
+from ftswift.trainer.callbacks.divergence import DivergenceGuard
+from ftswift.trainer.callbacks.run_log import RunLog
 from ftswift.trainer.figure_mixin import FigureMixin
 from ftswift.trainer.grouping import GroupingMixin
-from ftswift.trainer.labels import LabelReader, Tally
+from ftswift.trainer.labels import LabelReader, TokenStats
 from ftswift.trainer.meter import Meter
 from ftswift.trainer.optimizer_mixin import GroupAnnouncer
 from ftswift.trainer.routing import Router, is_customised
-from ftswift.trainer.run_log import RunLog
+from ftswift.utils import compat
+from ftswift.utils.durable_writes import is_disk_full
 from ftswift_backends.base import Backend
-from ftswift_backends.recognising import backend_of
+from ftswift_backends.detection import backend_of
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class SwiftMixin(GroupingMixin, FigureMixin):
         self._labels = LabelReader.of(self.model, self.label_names)
         self._meter, self._guard, self._run_log = Meter(self._backend), DivergenceGuard(self), RunLog()
         self._further_scores: dict[str, dict[str, float]] = {}
-        self._evaluated, self._evaluated_together = Tally(), Tally()
+        self._evaluated, self._evaluated_together = TokenStats(), TokenStats()
         for callback in (GroupAnnouncer(self), self._meter, self._guard, self._run_log):
             self.add_callback(callback)
 
@@ -94,7 +94,7 @@ class SwiftMixin(GroupingMixin, FigureMixin):
         metric_key_prefix: str = "eval",
     ) -> Any:
         self._router.probe_loss(dataloader, training=False)
-        self._evaluated = Tally()
+        self._evaluated = TokenStats()
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
         if self._tallies_validation():
             self._evaluated = self._evaluated.pooled(self._backend.ranks)
@@ -115,7 +115,7 @@ class SwiftMixin(GroupingMixin, FigureMixin):
         """With several named data sets, also reports the loss and accuracy over all of them."""
         several = isinstance(self.eval_dataset if eval_dataset is None else eval_dataset, dict)
         if several:
-            self._evaluated_together = Tally()
+            self._evaluated_together = TokenStats()
         metrics = super().evaluate(eval_dataset, ignore_keys=ignore_keys, metric_key_prefix=metric_key_prefix, **kwargs)
         if several and (overall := self._evaluated_together.means(f"{metric_key_prefix}_")):
             overall |= self._further_scores.get(metric_key_prefix, {})

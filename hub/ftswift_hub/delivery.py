@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from ftswift_hub.base import Hub, HubRefusedError, HubUnreachableError, Progress, RemoteFile, Repo
 from ftswift_hub.digests import LocalFile
-from ftswift_hub.outbox import Push, Target
 from ftswift_hub.readme import README, is_replaceable
+from ftswift_hub.upload_queue import Push, Target
 
 ATTRIBUTES = ".gitattributes"
 LEDGER = "ftswift_pushed.json"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ftswift_hub.base import Hub, HubRefusedError
-from ftswift_hub.outbox import Target
+from ftswift_hub.upload_queue import Target
 
 
 def require_token(hub: Hub) -> None:

@@ -18,8 +18,8 @@ from filelock import FileLock
 from ftswift_hub.base import HubError, HubUnreachableError
 from ftswift_hub.choice import open_hub
 from ftswift_hub.delivery import Delivery
-from ftswift_hub.outbox import Outbox, Push
 from ftswift_hub.preparing import prepare_repo
+from ftswift_hub.upload_queue import Push, UploadQueue
 
 REPORT_MARK = "ftswift:"
 STALLED = 75
@@ -29,7 +29,7 @@ REPORT_SECONDS = 0.25
 
 
 class Sender:
-    def __init__(self, outbox: Outbox, token: str | None, stall_seconds: float) -> None:
+    def __init__(self, outbox: UploadQueue, token: str | None, stall_seconds: float) -> None:
         self._outbox, self._stall_seconds = outbox, stall_seconds
         self._hub = open_hub(outbox.target.repo.hub, token)
         self._is_prepared = False
@@ -110,7 +110,7 @@ def main() -> None:
     settings = json.loads(sys.stdin.readline())
     if hasattr(os, "nice"):
         os.nice(10)  # training comes first
-    outbox = Outbox(Path(settings["outbox"]))
+    outbox = UploadQueue(Path(settings["outbox"]))
     sender = Sender(outbox, settings["token"], settings["stall_seconds"])
     threading.Thread(target=sender.watch, args=(settings["parent"],), daemon=True).start()
     with FileLock(outbox.folder / "sending.lock"):

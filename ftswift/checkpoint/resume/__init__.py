@@ -1,0 +1,1 @@
+"""Choosing a checkpoint to resume, checking that it fits the run, and restoring its state."""

@@ -1,0 +1,66 @@
+"""Bringing the leader's checkpoint to the machines that do not share its disk."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ftswift.storage.file_names import MANIFEST_FILE, RECEIVED_FOLDER, STATE_FILE, WEIGHTS_NAME
+from ftswift.storage.manifest import files_in
+from ftswift_backends.ranks import Ranks
+
+PIECE_BYTES = 2**26
+
+
+@contextmanager
+def readable_everywhere(
+    folder: Path, ranks: Ranks, run: Path, use: str, *, only_weights: bool = False
+) -> Iterator[Path]:
+    """Gives `folder`, or where this machine sees something else there, a passing copy in its own `run` folder."""
+    if ranks.size == 1:
+        yield folder
+        return
+    listing = ranks.on_main_process(partial(_listing, folder))
+    lacking = {node for node, sees in ranks.all_gather((ranks.node, _listing(folder) == listing)) if not sees}
+    copy = run / f"{RECEIVED_FOLDER}{use}_{ranks.node}" / folder.name
+    receives = ranks.rank in lacking
+    try:
+        with ranks.together():
+            if receives and copy.parent.exists():  # a kill left it
+                shutil.rmtree(copy.parent)
+        for name, size in listing["sizes"].items() if lacking else ():
+            if not only_weights or name.endswith(".json") or WEIGHTS_NAME.fullmatch(Path(name).name):
+                for start in range(0, size or 1, PIECE_BYTES):
+                    piece = ranks.on_main_process(partial(_read, folder / name, start))
+                    with ranks.together():
+                        if receives:
+                            _append(copy / name, piece)
+        yield copy if ranks.node in lacking else folder
+        ranks.all_gather(None)  # until all have done with it
+    finally:
+        if receives and copy.parent.exists():
+            shutil.rmtree(copy.parent)
+
+
+def _listing(folder: Path) -> dict[str, Any]:
+    try:
+        sizes = {name: (folder / name).stat().st_size for name in files_in(folder)}
+        telling = [name for name in (MANIFEST_FILE, STATE_FILE) if (folder / name).is_file()]
+        sizes |= {name: (folder / name).stat().st_size for name in telling}
+        return {"sizes": sizes, "contents": [(folder / name).read_bytes() for name in telling[:1]]}
+    except OSError:
+        return {"sizes": {}}  # as on a shared disk that shows the folder late
+
+
+def _read(file: Path, start: int) -> bytes:
+    with file.open("rb") as opened:
+        opened.seek(start)
+        return opened.read(PIECE_BYTES)
+
+
+def _append(file: Path, piece: bytes) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("ab") as opened:
+        opened.write(piece)

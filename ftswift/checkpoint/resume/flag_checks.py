@@ -1,0 +1,132 @@
+"""What a resumed `sft` run must keep from the one that it continues. Checked before the model loads."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.model import QuantizationOptions, SourceOptions
+from ftswift.arguments.optimizer import GaLoreOptions, RateOptions
+from ftswift.arguments.option import options_of
+from ftswift.arguments.trainer import BatchOptions
+from ftswift.data.images.references import INLINE
+from ftswift.data.readers.sources import LocalFile, locate
+from ftswift.data.selection import Selection
+from ftswift.models.source import ModelIdentity
+from ftswift.storage.run_record import RunRecord
+from ftswift.utils.errors import InputError
+
+SHAPE_FLAGS = (
+    *("sft_type", "lora_rank", "lora_alpha", "lora_target_modules", "lora_modules_to_save"),
+    *("use_dora", "use_rslora", "init_lora_weights", "new_special_tokens"),
+    *("freeze_vit", "tune_mm_mlp_adapter", "use_im_start_end"),
+)
+# The saved optimizer state, best score and place in the data would override these, or be wrong for them.
+COURSE_FLAGS = (
+    *("learning_rate", "optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("freeze_parameters", "additional_trainable_parameters"),
+    *(flag.name for group in (RateOptions, GaLoreOptions, QuantizationOptions) for flag in options_of(group)),
+    *("dataloader_drop_last", "seed", "data_seed"),
+    *("train_sampler_random", "group_by_length", "train_sampling_strategy", "streaming", "shuffle_buffer_size"),
+    *("dataset_test_ratio", "metric_for_best_model", "greater_is_better", "enable_thinking"),
+    *("max_pixels", "pretrain_mm_mlp_adapter", "group_by_modality_length"),
+)
+# These change the examples on purpose.
+DATA_FLAGS = (
+    *("dataset_seed", "columns", "encoding", "system", "template_type", "train_on", "split_turns"),
+    *("max_length", "truncation_strategy", "allow_val_overlap"),
+)
+AFRESH = "or keep only its weights with --resume_only_model"
+
+
+def refuse_changed_flags(record: RunRecord, args: SftArguments, *, only_model: bool) -> None:
+    for name in SHAPE_FLAGS + (() if only_model else COURSE_FLAGS):
+        now = getattr(args, name)
+        before = record.flags.get(name, args._option(name).default)  # a flag that is newer than the run
+        if shown(before) != shown(now):
+            advice = "Repeat the run's own flags" + (f", {AFRESH}" if name in COURSE_FLAGS else "")
+            raise InputError(f"--{name} is {shown(now)}, but the run to resume had it {shown(before)}. {advice}.")
+
+
+def refuse_another_step_size(record: RunRecord, args: SftArguments, devices: int) -> None:
+    rows, rows_before = _rows_in_step(args.to_dict(), devices), _rows_in_step(record.flags, record.devices)
+    if rows != rows_before:
+        several = " x devices" * (max(devices, record.devices) > 1)
+        advice = "Repeat the run's own flags" if devices == record.devices else f"Choose flags that give {rows_before}"
+        raise InputError(
+            f"--batch_size x --gradient_accumulation_steps{several} is {rows}, but the run to resume had it "
+            f"{rows_before}. {advice}, {AFRESH}."
+        )
+
+
+def pinned_source(record: RunRecord, given: SourceOptions) -> SourceOptions:
+    """The same name means the same hub and revision, even if the branch has moved since."""
+    same_name = (given.model, given.model_revision) == (record.flags.get("model"), record.flags.get("model_revision"))
+    if same_name and record.base_model.hub is not None:
+        return record.base_model.as_options(trust_remote_code=given.trust_remote_code)
+    return given
+
+
+def refuse_another_model(record: RunRecord, model: ModelIdentity) -> None:
+    """A folder that is gone may have moved; the weights themselves are compared once they have loaded."""
+    before = record.base_model
+    if before != model and (before.hub is not None or Path(before.name).exists()):
+        was = " at ".join(filter(None, (before.name, before.revision)))
+        raise InputError(f"--model is not the one that the run to resume trained on, {was}. Name that one.")
+
+
+def has_same_inputs(record: RunRecord, args: SftArguments, rows: Selection) -> bool:
+    """Whether the files, and the flags that make examples of them, are the run's own."""
+    names = DATA_FLAGS + (() if record.files_digest else ("dataset", "val_dataset"))
+    if any(shown(record.flags.get(name, args._option(name).default)) != shown(getattr(args, name)) for name in names):
+        return False
+    shown_rows = rows.whole.where(rows.whole.fact("has_images"))
+    paths = [Path(image) for row in shown_rows for image in row.images if not image.startswith(INLINE)]
+    if record.files_digest is None:
+        if (files := _local_files(args)) is None:
+            return False
+        paths += files
+    elif record.files_digest != rows.files_digest:
+        return False
+    began = record.date.timestamp() + 1  # it is stored in whole seconds
+    return all(path.stat().st_mtime < began for path in paths)
+
+
+def refuse_other_data(record: RunRecord, data_digest: str, validation_digest: str | None) -> None:
+    by_time = f" A file that was modified after {record.date} counts as changed." * (record.files_digest is None)
+    if record.data_digest != data_digest:
+        raise InputError(
+            "The training rows differ from those of the run to resume. Give the same files, --system, "
+            f"--template_type and --max_length, {AFRESH}.{by_time}"
+        )
+    if validation_digest and record.validation_digest not in (None, validation_digest):
+        raise InputError(
+            "The validation rows differ from those of the run to resume, so its scores could not be compared. "
+            f"Give the same --val_dataset, {AFRESH}.{by_time}"
+        )
+
+
+def _local_files(args: SftArguments) -> list[Path] | None:
+    """None if any rows come from elsewhere, and so have no time of last change."""
+    sources = [
+        source
+        for specs, for_training in ((args.dataset, True), (args.val_dataset, False))
+        for spec in specs
+        for source in locate(spec, for_training=for_training, streaming=args.streaming and for_training)
+    ]
+    files = [source.path for source in sources if isinstance(source, LocalFile) and source.path.is_file()]
+    return files if len(files) == len(sources) else None
+
+
+def _rows_in_step(flags: Mapping[str, Any], devices: int) -> int:
+    rows, accumulation = flags.get("batch_size"), flags.get("gradient_accumulation_steps")
+    return devices * math.prod(BatchOptions(batch_size=rows, gradient_accumulation_steps=accumulation).cut(devices))
+
+
+def shown(value: object) -> str:
+    if value in (None, (), []):
+        return "unset"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return " ".join(sorted(value)) if isinstance(value, list | tuple) else str(value)

@@ -1,0 +1,168 @@
+"""A resume takes each flag that is not given from the run's record."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ftswift.arguments.backend import BackendOptions
+from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.hub import PushOptions, RepoOptions, StrategyOptions
+from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.option import names_in
+from ftswift.arguments.rows import GivenRows
+from ftswift.arguments.saving import SaveOptions
+from ftswift.checkpoint.resume.flag_checks import SHAPE_FLAGS, shown
+from ftswift.checkpoint.resume.resume_point import AUTO, named_folder
+from ftswift.checkpoint.run_folder import choose_run_folder
+from ftswift.storage.catalog import list_checkpoints
+from ftswift.storage.file_names import RECORD_FILE
+from ftswift.storage.hub_checkpoints import fetch_checkpoint, fetch_model
+from ftswift.storage.lookup import model_folder, record_of_run
+from ftswift.storage.run_record import RunRecord
+from ftswift.utils.errors import InputError
+from ftswift.utils.hubs import names_a_repo
+from ftswift_hub.origin import origin_of
+
+# These speak of one command, and not of the run. Trust in remote code is never taken from a file.
+COMMAND_FLAGS = (
+    *("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "resume_only_model", "ignore_data_skip"),
+    *("dry_run", "local_rank", "trust_remote_code"),
+)
+ENGINE_FLAGS = (*(name for name in names_in(BackendOptions) if name != "local_rank"), "use_cpu", "device_map")
+ENGINE_PACKAGES = {"deepspeed": "deepspeed", "xla": "torch_xla", "torchacc": "torchacc"}
+# A record on a hub may be a stranger's, so it chooses nothing that is sent anywhere or imported.
+OUTWARD_FLAGS = (*names_in(PushOptions, RepoOptions, StrategyOptions), "additional_saved_files", "report_to")
+# Giving one of a group replaces the run's choice of any of them.
+RIVALS = (
+    ("num_train_epochs", "max_steps"),
+    ("warmup_ratio", "warmup_steps"),
+    ("dtype", "bf16", "fp16"),
+    ("val_dataset", "dataset_test_ratio"),
+    ("train_sampler_random", "group_by_length", "train_sampling_strategy"),
+)
+
+
+def find_record(given: SftArguments) -> RunRecord | None:
+    """Of the run that `--resume_from_checkpoint` names. Nothing is locked or verified yet."""
+    request, only_model = given.resume_from_checkpoint, given.resume_only_model
+    if not request or (request == AUTO and (only_model or not (given.output_dir or given.model))):
+        return None
+    if names_a_repo(request):
+        return _without_outward_flags(RunRecord.read(fetch_model(request) if only_model else fetch_checkpoint(request)))
+    if only_model and (own := _earlier_attempt(given)) and not Path(request).expanduser().is_dir():
+        return own  # its own saves have since pushed the parent out
+    if request == AUTO:
+        folder = choose_run_folder(given.group(SaveOptions), given.model or "", only_model=False)
+    else:
+        folder = named_folder(request)
+    if only_model:
+        return record_of_run(model_folder(folder))
+    checkpoints = reversed(list_checkpoints(folder))
+    intact = (saved.folder for saved in checkpoints if saved.holds_intact(RECORD_FILE))
+    record = record_of_run(folder) or next(map(RunRecord.read, intact), None)
+    return _without_outward_flags(record) if _came_from_a_hub(folder) else record
+
+
+def with_recorded_flags(given: SftArguments, record: RunRecord | None) -> SftArguments:
+    """Checked as a whole. A warm start is a new run, and takes only what its weights depend on."""
+    args = given.with_defaults(_inherited(given, record)) if record else given
+    args.check_all()
+    return args
+
+
+def with_recorded_engine(given: SftArguments) -> SftArguments:
+    """The engine's flags come back together, unless one is given, the run had a launcher of its own, or the engine
+    is not installed here: a checkpoint resumes on any."""
+    request = given.resume_from_checkpoint
+    if not request or names_a_repo(request) or given.resume_only_model or given.given & set(ENGINE_FLAGS):
+        return given
+    record = find_record(given)
+    if record is None or (record.devices > 1 and not record.flags.get("nproc_per_node")):
+        return given
+    package = ENGINE_PACKAGES.get("deepspeed" if record.flags.get("deepspeed") else record.flags.get("backend") or "")
+    if package and find_spec(package) is None:
+        return given
+    return given.replace(**_other_than_default(given, record.flags, ENGINE_FLAGS))
+
+
+def changes(given: SftArguments, args: SftArguments, record: RunRecord | None) -> list[str]:
+    """Sentences on what was taken from the record, and on what now differs from it."""
+    if record is None:
+        return []
+    flags = {name: value for name, value in args.to_dict().items() if name not in COMMAND_FLAGS}
+    taken = ", ".join(f"--{name}" for name in _other_than_default(args, flags, flags.keys() - given.given))
+    changed = "; ".join(
+        f"--{name} is {shown(now)}, and was {shown(before)}"
+        for name, now in flags.items()
+        if not given.resume_only_model and shown(before := record.flags.get(name, now)) != shown(now)
+    )
+    sentences = {"From the run's record": taken, "Changed since the run began": changed}
+    return [f"{opening}: {listed}." for opening, listed in sentences.items() if listed]
+
+
+def repeats_warm_start(args: SftArguments, files_digest: str) -> bool:
+    """Whether `--output_dir` holds the run that this very command began."""
+    record = _earlier_attempt(args) if args.resume_only_model else None
+    if record is None or record.files_digest != files_digest:
+        return False
+    named = Path(args.resume_from_checkpoint).expanduser()
+    is_inside = named.resolve().parent == Path(args.output_dir).expanduser().resolve()
+    if args.save_only_model and is_inside and (own := record_of_run(named)) and own.run_id == record.run_id:
+        return False  # the only way on from such a checkpoint, which took its parent's name
+    flags = {name: value for name, value in args.to_dict().items() if name not in COMMAND_FLAGS + ENGINE_FLAGS}
+    return all(shown(record.flags.get(name, value)) == shown(value) for name, value in flags.items())
+
+
+def _earlier_attempt(args: SftArguments) -> RunRecord | None:
+    """The record in `--output_dir`, if its run began from the checkpoint or run that `args` name."""
+    record = record_of_run(Path(args.output_dir).expanduser()) if args.output_dir else None
+    if record is None or record.parent is None:
+        return None
+    request, parent = args.resume_from_checkpoint, Path(record.parent)
+    return (
+        record if request == record.parent or Path(request).expanduser().resolve() in (parent, parent.parent) else None
+    )
+
+
+def _inherited(given: SftArguments, record: RunRecord) -> dict[str, Any]:
+    of_weights = {*names_in(SourceOptions), *SHAPE_FLAGS, "template_type"}
+    names = of_weights if given.resume_only_model else set(given.to_dict())
+    names -= {*given.given, *COMMAND_FLAGS, *ENGINE_FLAGS}
+    names -= {name for group in RIVALS if given.given & set(group) for name in group}
+    if given.model and given.model != record.flags.get("model"):
+        names -= set(names_in(SourceOptions))
+    if not given.fast_path:
+        names.discard("token_budget")
+    elif given.token_budget is not None:  # which asks for the tuned path
+        names.discard("fast_path")
+    flags = {name: value for name, value in record.flags.items() if name in names}
+    base = record.base_model
+    if flags.get("model") and base.hub is None and Path(flags["model"]).expanduser().resolve() != Path(base.name):
+        flags["model"] = base.name if Path(base.name).exists() else flags["model"]  # it began in another folder
+    for name, value in flags.items():
+        if isinstance(value, list) and GivenRows(()) in value:
+            raise InputError(f"The run's {name} was rows from Python, which it does not store; give them again.")
+    return flags
+
+
+def _other_than_default(args: SftArguments, flags: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in flags.items()
+        if name in names and shown(value) != shown(args._option(name).default)
+    }
+
+
+def _came_from_a_hub(folder: Path) -> bool:
+    """By `hub pull`, `hub sync` or a client's cache: the folder, or the run that it is a checkpoint of."""
+    return folder.is_dir() and any(map(origin_of, (folder, folder.absolute().parent)))
+
+
+def _without_outward_flags(record: RunRecord | None) -> RunRecord | None:
+    if record is None:
+        return None
+    metrics = [name for name in record.flags.get("eval_metrics", ()) if ":" not in name]
+    kept = {name: value for name, value in record.flags.items() if name not in (*OUTWARD_FLAGS, "eval_metrics")}
+    return replace(record, flags=kept | ({"eval_metrics": metrics} if metrics else {}))

@@ -1,0 +1,138 @@
+"""From `resume_from_checkpoint` to a checkpoint that has been verified."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftswift.checkpoint.save.store import CheckpointStore
+from ftswift.storage.catalog import Saved, list_saved
+from ftswift.storage.file_names import ENGINES_OWN_FILES, OPTIMIZER_FILE
+from ftswift.storage.hub_checkpoints import fetch_checkpoint, fetch_model
+from ftswift.storage.lookup import holds_model, model_folder, record_of_run
+from ftswift.utils.errors import InputError
+from ftswift.utils.hubs import names_a_repo
+
+logger = logging.getLogger(__name__)
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    saved: Saved
+    only_model: bool
+    repo: str | None = None
+    """Its name on a hub, if it came from one."""
+    rows_corrected: bool = False
+    """The run's files are the same, but this release makes other training examples of them."""
+    validation_corrected: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.saved.folder
+
+    def require_state(self) -> None:
+        """Only a run with steps left needs it."""
+        if not (self.only_model or self.saved.resumable):
+            raise InputError(
+                f"{self.folder} has no optimizer state: it was saved with --save_only_model. "
+                "Name it, and add --resume_only_model to keep its weights and start the schedule again."
+            )
+
+
+def choose_resume_point(request: str, store: CheckpointStore, *, only_model: bool) -> ResumePoint | None:
+    """`request` is `auto`, a checkpoint, a run's folder or a repo. None means that `auto` found nothing."""
+    if request == AUTO and only_model:
+        raise InputError(
+            "With --resume_only_model, auto would start afresh at every retry. Name the checkpoint or run."
+        )
+    if request == AUTO:
+        return _newest_whole(store.run, store) or _parent_of(store.run, store)
+    if names_a_repo(request):
+        folder = fetch_model(request) if only_model else fetch_checkpoint(request)
+        if fault := (saved := Saved.at(folder)).fault(only_weights=only_model):
+            raise InputError(
+                f"The checkpoint from {request} is damaged: {fault}. Name another, as in {request}/checkpoint-N."
+            )
+        return ResumePoint(saved, only_model, repo=request)
+    folder = model_folder(named_folder(request)) if only_model else named_folder(request)
+    named = Saved.at(folder)
+    # A run's folder may hold a final model and a state file of its own, beside its checkpoints.
+    if not only_model and (point := _newest_whole(folder, store)):
+        return point
+    if not (named.is_checkpoint or (only_model and holds_model(folder))):
+        raise InputError(f"--resume_from_checkpoint {request} holds no checkpoint. Use auto to start if there is none.")
+    if fault := named.fault(only_weights=only_model):
+        advice = "Name the run's folder, or auto, to fall back on an earlier checkpoint"
+        raise InputError(f"{folder} is damaged: {fault}. {'Name another checkpoint' if only_model else advice}.")
+    newest = [] if only_model else list_saved(store.run)[-1:]
+    if folder.resolve().parent == store.run.resolve() and newest and newest[0].folder.name != folder.resolve().name:
+        logger.warning("%s is newer, and auto will take it until this run has saved.", newest[0].folder)
+    return ResumePoint(named, only_model)
+
+
+def named_folder(request: str) -> Path:
+    if not (folder := Path(request).expanduser()).is_dir():
+        raise InputError(f"--resume_from_checkpoint {request}: no such folder. Name a checkpoint, a run, or auto.")
+    return folder
+
+
+def is_engines_own(request: object, run: Path) -> bool:
+    """Whether `train` was asked to resume what the stock Trainer saved under DeepSpeed or FSDP."""
+    if not request:
+        return False
+    named = run if request is True or request == AUTO else Path(str(request))
+    folder = next((saved.folder for saved in reversed(list_saved(named))), named)
+    return not (folder / OPTIMIZER_FILE).exists() and any((folder / name).exists() for name in ENGINES_OWN_FILES)
+
+
+def is_finished(state: dict[str, Any], total_steps: int, patience: int | None) -> bool:
+    """Whether the saved `trainer_state.json` leaves nothing to do for a run of this length and early stopping."""
+    callbacks = [stored for stored in (state.get("stateful_callbacks") or {}).values() if isinstance(stored, dict)]
+    waited = max(
+        (each.get("attributes", {}).get("early_stopping_patience_counter", 0) for each in callbacks), default=0
+    )
+    return state["global_step"] >= total_steps or (patience is not None and waited >= patience)
+
+
+def _parent_of(run: Path, store: CheckpointStore) -> ResumePoint | None:
+    """A warm start that has saved nothing yet starts again from the same weights."""
+    if (record := record_of_run(run)) is None or record.parent is None:
+        return None
+    if not (names_a_repo(record.parent) or Path(record.parent).expanduser().is_dir()):
+        raise InputError(
+            f"The run in {run} began from {record.parent}, which is gone, and has saved nothing since. Restore it, "
+            "or start again in another --output_dir."
+        )
+    return choose_resume_point(record.parent, store, only_model=True)
+
+
+def _own_saves(run: Path) -> list[Saved]:
+    """Without those of the run before, if a warm start has taken the folder over."""
+    record = record_of_run(run)
+    if record is None or record.parent is None:
+        return list_saved(run)
+    return [saved for saved in list_saved(run) if (record_of_run(saved.folder) or record).run_id == record.run_id]
+
+
+def _newest_whole(run: Path, store: CheckpointStore) -> ResumePoint | None:
+    skipped: list[tuple[Saved, str]] = []
+    point = None
+    for saved in reversed(_own_saves(run)):
+        if fault := saved.fault() if saved.is_checkpoint else "its save was cut short":
+            skipped.append((saved, fault))
+        else:
+            point = ResumePoint(saved, only_model=False)
+            break
+    if point is None and any(saved.is_checkpoint for saved, _ in skipped):
+        faults = "; ".join(f"{saved.folder.name}: {fault}" for saved, fault in skipped)
+        raise InputError(
+            f"No checkpoint in {run} is whole ({faults}). Restore one from a copy, keep whole weights with "
+            "--resume_only_model, or delete them to start again."
+        )
+    for saved, fault in skipped:
+        logger.warning("Skipping %s: %s.", saved.folder, fault)
+    if run.resolve() == store.run.resolve():
+        store.damaged.update(saved.folder.name for saved, _ in skipped)
+    return point

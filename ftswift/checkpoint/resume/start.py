@@ -1,0 +1,55 @@
+"""What an `sft` run takes over from the checkpoint that it starts from. The leader reads it for all ranks."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ftswift.arguments.commands import SftArguments
+from ftswift.checkpoint.resume.resume_point import ResumePoint
+from ftswift.data.holding_out import drawn_contents, saved_contents
+from ftswift.data.selection import Selection
+from ftswift.storage.file_names import ADAPTER_CONFIG
+from ftswift.storage.lookup import Checkpoint
+from ftswift.storage.run_record import RunRecord, read_json
+from ftswift.storage.run_rows import find_held_out, trained_rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    record: RunRecord | None = None
+    only_model: bool = False
+    parent: str | None = None
+    held_out: np.ndarray | None = None
+    trained: np.ndarray | None = None
+    token_rows: frozenset[int] | None = None
+    """The tokens whose rows its adapter trains. None if the run begins with a new adapter."""
+
+    @property
+    def continued(self) -> RunRecord | None:
+        """The record of the run that this one goes on with."""
+        return None if self.only_model else self.record
+
+    @classmethod
+    def at(cls, point: ResumePoint | None, args: SftArguments, rows: Selection) -> Self:
+        if point is None:
+            return cls()
+        checkpoint = Checkpoint(point.folder, record := RunRecord.read(point.folder))
+        parent, held_out = record.parent if record else None, None
+        if point.only_model:
+            parent = point.repo or str(point.folder.resolve())
+        elif record and args.dataset_test_ratio:
+            held_out = saved_contents(find_held_out(checkpoint), rows.train)
+            if held_out is None and not record.holds_out_by_hash:
+                held_out = drawn_contents(rows.train, args.dataset_test_ratio, args.dataset_seed)
+        adapter = read_json(point.folder / ADAPTER_CONFIG) if checkpoint.is_adapter else {}
+        tables = adapter.get("trainable_token_indices") or []
+        parts = tables.values() if isinstance(tables, dict) else [tables]
+        return cls(
+            record=record,
+            only_model=point.only_model,
+            parent=parent,
+            held_out=held_out,
+            trained=trained_rows(checkpoint),
+            token_rows=frozenset(token for part in parts for token in part),
+        )

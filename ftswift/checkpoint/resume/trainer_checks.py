@@ -1,0 +1,136 @@
+"""What identifies a Trainer's run, so that a resume can name what has changed."""
+
+import json
+from collections.abc import Mapping, Sequence, Sized
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from ftswift.models import pissa
+from ftswift.utils.errors import InputError
+from ftswift_backends.base import Backend, full_shape
+
+SAMPLED_ROWS = 64
+SAMPLED_TENSORS, SAMPLED_VALUES = 4, 32
+LOSS_SETTINGS = ("label_smoothing_factor", "neftune_noise_alpha")
+OPTIMIZER_SETTINGS = {
+    **{"initial_lr": "learning rate", "weight_decay": "decay", "betas": "beta pair", "eps": "epsilon"},
+    **{"galore": "rank, gap, scale or side of GaLore"},
+}
+
+
+def run_settings(trainer: Any) -> dict[str, Any]:
+    args, data = trainer.args, trainer.train_dataset
+    return {
+        "rows_in_step": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+        "training_rows": len(data) if isinstance(data, Sized) else None,
+        "training_rows_digest": _digest_rows(data),
+        "learning_rate": args.learning_rate,
+        "seed": args.seed,
+        "data_seed": args.data_seed,
+        "train_sampling_strategy": args.train_sampling_strategy,
+        "dataloader_drop_last": args.dataloader_drop_last,
+        "metric_for_best_model": args.metric_for_best_model,
+        "greater_is_better": args.greater_is_better,
+        **{name: getattr(args, name) for name in LOSS_SETTINGS},
+    }
+
+
+def refuse_other_settings(saved: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
+    for name, value in now.items():
+        if (before := saved.get(name, value)) == value or name in LOSS_SETTINGS:
+            continue
+        if name == "training_rows_digest":
+            if before and value:
+                raise refusal(folder, "the training rows differ from its own")
+        else:
+            shown = {
+                "rows_in_step": "the batch size x accumulation",
+                "training_rows": "the number of training rows",
+            }
+            raise refusal(folder, f"{shown.get(name, name)} is {value}, and was {before}")
+
+
+def changes_of_loss(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    changed = [name for name in LOSS_SETTINGS if saved.get(name, now[name]) != now[name]]
+    return [f"{name} is {now[name]}, and was {saved[name]}" for name in changed]
+
+
+def optimizer_settings(optimizer: Any) -> list[dict[str, Any]]:
+    """For each group, by readable name. Loading a saved state overwrites these in silence."""
+    return [
+        {shown: _plain(group[key]) for key, shown in OPTIMIZER_SETTINGS.items() if key in group}
+        for group in optimizer.param_groups
+    ]
+
+
+def refuse_other_optimizer(saved: Sequence[Mapping[str, Any]], now: Sequence[Mapping[str, Any]], folder: Path) -> None:
+    for before, group in zip(saved, now, strict=True):
+        if before.keys() != group.keys():
+            raise refusal(folder, "it was saved with another optimizer or schedule")
+        for name, value in group.items():
+            if before[name] != value:
+                raise refusal(folder, f"the {name} is {value}, and was {before[name]}")
+
+
+def frozen_sample(model: nn.Module, backend: Backend) -> dict[str, list[float]]:
+    """A few of the weights that a checkpoint leaves out. They tell one base model from another, wherever it is."""
+    frozen = [(name, weight) for name, weight in model.named_parameters() if _is_frozen_matrix(weight)]
+    # Not adapters: an inactive one is frozen too.
+    frozen = [(name, w) for name, w in frozen if not any(f".{a}." in name for a in getattr(model, "peft_config", ()))]
+    if pissa.has_start(model):  # what is left of an adapted weight depends on the SVD
+        frozen = [(name, weight) for name, weight in frozen if ".base_layer." not in name]
+    chosen = frozen[:: max(len(frozen) // SAMPLED_TENSORS, 1)]
+    return {name: _first_values(weight, backend).tolist() for name, weight in chosen}
+
+
+def refuse_other_base(saved: Mapping[str, list[float]], model: nn.Module, backend: Backend, folder: Path) -> None:
+    weights = dict(model.named_parameters())
+    for name, values in saved.items():
+        weight = weights.get(name)
+        if weight is None or not _is_frozen_matrix(weight):
+            continue
+        now, before = _first_values(weight, backend), torch.tensor(values)
+        # The tolerance lets a base be held in another precision.
+        if now.shape != before.shape or not torch.allclose(now, before, rtol=1e-2, atol=1e-6):
+            raise InputError(f"{folder} was trained on another base model: {name} differs. Load that one.")
+
+
+def refusal(folder: Path, difference: str) -> InputError:
+    return InputError(
+        f"{folder} cannot be continued: {difference}. Repeat the run's own settings, or keep only its weights "
+        "with --resume_only_model."
+    )
+
+
+def _is_frozen_matrix(weight: torch.Tensor) -> bool:
+    has_values = weight.is_floating_point() and not weight.is_meta
+    return has_values and not weight.requires_grad and len(full_shape(weight)) == 2
+
+
+def _first_values(weight: torch.Tensor, backend: Backend) -> torch.Tensor:
+    return backend.full_tensor(weight)[0, :SAMPLED_VALUES].cpu().float()
+
+
+def _digest_rows(data: Any) -> str | None:
+    """Of evenly spaced rows, and only where reading one can neither cost much nor draw random numbers."""
+    is_table = type(data).__module__.startswith("datasets.") and isinstance(data, Sized)
+    if not (isinstance(data, list | tuple) or (is_table and data.format["type"] != "custom")):
+        return None
+    rows = [data[index] for index in range(0, len(data), max(len(data) // SAMPLED_ROWS, 1))]
+    return xxhash.xxh3_128_hexdigest(json.dumps(rows, default=_plain_or_kind, skipkeys=True).encode())
+
+
+def _plain_or_kind(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.item() if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,191 @@
+"""What goes into a checkpoint, beside and around the Trainer's own files."""
+
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors.torch import load, load_file, save_file
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ftswift.arguments.saving import KeepingOptions
+from ftswift.checkpoint.save import auxiliary_files
+from ftswift.checkpoint.save.base_files import BaseFiles
+from ftswift.checkpoint.save.eos_token import EndToken
+from ftswift.checkpoint.weights import StateDict, adapter_folder, adapter_weights, identity, trained_outside_adapters
+from ftswift.data.templates.chat_template import ChatTemplate
+from ftswift.data.templates.serving_defaults import with_defaults
+from ftswift.models import pissa
+from ftswift.models.source import ModelSource
+from ftswift.models.vision.processor import Vision
+from ftswift.models.vision.projector import write_projector
+from ftswift.storage.file_names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE
+from ftswift.storage.run_record import RunRecord, read_json
+from ftswift.utils import compat
+from ftswift.utils.disk_space import Size, bytes_in
+from ftswift_backends.base import full_shape
+
+TOKENIZER_BYTES_PER_ENTRY = 70
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointWriter:
+    options: KeepingOptions
+    use_cache: bool | None = None
+    """The model's own setting, which the Trainer turns off for training."""
+    record: RunRecord | None = None
+    source: ModelSource | None = None
+    vision: Vision | None = None
+    end_token: EndToken | None = None
+
+    def for_model(self, model: nn.Module, run: Path) -> "ModelWriter":
+        base = self.source.folder if self.source else auxiliary_files.find_base_folder(model)
+        additional = auxiliary_files.locate_additional_files(self.options.additional_saved_files, base, run)
+        copies = auxiliary_files.inherited_files(model, base) | additional
+        return ModelWriter(
+            self, model, copies, auxiliary_files.base_configuration(base), BaseFiles(base) if base else None
+        )
+
+
+@dataclass(frozen=True)
+class ModelWriter:
+    settings: CheckpointWriter
+    model: Any
+    copies: dict[str, Path]
+    base_configuration: dict[str, Any]
+    base_files: BaseFiles | None
+
+    def write(
+        self, args: Any, folder: Path, state: StateDict | None, tokenizer: Any, save: Callable[[StateDict | None], None]
+    ) -> None:
+        """`save` is the Trainer's own `_save`."""
+        model, use_cache = self.model, self.settings.use_cache
+        if state is None and not isinstance(model, PreTrainedModel | PeftModel):
+            state = _untied(model.state_dict())
+        with (
+            compat.without_progress_bars(),
+            compat.without_tokens(args),  # the arguments are pickled whole
+            nullcontext() if use_cache is None else compat.override_attr(model.config, "use_cache", use_cache),
+            self._without_grown_tables(),
+            self._with_template_defaults(tokenizer),
+        ):
+            save(state)
+        if not args.should_save:
+            return
+        if isinstance(model, PeftModel):
+            self._complete_adapter(folder, state)
+        if self.settings.vision is not None:
+            self._write_vision_files(folder, self.settings.vision)
+        if not self.settings.options.save_safetensors:
+            self._convert_to_bin(folder)
+        auxiliary_files.write_configuration(folder, model, self.base_configuration, self.settings.record)
+        auxiliary_files.copy_files(self.copies, folder)
+        if self.settings.end_token is not None:
+            self.settings.end_token.write(folder)
+        if self.base_files is not None and isinstance(model, PreTrainedModel | PeftModel):
+            self.base_files.restore_config(folder, type(model.config))
+            if isinstance(tokenizer := getattr(tokenizer, "tokenizer", tokenizer), PreTrainedTokenizerBase):
+                self.base_files.restore_tokenizer(folder, type(tokenizer))
+
+    def write_arguments(self, args: Any, folder: Path) -> None:
+        with compat.without_tokens(args):
+            torch.save(args, folder / ARGUMENTS_FILE)
+        if self.settings.record is not None:
+            self.settings.record.write(folder)
+        else:
+            plain = {name: value for name, value in args.to_dict().items() if not name.endswith("_token")}
+            (folder / RECORD_FILE).write_text(json.dumps(plain, indent=2, default=str) + "\n", encoding="utf-8")
+
+    def size(self, args: Any, tokenizer: Any, *, own_optimizer: bool = False) -> Size:
+        trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
+        held = [*adapter_weights(self.model), *trainable] if isinstance(self.model, PeftModel) else None
+        weights = {identity(w): _bytes(w) for w in held or self.model.state_dict(keep_vars=True).values()}
+        copied = sum(bytes_in(path) if path.is_dir() else path.stat().st_size for path in self.copies.values())
+        certain = sum(weights.values()) + copied
+        moments = 0 if args.save_only_model else 2 * sum(map(_bytes, trainable))
+        small = TOKENIZER_BYTES_PER_ENTRY * getattr(tokenizer, "vocab_size", 0)
+        # Other optimizers than AdamW mostly keep less.
+        keeps_moments = not own_optimizer and args.optim in ("adamw_torch", "adamw_torch_fused")
+        return Size(at_least=certain + moments * keeps_moments, likely=certain + moments + small)
+
+    @cached_property
+    def _extra_names(self) -> list[str]:
+        return trained_outside_adapters(self.model)
+
+    def _without_grown_tables(self) -> AbstractContextManager[None]:
+        """PEFT saves a grown embedding whole if it has a base to compare with. The new rows are in the adapter."""
+        record = self.settings.record
+        if (
+            record
+            and (record.new_tokens or record.image_settings().use_im_start_end)
+            and isinstance(self.model, PeftModel)
+        ):
+            return compat.override_attr(self.model.active_peft_config, "base_model_name_or_path", "")
+        return nullcontext()
+
+    def _with_template_defaults(self, tokenizer: Any) -> AbstractContextManager[None]:
+        """A whole model is served as it is saved. An adapter's template gets them when it is merged."""
+        record = self.settings.record
+        if record is None or isinstance(self.model, PeftModel) or not tokenizer.chat_template:
+            return nullcontext()
+        trained = ChatTemplate(tokenizer, record.date, record.enable_thinking, "" if self.settings.vision else None)
+        return compat.override_attr(tokenizer, "chat_template", with_defaults(trained, record.system).source)
+
+    def _complete_adapter(self, folder: Path, state: StateDict | None) -> None:
+        if (generation_config := getattr(self.model, "generation_config", None)) is not None:
+            generation_config.save_pretrained(folder)
+        weights = self.model.state_dict() if state is None and self._extra_names else state or {}
+        if extra := {name: weights[name] for name in self._extra_names if name in weights}:
+            save_file(_untied(extra), folder / EXTRA_WEIGHTS, metadata={"format": "pt"})
+        if self.settings.source is not None:
+            # Written in afterwards: given a hub id, PEFT would call the hub during every save.
+            name, revision = self.settings.source.stock_reference
+            config = read_json(folder / ADAPTER_CONFIG) | {"base_model_name_or_path": name, "revision": revision}
+            if pissa.has_start(self.model):
+                file, config = folder / "adapter_model.safetensors", pissa.widened_config(config)
+                save_file(pissa.widened(self.model, load(file.read_bytes())), file, metadata={"format": "pt"})
+            (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+    def _write_vision_files(self, folder: Path, vision: Vision) -> None:
+        vision.save(folder)
+        if self.settings.record and self.settings.record.flags.get("tune_mm_mlp_adapter"):
+            write_projector(load_file(folder / "adapter_model.safetensors"), vision.family, folder)
+
+    def _convert_to_bin(self, folder: Path) -> None:
+        """transformers 5 writes only safetensors, and still reads these."""
+        if isinstance(self.model, PeftModel):
+            files = [adapter_folder(folder, name) / "adapter_model.safetensors" for name in self.model.peft_config]
+        else:
+            files = [*folder.glob("model.safetensors"), *folder.glob("model-*-of-*.safetensors")]
+        for file in files:
+            torch.save(load_file(file), file.with_name(_bin_name(file.name)))
+            file.unlink()
+        for index in folder.glob("model.safetensors.index.json"):
+            content = read_json(index)
+            content["weight_map"] = {name: _bin_name(shard) for name, shard in content["weight_map"].items()}
+            index.with_name(_bin_name(index.name)).write_text(json.dumps(content, indent=2), encoding="utf-8")
+            index.unlink()
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return full_shape(tensor).numel() * tensor.element_size()
+
+
+def _bin_name(name: str) -> str:
+    return ("pytorch_" if name.startswith("model") else "") + name.replace(".safetensors", ".bin")
+
+
+def _untied(state: StateDict) -> StateDict:
+    """safetensors refuses tensors that share memory."""
+    untied, seen = {}, set()
+    for name, tensor in state.items():
+        storage = tensor.untyped_storage().data_ptr()
+        untied[name] = (tensor.clone() if storage in seen else tensor).contiguous()
+        seen.add(storage)
+    return untied

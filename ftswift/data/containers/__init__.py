@@ -1,1 +1,0 @@
-"""From the bytes of a file to its rows, each with the place where it starts."""

@@ -1,0 +1,1 @@
+"""Row formats (OpenAI, ShareGPT, Alpaca, ms-swift), each read into a `Conversation`."""

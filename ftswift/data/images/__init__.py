@@ -1,0 +1,1 @@
+"""Images in rows: references to them, their validation and their tokens."""

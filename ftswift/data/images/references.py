@@ -1,0 +1,122 @@
+"""Images by reference: an absolute path or a `data:` URL. Pixels are read only when they are needed."""
+
+import base64
+import io
+import os
+import re
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import xxhash
+
+from ftswift.data.bad_rows import BadRowError
+from ftswift.data.formats.values import quoted
+from ftswift.utils.errors import InputError, one_line
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+INLINE = "data:"
+# Not all that Pillow knows: for some it would start another program.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/\s]{40,}={0,2}\s*")
+ORIENTATION_TAG, QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
+TIFF_SIZE_TAGS = (0x0100, 0x0101)
+
+
+class ImageError(InputError):
+    """An image cannot be read. The message is a clause, for a caller that knows the row."""
+
+
+def reference_to(value: Any, folder: Path) -> str:
+    """From any of the ways in which a row gives an image. `folder` is where relative paths start."""
+    if isinstance(value, Mapping):
+        value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), None)
+    if hasattr(value, "getbands"):
+        _upright_rgb(value).save(encoded := io.BytesIO(), "PNG")
+        value = encoded.getvalue()
+    if isinstance(value, bytes):
+        return f"{INLINE};base64,{base64.b64encode(value).decode()}"
+    if not isinstance(value, str | os.PathLike) or not (text := os.fspath(value).strip()):
+        raise BadRowError("an image is neither a path nor base64; give one of those")
+    if text.startswith(INLINE):
+        return text
+    if BARE_BASE64.fullmatch(text):
+        return f"{INLINE};base64,{text}"
+    if re.match(r"\w+://", text := text.removeprefix("file://")):
+        raise BadRowError(f"the image {quoted(text)} is a URL, and none is fetched; download it and give its path")
+    return str(folder / os.path.expanduser(text))  # noqa: PTH111 - pathlib's raises for an unknown user
+
+
+def open_image(reference: str) -> "Image":
+    """In RGB and upright. What was transparent is white."""
+    with _opened(reference) as image:
+        return _upright_rgb(image)
+
+
+def upright_size(reference: str) -> tuple[int, int]:
+    with _opened(reference) as image:
+        is_turned = image.getexif().get(ORIENTATION_TAG) in QUARTER_TURNS
+        # A TIFF's `size` is already turned from Pillow 11 on, so its own tags are read.
+        width, height = (image.getexif()[tag] for tag in TIFF_SIZE_TAGS) if image.format == "TIFF" else image.size
+        return (height, width) if is_turned else (width, height)
+
+
+def content_hash(reference: str) -> str:
+    return xxhash.xxh3_64_hexdigest(_content(reference))
+
+
+def stamp(reference: str) -> tuple[int, int, int] | None:
+    """Changes when the file does."""
+    if reference.startswith(INLINE) or not os.path.isfile(reference):  # noqa: PTH113 - pathlib's raises on a long name
+        return None
+    status = Path(reference).stat()
+    return status.st_size, status.st_mtime_ns, status.st_mode
+
+
+def _content(reference: str) -> bytes:
+    if not reference.startswith(INLINE) and stamp(reference) is None:
+        raise ImageError(f"{_name(reference)} is missing; check the path (a row's starts at its file's folder)")
+    try:
+        if reference.startswith(INLINE):
+            return base64.b64decode(reference.partition(",")[2])
+        return Path(reference).read_bytes()
+    except (OSError, ValueError) as error:
+        raise ImageError(f"{_name(reference)} cannot be read ({one_line(error, 80)}); mend it") from error
+
+
+@contextmanager
+def _opened(reference: str) -> Iterator["Image"]:
+    from PIL import Image, UnidentifiedImageError  # rows of text need neither
+
+    content = io.BytesIO(_content(reference))
+    try:
+        with Image.open(content, formats=FORMATS) as image:
+            yield image
+    except UnidentifiedImageError as error:
+        raise ImageError(f"{_name(reference)} is broken, or none of {', '.join(FORMATS)}; replace it") from error
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError) as error:
+        raise ImageError(f"{_name(reference)} is broken ({one_line(error, 120)}); replace it") from error
+
+
+def _upright_rgb(image: "Image") -> "Image":
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16 bits, which a plain conversion would clip to white
+        image = image.convert("I").point(lambda value: value / 257)
+    elif image.mode == "F":
+        low, high = cast(tuple[float, float], image.getextrema())
+        if low < 0 or high > 1:
+            raise ValueError("its values are floating-point, and not all between 0 and 1")
+        image = image.point(lambda value: value * 255)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _name(reference: str) -> str:
+    return "an image in base64" if reference.startswith(INLINE) else f"the image {reference[:300]}"

@@ -1,0 +1,164 @@
+"""A model's config, tokenizer and template: all that is needed to encode data, without its weights."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+import transformers
+from transformers import AutoConfig, AutoTokenizer
+
+from ftswift.arguments.data import LengthOptions
+from ftswift.arguments.vision import ImageSettings
+from ftswift.data.templates.chat_template import ChatTemplate, TemplateFaultError, install_template
+from ftswift.data.templates.encoder import Encoder
+from ftswift.models.source import ModelSource
+from ftswift.models.vision.families import family_of
+from ftswift.models.vision.processor import BOUNDARY_TOKENS, Vision, has_processor, processors_template
+from ftswift.models.vocabulary import add_tokens
+from ftswift.utils.errors import InputError, one_line
+
+
+@dataclass(frozen=True)
+class ModelText:
+    config: Any
+    tokenizer: Any
+    template_type: str
+    encoder: Encoder
+    known_tokens: int
+    """How many the tokenizer had before any were added."""
+
+    @property
+    def vision(self) -> Vision | None:
+        """None for a model that reads only text."""
+        return self.encoder.vision
+
+    @property
+    def pad_token_id(self) -> int:
+        """Padding is masked by position, so any token will do."""
+        candidates = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id)
+        return next((token for token in candidates if token is not None), 0)
+
+    @property
+    def position_limit(self) -> int | None:
+        """A model with a table of positions has none past its end; rotary ones can run on."""
+        config = self.config.get_text_config()
+        return None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+
+    def limited(self, lengths: LengthOptions) -> LengthOptions:
+        """A model that names no context, such as T5 or Mamba, takes rows of any length."""
+        context = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if lengths.truncation_strategy and not (lengths.max_length or context):
+            raise InputError("This model names no context length, so --truncation_strategy needs --max_length.")
+        return lengths.within(context=context, position_limit=self.position_limit)
+
+    @property
+    def control_tokens(self) -> list[str]:
+        return [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+
+    def thinking_like(self, *, data_has_reasoning: bool) -> Self:
+        with _on_a_plain_exchange():
+            template = self.encoder.template.matching_thinking(data_has_reasoning)
+        return replace(self, encoder=replace(self.encoder, template=template))
+
+    def require_thinking_switch(self) -> None:
+        with _on_a_plain_exchange():
+            if not self.encoder.template.has_thinking_switch():
+                raise InputError("--enable_thinking has no effect on this model's chat template; leave it out.")
+
+
+@contextmanager
+def _on_a_plain_exchange() -> Iterator[None]:
+    try:
+        yield
+    except TemplateFaultError as fault:
+        raise InputError(f"For a plain question and answer, {fault}. Choose a --template_type.") from fault
+
+
+def load_text(
+    source: ModelSource,
+    template_type: str,
+    *,
+    date: datetime,
+    enable_thinking: bool | None = None,
+    tokenizer_folder: Path | None = None,
+    new_tokens: Sequence[str] = (),
+    needs_chat: bool = True,
+    images: ImageSettings | None = None,
+    processor_folder: Path | None = None,
+) -> ModelText:
+    config = load_config(source)
+    tokenizer = load_tokenizer(source, tokenizer_folder)
+    known_tokens = len(tokenizer)
+    images = images or ImageSettings()
+    add_tokens(tokenizer, [*new_tokens, *BOUNDARY_TOKENS * images.use_im_start_end])
+    vision = load_vision(source, config, tokenizer, images, processor_folder)
+    template_type = install_template(
+        tokenizer,
+        template_type,
+        is_encoder_decoder=config.is_encoder_decoder,
+        model_name=source.identity.name,
+        needs_chat=needs_chat,
+    )
+    template = ChatTemplate(tokenizer, date, enable_thinking, vision.mark_text if vision else None)
+    encoder = Encoder(template, config.is_encoder_decoder, vision)
+    return ModelText(config, tokenizer, template_type, encoder, known_tokens)
+
+
+def load_vision(
+    source: ModelSource, config: Any, tokenizer: Any, settings: ImageSettings, folder: Path | None = None
+) -> Vision | None:
+    """From `folder` if that has a processor; else the model's own."""
+    name, family = source.identity.name, family_of(config)
+    if family is None:
+        if settings.max_pixels is not None:
+            raise InputError(f"--max_pixels has no effect on {name}, which is given no images; leave it out.")
+        return None
+    if config.get_text_config().is_encoder_decoder or not getattr(config, "use_decoder_only_language_model", True):
+        raise InputError(f"{name} has an encoder-decoder behind its vision tower; name one with a causal model.")
+    if config.image_token_id is None or tokenizer.convert_ids_to_tokens(config.image_token_id) is None:
+        raise InputError(f"The config and tokenizer of {name} have no image token. Use a newer revision of it.")
+    folder = folder if folder is not None and has_processor(folder) else source.folder
+    if not has_processor(folder):
+        raise InputError(f"{name} has no processor files; copy them beside its config.json.")
+    counts_tokens = family.sizing != "grid" and not family.images_lead
+    loader = transformers.AutoProcessor if counts_tokens else transformers.AutoImageProcessor
+    loaded = _load(loader, folder, source, "processor")
+    return Vision(
+        family=family,
+        config=config,
+        tokenizer=tokenizer,
+        image_processor=loaded.image_processor if counts_tokens else loaded,
+        processor=loaded if counts_tokens else None,
+        folder=folder,
+        settings=settings,
+    )
+
+
+def load_config(source: ModelSource) -> Any:
+    return _load(AutoConfig, source.folder, source, "config")
+
+
+def load_tokenizer(source: ModelSource, folder: Path | None = None) -> Any:
+    """From `folder` if that has one, as a checkpoint does; else the model's own."""
+    if folder is None or not (folder / "tokenizer_config.json").is_file():
+        folder = source.folder
+    tokenizer = _load(AutoTokenizer, folder, source, "tokenizer")
+    # With its files missing, transformers builds a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+        raise InputError(f"{source.identity.name} has no tokenizer files; copy them beside its config.json.")
+    if has_processor(folder) and family_of(load_config(source)):
+        tokenizer.chat_template = processors_template(folder) or tokenizer.chat_template
+    return tokenizer
+
+
+def _load(loader: Any, folder: Path, source: ModelSource, what: str) -> Any:
+    try:
+        return loader.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+    except (OSError, ValueError, ImportError, KeyError, TypeError) as error:
+        name = source.identity.name
+        if "trust_remote_code" in str(error):
+            raise InputError(f"{name} comes with its own code. Read it, then add --trust_remote_code.") from error
+        raise InputError(f"The {what} of {name} cannot be loaded: {one_line(error)}. Check --model.") from error

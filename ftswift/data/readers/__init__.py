@@ -1,0 +1,1 @@
+"""Finding data files, and reading each container (JSON, CSV, xlsx, Parquet) as rows."""

@@ -1,0 +1,121 @@
+"""xlsx files. A cell is read as the sheet shows it."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from decimal import ROUND_HALF_UP, Decimal, localcontext
+from itertools import islice
+from typing import IO, Any
+from xml.etree.ElementTree import iterparse
+
+import openpyxl
+from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
+
+from ftswift.data.bad_rows import BadRowError
+from ftswift.data.formats.row_shapes import RowReader
+from ftswift.data.formats.values import text_of
+from ftswift.data.readers.tables import HEADER_WITHIN, Cells, find_header, named_rows, refuse_headerless
+from ftswift.utils.errors import InputError, one_line
+
+ESCAPED_SPACE = re.compile("_x(000[9AD])_")
+PLAIN_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<digits>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
+
+
+def workbook_rows(file: IO[bytes], name: str, sheet_name: str | None, reader: RowReader) -> Iterator[tuple[str, Any]]:
+    with _as_input_error(name), warnings.catch_warnings(action="ignore", category=UserWarning):  # about styles
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+    with closing(book):
+        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        if sheet_name is not None:
+            sheets = [sheet for sheet in book.worksheets if sheet.title.strip().lower() == sheet_name.strip().lower()]
+            if not sheets:
+                raise InputError(f"{name} has no sheet {sheet_name!r}; it has {', '.join(book.sheetnames)}.")
+        found = [(find_header(islice(_rows(sheet, name), HEADER_WITHIN), reader), sheet) for sheet in sheets]
+        headed = [(header, sheet) for header, sheet in found if header is not None]
+        best = max((header.score for header, _ in headed), default=0)
+        if not best:
+            refuse_headerless(name, max((header for header, _ in headed), key=lambda h: len(h.cells), default=None))
+        (header, sheet), *others = [(header, sheet) for header, sheet in headed if header.score == best]
+        if others:
+            raise InputError(
+                f"{name} has rows on the sheets {sheet.title!r} and {others[0][1].title!r}. Name each one to read, "
+                f"as in '{name}:{sheet.title}'."
+            )
+        reader.unused.update(f"the sheet {other.title}" for _, other in headed if other is not sheet)
+        rows = _completed(_rows(sheet, name), sheet, name)
+        yield from named_rows(rows, header, f"{name}, sheet {sheet.title}, row", reader, spills=False)
+
+
+def _rows(sheet: Any, name: str) -> Iterator[tuple[int, Cells]]:
+    sheet.reset_dimensions()  # some programs store wrong ones, which would hide rows
+    with _as_input_error(name):
+        for number, cells in enumerate(sheet.iter_rows(), start=1):
+            yield number, [_shown(cell) for cell in cells]
+
+
+def _completed(rows: Iterator[tuple[int, Cells]], sheet: Any, name: str) -> Iterator[tuple[int, Cells]]:
+    """A cell that is merged downwards counts in each of its rows, and a formula without a result is a fault."""
+    with _as_input_error(name):
+        merged, uncomputed = _hidden_from_streaming(sheet)
+    held: dict[int, tuple[int, Any]] = {}
+    for number, given in rows:
+        cells = dict(enumerate(given, start=1))
+        for column in uncomputed.get(number, ()):
+            cells[column] = BadRowError("a formula has no saved result; open the file in a spreadsheet, and save it")
+        held |= {column: (last, cells.get(column, "")) for column, last in merged.get(number, {}).items()}
+        cells |= {column: value for column, (last, value) in held.items() if number <= last}
+        yield number, [cells.get(column, "") for column in range(1, max(cells, default=0) + 1)]
+
+
+def _hidden_from_streaming(sheet: Any) -> tuple[dict[int, dict[int, int]], dict[int, list[int]]]:
+    """By row: the last row of each merge that begins in it, by column; and the columns of formulas with no result."""
+    merged: dict[int, dict[int, int]] = {}
+    uncomputed: dict[int, list[int]] = {}
+    with sheet._get_source() as source:
+        for _, element in iterparse(source):
+            tag = element.tag.rpartition("}")[2]
+            if tag == "mergeCell":
+                column, first, _, last = range_boundaries(element.attrib["ref"])
+                merged.setdefault(first, {})[column] = last
+            elif tag == "c" and element.find("{*}f") is not None and "r" in element.attrib:
+                if not element.findtext("{*}v") and element.get("t") != "str":
+                    row, column = coordinate_to_tuple(element.attrib["r"])
+                    uncomputed.setdefault(row, []).append(column)
+            elif tag == "row":
+                element.clear()
+    return merged, uncomputed
+
+
+def _shown(cell: Any) -> str | BadRowError:
+    value = cell.value
+    if cell.data_type == "e":
+        return BadRowError(f"cell {cell.coordinate} shows the error {value}; mend its formula")
+    if isinstance(value, str):
+        return ESCAPED_SPACE.sub(lambda escape: chr(int(escape[1], 16)), value).replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        return _number(value, cell.number_format or "")
+    return text_of(value, "the cell")
+
+
+def _number(value: float, number_format: str) -> str:
+    # A spreadsheet shows 15 digits, and the rest is rounding noise.
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
+    if (form := PLAIN_FORMAT.fullmatch(number_format)) is None:
+        return f"{number:f}"
+    decimals = len(form["decimals"] or "")
+    width = (number < 0) + len(form["digits"]) + (decimals and decimals + 1)
+    with localcontext(rounding=ROUND_HALF_UP):
+        return format(number, f"0{width}{',' if form['grouped'] else ''}.{decimals}{form['percent'] or 'f'}")
+
+
+@contextmanager
+def _as_input_error(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the zip and XML readers under openpyxl raise a dozen kinds
+        raise InputError(
+            f"{name} is a damaged workbook, or another zip file ({one_line(error, 100)}). Save it as xlsx or CSV."
+        ) from error

@@ -1,0 +1,1 @@
+"""Rendering conversations with a chat template, tokenizing them and masking their labels."""

@@ -1,0 +1,208 @@
+"""A conversation as text, through the model's chat template or one of ours."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import xxhash
+
+from ftswift.data.conversation import IMAGE_MARK, Message, Tool
+from ftswift.data.templates.tool_dialect import SAMPLE_CALL, SAMPLE_NAME, SAMPLE_TOOLS, ToolDialect
+from ftswift.utils.errors import InputError, one_line
+
+BUILT_IN_TEMPLATES = {
+    "default": (
+        "{%- for message in messages -%}"
+        "{%- if message.role == 'system' -%}{{ message.content + '\\n\\n' }}"
+        "{%- elif message.role == 'user' -%}{{ '### Human:\\n' + message.content + '\\n\\n' }}"
+        "{%- else -%}{{ '### Assistant:\\n' + message.content + eos_token }}"
+        "{%- endif -%}{%- endfor -%}"
+        "{%- if add_generation_prompt -%}{{ '### Assistant:\\n' }}{%- endif -%}"
+    ),
+    "default-generation": (
+        "{%- for message in messages -%}"
+        "{{ message.content + (eos_token if message.role == 'assistant' else '\\n') }}"
+        "{%- endfor -%}"
+    ),
+    "chatml": (
+        "{%- set listed = ('Tools that you may call:\\n' + tools | map('tojson') | join('\\n')) if tools else '' -%}"
+        "{%- if tools and messages[0].role != 'system' -%}"
+        "{{ '<|im_start|>system\\n' + listed + '<|im_end|>\\n' }}{%- endif -%}"
+        "{%- for message in messages -%}{{ '<|im_start|>' + message.role + '\\n' + (message.content or '') }}"
+        "{%- if tools and loop.first and message.role == 'system' -%}{{ '\\n\\n' + listed }}{%- endif -%}"
+        "{%- for call in message.tool_calls or [] -%}"
+        "{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{%- endfor -%}"
+        "{{ '<|im_end|>\\n' }}{%- endfor -%}"
+        "{%- if add_generation_prompt -%}{{ '<|im_start|>assistant\\n' }}{%- endif -%}"
+    ),
+}
+CURRENT_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"'\\]*)\1\s*\)""")
+SAMPLE_EXCHANGE: list[Message] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+
+
+class TemplateFaultError(Exception):
+    """The template cannot handle one conversation; the caller knows which."""
+
+
+def install_template(
+    tokenizer: Any, template_type: str, *, is_encoder_decoder: bool, model_name: str, needs_chat: bool = True
+) -> str:
+    """Put the chosen template on the tokenizer, so that it is saved with it. Returns the type in use."""
+    if template_type == "auto":
+        if tokenizer.chat_template:
+            return template_type
+        if needs_chat and not is_encoder_decoder:
+            raise InputError(
+                f"{model_name} has no chat template. Add --template_type default, or use its instruct version."
+            )
+        template_type = "default-generation"
+    template = BUILT_IN_TEMPLATES[template_type]
+    if "eos_token" in template and tokenizer.eos_token is None:
+        raise InputError(f"{model_name} has no end-of-text token to end answers with. Use --template_type chatml.")
+    tokenizer.chat_template = ("{{ bos_token }}" if adds_bos(tokenizer) and not is_encoder_decoder else "") + template
+    return template_type
+
+
+def adds_bos(tokenizer: Any) -> bool:
+    return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    tokenizer: Any
+    date: datetime
+    """Some templates print today's date. It is fixed, so that a run's ids are the same tomorrow."""
+    enable_thinking: bool | None = None
+    image_text: str | None = None
+    """For a vision-language model: what an image's mark becomes, unless the template writes that itself."""
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, for_answer: bool = False) -> str:
+        uses_tools = tools or any("tool_calls" in message or message["role"] == "tool" for message in messages)
+        return self._render(messages, tools, self._dialect if uses_tools else None, for_answer)
+
+    def _render(
+        self, messages: Sequence[Message], tools: Sequence[Tool], dialect: ToolDialect | None, for_answer: bool
+    ) -> str:
+        messages = dialect.messages(messages) if dialect else messages
+        if self.image_text is not None:
+            messages = [self._with_images(message, self.image_text) for message in messages]
+        return self._apply(messages, dialect.tools(tools) if dialect and tools else None, for_answer)
+
+    def _with_images(self, message: Message, image_text: str) -> Message:
+        if not isinstance(content := message.get("content"), str):
+            return message
+        if not self._takes_parts:
+            return message | {"content": content.replace(IMAGE_MARK, image_text)}
+        pieces = re.split(f"({IMAGE_MARK})", content) if image_text else [content.replace(IMAGE_MARK, "")]
+        parts = [{"type": "image"} if it == IMAGE_MARK else {"type": "text", "text": it} for it in pieces if it]
+        return message | {"content": parts or [{"type": "text", "text": ""}]}
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        try:
+            shown = self._apply([{"role": "user", "content": [{"type": "text", "text": "ftswift7"}]}], None, False)
+        except TemplateFaultError:
+            return False
+        return "ftswift7" in shown and "'ftswift7'" not in shown
+
+    def _apply(self, messages: Sequence[Message], tools: Any, for_answer: bool) -> str:
+        thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(messages),
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=for_answer,
+                chat_template=self._dated_sources[bool(tools)],
+                **thinking,
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:  # a template's expressions raise Python's too
+            raise TemplateFaultError(f"the chat template refuses this row ({one_line(error)})") from error
+
+    @cached_property
+    def _dated_sources(self) -> tuple[str, str]:
+        """Without tools and with them: a tokenizer may have a template for each."""
+
+        def dated(source: str) -> str:
+            return CURRENT_DATE_CALL.sub(lambda call: repr(self.date.strftime(call["format"])), source)
+
+        return dated(self.tokenizer.get_chat_template()), dated(self.tokenizer.get_chat_template(tools=SAMPLE_TOOLS))
+
+    @cached_property
+    def _dialect(self) -> ToolDialect:
+        def is_taken(dialect: ToolDialect) -> bool:
+            try:
+                # A template that prints an object where it expects text writes Python, not JSON.
+                return "{'a': 1}" not in self._render(SAMPLE_CALL, SAMPLE_TOOLS, dialect, False)
+            except TemplateFaultError:
+                return False
+
+        return next(filter(is_taken, ToolDialect.candidates()), ToolDialect())
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return SAMPLE_NAME in self.render(SAMPLE_EXCHANGE, SAMPLE_TOOLS)
+
+    @cached_property
+    def fingerprint(self) -> Any:
+        """All that decides which ids a conversation gets. The date counts only where the template prints it."""
+        tokenizer = self.tokenizer
+        if getattr(tokenizer, "is_fast", False):
+            tokenizer("a")  # a call clears the stored truncation and padding, which would show in the text
+            rules = tokenizer.backend_tokenizer.to_str().encode()
+        else:
+            folder = Path(tokenizer.name_or_path)
+            files = [folder / name for name in (*tokenizer.vocab_files_names.values(), "tokenizer_config.json")]
+            rules = json.dumps(sorted(tokenizer.get_vocab().items())).encode()
+            rules += b"".join(file.read_bytes() for file in files if file.is_file())
+        libraries = [sys.modules[name].__version__ for name in ("transformers", "tokenizers", "jinja2")]
+        day = self.date.date() if any("strftime_now(" in source for source in self._dated_sources) else None
+        kind = f"{type(tokenizer).__module__}.{type(tokenizer).__name__}", tokenizer.split_special_tokens
+        prompting = self._dated_sources, day, self.enable_thinking, self.image_text
+        return libraries, kind, xxhash.xxh3_128_hexdigest(rules), tokenizer.special_tokens_map, prompting
+
+    @cached_property
+    def generation_prompt(self) -> str:
+        """What serving appends to make the model answer."""
+        asked = self.render(SAMPLE_EXCHANGE[:1], for_answer=True)
+        return asked[common_prefix_length(asked, self.render(SAMPLE_EXCHANGE[:1])) :]
+
+    @cached_property
+    def leading_special_token(self) -> re.Pattern[str]:
+        """Matches any white space and then one whole special token."""
+        tokens = {*self.tokenizer.all_special_tokens, *self.tokenizer.get_added_vocab()}
+        longest_first = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
+        return re.compile(rf"\s*(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    @cached_property
+    def strips_reasoning(self) -> bool:
+        """Whether it takes think tags out of even a last answer, as DeepSeek R1's does."""
+        answer = {"role": "assistant", "content": "<think>ftswift7</think>!"}
+        return "ftswift7" not in self.render([SAMPLE_EXCHANGE[0], answer])
+
+    def has_thinking_switch(self) -> bool:
+        on, off = (replace(self, enable_thinking=setting) for setting in (True, False))
+        return on.generation_prompt != off.generation_prompt or on.render(SAMPLE_EXCHANGE) != off.render(
+            SAMPLE_EXCHANGE
+        )
+
+    def matching_thinking(self, data_has_reasoning: bool) -> "ChatTemplate":
+        """With the thinking switch set as the data is, if that changes only the generation prompt."""
+        switched = replace(self, enable_thinking=data_has_reasoning)
+        only_prompt_differs = (
+            switched.render(SAMPLE_EXCHANGE) == self.render(SAMPLE_EXCHANGE)
+            and switched.generation_prompt != self.generation_prompt
+        )
+        return switched if only_prompt_differs else self
+
+
+def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

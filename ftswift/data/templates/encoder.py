@@ -1,0 +1,68 @@
+"""What a model reads, and what it is taught."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NotRequired, TypedDict
+
+from ftswift.data.bad_rows import BadRowError
+from ftswift.data.conversation import Message, Tool
+from ftswift.data.images.references import content_hash
+from ftswift.data.templates.answer_spans import AnswerFinder, Span
+from ftswift.data.templates.chat_template import ChatTemplate
+from ftswift.data.templates.tool_call_spans import CallFinder
+
+if TYPE_CHECKING:
+    from ftswift.models.vision.processor import Vision
+
+IGNORE_INDEX = -100
+
+
+class Example(TypedDict):
+    """For a causal model, `labels` lies beside `input_ids`; for an encoder-decoder it is the target."""
+
+    input_ids: list[int]
+    labels: list[int]
+    images: NotRequired[list[str]]
+
+
+def digested_form(example: Example) -> bytes:
+    """What a run's `data_digest` is made of. Stored runs depend on every byte."""
+    return json.dumps([example["input_ids"], example["labels"], *map(content_hash, example.get("images", ()))]).encode()
+
+
+@dataclass(frozen=True)
+class Encoder:
+    template: ChatTemplate
+    is_encoder_decoder: bool
+    vision: "Vision | None" = None
+
+    @cached_property
+    def answers(self) -> AnswerFinder:
+        return AnswerFinder(self.template)
+
+    @cached_property
+    def _calls(self) -> CallFinder:
+        return CallFinder(self.answers)
+
+    def require_tools_shown(self, tools: Sequence[Tool]) -> None:
+        if tools and not self.template.shows_tools:
+            raise BadRowError(
+                "the chat template leaves out the tool list; use --template_type chatml, which shows it, or drop it "
+                "with --columns tools=_"
+            )
+
+    def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
+        """What the model reads before it answers."""
+        text = self.template.render(messages, tools, for_answer=True)
+        # A chat template writes its own special tokens; an encoder's come from the tokenizer.
+        return self.template.tokenizer(text, add_special_tokens=self.is_encoder_decoder, verbose=False)["input_ids"]
+
+    def rendered(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[str, dict[int, Span]]:
+        """The text, and where each of the assistant's turns lies in it, by the turn's index."""
+        text = self.template.render(messages, tools)
+        spans = self.answers.spans(messages, tools, text)
+        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+            spans = self._calls.with_calls(spans, messages, tools, text)
+        return text, spans

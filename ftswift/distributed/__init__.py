@@ -1,0 +1,1 @@
+"""From flags to a training engine (DDP, FSDP2, DeepSpeed, XLA), and launching its ranks."""

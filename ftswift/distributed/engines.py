@@ -1,0 +1,123 @@
+"""From `sft`'s flags to an engine that can serve them. Imports no torch."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.model import LoraOptions
+from ftswift.arguments.trainer import BatchOptions
+from ftswift.utils.errors import InputError, RankError
+from ftswift_backends import zero_config
+from ftswift_backends.choice import Engine, choose_engine, require_fit
+from ftswift_backends.errors import BackendError
+from ftswift_backends.launcher import RankFailedError
+from ftswift_backends.ranks import Ranks
+
+ADAMW = (None, "adamw_torch", "adamw_torch_fused")
+
+
+def engine_for(args: SftArguments, processes: int) -> Engine:
+    """`processes` counts those on all machines."""
+    engine = choose_engine(
+        args.backend,
+        args.deepspeed,
+        args.fsdp,
+        args.fsdp_num,
+        use_cpu=args.use_cpu or args.device_map == "cpu",
+        collectives=args.ddp_backend,
+        timeout=args.ddp_timeout,
+    )
+    require_fit(engine, processes)
+    if args.local_rank is not None and str(args.local_rank) != os.environ.get("LOCAL_RANK"):
+        raise InputError("--local_rank is for the deepspeed launcher to add; leave it out.")
+    if processes == 1 and engine.zero is None:
+        args.reject_if_given(["ddp_timeout", "ddp_backend", "ddp_find_unused_parameters"], "in one process")
+    elif engine.kind != "native":
+        args.reject_if_given(["ddp_find_unused_parameters", *["ddp_backend"] * engine.is_xla], f"with {engine.name}")
+    if processes > 1 or engine.kind != "native":
+        _refuse_mixes(args, engine)
+    return engine
+
+
+def held_to_flags(engine: Engine, args: SftArguments, *, dtype: str, devices: int) -> Engine:
+    """With DeepSpeed's settings completed, once the device has settled the precision."""
+    if engine.zero is None:
+        return engine
+    rows, accumulation = args.group(BatchOptions).cut(devices)
+    rate = "--learning_rate", args.peak_learning_rate()
+    flags: dict[str, tuple[str, Any]] = {
+        "train_micro_batch_size_per_gpu": ("--batch_size", rows),
+        "gradient_accumulation_steps": ("--gradient_accumulation_steps", accumulation),
+        "train_batch_size": ("--batch_size x accumulation x ranks", rows * accumulation * devices),
+        "gradient_clipping": ("--max_grad_norm", args.max_grad_norm),
+        **{f"{name}.enabled": (f"--dtype {dtype}", dtype == name) for name in ("bf16", "fp16")},
+        "optimizer.type": ("--optim", "AdamW"),
+        "optimizer.params.lr": rate,
+        "optimizer.params.betas": ("--adam_beta1 with --adam_beta2", [args.adam_beta1, args.adam_beta2]),
+        "optimizer.params.eps": ("--adam_epsilon", args.adam_epsilon),
+        "optimizer.params.weight_decay": ("--weight_decay", args.weight_decay),
+        "scheduler.type": ("--lr_scheduler_type", args.lr_scheduler_type),
+        "scheduler.params.warmup_min_lr": ("the warm-up", 0),
+        "scheduler.params.warmup_max_lr": rate,
+        "scheduler.params.warmup_num_steps": ("--warmup_steps", args.warmup_steps),
+        "scheduler.params.total_num_steps": ("--max_steps", args.max_steps),
+    }
+    return replace(engine, zero=zero_config.reconciled(engine.zero, flags))
+
+
+@contextmanager
+def explained_by_backends() -> Iterator[None]:
+    try:
+        yield
+    except BackendError as error:
+        raise InputError(str(error)) from None
+    except RankFailedError as error:
+        raise RankError(str(error)) from None
+
+
+@contextmanager
+def main_process_logging(ranks: Ranks) -> Iterator[None]:
+    with ExitStack() as stack:
+        for logger in (
+            () if ranks.is_main_process else map(logging.getLogger, ("ftswift", "ftswift_hub", "ftswift_backends"))
+        ):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+def _refuse_mixes(args: SftArguments, engine: Engine) -> None:
+    is_ddp = engine.kind == "native"
+    moves_the_base = args.sft_type == "lora" and args.group(LoraOptions).moves_the_base
+    other_optimizer = args.optim not in (ADAMW[:2] if engine.is_xla else ADAMW)
+    mixes = {
+        "--galore_optim_per_parameter": (args.galore_optim_per_parameter, "it updates before gradients are averaged"),
+        "--use_galore": (args.use_galore and not is_ddp, "it needs each gradient whole, as under DDP"),
+        "--quantization_bit": (
+            args.quantization_bit and (engine.splits_weights or engine.is_xla),
+            "bitsandbytes' weights must stay whole on a CPU or GPU, as under DDP, zero1 and zero2",
+        ),
+        f"--optim {args.optim}": (other_optimizer and not is_ddp, "only AdamW's state can be gathered from there"),
+        f"--init_lora_weights {args.init_lora_weights}": (
+            moves_the_base and engine.splits_weights,
+            "it rewrites the base's weights, which are sharded",
+        ),
+        "--new_special_tokens": (args.new_special_tokens and engine.is_zero_3, "the token tables load in shards"),
+        "--use_im_start_end": (args.use_im_start_end and engine.is_zero_3, "the token tables load in shards"),
+        "--device_map": (args.device_map not in (None, "cpu"), "each rank takes its own device"),
+        "--use_cpu": (engine.use_cpu and engine.is_xla, "PJRT_DEVICE=CPU chooses the CPU there"),
+        "--dtype fp16": ("fp16" in args.requested_dtypes() and engine.is_xla, "it has no loss scaling"),
+        "--torch_compile": (args.torch_compile and not is_ddp, "that is set up only for one device and DDP"),
+        "--eval_trajectories" if args.eval_trajectories else "--predict_with_generate": (
+            engine.is_xla and (args.predict_with_generate or args.eval_trajectories),
+            "each new token would compile anew; run ftswift eval on a checkpoint",
+        ),
+        "--token_budget": (args.token_budget and engine.is_xla, "the tuned path is off there"),
+    }
+    for flag, (is_asked, reason) in mixes.items():
+        if is_asked:
+            raise InputError(f"{flag} cannot go with {engine.name}: {reason}. Leave one of them out.")

@@ -1,0 +1,30 @@
+"""Running `sft` or `eval` as several ranks, and being one of them."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ftswift.arguments.base import Arguments
+from ftswift.arguments.command_line import command_words
+from ftswift.arguments.rows import GivenRows
+from ftswift.utils.errors import InputError
+from ftswift_backends.launcher import launch
+from ftswift_backends.placement import Job
+
+RANK_MODULE = "ftswift_cli.rank"
+# Every user of a machine can read its command lines.
+TOKEN_VARIABLE = "FTSWIFT_RANK_HUB_TOKEN"
+
+
+def launch_ranks(job: Job, command: str, args: Arguments, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
+    values = [item for value in args.to_dict().values() if isinstance(value, tuple) for item in value]
+    if callbacks or any(isinstance(value, GivenRows) for value in values):
+        what = "Callbacks" if callbacks else "Rows from Python"
+        raise InputError(f"{what} cannot pass to other processes. Start your own program with torchrun instead.")
+    token = getattr(args, "hub_token", None)
+    return launch(job, RANK_MODULE, [command, *command_words(args)], {TOKEN_VARIABLE: token} if token else {})
+
+
+def words_of_rank(words: Sequence[str]) -> list[str]:
+    token = os.environ.pop(TOKEN_VARIABLE, None)
+    return [*words, f"--hub_token={token}"] if token else list(words)

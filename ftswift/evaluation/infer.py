@@ -1,0 +1,125 @@
+"""`infer_main`: answer a prompt or a file. torch is imported only once the input has proved good."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from ftswift.arguments.base import Arguments
+from ftswift.arguments.commands import InferArguments
+from ftswift.arguments.data import DatasetOptions, PromptOptions, ReadingOptions
+from ftswift.arguments.inference import QuestionOptions, SamplingOptions
+from ftswift.arguments.model import LoadOptions, QuantizationOptions, SourceOptions
+from ftswift.checkpoint.run_folder import writable_folder
+from ftswift.data.bad_rows import BadRowError
+from ftswift.data.conversation import Conversation
+from ftswift.data.images.references import ImageError, open_image, reference_to
+from ftswift.data.reading import Reading
+from ftswift.data.selection import list_skipped, read_datasets
+from ftswift.evaluation.predictions import Prediction
+from ftswift.models.source import locate_model
+from ftswift.storage.lookup import find_checkpoint
+from ftswift.storage.run_rows import held_out_file
+from ftswift.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from ftswift.generation.generator import Responder
+
+logger = logging.getLogger(__name__)
+
+
+def infer_main(arguments: InferArguments | Sequence[str]) -> list[dict[str, Any]]:
+    """Returns a dict for each question: its `messages`, the model's `response`, and the file's own
+    answer as `label` (None if it has none)."""
+    return list(answers(InferArguments.parse(arguments)))
+
+
+def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
+    questions = args.group(QuestionOptions)
+    rows = list(map(_without_answer, _conversations(args)))
+    result_path = _new_file(questions.result_path) if questions.result_path else None
+    responder = responder_for(args, [row.question for row in rows], as_saved=args.load_dataset_config)
+    if "max_new_tokens" not in args.given:
+        responder.make_room_for(rows)
+    matches = []
+    with ExitStack() as stack:
+        bar = stack.enter_context(tqdm(total=len(rows), unit="row", disable=None if questions.from_file else True))
+        if result_path is not None:
+            result_path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(result_path.open("x", encoding="utf-8", buffering=1))
+        for start in range(0, len(rows), questions.max_batch_size):
+            batch = rows[start : start + questions.max_batch_size]
+            for row, response in zip(batch, responder.answer([row.question for row in batch]), strict=True):
+                result = {**row.question.as_row(), "response": response, "label": row.label or None}
+                if result_path is not None:
+                    file.write(json.dumps(result, ensure_ascii=False) + "\n")
+                if row.label:
+                    matches.append(replace(row, response=response).with_written_calls(responder.written_calls).matches)
+                bar.update()
+                yield result
+    if matches:
+        logger.info("Exact match: %d of %d (%.1f%%).", sum(matches), len(matches), 100 * sum(matches) / len(matches))
+
+
+def responder_for(args: Arguments, questions: Sequence[Conversation] = (), *, as_saved: bool = False) -> "Responder":
+    if images := _given_images(args) if isinstance(args, InferArguments) else []:
+        questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")]
+    checkpoint = find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None
+    given = args.group(SourceOptions)
+    source = locate_model(checkpoint.weights_source(given) if checkpoint else given)
+    quantization = args.group(QuantizationOptions)
+    quantization = checkpoint.quantization(quantization) if checkpoint else quantization
+
+    from ftswift.generation.loading import open_responder
+
+    return open_responder(
+        source,
+        checkpoint,
+        args.group(LoadOptions),
+        quantization,
+        args.group(PromptOptions),
+        args.group(SamplingOptions),
+        max_pixels=args.max_pixels,
+        images=images,
+        questions=questions,
+        as_saved=as_saved,
+    )
+
+
+def _given_images(args: InferArguments) -> list[str]:
+    try:
+        references = [reference_to(image, Path.cwd()) for image in args.images]
+        for reference in references:
+            open_image(reference)
+    except (BadRowError, ImageError) as fault:
+        raise InputError(f"--images: {fault}.") from fault
+    return references
+
+
+def _conversations(args: InferArguments) -> list[Conversation]:
+    if args.prompt is not None:
+        return [Conversation(({"role": "user", "content": args.prompt},), "--prompt")]
+    specs = [str(held_out_file(find_checkpoint(args.ckpt_dir)))] if args.load_dataset_config else args.val_dataset
+    if not specs:
+        raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
+    reading = Reading(args.group(ReadingOptions), need_answers=False)
+    rows = read_datasets(specs, reading, seed=DatasetOptions().dataset_seed, for_training=False)
+    reading.refuse_unused_columns(rows.renamed)
+    list_skipped(rows.skipped)
+    return list(rows)
+
+
+def _without_answer(row: Conversation) -> Prediction:
+    return Prediction.asking(row) if row.messages[-1]["role"] == "assistant" else Prediction(row, "")
+
+
+def _new_file(location: str) -> Path:
+    path = Path(location).expanduser()
+    if path.exists():
+        raise InputError(f"--result_path {location} already exists; remove it or choose another name.")
+    return writable_folder(location, "--result_path")

@@ -1,0 +1,79 @@
+"""From a model or a checkpoint to something that answers."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from ftswift.arguments.data import PromptOptions
+from ftswift.arguments.inference import SamplingOptions
+from ftswift.arguments.model import LoadOptions, QuantizationOptions
+from ftswift.arguments.vision import ImageSettings
+from ftswift.data.conversation import Conversation
+from ftswift.data.formats.values import quoted
+from ftswift.data.preprocessor import load_text
+from ftswift.data.templates.serving_defaults import remove_defaults
+from ftswift.generation.generator import Responder, prompt_ids
+from ftswift.models.adapter import Adapter, load_adapter
+from ftswift.models.loading import choose_dtype, load_model
+from ftswift.models.source import ModelSource
+from ftswift.storage.lookup import Checkpoint
+from ftswift.storage.run_record import RunRecord
+from ftswift_backends.base import Backend, default_device
+
+logger = logging.getLogger(__name__)
+
+
+def open_responder(
+    source: ModelSource,
+    checkpoint: Checkpoint | None,
+    load: LoadOptions,
+    quantization: QuantizationOptions,
+    prompt: PromptOptions,
+    sampling: SamplingOptions,
+    *,
+    max_pixels: int | None = None,
+    images: Sequence[str] = (),
+    questions: Sequence[Conversation] = (),
+    as_saved: bool = False,
+) -> Responder:
+    """The prompt is built as in training, unless `prompt` or `max_pixels` says otherwise. `images` go with every
+    question. Faults in `questions` are found before the weights load. Rows `as_saved` by the run have their system
+    prompts already."""
+    record = checkpoint.record if checkpoint else RunRecord.read(source.folder)
+    trained_thinking = record.enable_thinking if record else None
+    text = load_text(
+        source,
+        prompt.template_type,
+        date=record.date if record else datetime.now(),
+        enable_thinking=trained_thinking if prompt.enable_thinking is None else prompt.enable_thinking,
+        tokenizer_folder=checkpoint.folder if checkpoint else None,
+        images=record.image_settings(max_pixels) if record else ImageSettings(max_pixels=max_pixels),
+        processor_folder=checkpoint.folder if checkpoint and not record else None,
+    )
+    if record and not (checkpoint and checkpoint.is_adapter):
+        remove_defaults(text.tokenizer, record.system, trained_thinking)
+    for question in questions:
+        prompt_ids(question, text, images)
+    if prompt.enable_thinking is not None:
+        text.require_thinking_switch()
+    backend = Backend(default_device())
+    adapter = Adapter.at(checkpoint.folder) if checkpoint and checkpoint.is_adapter else None
+    model = load_model(source, replace(load, dtype=choose_dtype(load.dtype, backend)), backend.device, quantization)
+    if adapter is not None:
+        model = load_adapter(model, adapter)
+    trained_with = checkpoint.system if checkpoint else record.system if record else None
+    remembers = prompt.system is None and not as_saved
+    system = trained_with if remembers else prompt.system
+    remembered = _describe_system(system, record) if remembers else ""
+    held = f" in {quantization.quantization_bit} bits" if quantization.quantization_bit else ""
+    logger.info("Answering from %s%s%s.", checkpoint.folder if checkpoint else source.identity.name, held, remembered)
+    return Responder(model, text, sampling, system, shown_tokens=record.new_tokens if record else (), images=images)
+
+
+def _describe_system(system: str | None, record: RunRecord | None) -> str:
+    if record is None or record.system_share == 1:
+        return ", with the run's system prompt" * bool(system)
+    which = "the run's --system" if system and system == record.flags.get("system") else "the commonest system prompt"
+    shown = f"{which}, {quoted(system)}" if system else "no system prompt"
+    return f", with {shown}, as in {record.system_share:.0%} of the run's rows (--system gives another)"

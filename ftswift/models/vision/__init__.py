@@ -1,0 +1,1 @@
+"""Vision-language models: their families, processors, vision towers and projectors."""

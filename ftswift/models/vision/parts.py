@@ -1,0 +1,63 @@
+"""A vision-language model's tower and projector: finding them, and choosing which of them train."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ftswift.arguments.base import Arguments
+from ftswift.models.vision.families import Family
+from ftswift.utils.errors import InputError
+from ftswift_backends.layers import repeated_layers
+
+QUERY_TRANSFORMER = "qformer"
+
+
+def module_named(model: nn.Module, own_name: str) -> nn.Module:
+    """The outermost."""
+    return next(module for name, module in model.named_modules() if name.rpartition(".")[2] == own_name)
+
+
+def trains_projector(args: Arguments) -> bool:
+    """Whole, beside an adapter or in place of one."""
+    return bool(args.tune_mm_mlp_adapter or args.pretrain_mm_mlp_adapter or args.mm_projector_lr is not None)
+
+
+def unadapted_pattern(model: nn.Module, family: Family, targets: Sequence[str], *, freeze_vit: bool) -> str:
+    """Matches the modules that get no LoRA. A vision tower's layers have the names of a language model's."""
+    parts = [family.projector, QUERY_TRANSFORMER, *[family.tower] * freeze_vit]
+    pattern = rf"(.*\.)?({'|'.join(parts)})(\..*)?"
+    for target in targets:
+        named = [name for name, _ in model.named_modules() if f".{name}".endswith(f".{target}")]
+        if named and all(re.fullmatch(pattern, name) for name in named):
+            raise InputError(
+                f"--lora_target_modules: {target!r} is not in the language model. --freeze_vit false adapts the "
+                "vision tower, and --mm_projector_lr trains the projector."
+            )
+    return pattern
+
+
+def freeze_tower(model: nn.Module, family: Family) -> None:
+    for weight in _tower_weights(model, family):
+        weight.requires_grad_(False)
+
+
+def keep_frozen_tower_out_of_the_graph(model: nn.Module, family: Family) -> None:
+    """To recompute activations, transformers makes every embedding's output need a gradient, the patches' too."""
+
+    def detached(value: Any) -> Any:
+        return value.detach() if isinstance(value, Tensor) else value
+
+    def detach_inputs(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return tuple(map(detached, args)), {name: detached(value) for name, value in kwargs.items()}
+
+    if not any(weight.requires_grad for weight in _tower_weights(model, family)):
+        first_layer = repeated_layers(module_named(model, family.tower))[0]
+        first_layer.register_forward_pre_hook(detach_inputs, with_kwargs=True)
+
+
+def _tower_weights(model: nn.Module, family: Family) -> list[nn.Parameter]:
+    """Some models keep the projector inside it."""
+    weights = module_named(model, family.tower).named_parameters()
+    return [weight for name, weight in weights if family.projector not in name.split(".")]

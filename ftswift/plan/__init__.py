@@ -1,1 +1,0 @@
-"""`sft --dry_run`: what a run would do and need, worked out without its weights."""

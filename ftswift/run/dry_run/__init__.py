@@ -1,0 +1,1 @@
+"""`--dry_run`: what a run would do and need, worked out without loading weights."""

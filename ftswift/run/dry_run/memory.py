@@ -1,0 +1,57 @@
+"""A run's peak memory on one device, in bytes, by what takes it."""
+
+from typing import Any
+
+import psutil
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ftswift.arguments.commands import SftArguments
+from ftswift.fast.budget import TRAINING_BYTES_PER_PARAMETER, ActivationBytes
+from ftswift.fast.path import TunedPath
+from ftswift.fast.recomputation import Recomputation
+from ftswift.fast.tuned_model import chunk_logits
+from ftswift.models import introspection
+from ftswift.run.dry_run.workload import Work
+from ftswift_backends.base import Backend
+
+# What an allocator holds beyond the live activations, and the libraries' own buffers, as measured on a CPU.
+ALLOCATOR_FACTOR = 1.3
+LIBRARY_BYTES = 150 * 2**20
+CHUNKS_ALIVE = 3
+
+
+def held_bytes(model: Any, args: SftArguments, *, shards: int, state_shards: int) -> dict[str, int]:
+    """What stays from step to step. The optimizer is taken to be AdamW."""
+    stored = getattr(model.config, "quantization_config", None) or {}
+    bits = stored.get("bits", 4 if stored.get("load_in_4bit") else 8) if stored else args.quantization_bit
+    head = model.get_output_embeddings()
+    linears = [each.weight for each in model.modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
+    rounded = {id(weight) for weight in linears if bits and not weight.requires_grad}
+    weights = sum(
+        weight.numel() * (bits / 8 if id(weight) in rounded else weight.element_size()) for weight in model.parameters()
+    )
+    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    return {
+        "weights": int(weights / shards),
+        "gradients and optimizer": TRAINING_BYTES_PER_PARAMETER * trainable // state_shards,
+    }
+
+
+def estimate_memory(
+    model: Any, path: TunedPath | None, work: Work, backend: Backend, *, recomputes: bool | None
+) -> dict[str, int]:
+    """What a step adds. Call it under the run's autocast."""
+    all_logits = path is None or path.tuned_model.parts.head_runs_once
+    if path is None:
+        plain = ActivationBytes.of(model, backend.device, fused=False, all_logits=True)
+        activations = max(work.passes) * plain.per_token(Recomputation(plain.layers if recomputes else 0))
+    else:
+        activations = max(tokens * path.activations.per_token(path.recomputation_for(tokens)) for tokens in work.passes)
+    labels = max(work.passes) * work.labels // work.computed_tokens
+    logits = 0 if all_logits else min(chunk_logits(backend.device), labels * introspection.table_shape(model)[0])
+    process = psutil.Process().memory_info().rss if backend.device.type == "cpu" else 0
+    return {
+        "activations": int(ALLOCATOR_FACTOR * activations) + 4 * CHUNKS_ALIVE * logits,
+        "libraries": process + LIBRARY_BYTES,
+    }

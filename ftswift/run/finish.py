@@ -1,0 +1,93 @@
+"""How an `sft` run ends: finished now, finished before, or stopped by a signal."""
+
+import logging
+import shlex
+from typing import Any
+
+from ftswift.arguments.command_line import command_words
+from ftswift.arguments.commands import SftArguments
+from ftswift.checkpoint.resume.resume_point import AUTO, is_finished
+from ftswift.checkpoint.run_folder import RunFolder
+from ftswift.evaluation.curves import plot_loss
+from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
+from ftswift.publishing.publisher import Publisher
+from ftswift.publishing.pushing import deliver_pending
+from ftswift.storage.catalog import Saved, list_checkpoints
+from ftswift.storage.file_names import LOG_FILE, LOSS_CURVE
+from ftswift.storage.lookup import best_checkpoint
+from ftswift.trainer.callbacks.run_log import write_log
+from ftswift.utils.errors import FtswiftError, InputError, TrainingInterrupted
+
+logger = logging.getLogger(__name__)
+
+
+def conclude(
+    args: SftArguments, folder: RunFolder, state: dict[str, Any], perf: dict[str, float], publisher: Publisher | None
+) -> dict[str, Any]:
+    """The local results come first, so that a failed push costs none of them."""
+    plot_loss(state["log_history"], folder.path / LOSS_CURVE)
+    best = best_checkpoint(folder.path)
+    if best and (fault := Saved.at(best).fault(only_weights=True)):
+        news = f"The best checkpoint, {best}, is damaged: {fault}. The last one is kept."
+        if args.load_best_model_at_end:
+            raise FtswiftError(news)
+        logger.warning("%s", news)
+        best = None
+    *_, last = (s.folder for s in list_checkpoints(folder.path) if s.folder.name not in folder.store.damaged)
+    if publisher is not None:
+        publisher.push_result(last, best_is_final=bool(args.load_best_model_at_end))
+    else:
+        facts = ModelFacts.of(best or last, best or last, None, {})
+        write_card(folder.path, render_card(facts, None, CardDetails(), has_curve=True))
+        if args.resume_from_checkpoint == AUTO:
+            deliver_pending(folder.path, args.push_timeout)
+    return {
+        "output_dir": str(folder.path),
+        "last_model_checkpoint": str(last),
+        "best_model_checkpoint": str(best) if best else None,
+        "best_metric": state["best_metric"],
+        "global_step": state["global_step"],
+        "log_history": state["log_history"],
+        "perf": perf,
+        "hub_urls": publisher.urls() if publisher else [],
+    }
+
+
+def conclude_if_finished(
+    args: SftArguments, folder: RunFolder, total_steps: int, publisher: Publisher | None
+) -> dict[str, Any] | None:
+    """A scheduler's retry must succeed on a finished run. Naming one to resume is a mistake."""
+    point = folder.resumes_from
+    if point is None or point.only_model:
+        return None
+    state = point.saved.state()
+    if not is_finished(state, total_steps, args.early_stopping_patience):
+        point.require_state()
+        return None
+    done = state["global_step"]
+    limit = "--num_train_epochs or --max_steps" if done >= total_steps else "--early_stopping_patience"
+    news = f"{point.folder} ended its run at step {done} of {total_steps}, so nothing is left to resume."
+    if args.resume_from_checkpoint != AUTO:
+        raise InputError(f"{news} To train on, raise {limit}.")
+    logger.info("%s", news)
+    log = folder.path / LOG_FILE
+    if not log.is_file() or log.read_bytes().count(b"\n") < len(state["log_history"]):
+        write_log(log, state["log_history"])
+    return conclude(args, folder, state, {}, publisher)
+
+
+def with_resume_command(stop: TrainingInterrupted, args: SftArguments, folder: RunFolder) -> TrainingInterrupted:
+    words = command_words(
+        args,
+        output_dir=str(folder.path),
+        overwrite_output_dir=None,
+        resume_only_model=args.save_only_model or None,
+        ignore_data_skip=None,
+        resume_from_checkpoint=stop.checkpoint if args.save_only_model else AUTO,
+    )
+    how = ", add your --hub_token to" if args.hub_token else ""
+    how = " from its weights alone" * args.save_only_model + how
+    news = str(stop).splitlines()[0]
+    return TrainingInterrupted(
+        f"{news}\nTo go on{how}:\n  ftswift sft {shlex.join(words)}", stop.signal, stop.checkpoint
+    )

@@ -1,0 +1,139 @@
+"""From our option groups to transformers' `TrainingArguments`."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Seq2SeqTrainingArguments, Trainer, get_scheduler
+from transformers.integrations import get_available_reporting_integrations
+
+from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.trainer import BatchOptions
+from ftswift.models.quantization import import_bitsandbytes
+from ftswift.optim.building import require_fit_for_galore
+from ftswift.utils import compat
+from ftswift.utils.errors import InputError, one_line, require_extra
+from ftswift_backends.base import Backend
+
+DEFAULT_SAVE_STEPS = {"lora": 50, "full": 200}
+
+
+def build_training_arguments(
+    args: SftArguments,
+    *,
+    output_dir: Path,
+    dtype: str,
+    validation_names: Sequence[str],
+    generated: Mapping[str, bool],
+    backend: Backend,
+    devices: int,
+    zero: dict[str, Any] | None,
+    whole_steps: bool,
+) -> Any:
+    """With `whole_steps` the Trainer loads each step as one batch, which the tuned path then cuts."""
+    batches = args.group(BatchOptions)
+    rows, accumulation = batches.cut(devices)
+    if whole_steps:
+        rows, accumulation = rows * accumulation, 1
+    devices_here = backend.devices // backend.ranks.size
+    save_steps = args.save_steps or DEFAULT_SAVE_STEPS[args.sft_type]
+    flat = args.to_dict()
+    fields = backend.training_fields()
+    fields |= {o.name: flat[o.name] for o in args._options().values() if o.upstream and flat[o.name] is not None}
+    fields |= {
+        "output_dir": str(output_dir),
+        "per_device_train_batch_size": rows * devices_here,
+        "gradient_accumulation_steps": accumulation,
+        "per_device_eval_batch_size": (batches.eval_batch_size or rows) * devices_here,
+        "train_sampling_strategy": batches.sampling,
+        "learning_rate": args.peak_learning_rate(),
+        "warmup_steps": args.warmup_ratio if args.warmup_steps is None else args.warmup_steps,
+        "save_steps": save_steps,
+        "report_to": _trackers(args.report_to),
+        "logging_nan_inf_filter": False,
+        "remove_unused_columns": False,  # the collator turns `images` into the model's inputs
+        "use_cpu": backend.device.type == "cpu",
+        "bf16": dtype == "bf16",
+        "fp16": dtype == "fp16",
+        "deepspeed": zero,
+        compat.recomputation_field(): bool(args.gradient_checkpointing),
+        **_evaluation_fields(args, validation_names, generated, save_steps),
+    }
+    # Each rank takes its own share of a stream. accelerate would also cut a batch's images to its number of rows.
+    fields["accelerator_config"] = {"dispatch_batches": False}
+    if args.galore_optim_per_parameter:
+        fields["max_grad_norm"] = 0.0
+        if dtype == "fp16":
+            raise InputError("--galore_optim_per_parameter cannot unscale fp16 gradients; use --dtype bf16 or fp32.")
+    if "bit" in (args.optim or "") and "torch" not in args.optim:
+        require_extra("bitsandbytes", "quant", f"--optim {args.optim}")
+        import_bitsandbytes()
+    if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()) not in ("no", dtype):
+        raise InputError(f"accelerate is configured for {launched}, and --dtype is {dtype}. Make them agree.")
+    if dtype == "fp16" and backend.device.type == "cpu":
+        raise InputError("--dtype fp16 cannot train on a CPU; use fp32 or bf16.")
+    if args.attn_impl == "flex_attention" and backend.device.type == "cpu":
+        raise InputError("--attn_impl flex_attention cannot train on a CPU; use sdpa or eager.")
+    try:
+        training_arguments = Seq2SeqTrainingArguments(**fields)
+        _try_optimizer_and_schedule(training_arguments)
+    except (ValueError, ImportError, TypeError) as error:
+        raise InputError(f"transformers refuses these flags: {one_line(error)}.") from error
+    if args.use_galore:
+        require_fit_for_galore(training_arguments)
+    backend.configure(training_arguments)
+    return training_arguments
+
+
+def count_steps(training_arguments: Any, rows: int, processes: int) -> int:
+    whole, rest = divmod(rows, training_arguments.per_device_train_batch_size * processes)
+    batches = whole + bool(rest and not training_arguments.dataloader_drop_last)
+    if not batches:
+        raise InputError(f"--dataloader_drop_last leaves none of the {rows} rows; lower --batch_size.")
+    if training_arguments.max_steps > 0:
+        return training_arguments.max_steps
+    steps_in_epoch = math.ceil(batches / training_arguments.gradient_accumulation_steps)
+    return math.ceil(training_arguments.num_train_epochs * steps_in_epoch)
+
+
+def _try_optimizer_and_schedule(training_arguments: Any) -> None:
+    """So that a missing package or setting fails now, and not after the model has loaded."""
+    Trainer.get_optimizer_cls_and_kwargs(training_arguments)
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=training_arguments.learning_rate)
+    get_scheduler(training_arguments.lr_scheduler_type, stand_in, 1, 10**9, training_arguments.lr_scheduler_kwargs)
+
+
+def _evaluation_fields(
+    args: SftArguments, names: Sequence[str], generated: Mapping[str, bool], save_steps: float
+) -> dict[str, Any]:
+    """`names` are the files that get a loss. `generated` tells whether each figure from answers should rise."""
+    scopes = ["", *(f"{name}_" for name in names if len(names) > 1)] if names else []
+    metrics = [*(scope + kind for scope in scopes for kind in ("loss", "acc")), *generated]
+    if not metrics or args.eval_strategy == "no":
+        return {}
+    metric = (args.metric_for_best_model or metrics[0]).removeprefix("eval_")
+    if metric not in metrics:
+        raise InputError(f"--metric_for_best_model is {metric!r}; choose from {', '.join(metrics)}.")
+    with_saves = "epoch" if args.save_strategy == "epoch" and not args.eval_steps else "steps"
+    return {
+        "eval_strategy": args.eval_strategy or with_saves,
+        "eval_steps": args.eval_steps or save_steps,
+        "metric_for_best_model": metric,
+        **({"greater_is_better": generated[metric]} if metric in generated and args.greater_is_better is None else {}),
+    }
+
+
+def _trackers(asked: Sequence[str]) -> list[str]:
+    available = get_available_reporting_integrations()
+    if tuple(asked) == ("all",):
+        return available
+    for name in asked:
+        if name not in (*available, "none"):
+            raise InputError(
+                f"--report_to {name}: no such tracker is installed. Install it, or choose from "
+                f"{', '.join([*available, 'none'])}."
+            )
+    return [name for name in asked if name != "none"]

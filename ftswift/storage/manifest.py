@@ -1,0 +1,97 @@
+"""`ftswift_manifest.json`: what a checkpoint holds, and its place among the run's saves."""
+
+import json
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+import xxhash
+
+from ftswift.storage.file_names import MANIFEST_FILE
+from ftswift.utils.errors import InputError
+
+FORMAT_VERSION = 1
+HASH = "xxh3_128"
+READ_SIZE = 2**20
+
+
+class DamageError(Exception):
+    """A file is not what was written. The message names it, and reads on from "checkpoint-N: "."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    step: int
+    sequence: int
+    saved_at: str
+    resumable: bool
+    metric: str | None
+    unnumbered: dict[str, int] = field(default_factory=dict)
+    """The checkpoints beside this one that had no manifest, oldest first, each with the sequence that it followed."""
+    kept: Sequence[str] = ()
+    """The best and last checkpoints of the folder's earlier runs, which do not rotate."""
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def text(self) -> str:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        if not self.kept:
+            del content["kept"]
+        return json.dumps({**content, "checksum": _checksum(content)}, indent=2) + "\n"
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            content = json.loads((folder / MANIFEST_FILE).read_bytes())
+            intact = content.pop("checksum") == _checksum(content)
+        except FileNotFoundError as error:
+            raise DamageError(f"{MANIFEST_FILE} is missing") from error
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamageError(f"{MANIFEST_FILE} cannot be read") from error
+        if not intact:
+            raise DamageError(f"{MANIFEST_FILE} has changed")
+        if content.pop("format_version") > FORMAT_VERSION:
+            raise InputError(f"{folder} was written by a newer ftswift; upgrade to open it.")
+        if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in content["files"]):
+            raise DamageError(f"{MANIFEST_FILE} names a file outside the checkpoint")
+        return cls(**content)
+
+    def check(self, folder: Path, names: Iterable[str], *, hashes: bool) -> None:
+        names = list(names)
+        for name in names:
+            if not (folder / name).is_file():
+                raise DamageError(f"{name} is missing")
+            if (size := (folder / name).stat().st_size) != self.files[name]["size"]:
+                raise DamageError(f"{name} has {size} bytes, not {self.files[name]['size']}")
+        try:
+            found = describe_files(folder, names if hashes else [])
+        except OSError as error:
+            raise DamageError(f"a file cannot be read ({error})") from error
+        if changed := [name for name, entry in found.items() if entry != self.files[name]]:
+            raise DamageError(f"{changed[0]} has changed")
+
+
+def files_in(folder: Path) -> list[str]:
+    """All but the manifest, as it names them."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(name for name in names if name != MANIFEST_FILE)
+
+
+def describe_files(folder: Path, names: list[str]) -> dict[str, dict[str, Any]]:
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(names, pool.map(_describe, (folder / name for name in names)), strict=True))
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    hashed, size, buffer = xxhash.xxh3_128(), 0, memoryview(bytearray(READ_SIZE))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            hashed.update(buffer[:count])
+            size += count
+    return {"size": size, HASH: hashed.hexdigest()}
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    """The same in every format version, so that damage is never mistaken for a newer one."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, separators=(",", ":")).encode())

@@ -1,0 +1,119 @@
+"""`sft_args.json`: a run's flags, and what was worked out from them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+from ftswift.arguments.vision import ImageSettings
+from ftswift.models.source import ModelIdentity
+from ftswift.storage.file_names import RECORD_FILE
+from ftswift.utils.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    base_model: ModelIdentity
+    run_id: str = ""
+    """The same through every resume. A warm start is a new run."""
+    parent: str | None = None
+    """The checkpoint whose weights a warm start took: an absolute path, or a repo."""
+    dtype: str
+    template_type: str
+    template_date: str
+    system: str | None
+    system_share: float = 1.0
+    """Of the training rows, those whose system prompt is `system`."""
+    enable_thinking: bool | None
+    token_budget: int | None
+    data_digest: str
+    validation_digest: str | None = None
+    files_digest: str | None = None
+    """Of the data files' bytes, so it stays when a release reads or labels them otherwise."""
+    holds_out_by_hash: bool = True
+    dropped_rows: int = 0
+    """Training rows that `--max_length` left out."""
+    devices: int = 1
+    new_tokens: Sequence[str] = ()
+    base_sample: dict[str, list[float]] = field(default_factory=dict)
+    """The first values of a few matrices in the base's files, by which `export` knows it."""
+    images: ImageSettings | None = None
+    flags: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def date(self) -> datetime:
+        return datetime.fromisoformat(self.template_date)
+
+    def image_settings(self, max_pixels: int | None = None) -> ImageSettings:
+        """The run's, but for a bound that is given now."""
+        settings = self.images or ImageSettings()
+        return replace(settings, max_pixels=max_pixels or settings.max_pixels)
+
+    def text(self) -> str:
+        resolved = {name: value for name, value in asdict(self).items() if name != "images" or value}
+        content = {**resolved.pop("flags"), "ftswift": {"format_version": FORMAT_VERSION, **resolved}}
+        return json.dumps(content, indent=2) + "\n"
+
+    def write(self, folder: Path) -> None:
+        (folder / RECORD_FILE).write_text(self.text(), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """None for a folder that ftswift did not write; ms-swift uses the same file name."""
+        path = folder / RECORD_FILE
+        if not path.is_file():
+            return None
+        flags = read_json(path)
+        if "ftswift" not in flags:
+            return None
+        try:
+            resolved = dict(flags.pop("ftswift"))
+            if resolved.pop("format_version") > FORMAT_VERSION:
+                raise InputError(f"{path} was written by a newer ftswift; upgrade to open it.")
+            if "run_id" not in resolved:
+                resolved, flags = _migrated(resolved, flags)
+            resolved["images"] = ImageSettings(**resolved["images"]) if "images" in resolved else None
+            return cls(**{**resolved, "base_model": ModelIdentity(**resolved["base_model"])}, flags=flags)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged ({error}); copy it from another checkpoint of the run.") from error
+
+
+def _migrated(resolved: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A record from before runs had ids, in today's terms."""
+    resolved = resolved | {
+        "run_id": re.sub(r"\D", "", resolved["template_date"]),
+        "parent": flags.get("resume_from_checkpoint") if flags.get("resume_only_model") else None,
+        "holds_out_by_hash": False,
+    }
+    if not flags:  # a merged model's
+        return resolved, flags
+    return resolved, flags | {
+        "allow_val_overlap": bool(flags.get("val_dataset")),
+        # These were the defaults, and not the user's choice.
+        "split_turns": flags.get("split_turns") or None,
+        "truncation_strategy": None if (cut := flags.get("truncation_strategy")) == "delete" else cut,
+    }
+
+
+def has_validation_rows(flags: Mapping[str, Any]) -> bool:
+    """By a run's flags, as its record stores them."""
+    return bool(flags.get("val_dataset") or flags.get("dataset_test_ratio"))
+
+
+def read_json(path: Path, advice: str = "use another checkpoint") -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read ({error}); {advice}.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a JSON object; {advice}.")
+    return content
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

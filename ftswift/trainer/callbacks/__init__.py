@@ -1,0 +1,1 @@
+"""The `TrainerCallback`s that ftswift adds."""

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of training: errors, text and JSON files, durable writes, library compatibility."""

@@ -1,0 +1,124 @@
+"""Every difference between the supported versions of transformers, and its private switches that we use."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import huggingface_hub.utils
+import transformers
+
+
+@contextmanager
+def override_attr(holder: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of one object for the length of a block."""
+    before = getattr(holder, name, None)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, before)
+
+
+@contextmanager
+def without_tokens(training_arguments: Any) -> Iterator[None]:
+    """Blanks `hub_token`, and any secret field of that kind in a subclass."""
+    secrets = [name for name in vars(training_arguments) if name.endswith(("hub_token", "auth_token"))]
+    with ExitStack() as stack:
+        for name in secrets:
+            stack.enter_context(override_attr(training_arguments, name, None))
+        yield
+
+
+def unlogged_loss(trainer: Any) -> tuple[float, int]:
+    """The sum of the losses since the last log, and that log's step. The Trainer saves neither."""
+    return trainer._tr_loss.item(), trainer._globalstep_last_logged
+
+
+def restore_unlogged_loss(trainer: Any, total: float, last_logged: int) -> None:
+    trainer._tr_loss += total
+    trainer._total_loss_scalar -= total  # the closing mean is over this process's steps
+    trainer._globalstep_last_logged = last_logged
+
+
+def recomputation_field() -> str:
+    """The `TrainingArguments` field that turns recomputation on; its old name now warns."""
+    names = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
+    return "activation_checkpointing" if "activation_checkpointing" in names else "gradient_checkpointing"
+
+
+def asks_for_recomputation(training_arguments: Any) -> bool:
+    return bool(getattr(training_arguments, recomputation_field()))
+
+
+def is_recomputing(model: Any) -> bool:
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+
+
+@contextmanager
+def uncompiled(model: Any, wrapped: Any | None) -> Iterator[Any]:
+    """The module to call in place of an engine's wrapper, without a `torch.compile` of the whole model around it."""
+    with override_attr(model, "_compiled_call_impl", None):
+        yield model if wrapped is None else wrapped._modules.get("_orig_mod", wrapped)
+
+
+def without_amp_wrapper(model: Any) -> AbstractContextManager[None]:
+    """accelerate wraps a prepared model's `forward` in autocast."""
+    own = vars(model).get("_original_forward")
+    return nullcontext() if own is None else override_attr(model, "forward", own)
+
+
+@contextmanager
+def loss_weighted(trainer: Any, share: float) -> Iterator[None]:
+    """Make `Trainer.training_step` multiply the loss by `share`, and guess nothing about its scale."""
+    switch = "loss_is_scaled_for_ga" if hasattr(trainer, "loss_is_scaled_for_ga") else "model_accepts_loss_kwargs"
+    divisor = 1 / share if share else math.inf
+    with override_attr(trainer, switch, False), override_attr(trainer, "current_gradient_accumulation_steps", divisor):
+        yield
+
+
+@contextmanager
+def loading_as_one_process(accelerator: Any) -> Iterator[None]:
+    """A loader that is prepared in this block gives each rank every batch."""
+    with override_attr(accelerator.state, "num_processes", 1), override_attr(accelerator.state, "process_index", 0):
+        yield
+
+
+def declares_loss_scale(trainer: Any) -> bool:
+    """Whether the user has told the Trainer how their loss is scaled. Older versions cannot be told."""
+    return getattr(trainer, "loss_is_scaled_for_ga", None) is not None
+
+
+def name_after_loading(model: Any) -> Callable[[str], str | None]:
+    """What `from_pretrained` would call a stored tensor; None if it would convert it, as when it stacks experts."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    rules, weights = get_model_conversion_mapping(model), model.state_dict()
+    renamings, converters = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
+
+    def rename(stored: str) -> str | None:
+        name, converted_by = rename_source_key(stored, renamings, converters, model.base_model_prefix, weights)
+        return stored if name not in weights and stored in weights else None if converted_by else name
+
+    return rename
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """transformers draws one for every load and save. Its switch also moves the hub client's."""
+    switches = transformers.utils.logging
+    was_on, hub_was_off = (
+        switches.is_progress_bar_enabled(),
+        huggingface_hub.utils.are_progress_bars_disabled(),
+    )
+    if was_on:
+        switches.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            switches.enable_progress_bar()
+        if was_on and hub_was_off:
+            huggingface_hub.utils.disable_progress_bars()

@@ -1,0 +1,253 @@
+"""The upload queue on disk: for each repo, a folder of pushes that have not been delivered.
+
+A push holds links to its files, so it outlives their rotation. It is added, claimed and removed by one rename each.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock
+
+from ftswift_hub.base import HubRefusedError, Repo, files_under
+from ftswift_hub.digests import LocalFile
+
+FORMAT_VERSION = 1
+TARGET_FILE, PUSH_FILE, NEWS_FILE, QUEUED_FILE = "target.json", "push.json", "news.json", "queued.json"
+CLAIMED = ".sending"
+
+Content = Path | bytes
+
+
+@dataclass(frozen=True)
+class Target:
+    repo: Repo
+    private: bool | None = None
+    strategy: str | None = None
+    """The sender's rule for what to push, kept so that a later process can go on with it."""
+    named: bool = True
+    """False for a default name, which must not replace another run's model."""
+    found_private: bool | None = None
+    """What the hub last said of the repo."""
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.private or (self.private is None and self.found_private))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Push:
+    folder: Path
+    message: str
+    places: tuple[str, ...]
+    """The repo's folders that it fills anew, "" for the root. With none, it only copies and deletes."""
+    deletes: tuple[str, ...] = ()
+    run: str = ""
+    """The id of the run whose model it holds."""
+
+    @classmethod
+    def at(cls, folder: Path) -> Self:
+        content = json.loads((folder / PUSH_FILE).read_bytes())
+        places, deletes = tuple(content["places"]), tuple(content["deletes"])
+        return cls(
+            folder=folder, message=content["message"], places=places, deletes=deletes, run=content.get("run", "")
+        )
+
+    def files(self) -> dict[str, Path]:
+        return {name: self.folder / "files" / name for name in files_under(self.folder / "files")}
+
+    def require_whole(self, on_read: Callable[[str, int], None]) -> None:
+        """A clean-up of the disk may have taken its weights, and damage to a checkpoint reaches their links."""
+        content, files = json.loads((self.folder / PUSH_FILE).read_bytes()), self.files()
+        advice = "Delete it, and push the run to its repo again"
+        if lost := set(content.get("files", ())) - files.keys():
+            raise HubRefusedError(f"{self.folder} has lost {min(lost)}. {advice}")
+        for name, digest in content.get("xxh3_128", {}).items():
+            if LocalFile(files[name], partial(on_read, name)).xxh3_128() != digest:
+                raise HubRefusedError(f"{self.folder} is damaged: {name} has changed. {advice}")
+
+
+class UploadQueue:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def all_in(cls, queue: Path) -> list[Self]:
+        return [cls(path.parent) for path in sorted(queue.glob(f"*/{TARGET_FILE}"))]
+
+    @classmethod
+    def open(cls, queue: Path, target: Target) -> Self:
+        """One for each repo, also when its owner was not known before."""
+        known = next((outbox for outbox in cls.all_in(queue) if outbox.serves(target.repo)), None)
+        if known is None:
+            folders = (queue / f"{target.repo.hub}-{number}" for number in count(1))
+            known = cls(next(folder for folder in folders if not (folder / TARGET_FILE).exists()))
+            known.folder.mkdir(parents=True, exist_ok=True)
+        else:
+            before = known.target
+            repo = target.repo if "/" in target.repo.repo_id else before.repo
+            target = replace(
+                target,
+                repo=repo,
+                private=before.private if target.private is None else target.private,
+                found_private=before.found_private if target.found_private is None else target.found_private,
+            )
+        known.retarget(target)
+        return known
+
+    @property
+    def target(self) -> Target:
+        try:
+            content = json.loads((self.folder / TARGET_FILE).read_bytes())
+            if content.pop("format_version") > FORMAT_VERSION:
+                raise HubRefusedError(f"{self.folder} was written by a newer ftswift; upgrade to open it")
+            return Target(**content | {"repo": Repo(**content["repo"])})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise HubRefusedError(f"{self.folder} is damaged. Delete it, and push the run again") from error
+
+    def serves(self, repo: Repo) -> bool:
+        return _same_repo(self.target.repo, repo)
+
+    def retarget(self, target: Target) -> None:
+        _replace_json(self.folder / TARGET_FILE, {"format_version": FORMAT_VERSION, **asdict(target)})
+
+    def pending(self) -> list[Push]:
+        """Oldest first, the one being sent included."""
+        while True:
+            try:
+                return [Push.at(folder) for folder in self._push_folders()]
+            except FileNotFoundError as error:
+                if Path(error.filename).parent.exists() and not Path(error.filename).exists():
+                    raise HubRefusedError(f"{self.folder} is damaged. Delete it, and push the run again") from error
+            except (ValueError, KeyError, TypeError) as error:
+                raise HubRefusedError(f"{self.folder} is damaged. Delete it, and push the run again") from error
+
+    def add(
+        self,
+        files: Mapping[str, Content],
+        message: str,
+        *,
+        places: tuple[str, ...],
+        deletes: tuple[str, ...] = (),
+        lasting: bool = True,
+        run: str = "",
+        digests: Mapping[str, str] | None = None,
+    ) -> None:
+        """A push that need not be `lasting` only points to files that it cannot link. `digests` are XXH3-128."""
+        with FileLock(self.folder / "adding.lock"):
+            draft = self.folder / "draft"
+            shutil.rmtree(draft, ignore_errors=True)
+            try:
+                (draft / "files").mkdir(parents=True)
+                for name, content in files.items():
+                    _place(content, draft / "files" / name, lasting)
+                push: dict[str, Any] = {"message": message, "places": places, "deletes": deletes, "files": list(files)}
+                push |= {"run": run, "xxh3_128": dict(digests or {})}
+                _write(draft / PUSH_FILE, json.dumps(push).encode())
+                number = max((int(folder.stem) for folder in self._push_folders()), default=0) + 1
+                draft.rename(self.folder / f"{number:06}")
+                _replace_json(self.folder / QUEUED_FILE, {"at": datetime.now(UTC).isoformat()})
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+        self._drop_superseded()
+
+    def claim(self) -> Push | None:
+        """The oldest push that still matters. Only the process that holds the sending lock may call this."""
+        for folder in self.folder.glob(f"*{CLAIMED}"):
+            folder.rename(folder.with_suffix(""))
+        self._drop_superseded()
+        for push in self.pending():
+            with suppress(FileNotFoundError):  # a newer push has just displaced it
+                return replace(push, folder=push.folder.rename(push.folder.with_suffix(CLAIMED)))
+        return None
+
+    def remove(self, push: Push) -> None:
+        with suppress(FileNotFoundError):  # the sender has just claimed it
+            push.folder.rename(push.folder.with_name(f"spent-{push.folder.stem}-{os.urandom(4).hex()}"))
+        for spent in self.folder.glob("spent-*"):
+            shutil.rmtree(spent, ignore_errors=True)
+
+    def news(self) -> dict[str, Any]:
+        """`delivered` and `delivered_at` of the last push that arrived, and any `error` since."""
+        return _read_note(self.folder / NEWS_FILE)
+
+    def queued_at(self) -> datetime | None:
+        """When the last push was added."""
+        moment = _read_note(self.folder / QUEUED_FILE).get("at")
+        return datetime.fromisoformat(moment) if moment else None
+
+    def note_delivery(self, push: Push) -> None:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        _replace_json(self.folder / NEWS_FILE, {"delivered": push.message, "delivered_at": now})
+
+    def note_error(self, error: str) -> None:
+        _replace_json(self.folder / NEWS_FILE, self.news() | {"error": error})
+
+    def _push_folders(self) -> list[Path]:
+        return sorted(path for path in self.folder.iterdir() if path.stem.isdecimal())
+
+    def _drop_superseded(self) -> None:
+        for push in list(_superseded(self.pending())):
+            if push.folder.suffix != CLAIMED:
+                self.remove(push)
+
+
+def _superseded(pushes: list[Push]) -> Iterator[Push]:
+    filled_later: set[str] = set()
+    for push in reversed(pushes):
+        if push.places and filled_later.issuperset(push.places):
+            yield push
+        filled_later.update(push.places)
+
+
+def _same_repo(one: Repo, other: Repo) -> bool:
+    names = (one.repo_id, other.repo_id)
+    if not all("/" in name for name in names):
+        names = (one.repo_id.rpartition("/")[2], other.repo_id.rpartition("/")[2])
+    return names[0] == names[1] and (one.hub, one.revision, one.kind) == (other.hub, other.revision, other.kind)
+
+
+def _place(content: Content, path: Path, lasting: bool) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, bytes):
+        _write(path, content)
+        return
+    try:
+        path.hardlink_to(content.resolve())
+    except OSError:  # another file system, or one without links
+        if lasting or os.name == "nt":
+            shutil.copyfile(content, path)
+        else:
+            path.symlink_to(content.resolve())
+
+
+def _read_note(path: Path) -> dict[str, Any]:
+    """No push depends on one, so a damaged note is as good as none."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def _write(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _replace_json(path: Path, content: Mapping[str, Any]) -> None:
+    draft = path.with_suffix(f".{os.getpid()}")
+    try:
+        _write(draft, json.dumps(content, indent=2).encode() + b"\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
