@@ -13,9 +13,51 @@ import transformers
 import tiny
 from ftswift import ExportArguments, InferArguments, InputError, SftArguments
 from ftswift.arguments.commands import DataArguments
+from ftswift.arguments.option import Resume, option
+from ftswift.arguments.train import TrainArguments
 
 REQUIRED = ["--model", "m", "--dataset", "d"]
 COMMANDS = {"sft": SftArguments, "infer": InferArguments, "export": ExportArguments, "data": DataArguments}
+# As released. Moving a flag changes which stored runs resume.
+RESUME_RULES = {
+    Resume.FIXED_BY_WEIGHTS: """
+        sft_type new_special_tokens lora_rank lora_alpha lora_target_modules lora_modules_to_save use_dora
+        use_rslora init_lora_weights freeze_vit tune_mm_mlp_adapter use_im_start_end
+    """,
+    Resume.FIXED: """
+        quantization_bit bnb_4bit_quant_type bnb_4bit_comp_dtype bnb_4bit_use_double_quant streaming
+        shuffle_buffer_size dataset_test_ratio enable_thinking freeze_parameters additional_trainable_parameters
+        max_pixels pretrain_mm_mlp_adapter train_sampler_random group_by_length train_sampling_strategy
+        dataloader_drop_last group_by_modality_length learning_rate optim optim_args weight_decay adam_beta1
+        adam_beta2 adam_epsilon lora_lr_ratio lora_embedding_lr module_lr mm_projector_lr vit_lr
+        learning_rate_new_params use_galore galore_rank galore_target_modules galore_update_proj_gap galore_scale
+        galore_proj_type galore_with_embedding galore_optim_per_parameter metric_for_best_model greater_is_better
+        seed data_seed
+    """,
+    Resume.SHAPES_DATA: """
+        dataset_seed columns encoding allow_val_overlap system template_type train_on split_turns max_length
+        truncation_strategy
+    """,
+    Resume.PER_COMMAND: """
+        trust_remote_code output_dir overwrite_output_dir resume_from_checkpoint ignore_data_skip resume_only_model
+        dry_run local_rank
+    """,
+    Resume.FREE: """
+        model model_revision use_hf check_model dtype attn_impl device_map dataset skip_bad_rows dataset_num_proc
+        val_dataset lora_dropout batch_size gradient_accumulation_steps eval_batch_size dataloader_num_workers
+        dataloader_prefetch_factor dataloader_persistent_workers dataloader_pin_memory num_train_epochs max_steps
+        lr_scheduler_type lr_scheduler_kwargs warmup_ratio warmup_steps max_grad_norm label_smoothing_factor
+        neftune_noise_alpha fast_path token_budget gradient_checkpointing eval_strategy eval_steps eval_delay
+        eval_on_start load_best_model_at_end early_stopping_patience predict_with_generate max_new_tokens
+        eval_metrics skip_loss_eval action_dim action_terminator eval_trajectories hist_len only_vis_eval
+        save_strategy save_steps save_total_limit save_only_model save_minutes save_safetensors
+        additional_saved_files save_eos_token push_to_hub hub_model_id hub_private_repo hub_revision
+        push_hub_strategy push_timeout logging_strategy logging_steps report_to run_name project disable_tqdm
+        log_level include_num_input_tokens_seen skip_memory_metrics full_determinism use_cpu bf16 fp16 tf32
+        torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps nproc_per_node backend fsdp
+        fsdp_num deepspeed ddp_timeout ddp_backend ddp_find_unused_parameters hub_token
+    """,
+}
 
 
 def test_spellings_of_a_flag():
@@ -95,7 +137,30 @@ def test_a_flag_that_cannot_take_effect_is_refused(flags, message):
 def test_the_flags_that_pass_through_exist_in_the_installed_transformers():
     fields = {field.name for field in dataclasses.fields(transformers.Seq2SeqTrainingArguments)}
 
-    assert {option.name for option in SftArguments._options().values() if option.upstream} <= fields
+    assert {flag.name for flag in SftArguments._options().values() if flag.upstream} <= fields
+
+
+@pytest.mark.parametrize("rule", Resume)
+def test_each_flag_says_whether_a_resume_may_change_it(rule):
+    assert sorted(SftArguments.flags_with(rule)) == sorted(RESUME_RULES[rule].split())
+
+
+def test_a_new_recipe_adds_a_group_whose_flags_a_resume_must_repeat():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class PreferenceOptions:
+        """Preferences."""
+
+        beta: float = option(0.1, "The strength of the KL penalty.")
+
+    class PreferenceArguments(TrainArguments):
+        _groups = (*TrainArguments._groups, PreferenceOptions)
+
+    args = PreferenceArguments.parse([*REQUIRED, "--beta", "0.5", "--lora_rank", "4"])
+
+    assert (args.beta, args.lora_rank) == (0.5, 4)
+    assert "beta" in PreferenceArguments.flags_with(Resume.FIXED)
+    with pytest.raises(InputError, match="--lora_rank has no effect"):
+        PreferenceArguments.parse([*REQUIRED, "--sft_type", "full", "--lora_rank", "4"])
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from ftswift.arguments.config_file import read_config_file
 from ftswift.arguments.declined import Declined, reason_for
-from ftswift.arguments.option import Option, options_of
+from ftswift.arguments.option import Option, Resume, options_of
 from ftswift.utils.errors import InputError
 
 Group = TypeVar("Group")
@@ -76,6 +76,12 @@ class Arguments:
         """Every option under its name and each alias."""
         options = [option for group in cls._groups for option in options_of(group)]
         return {name: option for option in options for name in (option.name, *option.aliases)}
+
+    @classmethod
+    def flags_with(cls, *rules: Resume) -> list[str]:
+        """Returns the names of the flags that have these resume rules, rule by rule."""
+        options = [option for group in cls._groups for option in options_of(group)]
+        return [option.name for rule in rules for option in options if option.resume is rule]
 
     @classmethod
     def _option(cls, key: str, where: str = "") -> Option:

@@ -1,7 +1,6 @@
 """The arguments of each command. Their keywords are the command's flags."""
 
 from ftswift.arguments import declined
-from ftswift.arguments.backend import BackendOptions
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import (
     DatasetOptions,
@@ -11,196 +10,29 @@ from ftswift.arguments.data import (
     PreviewOptions,
     PromptOptions,
     ReadingOptions,
-    StreamOptions,
     TokenizingOptions,
     ValidationOptions,
 )
 from ftswift.arguments.export import MergeOptions, ResultOptions
-from ftswift.arguments.hub import PushOptions, RepoOptions, StrategyOptions, TokenOptions, WaitingOptions
+from ftswift.arguments.hub import PushOptions, RepoOptions, TokenOptions, WaitingOptions
 from ftswift.arguments.inference import CheckpointOptions, QuestionOptions, SamplingOptions
 from ftswift.arguments.model import (
-    FreezingOptions,
     LoadOptions,
-    LoraOptions,
     QuantizationOptions,
     SourceOptions,
-    TunerOptions,
 )
-from ftswift.arguments.optimizer import GaLoreOptions, RateOptions
 from ftswift.arguments.option import names_in
-from ftswift.arguments.rules import check_generating, check_quantization, check_sampling
-from ftswift.arguments.saving import KeepingOptions, ListingOptions, SaveOptions
-from ftswift.arguments.scoring import GeneratingOptions, ScoringOptions
-from ftswift.arguments.trainer import (
-    BatchOptions,
-    EvaluationOptions,
-    LoggingOptions,
-    OptimizerOptions,
-    RuntimeOptions,
-    SwiftOptions,
-    TunedPathOptions,
-)
-from ftswift.arguments.vision import GroupingOptions, PixelOptions, ShownImageOptions, VisionOptions
+from ftswift.arguments.rules import check_quantization, check_sampling
+from ftswift.arguments.saving import ListingOptions
+from ftswift.arguments.train import TrainArguments
+from ftswift.arguments.vision import PixelOptions, ShownImageOptions
 from ftswift.utils.errors import InputError
 
-DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
 
+class SftArguments(TrainArguments):
+    """The arguments of `sft_main`: `SftArguments(model=..., dataset=[...], sft_type="lora")`."""
 
-class SftArguments(Arguments):
-    """What `sft_main` takes: `SftArguments(model=..., dataset=[...], sft_type="lora")`."""
-
-    _groups = (
-        SourceOptions,
-        LoadOptions,
-        QuantizationOptions,
-        DatasetOptions,
-        ReadingOptions,
-        TokenizingOptions,
-        StreamOptions,
-        ValidationOptions,
-        OverlapOptions,
-        PromptOptions,
-        LabelOptions,
-        LengthOptions,
-        TunerOptions,
-        LoraOptions,
-        FreezingOptions,
-        PixelOptions,
-        VisionOptions,
-        BatchOptions,
-        GroupingOptions,
-        OptimizerOptions,
-        RateOptions,
-        GaLoreOptions,
-        TunedPathOptions,
-        EvaluationOptions,
-        GeneratingOptions,
-        ScoringOptions,
-        SaveOptions,
-        KeepingOptions,
-        PushOptions,
-        RepoOptions,
-        StrategyOptions,
-        WaitingOptions,
-        TokenOptions,
-        LoggingOptions,
-        RuntimeOptions,
-        BackendOptions,
-    )
     _declined = declined.SFT
-
-    def _check(self) -> None:
-        if not self.resume_from_checkpoint:  # or else the run's record may complete them first
-            self.check_all()
-
-    def check_all(self) -> None:
-        if not self.model:
-            raise InputError("--model is missing; name a folder or a hub id.")
-        if not self.dataset:
-            raise InputError("--dataset is missing; name one or more data files.")
-        self._check_streaming()
-        self._check_tuner()
-        self._check_vision()
-        self._check_galore()
-        if self.warmup_steps is not None:
-            self.reject_if_given(["warmup_ratio"], "beside --warmup_steps")
-        if self.lr_scheduler_type == "constant":
-            warm_up = [name for name in ("warmup_ratio", "warmup_steps") if getattr(self, name)]
-            self.reject_if_given(warm_up, "with --lr_scheduler_type constant (constant_with_warmup has one)")
-        if self.save_strategy != "steps":
-            self.reject_if_given(["save_steps"], f"with --save_strategy {self.save_strategy}")
-        if len(self.requested_dtypes()) > 1:
-            raise InputError("--dtype, --bf16 and --fp16 disagree; give only --dtype.")
-        if not self.resume_from_checkpoint:
-            resuming = [name for name in ("resume_only_model", "ignore_data_skip") if getattr(self, name)]
-            self.reject_if_given(resuming, "without --resume_from_checkpoint")
-        if not self.push_to_hub:
-            self.reject_if_given(["hub_model_id", *names_in(RepoOptions, StrategyOptions)], "without --push_to_hub")
-            if self.resume_from_checkpoint != "auto":
-                self.reject_if_given(["push_timeout"], "without --push_to_hub")
-        elif not self.hub_model_id and self.output_dir is None:
-            raise InputError("--push_to_hub needs a repo; add --hub_model_id owner/name.")
-        elif self.save_only_model and self.push_hub_strategy == "checkpoint":
-            raise InputError("--save_only_model leaves --push_hub_strategy checkpoint nothing to resume; give one.")
-        self._check_validation()
-        check_generating(self, has_rows=self.group(ValidationOptions).validates)
-
-    def peak_learning_rate(self) -> float:
-        return DEFAULT_RATES[self.sft_type] if self.learning_rate is None else self.learning_rate
-
-    def swift_options(self) -> SwiftOptions:
-        flags = {name: getattr(self, name) for name in names_in(SwiftOptions)}
-        return SwiftOptions(**flags, galore_config=self.group(GaLoreOptions).config)
-
-    def _check_tuner(self) -> None:
-        check_quantization(self)
-        if self.sft_type == "full":
-            self.reject_if_given([*names_in(LoraOptions), "lora_lr_ratio", "lora_embedding_lr"], "with --sft_type full")
-            if self.quantization_bit:
-                raise InputError("Quantized weights cannot train. Use --sft_type lora, or drop --quantization_bit.")
-            return
-        self.reject_if_given(names_in(FreezingOptions), "with --sft_type lora, which freezes the base")
-        if self.quantization_bit and self.group(LoraOptions).moves_the_base:
-            raise InputError(
-                f"--init_lora_weights {self.init_lora_weights} rewrites the base's weights, which "
-                "--quantization_bit has rounded; give one of the two."
-            )
-
-    def _check_vision(self) -> None:
-        if self.tune_mm_mlp_adapter:
-            unused = [*names_in(TunerOptions, LoraOptions), "lora_lr_ratio", "lora_embedding_lr"]
-            self.reject_if_given(unused + ["freeze_vit"] * (not self.freeze_vit), "with --tune_mm_mlp_adapter")
-        if self.group_by_modality_length and (self.streaming or self.group(BatchOptions).sampling != "random"):
-            raise InputError("--group_by_modality_length orders all rows itself; drop --streaming and other orders.")
-
-    def _check_streaming(self) -> None:
-        if not self.streaming:
-            self.reject_if_given(["shuffle_buffer_size"], "without --streaming")
-            return
-        if (self.max_steps or 0) < 1:
-            raise InputError("--streaming does not know how many rows there are; add --max_steps.")
-        sampling = self.group(BatchOptions).sampling
-        if sampling == "group_by_length" or self.dataset_test_ratio:
-            raise InputError("--streaming never sees all rows, so it can neither group them by length nor split them.")
-        if sampling == "sequential":
-            self.reject_if_given(["shuffle_buffer_size"], "without shuffling")
-        unused = [
-            "num_train_epochs",
-            "dataset_num_proc",
-            *["dataloader_num_workers"] * bool(self.dataloader_num_workers),
-        ]
-        self.reject_if_given(unused, "with --streaming")
-        if "epoch" in (self.save_strategy, self.eval_strategy):
-            raise InputError("--streaming has no epochs; save and validate by steps.")
-
-    def _check_galore(self) -> None:
-        if not self.use_galore:
-            self.reject_if_given(names_in(GaLoreOptions)[1:], "without --use_galore")
-        elif self.sft_type != "full":
-            raise InputError("--use_galore trains the model's own weights; add --sft_type full.")
-        elif self.galore_optim_per_parameter:
-            reason = "with --galore_optim_per_parameter, which updates during a step's one backward pass"
-            self.reject_if_given(["max_grad_norm"] if self.max_grad_norm else [], reason)
-            if (self.gradient_accumulation_steps or 1) > 1:
-                raise InputError("--galore_optim_per_parameter cannot accumulate; give the whole step as --batch_size.")
-
-    def _check_validation(self) -> None:
-        if not self.group(ValidationOptions).validates:
-            self.reject_if_given(["allow_val_overlap"], "without --val_dataset or --dataset_test_ratio")
-        settings = [*names_in(EvaluationOptions)[1:], "eval_batch_size"]
-        settings = [name for name in settings if getattr(self, name) is not False]
-        if self.group(ValidationOptions).validates or self.eval_trajectories:
-            if self.eval_strategy == "no":
-                self.reject_if_given(settings, "with --eval_strategy no")
-            elif self.eval_strategy == "epoch":
-                self.reject_if_given(["eval_steps"], "with --eval_strategy epoch")
-            return
-        if self.eval_strategy != "no":
-            settings.append("eval_strategy")
-        self.reject_if_given(settings, "without --val_dataset or --dataset_test_ratio")
-
-    def requested_dtypes(self) -> set[str]:
-        return {self.dtype, *(name for name in ("bf16", "fp16") if getattr(self, name))} - {"auto"}
 
 
 class InferArguments(Arguments):

@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ftswift.arguments.option import option
+from ftswift.arguments.option import Resume, option
 from ftswift.arguments.rows import read_column_pairs, read_dataset_names
 from ftswift.utils.errors import InputError
 
@@ -20,8 +20,9 @@ class DatasetOptions:
         "Files, folders, globs or hf:owner/name[:subset[:split]]; FILE#500 samples 500 rows.",
         aliases=["custom_train_dataset_path"],
         reader=read_dataset_names,
+        resume=Resume.FREE,
     )
-    dataset_seed: int = option(42, "Seed for sampling rows and for the validation split.")
+    dataset_seed: int = option(42, "Seed for sampling rows and for the validation split.", resume=Resume.SHAPES_DATA)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +33,14 @@ class ReadingOptions:
         (),
         "Your columns' names in ours, as in Frage=question Antwort=answer; NAME=_ drops one.",
         reader=read_column_pairs,
+        resume=Resume.SHAPES_DATA,
     )
-    encoding: str | None = option(None, "Of text files that are not Unicode, such as gbk or cp1252.")
-    skip_bad_rows: bool = option(False, "Go on without rows that cannot be used, and list them in a file.")
+    encoding: str | None = option(
+        None, "Of text files that are not Unicode, such as gbk or cp1252.", resume=Resume.SHAPES_DATA
+    )
+    skip_bad_rows: bool = option(
+        False, "Go on without rows that cannot be used, and list them in a file.", resume=Resume.FREE
+    )
 
     def __post_init__(self) -> None:
         if self.encoding is not None:
@@ -50,7 +56,11 @@ class TokenizingOptions:
     """Data."""
 
     dataset_num_proc: int | None = option(
-        None, "Processes that tokenize; one for each core if unset.", aliases=["preprocess_num_proc"], minimum=1
+        None,
+        "Processes that tokenize; one for each core if unset.",
+        aliases=["preprocess_num_proc"],
+        minimum=1,
+        resume=Resume.FREE,
     )
 
 
@@ -69,7 +79,11 @@ class ValidationOptions:
     """Validation data."""
 
     val_dataset: tuple[str, ...] = option(
-        (), "Validation files; each gets its own loss.", aliases=["custom_val_dataset_path"], reader=read_dataset_names
+        (),
+        "Validation files; each gets its own loss.",
+        aliases=["custom_val_dataset_path"],
+        reader=read_dataset_names,
+        resume=Resume.FREE,
     )
     dataset_test_ratio: float = option(
         0.0,
@@ -92,19 +106,22 @@ class ValidationOptions:
 class OverlapOptions:
     """Validation data."""
 
-    allow_val_overlap: bool = option(False, "Also score the validation rows that are training rows.")
+    allow_val_overlap: bool = option(
+        False, "Also score the validation rows that are training rows.", resume=Resume.SHAPES_DATA
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromptOptions:
     """Prompt format."""
 
-    system: str | None = option(None, "The system prompt of rows that have none.")
+    system: str | None = option(None, "The system prompt of rows that have none.", resume=Resume.SHAPES_DATA)
     template_type: str = option(
         "auto",
         "auto is the model's own chat template; the others serve base models that have none.",
         aliases=["template"],
         choices=TEMPLATE_TYPES,
+        resume=Resume.SHAPES_DATA,
     )
     enable_thinking: bool | None = option(
         None, "A thinking template's switch. If unset, training follows the data, and answers follow the run."
@@ -119,11 +136,13 @@ class LabelOptions:
         "assistant",
         "What has labels: each of the assistant's turns, its last, or every token.",
         choices=["assistant", "last", "all"],
+        resume=Resume.SHAPES_DATA,
     )
     split_turns: bool | None = option(
         None,
         "Make a row of each assistant turn, with the history that serving would show. If unset, only the rows "
         "whose reasoning or system prompt the chat template would otherwise drop are split.",
+        resume=Resume.SHAPES_DATA,
     )
 
     def __post_init__(self) -> None:
@@ -136,13 +155,17 @@ class LengthOptions:
     """Row length."""
 
     max_length: int | None = option(
-        None, "The most tokens in a row. If unset, the model's context, and a longer row is a bad row.", minimum=2
+        None,
+        "The most tokens in a row. If unset, the model's context, and a longer row is a bad row.",
+        minimum=2,
+        resume=Resume.SHAPES_DATA,
     )
     truncation_strategy: str | None = option(
         None,
         "For a longer row: drop it (as --max_length alone does), cut off its start (left), or cut off its end (right).",
         choices=["delete", "left", "right"],
         synonyms={"truncation_left": "left", "truncation_right": "right"},
+        resume=Resume.SHAPES_DATA,
     )
 
     def within(self, *, context: int | None, position_limit: int | None) -> Self:

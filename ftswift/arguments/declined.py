@@ -49,7 +49,7 @@ _SERVING: Declined = {
     ),
 }
 
-SFT: Declined = {
+TRAIN: Declined = {
     **_MODELS,
     **_LOADING,
     "the tuned path already trains without padding": "packing packing_* padding_free",
@@ -82,9 +82,6 @@ SFT: Declined = {
     "use --num_train_epochs": "max_epochs",
     'a token has a label or none; see --train_on, and "weight" in a turn': (
         "loss_scale use_loss_scale loss_scale_config_path is_binary_loss_scale"
-    ),
-    "the loss is cross-entropy; for another, put SwiftMixin over your own Trainer": (
-        "loss_name loss_type enable_dft_loss enable_channel_loss"
     ),
     "a router's balance loss is as the model's config.json says": "router_aux_loss_coef",
     "rows are split by turn where that is needed to train every turn's reasoning": "preserve_thinking",
@@ -141,6 +138,13 @@ SFT: Declined = {
     "the loss is always the mean over the label tokens of all devices": "average_tokens_across_devices",
     "--backend, --fsdp and --deepspeed set the engine up": (
         "accelerator_config parallelism_config ddp_broadcast_buffers ddp_bucket_cap_mb ddp_static_graph"
+    ),
+}
+
+SFT: Declined = {
+    **TRAIN,
+    "the loss is cross-entropy; for another, put SwiftMixin over your own Trainer": (
+        "loss_name loss_type enable_dft_loss enable_channel_loss"
     ),
 }
 

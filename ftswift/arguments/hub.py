@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ftswift.arguments.option import check_values, option
+from ftswift.arguments.option import Resume, check_values, option
 from ftswift.utils.errors import InputError
 
 STRATEGIES = ("end", "push_best", "push_last", "checkpoint", "all_checkpoints")
@@ -13,11 +13,12 @@ DEFAULT_STRATEGY = "push_best"
 class PushOptions:
     """Hubs."""
 
-    push_to_hub: bool = option(False, "Push the result to a hub.")
+    push_to_hub: bool = option(False, "Push the result to a hub.", resume=Resume.FREE)
     hub_model_id: tuple[str, ...] = option(
         (),
         "The repos to push to: name, owner/name, hf:owner/name or ms:owner/name. If unset, --output_dir's name, "
         "unless that repo holds another run.",
+        resume=Resume.FREE,
     )
 
 
@@ -26,9 +27,11 @@ class RepoOptions:
     """Hubs."""
 
     hub_private_repo: bool | None = option(
-        None, "false creates a public repo, or lets a private run into one; true also refuses an existing public one."
+        None,
+        "false creates a public repo, or lets a private run into one; true also refuses an existing public one.",
+        resume=Resume.FREE,
     )
-    hub_revision: str | None = option(None, "The branch to push to; on ModelScope it must exist.")
+    hub_revision: str | None = option(None, "The branch to push to; on ModelScope it must exist.", resume=Resume.FREE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,7 @@ class StrategyOptions:
         aliases=["hub_strategy"],
         choices=STRATEGIES,
         synonyms={"every_save": "push_last"},
+        resume=Resume.FREE,
     )
 
 
@@ -48,7 +52,9 @@ class StrategyOptions:
 class WaitingOptions:
     """Hubs."""
 
-    push_timeout: float = option(300.0, "Stop waiting for an upload after this many seconds without progress.")
+    push_timeout: float = option(
+        300.0, "Stop waiting for an upload after this many seconds without progress.", resume=Resume.FREE
+    )
 
     def __post_init__(self) -> None:
         if self.push_timeout <= 0:
@@ -60,7 +66,10 @@ class TokenOptions:
     """Hubs."""
 
     hub_token: str | None = option(
-        None, "One hub's token; else HF_TOKEN, MODELSCOPE_API_TOKEN or the client's stored login.", secret=True
+        None,
+        "One hub's token; else HF_TOKEN, MODELSCOPE_API_TOKEN or the client's stored login.",
+        secret=True,
+        resume=Resume.FREE,
     )
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ftswift.arguments.option import option
+from ftswift.arguments.option import Resume, option
 from ftswift.utils.errors import InputError, require_extra
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")
@@ -18,18 +18,22 @@ class SourceOptions:
         None,
         "A folder or a hub id; hf:owner/name and ms:owner/name also name the hub.",
         aliases=["model_id_or_path", "model_name_or_path"],
+        resume=Resume.FREE,
     )
-    model_revision: str | None = option(None, "A branch, tag or commit of the hub repo.")
+    model_revision: str | None = option(None, "A branch, tag or commit of the hub repo.", resume=Resume.FREE)
     use_hf: bool | None = option(
         None,
         "true: Hugging Face; false: ModelScope. If unset, USE_HF decides, then ModelScope is tried first.",
+        resume=Resume.FREE,
     )
     check_model: bool = option(
         True,
         "Say when a model's folder has fallen behind the hub that it came from.",
         aliases=["check_model_is_latest"],
+        resume=Resume.FREE,
     )
-    trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
+    # Trust in remote code is never taken from a file.
+    trust_remote_code: bool = option(False, "Run Python code that comes with the model.", resume=Resume.PER_COMMAND)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +46,17 @@ class LoadOptions:
         aliases=["torch_dtype"],
         choices=DTYPES,
         synonyms=DTYPE_SYNONYMS,
+        resume=Resume.FREE,
     )
     attn_impl: str | None = option(
         None,
         "transformers' attention kernel: sdpa, eager, flex_attention, flash_attention_2, ...",
         aliases=["attn_implementation"],
+        resume=Resume.FREE,
     )
-    device_map: str | None = option(None, "Where the weights go: auto, a device such as cuda:0, or a JSON map.")
+    device_map: str | None = option(
+        None, "Where the weights go: auto, a device such as cuda:0, or a JSON map.", resume=Resume.FREE
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,9 +94,12 @@ class TunerOptions:
         "A LoRA adapter, or every weight.",
         aliases=["train_type", "tuner_type"],
         choices=["lora", "full"],
+        resume=Resume.FIXED_BY_WEIGHTS,
     )
     new_special_tokens: tuple[str, ...] = option(
-        (), "Tokens to add and train, or a .txt file of them. Under LoRA, only their rows train and are saved."
+        (),
+        "Tokens to add and train, or a .txt file of them. Under LoRA, only their rows train and are saved.",
+        resume=Resume.FIXED_BY_WEIGHTS,
     )
 
 
@@ -96,23 +107,30 @@ class TunerOptions:
 class LoraOptions:
     """LoRA."""
 
-    lora_rank: int = option(8, "Rank of the adapter.", minimum=1)
-    lora_alpha: int = option(32, "The update is scaled by alpha / rank.", minimum=1)
-    lora_dropout: float = option(0.0, "Dropout on the adapter's input.", aliases=["lora_dropout_p"], minimum=0, below=1)
+    lora_rank: int = option(8, "Rank of the adapter.", minimum=1, resume=Resume.FIXED_BY_WEIGHTS)
+    lora_alpha: int = option(32, "The update is scaled by alpha / rank.", minimum=1, resume=Resume.FIXED_BY_WEIGHTS)
+    lora_dropout: float = option(
+        0.0, "Dropout on the adapter's input.", aliases=["lora_dropout_p"], minimum=0, below=1, resume=Resume.FREE
+    )
     lora_target_modules: tuple[str, ...] = option(
         ("all-linear",),
         "Names of the modules to adapt; all-linear (or ALL) is every linear layer but the head.",
         aliases=["target_modules"],
+        resume=Resume.FIXED_BY_WEIGHTS,
     )
     lora_modules_to_save: tuple[str, ...] = option(
-        (), "Modules that train whole, and are saved with the adapter.", aliases=["modules_to_save"]
+        (),
+        "Modules that train whole, and are saved with the adapter.",
+        aliases=["modules_to_save"],
+        resume=Resume.FIXED_BY_WEIGHTS,
     )
-    use_dora: bool = option(False, "DoRA: also learn each output's magnitude.")
-    use_rslora: bool = option(False, "Scale by alpha / sqrt(rank).")
+    use_dora: bool = option(False, "DoRA: also learn each output's magnitude.", resume=Resume.FIXED_BY_WEIGHTS)
+    use_rslora: bool = option(False, "Scale by alpha / sqrt(rank).", resume=Resume.FIXED_BY_WEIGHTS)
     init_lora_weights: str = option(
         "true",
         "true (PEFT's default), gaussian, orthogonal, olora, pissa or pissa_niter_<N>.",
         aliases=["init_weights"],
+        resume=Resume.FIXED_BY_WEIGHTS,
     )
 
     def __post_init__(self) -> None:

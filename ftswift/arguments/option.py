@@ -8,6 +8,7 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from ftswift.utils.errors import InputError
@@ -25,6 +26,22 @@ KIND_NAMES = {
 }
 
 
+class Resume(Enum):
+    """Whether a resumed run may change a flag. A warm start is `--resume_only_model`."""
+
+    FIXED = auto()
+    """A resume must repeat it, since the saved optimizer state, best score or position in the data depends on it.
+    A warm start may change it."""
+    FIXED_BY_WEIGHTS = auto()
+    """It decides which weights exist or train, so a warm start must repeat it too."""
+    SHAPES_DATA = auto()
+    """It turns files into examples. A resume may change it only if the examples come out the same."""
+    FREE = auto()
+    """A resume may change it. The model, the data and the rows in a step are compared by value, not by their flags."""
+    PER_COMMAND = auto()
+    """It belongs to one command line, so a resume never takes it from the run's record."""
+
+
 def option(
     default: Any,
     help: str,
@@ -36,11 +53,15 @@ def option(
     below: float | None = None,
     upstream: bool = False,
     secret: bool = False,
+    resume: Resume = Resume.FIXED,
     reader: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """A field of an option group. `aliases` are other names for the flag and `synonyms` other
-    spellings of its values; an `upstream` option goes to `TrainingArguments` under its own name.
-    A `secret` one is never shown or stored. A `reader` takes the place of the usual conversion."""
+    """Declares one field of an option group, which becomes a flag and a config key.
+
+    `aliases` are other names for the flag, and `synonyms` other spellings of its values. An `upstream` option is passed
+    to `TrainingArguments` under its own name. A `secret` one is never shown or stored. `resume` says whether a resumed
+    run may change it; by default it may not. A `reader` replaces the usual conversion from text.
+    """
     details = {
         "help": help,
         "aliases": tuple(aliases),
@@ -50,6 +71,7 @@ def option(
         "below": below,
         "upstream": upstream,
         "secret": secret,
+        "resume": resume,
         "reader": reader,
     }
     return dataclasses.field(default=default, repr=not secret, metadata=details)
@@ -68,6 +90,7 @@ class Option:
     below: float | None
     upstream: bool
     secret: bool
+    resume: Resume
     reader: Callable[[Any], Any] | None
 
     def read(self, given: Any) -> Any:

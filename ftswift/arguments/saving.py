@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ftswift.arguments.option import INTERVALS, option
+from ftswift.arguments.option import INTERVALS, Resume, option
 from ftswift.utils.errors import InputError
 
 
@@ -10,18 +10,36 @@ from ftswift.utils.errors import InputError
 class SaveOptions:
     """Saving and resuming."""
 
-    output_dir: str | None = option(None, "The run's folder; output/<model>/v<N>-<time> if unset.")
-    overwrite_output_dir: bool = option(False, "Replace the run in that folder. Other files are kept.")
+    output_dir: str | None = option(
+        None, "The run's folder; output/<model>/v<N>-<time> if unset.", resume=Resume.PER_COMMAND
+    )
+    overwrite_output_dir: bool = option(
+        False, "Replace the run in that folder. Other files are kept.", resume=Resume.PER_COMMAND
+    )
     resume_from_checkpoint: str | None = option(
-        None, "A checkpoint, a run's folder, hf:owner/name, or auto: this run's newest whole checkpoint, if any."
+        None,
+        "A checkpoint, a run's folder, hf:owner/name, or auto: this run's newest whole checkpoint, if any.",
+        resume=Resume.PER_COMMAND,
     )
-    ignore_data_skip: bool | None = option(None, "On resuming, start the epoch's data again.", upstream=True)
-    save_strategy: str = option("steps", "When to save; the last step always is.", choices=INTERVALS, upstream=True)
-    save_steps: float | None = option(None, "Steps between saves: 50 for LoRA, 200 for full training.", minimum=0)
+    ignore_data_skip: bool | None = option(
+        None, "On resuming, start the epoch's data again.", upstream=True, resume=Resume.PER_COMMAND
+    )
+    save_strategy: str = option(
+        "steps", "When to save; the last step always is.", choices=INTERVALS, upstream=True, resume=Resume.FREE
+    )
+    save_steps: float | None = option(
+        None, "Steps between saves: 50 for LoRA, 200 for full training.", minimum=0, resume=Resume.FREE
+    )
     save_total_limit: int = option(
-        2, "Checkpoints to keep, the best and the last among them; 0 or -1 for all.", minimum=-1, upstream=True
+        2,
+        "Checkpoints to keep, the best and the last among them; 0 or -1 for all.",
+        minimum=-1,
+        upstream=True,
+        resume=Resume.FREE,
     )
-    save_only_model: bool = option(False, "Leave out what resuming needs.", aliases=["only_save_model"], upstream=True)
+    save_only_model: bool = option(
+        False, "Leave out what resuming needs.", aliases=["only_save_model"], upstream=True, resume=Resume.FREE
+    )
 
     def __post_init__(self) -> None:
         if self.overwrite_output_dir and self.resume_from_checkpoint:
@@ -36,16 +54,24 @@ class SaveOptions:
 class KeepingOptions:
     """Checkpoints."""
 
-    save_minutes: float | None = option(None, "Also save when this many minutes have passed without a save.")
-    save_safetensors: bool = option(True, "false writes the weights as .bin files.", aliases=["safe_serialization"])
+    save_minutes: float | None = option(
+        None, "Also save when this many minutes have passed without a save.", resume=Resume.FREE
+    )
+    save_safetensors: bool = option(
+        True, "false writes the weights as .bin files.", aliases=["safe_serialization"], resume=Resume.FREE
+    )
     additional_saved_files: tuple[str, ...] = option(
-        (), "Files and folders to copy into each checkpoint, from the model's folder or by path."
+        (), "Files and folders to copy into each checkpoint, from the model's folder or by path.", resume=Resume.FREE
     )
     save_eos_token: str | None = option(
-        None, "The end-of-text token of the saved config, tokenizer and generation config. Training keeps its own."
+        None,
+        "The end-of-text token of the saved config, tokenizer and generation config. Training keeps its own.",
+        resume=Resume.FREE,
     )
     resume_only_model: bool = option(
-        False, "Take only the checkpoint's weights; the optimizer, schedule and step count start afresh."
+        False,
+        "Take only the checkpoint's weights; the optimizer, schedule and step count start afresh.",
+        resume=Resume.PER_COMMAND,
     )
 
     def __post_init__(self) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ftswift.arguments.option import option
+from ftswift.arguments.option import Resume, option
 from ftswift.arguments.rows import read_dataset_names
 from ftswift.utils.errors import InputError
 
@@ -12,16 +12,20 @@ class ScoringOptions:
     """Scoring by generation."""
 
     eval_metrics: tuple[str, ...] = option(
-        ("exact_match",), "exact_match, rouge, bleu, action, grounding, or your own module:function."
+        ("exact_match",),
+        "exact_match, rouge, bleu, action, grounding, or your own module:function.",
+        resume=Resume.FREE,
     )
-    skip_loss_eval: bool = option(False, "Leave out the loss pass.")
-    action_dim: int = option(7, "The numbers in an action.", minimum=1)
-    action_terminator: str = option("[ea]", "The text that ends each action.")
+    skip_loss_eval: bool = option(False, "Leave out the loss pass.", resume=Resume.FREE)
+    action_dim: int = option(7, "The numbers in an action.", minimum=1, resume=Resume.FREE)
+    action_terminator: str = option("[ea]", "The text that ends each action.", resume=Resume.FREE)
     eval_trajectories: tuple[str, ...] = option(
-        (), "Files of episodes, a row for each step, to run and plot.", reader=read_dataset_names
+        (), "Files of episodes, a row for each step, to run and plot.", reader=read_dataset_names, resume=Resume.FREE
     )
-    hist_len: int = option(0, "The earlier steps, with their true actions, that each step's prompt holds.", minimum=0)
-    only_vis_eval: bool = option(False, "Run only those episodes.")
+    hist_len: int = option(
+        0, "The earlier steps, with their true actions, that each step's prompt holds.", minimum=0, resume=Resume.FREE
+    )
+    only_vis_eval: bool = option(False, "Run only those episodes.", resume=Resume.FREE)
 
     def __post_init__(self) -> None:
         if not self.action_terminator.strip():
@@ -34,11 +38,14 @@ class ScoringOptions:
 class GeneratingOptions:
     """Scoring by generation."""
 
-    predict_with_generate: bool = option(False, "At each validation, also answer its rows and score the answers.")
+    predict_with_generate: bool = option(
+        False, "At each validation, also answer its rows and score the answers.", resume=Resume.FREE
+    )
     max_new_tokens: int | None = option(
         None,
         "The most tokens in such an answer. If unset, 512, or twice the longest true answer if that is more.",
         minimum=1,
+        resume=Resume.FREE,
     )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftswift.arguments.optimizer import GaLoreConfig, RateOptions
-from ftswift.arguments.option import INTERVALS, check_values, option
+from ftswift.arguments.option import INTERVALS, Resume, check_values, option
 from ftswift.arguments.saving import KeepingOptions
 from ftswift.arguments.vision import GroupingOptions
 from ftswift.utils.errors import InputError
@@ -16,14 +16,15 @@ DEFAULT_STEP_ROWS = 16
 class TunedPathOptions:
     """The tuned path."""
 
-    fast_path: bool = option(True, "Use the tuned path: the same gradients in less time.")
+    fast_path: bool = option(True, "Use the tuned path: the same gradients in less time.", resume=Resume.FREE)
     token_budget: int | None = option(
-        None, "The most tokens in a micro-batch; chosen from free memory if unset.", minimum=1
+        None, "The most tokens in a micro-batch; chosen from free memory if unset.", minimum=1, resume=Resume.FREE
     )
     gradient_checkpointing: bool | None = option(
         None,
         "Recompute activations to save memory. If unset, the tuned path does so in as few layers as a row needs.",
         aliases=["activation_checkpointing"],
+        resume=Resume.FREE,
     )
 
     def __post_init__(self) -> None:
@@ -55,13 +56,15 @@ class BatchOptions:
         "Rows on a device. A step has batch_size x gradient_accumulation_steps x devices rows; 16 if neither is given.",
         aliases=["per_device_train_batch_size"],
         minimum=1,
+        resume=Resume.FREE,
     )
-    gradient_accumulation_steps: int | None = option(None, "Batches in a step.", minimum=1)
+    gradient_accumulation_steps: int | None = option(None, "Batches in a step.", minimum=1, resume=Resume.FREE)
     eval_batch_size: int | None = option(
         None,
         "Rows in a validation batch; as in training if unset.",
         aliases=["per_device_eval_batch_size"],
         minimum=1,
+        resume=Resume.FREE,
     )
     train_sampler_random: bool = option(True, "Shuffle the rows each epoch.", aliases=["train_dataloader_shuffle"])
     group_by_length: bool = option(False, "Put rows of similar length in one step.")
@@ -71,10 +74,18 @@ class BatchOptions:
         choices=["random", "sequential", "group_by_length"],
     )
     dataloader_drop_last: bool | None = option(None, "Skip an epoch's incomplete last batch.", upstream=True)
-    dataloader_num_workers: int | None = option(None, "Processes that prepare batches.", minimum=0, upstream=True)
-    dataloader_prefetch_factor: int | None = option(None, "Batches that each keeps ready.", minimum=1, upstream=True)
-    dataloader_persistent_workers: bool | None = option(None, "Keep workers between epochs.", upstream=True)
-    dataloader_pin_memory: bool | None = option(None, "Pin batches for faster copies to a GPU.", upstream=True)
+    dataloader_num_workers: int | None = option(
+        None, "Processes that prepare batches.", minimum=0, upstream=True, resume=Resume.FREE
+    )
+    dataloader_prefetch_factor: int | None = option(
+        None, "Batches that each keeps ready.", minimum=1, upstream=True, resume=Resume.FREE
+    )
+    dataloader_persistent_workers: bool | None = option(
+        None, "Keep workers between epochs.", upstream=True, resume=Resume.FREE
+    )
+    dataloader_pin_memory: bool | None = option(
+        None, "Pin batches for faster copies to a GPU.", upstream=True, resume=Resume.FREE
+    )
 
     def __post_init__(self) -> None:
         if self.group_by_length and not self.train_sampler_random:
@@ -104,12 +115,16 @@ class OptimizerOptions:
     """Optimizer and schedule."""
 
     learning_rate: float | None = option(None, "Peak rate: 1e-4 for LoRA, 1e-5 for full training.", minimum=0)
-    num_train_epochs: float = option(1.0, "Passes over the data.", minimum=0, upstream=True)
-    max_steps: int | None = option(None, "Train this many steps, whatever the epochs.", minimum=-1, upstream=True)
-    lr_scheduler_type: str = option("cosine", "cosine, linear, constant, ...", upstream=True)
-    lr_scheduler_kwargs: dict[str, Any] | None = option(None, "Settings of that schedule.", upstream=True)
-    warmup_ratio: float = option(0.05, "The share of the steps that warm up.", minimum=0, below=1)
-    warmup_steps: float | None = option(None, "Warm-up as a number of steps.", minimum=0)
+    num_train_epochs: float = option(1.0, "Passes over the data.", minimum=0, upstream=True, resume=Resume.FREE)
+    max_steps: int | None = option(
+        None, "Train this many steps, whatever the epochs.", minimum=-1, upstream=True, resume=Resume.FREE
+    )
+    lr_scheduler_type: str = option("cosine", "cosine, linear, constant, ...", upstream=True, resume=Resume.FREE)
+    lr_scheduler_kwargs: dict[str, Any] | None = option(
+        None, "Settings of that schedule.", upstream=True, resume=Resume.FREE
+    )
+    warmup_ratio: float = option(0.05, "The share of the steps that warm up.", minimum=0, below=1, resume=Resume.FREE)
+    warmup_steps: float | None = option(None, "Warm-up as a number of steps.", minimum=0, resume=Resume.FREE)
     optim: str | None = option(
         None, "One of transformers' optimizers, such as adamw_8bit; AdamW if unset.", upstream=True
     )
@@ -118,11 +133,15 @@ class OptimizerOptions:
     adam_beta1: float = option(0.9, "Adam's first beta.", minimum=0, below=1, upstream=True)
     adam_beta2: float = option(0.95, "Adam's second beta.", minimum=0, below=1, upstream=True)
     adam_epsilon: float = option(1e-8, "Adam's epsilon.", minimum=0, upstream=True)
-    max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 for none.", minimum=0, upstream=True)
-    label_smoothing_factor: float = option(
-        0.0, "Label smoothing.", aliases=["label_smoothing"], minimum=0, below=1, upstream=True
+    max_grad_norm: float = option(
+        1.0, "Clip the gradient to this norm; 0 for none.", minimum=0, upstream=True, resume=Resume.FREE
     )
-    neftune_noise_alpha: float | None = option(None, "NEFTune's embedding noise.", minimum=0, upstream=True)
+    label_smoothing_factor: float = option(
+        0.0, "Label smoothing.", aliases=["label_smoothing"], minimum=0, below=1, upstream=True, resume=Resume.FREE
+    )
+    neftune_noise_alpha: float | None = option(
+        None, "NEFTune's embedding noise.", minimum=0, upstream=True, resume=Resume.FREE
+    )
 
     def __post_init__(self) -> None:
         if self.max_steps == 0 or (self.num_train_epochs == 0 and (self.max_steps or -1) < 0):
@@ -138,17 +157,28 @@ class EvaluationOptions:
         "When to validate; as often as saving if unset.",
         aliases=["evaluation_strategy"],
         choices=INTERVALS,
+        resume=Resume.FREE,
     )
-    eval_steps: float | None = option(None, "Steps between validations; --save_steps if unset.", minimum=0)
-    eval_delay: float | None = option(None, "Steps (or epochs) before the first one.", minimum=0, upstream=True)
-    eval_on_start: bool | None = option(None, "Also validate before step 1.", upstream=True)
+    eval_steps: float | None = option(
+        None, "Steps between validations; --save_steps if unset.", minimum=0, resume=Resume.FREE
+    )
+    eval_delay: float | None = option(
+        None, "Steps (or epochs) before the first one.", minimum=0, upstream=True, resume=Resume.FREE
+    )
+    eval_on_start: bool | None = option(None, "Also validate before step 1.", upstream=True, resume=Resume.FREE)
     metric_for_best_model: str | None = option(
         None, "loss (if unset), acc, a figure of --eval_metrics, or one file's, as in NAME_loss."
     )
     greater_is_better: bool | None = option(None, "Whether that metric should rise.", upstream=True)
-    load_best_model_at_end: bool | None = option(None, "End with the best weights in memory.", upstream=True)
+    load_best_model_at_end: bool | None = option(
+        None, "End with the best weights in memory.", upstream=True, resume=Resume.FREE
+    )
     early_stopping_patience: int | None = option(
-        None, "Stop after this many validations with no gain.", aliases=["early_stop_interval"], minimum=1
+        None,
+        "Stop after this many validations with no gain.",
+        aliases=["early_stop_interval"],
+        minimum=1,
+        resume=Resume.FREE,
     )
 
 
@@ -156,17 +186,20 @@ class EvaluationOptions:
 class LoggingOptions:
     """Logging."""
 
-    logging_strategy: str = option("steps", "When to log.", choices=INTERVALS, upstream=True)
-    logging_steps: float = option(5, "Steps between logs.", minimum=0, upstream=True)
-    report_to: tuple[str, ...] = option(("tensorboard",), "Trackers, such as tensorboard or wandb; or none.")
-    run_name: str | None = option(None, "The run's name in trackers.", upstream=True)
-    project: str | None = option(None, "The project's name in Trackio.", upstream=True)
-    disable_tqdm: bool = option(False, "Plain lines in place of the progress bar.", upstream=True)
+    logging_strategy: str = option("steps", "When to log.", choices=INTERVALS, upstream=True, resume=Resume.FREE)
+    logging_steps: float = option(5, "Steps between logs.", minimum=0, upstream=True, resume=Resume.FREE)
+    report_to: tuple[str, ...] = option(
+        ("tensorboard",), "Trackers, such as tensorboard or wandb; or none.", resume=Resume.FREE
+    )
+    run_name: str | None = option(None, "The run's name in trackers.", upstream=True, resume=Resume.FREE)
+    project: str | None = option(None, "The project's name in Trackio.", upstream=True, resume=Resume.FREE)
+    disable_tqdm: bool = option(False, "Plain lines in place of the progress bar.", upstream=True, resume=Resume.FREE)
     log_level: str | None = option(
         None,
         "transformers' own verbosity.",
         choices=["debug", "info", "warning", "error", "passive"],
         upstream=True,
+        resume=Resume.FREE,
     )
     include_num_input_tokens_seen: str | None = option(
         None,
@@ -174,8 +207,11 @@ class LoggingOptions:
         choices=["no", "all", "non_padding"],
         synonyms={"true": "all", "false": "no"},
         upstream=True,
+        resume=Resume.FREE,
     )
-    skip_memory_metrics: bool | None = option(None, "false adds transformers' memory report.", upstream=True)
+    skip_memory_metrics: bool | None = option(
+        None, "false adds transformers' memory report.", upstream=True, resume=Resume.FREE
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,20 +219,25 @@ class RuntimeOptions:
     """Runtime."""
 
     dry_run: bool = option(
-        False, "Print the run's steps, tokens, memory and disk. No weights load, and nothing trains."
+        False,
+        "Print the run's steps, tokens, memory and disk. No weights load, and nothing trains.",
+        resume=Resume.PER_COMMAND,
     )
     seed: int = option(42, "Seed for the adapter, dropout and row order.", minimum=0, below=2**32, upstream=True)
     data_seed: int | None = option(None, "A separate seed for row order.", minimum=0, below=2**32, upstream=True)
-    full_determinism: bool | None = option(None, "Use only deterministic kernels.", upstream=True)
-    use_cpu: bool = option(False, "Ignore any accelerator.", upstream=True)
-    bf16: bool = option(False, "The same as --dtype bf16.")
-    fp16: bool = option(False, "The same as --dtype fp16.")
-    tf32: bool | None = option(None, "Allow TF32 matrix products on CUDA.", upstream=True)
+    full_determinism: bool | None = option(None, "Use only deterministic kernels.", upstream=True, resume=Resume.FREE)
+    use_cpu: bool = option(False, "Ignore any accelerator.", upstream=True, resume=Resume.FREE)
+    bf16: bool = option(False, "The same as --dtype bf16.", resume=Resume.FREE)
+    fp16: bool = option(False, "The same as --dtype fp16.", resume=Resume.FREE)
+    tf32: bool | None = option(None, "Allow TF32 matrix products on CUDA.", upstream=True, resume=Resume.FREE)
     torch_compile: bool | None = option(
-        None, "Compile the layers. If unset, only in a long run of a small model on CUDA.", upstream=True
+        None,
+        "Compile the layers. If unset, only in a long run of a small model on CUDA.",
+        upstream=True,
+        resume=Resume.FREE,
     )
-    torch_compile_backend: str | None = option(None, "torch.compile's backend.", upstream=True)
-    torch_compile_mode: str | None = option(None, "torch.compile's mode.", upstream=True)
+    torch_compile_backend: str | None = option(None, "torch.compile's backend.", upstream=True, resume=Resume.FREE)
+    torch_compile_mode: str | None = option(None, "torch.compile's mode.", upstream=True, resume=Resume.FREE)
     torch_empty_cache_steps: int | None = option(
-        None, "Steps between emptyings of the device's cache.", minimum=1, upstream=True
+        None, "Steps between emptyings of the device's cache.", minimum=1, upstream=True, resume=Resume.FREE
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ftswift.arguments.option import option
+from ftswift.arguments.option import Resume, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,13 +25,18 @@ class ShownImageOptions:
 class VisionOptions:
     """Vision-language training."""
 
-    freeze_vit: bool = option(True, "Keep the vision tower as it is; false adapts or trains it too.")
-    tune_mm_mlp_adapter: bool = option(False, "Train the projector alone.")
+    freeze_vit: bool = option(
+        True, "Keep the vision tower as it is; false adapts or trains it too.", resume=Resume.FIXED_BY_WEIGHTS
+    )
+    tune_mm_mlp_adapter: bool = option(False, "Train the projector alone.", resume=Resume.FIXED_BY_WEIGHTS)
     pretrain_mm_mlp_adapter: str | None = option(
         None, "Start the projector from an mm_projector.bin, or its checkpoint or run, and train it on."
     )
     use_im_start_end: bool = option(
-        False, "Put two new tokens around each image, and train their embeddings.", aliases=["mm_use_im_start_end"]
+        False,
+        "Put two new tokens around each image, and train their embeddings.",
+        aliases=["mm_use_im_start_end"],
+        resume=Resume.FIXED_BY_WEIGHTS,
     )
 
 

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.model import QuantizationOptions, SourceOptions
-from ftswift.arguments.optimizer import GaLoreOptions, RateOptions
-from ftswift.arguments.option import options_of
+from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.option import Resume
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.data.images.references import INLINE
 from ftswift.data.readers.sources import LocalFile, locate
@@ -17,35 +16,16 @@ from ftswift.models.source import ModelIdentity
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 
-SHAPE_FLAGS = (
-    *("sft_type", "lora_rank", "lora_alpha", "lora_target_modules", "lora_modules_to_save"),
-    *("use_dora", "use_rslora", "init_lora_weights", "new_special_tokens"),
-    *("freeze_vit", "tune_mm_mlp_adapter", "use_im_start_end"),
-)
-# The saved optimizer state, best score and place in the data would override these, or be wrong for them.
-COURSE_FLAGS = (
-    *("learning_rate", "optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("freeze_parameters", "additional_trainable_parameters"),
-    *(flag.name for group in (RateOptions, GaLoreOptions, QuantizationOptions) for flag in options_of(group)),
-    *("dataloader_drop_last", "seed", "data_seed"),
-    *("train_sampler_random", "group_by_length", "train_sampling_strategy", "streaming", "shuffle_buffer_size"),
-    *("dataset_test_ratio", "metric_for_best_model", "greater_is_better", "enable_thinking"),
-    *("max_pixels", "pretrain_mm_mlp_adapter", "group_by_modality_length"),
-)
-# These change the examples on purpose.
-DATA_FLAGS = (
-    *("dataset_seed", "columns", "encoding", "system", "template_type", "train_on", "split_turns"),
-    *("max_length", "truncation_strategy", "allow_val_overlap"),
-)
 AFRESH = "or keep only its weights with --resume_only_model"
 
 
 def refuse_changed_flags(record: RunRecord, args: SftArguments, *, only_model: bool) -> None:
-    for name in SHAPE_FLAGS + (() if only_model else COURSE_FLAGS):
+    fixed = [] if only_model else args.flags_with(Resume.FIXED)
+    for name in args.flags_with(Resume.FIXED_BY_WEIGHTS) + fixed:
         now = getattr(args, name)
         before = record.flags.get(name, args._option(name).default)  # a flag that is newer than the run
         if shown(before) != shown(now):
-            advice = "Repeat the run's own flags" + (f", {AFRESH}" if name in COURSE_FLAGS else "")
+            advice = "Repeat the run's own flags" + (f", {AFRESH}" if name in fixed else "")
             raise InputError(f"--{name} is {shown(now)}, but the run to resume had it {shown(before)}. {advice}.")
 
 
@@ -78,7 +58,7 @@ def refuse_another_model(record: RunRecord, model: ModelIdentity) -> None:
 
 def has_same_inputs(record: RunRecord, args: SftArguments, rows: Selection) -> bool:
     """Whether the files, and the flags that make examples of them, are the run's own."""
-    names = DATA_FLAGS + (() if record.files_digest else ("dataset", "val_dataset"))
+    names = args.flags_with(Resume.SHAPES_DATA) + ([] if record.files_digest else ["dataset", "val_dataset"])
     if any(shown(record.flags.get(name, args._option(name).default)) != shown(getattr(args, name)) for name in names):
         return False
     shown_rows = rows.whole.where(rows.whole.fact("has_images"))

@@ -10,10 +10,10 @@ from ftswift.arguments.backend import BackendOptions
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.hub import PushOptions, RepoOptions, StrategyOptions
 from ftswift.arguments.model import SourceOptions
-from ftswift.arguments.option import names_in
+from ftswift.arguments.option import Resume, names_in
 from ftswift.arguments.rows import GivenRows
 from ftswift.arguments.saving import SaveOptions
-from ftswift.checkpoint.resume.flag_checks import SHAPE_FLAGS, shown
+from ftswift.checkpoint.resume.flag_checks import shown
 from ftswift.checkpoint.resume.resume_point import AUTO, named_folder
 from ftswift.checkpoint.run_folder import choose_run_folder
 from ftswift.storage.catalog import list_checkpoints
@@ -25,11 +25,6 @@ from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import names_a_repo
 from ftswift_hub.origin import origin_of
 
-# These speak of one command, and not of the run. Trust in remote code is never taken from a file.
-COMMAND_FLAGS = (
-    *("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "resume_only_model", "ignore_data_skip"),
-    *("dry_run", "local_rank", "trust_remote_code"),
-)
 ENGINE_FLAGS = (*(name for name in names_in(BackendOptions) if name != "local_rank"), "use_cpu", "device_map")
 ENGINE_PACKAGES = {"deepspeed": "deepspeed", "xla": "torch_xla", "torchacc": "torchacc"}
 # A record on a hub may be a stranger's, so it chooses nothing that is sent anywhere or imported.
@@ -91,7 +86,8 @@ def changes(given: SftArguments, args: SftArguments, record: RunRecord | None) -
     """Sentences on what was taken from the record, and on what now differs from it."""
     if record is None:
         return []
-    flags = {name: value for name, value in args.to_dict().items() if name not in COMMAND_FLAGS}
+    per_command = args.flags_with(Resume.PER_COMMAND)
+    flags = {name: value for name, value in args.to_dict().items() if name not in per_command}
     taken = ", ".join(f"--{name}" for name in _other_than_default(args, flags, flags.keys() - given.given))
     changed = "; ".join(
         f"--{name} is {shown(now)}, and was {shown(before)}"
@@ -111,7 +107,8 @@ def repeats_warm_start(args: SftArguments, files_digest: str) -> bool:
     is_inside = named.resolve().parent == Path(args.output_dir).expanduser().resolve()
     if args.save_only_model and is_inside and (own := record_of_run(named)) and own.run_id == record.run_id:
         return False  # the only way on from such a checkpoint, which took its parent's name
-    flags = {name: value for name, value in args.to_dict().items() if name not in COMMAND_FLAGS + ENGINE_FLAGS}
+    ignored = {*args.flags_with(Resume.PER_COMMAND), *ENGINE_FLAGS}
+    flags = {name: value for name, value in args.to_dict().items() if name not in ignored}
     return all(shown(record.flags.get(name, value)) == shown(value) for name, value in flags.items())
 
 
@@ -127,9 +124,9 @@ def _earlier_attempt(args: SftArguments) -> RunRecord | None:
 
 
 def _inherited(given: SftArguments, record: RunRecord) -> dict[str, Any]:
-    of_weights = {*names_in(SourceOptions), *SHAPE_FLAGS, "template_type"}
+    of_weights = {*names_in(SourceOptions), *given.flags_with(Resume.FIXED_BY_WEIGHTS), "template_type"}
     names = of_weights if given.resume_only_model else set(given.to_dict())
-    names -= {*given.given, *COMMAND_FLAGS, *ENGINE_FLAGS}
+    names -= {*given.given, *given.flags_with(Resume.PER_COMMAND), *ENGINE_FLAGS}
     names -= {name for group in RIVALS if given.given & set(group) for name in group}
     if given.model and given.model != record.flags.get("model"):
         names -= set(names_in(SourceOptions))
