@@ -72,7 +72,7 @@ def measure(ids: Tensor, dropout: float, folder: str) -> list[str]:
     arguments, backend = transformers.TrainingArguments(folder, use_cpu=True), Backend(torch.device("cpu"))
     with torch.autocast("cpu", torch.bfloat16):
         path = build_tuned_path(model, SwiftOptions(), arguments, backend, sample_rows=ids.tolist())
-    (one,) = path.cut({"input_ids": ids, "labels": ids})
+    (one,) = path.split({"input_ids": ids, "labels": ids})
     plain_bytes = kept_bytes(model, lambda: model.get_decoder()(ids, use_cache=False))
     with path.patched(one), mock.patch.object(layers, "draw_seeds", lambda *_: SEEDS):
         tuned_bytes = kept_bytes(model, lambda: path.tuned_model(one.micro_batch))

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import tiny
 from ftswift import InputError, SftArguments
-from ftswift.distributed.engines import engine_for, explained_by_backends, held_to_flags
-from ftswift.trainer.bucketing import Buckets
-from ftswift.trainer.shares import by_tokens
+from ftswift.distributed.engines import engine_from_flags, resolve_deepspeed_config, translate_backend_errors
+from ftswift.trainer.bucketing import BucketPadder
+from ftswift.trainer.shares import balance_by_tokens
 from ftswift_backends import choice
 from ftswift_backends.placement import Job, find_job
 
@@ -77,8 +77,8 @@ def test_xla_without_torch_xla_says_what_to_install(sft):
 
 def settings_for(config, **flags):
     args = SftArguments(model="m", dataset="d", deepspeed=json.dumps(config), **flags)
-    with explained_by_backends():
-        return held_to_flags(engine_for(args, 2), args, dtype="bf16", devices=2).zero
+    with translate_backend_errors():
+        return resolve_deepspeed_config(engine_from_flags(args, 2), args, dtype="bf16", devices=2).zero
 
 
 ZERO_2 = {"zero_optimization": {"stage": 2, "overlap_comm": True}}
@@ -125,7 +125,7 @@ def test_under_srun_each_nodes_launcher_finds_its_place(monkeypatch):
 
 @given(st.lists(st.integers(1, 500), min_size=1, max_size=40), st.integers(1, 8))
 def test_each_row_goes_to_one_rank_and_no_move_of_a_row_would_even_the_fullest_out(lengths, ranks):
-    shares = by_tokens(lengths, ranks)
+    shares = balance_by_tokens(lengths, ranks)
 
     loads = [sum(lengths[row] for row in share) for share in shares]
     assert sorted(row for share in shares for row in share) == list(range(len(lengths)))
@@ -135,7 +135,7 @@ def test_each_row_goes_to_one_rank_and_no_move_of_a_row_would_even_the_fullest_o
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt2", "bloom", "lfm2", "t5"])
 def test_a_bucket_leaves_the_loss_as_it_was(kind):
     model, batch = tiny.model(kind).eval(), tiny.padded(tiny.token_rows(3))
-    buckets = Buckets(model, torch.device("cpu"))
+    buckets = BucketPadder(model, torch.device("cpu"))
 
     shaped = buckets.with_ready_mask(buckets.padded(batch, 4))
 

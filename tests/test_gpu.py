@@ -85,7 +85,7 @@ def test_offloading_frees_the_layers_inputs_and_changes_no_gradient(tmp_path):
     arguments, backend = tiny.training_arguments(tmp_path, use_cpu=False), Backend(torch.device("cuda"))
     with torch.autocast("cuda", torch.bfloat16):
         path = build_tuned_path(model.cuda().train(), SwiftOptions(token_budget=128), arguments, backend)
-    (one,) = path.cut(tiny.padded([{"input_ids": ids, "labels": ids}]))
+    (one,) = path.split(tiny.padded([{"input_ids": ids, "labels": ids}]))
 
     for each in (replace(one, recomputation=Recomputation(layers)), one):
         model.zero_grad()

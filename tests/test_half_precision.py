@@ -67,7 +67,7 @@ def plain_step(model, dtype=None):
 
 def tuned_step(model, dtype, path):
     model.train()
-    (one,) = path.cut(ROW)
+    (one,) = path.split(ROW)
     with path.patched(one):
         with torch.autocast("cpu", dtype):
             loss = path.tuned_model(one.micro_batch).total / one.labels
@@ -142,7 +142,7 @@ def test_bf16_keeps_under_45_percent_of_plain_pefts_bytes_for_backward(kind, dro
     """Of the decoder alone: plain logits would flatter the figure."""
     model = adapted(stored(kind, torch.bfloat16, depth=28), dropout).train()
     path = tuned_path(model, torch.bfloat16, tmp_path)
-    (one,) = path.cut(ROW)
+    (one,) = path.split(ROW)
 
     with tiny.keeping(model) as plain, torch.autocast("cpu", torch.bfloat16):
         model.get_decoder()(ROW["input_ids"], use_cache=False)

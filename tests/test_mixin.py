@@ -387,7 +387,7 @@ def test_a_step_out_of_memory_is_not_run_again_while_other_ranks_wait(others_wai
 
     model.model.embed_tokens.register_forward_hook(fail_once)
     trainer = Trainer(model, tiny.training_arguments(tmp_path), tiny.padded, tiny.token_rows())
-    trainer._backend.in_lockstep = others_wait
+    trainer._backend.needs_lockstep = others_wait
 
     with pytest.raises(torch.OutOfMemoryError) if others_wait else nullcontext():
         trainer.train()

@@ -14,10 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 import runs
 import tiny
 from ftswift import SwiftOptions, Trainer
-from ftswift.fast.batching import Limits
+from ftswift.fast.batching import TokenLimits
 from ftswift.fast.functions import Executor
 from ftswift.fast.kernels.compiled import BREAK_EVEN_STEPS, choose_compiler
-from ftswift.fast.tuned_model import Parts, TunedModel
+from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.utils.errors import FtswiftError
 from ftswift_backends.base import Backend
 
@@ -67,8 +67,8 @@ def _storages(tree):
 
 
 @pytest.fixture
-def runs_ahead(monkeypatch):
-    monkeypatch.setattr(Backend, "runs_ahead", True)
+def is_async(monkeypatch):
+    monkeypatch.setattr(Backend, "is_async", True)
 
 
 def four_steps(model, folder, options=None, **overrides):
@@ -77,7 +77,7 @@ def four_steps(model, folder, options=None, **overrides):
     return Trainer(model, arguments, tiny.padded, tiny.token_rows(16, prefix=9), swift_options=options)
 
 
-@pytest.mark.usefixtures("runs_ahead")
+@pytest.mark.usefixtures("is_async")
 @pytest.mark.parametrize(
     ("kind", "tuner", "budget"),
     [
@@ -114,9 +114,9 @@ def test_a_pass_over_cudas_kernels_needs_no_value_and_few_launches(kind, dropout
 
     model = tiny.with_lora(tiny.model(kind, num_hidden_layers=layers), lora_dropout=dropout).to("meta", torch.bfloat16)
     savings = dict.fromkeys(["label_logits", "label_mlp", "fused_lora", "fused_layers"], True)
-    parts = Parts(attention=attention_varlen.VARLEN, executor=Executor(triton_ops.TRITON), **savings)
+    parts = Optimizations(attention=attention_varlen.VARLEN, executor=Executor(triton_ops.TRITON), **savings)
     tuned = TunedModel(model.train(), parts)
-    (micro_batch,) = tuned.cut(tiny.padded(tiny.token_rows(prefix=14)), Limits(999, 999))
+    (micro_batch,) = tuned.split(tiny.padded(tiny.token_rows(prefix=14)), TokenLimits(999, 999))
 
     with Counting(), tuned.patched(micro_batch):
         tuned(micro_batch).total.backward()
@@ -147,7 +147,7 @@ def test_the_stock_trainers_step_does_read_back(tmp_path):
     assert Reads(model).train(transformers.Trainer(model, arguments, tiny.padded, tiny.token_rows()))
 
 
-@pytest.mark.usefixtures("runs_ahead")
+@pytest.mark.usefixtures("is_async")
 @pytest.mark.parametrize(
     ("overrides", "kept"),
     [

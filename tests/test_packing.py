@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tiny
 from ftswift.fast import packing
-from ftswift.fast.batching import Limits, cut_packed
+from ftswift.fast.batching import TokenLimits, split_packed
 from ftswift.fast.kernels import attention_varlen
 from ftswift.fast.kernels.attention import PER_ROW, TEXTBOOK, AttentionParams
 from ftswift.fast.kernels.attention_cpu import BLOCKWISE
@@ -21,7 +21,7 @@ ROWS = st.lists(
     min_size=1,
     max_size=7,
 )
-UNLIMITED = Limits(10**6, 10**6)
+UNLIMITED = TokenLimits(10**6, 10**6)
 
 
 def all_labelled(rows):
@@ -48,7 +48,7 @@ def each_row_alone(query, key, value, layout, params):
 
 
 def attention_inputs(rows):
-    (part,) = cut_packed(all_labelled(rows), UNLIMITED)
+    (part,) = split_packed(all_labelled(rows), UNLIMITED)
     generator = torch.Generator().manual_seed(0)
     return part.layout, [torch.randn(part.tokens, heads, 16, generator=generator) for heads in (4, 2, 2)]
 
@@ -191,7 +191,7 @@ def test_changing_one_row_leaves_its_neighbours_unchanged(kernel):
 @given(rows=ROWS, budget=st.integers(1, 60), target=st.integers(1, 60))
 def test_a_cut_keeps_every_label_with_its_own_context_and_within_the_budget(rows, budget, target):
     found = []
-    for part in cut_packed(all_labelled(rows), Limits(budget, target)):
+    for part in split_packed(all_labelled(rows), TokenLimits(budget, target)):
         assert part.tokens <= budget or len(set(part.label_rows.tolist())) == 1
         ids, until = part.inputs["input_ids"][0], part.layout.visible_until
         for slot, label in zip(part.label_slots.tolist(), part.targets.tolist(), strict=True):
@@ -205,13 +205,13 @@ def test_a_cut_keeps_every_label_with_its_own_context_and_within_the_budget(rows
 def test_a_long_prefix_is_not_repeated_just_to_reach_the_target_size():
     rows = [[7] * 600 + [20 + index] * 30 for index in range(16)]
 
-    assert [part.tokens for part in cut_packed(all_labelled(rows), Limits(4096, 512))] == [600 + 16 * 29]
+    assert [part.tokens for part in split_packed(all_labelled(rows), TokenLimits(4096, 512))] == [600 + 16 * 29]
 
 
 def test_a_kernel_that_copies_a_prefixs_keys_gets_no_more_than_it_can_hold():
     rows = [[7] * 600 + [20 + index] * 3 for index in range(64)]
 
-    parts = cut_packed(all_labelled(rows), Limits(1024, 1024, keys_per_token=8))
+    parts = split_packed(all_labelled(rows), TokenLimits(1024, 1024, keys_per_token=8))
 
     assert [len(part.layout.segments) for part in parts] == [13, 13, 13, 13, 12]
     assert max(len(part.layout.paths) for part in parts) <= 8 * 1024

@@ -20,7 +20,7 @@ from ftswift import Trainer
 from ftswift.fast.functions import Executor
 from ftswift.fast.kernels.attention_cpu import BLOCKWISE
 from ftswift.fast.trial import Trial
-from ftswift.fast.tuned_model import Parts
+from ftswift.fast.tuned_model import Optimizations
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +76,7 @@ def test_smollm2_gradients_are_exact(tuner, tmp_path, caplog):
 def test_on_smollm2_in_bf16_the_self_check_tells_right_kernels_from_those_10_percent_off():
     base = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16)
     model = get_peft_model(base, LoraConfig(r=8, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear")).eval()
-    right = Parts(attention=BLOCKWISE, label_logits=True, label_mlp=True, fused_lora=True, fused_layers=True)
+    right = Optimizations(attention=BLOCKWISE, label_logits=True, label_mlp=True, fused_lora=True, fused_layers=True)
 
     with torch.autocast("cpu", torch.bfloat16):
         trial = Trial(model, [row["input_ids"] for row in demo_rows(4)], None, 0.0)

@@ -50,7 +50,7 @@ def test_a_longer_row_recomputes_more_layers_and_keeps_within_the_room(kind, tmp
     path, recomputed = path_of(deep_model(kind, lora_dropout=0.1), tmp_path, token_budget=50), []
 
     for tokens in (50, 60, 100, 150):
-        (one,) = path.cut(row_of(tokens))
+        (one,) = path.split(row_of(tokens))
         kept, gradients = run(path, one)
         recomputed.append(one.recomputation.layers)
 
@@ -64,7 +64,7 @@ def test_inputs_go_to_the_host_only_when_recomputing_every_layer_is_not_enough(t
     path = path_of(deep_model(lora_dropout=0.1), tmp_path, token_budget=20)
     assert path.recomputation_for(10**6) == Recomputation(LAYERS)  # a CPU has no other memory
     path = replace(path, most=Recomputation(LAYERS, offloads=True))
-    (short,), (long,) = path.cut(row_of(50)), path.cut(row_of(200))
+    (short,), (long,) = path.split(row_of(50)), path.split(row_of(200))
 
     (offloaded, gradients), (on_device, expected) = (
         run(path, long),

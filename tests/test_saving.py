@@ -18,7 +18,7 @@ from transformers.utils import PushInProgress
 import runs
 import tiny
 from ftswift import FtswiftError, InputError, SwiftMixin
-from ftswift.checkpoint.full_state_dict import gather_weights
+from ftswift.checkpoint.full_state_dict import gather_full_state_dict
 from ftswift.storage.catalog import Saved
 from ftswift_backends.base import Backend
 
@@ -237,7 +237,7 @@ def test_a_tensor_that_an_engine_left_ungathered_is_never_saved():
     model = tiny.with_lora(tiny.model("llama"), modules_to_save=["norm"])
 
     with pytest.raises(FtswiftError, match=r"modules_to_save.* as \[0\], so nothing is saved"):
-        gather_weights(model, Forgetful(torch.device("cpu")))
+        gather_full_state_dict(model, Forgetful(torch.device("cpu")))
 
 
 def test_weights_that_overflowed_are_not_saved(tmp_path):

@@ -27,7 +27,7 @@ def bf16_model(kind="qwen3"):
 def verdict_on(model):
     rows = [row["input_ids"] for row in tiny.token_rows()]
     with torch.autocast("cpu", torch.bfloat16):
-        return self_check.choose_parts(model, Backend(torch.device("cpu")), rows)
+        return self_check.run_self_check(model, Backend(torch.device("cpu")), rows)
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "mistral", "gemma2"])

@@ -28,8 +28,8 @@ from ftswift.data.preprocessor import load_text
 from ftswift.data.reading import Reading
 from ftswift.data.selection import read_datasets
 from ftswift.data.templates.label_masking import Labeller
-from ftswift.fast.batching import Limits
-from ftswift.fast.tuned_model import Parts, TunedModel
+from ftswift.fast.batching import TokenLimits
+from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.generation.generator import Responder
 from ftswift.models.source import locate_model
 from ftswift_backends.choice import Engine
@@ -130,8 +130,8 @@ def test_a_blank_image_changes_neither_a_padded_step_nor_an_answer(models, data,
 
     model.zero_grad()
     examples = Labeller(text.encoder, LengthOptions(), LabelOptions()).label(rows).examples
-    tuned = TunedModel(model, Parts(label_logits=True), vision=blanked.vision)
-    parts = tuned.cut(PaddingCollator(2, text.vision)(examples), Limits(100, 800))
+    tuned = TunedModel(model, Optimizations(label_logits=True), vision=blanked.vision)
+    parts = tuned.split(PaddingCollator(2, text.vision)(examples), TokenLimits(100, 800))
     loss = sum(tuned(part).total for part in parts) / sum(len(part.targets) for part in parts)
     loss.backward()
     tiny.assert_same_step((loss.item(), tiny.gradients(model)), expected)

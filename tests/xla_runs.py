@@ -47,6 +47,8 @@ def through_torchacc(inputs, out):
 
     inputs, out, chosen = Path(inputs), Path(out), ["--backend", "torchacc", "--max_steps", 10]
     sft(flags(inputs, out / "whole", "lora", 1, *chosen))
-    training.open_backend = lambda engine, ranks: TorchAccBackend(ranks, shard_over=2)  # one process cannot ask for it
+    training.create_backend = lambda engine, ranks: TorchAccBackend(
+        ranks, shard_over=2
+    )  # one process cannot ask for it
     saved = inputs / f"full/checkpoint-{engine_runs.RESUMED_STEP}"
     sft(flags(inputs, out / "sharded", "full", 1, *chosen, "--resume_from_checkpoint", saved))

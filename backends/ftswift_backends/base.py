@@ -13,7 +13,7 @@ from ftswift_backends.ranks import Ranks
 
 State = dict[str, Any]
 
-ALONE = Ranks()
+SINGLE_PROCESS = Ranks()
 # How an optimizer computes, not what: each device keeps its own.
 IMPLEMENTATION_SETTINGS = ("fused", "foreach", "capturable")
 
@@ -32,21 +32,21 @@ def full_shape(tensor: Tensor) -> torch.Size:
 
 class Backend:
     name = "PyTorch"
-    holds_state = False
+    manages_state = False
     """Weights and optimizer state must be read with `whole` and `optimizer_state`, and set with their opposites."""
-    splits_weights = False
+    shards_weights = False
     """A weight is whole only while its module runs."""
-    head_runs_once = False
+    single_head_call = False
     """Each call of the output head gathers its weight, so all ranks must make as many."""
-    in_lockstep = False
+    needs_lockstep = False
     """Each backward pass talks to the other ranks, so all must make as many."""
     is_lazy = False
     """Each new shape costs a compilation, and reading a value stalls the device."""
 
-    def __init__(self, device: torch.device, ranks: Ranks = ALONE) -> None:
+    def __init__(self, device: torch.device, ranks: Ranks = SINGLE_PROCESS) -> None:
         self.device, self.ranks = device, ranks
-        self.why_stock_steps: str | None = None
-        self.why_stock_saves: str | None = None
+        self.stock_steps_reason: str | None = None
+        self.stock_saves_reason: str | None = None
 
     # Set-up
 
@@ -92,7 +92,7 @@ class Backend:
     def wrap(self, trainer: Any) -> None:
         """The last call before the Trainer makes its optimizer and hands the model to accelerate."""
 
-    def adopt_optimizer(self, optimizer: Any) -> None:
+    def register_optimizer(self, optimizer: Any) -> None:
         """Sees a new optimizer before the engine changes it."""
 
     def parameter_groups(self, optimizer: Any) -> list[dict[str, Any]]:
@@ -122,7 +122,7 @@ class Backend:
     # A step
 
     @property
-    def runs_ahead(self) -> bool:
+    def is_async(self) -> bool:
         """The host queues work for the device, and reading a value waits for all of it."""
         return self.is_lazy or self.device.type != "cpu"
 
@@ -130,7 +130,7 @@ class Backend:
         """A loader whose batches can be read without waiting for the device."""
         return loader
 
-    def spread_rows(self, inputs: Any) -> None:
+    def shard_batch(self, inputs: Any) -> None:
         """Divides a batch on the device among the devices of this one process."""
 
     def accumulating(self, trainer: Any, model: nn.Module, *, last: bool) -> AbstractContextManager[Any]:
@@ -152,19 +152,19 @@ class Backend:
     def end_step(self) -> None:
         """After the update, and before any log, validation or save."""
 
-    # State. With `holds_state`, every rank must make these calls.
+    # State. With `manages_state`, every rank must make these calls.
 
     def full_tensor(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
         """A weight, or state that is laid out `like` a weight, as one process would hold it."""
         return tensor.detach()
 
-    def spread(self, value: Tensor, like: Tensor) -> Tensor:
+    def shard_like(self, value: Tensor, like: Tensor) -> Tensor:
         """The opposite: a whole tensor, laid out as that weight is."""
         return value.to(like.device, copy=True)
 
     @torch.no_grad()
     def assign(self, weight: Tensor, value: Tensor) -> None:
-        weight.copy_(self.spread(value.to(weight.dtype), weight))
+        weight.copy_(self.shard_like(value.to(weight.dtype), weight))
 
     @contextmanager
     def loading(self, trainer: Any) -> Iterator[None]:
@@ -201,6 +201,6 @@ class Backend:
                     if isinstance(value, Tensor) and key == "step":
                         value = value.to(counts_on, copy=True)
                     elif isinstance(value, Tensor):
-                        value = self.spread(value.to(weight.dtype), weight)
+                        value = self.shard_like(value.to(weight.dtype), weight)
                     optimizer.state[weight][key] = value
         trainer.lr_scheduler.load_state_dict(schedule)

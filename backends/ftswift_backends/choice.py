@@ -46,12 +46,12 @@ class Engine:
         return self.kind in ("xla", "torchacc")
 
     @property
-    def splits_weights(self) -> bool:
+    def shards_weights(self) -> bool:
         return zero_config.stage_of(self.zero) == 3 if self.zero else self.shard_over != 1
 
     @property
     def is_zero_3(self) -> bool:
-        return self.zero is not None and self.splits_weights
+        return self.zero is not None and self.shards_weights
 
 
 def choose_engine(backend: str | None, deepspeed: str | None, fsdp: bool, fsdp_num: int | None, **rest: Any) -> Engine:
@@ -76,13 +76,13 @@ def require_fit(engine: Engine, processes: int) -> None:
     """`processes` counts those on all machines."""
     if engine.kind == "xla" and processes > 1:
         raise BackendError("--backend xla drives all devices from one process; start it without a launcher.")
-    if engine.kind in ("fsdp", "torchacc") and engine.splits_weights and processes == 1:
+    if engine.kind in ("fsdp", "torchacc") and engine.shards_weights and processes == 1:
         raise BackendError("FSDP shards over several processes, and this run has one. Add --nproc_per_node N.")
     if engine.kind != "xla" and processes % (engine.shard_over or processes):
         raise BackendError(f"--fsdp_num {engine.shard_over} does not divide the run's {processes} processes.")
 
 
-def join(engine: Engine, place: Place | None) -> Ranks:
+def init_distributed(engine: Engine, place: Place | None) -> Ranks:
     """Must come before transformers is imported. A process group lasts for the process, so that runs can follow."""
     if engine.is_xla:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or each compilation says that GSPMD is deprecated
@@ -96,7 +96,7 @@ def join(engine: Engine, place: Place | None) -> Ranks:
     return Ranks(place.size, place.rank, place.local_rank, engine.timeout)
 
 
-def open_backend(engine: Engine, ranks: Ranks) -> "Backend":
+def create_backend(engine: Engine, ranks: Ranks) -> "Backend":
     if engine.kind == "torchacc":
         from ftswift_backends.torchacc import TorchAccBackend
 
@@ -117,7 +117,7 @@ def open_backend(engine: Engine, ranks: Ranks) -> "Backend":
     return DdpBackend(device, ranks) if ranks.size > 1 else Backend(device)
 
 
-def only(engine: Engine) -> AbstractContextManager[None]:
+def engine_scope(engine: Engine) -> AbstractContextManager[None]:
     """Surrounds a run, after the Trainer is imported: that decides for good whether DeepSpeed exists."""
     return _without_deepspeed() if engine.zero is None else _cleaning_up_after_deepspeed()
 

@@ -11,16 +11,16 @@ from ftswift_backends.ranks import Ranks
 ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
 
 
-def backend_of(trainer: Any, *, has_own_optimizer: bool) -> Backend:
+def detect_backend(trainer: Any, *, has_own_optimizer: bool) -> Backend:
     args = trainer.args
     backend = _engine_of(
         trainer, Ranks(args.world_size, args.process_index, args.local_process_index, args.ddp_timeout)
     )
-    if backend.why_stock_saves is None and args.world_size > 1 and args.save_on_each_node:
-        backend.why_stock_saves = "save_on_each_node is on"
+    if backend.stock_saves_reason is None and args.world_size > 1 and args.save_on_each_node:
+        backend.stock_saves_reason = "save_on_each_node is on"
     is_adamw = args.optim in ELEMENTWISE_OPTIMIZERS and not has_own_optimizer
-    if backend.why_stock_saves is None and backend.in_lockstep and not is_adamw:
-        backend.why_stock_saves = f"{backend.name} can gather only the state of transformers' own AdamW"
+    if backend.stock_saves_reason is None and backend.needs_lockstep and not is_adamw:
+        backend.stock_saves_reason = f"{backend.name} can gather only the state of transformers' own AdamW"
     return backend
 
 
@@ -37,7 +37,7 @@ def _engine_of(trainer: Any, ranks: Ranks) -> Backend:
         return XlaBackend()
     if kind == "NO" and ranks.size == 1:
         alone = Backend(args.device)
-        alone.why_stock_steps = "the model runs under DataParallel" if args.n_gpu > 1 else None
+        alone.stock_steps_reason = "the model runs under DataParallel" if args.n_gpu > 1 else None
         return alone
     if trainer.is_deepspeed_enabled:
         return _zero_of(trainer, ranks)
@@ -58,12 +58,12 @@ def _zero_of(trainer: Any, ranks: Ranks) -> Backend:
         return _unmanaged(trainer.args, f"DeepSpeed's {fault}")
     backend = ZeroBackend(trainer.args.device, ranks, zero_config.stage_of(config))
     if block := next((name for name in ("optimizer", "scheduler") if name in config), None):
-        backend.why_stock_saves = f"the {block} block of DeepSpeed's settings replaces the Trainer's own"
+        backend.stock_saves_reason = f"the {block} block of DeepSpeed's settings replaces the Trainer's own"
     return backend
 
 
 def _unmanaged(args: Any, reason: str) -> Backend:
     """No call of ours may then wait for another rank."""
     backend = Backend(args.device)
-    backend.why_stock_steps = backend.why_stock_saves = reason
+    backend.stock_steps_reason = backend.stock_saves_reason = reason
     return backend

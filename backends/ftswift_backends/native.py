@@ -25,7 +25,7 @@ class FsdpBackend(Backend):
     """Shards the model itself, because on a CPU accelerate would run DDP in its place."""
 
     name = "FSDP2"
-    holds_state = splits_weights = in_lockstep = True
+    manages_state = shards_weights = needs_lockstep = True
 
     def __init__(self, device: torch.device, ranks: Ranks, shard_over: int | None = None) -> None:
         super().__init__(device, ranks)
@@ -60,8 +60,8 @@ class FsdpBackend(Backend):
     def full_tensor(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
         return tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor.detach()
 
-    def spread(self, value: Tensor, like: Tensor) -> Tensor:
-        value = super().spread(value, like)
+    def shard_like(self, value: Tensor, like: Tensor) -> Tensor:
+        value = super().shard_like(value, like)
         if not isinstance(like, DTensor):
             return value
         return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
@@ -70,7 +70,7 @@ class FsdpBackend(Backend):
 class AcceleratesFsdpBackend(FsdpBackend):
     """FSDP2 as a user's `fsdp_config` sets it up, which may make the head a unit of its own."""
 
-    head_runs_once = True
+    single_head_call = True
 
     def wrap(self, trainer: Any) -> None:
         """accelerate does."""

@@ -31,7 +31,7 @@ class TorchAccBackend(XlaBackend):
 
     def __init__(self, ranks: Ranks, shard_over: int) -> None:
         super().__init__(ranks, shard_over)
-        self.splits_weights = self.in_lockstep = shard_over > 1
+        self.shards_weights = self.needs_lockstep = shard_over > 1
         self._wrapped: Any = None
         self._shards: dict[Tensor, Tensor] = {}
 
@@ -41,7 +41,7 @@ class TorchAccBackend(XlaBackend):
         config.dist.fsdp.size = self._shard_over
         config.dist.fsdp.flatten_parameters = False  # or the optimizer's groups would merge
         config.dist.fsdp.wrap_layer_cls = {type(layer).__name__ for layer in repeated_layers(model)}
-        if not self.splits_weights:
+        if not self.shards_weights:
             self._wrapped = torchacc.accelerate(super().place(model, training_arguments), config=config)
             return model
         outlined = {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
@@ -65,7 +65,7 @@ class TorchAccBackend(XlaBackend):
         # Or the first validation would move the outline to the device.
         trainer.accelerator.prepare_model(trainer.model, device_placement=False, evaluation_mode=True)
 
-    def adopt_optimizer(self, optimizer: Any) -> None:
+    def register_optimizer(self, optimizer: Any) -> None:
         for group in optimizer.param_groups:
             group["params"] = [self._shards.get(weight, weight) for weight in group["params"]]
 
@@ -82,7 +82,7 @@ class TorchAccBackend(XlaBackend):
         # The wrapper has averaged the gradients. accelerate would average them again, across different shards.
         trainer.accelerator.gradient_state.is_xla_gradients_synced = True
         limit = trainer.args.max_grad_norm or torch.inf
-        if self.splits_weights:
+        if self.shards_weights:
             root = next(unit for unit in self._wrapped.modules() if isinstance(unit, XlaFullyShardedDataParallel))
             return root.clip_grad_norm_(limit)
         return nn.utils.clip_grad_norm_(self._wrapped.parameters(), limit)
@@ -99,7 +99,7 @@ class TorchAccBackend(XlaBackend):
         pieces = self.ranks.all_gather(shard.detach().cpu())[: self._shard_over]
         return torch.cat(pieces)[: shape.numel()].view(shape)
 
-    def spread(self, value: Tensor, like: Tensor) -> Tensor:
+    def shard_like(self, value: Tensor, like: Tensor) -> Tensor:
         if hasattr(like, "_orig_size"):
             piece = value.flatten()[len(like) * (self.ranks.rank % self._shard_over) :][: len(like)]
             value = nn.functional.pad(piece, (0, len(like) - len(piece)))

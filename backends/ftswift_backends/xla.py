@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch_xla.utils.checkpoint import checkpoint
 
 from ftswift_backends import host_memory
-from ftswift_backends.base import ALONE, Backend
+from ftswift_backends.base import SINGLE_PROCESS, Backend
 from ftswift_backends.errors import BackendError
 from ftswift_backends.ranks import Ranks
 
@@ -30,14 +30,14 @@ def start_xla(shard_over: int | None) -> "XlaBackend":
         raise BackendError("--backend xla runs on one host; this job's devices are on several.")
     if devices > 1 and not runtime.is_spmd():
         runtime.use_spmd()
-    return XlaBackend(ALONE, shard_over or devices)
+    return XlaBackend(SINGLE_PROCESS, shard_over or devices)
 
 
 class XlaBackend(Backend):
     name = "XLA"
-    holds_state = is_lazy = True
+    manages_state = is_lazy = True
 
-    def __init__(self, ranks: Ranks = ALONE, shard_over: int = 1) -> None:
+    def __init__(self, ranks: Ranks = SINGLE_PROCESS, shard_over: int = 1) -> None:
         super().__init__(torch_xla.device(), ranks)
         self._shard_over, self._mesh = shard_over, None
         if runtime.is_spmd():
@@ -84,7 +84,7 @@ class XlaBackend(Backend):
     def host_loader(self, loader: Any) -> Any:
         return _HostLoader(loader.dataloader, self.device) if hasattr(loader, "dataloader") else loader
 
-    def spread_rows(self, inputs: Any) -> None:
+    def shard_batch(self, inputs: Any) -> None:
         for tensor in inputs.values() if self._mesh and isinstance(inputs, Mapping) else ():
             if isinstance(tensor, Tensor) and tensor.ndim and len(tensor) % self.devices == 0:
                 spmd.mark_sharding(tensor, self._mesh, ((COPIES, SHARDS), *[None] * (tensor.ndim - 1)))
@@ -120,7 +120,7 @@ class XlaBackend(Backend):
             joined[place] = shard.data[tuple(slice(size) for size in joined[place].shape)]  # without its padding
         return joined
 
-    def spread(self, value: Tensor, like: Tensor) -> Tensor:
+    def shard_like(self, value: Tensor, like: Tensor) -> Tensor:
         return self._shard(value.to(like.device))
 
     def _recompute_with_xla(self, model: nn.Module) -> None:

@@ -19,17 +19,17 @@ LOSS_SCALE = "loss_scale"
 
 
 class ZeroBackend(Backend):
-    holds_state = in_lockstep = True
+    manages_state = needs_lockstep = True
 
     def __init__(self, device: torch.device, ranks: Ranks, stage: int) -> None:
         super().__init__(device, ranks)
         self.name = f"DeepSpeed ZeRO-{stage}"
-        self.splits_weights = self.head_runs_once = stage == 3
+        self.shards_weights = self.single_head_call = stage == 3
         self._groups: list[tuple[dict[str, Any], list[Tensor]]] = []
 
     @property
     def loading_device(self) -> torch.device | None:
-        return None if self.splits_weights else self.device
+        return None if self.shards_weights else self.device
 
     def configure(self, training_arguments: Any) -> None:
         import deepspeed
@@ -39,7 +39,7 @@ class ZeroBackend(Backend):
             os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
 
-    def adopt_optimizer(self, optimizer: Any) -> None:
+    def register_optimizer(self, optimizer: Any) -> None:
         """DeepSpeed drops empty groups, and puts one flat tensor in place of each other's parameters."""
         self._groups = [(group, list(group["params"])) for group in optimizer.param_groups]
 
@@ -64,7 +64,7 @@ class ZeroBackend(Backend):
     def full_tensor(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
         import deepspeed
 
-        if _has_master(tensor) and (self.splits_weights or tensor.dtype != torch.float32):
+        if _has_master(tensor) and (self.shards_weights or tensor.dtype != torch.float32):
             return deepspeed.utils.safe_get_full_fp32_param(tensor).detach()
         with deepspeed.zero.GatheredParameters([tensor], enabled=_is_partitioned(tensor)):
             return tensor.detach().clone() if _is_partitioned(tensor) else tensor.detach()
@@ -80,7 +80,7 @@ class ZeroBackend(Backend):
 
     @contextmanager
     def loading(self, trainer: Any) -> Iterator[None]:
-        if self.splits_weights and trainer.deepspeed is not None:
+        if self.shards_weights and trainer.deepspeed is not None:
             trainer.deepspeed.empty_partition_cache()
         integration.unset_hf_deepspeed_config()  # or a model loaded for its weights would be partitioned too
         try:
@@ -134,7 +134,7 @@ class ZeroBackend(Backend):
         """An optimizer has no state before its first step."""
         inner = zero.optimizer
         held = [flat for group in inner.param_groups for flat in group["params"]]
-        for flat in zero.fp32_partitioned_groups_flat if self.splits_weights else held:
+        for flat in zero.fp32_partitioned_groups_flat if self.shards_weights else held:
             counts_on = flat.device if inner.param_groups[0].get("fused") else "cpu"
             inner.state[flat] = {
                 key: torch.zeros_like(flat) if _is_elementwise(value) else torch.tensor(float(value), device=counts_on)
@@ -144,7 +144,7 @@ class ZeroBackend(Backend):
 
     def _link_state(self, zero: Any) -> None:
         """ZeRO-1 and -2 point each parameter at its state once, when only the first group has any."""
-        if not self.splits_weights:
+        if not self.shards_weights:
             zero._hp_optimizer_states_linked = False
             zero._lazy_init_hp_params_optimizer_state()
 
@@ -154,14 +154,14 @@ class ZeroBackend(Backend):
 
         if value.shape != full_shape(weight):
             raise ValueError(f"a tensor has the shape {list(value.shape)}, not {list(full_shape(weight))}")
-        if self.splits_weights:
+        if self.shards_weights:
             # DeepSpeed's own way fails on a size that the ranks do not divide.
             size = -(-value.numel() // self.ranks.size)
             value = value.flatten()[size * self.ranks.rank :][:size]
             value = nn.functional.pad(value, (0, size - len(value)))
         if key is None:
-            (utils.safe_set_local_fp32_param if self.splits_weights else utils.safe_set_full_fp32_param)(weight, value)
-        elif self.splits_weights:
+            (utils.safe_set_local_fp32_param if self.shards_weights else utils.safe_set_full_fp32_param)(weight, value)
+        elif self.shards_weights:
             utils.safe_set_local_optimizer_state(weight, value, key)
         else:
             utils.safe_set_full_optimizer_state(weight, value, key)

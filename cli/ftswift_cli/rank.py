@@ -3,7 +3,7 @@
 import sys
 
 import ftswift
-from ftswift.distributed.launch import words_of_rank
+from ftswift.distributed.launch import rank_argv
 from ftswift.utils.errors import FtswiftError, TrainingInterrupted
 from ftswift_backends.launcher import serve
 from ftswift_cli.console import console, lasting_stdout
@@ -11,7 +11,7 @@ from ftswift_cli.console import console, lasting_stdout
 if __name__ == "__main__":
     with console(), lasting_stdout():
         code = serve(
-            lambda: getattr(ftswift, f"{sys.argv[1]}_main")(words_of_rank(sys.argv[2:])),
+            lambda: getattr(ftswift, f"{sys.argv[1]}_main")(rank_argv(sys.argv[2:])),
             foreseen=(FtswiftError, OSError, KeyboardInterrupt),
             orderly=(TrainingInterrupted,),
         )

@@ -13,7 +13,7 @@ from ftswift.utils.errors import FtswiftError
 from ftswift_backends.base import Backend, full_shape
 
 
-def gather_weights(model: nn.Module, backend: Backend) -> StateDict:
+def gather_full_state_dict(model: nn.Module, backend: Backend) -> StateDict:
     """What a save writes, in the leader's main memory. The other ranks get nothing."""
     live = model.state_dict(keep_vars=True)
     if isinstance(model, PeftModel):
@@ -30,7 +30,7 @@ def gather_weights(model: nn.Module, backend: Backend) -> StateDict:
 
 
 @contextmanager
-def loading_through(model: nn.Module, backend: Backend) -> Iterator[None]:
+def loading_full_state_dict(model: nn.Module, backend: Backend) -> Iterator[None]:
     """Makes `load_state_dict` take whole tensors. Every rank must load the same ones."""
 
     def assign(module: nn.Module, state: dict[str, Any], *_: Any) -> None:

@@ -20,7 +20,7 @@ from ftswift_backends.ranks import Ranks
 ADAMW = (None, "adamw_torch", "adamw_torch_fused")
 
 
-def engine_for(args: SftArguments, processes: int) -> Engine:
+def engine_from_flags(args: SftArguments, processes: int) -> Engine:
     """`processes` counts those on all machines."""
     engine = choose_engine(
         args.backend,
@@ -43,7 +43,7 @@ def engine_for(args: SftArguments, processes: int) -> Engine:
     return engine
 
 
-def held_to_flags(engine: Engine, args: SftArguments, *, dtype: str, devices: int) -> Engine:
+def resolve_deepspeed_config(engine: Engine, args: SftArguments, *, dtype: str, devices: int) -> Engine:
     """With DeepSpeed's settings completed, once the device has settled the precision."""
     if engine.zero is None:
         return engine
@@ -70,7 +70,7 @@ def held_to_flags(engine: Engine, args: SftArguments, *, dtype: str, devices: in
 
 
 @contextmanager
-def explained_by_backends() -> Iterator[None]:
+def translate_backend_errors() -> Iterator[None]:
     try:
         yield
     except BackendError as error:
@@ -98,12 +98,12 @@ def _refuse_mixes(args: SftArguments, engine: Engine) -> None:
         "--galore_optim_per_parameter": (args.galore_optim_per_parameter, "it updates before gradients are averaged"),
         "--use_galore": (args.use_galore and not is_ddp, "it needs each gradient whole, as under DDP"),
         "--quantization_bit": (
-            args.quantization_bit and (engine.splits_weights or engine.is_xla),
+            args.quantization_bit and (engine.shards_weights or engine.is_xla),
             "bitsandbytes' weights must stay whole on a CPU or GPU, as under DDP, zero1 and zero2",
         ),
         f"--optim {args.optim}": (other_optimizer and not is_ddp, "only AdamW's state can be gathered from there"),
         f"--init_lora_weights {args.init_lora_weights}": (
-            moves_the_base and engine.splits_weights,
+            moves_the_base and engine.shards_weights,
             "it rewrites the base's weights, which are sharded",
         ),
         "--new_special_tokens": (args.new_special_tokens and engine.is_zero_3, "the token tables load in shards"),

@@ -25,6 +25,6 @@ def launch_ranks(job: Job, command: str, args: Arguments, callbacks: Sequence[An
     return launch(job, RANK_MODULE, [command, *command_words(args)], {TOKEN_VARIABLE: token} if token else {})
 
 
-def words_of_rank(words: Sequence[str]) -> list[str]:
+def rank_argv(words: Sequence[str]) -> list[str]:
     token = os.environ.pop(TOKEN_VARIABLE, None)
     return [*words, f"--hub_token={token}"] if token else list(words)

@@ -68,7 +68,7 @@ class Generating:
                 answer=responder.answer,
                 ranks=backend.ranks,
                 batch_size=self.batch_size,
-                in_lockstep=backend.splits_weights,
+                needs_lockstep=backend.shards_weights,
             )
             answers = self.assessment.answer(answerer)
         figures = backend.ranks.on_main_process(lambda: self._score_and_record(trainer, answers))

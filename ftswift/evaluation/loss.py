@@ -16,7 +16,7 @@ from ftswift.data.templates.label_masking import Labeller
 from ftswift.evaluation.metrics import Scores
 from ftswift.generation.generator import Responder, on_device_of
 from ftswift.storage.lookup import Checkpoint
-from ftswift.trainer.labels import LabelReader, TokenStats
+from ftswift.trainer.labels import LabelCounter, TokenStats
 from ftswift_backends.ranks import Ranks
 
 
@@ -51,7 +51,7 @@ def _tally(model: Any, text: ModelText, examples: Examples, ranks: Ranks) -> Tok
     """A row at a time: a batch's logits could take more memory than the model."""
     tally, labels, collate = (
         TokenStats(),
-        LabelReader.of(model, ["labels"]),
+        LabelCounter.of(model, ["labels"]),
         PaddingCollator(text.pad_token_id, text.vision),
     )
     for index in range(ranks.rank, len(examples), ranks.size):

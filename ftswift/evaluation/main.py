@@ -18,7 +18,7 @@ from ftswift.data.holding_out import without_trained
 from ftswift.data.reading import Reading
 from ftswift.data.rows import Rows, content_of
 from ftswift.data.selection import list_skipped, read_named
-from ftswift.distributed.engines import explained_by_backends, main_process_logging
+from ftswift.distributed.engines import main_process_logging, translate_backend_errors
 from ftswift.distributed.launch import launch_ranks
 from ftswift.evaluation.assessment import Assessment, write_scores
 from ftswift.evaluation.infer import responder_for
@@ -31,7 +31,7 @@ from ftswift.storage.lookup import Checkpoint, find_checkpoint
 from ftswift.storage.run_rows import held_out_file, trained_rows
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import explained, names_a_repo
-from ftswift_backends.choice import Engine, join
+from ftswift_backends.choice import Engine, init_distributed
 from ftswift_backends.placement import find_job, find_place
 from ftswift_backends.ranks import Ranks
 
@@ -44,14 +44,16 @@ def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
     """Returns each figure by name (None where it has nothing to average), how many `rows` each is over, and the
     `results_dir` that it wrote."""
     args = EvalArguments.parse(arguments)
-    with explained(), explained_by_backends():
+    with explained(), translate_backend_errors():
         job = find_job(args.nproc_per_node)
         place = None if job else find_place()
         if (job or place) and args.device_map not in (None, "cpu"):
             raise InputError("--device_map cannot go with several processes: each takes its own device.")
         if job:
             return launch_ranks(job, "eval", args)
-        ranks = join(Engine(kind="native", use_cpu=args.device_map == "cpu", timeout=RANKS_WAIT_SECONDS), place)
+        ranks = init_distributed(
+            Engine(kind="native", use_cpu=args.device_map == "cpu", timeout=RANKS_WAIT_SECONDS), place
+        )
         with main_process_logging(ranks):
             return _evaluate(args, ranks)
 

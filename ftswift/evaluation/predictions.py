@@ -67,7 +67,7 @@ class Answerer:
     answer: Answering
     ranks: Ranks
     batch_size: int
-    in_lockstep: bool = False
+    needs_lockstep: bool = False
     """Weights are sharded, so all ranks must make as many calls."""
 
     def __call__(self, asked: Sequence[Prediction]) -> list[Prediction]:
@@ -79,7 +79,7 @@ class Answerer:
 
     def _shared(self, batches: list[list[Conversation]]) -> list[list[str]]:
         size, own = self.ranks.size, batches[self.ranks.rank :: self.ranks.size]
-        if self.in_lockstep and len(own) * size < len(batches):
+        if self.needs_lockstep and len(own) * size < len(batches):
             own = [*own, batches[0][:1]]
         by_rank = self.ranks.all_gather(list(map(self.answer, own)))
         return [by_rank[index % size][index // size] for index in range(len(batches))]

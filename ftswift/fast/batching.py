@@ -30,7 +30,7 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Limits:
+class TokenLimits:
     budget: int
     """What memory allows. Only a single row may exceed it."""
     target: int
@@ -39,7 +39,7 @@ class Limits:
     """For a kernel that copies a prefix's keys for each row: how many it may hold for each token of the budget."""
 
 
-def why_unsuitable(batch: Mapping[str, Any], *, is_encoder_decoder: bool) -> str | None:
+def unsupported_batch_reason(batch: Mapping[str, Any], *, is_encoder_decoder: bool) -> str | None:
     """Why the tuned path cannot stand in for the model's own forward pass on this batch."""
     if extra := set(batch) - TEXT_INPUTS:
         return f"the batch has other inputs ({', '.join(sorted(extra))})"
@@ -56,7 +56,7 @@ def why_unsuitable(batch: Mapping[str, Any], *, is_encoder_decoder: bool) -> str
     return None
 
 
-def cut_packed(batch: Batch, limits: Limits) -> list[MicroBatch]:
+def split_packed(batch: Batch, limits: TokenLimits) -> list[MicroBatch]:
     groups: list[list[Row]] = []
     size = keys = 0
     for row in sorted(_rows(batch)):
@@ -72,8 +72,8 @@ def cut_packed(batch: Batch, limits: Limits) -> list[MicroBatch]:
     return [_packed(rows) for rows in groups]
 
 
-def cut_padded(
-    batch: Batch, limits: Limits, decoder_inputs: Callable[[torch.Tensor], torch.Tensor] | None
+def split_padded(
+    batch: Batch, limits: TokenLimits, decoder_inputs: Callable[[torch.Tensor], torch.Tensor] | None
 ) -> list[MicroBatch]:
     """For models that cannot be packed: rows of similar length go together. `decoder_inputs` makes an
     encoder-decoder's from the labels."""

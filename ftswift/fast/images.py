@@ -12,11 +12,11 @@ from ftswift.fast.packing import Layout, Segment
 from ftswift.models.vision.processor import GRID, IMAGE_INPUTS, TOKEN_TYPES, Inputs, Vision, joined
 
 
-def text_of(batch: Batch) -> Inputs:
+def text_inputs(batch: Batch) -> Inputs:
     return {name: tensor for name, tensor in batch.items() if name not in (*IMAGE_INPUTS, TOKEN_TYPES)}
 
 
-def cut_with_images(
+def split_with_images(
     batch: Batch, cut: Callable[[Batch], list[MicroBatch]], vision: Vision, base: Any
 ) -> list[MicroBatch]:
     """While it is cut, row r has the id -1 - r for its image tokens. So rows share a prefix only up to their first
@@ -27,7 +27,7 @@ def cut_with_images(
     counts = is_image.sum(1).tolist()
     positions = _grid_positions(batch, base) if GRID in batch and any(counts) else None
     parts = []
-    for part in cut(text_of(batch) | {"input_ids": torch.where(is_image, owners, ids)}):
+    for part in cut(text_inputs(batch) | {"input_ids": torch.where(is_image, owners, ids)}):
         marked = part.inputs["input_ids"]
         found, kept = (each.tolist() for each in marked[marked < 0].unique_consecutive(return_counts=True))
         starts = [sum(counts[: -1 - owner]) for owner in found]

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from ftswift.arguments.trainer import TunedPathOptions
-from ftswift.fast.batching import Limits, MicroBatch, why_unsuitable
+from ftswift.fast.batching import MicroBatch, TokenLimits, unsupported_batch_reason
 from ftswift.fast.budget import USABLE_SHARE, ActivationBytes, activation_room, choose_token_budget
-from ftswift.fast.images import text_of
+from ftswift.fast.images import text_inputs
 from ftswift.fast.kernels.choice import attention_kernels_for
 from ftswift.fast.kernels.compiled import choose_compiler
 from ftswift.fast.recomputation import NO_RECOMPUTATION, Recomputation
-from ftswift.fast.self_check import choose_parts
-from ftswift.fast.tuned_model import Parts, TunedModel
+from ftswift.fast.self_check import run_self_check
+from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.models import introspection
 from ftswift.models.vision.processor import Vision
 from ftswift.utils import compat
@@ -31,7 +31,7 @@ GATHERED_KEYS_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
     """One forward and backward pass."""
 
     micro_batch: MicroBatch
@@ -43,7 +43,7 @@ class Pass:
 @dataclass(frozen=True)
 class TunedPath:
     tuned_model: TunedModel
-    limits: Limits
+    limits: TokenLimits
     activations: ActivationBytes
     room: int
     """The bytes that a pass's activations may take."""
@@ -52,16 +52,18 @@ class TunedPath:
     most: Recomputation
     """What a row over the budget may."""
 
-    def why_not_for(self, batch: Mapping[str, Any]) -> str | None:
+    def unsupported_reason(self, batch: Mapping[str, Any]) -> str | None:
         model = self.tuned_model.model
-        batch = text_of(batch) if self.tuned_model.vision else batch
-        unsuitable = why_unsuitable(batch, is_encoder_decoder=introspection.base_of(model).config.is_encoder_decoder)
+        batch = text_inputs(batch) if self.tuned_model.vision else batch
+        unsuitable = unsupported_batch_reason(
+            batch, is_encoder_decoder=introspection.base_of(model).config.is_encoder_decoder
+        )
         return unsuitable or introspection.why_length_matters(model, batch["input_ids"].shape[1])
 
-    def cut(self, batch: Mapping[str, Any], *, whole: bool = False) -> list[Pass]:
+    def split(self, batch: Mapping[str, Any], *, whole: bool = False) -> list[ForwardPass]:
         """A `whole` batch that is over the budget recomputes its activations."""
-        parts = self.tuned_model.cut(batch, Limits(sys.maxsize, sys.maxsize) if whole else self.limits)
-        return [Pass(part, len(part.targets), self.recomputation_for(part.tokens)) for part in parts]
+        parts = self.tuned_model.split(batch, TokenLimits(sys.maxsize, sys.maxsize) if whole else self.limits)
+        return [ForwardPass(part, len(part.targets), self.recomputation_for(part.tokens)) for part in parts]
 
     def recomputation_for(self, tokens: int) -> Recomputation:
         if tokens <= self.limits.budget:
@@ -73,7 +75,7 @@ class TunedPath:
         room = budget * self.activations.per_token(self.least)
         return replace(self, limits=replace(self.limits, budget=budget), room=room)
 
-    def smaller_budget(self, failed: Pass) -> int | None:
+    def smaller_budget(self, failed: ForwardPass) -> int | None:
         """One under which that pass would need less memory, if there is one."""
         tokens, has_rows = failed.micro_batch.tokens, len(failed.micro_batch.label_rows.unique()) > 1
         budget = min(self.limits.budget, tokens) // 2
@@ -81,17 +83,17 @@ class TunedPath:
             budget //= 2
         return budget or None
 
-    def idle_pass(self) -> Pass:
+    def dummy_pass(self) -> ForwardPass:
         ids = torch.zeros(1, 3, dtype=torch.long)
-        return replace(self.cut({"input_ids": ids, "labels": ids})[0], labels=0, recomputation=self.least)
+        return replace(self.split({"input_ids": ids, "labels": ids})[0], labels=0, recomputation=self.least)
 
-    def patched(self, one: Pass) -> AbstractContextManager[None]:
+    def patched(self, one: ForwardPass) -> AbstractContextManager[None]:
         # Layers that always recompute have their own switch for it.
         further = one.recomputation if one.recomputation > self.least else NO_RECOMPUTATION
         return self.tuned_model.patched(one.micro_batch, further)
 
 
-def announce_plain_path(reason: str) -> None:
+def log_plain_path(reason: str) -> None:
     logger.warning("Tuned path: off, because %s.", reason)
 
 
@@ -106,7 +108,7 @@ def is_ruled_out(
         or introspection.why_cut_matters(model, longest_row)
     )
     if reason:
-        announce_plain_path(reason)
+        log_plain_path(reason)
     return bool(reason) or not options.fast_path
 
 
@@ -129,10 +131,10 @@ def build_tuned_path(
     compiler = choose_compiler(
         training_arguments, backend.device, introspection.table_shape(model)[1], compile_over_steps
     )
-    verdict = choose_parts(model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler)
+    verdict = run_self_check(model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler)
     faults = backend.ranks.all_gather(None if verdict.parts else verdict.notes[0])
     if verdict.parts is None or any(faults):
-        announce_plain_path(next(filter(None, faults)))
+        log_plain_path(next(filter(None, faults)))
         return None
 
     path = _fitted(
@@ -141,7 +143,7 @@ def build_tuned_path(
         training_arguments,
         backend,
         min(backend.ranks.all_gather(backend.free_memory())),
-        shards=backend.devices if backend.splits_weights else 1,
+        shards=backend.devices if backend.shards_weights else 1,
     )
     budget = path.limits.budget
     if verdict.notes:
@@ -160,14 +162,14 @@ def forecast_tuned_path(
     longest_row: int,
     *,
     shards: int,
-    head_runs_once: bool,
+    single_head_call: bool,
 ) -> TunedPath | None:
     """For a model without weights, supposing that it would pass the self-check. It can only cut batches."""
     if is_ruled_out(model, options, training_arguments, backend, longest_row):
         return None
     kernel = None if introspection.why_not_packable(model) else attention_kernels_for(backend.device)[0]
-    fuses = kernel is not None and not head_runs_once
-    parts = Parts(attention=kernel, label_logits=True, fused_layers=fuses, head_runs_once=head_runs_once)
+    fuses = kernel is not None and not single_head_call
+    parts = Optimizations(attention=kernel, label_logits=True, fused_layers=fuses, single_head_call=single_head_call)
     return _fitted(TunedModel(model, parts), options, training_arguments, backend, free_bytes, shards=shards)
 
 
@@ -181,9 +183,11 @@ def _fitted(
     shards: int,
 ) -> TunedPath:
     model, base, parts = tuned_model.model, introspection.base_of(tuned_model.model), tuned_model.parts
-    all_logits = parts.head_runs_once or not parts.label_logits
+    all_logits = parts.single_head_call or not parts.label_logits
     activations = ActivationBytes.of(model, backend.device, fused=parts.fused_layers, all_logits=all_logits)
-    always_recomputes = compat.asks_for_recomputation(training_arguments) or compat.is_recomputing(base)
+    always_recomputes = compat.wants_gradient_checkpointing(training_arguments) or compat.has_gradient_checkpointing(
+        base
+    )
     least = most = Recomputation(activations.layers) if always_recomputes else NO_RECOMPUTATION
     if options.gradient_checkpointing is not False and base.supports_gradient_checkpointing:
         most = Recomputation(activations.layers, offloads=backend.device.type != "cpu")
@@ -191,7 +195,7 @@ def _fitted(
     small_state = is_small or getattr(options, "galore_config", None) is not None
     room = int(USABLE_SHARE * activation_room(model, free_bytes, shards, small_state=small_state))
     gathers_keys = parts.attention is not None and parts.attention.gathers_keys
-    limits = Limits(
+    limits = TokenLimits(
         choose_token_budget(room, activations.per_token(least)),
         backend.saturating_tokens,
         GATHERED_KEYS_PER_TOKEN if gathers_keys else None,

@@ -15,7 +15,7 @@ from ftswift.fast.kernels.compiled import Compiler
 from ftswift.fast.kernels.eager import EAGER
 from ftswift.fast.layers import Fusion, fused_forwards
 from ftswift.fast.trial import Trial
-from ftswift.fast.tuned_model import Parts
+from ftswift.fast.tuned_model import Optimizations
 from ftswift.models import introspection
 from ftswift.models.vision.processor import Vision
 from ftswift.utils.errors import one_line
@@ -31,14 +31,14 @@ SMALLER_SAVINGS = {
 
 
 @dataclass(frozen=True)
-class Verdict:
-    parts: Parts | None
+class SelfCheckResult:
+    parts: Optimizations | None
     """None when not even re-cut padded batches give the model's own loss."""
     notes: tuple[str, ...] = ()
     """Each saving that is off, and why."""
 
 
-def choose_parts(
+def run_self_check(
     model: nn.Module,
     backend: Backend,
     rows: Sequence[Sequence[int]],
@@ -46,29 +46,29 @@ def choose_parts(
     vision: Vision | None = None,
     smoothing: float = 0.0,
     compiler: Compiler | None = None,
-) -> Verdict:
+) -> SelfCheckResult:
     """Of sharded weights the whole model's gradient is not checked: it would reach the engine's own buffers."""
     wanted, notes = _wanted_parts(model, backend, compiler)
-    with undisturbed(model), torch.set_grad_enabled(not backend.splits_weights):
-        trial = Trial(model, rows, vision, smoothing, sharded_over=backend.ranks if backend.splits_weights else None)
+    with eval_mode_and_forked_rng(model), torch.set_grad_enabled(not backend.shards_weights):
+        trial = Trial(model, rows, vision, smoothing, sharded_over=backend.ranks if backend.shards_weights else None)
         if trial.fault:
-            return Verdict(None, (trial.fault,))
+            return SelfCheckResult(None, (trial.fault,))
         if trial.why_wrong(wanted) is None:
-            return Verdict(wanted, tuple(notes))
-        parts = Parts(head_runs_once=backend.head_runs_once)
+            return SelfCheckResult(wanted, tuple(notes))
+        parts = Optimizations(single_head_call=backend.single_head_call)
         if fault := trial.why_wrong(parts):
-            return Verdict(None, (f"the model cannot take re-cut batches ({fault})",))
+            return SelfCheckResult(None, (f"the model cannot take re-cut batches ({fault})",))
         if wanted.attention:
             parts = _with_attention(parts, trial, introspection.base_of(model).device, notes)
-        return Verdict(_with_what_is_right(parts, wanted, trial, notes), tuple(notes))
+        return SelfCheckResult(_with_what_is_right(parts, wanted, trial, notes), tuple(notes))
 
 
-def _wanted_parts(model: nn.Module, backend: Backend, compiler: Compiler | None) -> tuple[Parts, list[str]]:
+def _wanted_parts(model: nn.Module, backend: Backend, compiler: Compiler | None) -> tuple[Optimizations, list[str]]:
     """All that cannot be ruled out without running the model, and notes on the rest."""
     device, obstacle, fuses = (
         introspection.base_of(model).device,
         introspection.why_not_packable(model),
-        not backend.head_runs_once,
+        not backend.single_head_call,
     )
     notes = [f"no packing or shared prefixes: {obstacle}"] if obstacle else []
     if not fuses:
@@ -83,19 +83,19 @@ def _wanted_parts(model: nn.Module, backend: Backend, compiler: Compiler | None)
     if compiler and not (fuses and fused_forwards(model, fusion)):
         compiler = None
         notes.append("no torch.compile: no layer of this model can be compiled alone")
-    parts = Parts(
+    parts = Optimizations(
         attention=None if obstacle else attention_kernels_for(device)[0],
         label_logits=True,
         label_mlp=True,
         fused_lora=fuses,
         fused_layers=fuses and not obstacle,
         executor=Executor(kernels, compiler),
-        head_runs_once=backend.head_runs_once,
+        single_head_call=backend.single_head_call,
     )
     return parts, notes
 
 
-def _with_attention(parts: Parts, trial: Trial, device: torch.device, notes: list[str]) -> Parts:
+def _with_attention(parts: Optimizations, trial: Trial, device: torch.device, notes: list[str]) -> Optimizations:
     if fault := trial.why_wrong(replace(parts, attention=TEXTBOOK)):
         notes.append(f"no packing or shared prefixes: {fault}")
         return parts
@@ -107,7 +107,7 @@ def _with_attention(parts: Parts, trial: Trial, device: torch.device, notes: lis
     return parts
 
 
-def _with_what_is_right(parts: Parts, wanted: Parts, trial: Trial, notes: list[str]) -> Parts:
+def _with_what_is_right(parts: Optimizations, wanted: Optimizations, trial: Trial, notes: list[str]) -> Optimizations:
     """One change at a time."""
 
     def attempt(instead: str, **change: Any) -> None:
@@ -131,7 +131,7 @@ def _with_what_is_right(parts: Parts, wanted: Parts, trial: Trial, notes: list[s
 
 
 @contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
+def eval_mode_and_forked_rng(model: nn.Module) -> Iterator[None]:
     """Dropout off; afterwards, the modes and the random state as they were."""
     modes = {module: module.training for module in model.modules()}
     gpus = list({parameter.device for parameter in model.parameters() if parameter.is_cuda})

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.templates.encoder import IGNORE_INDEX, Example
 from ftswift.fast import accuracy
-from ftswift.fast.batching import Limits
+from ftswift.fast.batching import TokenLimits
 from ftswift.fast.float32 import in_float32, uses_tf32
 from ftswift.fast.functions import Executor
 from ftswift.fast.kernels.attention import TEXTBOOK, AttentionKernel
 from ftswift.fast.layers import Fusion, fused_forwards, is_compilable
-from ftswift.fast.tuned_model import Parts, TunedModel
+from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.models import introspection
 from ftswift.models.vision.processor import Vision
 from ftswift.utils import compat
@@ -77,14 +77,14 @@ class Trial:
         except Exception as error:  # noqa: BLE001 - the real batch will show whether the model works at all
             self.fault = f"the model rejects a plain batch of tokens ({one_line(error, 100)})"
 
-    def why_wrong(self, parts: Parts) -> str | None:
-        checks: list[Callable[[Parts], str | None]] = [self._check_whole_model]
+    def why_wrong(self, parts: Optimizations) -> str | None:
+        checks: list[Callable[[Optimizations], str | None]] = [self._check_whole_model]
         # In fp32 on a CPU the whole model's check is exact, and the project's tests run those very kernels.
         if self._rounds or self._base.device.type != "cpu" or parts.executor.compiler:
             checks = [self._check_loss, self._check_attention, self._check_layers, *checks]
         return next(filter(None, (self._fault_by(check, parts) for check in checks)), None)
 
-    def _fault_by(self, check: Callable[[Parts], str | None], parts: Parts) -> str | None:
+    def _fault_by(self, check: Callable[[Optimizations], str | None], parts: Optimizations) -> str | None:
         torch.clear_autocast_cache()  # before torch 2.11, a cast that was cached without gradients stays without
         try:
             fault = check(parts)
@@ -94,7 +94,7 @@ class Trial:
         # Each pass gathers sharded weights, so every rank must go on to the same trials.
         return next(filter(None, self._sharded_over.all_gather(fault)), None) if self._sharded_over else fault
 
-    def _check_whole_model(self, parts: Parts) -> str | None:
+    def _check_whole_model(self, parts: Optimizations) -> str | None:
         tuned, (for_loss, for_gradient) = self._run_tuned(parts), self._tolerances
         layout_alone = _unfused(parts, TEXTBOOK if parts.attention else None)
         return (
@@ -103,7 +103,7 @@ class Trial:
             or (self._check_layout(layout_alone) if self._rounds else None)
         )
 
-    def _check_layout(self, parts: Parts) -> str | None:
+    def _check_layout(self, parts: Optimizations) -> str | None:
         """Packing and the labels' logits again, in fp32, where a slight leak between rows shows."""
         if self._widened_losses is None:
             return None
@@ -133,17 +133,17 @@ class Trial:
                 return None
             return None if mode.has_rounded else self._outcome(self._losses(logits), output.loss).losses
 
-    def _check_loss(self, parts: Parts) -> str | None:
+    def _check_loss(self, parts: Optimizations) -> str | None:
         logits = self._logits.to(self._dtype)
         return accuracy.first_fault(
             [accuracy.check_loss(parts.executor.kernels, logits, self._targets, self._smoothing)]
         )
 
-    def _check_attention(self, parts: Parts) -> str | None:
+    def _check_attention(self, parts: Optimizations) -> str | None:
         if (kernel := parts.attention) is None or kernel is TEXTBOOK:
             return None
         with torch.no_grad():
-            self._run_tuned(Parts(attention=(recorder := accuracy.RecordingAttention())))
+            self._run_tuned(Optimizations(attention=(recorder := accuracy.RecordingAttention())))
         calls = accuracy.spread_sample(recorder.calls)
         has_window = getattr(self._base.config.get_text_config(), "sliding_window", None)
         for window in (None, accuracy.TRIAL_WINDOW) if has_window else (None,):
@@ -152,7 +152,7 @@ class Trial:
                 return fault
         return None
 
-    def _check_layers(self, parts: Parts) -> str | None:
+    def _check_layers(self, parts: Optimizations) -> str | None:
         """Each is checked inside the model's own pass, where its input is real and sharded weights are whole."""
         if not parts.fused_lora:
             return None
@@ -203,9 +203,9 @@ class Trial:
     def _losses(self, logits: Tensor) -> Tensor:
         return nn.functional.cross_entropy(logits.float(), self._targets, reduction="none")
 
-    def _run_tuned(self, parts: Parts) -> _Outcome:
+    def _run_tuned(self, parts: Optimizations) -> _Outcome:
         tuned = TunedModel(self._model, parts, vision=self._vision)
-        (micro_batch,) = tuned.cut(self._host_batch, Limits(sys.maxsize, sys.maxsize))
+        (micro_batch,) = tuned.split(self._host_batch, TokenLimits(sys.maxsize, sys.maxsize))
         with tuned.patched(micro_batch):
             loss = tuned(micro_batch)
             in_row_order = loss.each[micro_batch.label_rows.argsort(stable=True)]
@@ -220,7 +220,7 @@ class Trial:
         return _Outcome(losses, torch.cat([torch.zeros(1), *flat]))
 
 
-def _unfused(parts: Parts, attention: AttentionKernel | None) -> Parts:
+def _unfused(parts: Optimizations, attention: AttentionKernel | None) -> Optimizations:
     return replace(parts, attention=attention, fused_lora=False, fused_layers=False, executor=Executor())
 
 

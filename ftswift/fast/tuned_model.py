@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ftswift.fast.attention import PackedCall, packed_attention
-from ftswift.fast.batching import Batch, Limits, MicroBatch, cut_packed, cut_padded
+from ftswift.fast.batching import Batch, MicroBatch, TokenLimits, split_packed, split_padded
 from ftswift.fast.functions import Executor
-from ftswift.fast.images import cut_with_images
+from ftswift.fast.images import split_with_images
 from ftswift.fast.kernels.attention import AttentionKernel
 from ftswift.fast.layers import Fusion, fused_forwards, through_head
 from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
@@ -30,7 +30,7 @@ MIN_CHUNK_ROWS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parts:
+class Optimizations:
     """Which savings a model can take."""
 
     attention: AttentionKernel | None = None
@@ -42,33 +42,35 @@ class Parts:
     """Needs `fused_lora` and an `attention` kernel."""
     executor: Executor = field(default_factory=Executor)
     """What runs the fused layers and the loss."""
-    head_runs_once: bool = False
+    single_head_call: bool = False
     """The model itself runs the head, on all labelled positions at once, in place of the loss a chunk at a time."""
 
 
 class TunedModel(nn.Module):
     """Wraps a language model, with or without an adapter, and leaves it as it was between steps."""
 
-    def __init__(self, model: nn.Module, parts: Parts, smoothing: float = 0.0, vision: Vision | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, parts: Optimizations, smoothing: float = 0.0, vision: Vision | None = None
+    ) -> None:
         super().__init__()
         self.model = model
         self.parts = parts
         self.smoothing = smoothing
         self.vision = vision
 
-    def cut(self, batch: Batch, limits: Limits) -> list[MicroBatch]:
+    def split(self, batch: Batch, limits: TokenLimits) -> list[MicroBatch]:
         """Rows with no label are left out, so the list may be empty."""
         if self.vision is None:
-            return self._cut_text(batch, limits)
-        return cut_with_images(
-            batch, partial(self._cut_text, limits=limits), self.vision, introspection.base_of(self.model)
+            return self._split_text(batch, limits)
+        return split_with_images(
+            batch, partial(self._split_text, limits=limits), self.vision, introspection.base_of(self.model)
         )
 
-    def _cut_text(self, batch: Batch, limits: Limits) -> list[MicroBatch]:
+    def _split_text(self, batch: Batch, limits: TokenLimits) -> list[MicroBatch]:
         if self.parts.attention is not None:
-            return cut_packed(batch, limits)
+            return split_packed(batch, limits)
         has_decoder = introspection.base_of(self.model).config.is_encoder_decoder
-        return cut_padded(batch, limits, partial(introspection.decoder_inputs, self.model) if has_decoder else None)
+        return split_padded(batch, limits, partial(introspection.decoder_inputs, self.model) if has_decoder else None)
 
     @contextmanager
     def patched(self, micro_batch: MicroBatch, recomputation: Recomputation = NO_RECOMPUTATION) -> Iterator[None]:
@@ -97,7 +99,7 @@ class TunedModel(nn.Module):
             inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"], dtype=torch.bool))
         with ExitStack() as stack:
             head, head_inputs, losses = base.get_output_embeddings(), [], []
-            if self.parts.label_logits and self.parts.head_runs_once:
+            if self.parts.label_logits and self.parts.single_head_call:
                 stack.enter_context(_narrowed(head, slots))
             elif self.parts.label_logits:
                 head_inputs = stack.enter_context(_intercepted(head))
@@ -122,7 +124,7 @@ class TunedModel(nn.Module):
         base = introspection.base_of(self.model)
         head, config = base.get_output_embeddings(), base.config.get_text_config()
         states = (logits if head_input is None else head_input).flatten(0, 1)
-        if not (self.parts.label_logits and self.parts.head_runs_once):
+        if not (self.parts.label_logits and self.parts.single_head_call):
             states = states.index_select(0, slots.to(states.device))
 
         def logits_of(rows: Tensor) -> Tensor:

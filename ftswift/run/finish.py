@@ -15,7 +15,7 @@ from ftswift.publishing.pushing import deliver_pending
 from ftswift.storage.catalog import Saved, list_checkpoints
 from ftswift.storage.file_names import LOG_FILE, LOSS_CURVE
 from ftswift.storage.lookup import best_checkpoint
-from ftswift.trainer.callbacks.run_log import write_log
+from ftswift.trainer.callbacks.jsonl_logger import write_log
 from ftswift.utils.errors import FtswiftError, InputError, TrainingInterrupted
 
 logger = logging.getLogger(__name__)

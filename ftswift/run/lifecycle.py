@@ -27,7 +27,7 @@ from ftswift.checkpoint.run_folder import opened_run
 from ftswift.data.readers.sources import parse_spec
 from ftswift.data.reading import Reading
 from ftswift.data.selection import Selection, read_selection, select_rows, separated
-from ftswift.distributed.engines import engine_for, explained_by_backends, main_process_logging
+from ftswift.distributed.engines import engine_from_flags, main_process_logging, translate_backend_errors
 from ftswift.distributed.launch import launch_ranks
 from ftswift.evaluation.assessment import Assessment
 from ftswift.evaluation.trajectories import read_steps
@@ -38,7 +38,7 @@ from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import with_token
 from ftswift.utils.text_files import read_text
-from ftswift_backends.choice import Engine, join, only
+from ftswift_backends.choice import Engine, engine_scope, init_distributed
 from ftswift_backends.placement import Job, find_job, find_place
 from ftswift_backends.ranks import Ranks
 from ftswift_hub.upload_queue import Target
@@ -53,24 +53,24 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
     With `dry_run` it returns only `plan`, the text that the command prints.
     """
     given = SftArguments.parse(arguments)
-    with explained_by_backends():
+    with translate_backend_errors():
         if not (find_job(given.nproc_per_node) or find_place()):
             given = with_recorded_engine(given)
         job = find_job(given.nproc_per_node)
         place = None if job else find_place()
         processes = job.processes * job.nodes if job else place.size if place else 1
-        engine = engine_for(given, processes)
+        engine = engine_from_flags(given, processes)
         with _with_token(given):
             if given.dry_run:
                 args = with_recorded_flags(given, find_record(given))
-                return {"plan": _plan(args, engine_for(args, processes), processes)}
+                return {"plan": _plan(args, engine_from_flags(args, processes), processes)}
             if job or (engine.zero is not None and place is None):  # DeepSpeed needs a launcher even for one process
                 return launch_ranks(job or Job(processes=1), "sft", given, callbacks)
-            ranks = join(engine, place)
+            ranks = init_distributed(engine, place)
             record = ranks.on_main_process(lambda: find_record(given))
         args = with_recorded_flags(given, record)
         with _with_token(args), main_process_logging(ranks):
-            engine = engine_for(args, processes)
+            engine = engine_from_flags(args, processes)
             return _check_and_train(given, args, record, engine, ranks, callbacks)
 
 
@@ -115,20 +115,20 @@ def _check_and_train(
         with _without_collecting():
             from ftswift.run.training import Inputs, train
 
-        with only(engine), _collecting_only_new_objects():
+        with engine_scope(engine), _collecting_only_new_objects():
             inputs = Inputs(rows, new_tokens, located, start, assessment, changes(given, args, recorded))
             return train(args, inputs, engine, ranks, folder, publisher, callbacks)
 
 
 def _plan(args: SftArguments, engine: Engine, processes: int) -> str:
-    join(engine, None)
+    init_distributed(engine, None)
     rows = select_rows(args, streaming=args.streaming)
     inputs = _new_tokens(args.new_special_tokens), locate_model(args.group(SourceOptions)), _assessment(args, rows)
     with _without_collecting():
         from ftswift.run.dry_run.plan import plan_run
         from ftswift.run.dry_run.text import describe_plan
 
-    with only(replace(engine, zero=None)):
+    with engine_scope(replace(engine, zero=None)):
         return describe_plan(plan_run(args, rows, *inputs, engine, processes))
 
 

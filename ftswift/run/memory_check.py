@@ -28,7 +28,7 @@ def require_room_for_row(
         rows = 1 if is_tuned else batch_rows
     per_token = rows * activations.per_token(plan) * (1 if activations.fused_layers else UNFUSED_SHARE)
     free = min(backend.ranks.all_gather(backend.free_memory()))
-    has_whole_adam = not (args.optim or args.use_galore or backend.holds_state)
+    has_whole_adam = not (args.optim or args.use_galore or backend.manages_state)
     room = activation_room(model, free) if has_whole_adam else free
     if tokens * per_token > room:
         fitting = int(USABLE_SHARE * room / per_token)

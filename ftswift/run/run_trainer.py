@@ -22,7 +22,7 @@ from ftswift.publishing.publisher import Publisher
 from ftswift.storage.file_names import RECORD_FILE, SKIPPED_FILE
 from ftswift.storage.run_record import RunRecord
 from ftswift.storage.run_rows import write_run_rows
-from ftswift.trainer.callbacks.progress import Progress
+from ftswift.trainer.callbacks.progress import ProgressLogger
 from ftswift.trainer.shares import LeadersOrder, SharingCollator
 from ftswift.trainer.trainers import Seq2SeqTrainer
 from ftswift.utils import compat, disk_space
@@ -87,7 +87,7 @@ class RunTrainer(Seq2SeqTrainer):
         self.args.push_to_hub = publisher is not None
 
     def train_with_progress(self) -> None:
-        folder, progress = self._folder, Progress()
+        folder, progress = self._folder, ProgressLogger()
         with self._backend.ranks.together():
             if folder.replaced:
                 size = self._model_writer().size(self.args, self.processing_class)

@@ -21,7 +21,7 @@ from ftswift.data.bad_rows import SomeBadRowsError
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.preparation import PreparedData
 from ftswift.data.selection import Selection
-from ftswift.distributed.engines import held_to_flags
+from ftswift.distributed.engines import resolve_deepspeed_config
 from ftswift.evaluation.assessment import Assessment
 from ftswift.evaluation.during_training import Generating
 from ftswift.fast.path import build_tuned_path, is_ruled_out
@@ -39,7 +39,7 @@ from ftswift.storage.run_record import RunRecord
 from ftswift.trainer.callbacks.early_stopping import EarlyStopping
 from ftswift.utils.errors import InputError, TrainingInterrupted
 from ftswift_backends.base import Backend
-from ftswift_backends.choice import Engine, open_backend
+from ftswift_backends.choice import Engine, create_backend
 from ftswift_backends.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def train(
     args, data = ranks.main_process_first(partial(_prepare_data, args, inputs, date, engine))
     text, validation = data.text, data.validation
     generating = Generating.of(args, assessment, text, new_tokens, takes_loss=bool(validation)) if assessment else None
-    backend = open_backend(engine, ranks)
+    backend = create_backend(engine, ranks)
     dtype = choose_dtype(next(iter(args.requested_dtypes()), "auto"), backend)
     arguments_for = partial(
         build_training_arguments,
@@ -84,7 +84,7 @@ def train(
         generated=assessment.rising if assessment else {},
         backend=backend,
         devices=backend.devices,
-        zero=held_to_flags(engine, args, dtype=dtype, devices=backend.devices).zero,
+        zero=resolve_deepspeed_config(engine, args, dtype=dtype, devices=backend.devices).zero,
     )
     training_arguments = arguments_for(whole_steps=args.galore_optim_per_parameter)
     total_steps = args.max_steps if args.streaming else count_steps(training_arguments, len(data.train), ranks.size)
@@ -196,7 +196,7 @@ def _choose_path(
     data: PreparedData,
     compile_over_steps: int,
 ) -> PathChoice:
-    if backend.splits_weights or backend.is_lazy:
+    if backend.shards_weights or backend.is_lazy:
         waits = not is_ruled_out(model, options, training_arguments, backend, data.longest_row)
         return PathChoice(waits_for_engine=waits, joins_batches=training_arguments.gradient_accumulation_steps > 1)
     path = build_tuned_path(

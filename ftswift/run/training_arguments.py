@@ -59,7 +59,7 @@ def build_training_arguments(
         "bf16": dtype == "bf16",
         "fp16": dtype == "fp16",
         "deepspeed": zero,
-        compat.recomputation_field(): bool(args.gradient_checkpointing),
+        compat.gradient_checkpointing_field(): bool(args.gradient_checkpointing),
         **_evaluation_fields(args, validation_names, generated, save_steps),
     }
     # Each rank takes its own share of a stream. accelerate would also cut a batch's images to its number of rows.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.masking_utils import create_masks_for_generate
 
 from ftswift.data.templates.encoder import IGNORE_INDEX
-from ftswift.fast.batching import why_unsuitable
+from ftswift.fast.batching import unsupported_batch_reason
 from ftswift.models import introspection
 
 SHORTEST_BUCKET = 32
@@ -21,7 +21,7 @@ def bucket_for(length: int, limit: int | None) -> int:
     return min(bucket, limit) if limit and length <= limit else bucket
 
 
-class Buckets:
+class BucketPadder:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
         self._masks: dict[int, Any] = {}
@@ -58,7 +58,7 @@ class Buckets:
     def _is_plain_text(self, batch: Any) -> bool:
         if not isinstance(batch, Mapping) or introspection.why_not_a_language_model(self._model):
             return False
-        return not why_unsuitable(
+        return not unsupported_batch_reason(
             batch, is_encoder_decoder=introspection.base_of(self._model).config.is_encoder_decoder
         )
 

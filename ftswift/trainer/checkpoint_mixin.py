@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ftswift.arguments.trainer import SwiftOptions
-from ftswift.checkpoint.resume.broadcast import readable_everywhere
+from ftswift.checkpoint.resume.broadcast import broadcast_checkpoint
 from ftswift.checkpoint.resume.resume_point import AUTO, ResumePoint, choose_resume_point, is_engines_own
 from ftswift.checkpoint.resume.state import Continuity
 from ftswift.checkpoint.save.saver import Saver
@@ -21,7 +21,7 @@ from ftswift.checkpoint.save.store import CheckpointStore
 from ftswift.checkpoint.save.writer import CheckpointWriter, ModelWriter
 from ftswift.distributed.engines import main_process_logging
 from ftswift.storage.catalog import Saved, is_same_run, list_checkpoints
-from ftswift.trainer.dataloader_workers import steady_workers
+from ftswift.trainer.dataloader_workers import protect_workers
 from ftswift.trainer.engine_mixin import EngineMixin
 from ftswift.utils import compat, disk_space
 from ftswift.utils.errors import FtswiftError, InputError
@@ -49,11 +49,11 @@ class CheckpointMixin(EngineMixin):
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`resume_from_checkpoint` is a checkpoint, a run's folder, True for `output_dir`, or "auto"."""
         backend, store, signals = self._backend, self._store_for(trial), StopSignals()
-        if backend.holds_state and backend.ranks.on_main_process(
+        if backend.manages_state and backend.ranks.on_main_process(
             partial(is_engines_own, resume_from_checkpoint, store.run)
         ):
-            backend.why_stock_saves = "the checkpoint to resume is in the engine's own format"
-        if backend.why_stock_saves:
+            backend.stock_saves_reason = "the checkpoint to resume is in the engine's own format"
+        if backend.stock_saves_reason:
             self._leave_saving_to_the_trainer(resume_from_checkpoint, store)
             return super().train(resume_from_checkpoint, trial, *args, **kwargs)
         with (
@@ -85,7 +85,7 @@ class CheckpointMixin(EngineMixin):
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super().get_eval_dataloader(*args, **kwargs)
-        steady_workers(loader, self.args.seed)
+        protect_workers(loader, self.args.seed)
         return self._backend.host_loader(loader)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
@@ -134,7 +134,7 @@ class CheckpointMixin(EngineMixin):
             self._keepers.continuity.load_optimizer(Path(checkpoint), load)
 
     def _load_best_model(self) -> None:
-        if self._backend.why_stock_saves:
+        if self._backend.stock_saves_reason:
             super()._load_best_model()
             return
         best, ranks = Path(self.state.best_model_checkpoint), self._backend.ranks
@@ -142,7 +142,7 @@ class CheckpointMixin(EngineMixin):
             lambda: Saved.at(best).fault(only_weights=True) if best.is_dir() else "it is gone"
         ):
             raise FtswiftError(f"The best checkpoint, {best}, cannot be loaded: {fault}. The last one is kept.")
-        with readable_everywhere(best, ranks, Path(self.args.output_dir), "best", only_weights=True) as folder:
+        with broadcast_checkpoint(best, ranks, Path(self.args.output_dir), "best", only_weights=True) as folder:
             self._load_weights(folder)
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
@@ -167,7 +167,7 @@ class CheckpointMixin(EngineMixin):
             point = ranks.on_main_process(partial(self._resume_point, request, store))
             ranks.on_main_process(partial(_begin, store, point))
             if point:
-                carried = readable_everywhere(point.folder, ranks, store.run, "resumed", only_weights=point.only_model)
+                carried = broadcast_checkpoint(point.folder, ranks, store.run, "resumed", only_weights=point.only_model)
                 point = replace(point, saved=replace(point.saved, folder=stack.enter_context(carried)))
             yield point
 
@@ -229,7 +229,7 @@ class CheckpointMixin(EngineMixin):
             self._load_best_model()
 
     def _leave_saving_to_the_trainer(self, request: Any, store: CheckpointStore) -> None:
-        options, reason = self._options, self._backend.why_stock_saves
+        options, reason = self._options, self._backend.stock_saves_reason
         self._keepers = None
         if request == AUTO or options.save_minutes or options.resume_only_model:
             raise InputError(f'"auto", save_minutes and resume_only_model are not offered where {reason}.')

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from ftswift_backends.launcher import STOP_SIGNALS
 
 
-def steady_workers(loader: Any, seed: int) -> None:
+def protect_workers(loader: Any, seed: int) -> None:
     plain = getattr(loader, "base_dataloader", loader)
     if not isinstance(plain, DataLoader) or not plain.num_workers or isinstance(plain.worker_init_fn, _WorkerStart):
         return

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ftswift.checkpoint.full_state_dict import gather_weights, loading_through
+from ftswift.checkpoint.full_state_dict import gather_full_state_dict, loading_full_state_dict
 from ftswift.checkpoint.resume import rng
 from ftswift.checkpoint.weights import StateDict, load_weights
 from ftswift.storage.file_names import OPTIMIZER_FILE, SCHEDULE_FILE
@@ -37,7 +37,7 @@ class EngineMixin(_Trainer):
 
     @property
     def _translates(self) -> bool:
-        return self._backend.holds_state and self._backend.why_stock_saves is None
+        return self._backend.manages_state and self._backend.stock_saves_reason is None
 
     def get_train_dataloader(self) -> Any:
         return self._backend.host_loader(super().get_train_dataloader())
@@ -50,9 +50,9 @@ class EngineMixin(_Trainer):
             super().save_model(output_dir, _internal_call)
             return
         backend = self._backend
-        if not (backend.splits_weights or backend.is_lazy):  # so that, as in the stock Trainer, rank 0 may call alone
+        if not (backend.shards_weights or backend.is_lazy):  # so that, as in the stock Trainer, rank 0 may call alone
             backend = Backend(backend.device, backend.ranks)
-        weights = self._snapshot.weights if self._snapshot else gather_weights(self._bare_model(), backend)
+        weights = self._snapshot.weights if self._snapshot else gather_full_state_dict(self._bare_model(), backend)
         if self.args.should_save:
             self._save(output_dir, weights)
         if self.args.push_to_hub and not _internal_call:
@@ -60,7 +60,7 @@ class EngineMixin(_Trainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         """The Trainer would look for the engine's own files."""
-        if self._backend.in_lockstep and self._backend.ranks.size > 1:
+        if self._backend.needs_lockstep and self._backend.ranks.size > 1:
             _keep_every_layer(self.model)
         self._backend.wrap(self)
         checkpoint = resume_from_checkpoint
@@ -74,7 +74,7 @@ class EngineMixin(_Trainer):
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         inputs = super()._prepare_inputs(inputs)
-        self._backend.spread_rows(inputs)
+        self._backend.shard_batch(inputs)
         return inputs
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
@@ -109,10 +109,10 @@ class EngineMixin(_Trainer):
                 super()._load_rng_state(checkpoint)
 
     def _load_weights(self, folder: Path) -> None:
-        if not self._backend.holds_state:
+        if not self._backend.manages_state:
             load_weights(self.model, folder)
             return
-        with self._backend.loading(self), loading_through(self.model, self._backend):
+        with self._backend.loading(self), loading_full_state_dict(self.model, self._backend):
             load_weights(self.model, folder)
 
     @contextmanager
@@ -120,7 +120,7 @@ class EngineMixin(_Trainer):
         """With all state fetched first, a rank whose write fails leaves no other waiting. Gives the weights."""
         snapshot = None
         if self._translates:
-            weights = gather_weights(self._bare_model(), self._backend)
+            weights = gather_full_state_dict(self._bare_model(), self._backend)
             snapshot = Snapshot(weights, None if self.args.save_only_model else self._backend.optimizer_state(self))
         with compat.override_attr(self, "_snapshot", snapshot):
             yield snapshot.weights if snapshot else None

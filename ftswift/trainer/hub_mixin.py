@@ -18,7 +18,7 @@ from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_
 from ftswift.publishing.publisher import Model, Publisher
 from ftswift.publishing.targets import connect, name_targets
 from ftswift.storage.file_names import SAVED_MODEL_FOLDER
-from ftswift.trainer.callbacks.divergence import refuse_non_finite_weights
+from ftswift.trainer.callbacks.divergence import check_weights_are_finite
 from ftswift.utils import compat
 from ftswift.utils.errors import FtswiftError, InputError, TrainingInterrupted
 from ftswift.utils.hubs import with_token
@@ -68,7 +68,7 @@ class PushToHubMixin(_Trainer):
                 output = super().train(*args, **kwargs)
             # A run that saved no last checkpoint has not been checked. FSDP2's shards, of another type, are left out.
             trained = (weight for weight in self.model.parameters() if weight.requires_grad)
-            refuse_non_finite_weights((each for each in trained if type(each) is Parameter), self.state, self.args)
+            check_weights_are_finite((each for each in trained if type(each) is Parameter), self.state, self.args)
         except BaseException as error:
             self._end_pushes_after(error)
             raise

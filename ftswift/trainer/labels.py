@@ -46,7 +46,7 @@ class TokenStats:
 
 
 @dataclass(frozen=True)
-class LabelReader:
+class LabelCounter:
     names: tuple[str, ...]
     causal: bool
 

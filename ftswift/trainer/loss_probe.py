@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ftswift.checkpoint.resume import rng
-from ftswift.fast.self_check import undisturbed
+from ftswift.fast.self_check import eval_mode_and_forked_rng
 from ftswift.trainer.figures import Figures
 from ftswift.utils import compat
 from ftswift.utils.errors import one_line
@@ -29,15 +29,19 @@ class _Tried(NamedTuple):
 
 def is_mean_over_labels(trainer: Any, loader: Any, *, training: bool) -> bool:
     """If it is not, or cannot be tried, one line says so. The model and the random state are left as they were."""
-    state = rng.host_state()
+    state = rng.get_host_rng_state()
     try:
-        with undisturbed(trainer.model), torch.no_grad(), compat.override_attr(trainer._meter, "figures", Figures()):
+        with (
+            eval_mode_and_forked_rng(trainer.model),
+            torch.no_grad(),
+            compat.override_attr(trainer._meter, "figures", Figures()),
+        ):
             trainer.model.training = training  # for a loss that asks; every dropout layer is off
             fault = _why_not(trainer, loader)
     except Exception as error:  # noqa: BLE001 - a user's loss can fail in any way on rows that it did not expect
         fault = f"could not be tried on two rows ({one_line(error, 100)})"
     finally:
-        rng.set_host_state(state)
+        rng.set_host_rng_state(state)
     fault = next(filter(None, trainer._backend.ranks.all_gather(fault)), None)
     if fault:
         logger.warning("Your compute_loss %s, so batches keep transformers' own scaling.", fault)

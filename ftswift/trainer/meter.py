@@ -44,7 +44,7 @@ class Meter(TrainerCallback):
     def pool(self) -> None:
         """Takes in the other ranks' figures, for the log that follows. Memory is that of the fullest."""
         ranks = self._backend.ranks
-        if self._backend.runs_ahead:  # the device has only now finished the step
+        if self._backend.is_async:  # the device has only now finished the step
             self._seconds = time.perf_counter() - self._started
         if ranks.size > 1:
             self.since_log, self.figures = self.since_log.pooled(ranks), self.figures.pooled(ranks)

@@ -11,7 +11,7 @@ import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch import Tensor
 
-from ftswift.fast.path import Pass, TunedPath
+from ftswift.fast.path import ForwardPass, TunedPath
 from ftswift.trainer.labels import TokenStats
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class StepRetry:
     hits: TokenStats
     host_generator: Tensor
     device_generator: Tensor | None
-    running: tuple[TunedPath, Pass] | None = None
+    running: tuple[TunedPath, ForwardPass] | None = None
     done: list[Callable[[], Tensor]] = field(default_factory=list)
 
     @classmethod
@@ -52,13 +52,13 @@ class StepRetry:
             again = self.done
 
     @contextmanager
-    def watching(self, path: TunedPath, one: Pass) -> Iterator[None]:
+    def watching(self, path: TunedPath, one: ForwardPass) -> Iterator[None]:
         """An error leaves `running` at the pass that failed."""
         self.running = path, one
         yield
         self.running = None
 
-    def _lower_budget(self, path: TunedPath, failed: Pass) -> bool:
+    def _lower_budget(self, path: TunedPath, failed: ForwardPass) -> bool:
         budget = path.smaller_budget(failed)
         if budget is None:
             logger.error(

@@ -22,14 +22,14 @@ class OptimizerMixin(CheckpointMixin):
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
         is_new, optimizer = self.optimizer is None, self._make_optimizer(model)
         if is_new:
-            self._backend.adopt_optimizer(optimizer)
+            self._backend.register_optimizer(optimizer)
         return optimizer
 
     def _make_optimizer(self, model: nn.Module | None) -> Any:
         stock_arguments = () if model is None else (model,)
         model, options = self.model if model is None else model, self._options
         has_rules = groups.has_rules(model, options, options.galore_config)
-        if self.optimizer is not None or not (has_rules or self._backend.why_stock_steps is None):
+        if self.optimizer is not None or not (has_rules or self._backend.stock_steps_reason is None):
             return super().create_optimizer(*stock_arguments)
         import_bitsandbytes()
         kind, settings = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, model)
@@ -73,7 +73,7 @@ class OptimizerMixin(CheckpointMixin):
         building.require_fit_for_galore(args)
         if self.optimizer_cls_and_kwargs is not None:
             raise InputError("GaLore cannot run over optimizer_cls_and_kwargs; choose the optimizer with optim.")
-        if self._backend.why_stock_steps or self._backend.holds_state:
+        if self._backend.stock_steps_reason or self._backend.manages_state:
             raise InputError("GaLore needs whole gradients, and so one device or DDP.")
         if galore is None or not galore.optim_per_parameter:
             return

@@ -22,7 +22,7 @@ class SharingCollator:
             share = examples[self.rank * self.batch_rows :][: self.batch_rows]
         else:
             lengths = [len(example["input_ids"]) for example in examples]
-            share = [examples[index] for index in by_tokens(lengths, self.ranks)[self.rank]]
+            share = [examples[index] for index in balance_by_tokens(lengths, self.ranks)[self.rank]]
         # A rank with no row must still take part in the step.
         ids = [max(examples[0]["labels"])] * 2  # a label is never an image's token
         return self.collate(share or [Example(input_ids=ids, labels=[IGNORE_INDEX] * len(ids))])
@@ -42,7 +42,7 @@ class LeadersOrder:
         return len(self.sampler)
 
 
-def by_tokens(lengths: Sequence[int], ranks: int) -> list[list[int]]:
+def balance_by_tokens(lengths: Sequence[int], ranks: int) -> list[list[int]]:
     """Each rank's rows. The longest row left goes to the rank with the fewest tokens."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]

@@ -10,16 +10,16 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 from torch import Tensor, nn
 
-from ftswift.fast.path import Pass, TunedPath
+from ftswift.fast.path import ForwardPass, TunedPath
 from ftswift.models.introspection import why_not_a_language_model
-from ftswift.trainer.bucketing import Buckets
+from ftswift.trainer.bucketing import BucketPadder
 from ftswift.trainer.callbacks.divergence import DivergenceGuard
-from ftswift.trainer.labels import LabelReader, TokenStats
+from ftswift.trainer.labels import LabelCounter, TokenStats
 from ftswift.trainer.meter import Meter
 from ftswift.trainer.model_index import ModelIndex
 from ftswift.trainer.oom_retry import StepRetry
 from ftswift.trainer.optimizer_mixin import OptimizerMixin
-from ftswift.trainer.routing import Router, is_customised
+from ftswift.trainer.path_selection import Router, is_overridden
 from ftswift.utils import compat
 
 TUNED_INPUT = "ftswift_micro_batch"
@@ -27,7 +27,7 @@ TUNED_INPUT = "ftswift_micro_batch"
 
 class StepMixin(OptimizerMixin):
     _router: Router
-    _labels: LabelReader
+    _labels: LabelCounter
     _meter: Meter
     _guard: DivergenceGuard
     _evaluated: TokenStats
@@ -44,7 +44,7 @@ class StepMixin(OptimizerMixin):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         model, loader = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        is_plain = self._backend.why_stock_steps is None and not self._backend.holds_state
+        is_plain = self._backend.stock_steps_reason is None and not self._backend.manages_state
         self._index, self._flops_per_token = ModelIndex(model) if is_plain else None, None
         if self.args.gradient_accumulation_steps > 1 or self._backend.ranks.size > 1:
             self._router.probe_loss(loader, training=True)
@@ -55,7 +55,7 @@ class StepMixin(OptimizerMixin):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
-        if is_users := is_customised(self, "get_batch_samples"):
+        if is_users := is_overridden(self, "get_batch_samples"):
             batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, device)
         else:
             batches, num_items = list(islice(epoch_iterator, num_batches)), None
@@ -85,7 +85,7 @@ class StepMixin(OptimizerMixin):
     def floating_point_ops(self, inputs: Any) -> int:
         """The Trainer would count the parameters again for each batch."""
         name = getattr(self.model, "main_input_name", "input_ids")
-        if name not in inputs or is_customised(self, "floating_point_ops"):
+        if name not in inputs or is_overridden(self, "floating_point_ops"):
             return super().floating_point_ops(inputs)
         if self._flops_per_token is None:
             self._flops_per_token = super().floating_point_ops({name: torch.empty(1)})
@@ -142,12 +142,12 @@ class StepMixin(OptimizerMixin):
     def _tallies_validation(self) -> bool:
         """With several ranks, only where the rows that even out the last batch can be left out."""
         alone = self._backend.ranks.size == 1
-        return self._backend.why_stock_steps is None and (alone or not why_not_a_language_model(self.model))
+        return self._backend.stock_steps_reason is None and (alone or not why_not_a_language_model(self.model))
 
     @property
     def _is_one_of_several(self) -> bool:
         """Then a pass cannot be skipped: the engine or the other ranks wait for it."""
-        return self._backend.ranks.size > 1 or self._backend.in_lockstep
+        return self._backend.ranks.size > 1 or self._backend.needs_lockstep
 
     def _set_budget(self, budget: int) -> None:
         self._router.set_budget(budget)
@@ -167,7 +167,7 @@ class StepMixin(OptimizerMixin):
                     return self._weighted_step(model, inputs, labels)
                 return super().training_step(model, inputs, num_items_in_batch)
 
-    def _tuned_step(self, model: nn.Module, path: TunedPath, passes: list[Pass]) -> Tensor:
+    def _tuned_step(self, model: nn.Module, path: TunedPath, passes: list[ForwardPass]) -> Tensor:
         loss = torch.zeros((), device=self.args.device)
         for one in passes:
             inputs = {TUNED_INPUT: partial(self._tuned_loss, path, one, self._meter.since_log)}
@@ -180,7 +180,7 @@ class StepMixin(OptimizerMixin):
                 loss += self._weighted_step(model, inputs, one.labels)
         return loss
 
-    def _tuned_loss(self, path: TunedPath, one: Pass, tally: TokenStats, wrapped: nn.Module) -> Tensor:
+    def _tuned_loss(self, path: TunedPath, one: ForwardPass, tally: TokenStats, wrapped: nn.Module) -> Tensor:
         with self.accelerator.autocast():
             result = path.tuned_model(one.micro_batch, wrapped if self._is_one_of_several else None)
         if one.labels:
@@ -214,5 +214,5 @@ class StepMixin(OptimizerMixin):
         return batch if self._router.customised_step() else self._buckets.with_ready_mask(batch)
 
     @cached_property
-    def _buckets(self) -> Buckets:
-        return Buckets(self.model, self.args.device)
+    def _buckets(self) -> BucketPadder:
+        return BucketPadder(self.model, self.args.device)

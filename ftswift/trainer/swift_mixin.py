@@ -13,17 +13,17 @@ from ftswift.models.stopping import drop_unused_sampling_settings
 from ftswift.models.tuner import count_parameters
 from ftswift.trainer import signature
 from ftswift.trainer.callbacks.divergence import DivergenceGuard
-from ftswift.trainer.callbacks.run_log import RunLog
+from ftswift.trainer.callbacks.jsonl_logger import JsonlLogger
 from ftswift.trainer.figure_mixin import FigureMixin
 from ftswift.trainer.grouping import GroupingMixin
-from ftswift.trainer.labels import LabelReader, TokenStats
+from ftswift.trainer.labels import LabelCounter, TokenStats
 from ftswift.trainer.meter import Meter
 from ftswift.trainer.optimizer_mixin import GroupAnnouncer
-from ftswift.trainer.routing import Router, is_customised
+from ftswift.trainer.path_selection import Router, is_overridden
 from ftswift.utils import compat
 from ftswift.utils.durable_writes import is_disk_full
 from ftswift_backends.base import Backend
-from ftswift_backends.detection import backend_of
+from ftswift_backends.detection import detect_backend
 
 logger = logging.getLogger(__name__)
 
@@ -65,15 +65,15 @@ class SwiftMixin(GroupingMixin, FigureMixin):
         self._writer = replace(self._writer, end_token=EndToken.of(options.save_eos_token, self.processing_class))
         self.state.last_model_checkpoint = None
         if options.gradient_checkpointing is not None:
-            setattr(self.args, compat.recomputation_field(), options.gradient_checkpointing)
+            setattr(self.args, compat.gradient_checkpointing_field(), options.gradient_checkpointing)
         if self.args.label_names is None:
             self.label_names = signature.label_names(self.model)
         if (generation_config := getattr(self.model, "generation_config", None)) is not None:
             drop_unused_sampling_settings(generation_config)
         self._backend = self._open_backend()
         self._router = Router(self, options, self._backend)
-        self._labels = LabelReader.of(self.model, self.label_names)
-        self._meter, self._guard, self._run_log = Meter(self._backend), DivergenceGuard(self), RunLog()
+        self._labels = LabelCounter.of(self.model, self.label_names)
+        self._meter, self._guard, self._run_log = Meter(self._backend), DivergenceGuard(self), JsonlLogger()
         self._further_scores: dict[str, dict[str, float]] = {}
         self._evaluated, self._evaluated_together = TokenStats(), TokenStats()
         for callback in (GroupAnnouncer(self), self._meter, self._guard, self._run_log):
@@ -149,4 +149,4 @@ class SwiftMixin(GroupingMixin, FigureMixin):
 
     def _open_backend(self) -> Backend:
         has_own_optimizer = bool(self.optimizer or self.optimizer_cls_and_kwargs or self._options.galore_config)
-        return backend_of(self, has_own_optimizer=has_own_optimizer or is_customised(self, "create_optimizer"))
+        return detect_backend(self, has_own_optimizer=has_own_optimizer or is_overridden(self, "create_optimizer"))

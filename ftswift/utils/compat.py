@@ -42,17 +42,17 @@ def restore_unlogged_loss(trainer: Any, total: float, last_logged: int) -> None:
     trainer._globalstep_last_logged = last_logged
 
 
-def recomputation_field() -> str:
+def gradient_checkpointing_field() -> str:
     """The `TrainingArguments` field that turns recomputation on; its old name now warns."""
     names = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
     return "activation_checkpointing" if "activation_checkpointing" in names else "gradient_checkpointing"
 
 
-def asks_for_recomputation(training_arguments: Any) -> bool:
-    return bool(getattr(training_arguments, recomputation_field()))
+def wants_gradient_checkpointing(training_arguments: Any) -> bool:
+    return bool(getattr(training_arguments, gradient_checkpointing_field()))
 
 
-def is_recomputing(model: Any) -> bool:
+def has_gradient_checkpointing(model: Any) -> bool:
     return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 TITLES = {"hf": "Hugging Face", "ms": "ModelScope"}
 
-Progress = Callable[[str, str, float], None]
+ProgressLogger = Callable[[str, str, float], None]
 """Told the stage (`checked`, `hashed`, `sent` or `worked`), the file's name, and how far that file has come."""
 
 
@@ -109,7 +109,7 @@ class Hub(Protocol):
         """Downloads one or more files into `folder`, or else the client's cache, and returns where."""
 
     def commit(
-        self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: Progress
+        self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: ProgressLogger
     ) -> None:
         """One commit, or none, unless the hub limits the files in one."""
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from ftswift_hub.base import Hub, HubRefusedError, HubUnreachableError, Progress, RemoteFile, Repo
+from ftswift_hub.base import Hub, HubRefusedError, HubUnreachableError, ProgressLogger, RemoteFile, Repo
 from ftswift_hub.digests import LocalFile
 from ftswift_hub.readme import README, is_replaceable
 from ftswift_hub.upload_queue import Push, Target
@@ -24,7 +24,7 @@ MOST_EMPTY_COMMITS = 3
 class Delivery:
     """Kept across attempts, so that files are hashed once."""
 
-    def __init__(self, hub: Hub, target: Target, progress: Progress, say: Callable[[str], None]) -> None:
+    def __init__(self, hub: Hub, target: Target, progress: ProgressLogger, say: Callable[[str], None]) -> None:
         self._hub, self._repo, self._progress, self._say = hub, target.repo, progress, say
         self._is_named = target.named
         self._local: dict[str, LocalFile] = {}

@@ -21,7 +21,7 @@ from ftswift_hub.base import (
     HubError,
     HubRefusedError,
     HubUnreachableError,
-    Progress,
+    ProgressLogger,
     RemoteFile,
     Repo,
     RepoUnavailableError,
@@ -179,7 +179,7 @@ class HuggingFaceHub:
         return RemoteFile(file.size, file.etag) if len(file.etag) == 64 else RemoteFile(file.size, None, file.etag)
 
     def commit(
-        self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: Progress
+        self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: ProgressLogger
     ) -> None:
         with self._translated_errors(repo.repo_id, repo.revision, writing=True), ExitStack() as stack:
             if is_xet_available():
@@ -199,7 +199,7 @@ class HuggingFaceHub:
                 revision=repo.revision,
             )
 
-    def _addition(self, name: str, path: Path, progress: Progress, stack: ExitStack) -> CommitOperationAdd:
+    def _addition(self, name: str, path: Path, progress: ProgressLogger, stack: ExitStack) -> CommitOperationAdd:
         if is_xet_available() or path.stat().st_size < WATCHED_FROM_BYTES:  # Xet reads files by itself
             return CommitOperationAdd(name, path)
         file = stack.enter_context(WatchedFile(path, partial(progress, "worked", name)))

@@ -20,7 +20,7 @@ from ftswift_hub.base import (
     TITLES,
     HubRefusedError,
     HubUnreachableError,
-    Progress,
+    ProgressLogger,
     RemoteFile,
     Repo,
     RepoUnavailableError,
@@ -150,7 +150,7 @@ class ModelScopeHub:
         return place
 
     def commit(
-        self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: Progress
+        self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: ProgressLogger
     ) -> None:
         blank = {"type": "normal", "size": 0, "sha256": "", "content": "", "encoding": ""}
         actions, revision = [], repo.revision or DEFAULT_REVISION
@@ -162,7 +162,7 @@ class ModelScopeHub:
                 part = actions[start : start + MOST_ACTIONS]
                 self._api.legacy.create_commit(repo.repo_id, repo.kind, part, message, revision)
 
-    def _content(self, repo: Repo, name: str, path: Path, progress: Progress) -> dict[str, Any]:
+    def _content(self, repo: Repo, name: str, path: Path, progress: ProgressLogger) -> dict[str, Any]:
         file, base_name = LocalFile(path, partial(progress, "worked", name)), PurePosixPath(name).name
         is_large = file.size > LARGE_FROM_BYTES or (file.size > 0 and name.endswith(LARGE_SUFFIXES))
         if base_name in ALWAYS_SMALL or not is_large:

@@ -15,7 +15,7 @@ PIECE_BYTES = 2**26
 
 
 @contextmanager
-def readable_everywhere(
+def broadcast_checkpoint(
     folder: Path, ranks: Ranks, run: Path, use: str, *, only_weights: bool = False
 ) -> Iterator[Path]:
     """Gives `folder`, or where this machine sees something else there, a passing copy in its own `run` folder."""

@@ -12,7 +12,7 @@ from transformers.trainer_pt_utils import safe_globals
 from ftswift.storage.file_names import RNG_FILE
 
 
-def host_state() -> dict[str, Any]:
+def get_host_rng_state() -> dict[str, Any]:
     """In plain values, fit for JSON."""
     kind, keys, *rest = np.random.get_state()
     return {
@@ -22,7 +22,7 @@ def host_state() -> dict[str, Any]:
     }
 
 
-def set_host_state(saved: dict[str, Any]) -> None:
+def set_host_rng_state(saved: dict[str, Any]) -> None:
     version, keys, gauss = saved["python"]
     random.setstate((version, tuple(keys), gauss))
     np.random.set_state(tuple(saved["numpy"]))

@@ -23,8 +23,8 @@ from ftswift.storage.catalog import Saved, best_name
 from ftswift.storage.file_names import CONTINUATION_FILE, LOG_FILE, STATE_FILE
 from ftswift.storage.lookup import record_of_run
 from ftswift.storage.run_record import read_json
-from ftswift.trainer.callbacks.run_log import write_log
-from ftswift.trainer.dataloader_workers import steady_workers
+from ftswift.trainer.callbacks.jsonl_logger import write_log
+from ftswift.trainer.dataloader_workers import protect_workers
 from ftswift.trainer.figures import Figures
 from ftswift.trainer.labels import TokenStats
 from ftswift.utils import compat
@@ -123,7 +123,7 @@ class Continuity(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
         trainer = self._trainer
-        steady_workers(train_dataloader, args.seed)
+        protect_workers(train_dataloader, args.seed)
         state.last_model_checkpoint = str(self.resumed) if self.resumed else None
         self._frozen = trainer_checks.frozen_sample(trainer.model, trainer._backend)
         if self._point and self._point.only_model:
@@ -153,8 +153,8 @@ class Continuity(TrainerCallback):
                 self._trainer._load_rng_state(str(self.resumed))
             elif self._saved.get("epoch_rng"):
                 by_rank = [self._saved["epoch_rng"], *self._saved.get("other_epoch_rngs", ())]
-                rng.set_host_state(by_rank[self._ranks.rank % len(by_rank)])
-        self._epoch_rng = rng.host_state()
+                rng.set_host_rng_state(by_rank[self._ranks.rank % len(by_rank)])
+        self._epoch_rng = rng.get_host_rng_state()
 
     def _compare_runs(self, point: ResumePoint) -> None:
         trainer, state = self._trainer, point.saved.state()

@@ -15,7 +15,7 @@ from ftswift.checkpoint.save.store import CheckpointStore, Stamp, seal, stamps
 from ftswift.storage.catalog import Saved, list_checkpoints
 from ftswift.storage.file_names import CONTINUATION_FILE, LEADERS_RNG_FILE, RNG_FILE, STATE_FILE
 from ftswift.storage.manifest import files_in
-from ftswift.trainer.callbacks.divergence import refuse_non_finite_weights
+from ftswift.trainer.callbacks.divergence import check_weights_are_finite
 from ftswift.utils import compat, disk_space
 from ftswift.utils.durable_writes import is_storage_failure
 from ftswift.utils.errors import FtswiftError, one_line
@@ -46,7 +46,7 @@ class Saver(TrainerCallback):
         with trainer._gathered() as gathered:
             trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
             weights = trained if gathered is None else gathered.values()
-            ranks.on_main_process(partial(refuse_non_finite_weights, weights, state, trainer.args))
+            ranks.on_main_process(partial(check_weights_are_finite, weights, state, trainer.args))
             try:
                 folder = self._write_and_publish(write, trial)
             except Exception as error:

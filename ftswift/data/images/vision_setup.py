@@ -37,5 +37,5 @@ def for_training(text: ModelText, args: Arguments, engine: Engine) -> ModelText:
     if args.quantization_bit and trains_projector(args):
         raise InputError("--quantization_bit rounds the projector too, so that it cannot train. Leave one of them out.")
     may_train = args.sft_type == "full" or args.lora_modules_to_save or trains_projector(args) or not args.freeze_vit
-    vision = replace(text.vision, in_every_pass=bool(may_train or engine.splits_weights))
+    vision = replace(text.vision, in_every_pass=bool(may_train or engine.shards_weights))
     return replace(text, encoder=replace(text.encoder, vision=vision))

@@ -42,7 +42,7 @@ def estimate_memory(
     model: Any, path: TunedPath | None, work: Work, backend: Backend, *, recomputes: bool | None
 ) -> dict[str, int]:
     """What a step adds. Call it under the run's autocast."""
-    all_logits = path is None or path.tuned_model.parts.head_runs_once
+    all_logits = path is None or path.tuned_model.parts.single_head_call
     if path is None:
         plain = ActivationBytes.of(model, backend.device, fused=False, all_logits=True)
         activations = max(work.passes) * plain.per_token(Recomputation(plain.layers if recomputes else 0))

@@ -13,7 +13,7 @@ from ftswift.arguments.commands import SftArguments
 from ftswift.checkpoint.save.writer import CheckpointWriter
 from ftswift.data.preparation import PreparedData
 from ftswift.data.selection import Selection
-from ftswift.distributed.engines import held_to_flags
+from ftswift.distributed.engines import resolve_deepspeed_config
 from ftswift.evaluation.assessment import Assessment
 from ftswift.fast.path import forecast_tuned_path
 from ftswift.models.loading import DTYPES, choose_dtype
@@ -24,8 +24,8 @@ from ftswift.run.dry_run.memory import estimate_memory, held_bytes
 from ftswift.run.dry_run.workload import measure_work, sample_steps
 from ftswift.run.model_setup import outline_model
 from ftswift.run.training_arguments import build_training_arguments, count_steps
-from ftswift_backends.base import ALONE, Backend, default_device
-from ftswift_backends.choice import Engine, open_backend
+from ftswift_backends.base import SINGLE_PROCESS, Backend, default_device
+from ftswift_backends.choice import Engine, create_backend
 
 
 def plan_run(
@@ -39,10 +39,14 @@ def plan_run(
 ) -> dict[str, Any]:
     """One process stands for all of them."""
     data = PreparedData.of(args, rows, source, datetime.now(), new_tokens, engine)
-    backend = open_backend(engine, ALONE) if engine.kind == "xla" else Backend(default_device(use_cpu=engine.use_cpu))
+    backend = (
+        create_backend(engine, SINGLE_PROCESS)
+        if engine.kind == "xla"
+        else Backend(default_device(use_cpu=engine.use_cpu))
+    )
     devices, folder = processes * backend.devices, Path(args.output_dir or "output")
     dtype = choose_dtype(next(iter(args.requested_dtypes()), "auto"), backend)
-    held_to_flags(engine, args, dtype=dtype, devices=devices)
+    resolve_deepspeed_config(engine, args, dtype=dtype, devices=devices)
     arguments = build_training_arguments(
         args,
         output_dir=folder,
@@ -67,7 +71,7 @@ def plan_run(
     with autocast:
         free = backend.free_memory() - held["weights"]
         path = forecast_tuned_path(
-            model, options, arguments, backend, free, data.longest_row, shards=shards, head_runs_once=engine.is_zero_3
+            model, options, arguments, backend, free, data.longest_row, shards=shards, single_head_call=engine.is_zero_3
         )
     batch_rows = arguments.per_device_train_batch_size // backend.devices
     step_rows = batch_rows * arguments.gradient_accumulation_steps * devices

@@ -50,7 +50,7 @@ def measure_work(
         work.tokens += sum(len(row["input_ids"]) for row in share)
         work.tokens += labels * model.config.is_encoder_decoder
         work.padded_tokens += sum(padded)
-        passes = padded if path is None else [one.micro_batch.tokens for one in path.cut(collate(share))]
+        passes = padded if path is None else [one.micro_batch.tokens for one in path.split(collate(share))]
         work.computed_tokens += sum(passes)
         work.computed_logits += labels if path else sum(batch["labels"].numel() for batch in batches)
         work.passes.update(passes)

@@ -39,7 +39,7 @@ class DivergenceGuard(TrainerCallback):
         is_bad, earlier = ~torch.stack([loss.isfinite(), norm.isfinite()]), self._bad_steps
         self._bad_steps = is_bad.int() if earlier is None else earlier + (is_bad | (earlier > 0))
         self._latest_step = state.global_step + 1
-        if not backend.runs_ahead:
+        if not backend.is_async:
             self.check()
 
     def check(self) -> None:
@@ -49,7 +49,7 @@ class DivergenceGuard(TrainerCallback):
         backend, bad_steps, self._bad_steps = self._trainer._backend, self._bad_steps, None
         counts = [max(each) for each in zip(*backend.ranks.all_gather(bad_steps.cpu().tolist()), strict=True)]
         if most := max(counts):
-            outcome = "with nothing saved since" if backend.runs_ahead else "before that update"
+            outcome = "with nothing saved since" if backend.is_async else "before that update"
             raise FtswiftError(
                 f"The {CHECKED[counts.index(most)]} became NaN or infinite at step {self._latest_step - most + 1}, "
                 f"so the run stopped {outcome}; {_advice(self._trainer.args)}"
@@ -57,7 +57,7 @@ class DivergenceGuard(TrainerCallback):
 
 
 @torch.no_grad()
-def refuse_non_finite_weights(weights: Iterable[torch.Tensor], state: Any, args: Any) -> None:
+def check_weights_are_finite(weights: Iterable[torch.Tensor], state: Any, args: Any) -> None:
     """A finite gradient can still overflow a weight. Saved, that would push out a good checkpoint."""
     sums = [weight.sum(dtype=torch.float32).cpu() for weight in weights]
     if sums and not torch.stack(sums).isfinite().all():

@@ -20,7 +20,7 @@ SHOWN = {
 }
 
 
-class Progress(TrainerCallback):
+class ProgressLogger(TrainerCallback):
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
         self._started, self._first_step = 0.0, 0

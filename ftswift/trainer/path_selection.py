@@ -11,7 +11,7 @@ from torch import Tensor
 from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.data.collation import PaddingCollator
 from ftswift.fast.batching import TEXT_INPUTS
-from ftswift.fast.path import Pass, TunedPath, announce_plain_path, build_tuned_path
+from ftswift.fast.path import ForwardPass, TunedPath, build_tuned_path, log_plain_path
 from ftswift.models.introspection import has_balance_loss
 from ftswift.trainer.loss_probe import is_mean_over_labels
 from ftswift.utils import compat
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 STEP_METHODS = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs", "_prepare_input")
 
 
-def is_customised(trainer: Any, method: str) -> bool:
+def is_overridden(trainer: Any, method: str) -> bool:
     owners = [owner for owner in type(trainer).__mro__ if method in vars(owner)]
     ours = ("transformers.", "ftswift.")
     return method in vars(trainer) or not all(owner.__module__.startswith(ours) for owner in owners)
@@ -56,20 +56,20 @@ class Router:
         if self._path is not None and budget != self.budget:
             self._path = self._path.with_budget(budget)
 
-    def plan(self, batch: Any, *, whole: bool = False) -> tuple[TunedPath, list[Pass]] | None:
+    def plan(self, batch: Any, *, whole: bool = False) -> tuple[TunedPath, list[ForwardPass]] | None:
         """None for the plain path. All ranks take the same path, and as many passes as their engine needs."""
         path, backend = self._path_for(batch), self._backend
         if self._path is None:
             return None
-        passes = path.cut(_on_host(batch), whole=whole) if path else None
+        passes = path.split(_on_host(batch), whole=whole) if path else None
         by_rank = backend.ranks.all_gather(None if passes is None else [one.recomputation for one in passes])
         if path is None or passes is None or None in by_rank:
             return None
-        if backend.in_lockstep:
+        if backend.needs_lockstep:
             plans = [max(each) for each in zip_longest(*filter(None, by_rank), fillvalue=path.least)] or [path.least]
-            passes += [path.idle_pass() for _ in plans[len(passes) :]]
+            passes += [path.dummy_pass() for _ in plans[len(passes) :]]
             return path, [replace(one, recomputation=plan) for one, plan in zip(passes, plans, strict=True)]
-        return path, [path.idle_pass()] if backend.ranks.size > 1 and not passes else passes
+        return path, [path.dummy_pass()] if backend.ranks.size > 1 and not passes else passes
 
     def has_path(self, batch: Any) -> bool:
         """The first `batch` gives the self-check its text."""
@@ -80,18 +80,18 @@ class Router:
     def _path_for(self, batch: Any) -> TunedPath | None:
         if not self.has_path(batch) or self._path is None:
             return None
-        reason = self._path.why_not_for(batch) if isinstance(batch, Mapping) else "the batch is not a mapping"
+        reason = self._path.unsupported_reason(batch) if isinstance(batch, Mapping) else "the batch is not a mapping"
         if reason is None:
             return self._path
         if reason not in self._announced:
             self._announced.add(reason)
-            announce_plain_path(reason)
+            log_plain_path(reason)
         return None
 
     def probe_loss(self, loader: Any, *, training: bool) -> None:
         """Tries a user's own `compute_loss`, once."""
         trainer = self._trainer
-        if self._loss_is_label_mean is None and is_customised(trainer, "compute_loss") and self.weighs_by_labels():
+        if self._loss_is_label_mean is None and is_overridden(trainer, "compute_loss") and self.weighs_by_labels():
             self._loss_is_label_mean = is_mean_over_labels(trainer, loader, training=training)
 
     def weighs_by_labels(self) -> bool:
@@ -99,7 +99,7 @@ class Router:
         A `compute_loss_func` divides by the step's count itself, and a balance loss is not such a mean."""
         trainer = self._trainer
         return (
-            self._backend.why_stock_steps is None
+            self._backend.stock_steps_reason is None
             and self._loss_is_label_mean is not False
             and trainer.compute_loss_func is None
             and not compat.declares_loss_scale(trainer)
@@ -107,30 +107,30 @@ class Router:
         )
 
     def averages_validation_by_labels(self) -> bool:
-        is_users = is_customised(self._trainer, "prediction_step") or compat.declares_loss_scale(self._trainer)
+        is_users = is_overridden(self._trainer, "prediction_step") or compat.declares_loss_scale(self._trainer)
         return not is_users and self._loss_is_label_mean is not False
 
     def reads_batches_alone(self) -> bool:
         """Whether nothing of the user's, or of the stock step, expects them on the device."""
-        is_users = self.customised_step() or is_customised(self._trainer, "get_batch_samples")
+        is_users = self.customised_step() or is_overridden(self._trainer, "get_batch_samples")
         return self._options.fast_path and self.weighs_by_labels() and not is_users
 
     def customised_step(self) -> str | None:
         """A method of the user's own that sees each batch."""
-        return next((method for method in STEP_METHODS if is_customised(self._trainer, method)), None)
+        return next((method for method in STEP_METHODS if is_overridden(self._trainer, method)), None)
 
     def _decide(self, batch: Any) -> TunedPath | None:
         trainer = self._trainer
         if not self._options.fast_path:
             return None
-        if self._backend.why_stock_steps:
-            announce_plain_path(self._backend.why_stock_steps)
+        if self._backend.stock_steps_reason:
+            log_plain_path(self._backend.stock_steps_reason)
         elif trainer.compute_loss_func is not None:
-            announce_plain_path("the trainer has a compute_loss_func")
+            log_plain_path("the trainer has a compute_loss_func")
         elif compat.declares_loss_scale(trainer):
-            announce_plain_path("the trainer sets loss_is_scaled_for_ga")
+            log_plain_path("the trainer sets loss_is_scaled_for_ga")
         elif method := self.customised_step():
-            announce_plain_path(f"the trainer has its own {method}")
+            log_plain_path(f"the trainer has its own {method}")
         else:
             vision = trainer.data_collator.vision if isinstance(trainer.data_collator, PaddingCollator) else None
             with trainer.accelerator.autocast():

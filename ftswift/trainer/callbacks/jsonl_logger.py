@@ -16,7 +16,7 @@ from ftswift.utils.durable_writes import replace_text
 logger = logging.getLogger(__name__)
 
 
-class RunLog(TrainerCallback):
+class JsonlLogger(TrainerCallback):
     """The file follows `state.log_history`, which a checkpoint holds whole."""
 
     def __init__(self) -> None:
