@@ -1,6 +1,5 @@
 """Choosing an `sft` run's folder, and changing it only once nothing else can be refused."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -29,6 +28,7 @@ from ftswift.storage.lookup import holds_model
 from ftswift.storage.run_record import has_validation_rows, read_json
 from ftswift.utils.disk_space import bytes_in
 from ftswift.utils.errors import InputError
+from ftswift.utils.paths import writable_folder
 from ftswift_backends.ranks import Ranks
 
 LOG_NAME, LOG_START = re.compile(rf"{re.escape(LOG_FILE)}(\.\d+)?"), b'{"global_step"'
@@ -130,18 +130,6 @@ def plan_run(store: CheckpointStore, options: SaveOptions, inputs: Iterable[Path
         if any(needed.resolve().is_relative_to(entry.resolve()) for entry in replaced):
             raise InputError(f"--overwrite_output_dir would delete {needed}, which this run reads; copy it elsewhere.")
     return RunFolder(store, None, replaced)
-
-
-def writable_folder(location: str | Path, flag: str) -> Path:
-    if re.match(r"\w+://", str(location)) or not str(location).strip():
-        raise InputError(f"{flag} {str(location)!r} is not a local path. Write to a folder, or mount the bucket.")
-    path = Path(location).expanduser()
-    existing = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
-    if not existing.is_dir():
-        raise InputError(f"{flag} {location}: {existing} is not a folder. Choose another.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"{flag} {location}: {existing} cannot be written to. Choose another folder.")
-    return path
 
 
 def _refuse_a_run_elsewhere(path: Path, ranks: Ranks) -> None:

@@ -15,7 +15,8 @@ from ftswift.models.model_code import code_files
 from ftswift.models.source import NAMED_TEMPLATES, ModelSource
 from ftswift.models.vision.processor import Vision
 from ftswift.storage.file_names import PROCESSOR_FILE, TOKENIZER_FILE
-from ftswift.storage.run_record import read_json, write_json
+from ftswift.storage.run_record import read_json
+from ftswift.utils.json_files import write_json
 
 OTHER_FILE = re.compile(r"configuration\.json|(LICEN[CS]E|NOTICE).*")
 TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")

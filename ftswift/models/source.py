@@ -10,35 +10,16 @@ from pathlib import Path, PurePath
 
 import ftswift_hub
 from ftswift.arguments.model import SourceOptions
+from ftswift.storage.file_names import SETTINGS_SUFFIXES
+from ftswift.storage.model_identity import ModelIdentity
 from ftswift.utils.errors import FtswiftError, InputError
+from ftswift.utils.hubs import HUB_ID
 from ftswift_hub.origin import why_behind
 
 logger = logging.getLogger(__name__)
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", "LICENSE", "NOTICE")
 NAMED_TEMPLATES = "additional_chat_templates"
 WEIGHT_FORMATS = (r"model.*\.safetensors", r"pytorch_model.*\.bin")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelIdentity:
-    """What a run records, to find the same model again."""
-
-    name: str
-    """A repo id, or an absolute path when `hub` is None."""
-    hub: str | None = None
-    revision: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.hub is None and self.name.startswith("./"):  # all that a pushed record tells of a folder
-            object.__setattr__(self, "name", str(Path(self.name).resolve()))
-
-    def as_options(self, *, trust_remote_code: bool) -> SourceOptions:
-        model = f"{self.hub}:{self.name}" if self.hub else self.name
-        return SourceOptions(
-            model=model, model_revision=self.revision, trust_remote_code=trust_remote_code, check_model=False
-        )
 
 
 @dataclass(frozen=True)

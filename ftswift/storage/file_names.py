@@ -43,6 +43,7 @@ TOKENIZER_FILE = re.compile(
     r"(tokenizer|tokenizer_config|vocab|special_tokens_map|added_tokens|tekken)\.json|(vocab|merges)\.txt"
     r"|(\w*token\w*|spiece|spm|sentencepiece(\.bpe)?|ice_text)\.model|.*\.(tiktoken|spm)|chat_template\.jinja"
 )
+SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", "LICENSE", "NOTICE")
 PROCESSOR_FILE = re.compile(r"(video_)?(pre)?processor_config\.json|chat_template\.json")
 LICENCE_FILE = re.compile(r"(LICEN[CS]E([-_.](MODEL|CODE|MIT|APACHE|model|code))?|NOTICE)(\.(txt|md|rst))?")
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from ftswift.arguments.vision import ImageSettings
-from ftswift.models.source import ModelIdentity
 from ftswift.storage.file_names import RECORD_FILE
+from ftswift.storage.model_identity import ModelIdentity
 from ftswift.utils.errors import InputError
+from ftswift.utils.json_files import read_json
 
 FORMAT_VERSION = 1
 
@@ -103,17 +104,3 @@ def _migrated(resolved: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str
 def has_validation_rows(flags: Mapping[str, Any]) -> bool:
     """By a run's flags, as its record stores them."""
     return bool(flags.get("val_dataset") or flags.get("dataset_test_ratio"))
-
-
-def read_json(path: Path, advice: str = "use another checkpoint") -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read ({error}); {advice}.") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} is not a JSON object; {advice}.")
-    return content
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,6 +1,7 @@
 """The library's side of `ftswift_hub`: its failures in our terms, and files from a repo that is not a base model."""
 
 import logging
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from ftswift_hub.base import RemoteFile, files_under
 from ftswift_hub.mirror import list_safely
 
 logger = logging.getLogger(__name__)
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def names_a_repo(text: str) -> bool:

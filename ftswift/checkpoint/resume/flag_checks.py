@@ -12,7 +12,7 @@ from ftswift.arguments.trainer import BatchOptions
 from ftswift.data.images.references import INLINE
 from ftswift.data.readers.sources import LocalFile, locate
 from ftswift.data.selection import Selection
-from ftswift.models.source import ModelIdentity
+from ftswift.storage.model_identity import ModelIdentity
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 

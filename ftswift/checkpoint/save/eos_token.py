@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from ftswift.storage.run_record import read_json, write_json
+from ftswift.storage.run_record import read_json
 from ftswift.utils.errors import InputError
+from ftswift.utils.json_files import write_json
 
 
 @dataclass(frozen=True)

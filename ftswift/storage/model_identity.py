@@ -1,0 +1,26 @@
+"""How a run's record names its base model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ftswift.arguments.model import SourceOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelIdentity:
+    """What a run records, to find the same model again."""
+
+    name: str
+    """A repo id, or an absolute path when `hub` is None."""
+    hub: str | None = None
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.hub is None and self.name.startswith("./"):  # all that a pushed record tells of a folder
+            object.__setattr__(self, "name", str(Path(self.name).resolve()))
+
+    def as_options(self, *, trust_remote_code: bool) -> SourceOptions:
+        model = f"{self.hub}:{self.name}" if self.hub else self.name
+        return SourceOptions(
+            model=model, model_revision=self.revision, trust_remote_code=trust_remote_code, check_model=False
+        )
