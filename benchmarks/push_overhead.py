@@ -21,7 +21,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ftswift import SftArguments, sft_main
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import ModelSourceOptions
 from ftswift.models.source import locate_model
 from ftswift_hub.upload_queue import UploadQueue
 from settings import ROWS_PER_STEP
@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("--hubs", nargs="+", choices=["hf", "ms"], default=["hf", "ms"])
     parser.add_argument("--stretches", type=int, default=8, help="a multiple of 4 (default: 8)")
     args = parser.parse_args()
-    source = locate_model(SourceOptions(model=f"hf:{MODEL}"))
+    source = locate_model(ModelSourceOptions(model=f"hf:{MODEL}"))
     source.fetch_weights()
     model = str(source.folder)
     print(f"{describe_machine()}. Mean seconds a step (range over stretches).\n")

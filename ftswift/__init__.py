@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ftswift.arguments.commands import ExportArguments, InferArguments, SftArguments
+    from ftswift.arguments.eval_commands import EvalArguments
     from ftswift.arguments.hub import HubOptions
     from ftswift.arguments.optimizer import GaLoreConfig
-    from ftswift.arguments.scoring_commands import EvalArguments
     from ftswift.arguments.trainer import SwiftOptions
     from ftswift.evaluation.infer import infer_main
     from ftswift.evaluation.main import eval_main
@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "EvalArguments": "arguments.scoring_commands",
+    "EvalArguments": "arguments.eval_commands",
     "ExportArguments": "arguments.commands",
     "FtswiftError": "utils.errors",
     "GaLoreConfig": "arguments.optimizer",

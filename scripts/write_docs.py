@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.command_line import METAVARS, describe, sections, usage
-from ftswift.arguments.declined import reason_for
-from ftswift_cli.commands import COMMANDS, DECLINED_COMMANDS, find_command
+from ftswift.arguments.unsupported import find_unsupported_reason
+from ftswift_cli.commands import COMMANDS, UNSUPPORTED_COMMANDS, find_command
 
 HERE = Path(__file__).resolve().parent
 DOCS = HERE.parent / "docs"
@@ -51,19 +51,21 @@ def _flag_reference() -> Iterator[str]:
 
 def _ms_swift_tables() -> Iterator[str]:
     yield "## Commands that are not offered"
-    rows = [(_codes(n for n in names.split() if "_" not in n), why) for why, names in DECLINED_COMMANDS.items()]
+    rows = [(_codes(n for n in names.split() if "_" not in n), why) for why, names in UNSUPPORTED_COMMANDS.items()]
     yield _table(["command", "why, or what to do"], [(names, _sentence(why)) for names, why in rows])
     for command, versions in ms_swift_flags().items():
         yield from _command_tables(command, find_command(command).ARGUMENTS, sorted(set().union(*versions.values())))
 
 
 def _command_tables(command: str, arguments: type[Arguments], theirs: list[str]) -> Iterator[str]:
-    ours = arguments._options()
-    declined: dict[str, list[str]] = {reason: [] for reason in arguments._declined}
+    ours = arguments.all_options()
+    declined: dict[str, list[str]] = {reason: [] for reason in arguments.unsupported_flags}
     for name in theirs:
         if name not in ours:
-            if (reason := reason_for(name, arguments._declined)) is None:
-                raise LookupError(f"{command} neither takes nor explains --{name}; see ftswift/arguments/declined.py")
+            if (reason := find_unsupported_reason(name, arguments.unsupported_flags)) is None:
+                raise LookupError(
+                    f"{command} neither takes nor explains --{name}; see ftswift/arguments/unsupported.py"
+                )
             declined[reason].append(f"--{name}")
     yield f"## `{command}`: the same name"
     yield _codes(f"--{name}" for name in theirs if name in ours and ours[name].name == name)

@@ -137,7 +137,7 @@ def test_a_flag_that_cannot_take_effect_is_refused(flags, message):
 def test_the_flags_that_pass_through_exist_in_the_installed_transformers():
     fields = {field.name for field in dataclasses.fields(transformers.Seq2SeqTrainingArguments)}
 
-    assert {flag.name for flag in SftArguments._options().values() if flag.upstream} <= fields
+    assert {flag.name for flag in SftArguments.all_options().values() if flag.upstream} <= fields
 
 
 @pytest.mark.parametrize("rule", Resume)
@@ -153,7 +153,7 @@ def test_a_new_recipe_adds_a_group_whose_flags_a_resume_must_repeat():
         beta: float = option(0.1, "The strength of the KL penalty.")
 
     class PreferenceArguments(TrainArguments):
-        _groups = (*TrainArguments._groups, PreferenceOptions)
+        option_groups = (*TrainArguments.option_groups, PreferenceOptions)
 
     args = PreferenceArguments.parse([*REQUIRED, "--beta", "0.5", "--lora_rank", "4"])
 
@@ -167,7 +167,7 @@ def test_a_new_recipe_adds_a_group_whose_flags_a_resume_must_repeat():
 def test_help_lists_every_flag_under_a_heading(command, cli):
     shown = cli(command, "--help").out
 
-    assert all(f"--{name}" in shown for name in COMMANDS[command]._options())
+    assert all(f"--{name}" in shown for name in COMMANDS[command].all_options())
     assert "\nModel:\n  --model TEXT" in shown
     assert cli("help", command).out == shown
 

@@ -16,7 +16,7 @@ import pytest
 
 import runs
 from ftswift import FtswiftError, InputError, TrainingInterrupted, sft_main
-from ftswift.storage.catalog import list_saved
+from ftswift.storage.checkpoint_list import list_checkpoint_folders
 from ftswift_cli.main import main
 
 pytestmark = pytest.mark.slow
@@ -61,8 +61,8 @@ def outcome(run="out"):
 
 
 def assert_all_whole():
-    assert [saved.fault() for saved in list_saved(Path("out"))] == [None] * len(runs.steps("out"))
-    assert all(saved.manifest for saved in list_saved(Path("out")))
+    assert [saved.find_damage() for saved in list_checkpoint_folders(Path("out"))] == [None] * len(runs.steps("out"))
+    assert all(saved.manifest for saved in list_checkpoint_folders(Path("out")))
 
 
 def resume(words):
@@ -257,7 +257,7 @@ def on_a_small_disk():
     trainer.train()
     runs.assert_identical(trainer, whole)
     assert [entry for entry in runs.logged(run) if "loss" in entry] == expected
-    assert [saved.fault() for saved in list_saved(run)] == [None]
+    assert [saved.find_damage() for saved in list_checkpoint_folders(run)] == [None]
     shutil.rmtree(run)
 
     with pytest.raises(FtswiftError, match=r"Step 12 could not be saved.*up to checkpoint-9"):

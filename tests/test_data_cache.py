@@ -19,7 +19,7 @@ import chat_templates as templates
 import runs
 import tiny
 from ftswift.arguments.commands import DataArguments
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import cache
 from ftswift.data.formats.row_shapes import RowReader
 from ftswift.data.preparation import PreparedData
@@ -41,7 +41,7 @@ def own_cache(tmp_path, monkeypatch, model_folder):
 
 def prepared(day=1, new_tokens=(), **flags):
     args = DataArguments(**{"dataset": "rows.jsonl", "model": "model"} | flags)
-    source = locate_model(args.group(SourceOptions))
+    source = locate_model(args.group(ModelSourceOptions))
     return PreparedData.of(args, select_rows(args), source, datetime(2031, 5, day), new_tokens)
 
 

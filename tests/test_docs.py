@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import write_docs
-from ftswift.arguments.command_line import parse_words
+from ftswift.arguments.command_line import parse_command_line
 from ftswift_cli.commands import COMMANDS, find_command, split_command
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -49,7 +49,7 @@ def test_a_command_parses_and_its_flags_go_together(words):
     name, flags = split_command(words)
     arguments = find_command(name).ARGUMENTS
 
-    parsed = arguments(**parse_words(arguments, flags))
+    parsed = arguments(**parse_command_line(arguments, flags))
 
     assert len(parsed.given) >= len({word for word in flags if word.startswith("--")})
 
@@ -61,7 +61,7 @@ def test_a_command_within_a_sentence_has_that_commands_flags(page):
     unknown = []
     for name, flags in (split_command(span.split()) for span in spans):
         if name not in ("COMMAND", "--help", "--version"):
-            known = {"help", "config", *find_command(name).ARGUMENTS._options()}
+            known = {"help", "config", *find_command(name).ARGUMENTS.all_options()}
             unknown += [f"{name} {flag}" for flag in flags if flag.startswith("--") and flag[2:] not in known]
 
     assert unknown == []

@@ -14,8 +14,8 @@ from dataclasses import replace
 import pytest
 
 from ftswift_hub import HubRefusedError, Repo, RepoUnavailableError, open_hub
-from ftswift_hub.digests import LocalFile
-from ftswift_hub.preparing import prepare_repo
+from ftswift_hub.file_hashes import LocalFile
+from ftswift_hub.repo_setup import prepare_repo
 from ftswift_hub.upload_queue import Target
 
 LIVE = os.environ.get("FTSWIFT_LIVE_HUBS", "").split()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ftswift import FtswiftError, InputError
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import ModelSourceOptions
 from ftswift.models.source import locate_model
 from ftswift.storage.hub_checkpoints import fetch_model
 from loopback.server import Fault
@@ -23,7 +23,7 @@ def hubs(hubs, model_folder, monkeypatch, tmp_path):
         for name, value in (environment or {}).items():
             monkeypatch.setenv(name, value)
         try:
-            source = locate_model(SourceOptions(**{"model": REPO} | options))
+            source = locate_model(ModelSourceOptions(**{"model": REPO} | options))
             source.fetch_weights()
         except FtswiftError as error:
             return f"{'bad input' if isinstance(error, InputError) else 'failed'}: {error}"
@@ -160,7 +160,7 @@ def test_a_cached_model_is_used_in_silence_until_a_file_differs(hub, hubs, capfd
     assert capfd.readouterr().err == ""
 
     hub.seed(REPO, {"config.json": changed})
-    assert (locate_model(SourceOptions(model=name)).folder / "config.json").read_bytes() == changed
+    assert (locate_model(ModelSourceOptions(model=name)).folder / "config.json").read_bytes() == changed
 
 
 def test_weights_that_a_repo_has_dropped_leave_the_cache(hubs):

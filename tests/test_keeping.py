@@ -7,7 +7,7 @@ import pytest
 
 import runs
 from ftswift import FtswiftError, sft_main
-from ftswift.storage.lock import locked
+from ftswift.storage.lock import lock_folder
 from test_pushing import RUN, WEIGHTS, weights
 
 
@@ -85,7 +85,7 @@ def test_no_export_or_download_goes_where_rotation_or_a_run_would_meet_it(hubs, 
     assert runs.contents("run") == before
 
     cli("hub", "sync", "hf:me/x/run", "pulled")
-    with locked(Path("pulled")):
+    with lock_folder(Path("pulled")):
         assert "Another process" in cli("hub", "sync", "hf:me/x/run", "pulled", "--delete", code=2).err
 
 

@@ -34,7 +34,7 @@ EXCHANGES = st.lists(st.tuples(TEXTS.map(" ".join), TEXTS.map(" ".join)), min_si
 def labelled(template, messages, tools=(), *, is_encoder_decoder=False, options=None, **lengths):
     labeller = Labeller(
         Encoder(template, is_encoder_decoder),
-        LengthOptions(**lengths).within(context=None, position_limit=None),
+        LengthOptions(**lengths).for_model(context=None, position_limit=None),
         options or LabelOptions(),
     )
     result = labeller.label([Conversation(tuple(messages), "rows.jsonl, line 3", tools)])

@@ -109,7 +109,7 @@ def export(cli, *flags, code=0):
 
 @pytest.mark.parametrize("case", STREAMED | THROUGH_PEFT)
 def test_a_merge_gives_the_adapters_logits(case, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("ftswift.export.arithmetic.BLOCK_VALUES", 100)
+    monkeypatch.setattr("ftswift.export.merge_math.BLOCK_VALUES", 100)
     loader, inputs, wanted = saved_adapter(tmp_path, *(STREAMED | THROUGH_PEFT)[case])
 
     said = export(cli, "--max_shard_size", "40KB")
@@ -229,7 +229,7 @@ def test_overwriting_spares_a_file_that_no_export_wrote(cli, tmp_path):
 
 def test_a_wrong_merge_fails_its_verification_and_leaves_nothing(cli, tmp_path, monkeypatch):
     saved_adapter(tmp_path, "llama")
-    monkeypatch.setattr("ftswift.export.edits._scale", lambda *_: 1.49)
+    monkeypatch.setattr("ftswift.export.weight_edits._scale", lambda *_: 1.49)
 
     assert "Nothing was written" in export(cli, code=1)
     assert not Path("merged").exists()

@@ -16,19 +16,21 @@ def test_each_flag_is_taken_or_explained_by_name(command, version):
     arguments, theirs = ARGUMENTS[command], write_docs.ms_swift_flags()[command][version]
 
     assert len(theirs) > 100
-    for name in set(theirs) - set(arguments._options()):
+    for name in set(theirs) - set(arguments.all_options()):
         with pytest.raises(InputError, match=f"^--{name} is not offered: "):
             arguments.parse([f"--{name}", "1"])
 
 
 @pytest.mark.parametrize("arguments", ARGUMENTS.values())
 def test_no_flag_is_both_offered_and_declined_and_advice_names_real_flags(arguments):
-    patterns = " ".join(arguments._declined.values()).split()
-    advised = {word.rstrip(",;")[2:] for reason in arguments._declined for word in reason.split() if word[:2] == "--"}
+    patterns = " ".join(arguments.unsupported_flags.values()).split()
+    advised = {
+        word.rstrip(",;")[2:] for reason in arguments.unsupported_flags for word in reason.split() if word[:2] == "--"
+    }
 
-    assert [name for name in arguments._options() if any(fnmatchcase(name, each) for each in patterns)] == []
+    assert [name for name in arguments.all_options() if any(fnmatchcase(name, each) for each in patterns)] == []
     assert len(patterns) == len(set(patterns))
-    assert advised <= {"config", *(name for each in ARGUMENTS.values() for name in each._options())}
+    assert advised <= {"config", *(name for each in ARGUMENTS.values() for name in each.all_options())}
 
 
 def test_older_names_set_our_options():

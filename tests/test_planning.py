@@ -14,7 +14,7 @@ import tiny
 from ftswift import SwiftOptions, Trainer, sft_main
 from ftswift.fast.kernels import onednn
 from ftswift.fast.recomputation import checkpointed
-from ftswift.utils.disk_space import bytes_in
+from ftswift.utils.disk_space import folder_size
 from ftswift_backends.base import Backend
 
 
@@ -68,7 +68,7 @@ def test_a_plan_needs_no_weights_and_agrees_with_its_run(flags, cli, model_folde
         assert number(plan, r"skips (\d+)%") == pytest.approx(100 * (1 - counting.tokens / padded), abs=2)
     one = size(plan, "at SIZE a checkpoint")
     small_files = 2**17
-    assert one <= bytes_in(Path(result["last_model_checkpoint"])) <= 1.4 * one + small_files
+    assert one <= folder_size(Path(result["last_model_checkpoint"])) <= 1.4 * one + small_files
     assert size(plan, "up to SIZE") == pytest.approx(one * (3 if "--save_steps" in flags else 1), rel=0.05)
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import runs
 from ftswift.checkpoint.save.store import CheckpointStore
-from ftswift.storage.catalog import list_checkpoints
+from ftswift.storage.checkpoint_list import list_checkpoints
 
 STRANGERS = ("checkpoint-3-merged", "checkpoint-best", "checkpoint-999", "notes")
 saves = st.tuples(st.integers(1, 12), st.sampled_from(["", "best", "uploading"]))

@@ -19,7 +19,7 @@ import runs
 import tiny
 from ftswift import FtswiftError, InputError, SwiftMixin
 from ftswift.checkpoint.full_state_dict import gather_full_state_dict
-from ftswift.storage.catalog import Saved
+from ftswift.storage.checkpoint_list import SavedCheckpoint
 from ftswift_backends.base import Backend
 
 ALWAYS = {
@@ -185,8 +185,8 @@ def test_what_subclasses_and_callbacks_write_is_kept_and_is_not_damage(tmp_path)
 
     runs.trained(tmp_path, kind=Above, callbacks=[Rewrites()], max_steps=1)
 
-    saved = Saved.at(tmp_path / "checkpoint-1")
-    assert saved.fault() is None
+    saved = SavedCheckpoint.from_folder(tmp_path / "checkpoint-1")
+    assert saved.find_damage() is None
     assert {"below", "before"} <= set(saved.manifest.files)
 
 
@@ -211,7 +211,7 @@ def test_a_checkpoint_that_is_being_uploaded_outlives_the_limit(tmp_path):
             self.push_in_progress = None
 
         def _push_from_checkpoint(self, checkpoint_folder):
-            assert Saved.at(Path(checkpoint_folder)).manifest
+            assert SavedCheckpoint.from_folder(Path(checkpoint_folder)).manifest
             self.push_in_progress = PushInProgress([upload])
 
     watch = runs.At({3: lambda: (seen.update(busy=runs.steps(tmp_path)), upload.set_result(None))})

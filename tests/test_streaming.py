@@ -13,7 +13,7 @@ import runs
 import tiny
 from datafiles import CONTAINERS
 from ftswift import InputError, SftArguments, sft_main
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import row_stream
 from ftswift.data.preparation import PreparedData
 from ftswift.data.selection import select_rows
@@ -36,7 +36,7 @@ def arguments(tmp_path, monkeypatch, model_folder):
 
 def numbers(args, rows):
     selection = select_rows(args, streaming=True)
-    stream = PreparedData.of(args, selection, locate_model(args.group(SourceOptions)), DATE).train
+    stream = PreparedData.of(args, selection, locate_model(args.group(ModelSourceOptions)), DATE).train
     texts = (tiny.tokenizer().decode(example["input_ids"]) for example in islice(stream, rows))
     return [int(text.partition("is ")[2].partition("?")[0]) for text in texts]
 

@@ -19,9 +19,9 @@ import runs
 import tiny
 import tiny_vlm
 from ftswift import InferArguments, InputError, SftArguments, SwiftOptions, Trainer, infer_main, sft_main
-from ftswift.arguments.data import LabelOptions, LengthOptions, ReadingOptions
+from ftswift.arguments.data import LabelOptions, LengthOptions, ReaderOptions
 from ftswift.arguments.inference import SamplingOptions
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.images.vision_setup import for_training
 from ftswift.data.preprocessor import load_text
@@ -123,9 +123,9 @@ def test_batched_answers_equal_those_of_transformers_one_at_a_time(models, data,
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_blank_image_changes_neither_a_padded_step_nor_an_answer(models, data, kind):
-    text = load_text(locate_model(SourceOptions(model=str(models(kind)))), "auto", date=datetime.now())
+    text = load_text(locate_model(ModelSourceOptions(model=str(models(kind)))), "auto", date=datetime.now())
     blanked = replace(text, encoder=replace(text.encoder, vision=replace(text.vision, in_every_pass=True)))
-    rows, model = list(read_datasets([str(data)], Reading(ReadingOptions()), seed=0)), tiny_vlm.load(models(kind))
+    rows, model = list(read_datasets([str(data)], Reading(ReaderOptions()), seed=0)), tiny_vlm.load(models(kind))
     expected = tiny_vlm.plain_step(model, kind, data)
 
     model.zero_grad()
@@ -159,7 +159,7 @@ def test_a_projector_is_pushed_with_a_card_that_loads_it(models, data, hubs, tmp
 
 
 def test_xla_is_refused_by_name(models):
-    text = load_text(locate_model(SourceOptions(model=str(models("llava")))), "auto", date=datetime.now())
+    text = load_text(locate_model(ModelSourceOptions(model=str(models("llava")))), "auto", date=datetime.now())
     with pytest.raises(InputError, match="cannot train on XLA"):
         for_training(text, SftArguments(model="m", dataset=["d"]), Engine(kind="xla"))
 

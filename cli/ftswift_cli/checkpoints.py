@@ -2,8 +2,8 @@
 
 from ftswift.arguments.commands import CheckpointsArguments
 from ftswift.data.display import printable
-from ftswift.storage.listing import Entry, describe_run
-from ftswift.utils.disk_space import show_size
+from ftswift.storage.checkpoint_summary import CheckpointSummary, summarize_checkpoints
+from ftswift.utils.disk_space import format_size
 from ftswift.utils.errors import FtswiftError
 
 ARGUMENTS = CheckpointsArguments
@@ -11,7 +11,7 @@ HEADER = ("step", "time", "size", "metric", "best", "state")
 
 
 def run(args: CheckpointsArguments) -> None:
-    entries = describe_run(args.ckpt_dir, verify=args.verify)
+    entries = summarize_checkpoints(args.ckpt_dir, verify=args.verify)
     rows = [HEADER, *map(_cells, entries)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -22,11 +22,11 @@ def run(args: CheckpointsArguments) -> None:
         )
 
 
-def _cells(entry: Entry) -> tuple[str, ...]:
+def _cells(entry: CheckpointSummary) -> tuple[str, ...]:
     return (
         "-" if entry.step is None else str(entry.step),
         f"{entry.time:%Y-%m-%d %H:%M:%S}",
-        show_size(entry.size),
+        format_size(entry.size),
         "{} {:.4f}".format(*entry.metric) if entry.metric else "-",
         "best" if entry.best else "-",
         entry.state,

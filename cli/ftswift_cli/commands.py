@@ -4,7 +4,7 @@ import difflib
 from importlib import import_module
 from types import ModuleType
 
-from ftswift.arguments.declined import reason_for
+from ftswift.arguments.unsupported import find_unsupported_reason
 from ftswift.utils.errors import InputError
 
 COMMANDS = {
@@ -23,7 +23,7 @@ COMMANDS = {
     "env": "Show versions, devices, backends and hub logins, for a bug report.",
     "completion": "Print the script that completes commands and flags in bash or zsh.",
 }
-DECLINED_COMMANDS = {
+UNSUPPORTED_COMMANDS = {
     "ftswift sft trains on plain text too, from rows that have only a text column": "pt",
     "use ftswift export --merge_lora true": "merge-lora merge_lora",
     "there is no preference or RL training": "rlhf dpo orpo simpo rollout sample",
@@ -36,7 +36,7 @@ DECLINED_COMMANDS = {
 def find_command(name: str) -> ModuleType:
     if name in COMMANDS:
         return import_module(f"ftswift_cli.{name.replace(' ', '_')}")
-    if reason := reason_for(name, DECLINED_COMMANDS):
+    if reason := find_unsupported_reason(name, UNSUPPORTED_COMMANDS):
         raise InputError(f"The command {name} is not offered: {reason}.")
     nearest = difflib.get_close_matches(name, COMMANDS, n=1)
     advice = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(COMMANDS)}."

@@ -19,10 +19,10 @@ class CompletionOptions:
 
 
 class CompletionArguments(Arguments):
-    _groups = (CompletionOptions,)
-    _positional = ("shell", "SHELL")
+    option_groups = (CompletionOptions,)
+    positional = ("shell", "SHELL")
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if not self.shell:
             raise InputError("Name the shell: ftswift completion bash, or ftswift completion zsh.")
 
@@ -45,7 +45,7 @@ def _offers() -> list[tuple[str, list[str]]]:
         ("completion/", list(SHELLS)),
     ]
     for name in COMMANDS:
-        command, options = name.replace(" ", "_"), find_command(name).ARGUMENTS._options()
+        command, options = name.replace(" ", "_"), find_command(name).ARGUMENTS.all_options()
         flags = dict.fromkeys(f"--{each.name}" for each in options.values())
         offers.append((f"{command}/-", [*flags, "--config", "--help"]))
         by_values: dict[tuple[str, ...], list[str]] = {}

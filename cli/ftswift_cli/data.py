@@ -5,7 +5,7 @@ import sys
 from datetime import datetime
 
 from ftswift.arguments.commands import DataArguments
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import display
 from ftswift.data.checks import warn_of_suspect_rows
 from ftswift.data.selection import Selection, list_skipped, select_rows
@@ -31,7 +31,7 @@ def run(args: DataArguments) -> None:
 
 
 def _show_tokens(args: DataArguments, rows: Selection) -> None:
-    source = locate_model(args.group(SourceOptions))
+    source = locate_model(args.group(ModelSourceOptions))
 
     from ftswift.data.preparation import PreparedData
 

@@ -23,7 +23,7 @@ class DemoOptions:
 
 
 class DemoArguments(Arguments):
-    _groups = (DemoOptions,)
+    option_groups = (DemoOptions,)
 
 
 ARGUMENTS = DemoArguments

@@ -6,7 +6,7 @@ from ftswift.report.environment import describe_environment
 
 
 class EnvArguments(Arguments):
-    _groups = ()
+    option_groups = ()
 
 
 ARGUMENTS = EnvArguments

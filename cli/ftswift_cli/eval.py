@@ -1,6 +1,6 @@
 """`ftswift eval`."""
 
-from ftswift.arguments.scoring_commands import EvalArguments
+from ftswift.arguments.eval_commands import EvalArguments
 from ftswift.evaluation.main import eval_main
 from ftswift_cli.console import is_first_rank, print_json
 

@@ -3,7 +3,7 @@
 import sys
 
 from ftswift.arguments.hub_commands import HubPullArguments
-from ftswift.publishing.copying import pull
+from ftswift.publishing.pull_and_sync import pull
 
 ARGUMENTS = HubPullArguments
 

@@ -1,7 +1,7 @@
 """`ftswift hub push`."""
 
 from ftswift.arguments.hub_commands import HubPushArguments
-from ftswift.publishing.pushing import push_folder
+from ftswift.publishing.push import push_folder
 
 ARGUMENTS = HubPushArguments
 

@@ -4,8 +4,8 @@ import shlex
 
 from ftswift.arguments.hub_commands import HubStatusArguments
 from ftswift.data.display import printable
-from ftswift.publishing.pushing import queue_status
-from ftswift.utils.disk_space import show_size
+from ftswift.publishing.push import queue_status
+from ftswift.utils.disk_space import format_size
 
 ARGUMENTS = HubStatusArguments
 
@@ -13,7 +13,7 @@ ARGUMENTS = HubStatusArguments
 def run(args: HubStatusArguments) -> None:
     statuses = queue_status(args.operands[0])
     for status in statuses:
-        pending = f"{'; '.join(status.pending)} ({show_size(status.pending_bytes)})" if status.pending else "nothing"
+        pending = f"{'; '.join(status.pending)} ({format_size(status.pending_bytes)})" if status.pending else "nothing"
         lines = [
             f"{status.target.repo} ({status.target.strategy})",
             f"  delivered: {f'{status.delivered}, at {status.delivered_at}' if status.delivered else 'nothing'}",

@@ -4,7 +4,7 @@ import sys
 
 from ftswift.arguments.hub_commands import HubSyncArguments
 from ftswift.data.display import printable
-from ftswift.publishing.copying import sync
+from ftswift.publishing.pull_and_sync import sync
 
 ARGUMENTS = HubSyncArguments
 

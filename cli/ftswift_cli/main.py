@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ftswift.arguments.command_line import help_text, parse_words
+from ftswift.arguments.command_line import help_text, parse_command_line
 from ftswift.data.display import printable
 from ftswift.utils.errors import FtswiftError, InputError, RankError, TrainingInterrupted, one_line
-from ftswift.utils.hubs import explained
+from ftswift.utils.hubs import translate_hub_errors
 from ftswift_cli.commands import COMMANDS, find_command, split_command
 from ftswift_cli.console import console, discard, lasting_stdout
 
@@ -64,5 +64,5 @@ def _dispatch(words: list[str]) -> None:
     if "-h" in flags or "--help" in flags:
         print(help_text(command.ARGUMENTS, f"ftswift {name}", COMMANDS[name]))
     else:
-        with explained():
-            command.run(command.ARGUMENTS(**parse_words(command.ARGUMENTS, flags)))
+        with translate_hub_errors():
+            command.run(command.ARGUMENTS(**parse_command_line(command.ARGUMENTS, flags)))

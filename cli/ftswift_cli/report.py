@@ -1,6 +1,6 @@
 """`ftswift report`."""
 
-from ftswift.arguments.scoring_commands import ReportArguments
+from ftswift.arguments.eval_commands import ReportArguments
 
 ARGUMENTS = ReportArguments
 

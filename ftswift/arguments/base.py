@@ -6,30 +6,30 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 from ftswift.arguments.config_file import read_config_file
-from ftswift.arguments.declined import Declined, reason_for
-from ftswift.arguments.option import Option, Resume, options_of
+from ftswift.arguments.option import Option, Resume, list_options
+from ftswift.arguments.unsupported import UnsupportedFlags, find_unsupported_reason
 from ftswift.utils.errors import InputError
 
 Group = TypeVar("Group")
 
 
 class Arguments:
-    _groups: ClassVar[tuple[type, ...]]
-    _declined: ClassVar[Declined] = {}
-    _positional: ClassVar[tuple[str, str] | None] = None
+    option_groups: ClassVar[tuple[type, ...]]
+    unsupported_flags: ClassVar[UnsupportedFlags] = {}
+    positional: ClassVar[tuple[str, str] | None] = None
     """The option that may be given without its flag, and how the usage line shows it."""
 
     def __init__(self, *, config: Any = None, **values: Any) -> None:
         given = self._read(read_config_file(config), f" in {config}") if config is not None else {}
         given |= self._read(values, "")
         self._hold(given, given)
-        self._check()
+        self.check()
 
     def _hold(self, values: Mapping[str, Any], given: Iterable[str]) -> Self:
         self.__dict__["given"], self.__dict__["_chosen"] = frozenset(given), values
         self.__dict__["_values"] = {
-            group: group(**{o.name: values[o.name] for o in options_of(group) if o.name in values})
-            for group in self._groups
+            group: group(**{o.name: values[o.name] for o in list_options(group) if o.name in values})
+            for group in self.option_groups
         }
         return self
 
@@ -54,7 +54,7 @@ class Arguments:
         given = ", ".join(f"{name}={value!r}" for name, value in self.to_dict().items() if name in self.given)
         return f"{type(self).__name__}({given})"
 
-    def _check(self) -> None:
+    def check(self) -> None:
         """Rules that span groups."""
 
     def group(self, group: type[Group]) -> Group:
@@ -62,7 +62,7 @@ class Arguments:
 
     def to_dict(self) -> dict[str, Any]:
         """Without secrets, since this is what gets stored and shown."""
-        shown = ((group, o.name) for group in self._values.values() for o in options_of(type(group)) if not o.secret)
+        shown = ((group, o.name) for group in self._values.values() for o in list_options(type(group)) if not o.secret)
         return {name: getattr(group, name) for group, name in shown}
 
     def reject_if_given(self, names: Sequence[str], reason: str) -> None:
@@ -72,23 +72,23 @@ class Arguments:
                 raise InputError(f"--{name} has no effect {reason}; leave it out.")
 
     @classmethod
-    def _options(cls) -> dict[str, Option]:
+    def all_options(cls) -> dict[str, Option]:
         """Every option under its name and each alias."""
-        options = [option for group in cls._groups for option in options_of(group)]
+        options = [option for group in cls.option_groups for option in list_options(group)]
         return {name: option for option in options for name in (option.name, *option.aliases)}
 
     @classmethod
     def flags_with(cls, *rules: Resume) -> list[str]:
         """Returns the names of the flags that have these resume rules, rule by rule."""
-        options = [option for group in cls._groups for option in options_of(group)]
+        options = [option for group in cls.option_groups for option in list_options(group)]
         return [option.name for rule in rules for option in options if option.resume is rule]
 
     @classmethod
-    def _option(cls, key: str, where: str = "") -> Option:
-        name, options = key.replace("-", "_"), cls._options()
+    def find_option(cls, key: str, where: str = "") -> Option:
+        name, options = key.replace("-", "_"), cls.all_options()
         if name in options:
             return options[name]
-        if reason := reason_for(name, cls._declined):
+        if reason := find_unsupported_reason(name, cls.unsupported_flags):
             raise InputError(f"--{name}{where} is not offered: {reason}.")
         nearest = difflib.get_close_matches(name.lower(), [*options, "config"], n=1)
         advice = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
@@ -98,7 +98,7 @@ class Arguments:
     def _read(cls, values: Mapping[str, Any], where: str) -> dict[str, Any]:
         read: dict[str, Any] = {}
         for key, value in values.items():
-            option = cls._option(key, where)
+            option = cls.find_option(key, where)
             if option.name in read:
                 raise InputError(f"--{key}{where} is another name for --{option.name}; give only one.")
             if value is not None:
@@ -108,6 +108,6 @@ class Arguments:
     @classmethod
     def parse(cls, arguments: Self | Sequence[str]) -> Self:
         """`arguments` themselves, or those that a command line's words give."""
-        from ftswift.arguments.command_line import parse_words
+        from ftswift.arguments.command_line import parse_command_line
 
-        return cls(**parse_words(cls, arguments)) if isinstance(arguments, Sequence) else arguments
+        return cls(**parse_command_line(cls, arguments)) if isinstance(arguments, Sequence) else arguments

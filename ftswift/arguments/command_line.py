@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ftswift.arguments.option import FALSE_WORDS, TRUE_WORDS, Option, options_of
+from ftswift.arguments.option import FALSE_WORDS, TRUE_WORDS, Option, list_options
 from ftswift.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,10 +19,10 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. --help lists the flags.")
 
 
-def parse_words(arguments: "type[Arguments]", words: Sequence[str]) -> dict[str, Any]:
+def parse_command_line(arguments: "type[Arguments]", words: Sequence[str]) -> dict[str, Any]:
     canonical = [_canonical(arguments, word) for word in words]
-    if arguments._positional and (start := _positional_start(arguments, canonical)) is not None:
-        canonical.insert(start, f"--{arguments._positional[0]}")
+    if arguments.positional and (start := _positional_start(arguments, canonical)) is not None:
+        canonical.insert(start, f"--{arguments.positional[0]}")
     values, stray = _parser(arguments, "ftswift").parse_known_args(canonical)
     if stray and any(word.startswith("--hub_token") for word in canonical):  # the stray word may be the token
         raise InputError("A word belongs to no flag. Flags start with --, and a value with spaces needs quotes.")
@@ -40,15 +40,15 @@ def help_text(arguments: "type[Arguments]", command: str, description: str) -> s
 
 
 def usage(arguments: "type[Arguments]", command: str) -> str:
-    operands = [arguments._positional[1]] if arguments._positional else []
-    return " ".join([command, *operands, *["[--flag VALUE]..."] * bool(arguments._groups)])
+    operands = [arguments.positional[1]] if arguments.positional else []
+    return " ".join([command, *operands, *["[--flag VALUE]..."] * bool(arguments.option_groups)])
 
 
 def sections(arguments: "type[Arguments]") -> dict[str, list[Option]]:
     """The options under their titles. Groups with the same first line share one."""
     titled: dict[str, list[Option]] = {}
-    for group in arguments._groups:
-        titled.setdefault((group.__doc__ or "").splitlines()[0].rstrip("."), []).extend(options_of(group))
+    for group in arguments.option_groups:
+        titled.setdefault((group.__doc__ or "").splitlines()[0].rstrip("."), []).extend(list_options(group))
     return titled
 
 
@@ -64,7 +64,7 @@ def describe(option: Option) -> str:
     return " ".join(parts)
 
 
-def command_words(arguments: "Arguments", **changes: Any) -> list[str]:
+def to_command_line(arguments: "Arguments", **changes: Any) -> list[str]:
     """The flags that give these arguments again. A change to None leaves a flag out."""
     given = {name: value for name, value in arguments.to_dict().items() if name in arguments.given}
     words = []
@@ -81,7 +81,7 @@ def command_words(arguments: "Arguments", **changes: Any) -> list[str]:
 
 def _positional_start(arguments: "type[Arguments]", words: Sequence[str]) -> int | None:
     """It comes first, or after booleans only: `checkpoints --verify out`."""
-    booleans = {f"--{option.name}" for option in arguments._options().values() if option.kind is bool}
+    booleans = {f"--{option.name}" for option in arguments.all_options().values() if option.kind is bool}
     for index, word in enumerate(words):
         is_a_value = index > 0 and words[index - 1] in booleans and word.lower() in TRUE_WORDS + FALSE_WORDS
         if word.partition("=")[0] not in booleans and not is_a_value:
@@ -93,7 +93,7 @@ def _canonical(arguments: "type[Arguments]", word: str) -> str:
     flag, equals, value = word.partition("=")
     if not flag.startswith("--") or " " in flag or flag == "--config":
         return word
-    return f"--{arguments._option(flag[2:]).name}{equals}{value}"
+    return f"--{arguments.find_option(flag[2:]).name}{equals}{value}"
 
 
 def _parser(arguments: "type[Arguments]", command: str) -> argparse.ArgumentParser:

@@ -4,8 +4,8 @@ import codecs
 from dataclasses import dataclass, replace
 from typing import Self
 
+from ftswift.arguments.dataset_values import read_column_pairs, read_dataset_names
 from ftswift.arguments.option import Resume, option
-from ftswift.arguments.rows import read_column_pairs, read_dataset_names
 from ftswift.utils.errors import InputError
 
 TEMPLATE_TYPES = ("auto", "default", "default-generation", "chatml")
@@ -26,7 +26,7 @@ class DatasetOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadingOptions:
+class ReaderOptions:
     """Data."""
 
     columns: tuple[str, ...] = option(
@@ -52,7 +52,7 @@ class ReadingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizingOptions:
+class TokenizerWorkerOptions:
     """Data."""
 
     dataset_num_proc: int | None = option(
@@ -98,7 +98,7 @@ class ValidationOptions:
             raise InputError("--val_dataset and --dataset_test_ratio both choose validation rows; give one.")
 
     @property
-    def validates(self) -> bool:
+    def has_validation_set(self) -> bool:
         return bool(self.val_dataset or self.dataset_test_ratio)
 
 
@@ -168,7 +168,7 @@ class LengthOptions:
         resume=Resume.SHAPES_DATA,
     )
 
-    def within(self, *, context: int | None, position_limit: int | None) -> Self:
+    def for_model(self, *, context: int | None, position_limit: int | None) -> Self:
         """For a model. Afterwards, no `truncation_strategy` means that a longer row is a bad row."""
         if self.max_length is None:
             return replace(self, max_length=context)

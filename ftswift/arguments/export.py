@@ -9,7 +9,7 @@ from ftswift.utils.errors import InputError, require_extra
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResultOptions:
+class ExportOutputOptions:
     """Result."""
 
     output_dir: str | None = option(

@@ -35,7 +35,7 @@ class RepoOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StrategyOptions:
+class PushStrategyOptions:
     """Hubs."""
 
     push_hub_strategy: str | None = option(
@@ -49,7 +49,7 @@ class StrategyOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WaitingOptions:
+class PushTimeoutOptions:
     """Hubs."""
 
     push_timeout: float = option(
@@ -62,7 +62,7 @@ class WaitingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenOptions:
+class HubTokenOptions:
     """Hubs."""
 
     hub_token: str | None = option(
@@ -83,12 +83,12 @@ class HubChoiceOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HubOptions(StrategyOptions, WaitingOptions, HubChoiceOptions):
+class HubOptions(PushStrategyOptions, PushTimeoutOptions, HubChoiceOptions):
     """What `PushToHubMixin` takes as `hub_options=`. Each field is the `sft` flag of that name."""
 
     def __post_init__(self) -> None:
         check_values(self)
-        WaitingOptions.__post_init__(self)
+        PushTimeoutOptions.__post_init__(self)
 
 
 @dataclass(frozen=True, kw_only=True)

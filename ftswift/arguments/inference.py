@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from ftswift.arguments.dataset_values import read_dataset_names
 from ftswift.arguments.option import option
-from ftswift.arguments.rows import read_dataset_names
 from ftswift.utils.errors import InputError
 
 
@@ -19,7 +19,7 @@ class CheckpointOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuestionOptions:
+class InferInputOptions:
     """What to answer (with none of these, a chat in the terminal)."""
 
     prompt: str | None = option(None, "One question.")

@@ -11,7 +11,7 @@ DTYPE_SYNONYMS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class SourceOptions:
+class ModelSourceOptions:
     """Model."""
 
     model: str | None = option(
@@ -141,13 +141,13 @@ class LoraOptions:
             )
 
     @property
-    def moves_the_base(self) -> bool:
+    def modifies_base_weights(self) -> bool:
         """Whether the adapter starts as a part that is taken out of the base's weights."""
         return self.init_lora_weights.lower().startswith(("pissa", "olora"))
 
 
 @dataclass(frozen=True, kw_only=True)
-class FreezingOptions:
+class FreezeOptions:
     """Full training."""
 
     freeze_parameters: tuple[str, ...] = option(

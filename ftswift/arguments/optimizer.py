@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from ftswift.arguments.option import option, options_of
+from ftswift.arguments.option import list_options, option
 from ftswift.utils.errors import InputError
 
 PROJECTIONS = ("std", "reverse_std", "right", "left", "full")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RateOptions:
+class LearningRateOptions:
     """Rates for parts of the model."""
 
     lora_lr_ratio: float | None = option(
@@ -47,7 +47,7 @@ class RateOptions:
 
     def learning_rate_flags(self) -> list[str]:
         """Those that are set."""
-        return [each.name for each in options_of(RateOptions) if getattr(self, each.name) not in (None, ())]
+        return [each.name for each in list_options(LearningRateOptions) if getattr(self, each.name) not in (None, ())]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +84,7 @@ class GaLoreConfig:
     optim_per_parameter: bool = GaLoreOptions.galore_optim_per_parameter
 
     def __post_init__(self) -> None:
-        for flag in options_of(GaLoreOptions)[1:]:
+        for flag in list_options(GaLoreOptions)[1:]:
             name = flag.name.removeprefix("galore_")
             if (value := getattr(self, name)) is None:
                 value = flag.default

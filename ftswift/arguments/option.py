@@ -114,7 +114,7 @@ class Option:
         return value
 
 
-def options_of(group: type) -> list[Option]:
+def list_options(group: type) -> list[Option]:
     return [
         Option(name=field.name, kind=_kind(field.type), default=field.default, **field.metadata)
         for field in dataclasses.fields(group)
@@ -122,13 +122,13 @@ def options_of(group: type) -> list[Option]:
     ]
 
 
-def names_in(*groups: type) -> list[str]:
-    return [each.name for group in groups for each in options_of(group)]
+def option_names(*groups: type) -> list[str]:
+    return [each.name for group in groups for each in list_options(group)]
 
 
 def check_values(group: Any) -> None:
     """For a group that users make themselves, which no command line has checked."""
-    for declared in options_of(type(group)):
+    for declared in list_options(type(group)):
         if (value := getattr(group, declared.name)) is not None:
             object.__setattr__(group, declared.name, declared.read(value))
 

@@ -51,7 +51,7 @@ class SaveOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeepingOptions:
+class ExtraSaveOptions:
     """Checkpoints."""
 
     save_minutes: float | None = option(
@@ -80,7 +80,7 @@ class KeepingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ListingOptions:
+class CheckpointListOptions:
     """Listing."""
 
     ckpt_dir: str | None = option(None, "A run's folder, or one checkpoint.")

@@ -1,6 +1,6 @@
 """The arguments that all training recipes share."""
 
-from ftswift.arguments import declined
+from ftswift.arguments import unsupported
 from ftswift.arguments.backend import BackendOptions
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import (
@@ -9,25 +9,25 @@ from ftswift.arguments.data import (
     LengthOptions,
     OverlapOptions,
     PromptOptions,
-    ReadingOptions,
+    ReaderOptions,
     StreamOptions,
-    TokenizingOptions,
+    TokenizerWorkerOptions,
     ValidationOptions,
 )
-from ftswift.arguments.hub import PushOptions, RepoOptions, StrategyOptions, TokenOptions, WaitingOptions
+from ftswift.arguments.evaluation import EvalGenerationOptions, MetricOptions
+from ftswift.arguments.hub import HubTokenOptions, PushOptions, PushStrategyOptions, PushTimeoutOptions, RepoOptions
 from ftswift.arguments.model import (
-    FreezingOptions,
+    FreezeOptions,
     LoadOptions,
     LoraOptions,
+    ModelSourceOptions,
     QuantizationOptions,
-    SourceOptions,
     TunerOptions,
 )
-from ftswift.arguments.optimizer import GaLoreOptions, RateOptions
-from ftswift.arguments.option import names_in
-from ftswift.arguments.rules import check_generating, check_quantization
-from ftswift.arguments.saving import KeepingOptions, SaveOptions
-from ftswift.arguments.scoring import GeneratingOptions, ScoringOptions
+from ftswift.arguments.optimizer import GaLoreOptions, LearningRateOptions
+from ftswift.arguments.option import option_names
+from ftswift.arguments.saving import ExtraSaveOptions, SaveOptions
+from ftswift.arguments.shared_checks import check_eval_generation, check_quantization
 from ftswift.arguments.trainer import (
     BatchOptions,
     EvaluationOptions,
@@ -37,25 +37,25 @@ from ftswift.arguments.trainer import (
     SwiftOptions,
     TunedPathOptions,
 )
-from ftswift.arguments.vision import GroupingOptions, PixelOptions, VisionOptions
+from ftswift.arguments.vision import ModalityGroupOptions, PixelOptions, VisionOptions
 from ftswift.utils.errors import InputError
 
-DEFAULT_RATES = {"lora": 1e-4, "full": 1e-5}
+DEFAULT_LEARNING_RATES = {"lora": 1e-4, "full": 1e-5}
 
 
 class TrainArguments(Arguments):
     """The flags of any training recipe, and the checks that span their groups.
 
-    A recipe subclasses it, appends its own groups to `_groups`, and extends `check_all` with their checks.
+    A recipe subclasses it, appends its own groups to `option_groups`, and extends `check_all` with their checks.
     """
 
-    _groups = (
-        SourceOptions,
+    option_groups = (
+        ModelSourceOptions,
         LoadOptions,
         QuantizationOptions,
         DatasetOptions,
-        ReadingOptions,
-        TokenizingOptions,
+        ReaderOptions,
+        TokenizerWorkerOptions,
         StreamOptions,
         ValidationOptions,
         OverlapOptions,
@@ -64,32 +64,32 @@ class TrainArguments(Arguments):
         LengthOptions,
         TunerOptions,
         LoraOptions,
-        FreezingOptions,
+        FreezeOptions,
         PixelOptions,
         VisionOptions,
         BatchOptions,
-        GroupingOptions,
+        ModalityGroupOptions,
         OptimizerOptions,
-        RateOptions,
+        LearningRateOptions,
         GaLoreOptions,
         TunedPathOptions,
         EvaluationOptions,
-        GeneratingOptions,
-        ScoringOptions,
+        EvalGenerationOptions,
+        MetricOptions,
         SaveOptions,
-        KeepingOptions,
+        ExtraSaveOptions,
         PushOptions,
         RepoOptions,
-        StrategyOptions,
-        WaitingOptions,
-        TokenOptions,
+        PushStrategyOptions,
+        PushTimeoutOptions,
+        HubTokenOptions,
         LoggingOptions,
         RuntimeOptions,
         BackendOptions,
     )
-    _declined = declined.TRAIN
+    unsupported_flags = unsupported.TRAIN
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if not self.resume_from_checkpoint:  # or else the run's record may complete them first
             self.check_all()
 
@@ -115,7 +115,9 @@ class TrainArguments(Arguments):
             resuming = [name for name in ("resume_only_model", "ignore_data_skip") if getattr(self, name)]
             self.reject_if_given(resuming, "without --resume_from_checkpoint")
         if not self.push_to_hub:
-            self.reject_if_given(["hub_model_id", *names_in(RepoOptions, StrategyOptions)], "without --push_to_hub")
+            self.reject_if_given(
+                ["hub_model_id", *option_names(RepoOptions, PushStrategyOptions)], "without --push_to_hub"
+            )
             if self.resume_from_checkpoint != "auto":
                 self.reject_if_given(["push_timeout"], "without --push_to_hub")
         elif not self.hub_model_id and self.output_dir is None:
@@ -123,24 +125,26 @@ class TrainArguments(Arguments):
         elif self.save_only_model and self.push_hub_strategy == "checkpoint":
             raise InputError("--save_only_model leaves --push_hub_strategy checkpoint nothing to resume; give one.")
         self._check_validation()
-        check_generating(self, has_rows=self.group(ValidationOptions).validates)
+        check_eval_generation(self, has_rows=self.group(ValidationOptions).has_validation_set)
 
     def peak_learning_rate(self) -> float:
-        return DEFAULT_RATES[self.sft_type] if self.learning_rate is None else self.learning_rate
+        return DEFAULT_LEARNING_RATES[self.sft_type] if self.learning_rate is None else self.learning_rate
 
     def swift_options(self) -> SwiftOptions:
-        flags = {name: getattr(self, name) for name in names_in(SwiftOptions)}
+        flags = {name: getattr(self, name) for name in option_names(SwiftOptions)}
         return SwiftOptions(**flags, galore_config=self.group(GaLoreOptions).config)
 
     def _check_tuner(self) -> None:
         check_quantization(self)
         if self.sft_type == "full":
-            self.reject_if_given([*names_in(LoraOptions), "lora_lr_ratio", "lora_embedding_lr"], "with --sft_type full")
+            self.reject_if_given(
+                [*option_names(LoraOptions), "lora_lr_ratio", "lora_embedding_lr"], "with --sft_type full"
+            )
             if self.quantization_bit:
                 raise InputError("Quantized weights cannot train. Use --sft_type lora, or drop --quantization_bit.")
             return
-        self.reject_if_given(names_in(FreezingOptions), "with --sft_type lora, which freezes the base")
-        if self.quantization_bit and self.group(LoraOptions).moves_the_base:
+        self.reject_if_given(option_names(FreezeOptions), "with --sft_type lora, which freezes the base")
+        if self.quantization_bit and self.group(LoraOptions).modifies_base_weights:
             raise InputError(
                 f"--init_lora_weights {self.init_lora_weights} rewrites the base's weights, which "
                 "--quantization_bit has rounded; give one of the two."
@@ -148,7 +152,7 @@ class TrainArguments(Arguments):
 
     def _check_vision(self) -> None:
         if self.tune_mm_mlp_adapter:
-            unused = [*names_in(TunerOptions, LoraOptions), "lora_lr_ratio", "lora_embedding_lr"]
+            unused = [*option_names(TunerOptions, LoraOptions), "lora_lr_ratio", "lora_embedding_lr"]
             self.reject_if_given(unused + ["freeze_vit"] * (not self.freeze_vit), "with --tune_mm_mlp_adapter")
         if self.group_by_modality_length and (self.streaming or self.group(BatchOptions).sampling != "random"):
             raise InputError("--group_by_modality_length orders all rows itself; drop --streaming and other orders.")
@@ -175,7 +179,7 @@ class TrainArguments(Arguments):
 
     def _check_galore(self) -> None:
         if not self.use_galore:
-            self.reject_if_given(names_in(GaLoreOptions)[1:], "without --use_galore")
+            self.reject_if_given(option_names(GaLoreOptions)[1:], "without --use_galore")
         elif self.sft_type != "full":
             raise InputError("--use_galore trains the model's own weights; add --sft_type full.")
         elif self.galore_optim_per_parameter:
@@ -185,11 +189,11 @@ class TrainArguments(Arguments):
                 raise InputError("--galore_optim_per_parameter cannot accumulate; give the whole step as --batch_size.")
 
     def _check_validation(self) -> None:
-        if not self.group(ValidationOptions).validates:
+        if not self.group(ValidationOptions).has_validation_set:
             self.reject_if_given(["allow_val_overlap"], "without --val_dataset or --dataset_test_ratio")
-        settings = [*names_in(EvaluationOptions)[1:], "eval_batch_size"]
+        settings = [*option_names(EvaluationOptions)[1:], "eval_batch_size"]
         settings = [name for name in settings if getattr(self, name) is not False]
-        if self.group(ValidationOptions).validates or self.eval_trajectories:
+        if self.group(ValidationOptions).has_validation_set or self.eval_trajectories:
             if self.eval_strategy == "no":
                 self.reject_if_given(settings, "with --eval_strategy no")
             elif self.eval_strategy == "epoch":

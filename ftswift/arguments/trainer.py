@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftswift.arguments.optimizer import GaLoreConfig, RateOptions
+from ftswift.arguments.optimizer import GaLoreConfig, LearningRateOptions
 from ftswift.arguments.option import INTERVALS, Resume, check_values, option
-from ftswift.arguments.saving import KeepingOptions
-from ftswift.arguments.vision import GroupingOptions
+from ftswift.arguments.saving import ExtraSaveOptions
+from ftswift.arguments.vision import ModalityGroupOptions
 from ftswift.utils.errors import InputError
 
 DEFAULT_STEP_ROWS = 16
@@ -33,7 +33,7 @@ class TunedPathOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SwiftOptions(TunedPathOptions, KeepingOptions, RateOptions, GroupingOptions):
+class SwiftOptions(TunedPathOptions, ExtraSaveOptions, LearningRateOptions, ModalityGroupOptions):
     """What `SwiftMixin` takes as `swift_options=`. Each other field is the `sft` flag of that name."""
 
     galore_config: GaLoreConfig | None = None
@@ -41,8 +41,8 @@ class SwiftOptions(TunedPathOptions, KeepingOptions, RateOptions, GroupingOption
     def __post_init__(self) -> None:
         check_values(self)
         TunedPathOptions.__post_init__(self)
-        KeepingOptions.__post_init__(self)
-        RateOptions.__post_init__(self)
+        ExtraSaveOptions.__post_init__(self)
+        LearningRateOptions.__post_init__(self)
         if not isinstance(self.galore_config, GaLoreConfig | None):
             raise InputError("galore_config must be an ftswift.GaLoreConfig.")
 
@@ -97,7 +97,7 @@ class BatchOptions:
         if self.dataloader_persistent_workers and not self.dataloader_num_workers:
             raise InputError("--dataloader_persistent_workers needs --dataloader_num_workers of 1 or more.")
 
-    def cut(self, devices: int) -> tuple[int, int]:
+    def per_device(self, devices: int) -> tuple[int, int]:
         """Rows in a batch, and batches in a step, on each device."""
         if self.batch_size is None and self.gradient_accumulation_steps is None:
             return 1, -(-DEFAULT_STEP_ROWS // devices)

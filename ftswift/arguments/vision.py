@@ -15,7 +15,7 @@ class PixelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShownImageOptions:
+class InputImageOptions:
     """Images."""
 
     images: tuple[str, ...] = option((), "Image files that --prompt, or a chat, is about.", aliases=["image"])
@@ -41,7 +41,7 @@ class VisionOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupingOptions:
+class ModalityGroupOptions:
     """Batches."""
 
     group_by_modality_length: bool = option(

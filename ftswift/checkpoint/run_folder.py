@@ -10,10 +10,9 @@ from pathlib import Path
 from ftswift.arguments.saving import SaveOptions
 from ftswift.checkpoint.resume.resume_point import AUTO, ResumePoint, choose_resume_point
 from ftswift.checkpoint.save.store import CheckpointStore
-from ftswift.storage.catalog import list_checkpoints
+from ftswift.storage.checkpoint_list import list_checkpoints
 from ftswift.storage.file_names import (
     CHECKPOINT_NAME,
-    HELD_OUT_FILE,
     LOG_FILE,
     LOSS_CURVE,
     METRICS_FILE,
@@ -23,12 +22,14 @@ from ftswift.storage.file_names import (
     RESULTS_FOLDER,
     ROWS_FOLDER,
     SKIPPED_FILE,
+    VAL_DATASET_FILE,
 )
-from ftswift.storage.lookup import holds_model
-from ftswift.storage.run_record import has_validation_rows, read_json
-from ftswift.utils.disk_space import bytes_in
+from ftswift.storage.lookup import contains_model
+from ftswift.storage.run_record import has_validation_rows
+from ftswift.utils.disk_space import folder_size
 from ftswift.utils.errors import InputError
-from ftswift.utils.paths import writable_folder
+from ftswift.utils.json_files import read_json
+from ftswift.utils.paths import require_writable_folder
 from ftswift_backends.ranks import Ranks
 
 LOG_NAME, LOG_START = re.compile(rf"{re.escape(LOG_FILE)}(\.\d+)?"), b'{"global_step"'
@@ -43,11 +44,11 @@ class RunFolder:
 
     @property
     def path(self) -> Path:
-        return self.store.run
+        return self.store.run_dir
 
     @property
     def replaced_bytes(self) -> int:
-        return sum(bytes_in(entry) for entry in self.replaced if entry.is_dir() and not entry.is_symlink())
+        return sum(folder_size(entry) for entry in self.replaced if entry.is_dir() and not entry.is_symlink())
 
     def remove_replaced(self) -> None:
         """They are listed again, since the model may have taken minutes to load."""
@@ -62,7 +63,7 @@ class RunFolder:
 
 
 @contextmanager
-def opened_run(
+def open_run_folder(
     options: SaveOptions, model: str, inputs: Iterable[Path], ranks: Ranks, *, only_model: bool
 ) -> Iterator[RunFolder]:
     """The leader's folder holds the run. Another machine's holds only what it is handed to resume."""
@@ -71,10 +72,12 @@ def opened_run(
         with ranks.together():
             if ranks.is_main_process:
                 store = CheckpointStore(path)
-                stack.enter_context(store.opened())
-                folder = plan_run(store, options, inputs, only_model=only_model)
+                stack.enter_context(store.open())
+                folder = inspect_run_folder(store, options, inputs, only_model=only_model)
             else:
-                folder = RunFolder(CheckpointStore(writable_folder(options.output_dir or path, "--output_dir")), None)
+                folder = RunFolder(
+                    CheckpointStore(require_writable_folder(options.output_dir or path, "--output_dir")), None
+                )
         starts = folder.resumes_from is None or folder.resumes_from.only_model
         if options.resume_from_checkpoint == AUTO and ranks.broadcast(starts):
             _refuse_a_run_elsewhere(folder.path, ranks)
@@ -83,7 +86,7 @@ def opened_run(
 
 def choose_run_folder(options: SaveOptions, model: str, *, only_model: bool) -> Path:
     if options.output_dir is not None:
-        return writable_folder(options.output_dir, "--output_dir")
+        return require_writable_folder(options.output_dir, "--output_dir")
     request = options.resume_from_checkpoint
     parent = Path("output") / (Path(model.rpartition(":")[2]).resolve().name or "model")
     versions = {(int(match[1]), run) for run in parent.glob("v*") if (match := re.match(r"v(\d+)-", run.name))}
@@ -95,20 +98,22 @@ def choose_run_folder(options: SaveOptions, model: str, *, only_model: bool) -> 
             path = named
         elif CHECKPOINT_NAME.fullmatch(named.absolute().name):
             path = named.absolute().parent
-    return writable_folder(path, "--output_dir")
+    return require_writable_folder(path, "--output_dir")
 
 
-def plan_run(store: CheckpointStore, options: SaveOptions, inputs: Iterable[Path], *, only_model: bool) -> RunFolder:
+def inspect_run_folder(
+    store: CheckpointStore, options: SaveOptions, inputs: Iterable[Path], *, only_model: bool
+) -> RunFolder:
     """`inputs` are the files and folders that the run reads, which it must not replace."""
-    path, request = store.run, options.resume_from_checkpoint
+    path, request = store.run_dir, options.resume_from_checkpoint
     point = choose_resume_point(request, store, only_model=only_model) if request else None
     if point and point.folder.absolute().parent.resolve() == path.resolve():
         return RunFolder(store, point)
-    if holds_model(path):
+    if contains_model(path):
         raise InputError(f"--output_dir {path} holds a model's config, which would hide the run; choose another.")
     if not _holds_run(path):
-        if (path / HELD_OUT_FILE).exists():
-            raise InputError(f"{path / HELD_OUT_FILE} has a name that runs use; choose another --output_dir.")
+        if (path / VAL_DATASET_FILE).exists():
+            raise InputError(f"{path / VAL_DATASET_FILE} has a name that runs use; choose another --output_dir.")
         return RunFolder(store, point)
     if request == AUTO:  # the run ended before its first save, so this is its parent or nothing
         return RunFolder(store, point)
@@ -123,7 +128,7 @@ def plan_run(store: CheckpointStore, options: SaveOptions, inputs: Iterable[Path
             "--resume_from_checkpoint auto, or replace it with --overwrite_output_dir."
         )
     replaced = _run_entries(path)
-    for name in (HELD_OUT_FILE, LOG_FILE):
+    for name in (VAL_DATASET_FILE, LOG_FILE):
         if (path / name).exists() and path / name not in replaced:
             raise InputError(f"{path / name} has a name that runs use, and is not this run's; move it elsewhere.")
     for needed in inputs:
@@ -134,8 +139,8 @@ def plan_run(store: CheckpointStore, options: SaveOptions, inputs: Iterable[Path
 
 def _refuse_a_run_elsewhere(path: Path, ranks: Ranks) -> None:
     """When a scheduler gives the machines new ranks, `auto` would start again in silence."""
-    for rank, holds_run in enumerate(ranks.all_gather(not ranks.is_main_process and bool(list_checkpoints(path)))):
-        if holds_run:
+    for rank, contains_run in enumerate(ranks.all_gather(not ranks.is_main_process and bool(list_checkpoints(path)))):
+        if contains_run:
             raise InputError(
                 f"The run's checkpoints are on the machine of rank {rank}, and rank 0 has none. Give that machine "
                 "NODE_RANK=0, or copy its --output_dir to the first."
@@ -154,7 +159,7 @@ def _run_entries(path: Path) -> tuple[Path, ...]:
     """What a run and `eval` wrote. The record goes last, so that a replacement that was cut short can be repeated."""
     checkpoints = [saved.folder for saved in list_checkpoints(path)]
     named = [path / name for name in (SKIPPED_FILE, LOSS_CURVE, QUEUE_FOLDER)]
-    named += [path / HELD_OUT_FILE] * any(map(_may_hold_rows_out, (path, *checkpoints)))
+    named += [path / VAL_DATASET_FILE] * any(map(_may_hold_rows_out, (path, *checkpoints)))
     return (
         *filter(Path.exists, named),
         *(log for log in path.glob(f"{LOG_FILE}*") if LOG_NAME.fullmatch(log.name) and _is_a_runs_log(log)),

@@ -18,9 +18,9 @@ from transformers import PreTrainedModel
 
 from ftswift.models import pissa
 from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS
-from ftswift.storage.run_record import read_json
 from ftswift.utils import compat
 from ftswift.utils.errors import InputError, one_line
+from ftswift.utils.json_files import read_json
 from ftswift_backends.base import full_shape
 
 StateDict = dict[str, Tensor]
@@ -30,7 +30,7 @@ MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def load_weights(model: nn.Module, folder: Path) -> None:
-    with refusing_unsafe_files(folder):
+    with reject_unsafe_pickles(folder):
         try:
             missing, unexpected = (_load_adapters if isinstance(model, PeftModel) else _load_whole)(model, folder)
         except (RuntimeError, OSError, SafetensorError) as error:
@@ -42,7 +42,7 @@ def load_weights(model: nn.Module, folder: Path) -> None:
 
 
 @contextmanager
-def refusing_unsafe_files(folder: Path) -> Iterator[None]:
+def reject_unsafe_pickles(folder: Path) -> Iterator[None]:
     """torch's files are only ever read with `weights_only`."""
     try:
         yield
@@ -141,11 +141,11 @@ def _load_states(model: nn.Module, states: Iterator[StateDict]) -> tuple[set[str
         result = model.load_state_dict(state, strict=False)
         missing &= set(result.missing_keys)
         unexpected |= set(result.unexpected_keys)
-    loaded = {identity(tensor) for name, tensor in own.items() if name not in missing}
-    return {name for name in missing if identity(own[name]) not in loaded}, unexpected  # tied ones came too
+    loaded = {storage_id(tensor) for name, tensor in own.items() if name not in missing}
+    return {name for name in missing if storage_id(own[name]) not in loaded}, unexpected  # tied ones came too
 
 
-def identity(tensor: Tensor) -> int:
+def storage_id(tensor: Tensor) -> int:
     """The same for tied weights. One that an engine holds has no memory of its own to be known by."""
     has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.numel() and tensor.device.type not in ("xla", "meta")
     return tensor.data_ptr() if has_memory else id(tensor)

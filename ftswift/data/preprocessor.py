@@ -52,7 +52,7 @@ class ModelText:
         context = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if lengths.truncation_strategy and not (lengths.max_length or context):
             raise InputError("This model names no context length, so --truncation_strategy needs --max_length.")
-        return lengths.within(context=context, position_limit=self.position_limit)
+        return lengths.for_model(context=context, position_limit=self.position_limit)
 
     @property
     def control_tokens(self) -> list[str]:

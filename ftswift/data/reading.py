@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ftswift.arguments.data import ReadingOptions
-from ftswift.arguments.rows import GivenRows
+from ftswift.arguments.data import ReaderOptions
+from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation
 from ftswift.data.formats.row_shapes import TARGETS, RowReader
@@ -28,7 +28,7 @@ class Findings:
 
 @dataclass(frozen=True)
 class Reading:
-    options: ReadingOptions
+    options: ReaderOptions
     system: str | None = None
     need_answers: bool = True
 
@@ -68,7 +68,7 @@ class Reading:
             raise InputError(f"--columns names {min(missing)!r}, which no row has. Yours comes first: YOURS=question.")
 
     def _rows(self, source: Source, reader: RowReader) -> Iterator[tuple[str, Any]]:
-        if isinstance(source, GivenRows):
+        if isinstance(source, InMemoryRows):
             from_arrow = any(kind.__module__.startswith("datasets.") for kind in type(source.rows).__mro__)
             for number, row in enumerate(source.rows, start=1):
                 if from_arrow:

@@ -8,7 +8,7 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, Self
 
-from ftswift.arguments.rows import GivenRows
+from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRows
 from ftswift.data.conversation import Conversation
@@ -35,7 +35,7 @@ class RowStream:
         datasets = [locate(spec, for_training=True, streaming=True) for spec in specs]
         for source in chain(*datasets):
             is_pipe = isinstance(source, LocalFile) and source.path.exists() and not source.path.is_file()
-            if is_pipe or (isinstance(source, GivenRows) and isinstance(source.rows, Iterator)):
+            if is_pipe or (isinstance(source, InMemoryRows) and isinstance(source.rows, Iterator)):
                 raise InputError(
                     f"{source.name} can be read only once, and --streaming reads again to check, repeat and resume. "
                     "Give a file, or an iterable that starts over."
@@ -56,10 +56,12 @@ class RowStream:
 
     @property
     def reads_only_files(self) -> bool:
-        return not any(isinstance(source, GivenRows) for source in chain(*self.datasets))
+        return not any(isinstance(source, InMemoryRows) for source in chain(*self.datasets))
 
     def sketch(self) -> Any:
-        return [[None if isinstance(file, GivenRows) else file.sketch() for file in files] for files in self.datasets]
+        return [
+            [None if isinstance(file, InMemoryRows) else file.sketch() for file in files] for files in self.datasets
+        ]
 
     def _first_rows(self, sources: Sequence[Source]) -> Rows:
         def build(folder: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ftswift.arguments.base import Arguments
-from ftswift.arguments.data import ReadingOptions
+from ftswift.arguments.data import ReaderOptions
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
 from ftswift.data.holding_out import split, without_trained
@@ -54,7 +54,7 @@ def select_rows(args: Arguments, *, streaming: bool = False) -> Selection:
 
 def read_selection(args: Arguments, *, streaming: bool = False) -> Selection:
     """The files as they are, with no row held out or left out yet."""
-    reading, seed = Reading(args.group(ReadingOptions), args.system), args.dataset_seed
+    reading, seed = Reading(args.group(ReaderOptions), args.system), args.dataset_seed
     stream = RowStream.of(args.dataset, reading) if streaming else None
     train = stream.first_rows() if stream else read_datasets(args.dataset, reading, seed=seed)
     validation = read_named(args.val_dataset, reading, seed=seed)

@@ -47,7 +47,7 @@ def resolve_deepspeed_config(engine: Engine, args: SftArguments, *, dtype: str, 
     """With DeepSpeed's settings completed, once the device has settled the precision."""
     if engine.zero is None:
         return engine
-    rows, accumulation = args.group(BatchOptions).cut(devices)
+    rows, accumulation = args.group(BatchOptions).per_device(devices)
     rate = "--learning_rate", args.peak_learning_rate()
     flags: dict[str, tuple[str, Any]] = {
         "train_micro_batch_size_per_gpu": ("--batch_size", rows),
@@ -92,7 +92,7 @@ def main_process_logging(ranks: Ranks) -> Iterator[None]:
 
 def _refuse_mixes(args: SftArguments, engine: Engine) -> None:
     is_ddp = engine.kind == "native"
-    moves_the_base = args.sft_type == "lora" and args.group(LoraOptions).moves_the_base
+    modifies_base_weights = args.sft_type == "lora" and args.group(LoraOptions).modifies_base_weights
     other_optimizer = args.optim not in (ADAMW[:2] if engine.is_xla else ADAMW)
     mixes = {
         "--galore_optim_per_parameter": (args.galore_optim_per_parameter, "it updates before gradients are averaged"),
@@ -103,7 +103,7 @@ def _refuse_mixes(args: SftArguments, engine: Engine) -> None:
         ),
         f"--optim {args.optim}": (other_optimizer and not is_ddp, "only AdamW's state can be gathered from there"),
         f"--init_lora_weights {args.init_lora_weights}": (
-            moves_the_base and engine.shards_weights,
+            modifies_base_weights and engine.shards_weights,
             "it rewrites the base's weights, which are sharded",
         ),
         "--new_special_tokens": (args.new_special_tokens and engine.is_zero_3, "the token tables load in shards"),

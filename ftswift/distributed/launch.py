@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ftswift.arguments.base import Arguments
-from ftswift.arguments.command_line import command_words
-from ftswift.arguments.rows import GivenRows
+from ftswift.arguments.command_line import to_command_line
+from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.utils.errors import InputError
 from ftswift_backends.launcher import launch
 from ftswift_backends.placement import Job
@@ -18,11 +18,11 @@ TOKEN_VARIABLE = "FTSWIFT_RANK_HUB_TOKEN"
 
 def launch_ranks(job: Job, command: str, args: Arguments, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
     values = [item for value in args.to_dict().values() if isinstance(value, tuple) for item in value]
-    if callbacks or any(isinstance(value, GivenRows) for value in values):
+    if callbacks or any(isinstance(value, InMemoryRows) for value in values):
         what = "Callbacks" if callbacks else "Rows from Python"
         raise InputError(f"{what} cannot pass to other processes. Start your own program with torchrun instead.")
     token = getattr(args, "hub_token", None)
-    return launch(job, RANK_MODULE, [command, *command_words(args)], {TOKEN_VARIABLE: token} if token else {})
+    return launch(job, RANK_MODULE, [command, *to_command_line(args)], {TOKEN_VARIABLE: token} if token else {})
 
 
 def rank_argv(words: Sequence[str]) -> list[str]:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ftswift.arguments.scoring import ScoringOptions
+from ftswift.arguments.evaluation import MetricOptions
 from ftswift.data.conversation import Conversation
 from ftswift.evaluation.actions import ActionReader
 from ftswift.evaluation.metrics import Metric, MetricError, Scores, find_metric, should_rise
 from ftswift.evaluation.predictions import Answerer, Prediction
 from ftswift.evaluation.trajectories import episodes_of
 from ftswift.storage.file_names import METRICS_FILE, PREDICTIONS_FILE
-from ftswift.utils.durable_writes import replace_text
+from ftswift.utils.durable_writes import write_text_atomically
 from ftswift.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Answers:
 class Assessment:
     def __init__(
         self,
-        options: ScoringOptions,
+        options: MetricOptions,
         files: Mapping[str, Iterable[Conversation]],
         steps: Sequence[Iterable[Conversation]],
     ) -> None:
@@ -120,7 +120,7 @@ class Assessment:
         folder.mkdir(parents=True, exist_ok=True)
         rows = [{"dataset": name, **each.as_row()} for name, rows in answers.by_file.items() for each in rows]
         lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows + [step.as_row() for step in answers.steps])
-        replace_text(folder / PREDICTIONS_FILE, "".join(lines))
+        write_text_atomically(folder / PREDICTIONS_FILE, "".join(lines))
         if "grounding" in self._metrics and answers.rows:
             pictures.plot_clicks(answers.rows, folder / "grounding.png")
         for number, (name, steps) in enumerate(answers.by_episode.items(), start=1):
@@ -152,7 +152,7 @@ class Assessment:
 
 
 def write_scores(scores: Scores, folder: Path) -> None:
-    replace_text(folder / METRICS_FILE, json.dumps(scores.as_dict(), indent=2) + "\n")
+    write_text_atomically(folder / METRICS_FILE, json.dumps(scores.as_dict(), indent=2) + "\n")
 
 
 def _answered_truly(asked: Sequence[Prediction]) -> list[Prediction]:

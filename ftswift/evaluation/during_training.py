@@ -14,8 +14,8 @@ import torch
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
 from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.evaluation import EvalDataOptions
 from ftswift.arguments.inference import SamplingOptions
-from ftswift.arguments.scoring import ScoredRowsOptions
 from ftswift.data.preprocessor import ModelText
 from ftswift.evaluation.assessment import Answers, Assessment, write_scores
 from ftswift.evaluation.metrics import Figures
@@ -53,7 +53,7 @@ class Generating:
             text=text,
             new_tokens=new_tokens,
             max_new_tokens=max_new_tokens,
-            batch_size=1 if is_uneven else args.eval_batch_size or ScoredRowsOptions().eval_batch_size,
+            batch_size=1 if is_uneven else args.eval_batch_size or EvalDataOptions().eval_batch_size,
             takes_loss=takes_loss and not args.skip_loss_eval,
         )
 

@@ -12,10 +12,9 @@ from tqdm import tqdm
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.commands import InferArguments
-from ftswift.arguments.data import DatasetOptions, PromptOptions, ReadingOptions
-from ftswift.arguments.inference import QuestionOptions, SamplingOptions
-from ftswift.arguments.model import LoadOptions, QuantizationOptions, SourceOptions
-from ftswift.checkpoint.run_folder import writable_folder
+from ftswift.arguments.data import DatasetOptions, PromptOptions, ReaderOptions
+from ftswift.arguments.inference import InferInputOptions, SamplingOptions
+from ftswift.arguments.model import LoadOptions, ModelSourceOptions, QuantizationOptions
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation
 from ftswift.data.images.references import ImageError, open_image, reference_to
@@ -24,8 +23,9 @@ from ftswift.data.selection import list_skipped, read_datasets
 from ftswift.evaluation.predictions import Prediction
 from ftswift.models.source import locate_model
 from ftswift.storage.lookup import find_checkpoint
-from ftswift.storage.run_rows import held_out_file
+from ftswift.storage.run_rows import require_validation_file
 from ftswift.utils.errors import InputError
+from ftswift.utils.paths import require_writable_folder
 
 if TYPE_CHECKING:
     from ftswift.generation.generator import Responder
@@ -40,7 +40,7 @@ def infer_main(arguments: InferArguments | Sequence[str]) -> list[dict[str, Any]
 
 
 def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
-    questions = args.group(QuestionOptions)
+    questions = args.group(InferInputOptions)
     rows = list(map(_without_answer, _conversations(args)))
     result_path = _new_file(questions.result_path) if questions.result_path else None
     responder = responder_for(args, [row.question for row in rows], as_saved=args.load_dataset_config)
@@ -70,7 +70,7 @@ def responder_for(args: Arguments, questions: Sequence[Conversation] = (), *, as
     if images := _given_images(args) if isinstance(args, InferArguments) else []:
         questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")]
     checkpoint = find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None
-    given = args.group(SourceOptions)
+    given = args.group(ModelSourceOptions)
     source = locate_model(checkpoint.weights_source(given) if checkpoint else given)
     quantization = args.group(QuantizationOptions)
     quantization = checkpoint.quantization(quantization) if checkpoint else quantization
@@ -104,10 +104,12 @@ def _given_images(args: InferArguments) -> list[str]:
 def _conversations(args: InferArguments) -> list[Conversation]:
     if args.prompt is not None:
         return [Conversation(({"role": "user", "content": args.prompt},), "--prompt")]
-    specs = [str(held_out_file(find_checkpoint(args.ckpt_dir)))] if args.load_dataset_config else args.val_dataset
+    specs = (
+        [str(require_validation_file(find_checkpoint(args.ckpt_dir)))] if args.load_dataset_config else args.val_dataset
+    )
     if not specs:
         raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
-    reading = Reading(args.group(ReadingOptions), need_answers=False)
+    reading = Reading(args.group(ReaderOptions), need_answers=False)
     rows = read_datasets(specs, reading, seed=DatasetOptions().dataset_seed, for_training=False)
     reading.refuse_unused_columns(rows.renamed)
     list_skipped(rows.skipped)
@@ -122,4 +124,4 @@ def _new_file(location: str) -> Path:
     path = Path(location).expanduser()
     if path.exists():
         raise InputError(f"--result_path {location} already exists; remove it or choose another name.")
-    return writable_folder(location, "--result_path")
+    return require_writable_folder(location, "--result_path")

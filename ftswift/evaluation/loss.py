@@ -7,7 +7,7 @@ import torch
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import LabelOptions, LengthOptions
-from ftswift.arguments.option import options_of
+from ftswift.arguments.option import list_options
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.examples import Examples, tokenize
 from ftswift.data.preprocessor import ModelText
@@ -43,7 +43,7 @@ def loss_scores(
 
 
 def _as_in_run(group: type, flags: Mapping[str, Any]) -> Any:
-    return group(**{option.name: flags[option.name] for option in options_of(group) if option.name in flags})
+    return group(**{option.name: flags[option.name] for option in list_options(group) if option.name in flags})
 
 
 @torch.no_grad()

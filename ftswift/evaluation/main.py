@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ftswift.arguments.data import DatasetOptions, ReadingOptions
-from ftswift.arguments.scoring import ScoringOptions
-from ftswift.arguments.scoring_commands import EvalArguments
-from ftswift.checkpoint.run_folder import writable_folder
+from ftswift.arguments.data import DatasetOptions, ReaderOptions
+from ftswift.arguments.eval_commands import EvalArguments
+from ftswift.arguments.evaluation import MetricOptions
 from ftswift.data.conversation import Conversation
 from ftswift.data.holding_out import without_trained
 from ftswift.data.reading import Reading
@@ -25,12 +24,13 @@ from ftswift.evaluation.infer import responder_for
 from ftswift.evaluation.metrics import Scores
 from ftswift.evaluation.predictions import Answerer
 from ftswift.evaluation.trajectories import read_steps
-from ftswift.storage.catalog import Saved
+from ftswift.storage.checkpoint_list import SavedCheckpoint
 from ftswift.storage.file_names import CHECKPOINT_NAME, results_folder
 from ftswift.storage.lookup import Checkpoint, find_checkpoint
-from ftswift.storage.run_rows import held_out_file, trained_rows
+from ftswift.storage.run_rows import read_trained_row_hashes, require_validation_file
 from ftswift.utils.errors import InputError
-from ftswift.utils.hubs import explained, names_a_repo
+from ftswift.utils.hubs import is_repo_reference, translate_hub_errors
+from ftswift.utils.paths import require_writable_folder
 from ftswift_backends.choice import Engine, init_distributed
 from ftswift_backends.placement import find_job, find_place
 from ftswift_backends.ranks import Ranks
@@ -44,7 +44,7 @@ def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
     """Returns each figure by name (None where it has nothing to average), how many `rows` each is over, and the
     `results_dir` that it wrote."""
     args = EvalArguments.parse(arguments)
-    with explained(), translate_backend_errors():
+    with translate_hub_errors(), translate_backend_errors():
         job = find_job(args.nproc_per_node)
         place = None if job else find_place()
         if (job or place) and args.device_map not in (None, "cpu"):
@@ -61,7 +61,7 @@ def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
 def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
     checkpoint = ranks.main_process_first(lambda: find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None)
     files, steps = ranks.main_process_first(lambda: _read(args, checkpoint))
-    assessment = Assessment(args.group(ScoringOptions), files, steps)
+    assessment = Assessment(args.group(MetricOptions), files, steps)
     folder = ranks.on_main_process(lambda: _new_results_folder(args, checkpoint))
     questions = () if args.skip_bad_rows else assessment.questions
     responder = ranks.main_process_first(lambda: responder_for(args, questions, as_saved=_scores_own_rows(args)))
@@ -94,9 +94,9 @@ def _scores_own_rows(args: EvalArguments) -> bool:
 def _read(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str, Rows], list[list[Conversation]]]:
     specs, seed = args.val_dataset, DatasetOptions().dataset_seed
     if checkpoint and _scores_own_rows(args):
-        specs = [str(held_out_file(checkpoint))]
+        specs = [str(require_validation_file(checkpoint))]
     system = checkpoint.system if checkpoint and args.system is None else args.system
-    reading = Reading(args.group(ReadingOptions), system)
+    reading = Reading(args.group(ReaderOptions), system)
     files = read_named(specs, replace(reading, system=args.system) if _scores_own_rows(args) else reading, seed=seed)
     if files:
         whole = Rows.joined(list(files.values()))
@@ -109,7 +109,7 @@ def _read(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str,
 
 def _trained(checkpoint: Checkpoint | None, rows: Rows, system: str | None) -> np.ndarray:
     """A row that was trained on without a system prompt is no new row once it has been given `system`."""
-    trained = trained_rows(checkpoint)
+    trained = read_trained_row_hashes(checkpoint)
     if not (len(trained) and system):
         return trained
     bare = (content_of(replace(row, messages=row.messages[row.system == system :])) for row in rows)
@@ -120,9 +120,9 @@ def _new_results_folder(args: EvalArguments, checkpoint: Checkpoint | None) -> P
     """Never one that holds earlier results."""
     step, run = 0, Path()
     if checkpoint is not None:
-        step = Saved.at(checkpoint.folder).step or 0
-        if CHECKPOINT_NAME.fullmatch(checkpoint.folder.resolve().name) and not names_a_repo(args.ckpt_dir):
+        step = SavedCheckpoint.from_folder(checkpoint.folder).step or 0
+        if CHECKPOINT_NAME.fullmatch(checkpoint.folder.resolve().name) and not is_repo_reference(args.ckpt_dir):
             run = checkpoint.folder.resolve().parent
-    first = results_folder(writable_folder(args.output_dir or run, "--output_dir"), step)
+    first = results_folder(require_writable_folder(args.output_dir or run, "--output_dir"), step)
     spares = (first.with_name(f"{first.name}-{number}") for number in count(2))
     return next(folder for folder in spares if not folder.exists()) if first.exists() else first

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 
 from ftswift.checkpoint.save.base_files import BaseFiles
-from ftswift.checkpoint.save.eos_token import EndToken
+from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.data.preprocessor import load_tokenizer
 from ftswift.models.model_code import code_files
 from ftswift.models.source import NAMED_TEMPLATES, ModelSource
 from ftswift.models.vision.processor import Vision
 from ftswift.storage.file_names import PROCESSOR_FILE, TOKENIZER_FILE
-from ftswift.storage.run_record import read_json
-from ftswift.utils.json_files import write_json
+from ftswift.utils.json_files import read_json, write_json
 
 OTHER_FILE = re.compile(r"configuration\.json|(LICEN[CS]E|NOTICE).*")
 TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -88,7 +87,7 @@ def carry_end_token(source: ModelSource, checkpoint: Path, trained: Any, folder:
     path = checkpoint / "generation_config.json"
     is_only_stop = path.is_file() and read_json(path).get("eos_token_id", ()) == trained.eos_token_id
     if is_only_stop and trained.eos_token and load_tokenizer(source).eos_token != trained.eos_token:
-        EndToken(trained.eos_token, trained.eos_token_id, None).write_id(folder)
+        SavedEosToken(trained.eos_token, trained.eos_token_id, None).write_id(folder)
 
 
 def write_processor(vision: Vision, folder: Path) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ftswift.export.gguf_tokenizer import GgufTokenizer
-from ftswift.export.serving import Serving
+from ftswift.export.serving_settings import Serving
 from ftswift.models.stored import Stored, StoredWeights
 from ftswift.utils.errors import FtswiftError, InputError
 

@@ -8,7 +8,7 @@ from typing import Any
 from gguf import TokenType
 
 from ftswift.data.templates.chat_template import adds_bos
-from ftswift.export.serving import Serving
+from ftswift.export.serving_settings import Serving
 from ftswift.utils.errors import InputError
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"

@@ -7,18 +7,18 @@ from pathlib import Path
 
 from ftswift.arguments.commands import ExportArguments
 from ftswift.arguments.hub import RepoOptions
-from ftswift.arguments.model import QuantizationOptions, SourceOptions
-from ftswift.checkpoint.run_folder import writable_folder
-from ftswift.export.folder import foreign_files
+from ftswift.arguments.model import ModelSourceOptions, QuantizationOptions
+from ftswift.export.output_folder import foreign_files
 from ftswift.models.source import locate_model
-from ftswift.publishing.privacy import is_private_run, is_private_source, kept_private
-from ftswift.publishing.publisher import Model
-from ftswift.publishing.pushing import push_model
-from ftswift.publishing.targets import connect, name_targets, refuse_other_runs, token_hubs
-from ftswift.storage.catalog import enclosing_checkpoint
+from ftswift.publishing.privacy import is_private_run, is_private_source, keep_targets_private
+from ftswift.publishing.publisher import ModelToPush
+from ftswift.publishing.push import push_model
+from ftswift.publishing.targets import connect_targets, hubs_for_token, parse_targets, refuse_other_runs
+from ftswift.storage.checkpoint_list import enclosing_checkpoint
 from ftswift.storage.lookup import Checkpoint, find_checkpoint
 from ftswift.utils.errors import InputError
-from ftswift.utils.hubs import names_a_repo, with_token
+from ftswift.utils.hubs import is_repo_reference, use_hub_token
+from ftswift.utils.paths import require_writable_folder
 
 logger = logging.getLogger(__name__)
 
@@ -27,24 +27,24 @@ def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
     """Merges an adapter into its base model, converts to GGUF, pushes, or all three. Returns the result's folder."""
     args = ExportArguments.parse(arguments)
     repos, options = args.hub_model_id, args.group(RepoOptions)
-    targets = name_targets(repos, args.use_hf, options, None, args.output_dir) if args.push_to_hub else []
-    with with_token(args.hub_token, token_hubs(targets, [args.ckpt_dir, args.model or ""], args.use_hf)):
+    targets = parse_targets(repos, args.use_hf, options, None, args.output_dir) if args.push_to_hub else []
+    with use_hub_token(args.hub_token, hubs_for_token(targets, [args.ckpt_dir, args.model or ""], args.use_hf)):
         checkpoint = find_checkpoint(args.ckpt_dir)
         is_private = is_private_run(checkpoint.folder) or is_private_source(args.ckpt_dir)
-        targets = kept_private(targets, is_private)
-        if not args._writes():
-            result, targets = checkpoint.folder, connect(targets)
+        targets = keep_targets_private(targets, is_private)
+        if not args.writes_files():
+            result, targets = checkpoint.folder, connect_targets(targets)
         else:
             quantization = _check_merge(args, checkpoint)
-            source = locate_model(checkpoint.weights_source(args.group(SourceOptions)))
-            result, targets = _result_folder(args, checkpoint, source.folder), connect(targets)
+            source = locate_model(checkpoint.weights_source(args.group(ModelSourceOptions)))
+            result, targets = _result_folder(args, checkpoint, source.folder), connect_targets(targets)
             refuse_other_runs(targets, [checkpoint.record.run_id] if checkpoint.record else [])
 
-            from ftswift.export.exporting import export
+            from ftswift.export.writer import export
 
             export(args, checkpoint, source, quantization, result, is_private=is_private)
         if targets:
-            for url in push_model(Model(folder=result, trained=checkpoint.folder), targets, args.push_timeout):
+            for url in push_model(ModelToPush(folder=result, trained=checkpoint.folder), targets, args.push_timeout):
                 logger.info("It is at %s", url)
     return result
 
@@ -53,7 +53,7 @@ def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationO
     if not checkpoint.is_adapter:
         if args.merge_lora:
             raise InputError(f"{checkpoint.folder} is a whole model with no adapter to merge; use it as it is.")
-        args._refuse_merging_flags("on a whole model")
+        args.reject_merge_flags("on a whole model")
     quantization = checkpoint.quantization(args.group(QuantizationOptions))
     if args.dequantize and not quantization.quantization_bit:
         raise InputError(
@@ -70,11 +70,11 @@ def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationO
 
 def _result_folder(args: ExportArguments, checkpoint: Checkpoint, base: Path) -> Path:
     folder = checkpoint.folder.resolve()
-    if names_a_repo(args.ckpt_dir):  # not beside a checkpoint that is in a hub's cache
+    if is_repo_reference(args.ckpt_dir):  # not beside a checkpoint that is in a hub's cache
         beside = re.split("[:/]", args.ckpt_dir.rstrip("/"))[-1]
     else:
         beside = f"{folder.parent}-{folder.name}" if enclosing_checkpoint(folder.parent) else str(folder)
-    target = writable_folder(
+    target = require_writable_folder(
         args.output_dir or f"{beside}-{'merged' if checkpoint.is_adapter else 'gguf'}", "--output_dir"
     )
     if place := enclosing_checkpoint(target):

@@ -9,23 +9,23 @@ from pathlib import Path
 from ftswift.arguments.export import MergeOptions
 from ftswift.arguments.model import QuantizationOptions
 from ftswift.export import auxiliary_files
-from ftswift.export.arithmetic import MOST_ROUNDING, Rounding
-from ftswift.export.edits import NotStreamableError, moves_the_base
-from ftswift.export.layout import Layout
-from ftswift.export.serving import Serving
+from ftswift.export.merge_math import MOST_ROUNDING, Rounding
+from ftswift.export.model_layout import Layout
+from ftswift.export.serving_settings import Serving
 from ftswift.export.shards import write_shards
-from ftswift.export.streaming import Dequantizing, StreamedMerge
-from ftswift.export.verifying import FARTHEST_BASE, Verification, fits_in_memory
+from ftswift.export.streaming_merge import Dequantizing, StreamedMerge
+from ftswift.export.verification import FARTHEST_BASE, Verification, fits_in_memory
+from ftswift.export.weight_edits import NotStreamableError, modifies_base_weights
 from ftswift.models.adapter import PREFIX, Adapter
 from ftswift.models.loading import DTYPES
 from ftswift.models.source import ModelSource
 from ftswift.models.stored import first_difference
-from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
-from ftswift.storage.file_names import ADAPTER_CONFIG, CONTINUATION_FILE
+from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
+from ftswift.storage.file_names import ADAPTER_CONFIG, RESUME_STATE_FILE
 from ftswift.storage.lookup import Checkpoint
-from ftswift.storage.run_record import read_json
 from ftswift.utils import disk_space
 from ftswift.utils.errors import InputError
+from ftswift.utils.json_files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Merge:
         self._adapter = Adapter.at(checkpoint.folder)
         if "num_virtual_tokens" in self._adapter.config:
             raise InputError(f"{checkpoint.folder} holds a learnt prompt, which cannot be merged; use it as it is.")
-        state_file = checkpoint.folder / CONTINUATION_FILE
+        state_file = checkpoint.folder / RESUME_STATE_FILE
         state = read_json(state_file, "delete it") if state_file.is_file() else {}
         self._refuse_stacked_adapters(state)
         source.fetch_weights()
@@ -113,7 +113,7 @@ class Merge:
         base = f"{source.identity.name}{' as it was quantized' * dequantizes}"
         logger.info("Merging %s into %s, as %s.", self._checkpoint.folder, base, dtype)
         if not self._is_streamed:
-            from ftswift.export.through_peft import merge_through_peft
+            from ftswift.export.peft_merge import merge_through_peft
 
             written, rounding = merge_through_peft(
                 *(source, self._layout.loader, self._adapter, self._quantization if dequantizes else None),
@@ -127,7 +127,7 @@ class Merge:
         if may_widen and (lost := merge.estimate_rounding()) > MOST_ROUNDING:
             dtype = _widened(dtype, lost)
             merge = self._plan(dtype, dequantizes)
-        disk_space.require_room(folder.parent, sum(tensor.size for tensor in merge.tensors), "The merged model")
+        disk_space.require_free_space(folder.parent, sum(tensor.size for tensor in merge.tensors), "The merged model")
         write_shards(merge.tensors, folder, self._options.shard_bytes)
         auxiliary_files.write_config(source, folder, merge.dtype, merge.config_changes)
         return dtype, merge.rounding
@@ -142,7 +142,7 @@ class Merge:
             auxiliary_files.write_processor(serving.vision, folder)
         if checkpoint.record is not None:
             replace(checkpoint.record, dtype=dtype, base_sample={}, flags={}).write(folder)
-        facts = ModelFacts.of(folder, checkpoint.folder, None, {})
+        facts = ModelCardData.from_folders(folder, checkpoint.folder, None, {})
         write_card(folder, render_card(facts, None, CardDetails(), has_curve=False))
 
     def _verification(self, serving: Serving) -> Verification | None:
@@ -174,7 +174,7 @@ class Merge:
     def _refuse_another_base(self, state: Mapping[str, Mapping[str, list[float]]]) -> None:
         record = self._checkpoint.record
         sample = record.base_sample if record else {}
-        if not sample and not moves_the_base(self._adapter):
+        if not sample and not modifies_base_weights(self._adapter):
             frozen = {
                 k.removeprefix(PREFIX).replace(".base_layer", ""): v for k, v in state.get("frozen_sample", {}).items()
             }

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from ftswift.data.templates.chat_template import ChatTemplate, TemplateFaultError, adds_bos
-from ftswift.export.serving import Serving
+from ftswift.export.serving_settings import Serving
 from ftswift.utils.errors import InputError
 
 MARK = "\ue000"

@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from ftswift.models.stored import StoredWeights
 from ftswift.models.vocabulary import grow
 from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS
-from ftswift.storage.run_record import read_json
 from ftswift.utils.errors import InputError, one_line
+from ftswift.utils.json_files import read_json
 
 PREFIX = "base_model.model."
 OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")

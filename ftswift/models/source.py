@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 import ftswift_hub
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import ModelSourceOptions
 from ftswift.storage.file_names import SETTINGS_SUFFIXES
 from ftswift.storage.model_identity import ModelIdentity
 from ftswift.utils.errors import FtswiftError, InputError
 from ftswift.utils.hubs import HUB_ID
-from ftswift_hub.origin import why_behind
+from ftswift_hub.origin import describe_outdated
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class ModelSource:
         return str(self.folder), None
 
 
-def locate_model(options: SourceOptions) -> ModelSource:
+def locate_model(options: ModelSourceOptions) -> ModelSource:
     prefix, name = ftswift_hub.split_hub_prefix(options.model or "")
     if prefix is None and _is_meant_as_path(name):
         return _local_model(Path(name).expanduser(), options)
@@ -87,7 +87,7 @@ def _is_meant_as_path(name: str) -> bool:
     return not HUB_ID.fullmatch(name) or Path(name).exists() or bool(slash and Path(owner).is_dir())
 
 
-def _local_model(folder: Path, options: SourceOptions) -> ModelSource:
+def _local_model(folder: Path, options: ModelSourceOptions) -> ModelSource:
     if not folder.is_dir():
         advice = f", or write hf:{folder} or ms:{folder} for a hub repo" if HUB_ID.fullmatch(str(folder)) else ""
         raise InputError(f"The model {folder} is not a folder on this machine. Check --model{advice}.")
@@ -96,7 +96,7 @@ def _local_model(folder: Path, options: SourceOptions) -> ModelSource:
         raise InputError(f"The model {folder} has no config.json. {advice}.")
     if options.model_revision:
         raise InputError(f"--model_revision has no effect on the folder {folder}; leave it out.")
-    if options.check_model and (news := why_behind(folder)):
+    if options.check_model and (news := describe_outdated(folder)):
         logger.warning("%s is behind its hub: %s. --check_model false skips this check.", folder, news)
     return ModelSource(ModelIdentity(name=str(folder.resolve())), folder.resolve(), options.trust_remote_code)
 

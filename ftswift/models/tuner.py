@@ -29,7 +29,7 @@ def attach_lora(
     _refuse_quantized(model, options.lora_modules_to_save)
     tables = _token_tables(model)
     if adapted_tables := [name for name in tables if targets != ALL_LINEAR and _is_named(name, targets)]:
-        if options.moves_the_base:
+        if options.modifies_base_weights:
             raise InputError(f"--init_lora_weights {start} cannot adapt {adapted_tables[0]}; drop it from the targets.")
         if new_tokens:
             raise InputError(f"--new_special_tokens trains rows of {adapted_tables[0]}; drop it from the targets.")
@@ -57,12 +57,12 @@ def attach_lora(
     try:
         adapted = get_peft_model(model, config)
     except (ValueError, TypeError, AttributeError) as error:
-        advice = "Name plain linear layers with" if options.moves_the_base else "Check"
+        advice = "Name plain linear layers with" if options.modifies_base_weights else "Check"
         raise InputError(f"LoRA cannot be attached: {one_line(error, 160)}. {advice} --lora_target_modules.") from error
     for parameter in adapted.parameters():
         if parameter.requires_grad:  # half precision would round small updates away
             parameter.data = parameter.data.float()
-    if options.moves_the_base:
+    if options.modifies_base_weights:
         pissa.remember_start(adapted)
     _report_unadapted_experts(adapted)
     return adapted

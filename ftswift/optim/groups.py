@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ftswift.arguments.optimizer import GaLoreConfig, RateOptions
+from ftswift.arguments.optimizer import GaLoreConfig, LearningRateOptions
 from ftswift.optim import parts
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import full_shape
@@ -37,7 +37,7 @@ def parameter_groups(
     rate: float,
     decay: float,
     decayed: Collection[str],
-    rates: RateOptions,
+    rates: LearningRateOptions,
     galore: GaLoreConfig | None,
 ) -> list[Group]:
     """Each trainable parameter is in exactly one. The first has the plain rate, if any does, since that is logged."""
@@ -67,7 +67,7 @@ def parameter_groups(
     return sorted(groups.values(), key=lambda group: group["lr"] != rate)
 
 
-def has_rules(model: nn.Module, rates: RateOptions, galore: GaLoreConfig | None) -> bool:
+def has_rules(model: nn.Module, rates: LearningRateOptions, galore: GaLoreConfig | None) -> bool:
     return bool(rates.learning_rate_flags() or galore or hasattr(model, "create_optimizer_param_groups"))
 
 
@@ -107,7 +107,9 @@ def _models_own(model: Any, trainable: Mapping[str, nn.Parameter], rate: float, 
     return treatments
 
 
-def module_learning_rates(model: nn.Module, names: Collection[str], rates: RateOptions) -> dict[str, tuple[str, float]]:
+def module_learning_rates(
+    model: nn.Module, names: Collection[str], rates: LearningRateOptions
+) -> dict[str, tuple[str, float]]:
     named_cases = {
         "vit_lr": ("vision tower", parts.vision_tower),
         "mm_projector_lr": ("projector", parts.projector),
@@ -132,7 +134,9 @@ def module_learning_rates(model: nn.Module, names: Collection[str], rates: RateO
     return chosen
 
 
-def _apply_lora_plus(treatments: dict[str, _Treatment], rates: RateOptions, have_own_rate: Collection[str]) -> None:
+def _apply_lora_plus(
+    treatments: dict[str, _Treatment], rates: LearningRateOptions, have_own_rate: Collection[str]
+) -> None:
     ratio, embedding_rate = rates.lora_lr_ratio, rates.lora_embedding_lr
     embeddings = parts.matching(treatments, ["lora_embedding_[AB]"])
     # DoRA's magnitudes go with B, as in PEFT's and the authors' optimizers.

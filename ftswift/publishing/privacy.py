@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ftswift.models.source import HUB_ID
 from ftswift.storage import file_names
-from ftswift.storage.run_record import RunRecord, read_json
+from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
-from ftswift.utils.hubs import explained, names_a_repo
+from ftswift.utils.hubs import HUB_ID, is_repo_reference, translate_hub_errors
+from ftswift.utils.json_files import read_json
 from ftswift_hub import HubUnreachableError, Repo, open_hub, parse_reference, split_hub_prefix
-from ftswift_hub.origin import origin_of
+from ftswift_hub.origin import find_origin
 from ftswift_hub.readme import README
 from ftswift_hub.upload_queue import Content, Target, UploadQueue
 
@@ -64,7 +64,7 @@ def _is_marked_private(folder: Path) -> bool:
         record = place / file_names.RECORD_FILE
         if is_its_run and (
             (record.is_file() and read_json(record).get("hub_private_repo"))
-            or ((origin := origin_of(place)) and origin.is_private)
+            or ((origin := find_origin(place)) and origin.is_private)
             or any(outbox.target.is_private for outbox in UploadQueue.all_in(place / file_names.QUEUE_FOLDER))
         ):
             return True
@@ -72,7 +72,7 @@ def _is_marked_private(folder: Path) -> bool:
 
 
 def is_private_repo(repo: Repo) -> bool:
-    with explained():
+    with translate_hub_errors():
         try:
             return open_hub(repo.hub).is_private(repo) is not False
         except HubUnreachableError:
@@ -81,13 +81,13 @@ def is_private_repo(repo: Repo) -> bool:
 
 def is_private_source(location: str) -> bool:
     """Whether a folder or a prefixed repo that a command reads is private."""
-    if not names_a_repo(location):
+    if not is_repo_reference(location):
         return (folder := Path(location).expanduser()).is_dir() and is_private_run(folder)
-    with explained():
+    with translate_hub_errors():
         return is_private_repo(parse_reference(location)[0])
 
 
-def kept_private(targets: Sequence[Target], is_private: bool, run: Path | None = None) -> list[Target]:
+def keep_targets_private(targets: Sequence[Target], is_private: bool, run: Path | None = None) -> list[Target]:
     """Makes them refuse a public repo, unless the user has said otherwise, now or when `run` was pushed there."""
     queued = UploadQueue.all_in(run / file_names.QUEUE_FOLDER) if run else []
     return [
@@ -98,7 +98,7 @@ def kept_private(targets: Sequence[Target], is_private: bool, run: Path | None =
     ]
 
 
-def announce_system_prompt(target: Target, system: str | None) -> bool:
+def warn_if_prompt_is_public(target: Target, system: str | None) -> bool:
     """Returns whether there was anything to say."""
     if not system or target.private or target.found_private:
         return False
@@ -109,12 +109,12 @@ def announce_system_prompt(target: Target, system: str | None) -> bool:
     return True
 
 
-def without_paths(files: Mapping[str, Content]) -> dict[str, Content]:
+def strip_local_paths(files: Mapping[str, Content]) -> dict[str, Content]:
     """A model's settings, with each local path cut to its last part. Checkpoints stay as their manifests list them."""
     cleaned = dict(files)
     for name, content in files.items():
         place, _, base_name = name.rpartition("/")
-        if f"{place}/{file_names.STATE_FILE}" in files:
+        if f"{place}/{file_names.TRAINER_STATE_FILE}" in files:
             continue
         if base_name == README:
             card = content if isinstance(content, bytes) else content.read_bytes()

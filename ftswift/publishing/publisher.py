@@ -10,18 +10,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ftswift.publishing import contents
-from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
-from ftswift.publishing.privacy import announce_system_prompt, without_paths
+from ftswift.publishing import file_selection
+from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
+from ftswift.publishing.privacy import strip_local_paths, warn_if_prompt_is_public
 from ftswift.publishing.targets import refuse_other_runs
-from ftswift.storage.catalog import Saved, best_name
+from ftswift.storage.checkpoint_list import SavedCheckpoint, best_checkpoint_name
 from ftswift.storage.file_names import ADAPTER_CONFIG, LAST_CHECKPOINT, LOSS_CURVE, QUEUE_FOLDER, RUN_ID_FILE
 from ftswift.storage.lookup import Checkpoint
 from ftswift.storage.manifest import HASH
-from ftswift.storage.run_record import RunRecord, read_json
-from ftswift.utils.durable_writes import replace_text
+from ftswift.storage.run_record import RunRecord
+from ftswift.utils.durable_writes import write_text_atomically
 from ftswift.utils.errors import FtswiftError, InputError
-from ftswift.utils.hubs import explained
+from ftswift.utils.hubs import translate_hub_errors
+from ftswift.utils.json_files import read_json
 from ftswift_hub import Repo, open_hub
 from ftswift_hub.readme import README, is_replaceable
 from ftswift_hub.upload_queue import Content, Target, UploadQueue
@@ -33,7 +34,7 @@ TOKEN_VARIABLES = ("HF_TOKEN", "MODELSCOPE_API_TOKEN")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class ModelToPush:
     """What goes at a repo's root."""
 
     folder: Path
@@ -57,19 +58,19 @@ class Publisher:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        contents.ignore_rules(self.folder)
-        with explained():
+        file_selection.ignore_rules(self.folder)
+        with translate_hub_errors():
             self._tokens = {target.repo.hub: open_hub(target.repo.hub).token for target in self.targets}
         self._couriers: list[UploadWorker] = []
         self._queued_roots: dict[UploadWorker, Path] = {}
         self._announced: set[Repo] = set()
         self._is_claimed = False
 
-    def claim(self, *, resumes: bool, run: str | None = None) -> None:
+    def claim_repos(self, *, resumes: bool, run: str | None = None) -> None:
         """Before training: refuses a repo that holds another run and was not named. `run` is a resumed record's id."""
         if self._is_claimed:
             return
-        contents.refuse_ignoring_all_weights(self.folder)
+        file_selection.refuse_ignoring_all_weights(self.folder)
         queue, ours = self.folder / QUEUE_FOLDER, []
         if resumes:
             ours = [run or self._folders_run()]
@@ -88,7 +89,7 @@ class Publisher:
         """Also goes on with what an earlier process left in the queue."""
         if not self._couriers:
             queue = self.elsewhere or self.folder / QUEUE_FOLDER
-            with explained():
+            with translate_hub_errors():
                 outboxes = [UploadQueue.open(queue, target) for target in self.targets]
             self._couriers = [UploadWorker(box, self._tokens[box.target.repo.hub], self.timeout) for box in outboxes]
             if self._is_claimed:  # at step 0, while the user can still stop the run
@@ -109,8 +110,8 @@ class Publisher:
                 if final or root != latest:  # else it was hashed a moment ago
                     _require_whole(root)
                 place = {"checkpoint": LAST_CHECKPOINT, "all_checkpoints": latest.name}.get(strategy or "")
-                message = f"Step {Saved.at(root).step}" + (", the best" if root == best else "")
-                self._add(courier, Model(folder=root), message, {place: latest} if place else {})
+                message = f"Step {SavedCheckpoint.from_folder(root).step}" + (", the best" if root == best else "")
+                self._add(courier, ModelToPush(folder=root), message, {place: latest} if place else {})
                 self._queued_roots[courier] = root
 
     def push_result(self, latest: Path, *, best_is_final: bool) -> None:
@@ -118,11 +119,11 @@ class Publisher:
         try:
             self.push_checkpoint(latest, final=True, best_is_final=best_is_final)
         except FtswiftError:
-            self.leave()
+            self.stop_and_warn()
             raise
         self.wait()
 
-    def push_model(self, model: Model, message: str, checkpoints: Mapping[str, Path] | None = None) -> None:
+    def push_model(self, model: ModelToPush, message: str, checkpoints: Mapping[str, Path] | None = None) -> None:
         self.start()
         self._queued_roots.clear()
         for courier in self._couriers:
@@ -137,7 +138,7 @@ class Publisher:
         try:
             failures = deliver(self._couriers)
         except KeyboardInterrupt:
-            self.leave()
+            self.stop_and_warn()
             raise
         if failures:
             raise FtswiftError(f"{'; '.join(failures)}. Nothing local is lost. To finish: {self._finishing_command()}")
@@ -146,7 +147,7 @@ class Publisher:
         for courier in self._couriers:
             courier.stop()
 
-    def leave(self) -> None:
+    def stop_and_warn(self) -> None:
         """Stops without waiting, and says what is left."""
         self.stop()
         if any(courier.outbox.pending() for courier in self._couriers):
@@ -160,12 +161,12 @@ class Publisher:
                 words += ["--hub_private_repo", str(private).lower()]
         return shlex.join(words)
 
-    def _add(self, courier: UploadWorker, model: Model, message: str, checkpoints: Mapping[str, Path]) -> None:
+    def _add(self, courier: UploadWorker, model: ModelToPush, message: str, checkpoints: Mapping[str, Path]) -> None:
         files = self._root_files(model, courier.outbox.target, writes_card=courier is self._couriers[0])
         for place, checkpoint in checkpoints.items():
-            files |= contents.checkpoint_files(checkpoint, place)
-        files = contents.without_private(files, self.folder, known_tokens(self._tokens.values()))
-        if not any(contents.WEIGHTS.fullmatch(name) for name in files):
+            files |= file_selection.checkpoint_files(checkpoint, place)
+        files = file_selection.drop_private_files(files, self.folder, known_tokens(self._tokens.values()))
+        if not any(file_selection.WEIGHTS.fullmatch(name) for name in files):
             raise InputError(f"{model.folder} has no weights to push. Name a checkpoint, or a saved model's folder.")
         trained = Checkpoint(model.trained or model.folder, RunRecord.read(model.trained or model.folder))
         self._announce(trained.system)
@@ -181,7 +182,7 @@ class Publisher:
 
     def _announce(self, system: str | None) -> None:
         for target in self.targets:
-            if target.repo not in self._announced and announce_system_prompt(target, system):
+            if target.repo not in self._announced and warn_if_prompt_is_public(target, system):
                 self._announced.add(target.repo)
 
     def _folders_run(self) -> str:
@@ -191,13 +192,13 @@ class Publisher:
         path = (self.elsewhere or self.folder / QUEUE_FOLDER) / RUN_ID_FILE
         if not path.is_file():
             path.parent.mkdir(parents=True, exist_ok=True)
-            replace_text(path, uuid.uuid4().hex)
+            write_text_atomically(path, uuid.uuid4().hex)
         return path.read_text("utf-8")
 
-    def _root_files(self, model: Model, target: Target, *, writes_card: bool) -> dict[str, Content]:
-        own = contents.model_files(model.folder, model.listed)
-        files = own if self.elsewhere else contents.run_files(self.folder) | own
-        facts = ModelFacts.of(model.folder, model.trained or model.folder, model.state, self.settings)
+    def _root_files(self, model: ModelToPush, target: Target, *, writes_card: bool) -> dict[str, Content]:
+        own = file_selection.model_files(model.folder, model.listed)
+        files = own if self.elsewhere else file_selection.run_files(self.folder) | own
+        facts = ModelCardData.from_folders(model.folder, model.trained or model.folder, model.state, self.settings)
         card = render_card(facts, target.repo, self.details, has_curve=LOSS_CURVE in files)
         if writes_card and not self.elsewhere:
             write_card(self.folder, card)
@@ -208,20 +209,22 @@ class Publisher:
             name = facts.base.repo_id if target.repo.hub == "ms" else f"./{facts.base.repo_id.rpartition('/')[2]}"
             config = read_json(model.folder / ADAPTER_CONFIG) | {"base_model_name_or_path": name}
             files[ADAPTER_CONFIG] = json.dumps(config, indent=2).encode() + b"\n"
-        return without_paths(files)
+        return strip_local_paths(files)
 
 
 def _best_beside(latest: Path) -> Path | None:
     """Where the run's best checkpoint should be. One that a resume found unusable has only its step left."""
-    state = (saved := Saved.at(latest)).readable_state() or {}
+    state = (saved := SavedCheckpoint.from_folder(latest)).try_read_state() or {}
     step = state.get("best_global_step") if saved.manifest else None
-    name = best_name(state) or (step and f"checkpoint-{step}")
+    name = best_checkpoint_name(state) or (step and f"checkpoint-{step}")
     return latest.parent / name if name else None
 
 
 def _require_whole(checkpoint: Path) -> None:
     """Another in its place would replace, on the hub, what may be the only good copy."""
-    fault = Saved.at(checkpoint).fault(only_weights=True) if checkpoint.is_dir() else "it is gone"
+    fault = (
+        SavedCheckpoint.from_folder(checkpoint).find_damage(only_weights=True) if checkpoint.is_dir() else "it is gone"
+    )
     if fault:
         raise FtswiftError(
             f"{checkpoint} is damaged, and was not pushed: {fault}. Push another checkpoint by name: "
@@ -234,10 +237,10 @@ def _weights_digests(files: Mapping[str, Content], folders: Mapping[str, Path]) 
     listed = {
         str(PurePosixPath(place, name)): entry[HASH]
         for place, folder in folders.items()
-        if (manifest := Saved.at(folder).manifest)
+        if (manifest := SavedCheckpoint.from_folder(folder).manifest)
         for name, entry in manifest.files.items()
     }
-    return {name: digest for name, digest in listed.items() if name in files and contents.WEIGHTS.fullmatch(name)}
+    return {name: digest for name, digest in listed.items() if name in files and file_selection.WEIGHTS.fullmatch(name)}
 
 
 def known_tokens(in_use: Iterable[str | None]) -> list[str]:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from ftswift.arguments.hub import RepoOptions
 from ftswift.utils.errors import InputError
-from ftswift.utils.hubs import explained
+from ftswift.utils.hubs import translate_hub_errors
 from ftswift_hub import HubUnreachableError, choose_hub, open_hub, parse_reference, split_hub_prefix
 from ftswift_hub.choice import DEFAULT_HUB
-from ftswift_hub.delivery import held_by_another, run_held
-from ftswift_hub.preparing import prepare_repo, require_token
+from ftswift_hub.push_attempt import held_by_another, run_held
 from ftswift_hub.reachability import within
+from ftswift_hub.repo_setup import prepare_repo, require_token
 from ftswift_hub.upload_queue import Target
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 CONNECTING_SECONDS = 30
 
 
-def name_targets(
+def parse_targets(
     references: Sequence[str],
     use_hf: bool | None,
     options: RepoOptions,
@@ -32,7 +32,7 @@ def name_targets(
     """Without `references`, the repo has the name of `folder`."""
     targets = []
     for reference in references or ([Path(folder).resolve().name] if folder else []):
-        with explained():
+        with translate_hub_errors():
             repo, inside = parse_reference(reference, use_hf)
         if inside:
             raise InputError(f"{reference} names a folder in a repo; a push goes to a whole repo, owner/name.")
@@ -43,17 +43,17 @@ def name_targets(
     return [*dict.fromkeys(targets)]
 
 
-def token_hubs(targets: Sequence[Target], read: Sequence[str], use_hf: bool | None) -> set[str]:
+def hubs_for_token(targets: Sequence[Target], read: Sequence[str], use_hf: bool | None) -> set[str]:
     """Where `--hub_token` would go: to the hubs that are pushed to, else those read from by name, else the default."""
     named = {target.repo.hub for target in targets} or {hub for text in read if (hub := split_hub_prefix(text)[0])}
-    with explained():
+    with translate_hub_errors():
         return named or {choose_hub(use_hf) or DEFAULT_HUB}
 
 
-def connect(targets: Sequence[Target]) -> list[Target]:
+def connect_targets(targets: Sequence[Target]) -> list[Target]:
     """Checks the tokens and creates the repos. An outage stops nothing: the sender checks again before it pushes."""
     connected = []
-    with explained():
+    with translate_hub_errors():
         hubs = [open_hub(target.repo.hub) for target in targets]
         for hub in hubs:
             require_token(hub)
@@ -69,7 +69,7 @@ def connect(targets: Sequence[Target]) -> list[Target]:
 
 def refuse_other_runs(targets: Sequence[Target], ours: Collection[str]) -> None:
     """For repos that the user did not name. `ours` are run ids. In an outage, the sender's own check must do."""
-    with explained():
+    with translate_hub_errors():
         for target in targets:
             if not target.named and "/" in target.repo.repo_id:
                 hub = open_hub(target.repo.hub)

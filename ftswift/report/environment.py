@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import psutil
 
-from ftswift.utils.disk_space import show_size
+from ftswift.utils.disk_space import format_size
 from ftswift.utils.errors import one_line
 from ftswift_backends.choice import _has_torchacc
 from ftswift_hub import HubError, open_hub
@@ -50,14 +50,14 @@ def _version(package: str) -> str:
 
 
 def _devices() -> dict[str, str]:
-    host = f"{psutil.cpu_count()} cores, {show_size(psutil.virtual_memory().total)} of memory"
+    host = f"{psutil.cpu_count()} cores, {format_size(psutil.virtual_memory().total)} of memory"
     try:
         import torch
 
         devices = {"cpu": f"{host}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"}
         for index in range(torch.cuda.device_count()):
             card = torch.cuda.get_device_properties(index)
-            devices[f"cuda:{index}"] = f"{card.name}, {show_size(card.total_memory)}, CUDA {torch.version.cuda}"
+            devices[f"cuda:{index}"] = f"{card.name}, {format_size(card.total_memory)}, CUDA {torch.version.cuda}"
         if not torch.cuda.device_count():
             devices["cuda"] = "no device" if torch.version.cuda else "not in this build of torch"
         if torch.backends.mps.is_available():

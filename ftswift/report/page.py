@@ -12,12 +12,12 @@ import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ftswift.checkpoint.run_folder import writable_folder
 from ftswift.evaluation.metrics import is_main_score
-from ftswift.report.reading import Run
-from ftswift.utils.disk_space import show_size
-from ftswift.utils.durable_writes import replace_text
+from ftswift.report.run_data import Run
+from ftswift.utils.disk_space import format_size
+from ftswift.utils.durable_writes import write_text_atomically
 from ftswift.utils.errors import InputError
+from ftswift.utils.paths import require_writable_folder
 
 CURVES = {"loss": "Loss", "learning_rate": "Learning rate", "tokens/s": "Tokens a second", "memory(GiB)": "Memory, GiB"}
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -26,17 +26,17 @@ OUR_MARK = '<meta name="generator" content="ftswift report">'
 
 
 def write_report(locations: Sequence[str], output: str) -> Path:
-    runs, path = [Run.at(location) for location in dict.fromkeys(locations)], Path(output).expanduser()
+    runs, path = [Run.from_folder(location) for location in dict.fromkeys(locations)], Path(output).expanduser()
     if path.is_dir() or (path.exists() and OUR_MARK.encode() not in path.read_bytes()):
         raise InputError(f"--output {output} exists and is not a report; choose another name.")
-    writable_folder(path.absolute().parent, "--output").mkdir(parents=True, exist_ok=True)
-    replace_text(path, _render(runs).encode(errors="backslashreplace").decode())
+    require_writable_folder(path.absolute().parent, "--output").mkdir(parents=True, exist_ok=True)
+    write_text_atomically(path, _render(runs).encode(errors="backslashreplace").decode())
     return path
 
 
 def _render(runs: Sequence[Run]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"size": show_size, "shown": _shown}
+    environment.filters |= {"size": format_size, "shown": _shown}
     titles = CURVES | {name: name for run in runs for entry in run.log for name in entry if is_main_score(name)}
     return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
         runs=runs,

@@ -4,15 +4,15 @@ import logging
 import shlex
 from typing import Any
 
-from ftswift.arguments.command_line import command_words
+from ftswift.arguments.command_line import to_command_line
 from ftswift.arguments.commands import SftArguments
 from ftswift.checkpoint.resume.resume_point import AUTO, is_finished
 from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.evaluation.curves import plot_loss
-from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
+from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
 from ftswift.publishing.publisher import Publisher
-from ftswift.publishing.pushing import deliver_pending
-from ftswift.storage.catalog import Saved, list_checkpoints
+from ftswift.publishing.push import deliver_pending
+from ftswift.storage.checkpoint_list import SavedCheckpoint, list_checkpoints
 from ftswift.storage.file_names import LOG_FILE, LOSS_CURVE
 from ftswift.storage.lookup import best_checkpoint
 from ftswift.trainer.callbacks.jsonl_logger import write_log
@@ -27,7 +27,7 @@ def conclude(
     """The local results come first, so that a failed push costs none of them."""
     plot_loss(state["log_history"], folder.path / LOSS_CURVE)
     best = best_checkpoint(folder.path)
-    if best and (fault := Saved.at(best).fault(only_weights=True)):
+    if best and (fault := SavedCheckpoint.from_folder(best).find_damage(only_weights=True)):
         news = f"The best checkpoint, {best}, is damaged: {fault}. The last one is kept."
         if args.load_best_model_at_end:
             raise FtswiftError(news)
@@ -37,7 +37,7 @@ def conclude(
     if publisher is not None:
         publisher.push_result(last, best_is_final=bool(args.load_best_model_at_end))
     else:
-        facts = ModelFacts.of(best or last, best or last, None, {})
+        facts = ModelCardData.from_folders(best or last, best or last, None, {})
         write_card(folder.path, render_card(facts, None, CardDetails(), has_curve=True))
         if args.resume_from_checkpoint == AUTO:
             deliver_pending(folder.path, args.push_timeout)
@@ -60,7 +60,7 @@ def conclude_if_finished(
     point = folder.resumes_from
     if point is None or point.only_model:
         return None
-    state = point.saved.state()
+    state = point.saved.read_state()
     if not is_finished(state, total_steps, args.early_stopping_patience):
         point.require_state()
         return None
@@ -77,7 +77,7 @@ def conclude_if_finished(
 
 
 def with_resume_command(stop: TrainingInterrupted, args: SftArguments, folder: RunFolder) -> TrainingInterrupted:
-    words = command_words(
+    words = to_command_line(
         args,
         output_dir=str(folder.path),
         overwrite_output_dir=None,

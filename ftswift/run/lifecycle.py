@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.data import ReadingOptions
+from ftswift.arguments.data import ReaderOptions
+from ftswift.arguments.evaluation import MetricOptions
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import ModelSourceOptions
 from ftswift.arguments.saving import SaveOptions
-from ftswift.arguments.scoring import ScoringOptions
 from ftswift.checkpoint.resume.flag_checks import pinned_source, refuse_another_model, refuse_changed_flags
 from ftswift.checkpoint.resume.recorded_flags import (
     changes,
@@ -23,7 +23,7 @@ from ftswift.checkpoint.resume.recorded_flags import (
 )
 from ftswift.checkpoint.resume.resume_point import AUTO
 from ftswift.checkpoint.resume.start import Start
-from ftswift.checkpoint.run_folder import opened_run
+from ftswift.checkpoint.run_folder import open_run_folder
 from ftswift.data.readers.sources import parse_spec
 from ftswift.data.reading import Reading
 from ftswift.data.selection import Selection, read_selection, select_rows, separated
@@ -32,11 +32,11 @@ from ftswift.distributed.launch import launch_ranks
 from ftswift.evaluation.assessment import Assessment
 from ftswift.evaluation.trajectories import read_steps
 from ftswift.models.source import locate_model
-from ftswift.publishing.pushing import open_publisher
-from ftswift.publishing.targets import name_targets, token_hubs
+from ftswift.publishing.push import open_publisher
+from ftswift.publishing.targets import hubs_for_token, parse_targets
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
-from ftswift.utils.hubs import with_token
+from ftswift.utils.hubs import use_hub_token
 from ftswift.utils.text_files import read_text
 from ftswift_backends.choice import Engine, engine_scope, init_distributed
 from ftswift_backends.placement import Job, find_job, find_place
@@ -76,12 +76,12 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
 
 def _targets(args: SftArguments) -> list[Target]:
     options, strategy = args.group(RepoOptions), args.push_hub_strategy or DEFAULT_STRATEGY
-    return name_targets(args.hub_model_id, args.use_hf, options, strategy, args.output_dir) if args.push_to_hub else []
+    return parse_targets(args.hub_model_id, args.use_hf, options, strategy, args.output_dir) if args.push_to_hub else []
 
 
 def _with_token(args: SftArguments) -> AbstractContextManager[None]:
     read = [args.model or "", args.resume_from_checkpoint or "", *args.dataset, *args.val_dataset]
-    return with_token(args.hub_token, token_hubs(_targets(args), read, args.use_hf))
+    return use_hub_token(args.hub_token, hubs_for_token(_targets(args), read, args.use_hf))
 
 
 def _check_and_train(
@@ -97,8 +97,8 @@ def _check_and_train(
     if ranks.on_main_process(lambda: repeats_warm_start(args, read.files_digest)):
         args = args.replace(resume_from_checkpoint=AUTO, resume_only_model=False)
     new_tokens, targets, saving = _new_tokens(args.new_special_tokens), _targets(args), args.group(SaveOptions)
-    with opened_run(saving, args.model, _inputs(args), ranks, only_model=args.resume_only_model) as folder:
-        source, point = args.group(SourceOptions), folder.resumes_from
+    with open_run_folder(saving, args.model, _inputs(args), ranks, only_model=args.resume_only_model) as folder:
+        source, point = args.group(ModelSourceOptions), folder.resumes_from
         start = ranks.on_main_process(lambda: Start.at(point, args, read))
         earlier, only_model = start.record, start.only_model
         if earlier is not None:
@@ -123,7 +123,7 @@ def _check_and_train(
 def _plan(args: SftArguments, engine: Engine, processes: int) -> str:
     init_distributed(engine, None)
     rows = select_rows(args, streaming=args.streaming)
-    inputs = _new_tokens(args.new_special_tokens), locate_model(args.group(SourceOptions)), _assessment(args, rows)
+    inputs = _new_tokens(args.new_special_tokens), locate_model(args.group(ModelSourceOptions)), _assessment(args, rows)
     with _without_collecting():
         from ftswift.run.dry_run.plan import plan_run
         from ftswift.run.dry_run.text import describe_plan
@@ -135,8 +135,8 @@ def _plan(args: SftArguments, engine: Engine, processes: int) -> str:
 def _assessment(args: SftArguments, rows: Selection) -> Assessment | None:
     if not (args.predict_with_generate or args.eval_trajectories):
         return None
-    steps = read_steps(args, Reading(args.group(ReadingOptions), args.system))
-    return Assessment(args.group(ScoringOptions), rows.validation if args.predict_with_generate else {}, steps)
+    steps = read_steps(args, Reading(args.group(ReaderOptions), args.system))
+    return Assessment(args.group(MetricOptions), rows.validation if args.predict_with_generate else {}, steps)
 
 
 @contextmanager

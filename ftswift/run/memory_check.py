@@ -6,7 +6,7 @@ from ftswift.arguments.commands import SftArguments
 from ftswift.fast.budget import USABLE_SHARE, ActivationBytes, activation_room
 from ftswift.fast.recomputation import Recomputation
 from ftswift.run.run_trainer import PathChoice
-from ftswift.utils.disk_space import show_size
+from ftswift.utils.disk_space import format_size
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import Backend
 
@@ -36,6 +36,6 @@ def require_room_for_row(
         if not plan.layers:
             advice += ", or save memory with --gradient_checkpointing true"
         raise InputError(
-            f"The longest row has {tokens:,} tokens and needs about {show_size(tokens * per_token)}, but only "
-            f"{show_size(max(room, 0))} of memory would be left for it. {advice}."
+            f"The longest row has {tokens:,} tokens and needs about {format_size(tokens * per_token)}, but only "
+            f"{format_size(max(room, 0))} of memory would be left for it. {advice}."
         )

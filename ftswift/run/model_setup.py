@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.model import FreezingOptions, LoadOptions, LoraOptions, QuantizationOptions
+from ftswift.arguments.model import FreezeOptions, LoadOptions, LoraOptions, QuantizationOptions
 from ftswift.checkpoint.resume.start import Start
-from ftswift.checkpoint.save.eos_token import EndToken
+from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.data.preprocessor import ModelText
 from ftswift.models.freezing import freeze
 from ftswift.models.loading import DTYPES, load_model, model_without_weights
@@ -37,7 +37,7 @@ def prepare_model(
     backend: Backend,
     start: Start,
 ) -> Any:
-    EndToken.of(args.save_eos_token, text.tokenizer)  # which refuses an unknown one before the weights load
+    SavedEosToken.from_flag(args.save_eos_token, text.tokenizer)  # which refuses an unknown one before the weights load
     family, first_stage = text.vision and text.vision.family, args.pretrain_mm_mlp_adapter
     boundaries = list(BOUNDARY_TOKENS) * args.use_im_start_end
     projector = read_projector(first_stage, with_tokens=args.use_im_start_end) if first_stage else None
@@ -68,7 +68,7 @@ def outline_model(
     args: SftArguments, source: ModelSource, text: ModelText, new_tokens: Sequence[str], dtype: str
 ) -> Any:
     """The shapes of that model, with no weights read."""
-    EndToken.of(args.save_eos_token, text.tokenizer)
+    SavedEosToken.from_flag(args.save_eos_token, text.tokenizer)
     if args.pretrain_mm_mlp_adapter:
         read_projector(args.pretrain_mm_mlp_adapter, with_tokens=args.use_im_start_end)
     base = model_without_weights(source, _weights_dtype(args, dtype))
@@ -132,7 +132,7 @@ def _with_trained_parts(model: Any, args: SftArguments, text: ModelText, new_tok
         return _with_adapter(model, args, text, token_ids)
     if text.vision and args.freeze_vit:
         parts.freeze_tower(model, text.vision.family)
-    freeze(model, args.group(FreezingOptions))
+    freeze(model, args.group(FreezeOptions))
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     if token_ids and not all(table.weight.requires_grad for table in tables):
         raise InputError("--freeze_parameters freezes the rows of --new_special_tokens; keep those trainable.")

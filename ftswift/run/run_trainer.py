@@ -26,7 +26,7 @@ from ftswift.trainer.callbacks.progress import ProgressLogger
 from ftswift.trainer.shares import LeadersOrder, SharingCollator
 from ftswift.trainer.trainers import Seq2SeqTrainer
 from ftswift.utils import compat, disk_space
-from ftswift.utils.durable_writes import replace_text
+from ftswift.utils.durable_writes import write_text_atomically
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import Backend
 
@@ -91,7 +91,7 @@ class RunTrainer(Seq2SeqTrainer):
         with self._backend.ranks.together():
             if folder.replaced:
                 size = self._model_writer().size(self.args, self.processing_class)
-                disk_space.require_room_for_one(folder.path, size, reclaimed=folder.replaced_bytes)
+                disk_space.require_space_for_checkpoint(folder.path, size, reclaimed=folder.replaced_bytes)
                 folder.remove_replaced()
         for stock in (transformers.ProgressCallback, transformers.PrinterCallback):
             self.remove_callback(stock)
@@ -177,10 +177,10 @@ class RunFiles(transformers.TrainerCallback):
         if state.is_world_process_zero:
             run = Path(args.output_dir)
             write_run_rows(run, self._record, self._data.held_out_lines(), self._data.rows.trained)
-            replace_text(run / RECORD_FILE, self._record.text())
+            write_text_atomically(run / RECORD_FILE, self._record.to_json())
         self.on_save(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A stream's list of skipped rows grows."""
         if state.is_world_process_zero and (text := self._data.skipped_text()):
-            replace_text(Path(args.output_dir) / SKIPPED_FILE, text)
+            write_text_atomically(Path(args.output_dir) / SKIPPED_FILE, text)

@@ -35,14 +35,14 @@ def build_training_arguments(
 ) -> Any:
     """With `whole_steps` the Trainer loads each step as one batch, which the tuned path then cuts."""
     batches = args.group(BatchOptions)
-    rows, accumulation = batches.cut(devices)
+    rows, accumulation = batches.per_device(devices)
     if whole_steps:
         rows, accumulation = rows * accumulation, 1
     devices_here = backend.devices // backend.ranks.size
     save_steps = args.save_steps or DEFAULT_SAVE_STEPS[args.sft_type]
     flat = args.to_dict()
     fields = backend.training_fields()
-    fields |= {o.name: flat[o.name] for o in args._options().values() if o.upstream and flat[o.name] is not None}
+    fields |= {o.name: flat[o.name] for o in args.all_options().values() if o.upstream and flat[o.name] is not None}
     fields |= {
         "output_dir": str(output_dir),
         "per_device_train_batch_size": rows * devices_here,

@@ -6,7 +6,7 @@ from itertools import chain, count
 from pathlib import Path
 
 LOG_FILE = "logging.jsonl"
-HELD_OUT_FILE = "val_dataset.jsonl"
+VAL_DATASET_FILE = "val_dataset.jsonl"
 SKIPPED_FILE = "skipped_rows.jsonl"
 LOSS_CURVE = "images/loss.png"
 RESULTS_FOLDER, PREDICTIONS_FILE, METRICS_FILE = "eval_results", "predictions.jsonl", "metrics.json"
@@ -23,9 +23,9 @@ LAST_CHECKPOINT = "last-checkpoint"
 
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
 MANIFEST_FILE = "ftswift_manifest.json"
-CONTINUATION_FILE = "ftswift_state.json"
+RESUME_STATE_FILE = "ftswift_state.json"
 RECORD_FILE = "sft_args.json"
-STATE_FILE = "trainer_state.json"
+TRAINER_STATE_FILE = "trainer_state.json"
 ARGUMENTS_FILE = "training_args.bin"
 CONFIGURATION_FILE = "configuration.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -33,9 +33,9 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 EXTRA_WEIGHTS = "ftswift_extra.safetensors"
 PROJECTOR_FILE = "mm_projector.bin"
 OPTIMIZER_FILE, SCHEDULE_FILE, RNG_FILE = RESUME_FILES = ("optimizer.pt", "scheduler.pt", "rng_state.pth")
-LEADERS_RNG_FILE = "rng_state_0.pth"
+RANK0_RNG_FILE = "rng_state_0.pth"
 # What the stock Trainer leaves under DeepSpeed or FSDP, in place of optimizer.pt.
-ENGINES_OWN_FILES = ("latest", "optimizer.bin", "optimizer_0")
+ENGINE_STATE_FILES = ("latest", "optimizer.bin", "optimizer_0")
 WEIGHTS_NAME = re.compile(
     r"(adapter_model|pytorch_model|model|ftswift_extra)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
@@ -52,7 +52,7 @@ def results_folder(run: Path, step: int) -> Path:
     return run / RESULTS_FOLDER / f"chkpt_{step}"
 
 
-def spare_name(path: Path) -> Path:
+def unused_path(path: Path) -> Path:
     """`path` if that is free, else `path-2`, `path-3` and so on."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in count(2))
     return next(spare for spare in chain([path], numbered) if not os.path.lexists(spare))

@@ -4,16 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.model import QuantizationOptions
-from ftswift.arguments.option import options_of
-from ftswift.models.source import HUB_ID
+from ftswift.arguments.option import list_options
 from ftswift.storage.file_names import ADAPTER_CONFIG, CONFIGURATION_FILE, RECORD_FILE
-from ftswift.storage.run_record import read_json
 from ftswift.utils.errors import InputError
+from ftswift.utils.hubs import HUB_ID
+from ftswift.utils.json_files import read_json
 
 SWIFT_ARGUMENTS = "args.json"
 
 
-def settings_of(folder: Path) -> dict[str, Any]:
+def read_adapter_settings(folder: Path) -> dict[str, Any]:
     """From ms-swift's three files, in the flags' own names. ftswift writes the first two as well."""
     files = [folder / name for name in (CONFIGURATION_FILE, RECORD_FILE, SWIFT_ARGUMENTS)]
     configuration, *flags = (read_json(file, "mend or remove it") if file.is_file() else {} for file in files)
@@ -21,9 +21,9 @@ def settings_of(folder: Path) -> dict[str, Any]:
     return {name: value for layer in layers for name, value in layer.items() if value is not None}
 
 
-def base_of_adapter(folder: Path) -> tuple[str, str | None, str | None]:
+def find_base_model(folder: Path) -> tuple[str, str | None, str | None]:
     """Its name, its revision, and the hub on which the tool that trained it would have looked."""
-    adapter, settings = read_json(folder / ADAPTER_CONFIG), settings_of(folder)
+    adapter, settings = read_json(folder / ADAPTER_CONFIG), read_adapter_settings(folder)
     name = str(adapter.get("base_model_name_or_path") or "")
     if name and Path(name).exists():
         return name, None, None
@@ -40,21 +40,21 @@ def base_of_adapter(folder: Path) -> tuple[str, str | None, str | None]:
     raise InputError(f"The adapter in {folder} {where}; add --model.")
 
 
-def system_of(folder: Path) -> str | None:
-    return str(settings_of(folder).get("system") or "") or None
+def read_system_prompt(folder: Path) -> str | None:
+    return str(read_adapter_settings(folder).get("system") or "") or None
 
 
-def template_of(folder: Path) -> str | None:
-    settings = settings_of(folder)
+def read_template_name(folder: Path) -> str | None:
+    settings = read_adapter_settings(folder)
     return settings.get("template") or settings.get("template_type")
 
 
-def quantization_of(folder: Path) -> QuantizationOptions:
+def read_quantization(folder: Path) -> QuantizationOptions:
     """Only bitsandbytes quantizes a base as it loads; with other methods, the base itself is quantized."""
-    settings, values = settings_of(folder), {}
+    settings, values = read_adapter_settings(folder), {}
     if str(settings.get("quant_method", "bnb")).strip().lower() not in ("bnb", "bitsandbytes"):
         return QuantizationOptions()
-    for flag in options_of(QuantizationOptions):
+    for flag in list_options(QuantizationOptions):
         if (value := next((settings[n] for n in (flag.name, *flag.aliases) if n in settings), None)) is not None:
             try:
                 values[flag.name] = flag.read(value.removeprefix("torch.") if isinstance(value, str) else value)

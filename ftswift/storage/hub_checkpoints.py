@@ -2,20 +2,20 @@
 
 from pathlib import Path, PurePosixPath
 
-from ftswift.models.source import SETTINGS_SUFFIXES
-from ftswift.storage.catalog import Saved, best_name
+from ftswift.storage.checkpoint_list import SavedCheckpoint, best_checkpoint_name
 from ftswift.storage.file_names import (
     ADAPTER_CONFIG,
     CHECKPOINT_NAME,
     LAST_CHECKPOINT,
     MANIFEST_FILE,
     RESUME_FILES,
-    STATE_FILE,
+    SETTINGS_SUFFIXES,
+    TRAINER_STATE_FILE,
     WEIGHTS_NAME,
 )
 from ftswift.storage.manifest import Manifest
 from ftswift.utils.errors import InputError
-from ftswift.utils.hubs import RepoFiles, explained
+from ftswift.utils.hubs import RepoFiles, translate_hub_errors
 from ftswift_hub import parse_reference
 
 
@@ -38,23 +38,25 @@ def fetch_checkpoint(reference: str) -> Path:
     """The one that is named, or else the repo's newest. The run's best comes too, if the repo has it."""
     files, inside = _open(reference)
     inside = inside or _newest(files, reference)
-    if f"{inside}/{STATE_FILE}" not in files.names:
+    if f"{inside}/{TRAINER_STATE_FILE}" not in files.names:
         raise InputError(f"{reference} is not a checkpoint. Leave the folder out to take the repo's newest.")
     root = files.fetch(lambda name: name.startswith(f"{inside}/"))
-    best = best_name(Saved.at(root / inside).readable_state() or {})
-    if best != inside and f"{best}/{STATE_FILE}" in files.names:
+    best = best_checkpoint_name(SavedCheckpoint.from_folder(root / inside).try_read_state() or {})
+    if best != inside and f"{best}/{TRAINER_STATE_FILE}" in files.names:
         files.fetch(lambda name: name.startswith(f"{best}/"))
     return root / inside
 
 
 def _open(reference: str) -> tuple[RepoFiles, str]:
-    with explained():
+    with translate_hub_errors():
         repo, inside = parse_reference(reference)
     return RepoFiles(repo), inside
 
 
 def _newest(files: RepoFiles, reference: str) -> str:
-    places = [name.removesuffix(f"/{STATE_FILE}") for name in files.names if name.endswith(f"/{STATE_FILE}")]
+    places = [
+        name.removesuffix(f"/{TRAINER_STATE_FILE}") for name in files.names if name.endswith(f"/{TRAINER_STATE_FILE}")
+    ]
     places = [place for place in places if place == LAST_CHECKPOINT or CHECKPOINT_NAME.fullmatch(place)]
     if not any(f"{place}/{RESUME_FILES[0]}" in files.names for place in places):
         raise InputError(
@@ -66,7 +68,7 @@ def _newest(files: RepoFiles, reference: str) -> str:
 
     def order(place: str) -> tuple[str, float]:
         """By time, since several runs may have pushed here."""
-        manifest: Manifest | None = Saved.at(root / place).manifest if root else None
+        manifest: Manifest | None = SavedCheckpoint.from_folder(root / place).manifest if root else None
         numbered = CHECKPOINT_NAME.fullmatch(place)
         return manifest.saved_at if manifest else "", int(numbered[1]) if numbered else float("inf")
 

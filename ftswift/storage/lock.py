@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def locked(run: Path) -> Iterator[None]:
+def lock_folder(run: Path) -> Iterator[None]:
     """The system releases the lock when its holder dies, so a file that is left behind blocks nobody."""
     path = run / LOCK_FILE
     lock = filelock.FileLock(path, blocking=False, fallback_to_soft=False)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ftswift.arguments.model import QuantizationOptions, SourceOptions
+from ftswift.arguments.model import ModelSourceOptions, QuantizationOptions
 from ftswift.storage import foreign_adapters
-from ftswift.storage.catalog import Saved, best_name, list_checkpoints
+from ftswift.storage.checkpoint_list import SavedCheckpoint, best_checkpoint_name, list_checkpoints
 from ftswift.storage.file_names import ADAPTER_CONFIG
 from ftswift.storage.hub_checkpoints import fetch_model
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
-from ftswift.utils.hubs import names_a_repo
+from ftswift.utils.hubs import is_repo_reference
 from ftswift_hub import choose_hub
 
 
@@ -25,9 +25,9 @@ class Checkpoint:
 
     @property
     def system(self) -> str | None:
-        return self.record.system if self.record else foreign_adapters.system_of(self.folder)
+        return self.record.system if self.record else foreign_adapters.read_system_prompt(self.folder)
 
-    def weights_source(self, given: SourceOptions) -> SourceOptions:
+    def weights_source(self, given: ModelSourceOptions) -> ModelSourceOptions:
         """Where the model's own weights are. Trust in remote code is never inherited from a file."""
         trust = given.trust_remote_code
         if given.model and not self.is_adapter:
@@ -37,7 +37,7 @@ class Checkpoint:
         if given.model_revision:
             raise InputError("--model_revision has no effect without --model; the checkpoint names its base.")
         if not self.is_adapter:
-            return SourceOptions(
+            return ModelSourceOptions(
                 model=str(self.folder.resolve()), trust_remote_code=trust, check_model=given.check_model
             )
         if self.record is not None:
@@ -45,40 +45,40 @@ class Checkpoint:
             if hub and given.use_hf is not None and choose_hub(given.use_hf) != hub:
                 raise InputError(f"--use_hf names another hub than the run's base came from ({hub}:); add --model too.")
             return self.record.base_model.as_options(trust_remote_code=trust)
-        name, revision, hub = foreign_adapters.base_of_adapter(self.folder)
+        name, revision, hub = foreign_adapters.find_base_model(self.folder)
         use_hf = True if hub == "hf" and choose_hub(given.use_hf) is None else given.use_hf
         return replace(given, model=name, model_revision=revision, use_hf=use_hf)
 
     def quantization(self, given: QuantizationOptions) -> QuantizationOptions:
         """An adapter's base is held as it was in training, unless the user says otherwise."""
         return (
-            foreign_adapters.quantization_of(self.folder)
+            foreign_adapters.read_quantization(self.folder)
             if given.quantization_bit is None and self.is_adapter
             else given
         )
 
 
-def holds_model(folder: Path) -> bool:
+def contains_model(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file()
 
 
 def best_checkpoint(run: Path) -> Path | None:
     """The one that the newest readable state names."""
     checkpoints = list_checkpoints(run)
-    state = next(filter(None, (saved.readable_state() for saved in reversed(checkpoints))), {})
-    return next((saved.folder for saved in checkpoints if saved.folder.name == best_name(state)), None)
+    state = next(filter(None, (saved.try_read_state() for saved in reversed(checkpoints))), {})
+    return next((saved.folder for saved in checkpoints if saved.folder.name == best_checkpoint_name(state)), None)
 
 
-def model_folder(folder: Path) -> Path:
+def resolve_model_folder(folder: Path) -> Path:
     """The one model that a run's name means: its best checkpoint, else its last. Any other folder means itself."""
     checkpoints = list_checkpoints(folder)
     # A Trainer script leaves its final model in the run's folder, but `sft` may have trained on since.
-    if checkpoints and (not holds_model(folder) or RunRecord.read(folder)):
+    if checkpoints and (not contains_model(folder) or RunRecord.read(folder)):
         return best_checkpoint(folder) or checkpoints[-1].folder
     return folder
 
 
-def record_of_run(folder: Path) -> RunRecord | None:
+def try_read_record(folder: Path) -> RunRecord | None:
     """None also if it is damaged: each checkpoint has a copy, which its manifest vouches for."""
     try:
         return RunRecord.read(folder)
@@ -88,15 +88,15 @@ def record_of_run(folder: Path) -> RunRecord | None:
 
 def find_checkpoint(location: str) -> Checkpoint:
     """Only its weights are verified: the rest may be edited, or deleted to save space."""
-    folder = fetch_model(location) if names_a_repo(location) else Path(location).expanduser()
+    folder = fetch_model(location) if is_repo_reference(location) else Path(location).expanduser()
     if not folder.is_dir():
         raise InputError(f"--ckpt_dir {location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
-    if (chosen := model_folder(folder)) != folder:
+    if (chosen := resolve_model_folder(folder)) != folder:
         folder = chosen
-    elif not holds_model(folder):
+    elif not contains_model(folder):
         raise InputError(f"--ckpt_dir {location} holds no checkpoint. Name a run's --output_dir or a checkpoint in it.")
-    if not holds_model(folder) and (named := sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))):
+    if not contains_model(folder) and (named := sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))):
         raise InputError(f"{folder} holds named adapters. Choose one, as in --ckpt_dir {named[0].parent}.")
-    if (saved := Saved.at(folder)).manifest and (fault := saved.fault(only_weights=True)):
+    if (saved := SavedCheckpoint.from_folder(folder)).manifest and (fault := saved.find_damage(only_weights=True)):
         raise InputError(f"{folder} is damaged: {fault}. ftswift checkpoints --verify shows which others are whole.")
     return Checkpoint(folder, RunRecord.read(folder))

@@ -34,7 +34,7 @@ class Manifest:
     """The best and last checkpoints of the folder's earlier runs, which do not rotate."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def text(self) -> str:
+    def to_json(self) -> str:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
         if not self.kept:
             del content["kept"]
@@ -65,20 +65,20 @@ class Manifest:
             if (size := (folder / name).stat().st_size) != self.files[name]["size"]:
                 raise DamageError(f"{name} has {size} bytes, not {self.files[name]['size']}")
         try:
-            found = describe_files(folder, names if hashes else [])
+            found = hash_files(folder, names if hashes else [])
         except OSError as error:
             raise DamageError(f"a file cannot be read ({error})") from error
         if changed := [name for name, entry in found.items() if entry != self.files[name]]:
             raise DamageError(f"{changed[0]} has changed")
 
 
-def files_in(folder: Path) -> list[str]:
+def list_checkpoint_files(folder: Path) -> list[str]:
     """All but the manifest, as it names them."""
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return sorted(name for name in names if name != MANIFEST_FILE)
 
 
-def describe_files(folder: Path, names: list[str]) -> dict[str, dict[str, Any]]:
+def hash_files(folder: Path, names: list[str]) -> dict[str, dict[str, Any]]:
     with ThreadPoolExecutor(4) as pool:
         return dict(zip(names, pool.map(_describe, (folder / name for name in names)), strict=True))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import ModelSourceOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +19,8 @@ class ModelIdentity:
         if self.hub is None and self.name.startswith("./"):  # all that a pushed record tells of a folder
             object.__setattr__(self, "name", str(Path(self.name).resolve()))
 
-    def as_options(self, *, trust_remote_code: bool) -> SourceOptions:
+    def as_options(self, *, trust_remote_code: bool) -> ModelSourceOptions:
         model = f"{self.hub}:{self.name}" if self.hub else self.name
-        return SourceOptions(
+        return ModelSourceOptions(
             model=model, model_revision=self.revision, trust_remote_code=trust_remote_code, check_model=False
         )

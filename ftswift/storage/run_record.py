@@ -55,13 +55,13 @@ class RunRecord:
         settings = self.images or ImageSettings()
         return replace(settings, max_pixels=max_pixels or settings.max_pixels)
 
-    def text(self) -> str:
+    def to_json(self) -> str:
         resolved = {name: value for name, value in asdict(self).items() if name != "images" or value}
         content = {**resolved.pop("flags"), "ftswift": {"format_version": FORMAT_VERSION, **resolved}}
         return json.dumps(content, indent=2) + "\n"
 
     def write(self, folder: Path) -> None:
-        (folder / RECORD_FILE).write_text(self.text(), encoding="utf-8")
+        (folder / RECORD_FILE).write_text(self.to_json(), encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

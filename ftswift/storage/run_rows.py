@@ -7,45 +7,45 @@ from pathlib import Path
 
 import numpy as np
 
-from ftswift.storage.file_names import HELD_OUT_FILE, ROWS_FOLDER
-from ftswift.storage.lookup import Checkpoint, record_of_run
+from ftswift.storage.file_names import ROWS_FOLDER, VAL_DATASET_FILE
+from ftswift.storage.lookup import Checkpoint, try_read_record
 from ftswift.storage.run_record import RunRecord, has_validation_rows
-from ftswift.utils.durable_writes import replace_text
+from ftswift.utils.durable_writes import write_text_atomically
 from ftswift.utils.errors import InputError
 
 
 def write_run_rows(run: Path, record: RunRecord, held_out_lines: Sequence[str], trained: np.ndarray) -> None:
     """Before `record` replaces the folder's, which says whose validation rows lie there."""
     (run / ROWS_FOLDER).mkdir(parents=True, exist_ok=True)
-    earlier, held_out = record_of_run(run), run / HELD_OUT_FILE
+    earlier, held_out = try_read_record(run), run / VAL_DATASET_FILE
     if earlier and earlier.run_id != record.run_id and has_validation_rows(earlier.flags):
         kept = _kept(run, earlier, "jsonl")
         if held_out.is_file() and not kept.exists():
             held_out.rename(kept)
     if held_out_lines:
-        replace_text(held_out, "".join(line + "\n" for line in held_out_lines))
-    replace_text(_kept(run, record, "trained"), trained.astype("<u8").tobytes().hex())
+        write_text_atomically(held_out, "".join(line + "\n" for line in held_out_lines))
+    write_text_atomically(_kept(run, record, "trained"), trained.astype("<u8").tobytes().hex())
 
 
-def find_held_out(checkpoint: Checkpoint) -> Path | None:
+def find_validation_file(checkpoint: Checkpoint) -> Path | None:
     run, record = checkpoint.folder.resolve().parent, checkpoint.record
-    path = run / HELD_OUT_FILE
+    path = run / VAL_DATASET_FILE
     if record is not None:
         if not has_validation_rows(record.flags):
             return None
-        newest = record_of_run(run)
+        newest = try_read_record(run)
         if _kept(run, record, "jsonl").is_file() or (newest and newest.run_id != record.run_id):
             path = _kept(run, record, "jsonl")
     return path if path.is_file() else None
 
 
-def held_out_file(checkpoint: Checkpoint) -> Path:
-    if (path := find_held_out(checkpoint)) is None:
+def require_validation_file(checkpoint: Checkpoint) -> Path:
+    if (path := find_validation_file(checkpoint)) is None:
         raise InputError(f"The run of {checkpoint.folder} saved no validation rows; name a file with --val_dataset.")
     return path
 
 
-def trained_rows(checkpoint: Checkpoint | None) -> np.ndarray:
+def read_trained_row_hashes(checkpoint: Checkpoint | None) -> np.ndarray:
     """Hashes of the rows that it and the runs before it trained on. Empty where its run's folder is not at hand."""
     if checkpoint and checkpoint.record:
         path = _kept(checkpoint.folder.resolve().parent, checkpoint.record, "trained")

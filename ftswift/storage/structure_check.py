@@ -8,11 +8,11 @@ from safetensors import SafetensorError, safe_open
 
 from ftswift.storage.file_names import (
     ADAPTER_CONFIG,
-    LEADERS_RNG_FILE,
     OPTIMIZER_FILE,
+    RANK0_RNG_FILE,
     RNG_FILE,
     SCHEDULE_FILE,
-    STATE_FILE,
+    TRAINER_STATE_FILE,
     WEIGHTS_NAME,
 )
 from ftswift.storage.manifest import DamageError
@@ -32,9 +32,9 @@ def check(folder: Path, *, contents: bool, only_weights: bool) -> None:
         raise DamageError("it has no weights")
     needed = weights + [path.with_name(ADAPTER_CONFIG) for path in weights if path.name.startswith("adapter_model")]
     if not only_weights:
-        generators = LEADERS_RNG_FILE if (folder / LEADERS_RNG_FILE).exists() else RNG_FILE
+        generators = RANK0_RNG_FILE if (folder / RANK0_RNG_FILE).exists() else RNG_FILE
         optimizer_state = [folder / name for name in (OPTIMIZER_FILE, SCHEDULE_FILE, generators)]
-        needed += [folder / STATE_FILE, *(optimizer_state if any(map(Path.exists, optimizer_state)) else [])]
+        needed += [folder / TRAINER_STATE_FILE, *(optimizer_state if any(map(Path.exists, optimizer_state)) else [])]
     for path in needed:
         name = path.relative_to(folder).as_posix()
         if not path.is_file():
@@ -48,8 +48,10 @@ def check(folder: Path, *, contents: bool, only_weights: bool) -> None:
 def _open(path: Path, contents: bool) -> None:
     if path.suffix == ".json":
         content = json.loads(path.read_text("utf-8"))
-        if path.name == STATE_FILE and not all(isinstance(content[key], kind) for key, kind in STATE_KEYS.items()):
-            raise DamageError(f"{STATE_FILE} is not a Trainer's state")
+        if path.name == TRAINER_STATE_FILE and not all(
+            isinstance(content[key], kind) for key, kind in STATE_KEYS.items()
+        ):
+            raise DamageError(f"{TRAINER_STATE_FILE} is not a Trainer's state")
         for shard in content["weight_map"].values() if path.name.endswith(".index.json") else []:
             if not (path.parent / shard).is_file():
                 raise DamageError(f"{shard} is missing")

@@ -20,7 +20,7 @@ from ftswift.checkpoint.save.stop_signals import StopSignals
 from ftswift.checkpoint.save.store import CheckpointStore
 from ftswift.checkpoint.save.writer import CheckpointWriter, ModelWriter
 from ftswift.distributed.engines import main_process_logging
-from ftswift.storage.catalog import Saved, is_same_run, list_checkpoints
+from ftswift.storage.checkpoint_list import SavedCheckpoint, is_same_run, list_checkpoints
 from ftswift.trainer.dataloader_workers import protect_workers
 from ftswift.trainer.engine_mixin import EngineMixin
 from ftswift.utils import compat, disk_space
@@ -50,7 +50,7 @@ class CheckpointMixin(EngineMixin):
         """`resume_from_checkpoint` is a checkpoint, a run's folder, True for `output_dir`, or "auto"."""
         backend, store, signals = self._backend, self._store_for(trial), StopSignals()
         if backend.manages_state and backend.ranks.on_main_process(
-            partial(is_engines_own, resume_from_checkpoint, store.run)
+            partial(is_engines_own, resume_from_checkpoint, store.run_dir)
         ):
             backend.stock_saves_reason = "the checkpoint to resume is in the engine's own format"
         if backend.stock_saves_reason:
@@ -139,7 +139,7 @@ class CheckpointMixin(EngineMixin):
             return
         best, ranks = Path(self.state.best_model_checkpoint), self._backend.ranks
         if fault := ranks.on_main_process(
-            lambda: Saved.at(best).fault(only_weights=True) if best.is_dir() else "it is gone"
+            lambda: SavedCheckpoint.from_folder(best).find_damage(only_weights=True) if best.is_dir() else "it is gone"
         ):
             raise FtswiftError(f"The best checkpoint, {best}, cannot be loaded: {fault}. The last one is kept.")
         with broadcast_checkpoint(best, ranks, Path(self.args.output_dir), "best", only_weights=True) as folder:
@@ -163,25 +163,29 @@ class CheckpointMixin(EngineMixin):
         with ExitStack() as stack:
             with ranks.together():
                 if ranks.is_main_process:
-                    stack.enter_context(store.opened())
+                    stack.enter_context(store.open())
             point = ranks.on_main_process(partial(self._resume_point, request, store))
             ranks.on_main_process(partial(_begin, store, point))
             if point:
-                carried = broadcast_checkpoint(point.folder, ranks, store.run, "resumed", only_weights=point.only_model)
+                carried = broadcast_checkpoint(
+                    point.folder, ranks, store.run_dir, "resumed", only_weights=point.only_model
+                )
                 point = replace(point, saved=replace(point.saved, folder=stack.enter_context(carried)))
             yield point
 
     def _resume_point(self, request: Any, store: CheckpointStore) -> ResumePoint | None:
-        only_model, earlier = self._options.resume_only_model, list_checkpoints(store.run)
+        only_model, earlier = self._options.resume_only_model, list_checkpoints(store.run_dir)
         if not request:
             if only_model:
                 raise InputError("resume_only_model has no effect without train(resume_from_checkpoint=...).")
             return None
-        point = choose_resume_point(str(store.run if request is True else request), store, only_model=only_model)
-        is_from_elsewhere = point and point.folder.absolute().parent.resolve() != store.run.resolve()
+        point = choose_resume_point(str(store.run_dir if request is True else request), store, only_model=only_model)
+        is_from_elsewhere = point and point.folder.absolute().parent.resolve() != store.run_dir.resolve()
         # A run that came back from a hub or a copy may find its own checkpoints here.
         if point and is_from_elsewhere and earlier and not only_model and not is_same_run(earlier[-1], point.saved):
-            raise InputError(f"output_dir {store.run} holds another run than {point.folder}. Choose another folder.")
+            raise InputError(
+                f"output_dir {store.run_dir} holds another run than {point.folder}. Choose another folder."
+            )
         return point
 
     def _make_keepers(self, store: CheckpointStore, continuity: Continuity, signals: StopSignals) -> _Keepers:
@@ -192,8 +196,8 @@ class CheckpointMixin(EngineMixin):
         minutes = self._options.save_minutes
         saves = self._always_saves_last_step or self.args.save_strategy != "no" or minutes is not None
         if saves:
-            self._backend.ranks.on_main_process(partial(disk_space.require_room_for_one, store.run, size))
-        schedule = SaveSchedule(self, store.run, size, signals, minutes=minutes, last_step=saves)
+            self._backend.ranks.on_main_process(partial(disk_space.require_space_for_checkpoint, store.run_dir, size))
+        schedule = SaveSchedule(self, store.run_dir, size, signals, minutes=minutes, last_step=saves)
         return _Keepers(continuity, Saver(self, store, continuity, size), schedule)
 
     def _model_writer(self) -> ModelWriter:
@@ -241,4 +245,4 @@ class CheckpointMixin(EngineMixin):
 
 def _begin(store: CheckpointStore, point: ResumePoint | None) -> None:
     if kept := store.begin(point.folder if point and not point.only_model else None):
-        logger.info("%s holds an earlier run. Of its checkpoints, %s will be kept.", store.run, " and ".join(kept))
+        logger.info("%s holds an earlier run. Of its checkpoints, %s will be kept.", store.run_dir, " and ".join(kept))

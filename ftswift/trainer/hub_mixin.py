@@ -14,15 +14,15 @@ from torch.nn import Parameter
 from transformers import TrainerCallback
 
 from ftswift.arguments.hub import HubOptions, RepoOptions
-from ftswift.publishing.card import CardDetails, ModelFacts, render_card, write_card
-from ftswift.publishing.publisher import Model, Publisher
-from ftswift.publishing.targets import connect, name_targets
+from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
+from ftswift.publishing.publisher import ModelToPush, Publisher
+from ftswift.publishing.targets import connect_targets, parse_targets
 from ftswift.storage.file_names import SAVED_MODEL_FOLDER
 from ftswift.trainer.callbacks.divergence import check_weights_are_finite
 from ftswift.utils import compat
 from ftswift.utils.errors import FtswiftError, InputError, TrainingInterrupted
-from ftswift.utils.hubs import with_token
-from ftswift_hub.base import files_under
+from ftswift.utils.hubs import use_hub_token
+from ftswift_hub.base import list_relative_files
 from ftswift_hub.readme import README
 from ftswift_hub.upload_queue import Target
 
@@ -64,7 +64,7 @@ class PushToHubMixin(_Trainer):
             return super().train(*args, **kwargs)
         hubs = [target.repo.hub for target in self._targets(None, None)] if self.args.hub_token else []
         try:
-            with with_token(self.args.hub_token, hubs):  # a checkpoint to resume may come from there
+            with use_hub_token(self.args.hub_token, hubs):  # a checkpoint to resume may come from there
                 output = super().train(*args, **kwargs)
             # A run that saved no last checkpoint has not been checked. FSDP2's shards, of another type, are left out.
             trained = (weight for weight in self.model.parameters() if weight.requires_grad)
@@ -106,7 +106,7 @@ class PushToHubMixin(_Trainer):
                 publisher.stop()
             publisher = self._connect(token, private, revision)
         self._describe_to(publisher)
-        model = Model(folder=Path(self.args.output_dir), listed=listed, state=asdict(self.state))
+        model = ModelToPush(folder=Path(self.args.output_dir), listed=listed, state=asdict(self.state))
         publisher.push_model(model, commit_message or "End of training")
         if blocking:
             return _delivered(publisher)
@@ -120,7 +120,7 @@ class PushToHubMixin(_Trainer):
         self._card_details = replace(self._card_details, **details)
         if self.is_world_process_zero():
             folder = Path(self.args.output_dir)
-            facts = ModelFacts.of(folder, folder, asdict(self.state), self._card_settings())
+            facts = ModelCardData.from_folders(folder, folder, asdict(self.state), self._card_settings())
             repo = self._publisher.targets[0].repo if self._publisher else None
             write_card(folder, render_card(facts, repo, self._card_details, has_curve=False))
 
@@ -148,7 +148,7 @@ class PushToHubMixin(_Trainer):
         if self.args.push_to_hub and self._publisher is None and self.is_world_process_zero():
             self.init_hf_repo()
         if self.args.push_to_hub and self._publisher is not None:
-            self._publisher.claim(resumes=bool(self.state.global_step))
+            self._publisher.claim_repos(resumes=bool(self.state.global_step))
             with _training_regardless():
                 self._publisher.start()
             resumed = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
@@ -174,7 +174,7 @@ class PushToHubMixin(_Trainer):
         if self._publisher is None:
             return
         if not isinstance(error, TrainingInterrupted):
-            self._publisher.leave()
+            self._publisher.stop_and_warn()
             return
         try:
             self._publisher.wait()
@@ -185,7 +185,7 @@ class PushToHubMixin(_Trainer):
         """Aside first, to learn which files are the model's."""
         root = Path(self.args.output_dir)
         self.save_model(str(root / SAVED_MODEL_FOLDER), _internal_call=True)
-        listed = [name for name in files_under(root / SAVED_MODEL_FOLDER) if name != README]
+        listed = [name for name in list_relative_files(root / SAVED_MODEL_FOLDER) if name != README]
         if self.args.should_save:
             for name in listed:
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -195,8 +195,8 @@ class PushToHubMixin(_Trainer):
 
     def _connect(self, token: str | None, private: bool | None, revision: str | None) -> Publisher:
         targets = self._targets(private, revision)
-        with with_token(token or self.args.hub_token, [target.repo.hub for target in targets]):
-            publisher = Publisher(Path(self.args.output_dir), connect(targets), self._hub_options.push_timeout)
+        with use_hub_token(token or self.args.hub_token, [target.repo.hub for target in targets]):
+            publisher = Publisher(Path(self.args.output_dir), connect_targets(targets), self._hub_options.push_timeout)
         self._announced_id = publisher.targets[0].repo.repo_id
         self.hub_model_id: str | None = self._announced_id
         return publisher
@@ -208,7 +208,7 @@ class PushToHubMixin(_Trainer):
             hub_revision=revision or self.args.hub_revision,
         )
         references = named.split() if isinstance(named, str) else named
-        return name_targets(references, self._hub_options.use_hf, options, self._strategy(), self.args.output_dir)
+        return parse_targets(references, self._hub_options.use_hf, options, self._strategy(), self.args.output_dir)
 
     def _strategy(self) -> str | None:
         return (

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.integrations import TensorBoardCallback
 
 from ftswift.arguments.trainer import SwiftOptions
-from ftswift.checkpoint.save.eos_token import EndToken
+from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.checkpoint.save.writer import CheckpointWriter
 from ftswift.models.stopping import drop_unused_sampling_settings
 from ftswift.models.tuner import count_parameters
@@ -62,7 +62,9 @@ class SwiftMixin(GroupingMixin, FigureMixin):
         self._writer = CheckpointWriter(options=options, use_cache=use_cache)
         super().__init__(*(() if model is None and not args else (model, *args)), **kwargs)
 
-        self._writer = replace(self._writer, end_token=EndToken.of(options.save_eos_token, self.processing_class))
+        self._writer = replace(
+            self._writer, end_token=SavedEosToken.from_flag(options.save_eos_token, self.processing_class)
+        )
         self.state.last_model_checkpoint = None
         if options.gradient_checkpointing is not None:
             setattr(self.args, compat.gradient_checkpointing_field(), options.gradient_checkpointing)

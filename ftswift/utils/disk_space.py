@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Size:
+class CheckpointSize:
     """Of one checkpoint, in bytes."""
 
     at_least: int
@@ -22,11 +22,11 @@ def free_bytes(folder: Path) -> int:
     return shutil.disk_usage(folder).free
 
 
-def bytes_in(folder: Path) -> int:
+def folder_size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def show_size(size: float) -> str:
+def format_size(size: float) -> str:
     for unit in ("KiB", "MiB", "GiB"):
         size /= 1024
         if size < 1024 or unit == "GiB":
@@ -34,29 +34,29 @@ def show_size(size: float) -> str:
     return f"{size:.1f} {unit}"
 
 
-def require_room(folder: Path, needed: int, what: str) -> None:
+def require_free_space(folder: Path, needed: int, what: str) -> None:
     usage = shutil.disk_usage(folder)
     if usage.total and usage.free < needed:
         raise InputError(
-            f"{what} needs {show_size(needed)}, and its disk has {show_size(usage.free)} free. "
+            f"{what} needs {format_size(needed)}, and its disk has {format_size(usage.free)} free. "
             "Free some space, or choose another --output_dir."
         )
 
 
-def require_room_for_one(run: Path, size: Size, *, reclaimed: int = 0) -> None:
+def require_space_for_checkpoint(run: Path, size: CheckpointSize, *, reclaimed: int = 0) -> None:
     usage = shutil.disk_usage(run)
     if usage.total and usage.free + reclaimed < size.at_least:  # some mounts report nothing but zeros
         raise InputError(
-            f"A checkpoint needs about {show_size(size.likely)}, and {run} has {show_size(usage.free)} free. "
+            f"A checkpoint needs about {format_size(size.likely)}, and {run} has {format_size(usage.free)} free. "
             "Free some space, choose another --output_dir, or use --save_only_model."
         )
 
 
-def warn_if_short(run: Path, size: Size, *, more: int) -> None:
+def warn_if_low_space(run: Path, size: CheckpointSize, *, more: int) -> None:
     """`more` is how many the folder will hold at its fullest, beyond those there now."""
     if (free := free_bytes(run)) < more * size.likely:
         logger.warning(
             "This run needs about %s for %d more checkpoints at once, and %s has %s free. "
             "Free some space or lower --save_total_limit, or later saves will fail.",
-            *(show_size(more * size.likely), more, run, show_size(free)),
+            *(format_size(more * size.likely), more, run, format_size(free)),
         )

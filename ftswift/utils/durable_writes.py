@@ -28,7 +28,7 @@ def flush_folder(path: Path) -> None:
             raise
 
 
-def replace_text(path: Path, text: str) -> None:
+def write_text_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f"_{path.name}.draft")
     try:
         draft.write_text(text, encoding="utf-8")
@@ -46,7 +46,7 @@ def is_storage_failure(error: BaseException) -> bool:
     return isinstance(error, OSError) or NATIVE_WRITE_FAILURE.search(str(error)) is not None
 
 
-def probe(scratch: Path, shown: Path) -> None:
+def check_file_system(scratch: Path, shown: Path) -> None:
     """Bucket mounts may lack what a save needs; better to learn that before step 1."""
     action = "write a file"
     try:

@@ -10,20 +10,20 @@ from pathlib import Path
 import ftswift_hub
 from ftswift.utils.errors import FtswiftError, InputError
 from ftswift_hub import Repo
-from ftswift_hub.base import RemoteFile, files_under
-from ftswift_hub.mirror import list_safely
+from ftswift_hub.base import RemoteFile, list_relative_files
+from ftswift_hub.mirror import list_repo_files_safely
 
 logger = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def names_a_repo(text: str) -> bool:
+def is_repo_reference(text: str) -> bool:
     return ftswift_hub.split_hub_prefix(text)[0] is not None
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def translate_hub_errors() -> Iterator[None]:
     try:
         yield
     except ftswift_hub.HubUnreachableError as error:
@@ -33,11 +33,11 @@ def explained() -> Iterator[None]:
 
 
 @contextmanager
-def with_token(token: str | None, hubs: Collection[str]) -> Iterator[None]:
+def use_hub_token(token: str | None, hubs: Collection[str]) -> Iterator[None]:
     """Also takes it off this process's command line, which trackers upload."""
     if token and token.strip():
         sys.argv[:] = [word.replace(token.strip(), "***") for word in sys.argv]
-    with explained(), ftswift_hub.using_token(token, hubs):
+    with translate_hub_errors(), ftswift_hub.using_token(token, hubs):
         yield
 
 
@@ -47,18 +47,18 @@ class RepoFiles:
     def __init__(self, repo: Repo) -> None:
         self.repo, self._cached = repo, None
         self.listing: dict[str, RemoteFile] = {}
-        with explained():
+        with translate_hub_errors():
             self._hub = ftswift_hub.open_hub(repo.hub)
             try:
-                self.listing = list_safely(self._hub, repo)
+                self.listing = list_repo_files_safely(self._hub, repo)
                 self.names = tuple(self.listing)
             except ftswift_hub.HubUnreachableError as outage:
                 if (cached := self._hub.cached_folder(repo)) is None:
                     raise
                 logger.warning("%s; using the cached copy of %s.", outage, repo)
-                self._cached, self.names = cached, files_under(cached)
+                self._cached, self.names = cached, list_relative_files(cached)
 
     def fetch(self, wanted: Callable[[str], bool], folder: Path | None = None) -> Path:
         """Into `folder`, or else the client's cache. Returns the folder that stands for the repo's root."""
-        with explained():
+        with translate_hub_errors():
             return self._cached or self._hub.fetch(self.repo, list(filter(wanted, self.names)), folder)

@@ -7,7 +7,7 @@ from pathlib import Path
 from ftswift.utils.errors import InputError
 
 
-def writable_folder(location: str | Path, flag: str) -> Path:
+def require_writable_folder(location: str | Path, flag: str) -> Path:
     if re.match(r"\w+://", str(location)) or not str(location).strip():
         raise InputError(f"{flag} {str(location)!r} is not a local path. Write to a folder, or mount the bucket.")
     path = Path(location).expanduser()

@@ -114,7 +114,7 @@ class Hub(Protocol):
         """One commit, or none, unless the hub limits the files in one."""
 
 
-def files_under(folder: Path) -> tuple[str, ...]:
+def list_relative_files(folder: Path) -> tuple[str, ...]:
     return tuple(sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()))
 
 

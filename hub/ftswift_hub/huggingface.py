@@ -26,10 +26,10 @@ from ftswift_hub.base import (
     Repo,
     RepoUnavailableError,
     Snapshot,
-    files_under,
     first_line,
+    list_relative_files,
 )
-from ftswift_hub.digests import WatchedFile
+from ftswift_hub.file_hashes import WatchedFile
 from ftswift_hub.tokens import clean_token
 
 LISTING_SECONDS = 15
@@ -72,7 +72,7 @@ class HuggingFaceHub:
             return None
         folder = Path(config).parent
         return Snapshot(
-            hub=self.name, repo_id=repo_id, revision=folder.name, files=files_under(folder), cached_at=folder
+            hub=self.name, repo_id=repo_id, revision=folder.name, files=list_relative_files(folder), cached_at=folder
         )
 
     def cached_folder(self, repo: Repo) -> Path | None:

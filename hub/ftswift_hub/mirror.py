@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from ftswift_hub.base import Hub, HubRefusedError, HubUnreachableError, RemoteFile, Repo
-from ftswift_hub.digests import LocalFile
+from ftswift_hub.file_hashes import LocalFile
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Changes:
         return self.added + self.updated
 
 
-def list_safely(hub: Hub, repo: Repo) -> dict[str, RemoteFile]:
+def list_repo_files_safely(hub: Hub, repo: Repo) -> dict[str, RemoteFile]:
     """Names from a server become paths here."""
     files = hub.list_files(repo)
     for name in files:

@@ -25,10 +25,10 @@ from ftswift_hub.base import (
     Repo,
     RepoUnavailableError,
     Snapshot,
-    files_under,
     first_line,
+    list_relative_files,
 )
-from ftswift_hub.digests import LocalFile, WatchedFile
+from ftswift_hub.file_hashes import LocalFile, WatchedFile
 from ftswift_hub.reachability import require_reachable
 from ftswift_hub.tokens import clean_token
 
@@ -70,7 +70,9 @@ class ModelScopeHub:
         revision = revision or DEFAULT_REVISION
         if (folder := self.cached_folder(Repo(self.name, repo_id, revision))) is None:
             return None
-        return Snapshot(hub=self.name, repo_id=repo_id, revision=revision, files=files_under(folder), cached_at=folder)
+        return Snapshot(
+            hub=self.name, repo_id=repo_id, revision=revision, files=list_relative_files(folder), cached_at=folder
+        )
 
     def cached_folder(self, repo: Repo) -> Path | None:
         revision = repo.revision or DEFAULT_REVISION
@@ -84,7 +86,7 @@ class ModelScopeHub:
         if (cache := self.cached_folder(repo)) is None:
             return self.fetch(repo, files, None)
         # The client would compare them too, but announces a download even when it needs none.
-        listing, held = self.list_files(repo), set(files) & set(files_under(cache))
+        listing, held = self.list_files(repo), set(files) & set(list_relative_files(cache))
         if lacking := set(files) - {name for name in held if LocalFile(cache / name).matches(listing.get(name))}:
             return self.fetch(repo, lacking, None)
         _drop_stale_model_files(cache, listing)
@@ -212,6 +214,6 @@ def _is_busy(error: errors.APIError) -> bool:
 
 def _drop_stale_model_files(cache: Path, listed: Collection[str]) -> None:
     """The cache has one folder for a branch, and keeps weights that the repo has since replaced by others."""
-    for name in files_under(cache):
+    for name in list_relative_files(cache):
         if name not in listed and name.endswith((*LARGE_SUFFIXES, ".index.json", "config.json")):
             (cache / name).unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ftswift_hub.base import HubError, RemoteFile, Repo
 from ftswift_hub.choice import open_hub
-from ftswift_hub.digests import LocalFile
+from ftswift_hub.file_hashes import LocalFile
 from ftswift_hub.reachability import within
 
 ORIGIN_FILE = ".ftswift_origin.json"
@@ -41,11 +41,11 @@ def remember_origin(
 
 def pulled_hashes(folder: Path, repo: Repo) -> dict[str, str]:
     """Of the files that came from any branch of `repo`, as they were then."""
-    origin = origin_of(folder) if (folder / ORIGIN_FILE).is_file() else None
+    origin = find_origin(folder) if (folder / ORIGIN_FILE).is_file() else None
     return origin.hashes if origin and replace(origin.repo, revision=repo.revision) == repo else {}
 
 
-def origin_of(folder: Path) -> Origin | None:
+def find_origin(folder: Path) -> Origin | None:
     try:
         content = json.loads((folder / ORIGIN_FILE).read_bytes())
         return Origin(Repo(**content["repo"]), content["inside"], dict(content["sha256"]), bool(content.get("private")))
@@ -60,9 +60,9 @@ def origin_of(folder: Path) -> Origin | None:
     return None
 
 
-def why_behind(folder: Path) -> str | None:
+def describe_outdated(folder: Path) -> str | None:
     """None also when that cannot be learnt at once, as when offline."""
-    if (origin := origin_of(folder)) is None or origin.inside:
+    if (origin := find_origin(folder)) is None or origin.inside:
         return None
     repo, hashes = origin.repo, origin.hashes
     try:

@@ -17,8 +17,8 @@ from typing import Any, Self
 
 from filelock import FileLock
 
-from ftswift_hub.base import HubRefusedError, Repo, files_under
-from ftswift_hub.digests import LocalFile
+from ftswift_hub.base import HubRefusedError, Repo, list_relative_files
+from ftswift_hub.file_hashes import LocalFile
 
 FORMAT_VERSION = 1
 TARGET_FILE, PUSH_FILE, NEWS_FILE, QUEUED_FILE = "target.json", "push.json", "news.json", "queued.json"
@@ -54,7 +54,7 @@ class Push:
     """The id of the run whose model it holds."""
 
     @classmethod
-    def at(cls, folder: Path) -> Self:
+    def from_folder(cls, folder: Path) -> Self:
         content = json.loads((folder / PUSH_FILE).read_bytes())
         places, deletes = tuple(content["places"]), tuple(content["deletes"])
         return cls(
@@ -62,7 +62,7 @@ class Push:
         )
 
     def files(self) -> dict[str, Path]:
-        return {name: self.folder / "files" / name for name in files_under(self.folder / "files")}
+        return {name: self.folder / "files" / name for name in list_relative_files(self.folder / "files")}
 
     def require_whole(self, on_read: Callable[[str, int], None]) -> None:
         """A clean-up of the disk may have taken its weights, and damage to a checkpoint reaches their links."""
@@ -123,7 +123,7 @@ class UploadQueue:
         """Oldest first, the one being sent included."""
         while True:
             try:
-                return [Push.at(folder) for folder in self._push_folders()]
+                return [Push.from_folder(folder) for folder in self._push_folders()]
             except FileNotFoundError as error:
                 if Path(error.filename).parent.exists() and not Path(error.filename).exists():
                     raise HubRefusedError(f"{self.folder} is damaged. Delete it, and push the run again") from error

@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ftswift_hub.base import first_line
-from ftswift_hub.sender import REPORT_MARK, STALLED
+from ftswift_hub.upload_process import REPORT_MARK, STALLED
 from ftswift_hub.upload_queue import UploadQueue
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class UploadWorker:
             if self._stopping:
                 return None
             self._process = process = subprocess.Popen(
-                [sys.executable, "-P", "-c", "from ftswift_hub.sender import main; main()"],
+                [sys.executable, "-P", "-c", "from ftswift_hub.upload_process import main; main()"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftswift.storage.file_names import MANIFEST_FILE, RECEIVED_FOLDER, STATE_FILE, WEIGHTS_NAME
-from ftswift.storage.manifest import files_in
+from ftswift.storage.file_names import MANIFEST_FILE, RECEIVED_FOLDER, TRAINER_STATE_FILE, WEIGHTS_NAME
+from ftswift.storage.manifest import list_checkpoint_files
 from ftswift_backends.ranks import Ranks
 
 PIECE_BYTES = 2**26
@@ -46,8 +46,8 @@ def broadcast_checkpoint(
 
 def _listing(folder: Path) -> dict[str, Any]:
     try:
-        sizes = {name: (folder / name).stat().st_size for name in files_in(folder)}
-        telling = [name for name in (MANIFEST_FILE, STATE_FILE) if (folder / name).is_file()]
+        sizes = {name: (folder / name).stat().st_size for name in list_checkpoint_files(folder)}
+        telling = [name for name in (MANIFEST_FILE, TRAINER_STATE_FILE) if (folder / name).is_file()]
         sizes |= {name: (folder / name).stat().st_size for name in telling}
         return {"sizes": sizes, "contents": [(folder / name).read_bytes() for name in telling[:1]]}
     except OSError:

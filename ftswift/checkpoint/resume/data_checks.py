@@ -38,6 +38,6 @@ def steps_of_run(point: ResumePoint, earlier: RunRecord, args: SftArguments, cou
     """A finished run stays finished, even if its corrected rows would take more steps."""
     if not point.rows_corrected:
         return counted
-    state = point.saved.state()
+    state = point.saved.read_state()
     same_length = all(earlier.flags.get(name) == getattr(args, name) for name in ("num_train_epochs", "max_steps"))
     return state["max_steps"] if same_length and state["global_step"] >= state["max_steps"] else counted

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.model import SourceOptions
+from ftswift.arguments.model import ModelSourceOptions
 from ftswift.arguments.option import Resume
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.data.images.references import INLINE
@@ -23,7 +23,7 @@ def refuse_changed_flags(record: RunRecord, args: SftArguments, *, only_model: b
     fixed = [] if only_model else args.flags_with(Resume.FIXED)
     for name in args.flags_with(Resume.FIXED_BY_WEIGHTS) + fixed:
         now = getattr(args, name)
-        before = record.flags.get(name, args._option(name).default)  # a flag that is newer than the run
+        before = record.flags.get(name, args.find_option(name).default)  # a flag that is newer than the run
         if shown(before) != shown(now):
             advice = "Repeat the run's own flags" + (f", {AFRESH}" if name in fixed else "")
             raise InputError(f"--{name} is {shown(now)}, but the run to resume had it {shown(before)}. {advice}.")
@@ -40,7 +40,7 @@ def refuse_another_step_size(record: RunRecord, args: SftArguments, devices: int
         )
 
 
-def pinned_source(record: RunRecord, given: SourceOptions) -> SourceOptions:
+def pinned_source(record: RunRecord, given: ModelSourceOptions) -> ModelSourceOptions:
     """The same name means the same hub and revision, even if the branch has moved since."""
     same_name = (given.model, given.model_revision) == (record.flags.get("model"), record.flags.get("model_revision"))
     if same_name and record.base_model.hub is not None:
@@ -59,7 +59,9 @@ def refuse_another_model(record: RunRecord, model: ModelIdentity) -> None:
 def has_same_inputs(record: RunRecord, args: SftArguments, rows: Selection) -> bool:
     """Whether the files, and the flags that make examples of them, are the run's own."""
     names = args.flags_with(Resume.SHAPES_DATA) + ([] if record.files_digest else ["dataset", "val_dataset"])
-    if any(shown(record.flags.get(name, args._option(name).default)) != shown(getattr(args, name)) for name in names):
+    if any(
+        shown(record.flags.get(name, args.find_option(name).default)) != shown(getattr(args, name)) for name in names
+    ):
         return False
     shown_rows = rows.whole.where(rows.whole.fact("has_images"))
     paths = [Path(image) for row in shown_rows for image in row.images if not image.startswith(INLINE)]
@@ -101,7 +103,9 @@ def _local_files(args: SftArguments) -> list[Path] | None:
 
 def _rows_in_step(flags: Mapping[str, Any], devices: int) -> int:
     rows, accumulation = flags.get("batch_size"), flags.get("gradient_accumulation_steps")
-    return devices * math.prod(BatchOptions(batch_size=rows, gradient_accumulation_steps=accumulation).cut(devices))
+    return devices * math.prod(
+        BatchOptions(batch_size=rows, gradient_accumulation_steps=accumulation).per_device(devices)
+    )
 
 
 def shown(value: object) -> str:

@@ -8,27 +8,27 @@ from typing import Any
 
 from ftswift.arguments.backend import BackendOptions
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.hub import PushOptions, RepoOptions, StrategyOptions
-from ftswift.arguments.model import SourceOptions
-from ftswift.arguments.option import Resume, names_in
-from ftswift.arguments.rows import GivenRows
+from ftswift.arguments.dataset_values import InMemoryRows
+from ftswift.arguments.hub import PushOptions, PushStrategyOptions, RepoOptions
+from ftswift.arguments.model import ModelSourceOptions
+from ftswift.arguments.option import Resume, option_names
 from ftswift.arguments.saving import SaveOptions
 from ftswift.checkpoint.resume.flag_checks import shown
 from ftswift.checkpoint.resume.resume_point import AUTO, named_folder
 from ftswift.checkpoint.run_folder import choose_run_folder
-from ftswift.storage.catalog import list_checkpoints
+from ftswift.storage.checkpoint_list import list_checkpoints
 from ftswift.storage.file_names import RECORD_FILE
 from ftswift.storage.hub_checkpoints import fetch_checkpoint, fetch_model
-from ftswift.storage.lookup import model_folder, record_of_run
+from ftswift.storage.lookup import resolve_model_folder, try_read_record
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
-from ftswift.utils.hubs import names_a_repo
-from ftswift_hub.origin import origin_of
+from ftswift.utils.hubs import is_repo_reference
+from ftswift_hub.origin import find_origin
 
-ENGINE_FLAGS = (*(name for name in names_in(BackendOptions) if name != "local_rank"), "use_cpu", "device_map")
+ENGINE_FLAGS = (*(name for name in option_names(BackendOptions) if name != "local_rank"), "use_cpu", "device_map")
 ENGINE_PACKAGES = {"deepspeed": "deepspeed", "xla": "torch_xla", "torchacc": "torchacc"}
 # A record on a hub may be a stranger's, so it chooses nothing that is sent anywhere or imported.
-OUTWARD_FLAGS = (*names_in(PushOptions, RepoOptions, StrategyOptions), "additional_saved_files", "report_to")
+OUTWARD_FLAGS = (*option_names(PushOptions, RepoOptions, PushStrategyOptions), "additional_saved_files", "report_to")
 # Giving one of a group replaces the run's choice of any of them.
 RIVALS = (
     ("num_train_epochs", "max_steps"),
@@ -44,7 +44,7 @@ def find_record(given: SftArguments) -> RunRecord | None:
     request, only_model = given.resume_from_checkpoint, given.resume_only_model
     if not request or (request == AUTO and (only_model or not (given.output_dir or given.model))):
         return None
-    if names_a_repo(request):
+    if is_repo_reference(request):
         return _without_outward_flags(RunRecord.read(fetch_model(request) if only_model else fetch_checkpoint(request)))
     if only_model and (own := _earlier_attempt(given)) and not Path(request).expanduser().is_dir():
         return own  # its own saves have since pushed the parent out
@@ -53,10 +53,10 @@ def find_record(given: SftArguments) -> RunRecord | None:
     else:
         folder = named_folder(request)
     if only_model:
-        return record_of_run(model_folder(folder))
+        return try_read_record(resolve_model_folder(folder))
     checkpoints = reversed(list_checkpoints(folder))
-    intact = (saved.folder for saved in checkpoints if saved.holds_intact(RECORD_FILE))
-    record = record_of_run(folder) or next(map(RunRecord.read, intact), None)
+    intact = (saved.folder for saved in checkpoints if saved.has_intact_file(RECORD_FILE))
+    record = try_read_record(folder) or next(map(RunRecord.read, intact), None)
     return _without_outward_flags(record) if _came_from_a_hub(folder) else record
 
 
@@ -71,7 +71,7 @@ def with_recorded_engine(given: SftArguments) -> SftArguments:
     """The engine's flags come back together, unless one is given, the run had a launcher of its own, or the engine
     is not installed here: a checkpoint resumes on any."""
     request = given.resume_from_checkpoint
-    if not request or names_a_repo(request) or given.resume_only_model or given.given & set(ENGINE_FLAGS):
+    if not request or is_repo_reference(request) or given.resume_only_model or given.given & set(ENGINE_FLAGS):
         return given
     record = find_record(given)
     if record is None or (record.devices > 1 and not record.flags.get("nproc_per_node")):
@@ -105,7 +105,7 @@ def repeats_warm_start(args: SftArguments, files_digest: str) -> bool:
         return False
     named = Path(args.resume_from_checkpoint).expanduser()
     is_inside = named.resolve().parent == Path(args.output_dir).expanduser().resolve()
-    if args.save_only_model and is_inside and (own := record_of_run(named)) and own.run_id == record.run_id:
+    if args.save_only_model and is_inside and (own := try_read_record(named)) and own.run_id == record.run_id:
         return False  # the only way on from such a checkpoint, which took its parent's name
     ignored = {*args.flags_with(Resume.PER_COMMAND), *ENGINE_FLAGS}
     flags = {name: value for name, value in args.to_dict().items() if name not in ignored}
@@ -114,7 +114,7 @@ def repeats_warm_start(args: SftArguments, files_digest: str) -> bool:
 
 def _earlier_attempt(args: SftArguments) -> RunRecord | None:
     """The record in `--output_dir`, if its run began from the checkpoint or run that `args` name."""
-    record = record_of_run(Path(args.output_dir).expanduser()) if args.output_dir else None
+    record = try_read_record(Path(args.output_dir).expanduser()) if args.output_dir else None
     if record is None or record.parent is None:
         return None
     request, parent = args.resume_from_checkpoint, Path(record.parent)
@@ -124,12 +124,12 @@ def _earlier_attempt(args: SftArguments) -> RunRecord | None:
 
 
 def _inherited(given: SftArguments, record: RunRecord) -> dict[str, Any]:
-    of_weights = {*names_in(SourceOptions), *given.flags_with(Resume.FIXED_BY_WEIGHTS), "template_type"}
+    of_weights = {*option_names(ModelSourceOptions), *given.flags_with(Resume.FIXED_BY_WEIGHTS), "template_type"}
     names = of_weights if given.resume_only_model else set(given.to_dict())
     names -= {*given.given, *given.flags_with(Resume.PER_COMMAND), *ENGINE_FLAGS}
     names -= {name for group in RIVALS if given.given & set(group) for name in group}
     if given.model and given.model != record.flags.get("model"):
-        names -= set(names_in(SourceOptions))
+        names -= set(option_names(ModelSourceOptions))
     if not given.fast_path:
         names.discard("token_budget")
     elif given.token_budget is not None:  # which asks for the tuned path
@@ -139,7 +139,7 @@ def _inherited(given: SftArguments, record: RunRecord) -> dict[str, Any]:
     if flags.get("model") and base.hub is None and Path(flags["model"]).expanduser().resolve() != Path(base.name):
         flags["model"] = base.name if Path(base.name).exists() else flags["model"]  # it began in another folder
     for name, value in flags.items():
-        if isinstance(value, list) and GivenRows(()) in value:
+        if isinstance(value, list) and InMemoryRows(()) in value:
             raise InputError(f"The run's {name} was rows from Python, which it does not store; give them again.")
     return flags
 
@@ -148,13 +148,13 @@ def _other_than_default(args: SftArguments, flags: dict[str, Any], names: Collec
     return {
         name: value
         for name, value in flags.items()
-        if name in names and shown(value) != shown(args._option(name).default)
+        if name in names and shown(value) != shown(args.find_option(name).default)
     }
 
 
 def _came_from_a_hub(folder: Path) -> bool:
     """By `hub pull`, `hub sync` or a client's cache: the folder, or the run that it is a checkpoint of."""
-    return folder.is_dir() and any(map(origin_of, (folder, folder.absolute().parent)))
+    return folder.is_dir() and any(map(find_origin, (folder, folder.absolute().parent)))
 
 
 def _without_outward_flags(record: RunRecord | None) -> RunRecord | None:

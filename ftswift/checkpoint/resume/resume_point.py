@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.checkpoint.save.store import CheckpointStore
-from ftswift.storage.catalog import Saved, list_saved
-from ftswift.storage.file_names import ENGINES_OWN_FILES, OPTIMIZER_FILE
+from ftswift.storage.checkpoint_list import SavedCheckpoint, list_checkpoint_folders
+from ftswift.storage.file_names import ENGINE_STATE_FILES, OPTIMIZER_FILE
 from ftswift.storage.hub_checkpoints import fetch_checkpoint, fetch_model
-from ftswift.storage.lookup import holds_model, model_folder, record_of_run
+from ftswift.storage.lookup import contains_model, resolve_model_folder, try_read_record
 from ftswift.utils.errors import InputError
-from ftswift.utils.hubs import names_a_repo
+from ftswift.utils.hubs import is_repo_reference
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class ResumePoint:
-    saved: Saved
+    saved: SavedCheckpoint
     only_model: bool
     repo: str | None = None
     """Its name on a hub, if it came from one."""
@@ -48,26 +48,26 @@ def choose_resume_point(request: str, store: CheckpointStore, *, only_model: boo
             "With --resume_only_model, auto would start afresh at every retry. Name the checkpoint or run."
         )
     if request == AUTO:
-        return _newest_whole(store.run, store) or _parent_of(store.run, store)
-    if names_a_repo(request):
+        return _newest_whole(store.run_dir, store) or _parent_of(store.run_dir, store)
+    if is_repo_reference(request):
         folder = fetch_model(request) if only_model else fetch_checkpoint(request)
-        if fault := (saved := Saved.at(folder)).fault(only_weights=only_model):
+        if fault := (saved := SavedCheckpoint.from_folder(folder)).find_damage(only_weights=only_model):
             raise InputError(
                 f"The checkpoint from {request} is damaged: {fault}. Name another, as in {request}/checkpoint-N."
             )
         return ResumePoint(saved, only_model, repo=request)
-    folder = model_folder(named_folder(request)) if only_model else named_folder(request)
-    named = Saved.at(folder)
+    folder = resolve_model_folder(named_folder(request)) if only_model else named_folder(request)
+    named = SavedCheckpoint.from_folder(folder)
     # A run's folder may hold a final model and a state file of its own, beside its checkpoints.
     if not only_model and (point := _newest_whole(folder, store)):
         return point
-    if not (named.is_checkpoint or (only_model and holds_model(folder))):
+    if not (named.is_checkpoint or (only_model and contains_model(folder))):
         raise InputError(f"--resume_from_checkpoint {request} holds no checkpoint. Use auto to start if there is none.")
-    if fault := named.fault(only_weights=only_model):
+    if fault := named.find_damage(only_weights=only_model):
         advice = "Name the run's folder, or auto, to fall back on an earlier checkpoint"
         raise InputError(f"{folder} is damaged: {fault}. {'Name another checkpoint' if only_model else advice}.")
-    newest = [] if only_model else list_saved(store.run)[-1:]
-    if folder.resolve().parent == store.run.resolve() and newest and newest[0].folder.name != folder.resolve().name:
+    newest = [] if only_model else list_checkpoint_folders(store.run_dir)[-1:]
+    if folder.resolve().parent == store.run_dir.resolve() and newest and newest[0].folder.name != folder.resolve().name:
         logger.warning("%s is newer, and auto will take it until this run has saved.", newest[0].folder)
     return ResumePoint(named, only_model)
 
@@ -83,8 +83,8 @@ def is_engines_own(request: object, run: Path) -> bool:
     if not request:
         return False
     named = run if request is True or request == AUTO else Path(str(request))
-    folder = next((saved.folder for saved in reversed(list_saved(named))), named)
-    return not (folder / OPTIMIZER_FILE).exists() and any((folder / name).exists() for name in ENGINES_OWN_FILES)
+    folder = next((saved.folder for saved in reversed(list_checkpoint_folders(named))), named)
+    return not (folder / OPTIMIZER_FILE).exists() and any((folder / name).exists() for name in ENGINE_STATE_FILES)
 
 
 def is_finished(state: dict[str, Any], total_steps: int, patience: int | None) -> bool:
@@ -98,9 +98,9 @@ def is_finished(state: dict[str, Any], total_steps: int, patience: int | None) -
 
 def _parent_of(run: Path, store: CheckpointStore) -> ResumePoint | None:
     """A warm start that has saved nothing yet starts again from the same weights."""
-    if (record := record_of_run(run)) is None or record.parent is None:
+    if (record := try_read_record(run)) is None or record.parent is None:
         return None
-    if not (names_a_repo(record.parent) or Path(record.parent).expanduser().is_dir()):
+    if not (is_repo_reference(record.parent) or Path(record.parent).expanduser().is_dir()):
         raise InputError(
             f"The run in {run} began from {record.parent}, which is gone, and has saved nothing since. Restore it, "
             "or start again in another --output_dir."
@@ -108,19 +108,23 @@ def _parent_of(run: Path, store: CheckpointStore) -> ResumePoint | None:
     return choose_resume_point(record.parent, store, only_model=True)
 
 
-def _own_saves(run: Path) -> list[Saved]:
+def _own_saves(run: Path) -> list[SavedCheckpoint]:
     """Without those of the run before, if a warm start has taken the folder over."""
-    record = record_of_run(run)
+    record = try_read_record(run)
     if record is None or record.parent is None:
-        return list_saved(run)
-    return [saved for saved in list_saved(run) if (record_of_run(saved.folder) or record).run_id == record.run_id]
+        return list_checkpoint_folders(run)
+    return [
+        saved
+        for saved in list_checkpoint_folders(run)
+        if (try_read_record(saved.folder) or record).run_id == record.run_id
+    ]
 
 
 def _newest_whole(run: Path, store: CheckpointStore) -> ResumePoint | None:
-    skipped: list[tuple[Saved, str]] = []
+    skipped: list[tuple[SavedCheckpoint, str]] = []
     point = None
     for saved in reversed(_own_saves(run)):
-        if fault := saved.fault() if saved.is_checkpoint else "its save was cut short":
+        if fault := saved.find_damage() if saved.is_checkpoint else "its save was cut short":
             skipped.append((saved, fault))
         else:
             point = ResumePoint(saved, only_model=False)
@@ -133,6 +137,6 @@ def _newest_whole(run: Path, store: CheckpointStore) -> ResumePoint | None:
         )
     for saved, fault in skipped:
         logger.warning("Skipping %s: %s.", saved.folder, fault)
-    if run.resolve() == store.run.resolve():
+    if run.resolve() == store.run_dir.resolve():
         store.damaged.update(saved.folder.name for saved, _ in skipped)
     return point

@@ -11,8 +11,9 @@ from ftswift.data.holding_out import drawn_contents, saved_contents
 from ftswift.data.selection import Selection
 from ftswift.storage.file_names import ADAPTER_CONFIG
 from ftswift.storage.lookup import Checkpoint
-from ftswift.storage.run_record import RunRecord, read_json
-from ftswift.storage.run_rows import find_held_out, trained_rows
+from ftswift.storage.run_record import RunRecord
+from ftswift.storage.run_rows import find_validation_file, read_trained_row_hashes
+from ftswift.utils.json_files import read_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class Start:
         if point.only_model:
             parent = point.repo or str(point.folder.resolve())
         elif record and args.dataset_test_ratio:
-            held_out = saved_contents(find_held_out(checkpoint), rows.train)
+            held_out = saved_contents(find_validation_file(checkpoint), rows.train)
             if held_out is None and not record.holds_out_by_hash:
                 held_out = drawn_contents(rows.train, args.dataset_test_ratio, args.dataset_seed)
         adapter = read_json(point.folder / ADAPTER_CONFIG) if checkpoint.is_adapter else {}
@@ -50,6 +51,6 @@ class Start:
             only_model=point.only_model,
             parent=parent,
             held_out=held_out,
-            trained=trained_rows(checkpoint),
+            trained=read_trained_row_hashes(checkpoint),
             token_rows=frozenset(token for part in parts for token in part),
         )

@@ -18,17 +18,17 @@ from transformers.trainer_utils import TrainOutput
 from ftswift.checkpoint.resume import rng, trainer_checks
 from ftswift.checkpoint.resume.resume_point import ResumePoint, is_finished
 from ftswift.checkpoint.save.store import CheckpointStore
-from ftswift.checkpoint.weights import refusing_unsafe_files
-from ftswift.storage.catalog import Saved, best_name
-from ftswift.storage.file_names import CONTINUATION_FILE, LOG_FILE, STATE_FILE
-from ftswift.storage.lookup import record_of_run
-from ftswift.storage.run_record import read_json
+from ftswift.checkpoint.weights import reject_unsafe_pickles
+from ftswift.storage.checkpoint_list import SavedCheckpoint, best_checkpoint_name
+from ftswift.storage.file_names import LOG_FILE, RESUME_STATE_FILE, TRAINER_STATE_FILE
+from ftswift.storage.lookup import try_read_record
 from ftswift.trainer.callbacks.jsonl_logger import write_log
 from ftswift.trainer.dataloader_workers import protect_workers
 from ftswift.trainer.figures import Figures
 from ftswift.trainer.labels import TokenStats
 from ftswift.utils import compat
 from ftswift.utils.errors import one_line
+from ftswift.utils.json_files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -49,8 +49,8 @@ class Continuity(TrainerCallback):
         self.place_in_stream: tuple[int, int] | None = None
         """Passes and batches to skip in data without a length. The Trainer would count as if in the first pass."""
         if point is not None:
-            if point.saved.holds_intact(CONTINUATION_FILE):
-                self._saved = read_json(point.folder / CONTINUATION_FILE, "delete it to go on without it")
+            if point.saved.has_intact_file(RESUME_STATE_FILE):
+                self._saved = read_json(point.folder / RESUME_STATE_FILE, "delete it to go on without it")
             if point.only_model:
                 self.load_model(point.folder)
             else:
@@ -89,7 +89,7 @@ class Continuity(TrainerCallback):
     def load_optimizer(self, folder: Path, load: Callable[[], None]) -> None:
         optimizer, schedule = self._trainer.optimizer, self._trainer.lr_scheduler
         wanted = trainer_checks.optimizer_settings(optimizer)
-        with refusing_unsafe_files(folder):
+        with reject_unsafe_pickles(folder):
             try:
                 load()
                 self._trainer._load_rng_state(str(folder))  # so that a bad file is refused before the first step
@@ -108,10 +108,10 @@ class Continuity(TrainerCallback):
         assert self.resumed is not None
         trainer = self._trainer
         self.load_model(self.resumed)
-        trainer.state = TrainerState.load_from_json(str(self.resumed / STATE_FILE))
+        trainer.state = TrainerState.load_from_json(str(self.resumed / TRAINER_STATE_FILE))
         trainer.state.last_model_checkpoint = str(self.resumed)
         self._find_best(trainer.state, self.resumed)
-        log = self._store.run / LOG_FILE
+        log = self._store.run_dir / LOG_FILE
         if (
             self._ranks.is_main_process
             and log.is_file()
@@ -157,7 +157,7 @@ class Continuity(TrainerCallback):
         self._epoch_rng = rng.get_host_rng_state()
 
     def _compare_runs(self, point: ResumePoint) -> None:
-        trainer, state = self._trainer, point.saved.state()
+        trainer, state = self._trainer, point.saved.read_state()
         if unknown := state.keys() - vars(TrainerState()).keys():
             raise trainer_checks.refusal(
                 point.folder, f"its state has {min(unknown)}, from another transformers version"
@@ -166,7 +166,7 @@ class Continuity(TrainerCallback):
         if point.rows_corrected:
             settings = {name: value for name, value in settings.items() if not name.startswith("training_rows")}
         trainer_checks.refuse_other_settings(settings, self._settings, point.folder)
-        if record_of_run(point.folder) is None:  # `sft` names its own
+        if try_read_record(point.folder) is None:  # `sft` names its own
             for change in trainer_checks.changes_of_loss(settings, self._settings):
                 logger.warning("Changed since the run began: %s.", change)
         _, epoch_steps, *_, total = trainer.set_initial_training_values(trainer.args, trainer.get_train_dataloader())
@@ -193,13 +193,13 @@ class Continuity(TrainerCallback):
 
     def _bring_best(self, step: int, resumed: Path) -> str | None:
         """It is beside the checkpoint, wherever that is now. A run that goes on in another folder gets a copy."""
-        if (name := best_name(read_json(resumed / STATE_FILE))) is None:
+        if (name := best_checkpoint_name(read_json(resumed / TRAINER_STATE_FILE))) is None:
             return None
         best = resumed if name == f"checkpoint-{step}" else resumed.absolute().parent / name  # it may be renamed
-        if fault := Saved.at(best).fault(only_weights=True) if best.is_dir() else "it is gone":
+        if fault := SavedCheckpoint.from_folder(best).find_damage(only_weights=True) if best.is_dir() else "it is gone":
             logger.warning("The best checkpoint so far, %s, cannot be used: %s.", best, fault)
             return None
-        here = self._store.run / name
+        here = self._store.run_dir / name
         if here.resolve() != best.resolve():
             self._store.copy_in(best, name)
         logger.info("The best checkpoint so far is %s.", here)

@@ -13,10 +13,11 @@ from peft import PeftModel
 from torch import nn
 
 from ftswift.models.loading import DTYPES
-from ftswift.models.source import HUB_ID
 from ftswift.storage import file_names
-from ftswift.storage.run_record import RunRecord, read_json
+from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
+from ftswift.utils.hubs import HUB_ID
+from ftswift.utils.json_files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +26,9 @@ WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 RESERVED = {
     *(
         file_names.MANIFEST_FILE,
-        file_names.CONTINUATION_FILE,
+        file_names.RESUME_STATE_FILE,
         file_names.RECORD_FILE,
-        file_names.STATE_FILE,
+        file_names.TRAINER_STATE_FILE,
         file_names.ARGUMENTS_FILE,
     ),
     *(file_names.CONFIGURATION_FILE, file_names.ADAPTER_CONFIG, *file_names.RESUME_FILES, "scaler.pt", "config.json"),

@@ -5,19 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from ftswift.storage.run_record import read_json
 from ftswift.utils.errors import InputError
-from ftswift.utils.json_files import write_json
+from ftswift.utils.json_files import read_json, write_json
 
 
 @dataclass(frozen=True)
-class EndToken:
+class SavedEosToken:
     text: str
     id: int
     replaced: str | None
 
     @classmethod
-    def of(cls, text: str | None, processing_class: Any) -> Self | None:
+    def from_flag(cls, text: str | None, processing_class: Any) -> Self | None:
         if text is None:
             return None
         if (tokenizer := getattr(processing_class, "tokenizer", processing_class)) is None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 
-def surplus(
+def checkpoints_to_delete(
     names: Sequence[str], limit: int | None, *, protected: Collection[str], damaged: Collection[str] = ()
 ) -> list[str]:
     """`names` run from oldest to newest. The newest and the `protected` stay, even over the limit.

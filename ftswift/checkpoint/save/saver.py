@@ -11,10 +11,10 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import SaveStrategy
 
 from ftswift.checkpoint.resume.state import Continuity
-from ftswift.checkpoint.save.store import CheckpointStore, Stamp, seal, stamps
-from ftswift.storage.catalog import Saved, list_checkpoints
-from ftswift.storage.file_names import CONTINUATION_FILE, LEADERS_RNG_FILE, RNG_FILE, STATE_FILE
-from ftswift.storage.manifest import files_in
+from ftswift.checkpoint.save.store import CheckpointStore, FileStamp, file_stamps, write_manifest
+from ftswift.storage.checkpoint_list import SavedCheckpoint, list_checkpoints
+from ftswift.storage.file_names import RANK0_RNG_FILE, RESUME_STATE_FILE, RNG_FILE, TRAINER_STATE_FILE
+from ftswift.storage.manifest import list_checkpoint_files
 from ftswift.trainer.callbacks.divergence import check_weights_are_finite
 from ftswift.utils import compat, disk_space
 from ftswift.utils.durable_writes import is_storage_failure
@@ -29,12 +29,14 @@ class SaveFailedError(FtswiftError):
 
 
 class Saver(TrainerCallback):
-    def __init__(self, trainer: Any, store: CheckpointStore, continuity: Continuity, size: disk_space.Size) -> None:
+    def __init__(
+        self, trainer: Any, store: CheckpointStore, continuity: Continuity, size: disk_space.CheckpointSize
+    ) -> None:
         self._trainer, self._store, self._continuity = trainer, store, continuity
         self._ranks: Ranks = trainer._backend.ranks
         self._needed = size.likely
         self._best_on_disk: dict[str, Any] = {}
-        self._published: tuple[Path, set[Stamp]] | None = None
+        self._published: tuple[Path, set[FileStamp]] | None = None
         self._pushed: set[str] = set()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -57,10 +59,10 @@ class Saver(TrainerCallback):
         self._best_on_disk = {name: getattr(state, name) for name in BEST_FIELDS}
         state.last_model_checkpoint = str(folder)
         if ranks.is_main_process:
-            self._published = folder, stamps(folder)
+            self._published = folder, file_stamps(folder)
             self._needed = sum(size for _, size, _ in self._published[1])
             best = [Path(state.best_model_checkpoint).name] if state.best_model_checkpoint else []
-            with self._store.opened():
+            with self._store.open():
                 self._store.rotate(trainer.args.save_total_limit, {*best, *self._being_uploaded()})
 
     def settle(self) -> None:
@@ -68,8 +70,12 @@ class Saver(TrainerCallback):
         if self._published is None:
             return
         (folder, published), self._published = self._published, None
-        if folder.is_dir() and stamps(folder) != published and (manifest := Saved.at(folder).manifest):
-            seal(folder, manifest)
+        if (
+            folder.is_dir()
+            and file_stamps(folder) != published
+            and (manifest := SavedCheckpoint.from_folder(folder).manifest)
+        ):
+            write_manifest(folder, manifest)
         if folder.is_dir() and self._trainer.args.push_to_hub:
             self._pushed = self._being_uploaded() | {folder.name}
             self._trainer._push_from_checkpoint(str(folder))
@@ -81,17 +87,21 @@ class Saver(TrainerCallback):
         with ranks.together(), ExitStack() as stack:
             with ranks.together():
                 if ranks.is_main_process:
-                    stack.enter_context(self._store.opened())
+                    stack.enter_context(self._store.open())
                 staging = stack.enter_context(self._store.staging() if ranks.is_main_process else TemporaryDirectory())
             with ranks.together(), self._redirected(str(staging)):
                 staged = Path(trainer._get_output_dir(trial)) / name
                 write()
-                own = {} if ranks.is_main_process else {file: (staged / file).read_bytes() for file in files_in(staged)}
+                own = (
+                    {}
+                    if ranks.is_main_process
+                    else {file: (staged / file).read_bytes() for file in list_checkpoint_files(staged)}
+                )
             if state.best_global_step == state.global_step:
-                state.best_model_checkpoint = str(self._store.run / name)
+                state.best_model_checkpoint = str(self._store.run_dir / name)
             parts = {file: content for part in ranks.gather_to_main(own) for file, content in part.items()}
             return ranks.on_main_process(
-                partial(self._publish, staged, parts | {CONTINUATION_FILE: continuation.encode()})
+                partial(self._publish, staged, parts | {RESUME_STATE_FILE: continuation.encode()})
             )
 
     @contextmanager
@@ -107,14 +117,14 @@ class Saver(TrainerCallback):
 
     def _publish(self, staged: Path, more_files: dict[str, bytes]) -> Path:
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
-        if (staged / LEADERS_RNG_FILE).is_file():  # for one process to find
-            more_files[RNG_FILE] = (staged / LEADERS_RNG_FILE).read_bytes()
+        if (staged / RANK0_RNG_FILE).is_file():  # for one process to find
+            more_files[RNG_FILE] = (staged / RANK0_RNG_FILE).read_bytes()
         for name, content in more_files.items():
             if not (staged / name).exists():
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).write_bytes(content)
         if state.best_global_step == state.global_step:
-            state.save_to_json(str(staged / STATE_FILE))
+            state.save_to_json(str(staged / TRAINER_STATE_FILE))
         trainer._model_writer().write_arguments(args, staged)
         metric = args.metric_for_best_model and "eval_" + args.metric_for_best_model.removeprefix("eval_")
         return self._store.publish(staged, step=state.global_step, resumable=not args.save_only_model, metric=metric)
@@ -125,12 +135,12 @@ class Saver(TrainerCallback):
         return self._pushed if push is not None and not push.is_done() else set()
 
     def _explain(self, error: Exception) -> str:
-        run, step = self._store.run, self._trainer.state.global_step
+        run, step = self._store.run_dir, self._trainer.state.global_step
         kept = [saved.folder.name for saved in list_checkpoints(run)]
         free = disk_space.free_bytes(run)
         cause = "the disk is full" if free < self._needed else one_line(error, 160)
         return (
             f"Step {step} could not be saved: {cause}. A checkpoint needs about "
-            f"{disk_space.show_size(self._needed)}, and {run} has {disk_space.show_size(free)} free. "
+            f"{disk_space.format_size(self._needed)}, and {run} has {disk_space.format_size(free)} free. "
             + (f"Older checkpoints are kept, up to {kept[-1]}." if kept else "The run has no checkpoint.")
         )

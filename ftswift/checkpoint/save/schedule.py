@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from ftswift.checkpoint.save.saver import SaveFailedError
 from ftswift.checkpoint.save.stop_signals import StopSignals
-from ftswift.storage.catalog import list_checkpoints
+from ftswift.storage.checkpoint_list import list_checkpoints
 from ftswift.utils import disk_space
 from ftswift.utils.errors import FtswiftError, TrainingInterrupted
 
@@ -25,7 +25,7 @@ class SaveSchedule(TrainerCallback):
         self,
         trainer: Any,
         run: Path,
-        size: disk_space.Size,
+        size: disk_space.CheckpointSize,
         signals: StopSignals,
         *,
         minutes: float | None,
@@ -43,7 +43,7 @@ class SaveSchedule(TrainerCallback):
         self._tried_at = time.monotonic()
         self._saved_step = self._tried_step = state.global_step or None
         if self._ranks.is_main_process:
-            disk_space.warn_if_short(self._run, self._size, more=self._most_new_checkpoints(args, state))
+            disk_space.warn_if_low_space(self._run, self._size, more=self._most_new_checkpoints(args, state))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._epoch_has_ended = False

@@ -15,46 +15,51 @@ from datetime import UTC, datetime
 from itertools import takewhile
 from pathlib import Path
 
-from ftswift.checkpoint.save.rotation import surplus
-from ftswift.storage.catalog import Saved, best_name, list_checkpoints, list_saved
-from ftswift.storage.file_names import MANIFEST_FILE, SCRATCH_FOLDER, spare_name
-from ftswift.storage.lock import locked
-from ftswift.storage.manifest import Manifest, describe_files, files_in
+from ftswift.checkpoint.save.rotation import checkpoints_to_delete
+from ftswift.storage.checkpoint_list import (
+    SavedCheckpoint,
+    best_checkpoint_name,
+    list_checkpoint_folders,
+    list_checkpoints,
+)
+from ftswift.storage.file_names import MANIFEST_FILE, SCRATCH_FOLDER, unused_path
+from ftswift.storage.lock import lock_folder
+from ftswift.storage.manifest import Manifest, hash_files, list_checkpoint_files
 from ftswift.utils import durable_writes
 
 logger = logging.getLogger(__name__)
 
 FLUSHES_AT_ONCE = 16
 
-Stamp = tuple[str, int, int]
+FileStamp = tuple[str, int, int]
 """A file's name, size and time of change."""
 
 
 class CheckpointStore:
-    def __init__(self, run: Path) -> None:
-        self.run = run
+    def __init__(self, run_dir: Path) -> None:
+        self.run_dir = run_dir
         self.damaged: set[str] = set()
         """Names that were found damaged, for rotation to take first."""
-        self._scratch = run / SCRATCH_FOLDER
+        self._scratch = run_dir / SCRATCH_FOLDER
         self._kept: set[str] = set()
-        self._strangers: dict[str, set[Stamp]] = {}
+        self._strangers: dict[str, set[FileStamp]] = {}
         """Folders that are named like checkpoints and are not, with the files that they had."""
         self._is_open = False
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
+    def open(self) -> Iterator[None]:
         """Takes the folder for this process. Folders made for it go again if nothing was put there."""
         if self._is_open:
             yield
             return
-        absolute = self.run.absolute()
+        absolute = self.run_dir.absolute()
         with ExitStack() as stack:
             new_folders = list(takewhile(lambda folder: not folder.exists(), (absolute, *absolute.parents)))
             stack.callback(_remove_empty, new_folders)
-            self.run.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(self.run))
+            self.run_dir.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock_folder(self.run_dir))
             try:
-                durable_writes.probe(self._scratch, self.run)
+                durable_writes.check_file_system(self._scratch, self.run_dir)
             finally:
                 self._clear_scratch()
             for folder in new_folders:
@@ -66,16 +71,16 @@ class CheckpointStore:
     def begin(self, resumed: Path | None) -> list[str]:
         """Notes what in the folder is not this run's. Returns the checkpoints of an earlier run to keep."""
         self._note_strangers()
-        checkpoints = list_checkpoints(self.run)
+        checkpoints = list_checkpoints(self.run_dir)
         newest = next((saved.manifest for saved in reversed(checkpoints) if saved.manifest), None)
         self._kept = set(newest.kept) if newest else set()
-        if resumed and not (resumed.name in self._kept and resumed.resolve().parent == self.run.resolve()):
+        if resumed and not (resumed.name in self._kept and resumed.resolve().parent == self.run_dir.resolve()):
             return []
         theirs = [saved for saved in checkpoints if saved.folder.name not in self._kept]
         if not theirs:
             return []
-        last = next((saved for saved in reversed(theirs) if not saved.fault(only_weights=True)), theirs[-1])
-        wanted = (last.folder.name, best_name(last.readable_state() or {}))
+        last = next((saved for saved in reversed(theirs) if not saved.find_damage(only_weights=True)), theirs[-1])
+        wanted = (last.folder.name, best_checkpoint_name(last.try_read_state() or {}))
         names = [saved.folder.name for saved in theirs if saved.folder.name in wanted]
         self._kept.update(names)
         return names
@@ -90,12 +95,12 @@ class CheckpointStore:
             self._clear_scratch()
 
     def publish(self, staged: Path, *, step: int, resumable: bool, metric: str | None) -> Path:
-        target = self.run / staged.name
-        if target.is_dir() and not Saved.at(target).is_checkpoint:
+        target = self.run_dir / staged.name
+        if target.is_dir() and not SavedCheckpoint.from_folder(target).is_checkpoint:
             _keep_other_files(target, staged, self._strangers.get(target.name, set()))
         self._make_way(target)
         sequence, unnumbered = 0, {}
-        for saved in list_checkpoints(self.run):
+        for saved in list_checkpoints(self.run_dir):
             if saved.manifest:
                 sequence = saved.manifest.sequence
             elif saved.folder != target:
@@ -108,9 +113,9 @@ class CheckpointStore:
             resumable=resumable,
             metric=metric,
             unnumbered=unnumbered,
-            kept=sorted(name for name in self._kept if (self.run / name).is_dir()),
+            kept=sorted(name for name in self._kept if (self.run_dir / name).is_dir()),
         )
-        seal(staged, manifest)
+        write_manifest(staged, manifest)
         self._move_in(staged)
         self._note_strangers()
         return target
@@ -122,19 +127,19 @@ class CheckpointStore:
             for file in staged.rglob("*"):
                 durable_writes.flush_file(file) if file.is_file() else durable_writes.flush_folder(file)
             durable_writes.flush_folder(staged)
-            self._make_way(self.run / name)
+            self._make_way(self.run_dir / name)
             self._move_in(staged)
 
     def rotate(self, limit: int | None, protected: Collection[str]) -> None:
-        names = [saved.folder.name for saved in list_checkpoints(self.run) if not saved.folder.is_symlink()]
+        names = [saved.folder.name for saved in list_checkpoints(self.run_dir) if not saved.folder.is_symlink()]
         names = [name for name in names if name not in self._kept]
         try:
-            for name in surplus(names, limit, protected=protected, damaged=self.damaged):
+            for name in checkpoints_to_delete(names, limit, protected=protected, damaged=self.damaged):
                 self._move_out(name, "removing")
             self._clear_scratch()
         except OSError as error:
             # The new checkpoint is safe, and the next rotation tries again.
-            logger.warning("An old checkpoint in %s could not be deleted: %s.", self.run, error)
+            logger.warning("An old checkpoint in %s could not be deleted: %s.", self.run_dir, error)
 
     def remove(self, folder: Path) -> None:
         """Of a checkpoint, or another folder directly in the run's."""
@@ -143,14 +148,14 @@ class CheckpointStore:
 
     def set_aside(self, name: str) -> None:
         """Under a name that no save takes and no rotation sees."""
-        spare = spare_name(self.run / f"{name}-kept")
-        (self.run / name).rename(spare)
-        durable_writes.flush_folder(self.run)
-        logger.info("The %s that was in %s before this run is now %s.", name, self.run, spare.name)
+        spare = unused_path(self.run_dir / f"{name}-kept")
+        (self.run_dir / name).rename(spare)
+        durable_writes.flush_folder(self.run_dir)
+        logger.info("The %s that was in %s before this run is now %s.", name, self.run_dir, spare.name)
 
     def _note_strangers(self) -> None:
-        others = (saved.folder for saved in list_saved(self.run) if not saved.is_checkpoint)
-        self._strangers = {folder.name: stamps(folder) for folder in others}
+        others = (saved.folder for saved in list_checkpoint_folders(self.run_dir) if not saved.is_checkpoint)
+        self._strangers = {folder.name: file_stamps(folder) for folder in others}
 
     def _make_way(self, target: Path) -> None:
         is_anothers = target.name in {*self._kept, *self._strangers} or target.is_file()
@@ -160,23 +165,23 @@ class CheckpointStore:
         self._strangers.pop(target.name, None)
 
     def _move_in(self, staged: Path) -> None:
-        target = self.run / staged.name
+        target = self.run_dir / staged.name
         if os.path.lexists(target):
             self._move_out(target.name, "replaced")
         staged.rename(target)
-        durable_writes.flush_folder(self.run)
+        durable_writes.flush_folder(self.run_dir)
         self.damaged.discard(target.name)
 
     def _move_out(self, name: str, place: str) -> None:
         (self._scratch / place).mkdir(parents=True, exist_ok=True)
-        (self.run / name).rename(self._scratch / place / name)
+        (self.run_dir / name).rename(self._scratch / place / name)
         if place == "removing":
-            durable_writes.flush_folder(self.run)  # or a power cut could bring the name back without its files
+            durable_writes.flush_folder(self.run_dir)  # or a power cut could bring the name back without its files
 
     def _clear_scratch(self) -> None:
         for displaced in (self._scratch / "replaced").glob("*"):
-            if not os.path.lexists(self.run / displaced.name):  # its replacement never arrived
-                displaced.rename(self.run / displaced.name)
+            if not os.path.lexists(self.run_dir / displaced.name):  # its replacement never arrived
+                displaced.rename(self.run_dir / displaced.name)
         for doomed in (*(self._scratch / "replaced").glob("*"), *(self._scratch / "removing").glob("*")):
             self._rescue_added_files(doomed)
         if self._scratch.exists():
@@ -184,37 +189,37 @@ class CheckpointStore:
 
     def _rescue_added_files(self, checkpoint: Path) -> None:
         """Those that its manifest does not list are someone else's."""
-        if checkpoint.is_symlink() or (manifest := Saved.at(checkpoint).manifest) is None:
+        if checkpoint.is_symlink() or (manifest := SavedCheckpoint.from_folder(checkpoint).manifest) is None:
             return
-        if added := [name for name in files_in(checkpoint) if name not in manifest.files]:
-            spare = spare_name(self.run / f"{checkpoint.name}-kept")
+        if added := [name for name in list_checkpoint_files(checkpoint) if name not in manifest.files]:
+            spare = unused_path(self.run_dir / f"{checkpoint.name}-kept")
             for name in added:
                 (spare / name).parent.mkdir(parents=True, exist_ok=True)
                 (checkpoint / name).rename(spare / name)
             logger.info("The files that were added to %s are now in %s.", checkpoint.name, spare)
 
 
-def seal(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Lists the folder's files in its manifest and flushes all to disk. Hashing runs while the disk is busy."""
-    names = files_in(folder)
+    names = list_checkpoint_files(folder)
     with ThreadPoolExecutor(FLUSHES_AT_ONCE) as pool:
         flushes = [pool.submit(durable_writes.flush_file, folder / name) for name in names]
-        text = replace(manifest, files=describe_files(folder, names)).text()
-        durable_writes.replace_text(folder / MANIFEST_FILE, text)
+        text = replace(manifest, files=hash_files(folder, names)).to_json()
+        durable_writes.write_text_atomically(folder / MANIFEST_FILE, text)
         for flush in flushes:
             flush.result()
     for parent in {folder, *((folder / name).parent for name in names)}:
         durable_writes.flush_folder(parent)
 
 
-def stamps(folder: Path) -> set[Stamp]:
-    found = {name: (folder / name).stat() for name in files_in(folder)}
+def file_stamps(folder: Path) -> set[FileStamp]:
+    found = {name: (folder / name).stat() for name in list_checkpoint_files(folder)}
     return {(name, status.st_size, status.st_mtime_ns) for name, status in found.items()}
 
 
-def _keep_other_files(target: Path, staged: Path, earlier: set[Stamp]) -> None:
+def _keep_other_files(target: Path, staged: Path, earlier: set[FileStamp]) -> None:
     """A subclass may write into `checkpoint-N` before the Trainer does. The `earlier` files are not from it."""
-    for name, *_ in stamps(target) - earlier:
+    for name, *_ in file_stamps(target) - earlier:
         if not (staged / name).exists():
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(target / name, staged / name)

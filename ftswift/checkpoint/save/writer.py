@@ -14,11 +14,11 @@ from safetensors.torch import load, load_file, save_file
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ftswift.arguments.saving import KeepingOptions
+from ftswift.arguments.saving import ExtraSaveOptions
 from ftswift.checkpoint.save import auxiliary_files
 from ftswift.checkpoint.save.base_files import BaseFiles
-from ftswift.checkpoint.save.eos_token import EndToken
-from ftswift.checkpoint.weights import StateDict, adapter_folder, adapter_weights, identity, trained_outside_adapters
+from ftswift.checkpoint.save.eos_token import SavedEosToken
+from ftswift.checkpoint.weights import StateDict, adapter_folder, adapter_weights, storage_id, trained_outside_adapters
 from ftswift.data.templates.chat_template import ChatTemplate
 from ftswift.data.templates.serving_defaults import with_defaults
 from ftswift.models import pissa
@@ -26,9 +26,10 @@ from ftswift.models.source import ModelSource
 from ftswift.models.vision.processor import Vision
 from ftswift.models.vision.projector import write_projector
 from ftswift.storage.file_names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE
-from ftswift.storage.run_record import RunRecord, read_json
+from ftswift.storage.run_record import RunRecord
 from ftswift.utils import compat
-from ftswift.utils.disk_space import Size, bytes_in
+from ftswift.utils.disk_space import CheckpointSize, folder_size
+from ftswift.utils.json_files import read_json
 from ftswift_backends.base import full_shape
 
 TOKENIZER_BYTES_PER_ENTRY = 70
@@ -36,13 +37,13 @@ TOKENIZER_BYTES_PER_ENTRY = 70
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointWriter:
-    options: KeepingOptions
+    options: ExtraSaveOptions
     use_cache: bool | None = None
     """The model's own setting, which the Trainer turns off for training."""
     record: RunRecord | None = None
     source: ModelSource | None = None
     vision: Vision | None = None
-    end_token: EndToken | None = None
+    end_token: SavedEosToken | None = None
 
     def for_model(self, model: nn.Module, run: Path) -> "ModelWriter":
         base = self.source.folder if self.source else auxiliary_files.find_base_folder(model)
@@ -102,17 +103,17 @@ class ModelWriter:
             plain = {name: value for name, value in args.to_dict().items() if not name.endswith("_token")}
             (folder / RECORD_FILE).write_text(json.dumps(plain, indent=2, default=str) + "\n", encoding="utf-8")
 
-    def size(self, args: Any, tokenizer: Any, *, own_optimizer: bool = False) -> Size:
+    def size(self, args: Any, tokenizer: Any, *, own_optimizer: bool = False) -> CheckpointSize:
         trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
         held = [*adapter_weights(self.model), *trainable] if isinstance(self.model, PeftModel) else None
-        weights = {identity(w): _bytes(w) for w in held or self.model.state_dict(keep_vars=True).values()}
-        copied = sum(bytes_in(path) if path.is_dir() else path.stat().st_size for path in self.copies.values())
+        weights = {storage_id(w): _bytes(w) for w in held or self.model.state_dict(keep_vars=True).values()}
+        copied = sum(folder_size(path) if path.is_dir() else path.stat().st_size for path in self.copies.values())
         certain = sum(weights.values()) + copied
         moments = 0 if args.save_only_model else 2 * sum(map(_bytes, trainable))
         small = TOKENIZER_BYTES_PER_ENTRY * getattr(tokenizer, "vocab_size", 0)
         # Other optimizers than AdamW mostly keep less.
         keeps_moments = not own_optimizer and args.optim in ("adamw_torch", "adamw_torch_fused")
-        return Size(at_least=certain + moments * keeps_moments, likely=certain + moments + small)
+        return CheckpointSize(at_least=certain + moments * keeps_moments, likely=certain + moments + small)
 
     @cached_property
     def _extra_names(self) -> list[str]:

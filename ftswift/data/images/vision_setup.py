@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.option import options_of
+from ftswift.arguments.option import list_options
 from ftswift.arguments.vision import ImageSettings, VisionOptions
 from ftswift.data.preprocessor import ModelText
 from ftswift.models.source import ModelSource
@@ -28,7 +28,7 @@ def image_settings(args: Arguments, source: ModelSource) -> ImageSettings:
 def for_training(text: ModelText, args: Arguments, engine: Engine) -> ModelText:
     """Refuses the flags that do not fit the model."""
     if text.vision is None:
-        args.reject_if_given([each.name for each in options_of(VisionOptions)], "on a model that is given no images")
+        args.reject_if_given([each.name for each in list_options(VisionOptions)], "on a model that is given no images")
         return text
     if engine.is_xla:
         raise InputError(f"A vision-language model cannot train on {engine.name}. Use PyTorch's engines or DeepSpeed.")

@@ -10,7 +10,7 @@ import yaml
 from ftswift.data.readers.file_type import SUFFIXES, suffix_of
 from ftswift.data.readers.splits import data_files, names_split, of_first_split, usual_splits
 from ftswift.utils.errors import InputError, one_line
-from ftswift.utils.hubs import RepoFiles, explained
+from ftswift.utils.hubs import RepoFiles, translate_hub_errors
 from ftswift.utils.text_files import read_text
 from ftswift_hub import parse_reference
 
@@ -20,7 +20,7 @@ FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---", re.DOTALL)
 
 def choose_repo_files(reference: str, *, for_training: bool) -> tuple[RepoFiles, list[str]]:
     hub, address, subset, split = [*reference.split(":", 3), "", ""][:4]
-    with explained():
+    with translate_hub_errors():
         repo, inside = parse_reference(f"{hub}:{address}", kind="dataset")
     files = RepoFiles(repo)
     if inside in files.names and not (subset or split):

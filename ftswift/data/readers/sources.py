@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftswift.arguments.rows import GivenRows
+from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.data import cache
 from ftswift.data.readers.file_type import SUFFIXES
 from ftswift.data.readers.hub_datasets import choose_repo_files
 from ftswift.data.readers.splits import SPLIT_WORDS, data_files, names_split, of_first_split, usual_splits
 from ftswift.utils.errors import InputError
-from ftswift.utils.hubs import RepoFiles, names_a_repo
+from ftswift.utils.hubs import RepoFiles, is_repo_reference
 from ftswift.utils.text_files import open_file
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class HubFile:
         return self.repo.listing.get(self.inside)
 
 
-Source = LocalFile | HubFile | GivenRows
+Source = LocalFile | HubFile | InMemoryRows
 
 
 def parse_spec(spec: str) -> tuple[Path, int | None]:
@@ -81,12 +81,12 @@ def parse_spec(spec: str) -> tuple[Path, int | None]:
 
 
 def locate(spec: str, *, for_training: bool, streaming: bool = False) -> list[Source]:
-    if isinstance(spec, GivenRows):
+    if isinstance(spec, InMemoryRows):
         return [spec]
     if not spec.strip():
         raise InputError("A data file's name is empty; check the variable or key that should hold it.")
     path = parse_spec(spec)[0]
-    if names_a_repo(spec):
+    if is_repo_reference(spec):
         files, chosen = choose_repo_files(path.as_posix(), for_training=for_training)
         if streaming:
             return [HubFile(f"{files.repo}/{name}", files, name) for name in chosen]

@@ -16,8 +16,8 @@ from ftswift.arguments.vision import ImageSettings
 from ftswift.data.images.references import open_image
 from ftswift.data.templates.encoder import IGNORE_INDEX
 from ftswift.models.vision.families import Family
-from ftswift.storage.run_record import read_json
 from ftswift.utils.errors import InputError
+from ftswift.utils.json_files import read_json
 
 BOUNDARY_TOKENS = ("<im_start>", "<im_end>")
 PROCESSOR_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from ftswift.utils.disk_space import show_size
+from ftswift.utils.disk_space import format_size
 
 
 def describe_plan(plan: dict[str, Any]) -> str:
     trainable, total, memory = plan["trainable_parameters"], plan["total_parameters"], plan["memory_bytes"]
     several = plan["devices"] > 1
-    parts = ", ".join(f"{name} {show_size(size)}" for name, size in memory.items())
+    parts = ", ".join(f"{name} {format_size(size)}" for name, size in memory.items())
     lines = {
         "Trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})",
         "Steps": f"{plan['steps']:,} of {plan['step_rows']} rows" + f", on {plan['devices']} devices" * several,
         "Tokens": f"about {plan['tokens']:,}, {plan['sampled']['labels'] / plan['sampled']['tokens']:.0%} labelled",
         "Tuned path": _savings(plan["sampled"], plan["token_budget"]),
-        "Memory": f"about {show_size(sum(memory.values()))}{' on each device' * several} ({parts})",
-        "Disk": f"up to {show_size(plan['disk_bytes'])}, at {show_size(plan['checkpoint_bytes'])} a checkpoint",
+        "Memory": f"about {format_size(sum(memory.values()))}{' on each device' * several} ({parts})",
+        "Disk": f"up to {format_size(plan['disk_bytes'])}, at {format_size(plan['checkpoint_bytes'])} a checkpoint",
     }
     return "\n".join(f"{name + ':':12}{text}" for name, text in lines.items())
 

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ftswift.storage.file_names import LOG_FILE
-from ftswift.utils.durable_writes import replace_text
+from ftswift.utils.durable_writes import write_text_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class JsonlLogger(TrainerCallback):
 
 
 def write_log(path: Path, history: Sequence[Mapping[str, Any]]) -> None:
-    replace_text(path, "".join(map(_line, history)))
+    write_text_atomically(path, "".join(map(_line, history)))
 
 
 def _line(entry: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ftswift.export.layout import Layout
+from ftswift.export.model_layout import Layout
 from ftswift.models.adapter import PREFIX, Adapter
 from ftswift.models.stored import Stored
 
@@ -92,7 +92,7 @@ def read_edits(adapter: Adapter, layout: Layout) -> dict[str, Edit]:
     return edits
 
 
-def moves_the_base(adapter: Adapter) -> bool:
+def modifies_base_weights(adapter: Adapter) -> bool:
     return adapter.config.get("init_lora_weights", True) not in LEAVES_THE_BASE
 
 

@@ -2,13 +2,13 @@
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.model import QuantizationOptions
-from ftswift.arguments.option import names_in
+from ftswift.arguments.option import option_names
 from ftswift.utils.errors import InputError
 
 
 def check_quantization(args: Arguments) -> None:
     if args.quantization_bit != 4:
-        args.reject_if_given(names_in(QuantizationOptions)[1:], "without --quantization_bit 4")
+        args.reject_if_given(option_names(QuantizationOptions)[1:], "without --quantization_bit 4")
 
 
 def check_sampling(args: Arguments) -> None:
@@ -16,7 +16,7 @@ def check_sampling(args: Arguments) -> None:
         args.reject_if_given(["top_k", "top_p"], "unless --temperature is above 0")
 
 
-def check_scoring(args: Arguments, *, has_rows: bool) -> None:
+def check_metrics(args: Arguments, *, has_rows: bool) -> None:
     """`has_rows` says whether there are validation rows beside any episodes."""
     if not args.eval_trajectories:
         args.reject_if_given(["hist_len"], "without --eval_trajectories")
@@ -32,7 +32,7 @@ def check_scoring(args: Arguments, *, has_rows: bool) -> None:
         args.reject_if_given(["eval_metrics", "skip_loss_eval"], "without --val_dataset")
 
 
-def check_generating(args: Arguments, *, has_rows: bool) -> None:
+def check_eval_generation(args: Arguments, *, has_rows: bool) -> None:
     """The same flags in `sft`."""
     if not args.predict_with_generate:
         unused = ["eval_metrics", "skip_loss_eval", *["max_new_tokens"] * (not args.eval_trajectories)]
@@ -41,4 +41,4 @@ def check_generating(args: Arguments, *, has_rows: bool) -> None:
         raise InputError("--predict_with_generate answers validation rows; add --val_dataset or --dataset_test_ratio.")
     if args.eval_strategy == "no" and (args.predict_with_generate or args.eval_trajectories):
         args.reject_if_given(["predict_with_generate", "eval_trajectories"], "with --eval_strategy no")
-    check_scoring(args, has_rows=has_rows)
+    check_metrics(args, has_rows=has_rows)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ftswift.export.edits import Edit, Lora
+from ftswift.export.weight_edits import Edit, Lora
 from ftswift.models.stored import Stored
 from ftswift.utils.errors import FtswiftError
 

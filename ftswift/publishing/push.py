@@ -11,16 +11,17 @@ from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.hub_commands import HubPushArguments
 from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.models.source import ModelSource
-from ftswift.publishing import contents
-from ftswift.publishing.privacy import is_private_run, is_private_source, kept_private
-from ftswift.publishing.publisher import Model, Publisher
-from ftswift.publishing.targets import connect, name_targets
-from ftswift.storage.catalog import list_checkpoints
+from ftswift.publishing import file_selection
+from ftswift.publishing.privacy import is_private_run, is_private_source, keep_targets_private
+from ftswift.publishing.publisher import ModelToPush, Publisher
+from ftswift.publishing.targets import connect_targets, parse_targets
+from ftswift.storage.checkpoint_list import list_checkpoints
 from ftswift.storage.file_names import QUEUE_FOLDER, RECORD_FILE
-from ftswift.storage.lookup import find_checkpoint, holds_model
-from ftswift.storage.run_record import RunRecord, read_json
+from ftswift.storage.lookup import contains_model, find_checkpoint
+from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
-from ftswift.utils.hubs import explained, with_token
+from ftswift.utils.hubs import translate_hub_errors, use_hub_token
+from ftswift.utils.json_files import read_json
 from ftswift_hub.upload_queue import Target, UploadQueue
 
 
@@ -42,24 +43,24 @@ def push_folder(args: HubPushArguments) -> list[str]:
     is_run = bool(queued or list_checkpoints(folder))
     if not is_run:
         args.reject_if_given(["push_hub_strategy"], "on a folder that is not a run's")
-        if not holds_model(folder):
+        if not contains_model(folder):
             raise InputError(f"{location} holds no run or model. To copy other files, use ftswift hub sync.")
     if not references and not queued:
         raise InputError(f"{location} has not been pushed before, so name a repo: ftswift hub push DIR REPO.")
-    contents.ignore_rules(folder)
-    named = name_targets(references, args.use_hf, args.group(RepoOptions), None)
+    file_selection.ignore_rules(folder)
+    named = parse_targets(references, args.use_hf, args.group(RepoOptions), None)
     targets = [_as_the_run_had_it(target, folder, queued) for target in named] or [box.target for box in queued]
-    with with_token(args.hub_token, [target.repo.hub for target in targets]):
+    with use_hub_token(args.hub_token, [target.repo.hub for target in targets]):
         if not is_run:
             find_checkpoint(location)  # refuses damaged weights
-            contents.report_left_out(folder, contents.model_files(folder))
-            return push_model(Model(folder=folder), connect(targets), args.push_timeout)
+            file_selection.report_left_out(folder, file_selection.model_files(folder))
+            return push_model(ModelToPush(folder=folder), connect_targets(targets), args.push_timeout)
         # What a run queued is what it meant to push, and a repo may have had newer things from elsewhere since.
         waiting = [] if named or args.push_hub_strategy else [box.target for box in queued if _is_current(box, folder)]
         afresh = [target for target in targets if target not in waiting]
         afresh = [replace(t, strategy=args.push_hub_strategy or t.strategy or DEFAULT_STRATEGY) for t in afresh]
         root = _root_model(folder) if afresh else None
-        afresh = connect(afresh)  # a waiting repo's sender checks it, so that one refusal holds up no other
+        afresh = connect_targets(afresh)  # a waiting repo's sender checks it, so that one refusal holds up no other
         for target in afresh:
             _queue_run(Publisher(folder, [target], args.push_timeout), root)
         publisher = Publisher(folder, [*waiting, *afresh], args.push_timeout)
@@ -75,14 +76,14 @@ def open_publisher(args: SftArguments, targets: Sequence[Target], folder: RunFol
     if point is not None:
         sources += [str(point.folder), point.repo or args.resume_from_checkpoint]
     continued = point.folder if point and not point.only_model else None
-    targets = kept_private(targets, any(map(is_private_source, sources)), folder.path if continued else None)
-    publisher = Publisher(folder.path, connect(targets), args.push_timeout)
+    targets = keep_targets_private(targets, any(map(is_private_source, sources)), folder.path if continued else None)
+    publisher = Publisher(folder.path, connect_targets(targets), args.push_timeout)
     record = RunRecord.read(continued) if continued else None
-    publisher.claim(resumes=continued is not None, run=record.run_id if record else None)
+    publisher.claim_repos(resumes=continued is not None, run=record.run_id if record else None)
     return publisher
 
 
-def push_model(model: Model, targets: Sequence[Target], timeout: float) -> list[str]:
+def push_model(model: ModelToPush, targets: Sequence[Target], timeout: float) -> list[str]:
     with tempfile.TemporaryDirectory() as queue:
         publisher = Publisher(model.folder, targets, timeout, elsewhere=Path(queue))
         publisher.push_model(model, "Upload the model")
@@ -99,7 +100,7 @@ def queue_status(location: str) -> list[QueueStatus]:
     folder, statuses = _existing_folder(location), []
     if not (outboxes := _outboxes(folder)):
         raise InputError(f"{location} has no upload queue: nothing was pushed from it. Name a run's --output_dir.")
-    with explained():
+    with translate_hub_errors():
         for outbox in outboxes:
             pushes, news = outbox.pending(), outbox.news()
             sizes = (path.stat().st_size for push in pushes for path in push.files().values() if path.exists())
@@ -116,18 +117,18 @@ def queue_status(location: str) -> list[QueueStatus]:
     return statuses
 
 
-def _root_model(run: Path) -> Model | None:
+def _root_model(run: Path) -> ModelToPush | None:
     """The model that a Trainer script saved in the run's own folder, if that is the run's result."""
     if find_checkpoint(str(run)).folder != run:
         return None
-    return Model(folder=run)
+    return ModelToPush(folder=run)
 
 
 def _as_the_run_had_it(target: Target, folder: Path, queued: Sequence[UploadQueue]) -> Target:
     """Naming a repo again keeps its strategy, and a private run stays private in any other repo."""
     if same := next((box.target for box in queued if box.serves(target.repo)), None):
         return Target(target.repo, same.private if target.private is None else target.private, same.strategy)
-    return kept_private([target], is_private_run(folder))[0]
+    return keep_targets_private([target], is_private_run(folder))[0]
 
 
 def _is_current(outbox: UploadQueue, run: Path) -> bool:
@@ -139,14 +140,14 @@ def _is_current(outbox: UploadQueue, run: Path) -> bool:
     return all(datetime.fromisoformat(saved_at) <= queued_at for saved_at in saves)
 
 
-def _queue_run(publisher: Publisher, root: Model | None) -> None:
+def _queue_run(publisher: Publisher, root: ModelToPush | None) -> None:
     run, strategy = publisher.folder, publisher.targets[0].strategy
     checkpoints = list_checkpoints(run)
     earlier = checkpoints[-1].manifest.kept if checkpoints and checkpoints[-1].manifest else ()
     checkpoints = [saved for saved in checkpoints if saved.folder.name not in earlier]
     whole = {"checkpoint": checkpoints[-1:], "all_checkpoints": checkpoints}.get(strategy or "", [])
     for saved in whole or ([] if root else checkpoints[-1:]):
-        if fault := saved.fault(only_weights=not whole):
+        if fault := saved.find_damage(only_weights=not whole):
             raise InputError(f"{saved.folder} is damaged: {fault}. Resume the run, or delete that checkpoint.")
     try:
         for saved in whole[:-1]:

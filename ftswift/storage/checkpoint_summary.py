@@ -5,15 +5,15 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from ftswift.storage.catalog import Saved, list_saved
-from ftswift.storage.file_names import STATE_FILE
+from ftswift.storage.checkpoint_list import SavedCheckpoint, list_checkpoint_folders
+from ftswift.storage.file_names import TRAINER_STATE_FILE
 from ftswift.storage.lookup import best_checkpoint
-from ftswift.utils.disk_space import bytes_in
+from ftswift.utils.disk_space import folder_size
 from ftswift.utils.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class CheckpointSummary:
     step: int | None
     time: datetime
     size: int
@@ -23,13 +23,13 @@ class Entry:
     damaged: bool
 
 
-def describe_run(location: str, *, verify: bool) -> list[Entry]:
+def summarize_checkpoints(location: str, *, verify: bool) -> list[CheckpointSummary]:
     """Oldest first. `location` is a run's folder, or one checkpoint."""
     folder = Path(location).expanduser()
     if not folder.is_dir():
         raise InputError(f"{location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
-    found = list_saved(folder)
-    if not found and (only := Saved.at(folder.resolve())).is_checkpoint:
+    found = list_checkpoint_folders(folder)
+    if not found and (only := SavedCheckpoint.from_folder(folder.resolve())).is_checkpoint:
         found = [only]
     if not found:
         raise InputError(f"{location} holds no checkpoint. Name a run's --output_dir or one of its checkpoints.")
@@ -37,17 +37,17 @@ def describe_run(location: str, *, verify: bool) -> list[Entry]:
     return [_entry(saved, saved.folder == best, verify) for saved in found]
 
 
-def _entry(saved: Saved, best: bool, verify: bool) -> Entry:
-    fault = saved.fault(hashes=verify) if saved.is_checkpoint else f"{STATE_FILE} is missing"
+def _entry(saved: SavedCheckpoint, best: bool, verify: bool) -> CheckpointSummary:
+    fault = saved.find_damage(hashes=verify) if saved.is_checkpoint else f"{TRAINER_STATE_FILE} is missing"
     notes = [
         "verified" if verify and saved.manifest else "ok",
         *(["no manifest"] if not saved.manifest else []),
         *(["model only"] if not saved.resumable else []),
     ]
-    return Entry(
+    return CheckpointSummary(
         step=saved.step,
         time=datetime.fromtimestamp(saved.time),
-        size=bytes_in(saved.folder),
+        size=folder_size(saved.folder),
         metric=_metric(saved),
         best=best,
         state=f"damaged: {fault}" if fault else ", ".join(notes),
@@ -55,9 +55,9 @@ def _entry(saved: Saved, best: bool, verify: bool) -> Entry:
     )
 
 
-def _metric(saved: Saved) -> tuple[str, float] | None:
+def _metric(saved: SavedCheckpoint) -> tuple[str, float] | None:
     """Its step's validation score, or else the latest training loss."""
-    history: list[dict[str, Any]] = (saved.readable_state() or {}).get("log_history") or []
+    history: list[dict[str, Any]] = (saved.try_read_state() or {}).get("log_history") or []
     name = (saved.manifest and saved.manifest.metric) or "eval_loss"
     scores = [(name, entry[name]) for entry in history if name in entry and entry.get("step") == saved.step]
     losses = [("loss", entry["loss"]) for entry in history if "loss" in entry]

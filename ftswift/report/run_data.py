@@ -6,11 +6,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from ftswift.storage.catalog import list_saved
+from ftswift.storage.checkpoint_list import list_checkpoint_folders
+from ftswift.storage.checkpoint_summary import CheckpointSummary, summarize_checkpoints
 from ftswift.storage.file_names import LOG_FILE, PREDICTIONS_FILE, RECORD_FILE, RESULTS_FOLDER
-from ftswift.storage.listing import Entry, describe_run
-from ftswift.storage.run_record import read_json
 from ftswift.utils.errors import InputError
+from ftswift.utils.json_files import read_json
 
 SAMPLES = 10
 
@@ -20,7 +20,7 @@ class Run:
     name: str
     log: list[dict[str, Any]]
     settings: dict[str, Any]
-    checkpoints: list[Entry]
+    checkpoints: list[CheckpointSummary]
     samples_from: str | None
     samples: list[dict[str, Any]]
 
@@ -29,7 +29,7 @@ class Run:
         folder = Path(location).expanduser()
         if not (folder / LOG_FILE).is_file():
             raise InputError(f"{location} has no {LOG_FILE}. Name a run's --output_dir.")
-        saved = [each.folder for each in list_saved(folder)]
+        saved = [each.folder for each in list_checkpoint_folders(folder)]
         record = next(
             (place / RECORD_FILE for place in (folder, *saved[::-1]) if (place / RECORD_FILE).is_file()), None
         )
@@ -40,7 +40,7 @@ class Run:
             location,
             [entry for entry in _objects(folder / LOG_FILE) if _is_number(entry.get("global_step"))],
             {name: value for name, value in settings.items() if not name.endswith("_token") or "eos" in name},
-            describe_run(str(folder), verify=False) if saved else [],
+            summarize_checkpoints(str(folder), verify=False) if saved else [],
             newest.parent.name if newest else None,
             _objects(newest, SAMPLES) if newest else [],
         )

@@ -8,7 +8,7 @@ from typing import Any, Self
 from ftswift.utils.errors import InputError
 
 
-class GivenRows(str):
+class InMemoryRows(str):
     """Rows from Python. As text it is their stand-in, which is all that a run stores and shows of them."""
 
     rows: Iterable[Any]
@@ -53,13 +53,13 @@ def _is_row(mapping: Mapping[Any, Any]) -> bool:
 
 def _dataset_name(given: Any) -> str:
     if isinstance(given, str | bytes | os.PathLike):
-        return given if isinstance(given, GivenRows) else os.fsdecode(given)
+        return given if isinstance(given, InMemoryRows) else os.fsdecode(given)
     if isinstance(given, int | float):
         return str(given)
     if isinstance(given, Mapping):
         raise InputError('A data set cannot be a mapping. Give a file, a list of rows, or one split: data["train"].')
     if hasattr(given, "to_records"):  # a DataFrame iterates over its columns' names
-        return GivenRows(given.to_dict("records"))
+        return InMemoryRows(given.to_dict("records"))
     if not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
         raise TypeError(given)
-    return GivenRows(given)
+    return InMemoryRows(given)

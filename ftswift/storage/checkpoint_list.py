@@ -9,39 +9,39 @@ from typing import Any, Self
 from ftswift.storage import structure_check
 from ftswift.storage.file_names import (
     CHECKPOINT_NAME,
-    CONTINUATION_FILE,
     LOG_FILE,
     MANIFEST_FILE,
     RECORD_FILE,
     RESUME_FILES,
-    STATE_FILE,
+    RESUME_STATE_FILE,
+    TRAINER_STATE_FILE,
     WEIGHTS_NAME,
 )
 from ftswift.storage.manifest import DamageError, Manifest
-from ftswift.storage.run_record import read_json
 from ftswift.utils.errors import InputError
+from ftswift.utils.json_files import read_json
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
     folder: Path
     manifest: Manifest | None = None
-    manifest_fault: str | None = None
+    manifest_damage: str | None = None
     """Set when ftswift wrote this checkpoint and its manifest is gone or damaged."""
 
     @classmethod
     def at(cls, folder: Path) -> Self:
-        if not any((folder / name).exists() for name in (MANIFEST_FILE, CONTINUATION_FILE)):
+        if not any((folder / name).exists() for name in (MANIFEST_FILE, RESUME_STATE_FILE)):
             return cls(folder)
         try:
             return cls(folder, Manifest.read(folder))
         except DamageError as damage:
-            return cls(folder, manifest_fault=str(damage))
+            return cls(folder, manifest_damage=str(damage))
 
     @property
     def is_checkpoint(self) -> bool:
         """The stock Trainer writes its state file last, so a save of its that was cut short has none."""
-        return bool(self.manifest or self.manifest_fault) or (self.folder / STATE_FILE).is_file()
+        return bool(self.manifest or self.manifest_damage) or (self.folder / TRAINER_STATE_FILE).is_file()
 
     @property
     def step(self) -> int | None:
@@ -61,15 +61,15 @@ class Saved:
         return any((self.folder / name).exists() for name in RESUME_FILES)
 
     def state(self) -> dict[str, Any]:
-        return read_json(self.folder / STATE_FILE)
+        return read_json(self.folder / TRAINER_STATE_FILE)
 
-    def readable_state(self) -> dict[str, Any] | None:
+    def try_read_state(self) -> dict[str, Any] | None:
         try:
             return self.state()
         except InputError:
             return None  # `fault` reports it
 
-    def holds_intact(self, name: str) -> bool:
+    def has_intact_file(self, name: str) -> bool:
         if self.manifest is None or name not in self.manifest.files:
             return False
         try:
@@ -78,14 +78,14 @@ class Saved:
             return False
         return True
 
-    def fault(self, *, hashes: bool = True, only_weights: bool = False) -> str | None:
+    def find_damage(self, *, hashes: bool = True, only_weights: bool = False) -> str | None:
         """What is wrong with it, if anything. Without `hashes`, only names and sizes are compared."""
         try:
             if self.manifest:
                 names = [n for n in self.manifest.files if not only_weights or WEIGHTS_NAME.fullmatch(PurePath(n).name)]
                 self.manifest.check(self.folder, names, hashes=hashes)
-            elif self.manifest_fault and not only_weights:
-                return self.manifest_fault
+            elif self.manifest_damage and not only_weights:
+                return self.manifest_damage
             else:
                 structure_check.check(self.folder, contents=hashes, only_weights=only_weights)
         except DamageError as damage:
@@ -93,19 +93,19 @@ class Saved:
         return None
 
 
-def list_saved(run: Path) -> list[Saved]:
+def list_checkpoint_folders(run: Path) -> list[SavedCheckpoint]:
     """Every folder that is named like a checkpoint, oldest first."""
     folders = [path for path in run.glob("checkpoint-*") if CHECKPOINT_NAME.fullmatch(path.name) and path.is_dir()]
-    return in_save_order([Saved.at(folder) for folder in folders])
+    return sort_by_save_order([SavedCheckpoint.from_folder(folder) for folder in folders])
 
 
-def list_checkpoints(run: Path) -> list[Saved]:
-    return [saved for saved in list_saved(run) if saved.is_checkpoint]
+def list_checkpoints(run: Path) -> list[SavedCheckpoint]:
+    return [saved for saved in list_checkpoint_folders(run) if saved.is_checkpoint]
 
 
-def holds_run(folder: Path) -> bool:
+def contains_run(folder: Path) -> bool:
     """Or a part of one: a checkpoint, or an export."""
-    return any((folder / name).exists() for name in (RECORD_FILE, LOG_FILE, STATE_FILE)) or bool(
+    return any((folder / name).exists() for name in (RECORD_FILE, LOG_FILE, TRAINER_STATE_FILE)) or bool(
         list_checkpoints(folder)
     )
 
@@ -113,12 +113,14 @@ def holds_run(folder: Path) -> bool:
 def enclosing_checkpoint(path: Path) -> Path | None:
     """The checkpoint that `path` is or lies in, or the place of a later one in a run."""
     for place in (path := path.resolve(), *path.parents):
-        if CHECKPOINT_NAME.fullmatch(place.name) and (Saved.at(place).is_checkpoint or holds_run(place.parent)):
+        if CHECKPOINT_NAME.fullmatch(place.name) and (
+            SavedCheckpoint.from_folder(place).is_checkpoint or contains_run(place.parent)
+        ):
             return place
     return None
 
 
-def in_save_order(found: Sequence[Saved]) -> list[Saved]:
+def sort_by_save_order(found: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
     """Manifests decide. A checkpoint without one goes where the newest manifest saw it, or else by its time."""
     numbered = sorted(
         ((saved.manifest, saved) for saved in found if saved.manifest),
@@ -130,7 +132,7 @@ def in_save_order(found: Sequence[Saved]) -> list[Saved]:
     # Times that all lie within a second come from a copy or a mount, and say nothing.
     telling = bool(times) and max(times.values()) - min(times.values()) >= 1
 
-    def place(saved: Saved) -> tuple[float, ...]:
+    def place(saved: SavedCheckpoint) -> tuple[float, ...]:
         if saved.manifest:
             return saved.manifest.sequence, 0, saved.time
         if saved.folder.name in recorded:
@@ -142,13 +144,13 @@ def in_save_order(found: Sequence[Saved]) -> list[Saved]:
     return sorted(found, key=place)
 
 
-def is_same_run(one: Saved, other: Saved) -> bool:
+def is_same_run(one: SavedCheckpoint, other: SavedCheckpoint) -> bool:
     """Whether the losses that both have logged agree."""
-    logs = [(saved.readable_state() or {}).get("log_history") or [] for saved in (one, other)]
+    logs = [(saved.try_read_state() or {}).get("log_history") or [] for saved in (one, other)]
     return all(ours.get("loss") == theirs.get("loss") for ours, theirs in zip(*logs, strict=False))
 
 
-def best_name(state: dict[str, Any]) -> str | None:
+def best_checkpoint_name(state: dict[str, Any]) -> str | None:
     """Only the name counts, so that a run can be moved, also from another system."""
     best = state.get("best_model_checkpoint")
     return PureWindowsPath(best).name if best else None

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from ftswift.arguments.dataset_values import read_dataset_names
 from ftswift.arguments.option import Resume, option
-from ftswift.arguments.rows import read_dataset_names
 from ftswift.utils.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringOptions:
+class MetricOptions:
     """Scoring by generation."""
 
     eval_metrics: tuple[str, ...] = option(
@@ -35,7 +35,7 @@ class ScoringOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GeneratingOptions:
+class EvalGenerationOptions:
     """Scoring by generation."""
 
     predict_with_generate: bool = option(
@@ -50,7 +50,7 @@ class GeneratingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoredRowsOptions:
+class EvalDataOptions:
     """What to score."""
 
     val_dataset: tuple[str, ...] = option(

@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 from ftswift.arguments.commands import ExportArguments
 from ftswift.arguments.export import MergeOptions
 from ftswift.arguments.model import QuantizationOptions
-from ftswift.export.arithmetic import MOST_ROUNDING, Rounding
-from ftswift.export.folder import drafted
 from ftswift.export.merge import Merge
+from ftswift.export.merge_math import MOST_ROUNDING, Rounding
 from ftswift.export.ollama import modelfile
-from ftswift.export.serving import Serving
+from ftswift.export.output_folder import drafted
+from ftswift.export.serving_settings import Serving
 from ftswift.models.source import ModelSource
 from ftswift.storage.lookup import Checkpoint
 from ftswift.utils.errors import FtswiftError, one_line

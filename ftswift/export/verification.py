@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
-from ftswift.export.arithmetic import MOST_ROUNDING
+from ftswift.export.merge_math import MOST_ROUNDING
 from ftswift.models.adapter import Adapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource

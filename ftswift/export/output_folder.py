@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ftswift.storage.file_names import EXPORT_LIST, spare_name
-from ftswift.storage.lock import locked
-from ftswift.storage.run_record import read_json
+from ftswift.storage.file_names import EXPORT_LIST, unused_path
+from ftswift.storage.lock import lock_folder
 from ftswift.utils.durable_writes import flush_file, flush_folder
 from ftswift.utils.errors import FtswiftError
-from ftswift_hub.base import files_under
-from ftswift_hub.digests import LocalFile
+from ftswift.utils.json_files import read_json
+from ftswift_hub.base import list_relative_files
+from ftswift_hub.file_hashes import LocalFile
 
 HASHED_UP_TO = 2**24
 
@@ -34,7 +34,7 @@ def drafted(target: Path, *, overwrite: bool, is_private: bool) -> Iterator[Path
     scratch = target.with_name(f".{target.name}.ftswift")
     draft, displaced = scratch / "draft", scratch / "displaced"
     scratch.mkdir(parents=True, exist_ok=True)
-    with locked(scratch):
+    with lock_folder(scratch):
         try:
             shutil.rmtree(draft, ignore_errors=True)
             _settle(displaced, target)
@@ -47,7 +47,7 @@ def drafted(target: Path, *, overwrite: bool, is_private: bool) -> Iterator[Path
                 displaced.rename(target)
                 raise FtswiftError(
                     f"{target / in_the_way[0]} appeared or changed during the export, so that folder is left as it is. "
-                    f"The result is in {draft.rename(spare_name(target))}."
+                    f"The result is in {draft.rename(unused_path(target))}."
                 )
             draft.rename(target)
             flush_folder(target.parent)
@@ -63,11 +63,11 @@ def _settle(displaced: Path, target: Path) -> None:
     if target.exists() and not foreign_files(displaced):
         shutil.rmtree(displaced)
     else:
-        displaced.rename(spare_name(target))
+        displaced.rename(unused_path(target))
 
 
 def _seal(draft: Path, is_private: bool) -> None:
-    files = {name: LocalFile(draft / name) for name in files_under(draft)}
+    files = {name: LocalFile(draft / name) for name in list_relative_files(draft)}
     hashes = {name: file.sha256 for name, file in files.items() if file.size <= HASHED_UP_TO}
     content = {"files": list(files), "sha256": hashes, "private": is_private}
     (draft / EXPORT_LIST).write_text(json.dumps(content) + "\n", encoding="utf-8")

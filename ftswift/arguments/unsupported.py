@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-Declined = Mapping[str, str]
+UnsupportedFlags = Mapping[str, str]
 """Each reason, with the names that it explains. A name may end in a wildcard."""
 
-_MODELS: Declined = {
+_MODELS: UnsupportedFlags = {
     "name the model with --model, as a folder or a hub id": "model_type model_cache_dir local_repo_path",
     "a model loads as its config.json says; edit a copy of its folder": (
         "model_kwargs rope_scaling max_model_len experts_impl init_strategy enable_npu_model_patch"
@@ -26,7 +26,7 @@ _MODELS: Declined = {
     ),
 }
 
-_LOADING: Declined = {
+_LOADING: UnsupportedFlags = {
     "use --attn_impl flash_attention_2": "use_flash_attn",
     "--device_map takes auto, a device or a JSON map": (
         "device_map_config device_map_config_path device_max_memory max_memory gpu_memory_fraction"
@@ -41,7 +41,7 @@ _LOADING: Declined = {
     "write FILE#500 to sample 500 rows of a file": "train_dataset_sample val_dataset_sample show_dataset_sample",
 }
 
-_SERVING: Declined = {
+_SERVING: UnsupportedFlags = {
     "answers come from transformers alone; give the merged model to vLLM, LMDeploy or llama.cpp": (
         "infer_backend vllm_* gpu_memory_utilization tensor_parallel_size max_num_seqs disable_custom_all_reduce "
         "enforce_eager limit_mm_per_prompt lora_modules max_logprobs cache_max_entry_count quant_policy "
@@ -49,7 +49,7 @@ _SERVING: Declined = {
     ),
 }
 
-TRAIN: Declined = {
+TRAIN: UnsupportedFlags = {
     **_MODELS,
     **_LOADING,
     "the tuned path already trains without padding": "packing packing_* padding_free",
@@ -141,14 +141,14 @@ TRAIN: Declined = {
     ),
 }
 
-SFT: Declined = {
+SFT: UnsupportedFlags = {
     **TRAIN,
     "the loss is cross-entropy; for another, put SwiftMixin over your own Trainer": (
         "loss_name loss_type enable_dft_loss enable_channel_loss"
     ),
 }
 
-INFER: Declined = {
+INFER: UnsupportedFlags = {
     **_MODELS,
     **_LOADING,
     **_SERVING,
@@ -160,7 +160,7 @@ INFER: Declined = {
     "use --result_path": "result_dir save_result",
 }
 
-EXPORT: Declined = {
+EXPORT: UnsupportedFlags = {
     **_MODELS,
     **_SERVING,
     "there is no GPTQ, AWQ or other quantized export, apart from --to_gguf q8_0": (
@@ -196,7 +196,7 @@ EXPORT: Declined = {
 }
 
 
-def reason_for(name: str, declined: Declined) -> str | None:
+def find_unsupported_reason(name: str, declined: UnsupportedFlags) -> str | None:
     for reason, names in declined.items():
         if any(fnmatchcase(name, pattern) for pattern in names.split()):
             return reason

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.model import QuantizationOptions
-from ftswift.export.arithmetic import Rounding, merged_blocks
-from ftswift.export.edits import Edit, NotStreamableError, read_edits
-from ftswift.export.layout import Layout
+from ftswift.export.merge_math import Rounding, merged_blocks
+from ftswift.export.model_layout import Layout
 from ftswift.export.shards import Planned
+from ftswift.export.weight_edits import Edit, NotStreamableError, read_edits
 from ftswift.models.adapter import Adapter
 from ftswift.models.quantization import as_quantized
 from ftswift.models.stored import Stored

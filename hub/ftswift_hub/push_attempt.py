@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from ftswift_hub.base import Hub, HubRefusedError, HubUnreachableError, ProgressLogger, RemoteFile, Repo
-from ftswift_hub.digests import LocalFile
+from ftswift_hub.file_hashes import LocalFile
 from ftswift_hub.readme import README, is_replaceable
 from ftswift_hub.upload_queue import Push, Target
 

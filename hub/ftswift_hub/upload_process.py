@@ -17,8 +17,8 @@ from filelock import FileLock
 
 from ftswift_hub.base import HubError, HubUnreachableError
 from ftswift_hub.choice import open_hub
-from ftswift_hub.delivery import Delivery
-from ftswift_hub.preparing import prepare_repo
+from ftswift_hub.push_attempt import Delivery
+from ftswift_hub.repo_setup import prepare_repo
 from ftswift_hub.upload_queue import Push, UploadQueue
 
 REPORT_MARK = "ftswift:"

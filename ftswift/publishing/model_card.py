@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import yaml
 
-from ftswift.models.source import HUB_ID
-from ftswift.storage.file_names import ADAPTER_CONFIG, LOSS_CURVE, RECORD_FILE, STATE_FILE
-from ftswift.storage.run_record import RunRecord, read_json
-from ftswift.utils.durable_writes import replace_text
+from ftswift.storage.file_names import ADAPTER_CONFIG, LOSS_CURVE, RECORD_FILE, TRAINER_STATE_FILE
+from ftswift.storage.run_record import RunRecord
+from ftswift.utils.durable_writes import write_text_atomically
+from ftswift.utils.hubs import HUB_ID
+from ftswift.utils.json_files import read_json
 from ftswift_hub import Repo, split_hub_prefix
 from ftswift_hub.readme import README, is_replaceable, signed
 
@@ -40,7 +41,7 @@ class CardDetails:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelFacts:
+class ModelCardData:
     base: Repo | None = None
     """Its hub is "" when only the name is known."""
     base_name: str | None = None
@@ -61,7 +62,7 @@ class ModelFacts:
         """`trained` is the checkpoint that `model` came from. `state` and `settings` stand in for its own."""
         record, adapter = RunRecord.read(trained), _read(trained / ADAPTER_CONFIG)
         flags = {**settings, **_read(trained / RECORD_FILE)}
-        state = state or _read(trained / STATE_FILE)
+        state = state or _read(trained / TRAINER_STATE_FILE)
         name: Any
         if record is not None:
             name, hub, revision = record.base_model.name, record.base_model.hub, record.base_model.revision
@@ -90,7 +91,7 @@ class ModelFacts:
         )
 
 
-def render_card(facts: ModelFacts, repo: Repo | None, details: CardDetails, *, has_curve: bool) -> str:
+def render_card(facts: ModelCardData, repo: Repo | None, details: CardDetails, *, has_curve: bool) -> str:
     """Without a repo, it is for the local folder."""
     title = details.model_name or (repo.repo_id.rpartition("/")[2] if repo else "Fine-tuned model")
     base = details.finetuned_from or facts.base_name
@@ -117,10 +118,10 @@ def render_card(facts: ModelFacts, repo: Repo | None, details: CardDetails, *, h
 def write_card(folder: Path, card: str) -> None:
     """Unless the README there is the user's own."""
     if not (folder / README).exists() or is_replaceable((folder / README).read_bytes()):
-        replace_text(folder / README, card)
+        write_text_atomically(folder / README, card)
 
 
-def _metadata(facts: ModelFacts, repo: Repo | None, details: CardDetails) -> dict[str, Any]:
+def _metadata(facts: ModelCardData, repo: Repo | None, details: CardDetails) -> dict[str, Any]:
     """A hub's keys may name only that hub's repos."""
     hub = repo.hub if repo else "hf"
     base = details.finetuned_from or (facts.base.repo_id if facts.base and facts.base.hub == hub else None)
@@ -146,7 +147,7 @@ def _metadata(facts: ModelFacts, repo: Repo | None, details: CardDetails) -> dic
     return {key: value for key, value in content.items() if value}
 
 
-def _snippet(facts: ModelFacts, repo: Repo | None) -> str:
+def _snippet(facts: ModelCardData, repo: Repo | None) -> str:
     loader, sees = LOADERS.get(facts.task or "", "AutoModelForCausalLM"), facts.task == SEEING_TASK
     sources = [repo, facts.base if facts.is_adapter else None]
     lines = ["from modelscope import snapshot_download"] if any(s and s.hub == "ms" for s in sources) else []

@@ -9,7 +9,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.checkpoint.save.base_files import BaseFiles
-from ftswift.export.arithmetic import MOST_ROUNDING, ROUNDING_SAMPLE, Rounding
+from ftswift.export.merge_math import MOST_ROUNDING, ROUNDING_SAMPLE, Rounding
 from ftswift.models.adapter import Adapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource

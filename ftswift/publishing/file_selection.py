@@ -10,12 +10,12 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from ftswift.models.model_code import code_files
-from ftswift.publishing.privacy import without_paths
+from ftswift.publishing.privacy import strip_local_paths
 from ftswift.storage import file_names
-from ftswift.storage.catalog import Saved, holds_run
-from ftswift.storage.lookup import holds_model
+from ftswift.storage.checkpoint_list import SavedCheckpoint, contains_run
+from ftswift.storage.lookup import contains_model
 from ftswift.utils.errors import InputError
-from ftswift_hub.base import files_under
+from ftswift_hub.base import list_relative_files
 from ftswift_hub.upload_queue import Content
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,12 @@ TRAINING_STATE = re.compile(
     + "|".join(
         map(
             re.escape,
-            (file_names.STATE_FILE, file_names.ARGUMENTS_FILE, file_names.MANIFEST_FILE, file_names.CONTINUATION_FILE),
+            (
+                file_names.TRAINER_STATE_FILE,
+                file_names.ARGUMENTS_FILE,
+                file_names.MANIFEST_FILE,
+                file_names.RESUME_STATE_FILE,
+            ),
         )
     )
 )
@@ -53,28 +58,32 @@ TENSOR_SUFFIXES, SMALL_TENSOR_FILE = (".safetensors", ".gguf", ".bin", ".pt", ".
 
 def checkpoint_files(checkpoint: Path, place: str) -> dict[str, Content]:
     """All that resuming needs. Without a manifest, the pickled arguments may hold a token."""
-    manifest = Saved.at(checkpoint).manifest
+    manifest = SavedCheckpoint.from_folder(checkpoint).manifest
     listed = (
         [*manifest.files, file_names.MANIFEST_FILE]
         if manifest
-        else set(files_under(checkpoint)) - {file_names.ARGUMENTS_FILE}
+        else set(list_relative_files(checkpoint)) - {file_names.ARGUMENTS_FILE}
     )
     return {f"{place}/{name}": checkpoint / name for name in listed if manifest or not NEVER.fullmatch(name)}
 
 
 def model_files(folder: Path, listed: Iterable[str] | None = None) -> dict[str, Content]:
     """A checkpoint's or a saved model's own files, without the state of its training."""
-    manifest = Saved.at(folder).manifest
+    manifest = SavedCheckpoint.from_folder(folder).manifest
     if not listed:
         code = code_files(folder)
         listed = (
-            manifest.files if manifest else [n for n in files_under(folder) if n in code or _is_a_models(folder, n)]
+            manifest.files
+            if manifest
+            else [n for n in list_relative_files(folder) if n in code or _is_a_models(folder, n)]
         )
     return {name: folder / name for name in listed if not TRAINING_STATE.fullmatch(name) and not NEVER.fullmatch(name)}
 
 
 def report_left_out(folder: Path, sent: Collection[str]) -> None:
-    rest = [n for n in files_under(folder) if not (n in sent or TRAINING_STATE.fullmatch(n) or NEVER.fullmatch(n))]
+    rest = [
+        n for n in list_relative_files(folder) if not (n in sent or TRAINING_STATE.fullmatch(n) or NEVER.fullmatch(n))
+    ]
     if rest:
         logger.info(
             "Not part of the model, and not pushed: %s. ftswift hub sync --include sends any file.", some_of(rest)
@@ -88,16 +97,16 @@ def some_of(files: Sequence[str]) -> str:
 def folder_files(folder: Path) -> dict[str, Content]:
     """For a copy of a folder. Of each run in it go the checkpoints, and what a push puts at a repo's root."""
     files: dict[str, Content]
-    if holds_run(folder):
-        files = without_paths(model_files(folder))
+    if contains_run(folder):
+        files = strip_local_paths(model_files(folder))
         for entry in folder.iterdir():
             is_named = file_names.CHECKPOINT_NAME.fullmatch(entry.name) or entry.name == file_names.LAST_CHECKPOINT
-            if is_named and (saved := Saved.at(entry)).is_checkpoint:
-                if fault := saved.fault():
+            if is_named and (saved := SavedCheckpoint.from_folder(entry)).is_checkpoint:
+                if fault := saved.find_damage():
                     raise InputError(f"{entry} is damaged: {fault}. Delete it, or move it out of the folder.")
                 files |= checkpoint_files(entry, entry.name)
         return files
-    files, is_model = {}, holds_model(folder)
+    files, is_model = {}, contains_model(folder)
     for entry in folder.iterdir():
         if entry.is_file():
             files[entry.name] = entry
@@ -108,12 +117,12 @@ def folder_files(folder: Path) -> dict[str, Content]:
         for name, content in files.items()
         if not (NEVER.fullmatch(name) or TRAINING_STATE.fullmatch(name) or (is_model and RUNS_OWN.fullmatch(name)))
     }
-    return without_paths(files) if is_model else files
+    return strip_local_paths(files) if is_model else files
 
 
 def named_files(folder: Path, patterns: Iterable[str]) -> dict[str, Content]:
     """Those that `--include` names, alone or by their folder."""
-    held, files = [name for name in files_under(folder) if not NEVER.fullmatch(name)], set()
+    held, files = [name for name in list_relative_files(folder) if not NEVER.fullmatch(name)], set()
     for pattern in patterns:
         if not (found := [n for n in held if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern.rstrip('/')}/*")]):
             raise InputError(f"--include {pattern} matches no file that can be sent. Give a path from {folder}.")
@@ -147,12 +156,12 @@ def refuse_ignoring_all_weights(folder: Path) -> None:
         raise InputError(f"{folder / '.gitignore'} names the weights, so no push could hold them. Remove that line.")
 
 
-def without_private(files: Mapping[str, Content], folder: Path, tokens: Collection[str]) -> dict[str, Content]:
+def drop_private_files(files: Mapping[str, Content], folder: Path, tokens: Collection[str]) -> dict[str, Content]:
     """Leaves out what the folder's .gitignore names, and any file with a token in it. Refuses to break a model."""
     ignored = ignore_rules(folder)
     reasons = {name: f"{folder / '.gitignore'} names it" for name in files if ignored.match_file(name)}
-    with_token = [name for name, content in files.items() if name not in reasons and _holds_token(content, tokens)]
-    reasons |= dict.fromkeys(with_token, "it has a token in it")
+    use_hub_token = [name for name, content in files.items() if name not in reasons and _holds_token(content, tokens)]
+    reasons |= dict.fromkeys(use_hub_token, "it has a token in it")
     kept = {name: content for name, content in files.items() if name not in reasons}
     weights, places = ([name for name in kept if WEIGHTS.fullmatch(name)], {name.rpartition("/")[0] for name in kept})
     for name, reason in sorted(reasons.items()):
@@ -160,10 +169,10 @@ def without_private(files: Mapping[str, Content], folder: Path, tokens: Collecti
         is_model = any(
             f"{place}/{config}".lstrip("/") in files for config in ("config.json", file_names.ADAPTER_CONFIG)
         )
-        is_needed = NEEDED_TO_LOAD.fullmatch(base_name) or f"{place}/{file_names.STATE_FILE}" in files
+        is_needed = NEEDED_TO_LOAD.fullmatch(base_name) or f"{place}/{file_names.TRAINER_STATE_FILE}" in files
         if is_model and ((is_needed and place in places) or (WEIGHTS.fullmatch(name) and not weights)):
             raise InputError(f"{name} cannot be pushed, since {reason}, and the model would not load without it.")
-    for name in with_token:
+    for name in use_hub_token:
         logger.warning("%s has a token in it, and is not pushed.", name)
     return kept
 

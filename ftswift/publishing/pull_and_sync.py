@@ -8,24 +8,24 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ftswift.arguments.hub_commands import HubPullArguments, HubSyncArguments
-from ftswift.checkpoint.run_folder import writable_folder
-from ftswift.publishing import contents
-from ftswift.publishing.privacy import announce_system_prompt, is_private_repo, is_private_run
+from ftswift.publishing import file_selection
+from ftswift.publishing.privacy import is_private_repo, is_private_run, warn_if_prompt_is_public
 from ftswift.publishing.publisher import known_tokens
-from ftswift.publishing.targets import connect
-from ftswift.storage.catalog import enclosing_checkpoint, holds_run
+from ftswift.publishing.targets import connect_targets
+from ftswift.storage.checkpoint_list import contains_run, enclosing_checkpoint
 from ftswift.storage.file_names import LOCK_FILE, RECORD_FILE
-from ftswift.storage.lock import locked
+from ftswift.storage.lock import lock_folder
 from ftswift.storage.lookup import Checkpoint
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import FtswiftError, InputError
-from ftswift.utils.hubs import explained, names_a_repo, with_token
+from ftswift.utils.hubs import is_repo_reference, translate_hub_errors, use_hub_token
+from ftswift.utils.paths import require_writable_folder
 from ftswift_hub import RemoteFile, Repo, RepoUnavailableError, open_hub, parse_reference
-from ftswift_hub.base import files_under
-from ftswift_hub.delivery import ATTRIBUTES
-from ftswift_hub.digests import LocalFile
-from ftswift_hub.mirror import Changes, download_into, fetch_verified, list_safely, same_on_both
+from ftswift_hub.base import list_relative_files
+from ftswift_hub.file_hashes import LocalFile
+from ftswift_hub.mirror import Changes, download_into, fetch_verified, list_repo_files_safely, same_on_both
 from ftswift_hub.origin import pulled_hashes, remember_origin
+from ftswift_hub.push_attempt import ATTRIBUTES
 from ftswift_hub.upload_queue import Content, Target, UploadQueue
 from ftswift_hub.upload_worker import UploadWorker, deliver
 
@@ -34,26 +34,28 @@ logger = logging.getLogger(__name__)
 
 def pull(args: HubPullArguments) -> Changes:
     reference, location = args.operands
-    with explained():
+    with translate_hub_errors():
         repo, inside = parse_reference(reference, args.use_hf, args.repo_type)
-    folder = writable_folder(location, "DIR")
-    with with_token(args.hub_token, [repo.hub]):
+    folder = require_writable_folder(location, "DIR")
+    with use_hub_token(args.hub_token, [repo.hub]):
         return _copy_to_folder(repo, inside, folder, overwrites=False)
 
 
 def sync(args: HubSyncArguments) -> Changes:
-    if not any(map(names_a_repo, args.operands)):
+    if not any(map(is_repo_reference, args.operands)):
         raise InputError("Write at least one side as a repo: hf:owner/name or ms:owner/name.")
-    with explained():
-        parsed = [parse_reference(side, kind=args.repo_type) if names_a_repo(side) else None for side in args.operands]
+    with translate_hub_errors():
+        parsed = [
+            parse_reference(side, kind=args.repo_type) if is_repo_reference(side) else None for side in args.operands
+        ]
     source, destination = parsed
     if source is not None:
         args.reject_if_given(["include"], "when the source is a repo")
-    with with_token(args.hub_token, [side[0].hub for side in parsed if side]):
+    with use_hub_token(args.hub_token, [side[0].hub for side in parsed if side]):
         if destination is None:
             assert source is not None
             args.reject_if_given(["hub_private_repo", "push_timeout"], "when the destination is a folder")
-            folder = writable_folder(args.operands[1], "DST")
+            folder = require_writable_folder(args.operands[1], "DST")
             return _copy_to_folder(*source, folder, overwrites=True, delete=args.delete, dry_run=args.dry_run)
         if destination[1] or (source and source[1]):
             raise InputError(
@@ -69,7 +71,7 @@ def _copy_to_folder(
     pulled = pulled_hashes(folder, repo)
     if checkpoint := enclosing_checkpoint(folder) if not pulled else None:
         raise InputError(f"{checkpoint} is for a run's checkpoint, which rotation removes. Choose a folder outside it.")
-    if holds_run(folder) and not pulled:
+    if contains_run(folder) and not pulled:
         raise InputError(f"{folder} holds a run that did not come from {repo}. Choose a new folder.")
     files, changes = _compare_with_folder(repo, inside, folder)
 
@@ -79,7 +81,7 @@ def _copy_to_folder(
     def refuse_overwriting() -> None:
         for name in changes.copied:
             if os.path.lexists(folder / name) and not is_as_pulled(name):
-                of_a_run = any(holds_run(folder / place) for place in PurePosixPath(name).parents)
+                of_a_run = any(contains_run(folder / place) for place in PurePosixPath(name).parents)
                 if of_a_run or not overwrites:
                     advice = "Choose a new folder" + ("" if of_a_run else ", or use ftswift hub sync")
                     raise InputError(
@@ -90,12 +92,12 @@ def _copy_to_folder(
     if delete:
         ours = list(filter(is_as_pulled, changes.extra))
         if others := sorted(set(changes.extra) - set(ours)):
-            logger.info("Kept, since they are not as they came from %s: %s.", repo, contents.some_of(others))
+            logger.info("Kept, since they are not as they came from %s: %s.", repo, file_selection.some_of(others))
         changes = replace(changes, extra=ours)
     if dry_run:
         return changes
     is_private = is_private_repo(repo)
-    with locked(folder) if holds_run(folder) or (folder / LOCK_FILE).exists() else nullcontext():
+    with lock_folder(folder) if contains_run(folder) or (folder / LOCK_FILE).exists() else nullcontext():
         wanted = {str(PurePosixPath(inside, name)): files[name] for name in changes.copied}
         download_into(open_hub(repo.hub), repo, wanted, folder, inside, refuse_overwriting)
         for name in filter(is_as_pulled, changes.extra if delete else []):
@@ -106,11 +108,11 @@ def _copy_to_folder(
 
 def _compare_with_folder(repo: Repo, inside: str, folder: Path) -> tuple[dict[str, RemoteFile], Changes]:
     """Hidden files in the folder, such as git's, never count as extra."""
-    listed = list_safely(open_hub(repo.hub), repo)
+    listed = list_repo_files_safely(open_hub(repo.hub), repo)
     files = {name.removeprefix(inside and f"{inside}/"): file for name, file in listed.items() if _is_in(name, inside)}
     if not files:
         raise InputError(f"{repo} has no files{inside and f' in a folder {inside}'}. Check the name.")
-    local = [name for name in files_under(folder) if name in files or "/." not in f"/{name}"]
+    local = [name for name in list_relative_files(folder) if name in files or "/." not in f"/{name}"]
     same = [name for name in local if LocalFile(folder / name).matches(files.get(name))]
     return files, Changes.between(files, local, same)
 
@@ -120,23 +122,23 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Ch
     if isinstance(source, Path):
         if not source.is_dir():
             raise InputError(f"{source}: no such folder. Write a repo as hf:owner/name or ms:owner/name.")
-        local = contents.named_files(source, args.include) | contents.folder_files(source)
-        if holds_run(source):
-            contents.report_left_out(source, local)
-        local = contents.without_private(local, source, known_tokens([hub.token]))
+        local = file_selection.named_files(source, args.include) | file_selection.folder_files(source)
+        if contains_run(source):
+            file_selection.report_left_out(source, local)
+        local = file_selection.drop_private_files(local, source, known_tokens([hub.token]))
         runs = {source, *((source / name).parent for name in local if name.endswith(f"/{RECORD_FILE}"))}
         private = private if private is not None else any(map(is_private_run, runs)) or None
     else:
-        listed = list_safely(source_hub := open_hub(source.hub), source)
+        listed = list_repo_files_safely(source_hub := open_hub(source.hub), source)
         private = private if private is not None else source_hub.is_private(source) or None
     if not (local if isinstance(source, Path) else listed):
         raise InputError(f"{source} has no files to copy.")
     target = Target(repo, private)
     if not args.dry_run:
-        (target,) = connect([target])
+        (target,) = connect_targets([target])
         if isinstance(source, Path):
-            systems = (Checkpoint(run, RunRecord.read(run)).system for run in runs if holds_run(run))
-            announce_system_prompt(target, next(filter(None, systems), None))
+            systems = (Checkpoint(run, RunRecord.read(run)).system for run in runs if contains_run(run))
+            warn_if_prompt_is_public(target, next(filter(None, systems), None))
     elif "/" not in repo.repo_id:
         target = replace(target, repo=replace(repo, repo_id=f"{hub.writer()}/{repo.repo_id}"))
     try:

@@ -45,7 +45,7 @@ class Serving:
     def of(cls, checkpoint: Checkpoint, source: ModelSource) -> Self:
         config, tokenizer, record = load_config(source), load_tokenizer(source, checkpoint.folder), checkpoint.record
         system = checkpoint.system
-        if record is None and (named := foreign_adapters.template_of(checkpoint.folder)):
+        if record is None and (named := foreign_adapters.read_template_name(checkpoint.folder)):
             logger.warning("It was trained with ms-swift's template %r. Check that the tokenizer's agrees.", named)
         vision = load_vision(source, config, tokenizer, record.images) if record and record.images else None
         if not tokenizer.chat_template:
