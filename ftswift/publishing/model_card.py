@@ -58,7 +58,9 @@ class ModelCardData:
     dropped_rows: int = 0
 
     @classmethod
-    def of(cls, model: Path, trained: Path, state: Mapping[str, Any] | None, settings: Mapping[str, Any]) -> Self:
+    def from_folders(
+        cls, model: Path, trained: Path, state: Mapping[str, Any] | None, settings: Mapping[str, Any]
+    ) -> Self:
         """`trained` is the checkpoint that `model` came from. `state` and `settings` stand in for its own."""
         record, adapter = RunRecord.read(trained), _read(trained / ADAPTER_CONFIG)
         flags = {**settings, **_read(trained / RECORD_FILE)}

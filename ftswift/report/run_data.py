@@ -25,7 +25,7 @@ class Run:
     samples: list[dict[str, Any]]
 
     @classmethod
-    def at(cls, location: str) -> Self:
+    def from_folder(cls, location: str) -> Self:
         folder = Path(location).expanduser()
         if not (folder / LOG_FILE).is_file():
             raise InputError(f"{location} has no {LOG_FILE}. Name a run's --output_dir.")

@@ -30,7 +30,7 @@ class SavedCheckpoint:
     """Set when ftswift wrote this checkpoint and its manifest is gone or damaged."""
 
     @classmethod
-    def at(cls, folder: Path) -> Self:
+    def from_folder(cls, folder: Path) -> Self:
         if not any((folder / name).exists() for name in (MANIFEST_FILE, RESUME_STATE_FILE)):
             return cls(folder)
         try:
@@ -60,12 +60,12 @@ class SavedCheckpoint:
             return self.manifest.resumable
         return any((self.folder / name).exists() for name in RESUME_FILES)
 
-    def state(self) -> dict[str, Any]:
+    def read_state(self) -> dict[str, Any]:
         return read_json(self.folder / TRAINER_STATE_FILE)
 
     def try_read_state(self) -> dict[str, Any] | None:
         try:
-            return self.state()
+            return self.read_state()
         except InputError:
             return None  # `fault` reports it
 
