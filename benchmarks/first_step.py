@@ -40,9 +40,9 @@ def main() -> None:
     del sys.argv[1:]  # the tools read the command line too
     with ExitStack() as stack:
         if job.tool == OURS:
-            from ftswift.data import preparation, selection
+            from ftswift.data import dataset_splits, pipeline
 
-            for module, name in ((selection, "read_rows"), (preparation, "tokenize")):
+            for module, name in ((dataset_splits, "read_rows"), (pipeline, "tokenize")):
                 stack.enter_context(mock.patch.object(module, name, first_step.timed(getattr(module, name))))
         TRAINERS[job.tool](job, first_step)
 

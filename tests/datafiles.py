@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ftswift.arguments.commands import DataArguments
-from ftswift.data.selection import select_rows
+from ftswift.data.dataset_splits import select_rows
 
 
 def read(dataset, **flags):

@@ -21,10 +21,10 @@ import tiny
 from ftswift.arguments.commands import DataArguments
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import cache
+from ftswift.data.dataset_splits import select_rows
 from ftswift.data.formats.row_shapes import RowReader
-from ftswift.data.preparation import PreparedData
-from ftswift.data.selection import select_rows
-from ftswift.data.templates.label_masking import Labeller
+from ftswift.data.pipeline import PreparedData
+from ftswift.data.templates.label_masking import ExampleBuilder
 from ftswift.data.workers import map_in_order
 from ftswift.models.source import locate_model
 
@@ -47,7 +47,7 @@ def prepared(day=1, new_tokens=(), **flags):
 
 def forbid_work(monkeypatch):
     monkeypatch.setattr(RowReader, "conversation", lambda *_: pytest.fail("read again"))
-    monkeypatch.setattr(Labeller, "label", lambda *_: pytest.fail("tokenized again"))
+    monkeypatch.setattr(ExampleBuilder, "label", lambda *_: pytest.fail("tokenized again"))
 
 
 def test_a_second_start_does_no_work_and_still_says_what_was_lost(monkeypatch, caplog):

@@ -13,7 +13,7 @@ from ftswift.fast import layers
 from ftswift.fast.kernels import eager, onednn
 from ftswift.fast.kernels.attention_cpu import BLOCKWISE
 from ftswift.fast.path import build_tuned_path
-from ftswift.models.quantization import keep_trainable_layout
+from ftswift.models.quantization import disable_cpu_weight_repacking
 from ftswift_backends.base import Backend
 
 # The proportions of SmolLM2-135M and of Qwen3-0.6B.
@@ -126,7 +126,7 @@ def test_so_is_that_over_a_4_bit_base(tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "base", quantization_config=config, dtype=torch.bfloat16
     )
-    keep_trainable_layout(base)
+    disable_cpu_weight_repacking(base)
     exact_base = stored("qwen3", torch.bfloat16).float()
     for name, weight in base.named_parameters():
         if hasattr(weight, "quant_state"):

@@ -13,8 +13,8 @@ from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.conversation import Conversation
 from ftswift.data.templates.chat_template import BUILT_IN_TEMPLATES, ChatTemplate
-from ftswift.data.templates.encoder import Encoder
-from ftswift.data.templates.label_masking import Labeller
+from ftswift.data.templates.encoder import ChatEncoder
+from ftswift.data.templates.label_masking import ExampleBuilder
 
 DATE = datetime(2031, 5, 17)
 END_OF_TURN = {
@@ -32,14 +32,14 @@ EXCHANGES = st.lists(st.tuples(TEXTS.map(" ".join), TEXTS.map(" ".join)), min_si
 
 
 def labelled(template, messages, tools=(), *, is_encoder_decoder=False, options=None, **lengths):
-    labeller = Labeller(
-        Encoder(template, is_encoder_decoder),
+    builder = ExampleBuilder(
+        ChatEncoder(template, is_encoder_decoder),
         LengthOptions(**lengths).for_model(context=None, position_limit=None),
         options or LabelOptions(),
     )
-    result = labeller.label([Conversation(tuple(messages), "rows.jsonl, line 3", tools)])
+    result = builder.label([Conversation(tuple(messages), "rows.jsonl, line 3", tools)])
     if result.examples:
-        labeller.report(result.losses, rows=1, examples=len(result.examples), name="the data")
+        builder.report(result.losses, rows=1, examples=len(result.examples), name="the data")
     return result
 
 
@@ -115,7 +115,7 @@ def test_in_a_row_kept_whole_reasoning_is_trained_once_and_what_is_dropped_is_co
 @pytest.mark.parametrize("name", ["QWEN3", "ALWAYS_THINKS", "GLM"])
 def test_serving_prompts_with_exactly_the_tokens_that_had_no_label(name, answer):
     template = ChatTemplate(tiny.tokenizer(getattr(templates, name)), DATE).matching_thinking("think" in answer)
-    encoder, messages = Encoder(template, False), tiny.chat("2?", answer)
+    encoder, messages = ChatEncoder(template, False), tiny.chat("2?", answer)
 
     (example,) = labelled(template, messages).examples
 

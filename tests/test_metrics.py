@@ -9,12 +9,12 @@ import pytest
 import tiny
 from ftswift import InputError
 from ftswift.data.conversation import Conversation
-from ftswift.evaluation.actions import ActionReader
+from ftswift.evaluation.actions import ActionParser
 from ftswift.evaluation.grounding import Click, grounding
-from ftswift.evaluation.numbers import last_vector
+from ftswift.evaluation.number_parsing import last_vector
 from ftswift.evaluation.predictions import Prediction
 from ftswift.evaluation.text_metrics import bleu, exact_match, rouge
-from ftswift.evaluation.trajectories import episodes_of
+from ftswift.evaluation.trajectories import group_episodes
 
 
 def row(*texts, system=None, **extras):
@@ -90,7 +90,7 @@ def test_actions_pair_in_order_and_a_broken_or_missing_one_counts_as_two():
         said("0 0[ea] 9 9[ea]", "0.3 0[ea]"),  # 0.3 and 0; the spare one has no partner
     ]
 
-    assert ActionReader(2, "[ea]").score(answers) == pytest.approx(
+    assert ActionParser(2, "[ea]").score(answers) == pytest.approx(
         {
             **{"action_mae": 9.65 / 10, "action_mae_dim0": 4.9 / 5, "action_mae_dim1": 4.75 / 5},
             **{"action_mae_parsed": 1.65 / 6, "action_mae_parsed_dim0": 0.9 / 3, "action_mae_parsed_dim1": 0.75 / 3},
@@ -100,7 +100,7 @@ def test_actions_pair_in_order_and_a_broken_or_missing_one_counts_as_two():
 
 
 def test_with_no_parsable_action_there_is_still_a_result():
-    figures = ActionReader(1, ";").score([said("left", "0.5;")])
+    figures = ActionParser(1, ";").score([said("left", "0.5;")])
 
     assert (figures["action_mae"], figures["action_mae_parsed"], figures["action_unparsable"]) == (2, None, 1)
 
@@ -114,7 +114,7 @@ def test_a_click_counts_inside_its_box_edges_included():
     assert figures == {"grounding_accuracy": 3 / 5, "grounding_unparsable": 1 / 5}
 
 
-@pytest.mark.parametrize("score", [grounding, ActionReader(7, "[ea]").score])
+@pytest.mark.parametrize("score", [grounding, ActionParser(7, "[ea]").score])
 def test_a_true_answer_that_cannot_be_read_is_refused_with_its_row(score):
     with pytest.raises(InputError, match=r"rows\.jsonl, line 1"):
         score([said("", "1 2[ea]")])
@@ -129,7 +129,7 @@ def test_only_the_last_answer_is_asked_for_and_it_is_not_in_the_question():
 def test_each_step_of_an_episode_sees_its_true_history():
     steps = [row(f"q{step}", f"a{step}", system="s", episode="e", step=step) for step in (10, 2, 1)]
 
-    episodes = episodes_of([[*steps, row("other", "answer", episode="f")]], history=1)
+    episodes = group_episodes([[*steps, row("other", "answer", episode="f")]], history=1)
 
     assert [[message["content"] for message in step.question.messages] for step in episodes["e"]] == [
         ["s", "q1"],
@@ -137,7 +137,7 @@ def test_each_step_of_an_episode_sees_its_true_history():
         ["s", "q2", "a2", "q10"],
     ]
     assert [step.label for step in episodes["f"]] == ["answer"]
-    assert list(map(len, episodes_of([steps, steps], history=0).values())) == [3, 3]
+    assert list(map(len, group_episodes([steps, steps], history=0).values())) == [3, 3]
 
 
 def calling(response, written=""):
@@ -145,7 +145,7 @@ def calling(response, written=""):
     calls = [{"type": "function", "function": {"name": name, "arguments": json.dumps(given)}} for name, given in made]
     answer = {"role": "assistant", "content": None, "tool_calls": calls}
     asked = Prediction.asking(Conversation((*tiny.chat("?"), answer), "rows.jsonl, line 1"))
-    return replace(asked, response=response).with_written_calls(lambda *_: written)
+    return replace(asked, response=response).with_rendered_calls(lambda *_: written)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import tiny
 from datafiles import read
 from ftswift import InputError
 from ftswift.arguments.commands import DataArguments
-from ftswift.data.selection import select_rows
+from ftswift.data.dataset_splits import select_rows
 
 ROWS = [tiny.chat("Où?\u2028Ici?", " 你好 ", system="Be brief."), tiny.chat("1 - 1", "0")]
 TEXT = "".join(json.dumps({"messages": row}, ensure_ascii=False) + "\n" for row in ROWS)

@@ -15,7 +15,7 @@ import torch
 import runs
 import tiny
 from ftswift.data import cache
-from ftswift.data.templates.label_masking import Labeller
+from ftswift.data.templates.label_masking import ExampleBuilder
 from ftswift.storage.run_record import RunRecord
 
 FIXTURE = Path(__file__).parent / "format_1"
@@ -83,12 +83,12 @@ def test_the_limit_of_2048_tokens_stays_the_runs_own(cli, stored):
 def test_a_later_correction_is_told_from_a_changed_file_by_content_and_not_by_time(sft, monkeypatch, tmp_path):
     data = tiny.write_rows(Path("rows.jsonl"), tiny.colour_rows())
     sft("--max_steps", 1, data=data)
-    fit = Labeller._fit
+    fit = ExampleBuilder._fit
 
     def without_the_last_token(self, example, *rest):
         return fit(self, {name: values[:-1] for name, values in example.items()}, *rest)
 
-    monkeypatch.setattr(Labeller, "_fit", without_the_last_token)
+    monkeypatch.setattr(ExampleBuilder, "_fit", without_the_last_token)
     monkeypatch.setenv(cache.FOLDER_VARIABLE, str(tmp_path / "a later release's cache"))
     again = ["--resume_from_checkpoint", "auto", "--max_steps", 2]
 

@@ -15,8 +15,8 @@ from datafiles import CONTAINERS
 from ftswift import InputError, SftArguments, sft_main
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import row_stream
-from ftswift.data.preparation import PreparedData
-from ftswift.data.selection import select_rows
+from ftswift.data.dataset_splits import select_rows
+from ftswift.data.pipeline import PreparedData
 from ftswift.models.source import locate_model
 from test_labels import DATE
 

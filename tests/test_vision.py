@@ -23,15 +23,15 @@ from ftswift.arguments.data import LabelOptions, LengthOptions, ReaderOptions
 from ftswift.arguments.inference import SamplingOptions
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data.collation import PaddingCollator
-from ftswift.data.images.vision_setup import for_training
-from ftswift.data.preprocessor import load_text
-from ftswift.data.reading import Reading
-from ftswift.data.selection import read_datasets
-from ftswift.data.templates.label_masking import Labeller
+from ftswift.data.conversation_reader import ConversationReader
+from ftswift.data.dataset_splits import read_datasets
+from ftswift.data.preprocessor import load_preprocessor
+from ftswift.data.templates.label_masking import ExampleBuilder
 from ftswift.fast.batching import TokenLimits
 from ftswift.fast.tuned_model import Optimizations, TunedModel
-from ftswift.generation.generator import Responder
+from ftswift.generation.generator import Generator
 from ftswift.models.source import locate_model
+from ftswift.run.vision_setup import for_training
 from ftswift_backends.choice import Engine
 
 pytestmark = pytest.mark.slow
@@ -123,13 +123,16 @@ def test_batched_answers_equal_those_of_transformers_one_at_a_time(models, data,
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_blank_image_changes_neither_a_padded_step_nor_an_answer(models, data, kind):
-    text = load_text(locate_model(ModelSourceOptions(model=str(models(kind)))), "auto", date=datetime.now())
-    blanked = replace(text, encoder=replace(text.encoder, vision=replace(text.vision, in_every_pass=True)))
-    rows, model = list(read_datasets([str(data)], Reading(ReaderOptions()), seed=0)), tiny_vlm.load(models(kind))
+    text = load_preprocessor(locate_model(ModelSourceOptions(model=str(models(kind)))), "auto", date=datetime.now())
+    blanked = replace(text, encoder=replace(text.encoder, vision=replace(text.vision, always_run_vision=True)))
+    rows, model = (
+        list(read_datasets([str(data)], ConversationReader(ReaderOptions()), seed=0)),
+        tiny_vlm.load(models(kind)),
+    )
     expected = tiny_vlm.plain_step(model, kind, data)
 
     model.zero_grad()
-    examples = Labeller(text.encoder, LengthOptions(), LabelOptions()).label(rows).examples
+    examples = ExampleBuilder(text.encoder, LengthOptions(), LabelOptions()).label(rows).examples
     tuned = TunedModel(model, Optimizations(label_logits=True), vision=blanked.vision)
     parts = tuned.split(PaddingCollator(2, text.vision)(examples), TokenLimits(100, 800))
     loss = sum(tuned(part).total for part in parts) / sum(len(part.targets) for part in parts)
@@ -140,7 +143,7 @@ def test_a_blank_image_changes_neither_a_padded_step_nor_an_answer(models, data,
 
     questions = [replace(row, messages=row.messages[:-1]) for row in rows if not row.images]
     sampling = SamplingOptions(max_new_tokens=6)
-    assert len({tuple(Responder(model, each, sampling, None).answer(questions)) for each in (text, blanked)}) == 1
+    assert len({tuple(Generator(model, each, sampling, None).generate(questions)) for each in (text, blanked)}) == 1
 
 
 def test_a_projector_is_pushed_with_a_card_that_loads_it(models, data, hubs, tmp_path):
@@ -159,7 +162,7 @@ def test_a_projector_is_pushed_with_a_card_that_loads_it(models, data, hubs, tmp
 
 
 def test_xla_is_refused_by_name(models):
-    text = load_text(locate_model(ModelSourceOptions(model=str(models("llava")))), "auto", date=datetime.now())
+    text = load_preprocessor(locate_model(ModelSourceOptions(model=str(models("llava")))), "auto", date=datetime.now())
     with pytest.raises(InputError, match="cannot train on XLA"):
         for_training(text, SftArguments(model="m", dataset=["d"]), Engine(kind="xla"))
 

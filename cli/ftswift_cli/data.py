@@ -7,8 +7,8 @@ from datetime import datetime
 from ftswift.arguments.commands import DataArguments
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import display
-from ftswift.data.checks import warn_of_suspect_rows
-from ftswift.data.selection import Selection, list_skipped, select_rows
+from ftswift.data.dataset_splits import DatasetSplits, report_skipped_rows, select_rows
+from ftswift.data.row_warnings import warn_about_suspect_rows
 from ftswift.models.source import locate_model
 from ftswift_cli.console import print_json
 
@@ -25,27 +25,27 @@ def run(args: DataArguments) -> None:
         for row in rows.train:
             print_json(row.as_row())
         sys.stdout.flush()
-        list_skipped(rows.skipped)
-        warn_of_suspect_rows(rows)
-    logger.info("Read %s.", display.printable("; ".join(dict.fromkeys(rows.whole.descriptions))))
+        report_skipped_rows(rows.skipped)
+        warn_about_suspect_rows(rows)
+    logger.info("Read %s.", display.printable("; ".join(dict.fromkeys(rows.all_rows.descriptions))))
 
 
-def _show_tokens(args: DataArguments, rows: Selection) -> None:
+def _show_tokens(args: DataArguments, rows: DatasetSplits) -> None:
     source = locate_model(args.group(ModelSourceOptions))
 
-    from ftswift.data.preparation import PreparedData
+    from ftswift.data.pipeline import PreparedData
 
     data = PreparedData.of(args, rows, source, datetime.now())
-    colour = display.wants_colour(sys.stdout)
+    colour = display.use_colour(sys.stdout)
     for number, example in enumerate(data.examples, start=1):
         if args.tokens:
             print_json(example)
         else:
             print(f"--- row {number}, {len(example['input_ids'])} tokens")
-            print(display.show_example(data.text.encoder, example, colour=colour))
+            print(display.format_example(data.preprocessor.encoder, example, colour=colour))
     if not args.tokens:
-        statistics = display.length_statistics(data.examples.lengths, data.examples.label_counts)
+        statistics = display.format_length_statistics(data.examples.lengths, data.examples.label_counts)
         print(f"--- {statistics}; {display.legend(colour=colour)}")
     sys.stdout.flush()
-    list_skipped(data.skipped)
-    warn_of_suspect_rows(rows, data.text.control_tokens)
+    report_skipped_rows(data.skipped)
+    warn_about_suspect_rows(rows, data.preprocessor.control_tokens)

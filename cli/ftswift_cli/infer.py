@@ -4,7 +4,7 @@ import sys
 
 from ftswift.arguments.commands import InferArguments
 from ftswift.data.conversation import Conversation, Message
-from ftswift.evaluation.infer import answers, responder_for
+from ftswift.evaluation.infer import answers, build_generator
 from ftswift_cli.console import print_json, print_piece
 
 ARGUMENTS = InferArguments
@@ -12,7 +12,7 @@ ARGUMENTS = InferArguments
 
 def run(args: InferArguments) -> None:
     if args.prompt is not None:
-        responder_for(args).stream(Conversation(({"role": "user", "content": args.prompt},), "--prompt"), print_piece)
+        build_generator(args).stream(Conversation(({"role": "user", "content": args.prompt},), "--prompt"), print_piece)
         print()
     elif args.val_dataset or args.load_dataset_config:
         for result in answers(args):
@@ -23,7 +23,7 @@ def run(args: InferArguments) -> None:
 
 
 def _chat(args: InferArguments) -> None:
-    responder = responder_for(args)
+    generator = build_generator(args)
     print('Type a message. "clear" forgets the conversation; "exit" or Ctrl-D ends it.', file=sys.stderr)
     history: list[Message] = []
     while True:
@@ -35,6 +35,6 @@ def _chat(args: InferArguments) -> None:
             history.clear()
         elif line.strip():
             history.append({"role": "user", "content": line.strip()})
-            answer = responder.stream(Conversation(tuple(history), "The conversation"), print_piece)
+            answer = generator.stream(Conversation(tuple(history), "The conversation"), print_piece)
             history.append({"role": "assistant", "content": answer})
             print(flush=True)

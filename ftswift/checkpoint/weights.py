@@ -86,9 +86,9 @@ def _load_adapters(model: PeftModel, folder: Path) -> tuple[set[str], set[str]]:
         if file is None:
             raise _misfit(folder, f"it has no adapter named {name!r}")
         _refuse_another_shape(
-            pissa.widened_config(config.to_dict()) if pissa.has_start(model) else config.to_dict(), place
+            pissa.to_saved_config(config.to_dict()) if pissa.has_initial_weights(model) else config.to_dict(), place
         )
-        state = pissa.narrowed(model, _read(file))
+        state = pissa.from_saved_state(model, _read(file))
         if not read_json(place / ADAPTER_CONFIG).get("trainable_token_indices"):
             state = _token_rows(model, name) | state
         result = set_peft_model_state_dict(model, state, adapter_name=name)

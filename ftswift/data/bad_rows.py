@@ -17,7 +17,7 @@ class BadRowError(Exception):
     """What is wrong with one row, and how to mend it. The caller knows which row."""
 
 
-class SomeBadRowsError(InputError):
+class SkippableRowsError(InputError):
     """`--skip_bad_rows` would go on."""
 
 
@@ -36,7 +36,7 @@ class BadRows:
         if self.count and not (self._skip and any_good):
             causes = _first_few(self.listed, self.count)
             if any_good:
-                raise SomeBadRowsError(f"{causes} --skip_bad_rows goes on without bad rows.")
+                raise SkippableRowsError(f"{causes} --skip_bad_rows goes on without bad rows.")
             raise InputError(causes)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from ftswift.data.images.processor import VisionProcessor
 from ftswift.data.templates.encoder import IGNORE_INDEX, Example
-from ftswift.models.vision.processor import Vision
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class PaddingCollator:
     """Pads on the right and masks by position, never by id: the pad token may also end answers."""
 
     pad_token_id: int
-    vision: Vision | None = None
+    vision: VisionProcessor | None = None
     """Reads the rows' images, here and so in the loader's workers."""
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
@@ -28,7 +28,7 @@ class PaddingCollator:
         if self.vision is None:
             return batch
         images = [reference for example in examples for reference in example.get("images", ())]
-        return self.vision.completed(batch, self.vision.inputs_for(images))
+        return self.vision.merge_inputs(batch, self.vision.image_inputs(images))
 
 
 @dataclass(frozen=True)

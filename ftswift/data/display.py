@@ -6,12 +6,12 @@ from itertools import groupby
 from statistics import median
 from typing import Any, TextIO
 
-from ftswift.data.templates.encoder import IGNORE_INDEX, Encoder, Example
+from ftswift.data.templates.encoder import IGNORE_INDEX, ChatEncoder, Example
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def wants_colour(stream: TextIO) -> bool:
+def use_colour(stream: TextIO) -> bool:
     return not os.environ.get("NO_COLOR") and (bool(os.environ.get("FORCE_COLOR")) or stream.isatty())
 
 
@@ -24,7 +24,7 @@ def legend(*, colour: bool) -> str:
     return "trained text is " + (_highlight("green", True) if colour else "in [[double brackets]]")
 
 
-def show_example(encoder: Encoder, example: Example, *, colour: bool, brief: bool = False) -> str:
+def format_example(encoder: ChatEncoder, example: Example, *, colour: bool, brief: bool = False) -> str:
     """The example's text with its labels marked. `brief` fits it into a few lines."""
     ids, labels = example["input_ids"], example["labels"]
     if encoder.is_encoder_decoder:
@@ -41,7 +41,7 @@ def show_example(encoder: Encoder, example: Example, *, colour: bool, brief: boo
     return "".join([*stretches[:4], " ..."] if brief and len(stretches) > 5 else stretches)
 
 
-def length_statistics(lengths: Any, label_counts: Any) -> str:
+def format_length_statistics(lengths: Any, label_counts: Any) -> str:
     """From arrays with a number for each row."""
     return (
         f"{len(lengths):,} rows; tokens a row: min {lengths.min()}, median {median(lengths.tolist()):.0f}, "

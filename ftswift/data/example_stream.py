@@ -12,7 +12,7 @@ from ftswift.data.bad_rows import BadRows
 from ftswift.data.row_stream import RowStream
 from ftswift.data.rows import content_of
 from ftswift.data.templates.encoder import Example
-from ftswift.data.templates.label_masking import Labeller, count_dropped
+from ftswift.data.templates.label_masking import ExampleBuilder, count_dropped
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class ExampleStream(IterableDataset[Example]):
     def __init__(
         self,
         rows: RowStream,
-        labeller: Labeller,
+        builder: ExampleBuilder,
         *,
         seed: int | None,
         buffer_size: int,
@@ -35,7 +35,7 @@ class ExampleStream(IterableDataset[Example]):
         held_out: Set[int],
     ) -> None:
         """Without a seed, the rows keep their order. `held_out` are the contents of rows never to train on."""
-        self._rows, self._labeller, self._seed, self._buffer_size = rows, labeller, seed, buffer_size
+        self._rows, self._labeller, self._seed, self._buffer_size = rows, builder, seed, buffer_size
         self._skip_bad_rows, self._held_out = skip_bad_rows, held_out
         self.skipped: dict[str, str] = {}
         """The causes, by origin, of those met so far."""

@@ -20,7 +20,7 @@ from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, BadRows
 from ftswift.data.rows import Rows, conversation_from
 from ftswift.data.templates.encoder import IGNORE_INDEX, Example, digested_form
-from ftswift.data.templates.label_masking import Labelled, Labeller, count_dropped
+from ftswift.data.templates.label_masking import ExampleBuilder, Labelled, count_dropped
 from ftswift.data.workers import map_in_order, usable_cores
 
 EXAMPLES_FILE, COUNTS_FILE = "examples.arrow", "counts"
@@ -58,13 +58,13 @@ class Examples(Sequence[Example]):
         return type(self), (self._entry,)
 
 
-def tokenize(rows: Rows, labeller: Labeller, name: str, *, skip_bad_rows: bool, processes: int | None) -> Examples:
+def tokenize(rows: Rows, builder: ExampleBuilder, name: str, *, skip_bad_rows: bool, processes: int | None) -> Examples:
     """Says what was lost, also when the cache has the result."""
-    encoder = labeller.encoder
-    key = rows.key, encoder.template.fingerprint, encoder.is_encoder_decoder, labeller.lengths, labeller.options
+    encoder = builder.encoder
+    key = rows.key, encoder.template.fingerprint, encoder.is_encoder_decoder, builder.lengths, builder.options
     sight = encoder.vision and encoder.vision.fingerprint
-    entry = cache.entry((key, sight, skip_bad_rows), partial(_write, rows, labeller, skip_bad_rows, processes))
-    labeller.report(entry.summary["losses"], rows=len(rows), examples=sum(entry.summary["batches"]), name=name)
+    entry = cache.entry((key, sight, skip_bad_rows), partial(_write, rows, builder, skip_bad_rows, processes))
+    builder.report(entry.summary["losses"], rows=len(rows), examples=sum(entry.summary["batches"]), name=name)
     return Examples(entry)
 
 
@@ -79,7 +79,7 @@ class _Batch:
     rest: Labelled
 
 
-def _write(rows: Rows, labeller: Labeller, skip: bool, processes: int | None, folder: Path) -> dict[str, Any]:
+def _write(rows: Rows, builder: ExampleBuilder, skip: bool, processes: int | None, folder: Path) -> dict[str, Any]:
     digest, bad, sizes, any_good, used = hashlib.sha256(), BadRows(skip=skip), [], False, 0
     losses: Counter[str] = Counter()
     processes = min(processes or usable_cores(), math.ceil(len(rows) / BATCH_ROWS))
@@ -90,7 +90,7 @@ def _write(rows: Rows, labeller: Labeller, skip: bool, processes: int | None, fo
         (folder / COUNTS_FILE).open("wb") as counts,
         tqdm(total=len(rows), desc="Tokenizing", unit="row", delay=2, leave=False, disable=None) as bar,
     ):
-        for batch in map_in_order(partial(_labelled, labeller), _batches(rows.lines()), processes):
+        for batch in map_in_order(partial(_labelled, builder), _batches(rows.lines()), processes):
             writer.write_batch(batch.table)
             sizes.append(len(batch.table))
             counts.write(batch.counts)
@@ -117,8 +117,8 @@ def _batches(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
         yield batch
 
 
-def _labelled(labeller: Labeller, lines: list[bytes]) -> _Batch:
-    result = labeller.label([conversation_from(line) for line in lines])
+def _labelled(builder: ExampleBuilder, lines: list[bytes]) -> _Batch:
+    result = builder.label([conversation_from(line) for line in lines])
     ids, labels = [row["input_ids"] for row in result.examples], [row["labels"] for row in result.examples]
     images = [row.get("images", []) for row in result.examples]
     counts = [

@@ -12,26 +12,26 @@ from transformers import AutoConfig, AutoTokenizer
 
 from ftswift.arguments.data import LengthOptions
 from ftswift.arguments.vision import ImageSettings
-from ftswift.data.templates.chat_template import ChatTemplate, TemplateFaultError, install_template
-from ftswift.data.templates.encoder import Encoder
+from ftswift.data.images.processor import BOUNDARY_TOKENS, VisionProcessor, has_processor, processors_template
+from ftswift.data.templates.chat_template import ChatTemplate, ChatTemplateError, install_template
+from ftswift.data.templates.encoder import ChatEncoder
 from ftswift.models.source import ModelSource
-from ftswift.models.vision.families import family_of
-from ftswift.models.vision.processor import BOUNDARY_TOKENS, Vision, has_processor, processors_template
+from ftswift.models.vision.families import get_vision_family
 from ftswift.models.vocabulary import add_tokens
 from ftswift.utils.errors import InputError, one_line
 
 
 @dataclass(frozen=True)
-class ModelText:
+class Preprocessor:
     config: Any
     tokenizer: Any
     template_type: str
-    encoder: Encoder
+    encoder: ChatEncoder
     known_tokens: int
     """How many the tokenizer had before any were added."""
 
     @property
-    def vision(self) -> Vision | None:
+    def vision(self) -> VisionProcessor | None:
         """None for a model that reads only text."""
         return self.encoder.vision
 
@@ -73,11 +73,11 @@ class ModelText:
 def _on_a_plain_exchange() -> Iterator[None]:
     try:
         yield
-    except TemplateFaultError as fault:
+    except ChatTemplateError as fault:
         raise InputError(f"For a plain question and answer, {fault}. Choose a --template_type.") from fault
 
 
-def load_text(
+def load_preprocessor(
     source: ModelSource,
     template_type: str,
     *,
@@ -88,13 +88,13 @@ def load_text(
     needs_chat: bool = True,
     images: ImageSettings | None = None,
     processor_folder: Path | None = None,
-) -> ModelText:
+) -> Preprocessor:
     config = load_config(source)
     tokenizer = load_tokenizer(source, tokenizer_folder)
     known_tokens = len(tokenizer)
     images = images or ImageSettings()
     add_tokens(tokenizer, [*new_tokens, *BOUNDARY_TOKENS * images.use_im_start_end])
-    vision = load_vision(source, config, tokenizer, images, processor_folder)
+    vision = load_vision_processor(source, config, tokenizer, images, processor_folder)
     template_type = install_template(
         tokenizer,
         template_type,
@@ -102,16 +102,16 @@ def load_text(
         model_name=source.identity.name,
         needs_chat=needs_chat,
     )
-    template = ChatTemplate(tokenizer, date, enable_thinking, vision.mark_text if vision else None)
-    encoder = Encoder(template, config.is_encoder_decoder, vision)
-    return ModelText(config, tokenizer, template_type, encoder, known_tokens)
+    template = ChatTemplate(tokenizer, date, enable_thinking, vision.placeholder_text if vision else None)
+    encoder = ChatEncoder(template, config.is_encoder_decoder, vision)
+    return Preprocessor(config, tokenizer, template_type, encoder, known_tokens)
 
 
-def load_vision(
+def load_vision_processor(
     source: ModelSource, config: Any, tokenizer: Any, settings: ImageSettings, folder: Path | None = None
-) -> Vision | None:
+) -> VisionProcessor | None:
     """From `folder` if that has a processor; else the model's own."""
-    name, family = source.identity.name, family_of(config)
+    name, family = source.identity.name, get_vision_family(config)
     if family is None:
         if settings.max_pixels is not None:
             raise InputError(f"--max_pixels has no effect on {name}, which is given no images; leave it out.")
@@ -123,10 +123,10 @@ def load_vision(
     folder = folder if folder is not None and has_processor(folder) else source.folder
     if not has_processor(folder):
         raise InputError(f"{name} has no processor files; copy them beside its config.json.")
-    counts_tokens = family.sizing != "grid" and not family.images_lead
+    counts_tokens = family.sizing != "grid" and not family.images_first
     loader = transformers.AutoProcessor if counts_tokens else transformers.AutoImageProcessor
     loaded = _load(loader, folder, source, "processor")
-    return Vision(
+    return VisionProcessor(
         family=family,
         config=config,
         tokenizer=tokenizer,
@@ -149,7 +149,7 @@ def load_tokenizer(source: ModelSource, folder: Path | None = None) -> Any:
     # With its files missing, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
         raise InputError(f"{source.identity.name} has no tokenizer files; copy them beside its config.json.")
-    if has_processor(folder) and family_of(load_config(source)):
+    if has_processor(folder) and get_vision_family(load_config(source)):
         tokenizer.chat_template = processors_template(folder) or tokenizer.chat_template
     return tokenizer
 

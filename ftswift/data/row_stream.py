@@ -12,9 +12,9 @@ from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRows
 from ftswift.data.conversation import Conversation
+from ftswift.data.conversation_reader import ConversationReader, Findings
 from ftswift.data.images.validation import image_fault
-from ftswift.data.readers.sources import LocalFile, Source, locate, parse_spec
-from ftswift.data.reading import Findings, Reading
+from ftswift.data.readers.sources import LocalFile, Source, find_sources, parse_spec
 from ftswift.data.rows import Rows, write_rows
 from ftswift.utils.errors import InputError
 
@@ -25,14 +25,14 @@ CHECKED_AHEAD = 1000
 @dataclass(frozen=True)
 class RowStream:
     datasets: Sequence[Sequence[Source]]
-    reading: Reading
+    reading: ConversationReader
 
     @classmethod
-    def of(cls, specs: Sequence[str], reading: Reading) -> Self:
+    def of(cls, specs: Sequence[str], reading: ConversationReader) -> Self:
         for spec in specs:
             if parse_spec(spec)[1] is not None:
                 raise InputError(f"--streaming cannot sample {spec}; leave out the #, and limit it with --max_steps.")
-        datasets = [locate(spec, for_training=True, streaming=True) for spec in specs]
+        datasets = [find_sources(spec, for_training=True, streaming=True) for spec in specs]
         for source in chain(*datasets):
             is_pipe = isinstance(source, LocalFile) and source.path.exists() and not source.path.is_file()
             if is_pipe or (isinstance(source, InMemoryRows) and isinstance(source.rows, Iterator)):

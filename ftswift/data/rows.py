@@ -13,9 +13,9 @@ import xxhash
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, BadRows
 from ftswift.data.conversation import Conversation
-from ftswift.data.images.references import INLINE
+from ftswift.data.conversation_reader import ConversationReader, Findings
+from ftswift.data.images.references import DATA_URL_PREFIX
 from ftswift.data.readers.sources import LocalFile, Source
-from ftswift.data.reading import Findings, Reading
 from ftswift.utils.errors import InputError
 
 ROWS_FILE, FACTS_FILE = "rows", "facts"
@@ -53,7 +53,7 @@ class Rows:
                     file.seek(offset)
                     yield file.readline()
 
-    def fact(self, name: str) -> np.ndarray:
+    def metadata(self, name: str) -> np.ndarray:
         return np.concatenate([facts[name] for _, facts in self.parts])
 
     def where(self, kept: np.ndarray) -> Self:
@@ -72,10 +72,10 @@ class Rows:
             for entry, facts in self.parts
         ]
 
-    def usual_system(self, default: str | None) -> tuple[str | None, float]:
+    def default_system_prompt(self, default: str | None) -> tuple[str | None, float]:
         """The system prompt for a question that has none, and the share of the rows that have it: the one that all
         have, else `default`, else the commonest. Having none counts as one."""
-        systems = self.fact("system")
+        systems = self.metadata("system")
         _, firsts, counts = np.unique(systems, return_index=True, return_counts=True)
         first = firsts[counts == counts.max()].min()
         system = next(iter(self.where(np.arange(len(self)) == first))).system
@@ -100,7 +100,7 @@ class Rows:
         return [entry.summary["description"] for entry, _ in self.parts]
 
 
-def read_rows(sources: Sequence[Source], reading: Reading) -> Rows:
+def read_rows(sources: Sequence[Source], reading: ConversationReader) -> Rows:
     key = _key(sources, reading)
 
     def build(folder: Path) -> dict[str, Any]:
@@ -153,7 +153,7 @@ def _encoded(row: Conversation) -> bytes:
 
 def _portable(row: Conversation) -> Conversation:
     """Without what changes with `--system`, or when the images' folder moves."""
-    images = tuple(image if image.startswith(INLINE) else PurePath(image).name for image in row.images)
+    images = tuple(image if image.startswith(DATA_URL_PREFIX) else PurePath(image).name for image in row.images)
     return replace(row, messages=row.messages[row.system is not None :], images=images)
 
 
@@ -166,7 +166,7 @@ def _name(sources: Sequence[Source]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _key(sources: Sequence[Source], reading: Reading) -> Any:
+def _key(sources: Sequence[Source], reading: ConversationReader) -> Any:
     """None for a pipe or Python's rows, which may be readable only once."""
     files = [source for source in sources if isinstance(source, LocalFile) and source.path.is_file()]
     if len(files) < len(sources):

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from ftswift.evaluation.numbers import last_vector
+from ftswift.evaluation.number_parsing import last_vector
 from ftswift.evaluation.predictions import Prediction
 from ftswift.utils.errors import InputError
 
@@ -16,7 +16,7 @@ UNPARSABLE_ERROR = 2.0  # the width of the usual range, -1 to 1
 
 
 @dataclass(frozen=True)
-class ActionReader:
+class ActionParser:
     dimensions: int
     terminator: str
 

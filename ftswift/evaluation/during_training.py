@@ -16,11 +16,11 @@ from transformers.integrations import TensorBoardCallback, WandbCallback
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.evaluation import EvalDataOptions
 from ftswift.arguments.inference import SamplingOptions
-from ftswift.data.preprocessor import ModelText
-from ftswift.evaluation.assessment import Answers, Assessment, write_scores
-from ftswift.evaluation.metrics import Figures
-from ftswift.evaluation.predictions import Answerer, Prediction
-from ftswift.generation.generator import Responder, prompt_ids, room_after, room_for
+from ftswift.data.preprocessor import Preprocessor
+from ftswift.evaluation.evaluator import GenerationEvaluator, PredictionSet, write_results
+from ftswift.evaluation.metrics import Metrics
+from ftswift.evaluation.predictions import DistributedPredictor, Prediction
+from ftswift.generation.generator import Generator, default_max_new_tokens, limit_new_tokens, prompt_ids
 from ftswift.storage.file_names import results_folder
 
 logger = logging.getLogger(__name__)
@@ -30,8 +30,8 @@ TABLE_COLUMNS, TABLE_ROWS = ["question", "response", "label"], 100
 
 @dataclass(frozen=True, kw_only=True)
 class Generating:
-    assessment: Assessment
-    text: ModelText
+    evaluator: GenerationEvaluator
+    text: Preprocessor
     new_tokens: Sequence[str]
     max_new_tokens: int
     batch_size: int
@@ -39,17 +39,23 @@ class Generating:
 
     @classmethod
     def of(
-        cls, args: SftArguments, assessment: Assessment, text: ModelText, new_tokens: Sequence[str], *, takes_loss: bool
+        cls,
+        args: SftArguments,
+        evaluator: GenerationEvaluator,
+        text: Preprocessor,
+        new_tokens: Sequence[str],
+        *,
+        takes_loss: bool,
     ) -> Self:
         lengths: list[int] = []
-        assessment.check_questions(
+        evaluator.check_questions(
             lambda row: lengths.append(len(prompt_ids(row, text))), skip_bad_rows=args.skip_bad_rows
         )
-        max_new_tokens = args.max_new_tokens or room_for(assessment.asked, text)
+        max_new_tokens = args.max_new_tokens or default_max_new_tokens(evaluator.pending, text)
         # Such a batch would be answered row by row, and ranks that share weights must make as many calls.
-        is_uneven = len({room_after(length, text, max_new_tokens) for length in lengths}) > 1
+        is_uneven = len({limit_new_tokens(length, text, max_new_tokens) for length in lengths}) > 1
         return cls(
-            assessment=assessment,
+            evaluator=evaluator,
             text=text,
             new_tokens=new_tokens,
             max_new_tokens=max_new_tokens,
@@ -62,38 +68,38 @@ class Generating:
         backend = trainer._backend
         with _undisturbed(trainer.model, backend.device), trainer.accelerator.autocast():
             sampling = SamplingOptions(max_new_tokens=self.max_new_tokens)
-            responder = Responder(trainer.model, self.text, sampling, None, shown_tokens=self.new_tokens)
-            self.assessment.fit_to(responder)
-            answerer = Answerer(
-                answer=responder.answer,
+            generator = Generator(trainer.model, self.text, sampling, None, kept_tokens=self.new_tokens)
+            self.evaluator.match_output_format(generator)
+            answerer = DistributedPredictor(
+                generate=generator.generate,
                 ranks=backend.ranks,
                 batch_size=self.batch_size,
                 needs_lockstep=backend.shards_weights,
             )
-            answers = self.assessment.answer(answerer)
+            answers = self.evaluator.predict(answerer)
         figures = backend.ranks.on_main_process(lambda: self._score_and_record(trainer, answers))
         known = {name: value for name, value in figures.items() if value is not None}
-        if (deciding := trainer.args.metric_for_best_model) in self.assessment.rising:
+        if (deciding := trainer.args.metric_for_best_model) in self.evaluator.greater_is_better:
             known.setdefault(deciding, -math.inf if trainer.args.greater_is_better else math.inf)
         return {f"eval_{name}": value for name, value in known.items()}
 
-    def _score_and_record(self, trainer: Any, answers: Answers) -> Figures:
+    def _score_and_record(self, trainer: Any, answers: PredictionSet) -> Metrics:
         """The run matters more than one evaluation's files."""
         step = trainer.state.global_step
         folder = results_folder(Path(trainer.args.output_dir), step)
-        scores = self.assessment.score(answers, lambda error: logger.warning("%s Training goes on.", error))
+        scores = self.evaluator.score(answers, lambda error: logger.warning("%s Training goes on.", error))
         try:
-            self.assessment.write_answers(answers, folder)
-            write_scores(scores, folder)
+            self.evaluator.write_predictions(answers, folder)
+            write_results(scores, folder)
             _send_tables(trainer, (answers.rows + answers.steps)[:TABLE_ROWS], step)
         except OSError as error:
             logger.warning("The answers of step %d cannot be written (%s); training goes on.", step, error)
-        return scores.figures
+        return scores.metrics
 
 
 @contextmanager
 def _undisturbed(model: Any, device: torch.device) -> Iterator[None]:
-    """A `Responder` seeds the generators, and changes settings that each checkpoint holds."""
+    """A `Generator` seeds the generators, and changes settings that each checkpoint holds."""
     settings, was_training = copy.deepcopy(vars(model.generation_config)), model.training
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):

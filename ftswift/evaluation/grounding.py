@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
-from ftswift.evaluation.numbers import last_vector, named_point
+from ftswift.evaluation.number_parsing import last_vector, named_point
 from ftswift.evaluation.predictions import Prediction
 from ftswift.utils.errors import InputError
 

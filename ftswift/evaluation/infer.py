@@ -17,9 +17,9 @@ from ftswift.arguments.inference import InferInputOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, ModelSourceOptions, QuantizationOptions
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation
+from ftswift.data.conversation_reader import ConversationReader
+from ftswift.data.dataset_splits import read_datasets, report_skipped_rows
 from ftswift.data.images.references import ImageError, open_image, reference_to
-from ftswift.data.reading import Reading
-from ftswift.data.selection import list_skipped, read_datasets
 from ftswift.evaluation.predictions import Prediction
 from ftswift.models.source import locate_model
 from ftswift.storage.lookup import find_checkpoint
@@ -28,7 +28,7 @@ from ftswift.utils.errors import InputError
 from ftswift.utils.paths import require_writable_folder
 
 if TYPE_CHECKING:
-    from ftswift.generation.generator import Responder
+    from ftswift.generation.generator import Generator
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +43,9 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
     questions = args.group(InferInputOptions)
     rows = list(map(_without_answer, _conversations(args)))
     result_path = _new_file(questions.result_path) if questions.result_path else None
-    responder = responder_for(args, [row.question for row in rows], as_saved=args.load_dataset_config)
+    generator = build_generator(args, [row.question for row in rows], as_saved=args.load_dataset_config)
     if "max_new_tokens" not in args.given:
-        responder.make_room_for(rows)
+        generator.fit_max_new_tokens(rows)
     matches = []
     with ExitStack() as stack:
         bar = stack.enter_context(tqdm(total=len(rows), unit="row", disable=None if questions.from_file else True))
@@ -54,19 +54,21 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
             file = stack.enter_context(result_path.open("x", encoding="utf-8", buffering=1))
         for start in range(0, len(rows), questions.max_batch_size):
             batch = rows[start : start + questions.max_batch_size]
-            for row, response in zip(batch, responder.answer([row.question for row in batch]), strict=True):
+            for row, response in zip(batch, generator.generate([row.question for row in batch]), strict=True):
                 result = {**row.question.as_row(), "response": response, "label": row.label or None}
                 if result_path is not None:
                     file.write(json.dumps(result, ensure_ascii=False) + "\n")
                 if row.label:
-                    matches.append(replace(row, response=response).with_written_calls(responder.written_calls).matches)
+                    matches.append(
+                        replace(row, response=response).with_rendered_calls(generator.render_tool_calls).matches
+                    )
                 bar.update()
                 yield result
     if matches:
         logger.info("Exact match: %d of %d (%.1f%%).", sum(matches), len(matches), 100 * sum(matches) / len(matches))
 
 
-def responder_for(args: Arguments, questions: Sequence[Conversation] = (), *, as_saved: bool = False) -> "Responder":
+def build_generator(args: Arguments, questions: Sequence[Conversation] = (), *, as_saved: bool = False) -> "Generator":
     if images := _given_images(args) if isinstance(args, InferArguments) else []:
         questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")]
     checkpoint = find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None
@@ -75,9 +77,9 @@ def responder_for(args: Arguments, questions: Sequence[Conversation] = (), *, as
     quantization = args.group(QuantizationOptions)
     quantization = checkpoint.quantization(quantization) if checkpoint else quantization
 
-    from ftswift.generation.loading import open_responder
+    from ftswift.generation.loading import load_generator
 
-    return open_responder(
+    return load_generator(
         source,
         checkpoint,
         args.group(LoadOptions),
@@ -109,10 +111,10 @@ def _conversations(args: InferArguments) -> list[Conversation]:
     )
     if not specs:
         raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
-    reading = Reading(args.group(ReaderOptions), need_answers=False)
+    reading = ConversationReader(args.group(ReaderOptions), need_answers=False)
     rows = read_datasets(specs, reading, seed=DatasetOptions().dataset_seed, for_training=False)
     reading.refuse_unused_columns(rows.renamed)
-    list_skipped(rows.skipped)
+    report_skipped_rows(rows.skipped)
     return list(rows)
 
 

@@ -10,30 +10,32 @@ from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.arguments.option import list_options
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.examples import Examples, tokenize
-from ftswift.data.preprocessor import ModelText
+from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.rows import Rows
-from ftswift.data.templates.label_masking import Labeller
-from ftswift.evaluation.metrics import Scores
-from ftswift.generation.generator import Responder, on_device_of
+from ftswift.data.templates.label_masking import ExampleBuilder
+from ftswift.evaluation.metrics import EvalResults
+from ftswift.generation.generator import Generator, to_model_device
 from ftswift.storage.lookup import Checkpoint
 from ftswift.trainer.labels import LabelCounter, TokenStats
 from ftswift_backends.ranks import Ranks
 
 
 def loss_scores(
-    responder: Responder, files: Mapping[str, Rows], args: Arguments, checkpoint: Checkpoint | None, ranks: Ranks
-) -> Scores:
+    generator: Generator, files: Mapping[str, Rows], args: Arguments, checkpoint: Checkpoint | None, ranks: Ranks
+) -> EvalResults:
     """Means over all label tokens; with several files, also each one's."""
-    model, text = responder.model, responder.text
+    model, text = generator.model, generator.text
     flags = checkpoint.record.flags if checkpoint and checkpoint.record else {}
-    labeller = Labeller(text.encoder, text.limited(_as_in_run(LengthOptions, flags)), _as_in_run(LabelOptions, flags))
+    builder = ExampleBuilder(
+        text.encoder, text.limited(_as_in_run(LengthOptions, flags)), _as_in_run(LabelOptions, flags)
+    )
     by_file = ranks.main_process_first(
         lambda: {
-            name: tokenize(rows, labeller, name, skip_bad_rows=args.skip_bad_rows, processes=None)
+            name: tokenize(rows, builder, name, skip_bad_rows=args.skip_bad_rows, processes=None)
             for name, rows in files.items()
         }
     )
-    overall, of_all, of_each = TokenStats(), Scores(), Scores()
+    overall, of_all, of_each = TokenStats(), EvalResults(), EvalResults()
     for name, examples in by_file.items():
         tally = _tally(model, text, examples, ranks).pooled(ranks)
         overall.add(tally)
@@ -47,7 +49,7 @@ def _as_in_run(group: type, flags: Mapping[str, Any]) -> Any:
 
 
 @torch.no_grad()
-def _tally(model: Any, text: ModelText, examples: Examples, ranks: Ranks) -> TokenStats:
+def _tally(model: Any, text: Preprocessor, examples: Examples, ranks: Ranks) -> TokenStats:
     """A row at a time: a batch's logits could take more memory than the model."""
     tally, labels, collate = (
         TokenStats(),
@@ -55,7 +57,7 @@ def _tally(model: Any, text: ModelText, examples: Examples, ranks: Ranks) -> Tok
         PaddingCollator(text.pad_token_id, text.vision),
     )
     for index in range(ranks.rank, len(examples), ranks.size):
-        batch = on_device_of(model, collate([examples[index]]))
+        batch = to_model_device(model, collate([examples[index]]))
         with labels.scoring(model, batch, tally):
             tally.add_loss(model(**batch, use_cache=False).loss, labels.count(batch) or 0)
     return tally

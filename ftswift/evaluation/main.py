@@ -13,17 +13,17 @@ from ftswift.arguments.data import DatasetOptions, ReaderOptions
 from ftswift.arguments.eval_commands import EvalArguments
 from ftswift.arguments.evaluation import MetricOptions
 from ftswift.data.conversation import Conversation
-from ftswift.data.holding_out import without_trained
-from ftswift.data.reading import Reading
+from ftswift.data.conversation_reader import ConversationReader
+from ftswift.data.dataset_splits import read_named, report_skipped_rows
 from ftswift.data.rows import Rows, content_of
-from ftswift.data.selection import list_skipped, read_named
+from ftswift.data.validation_split import without_trained
 from ftswift.distributed.engines import main_process_logging, translate_backend_errors
 from ftswift.distributed.launch import launch_ranks
-from ftswift.evaluation.assessment import Assessment, write_scores
-from ftswift.evaluation.infer import responder_for
-from ftswift.evaluation.metrics import Scores
-from ftswift.evaluation.predictions import Answerer
-from ftswift.evaluation.trajectories import read_steps
+from ftswift.evaluation.evaluator import GenerationEvaluator, write_results
+from ftswift.evaluation.infer import build_generator
+from ftswift.evaluation.metrics import EvalResults
+from ftswift.evaluation.predictions import DistributedPredictor
+from ftswift.evaluation.trajectories import read_trajectories
 from ftswift.storage.checkpoint_list import SavedCheckpoint
 from ftswift.storage.file_names import CHECKPOINT_NAME, results_folder
 from ftswift.storage.lookup import Checkpoint, find_checkpoint
@@ -61,26 +61,28 @@ def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
 def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
     checkpoint = ranks.main_process_first(lambda: find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None)
     files, steps = ranks.main_process_first(lambda: _read(args, checkpoint))
-    assessment = Assessment(args.group(MetricOptions), files, steps)
+    evaluator = GenerationEvaluator(args.group(MetricOptions), files, steps)
     folder = ranks.on_main_process(lambda: _new_results_folder(args, checkpoint))
-    questions = () if args.skip_bad_rows else assessment.questions
-    responder = ranks.main_process_first(lambda: responder_for(args, questions, as_saved=_scores_own_rows(args)))
+    questions = () if args.skip_bad_rows else evaluator.questions
+    generator = ranks.main_process_first(lambda: build_generator(args, questions, as_saved=_scores_own_rows(args)))
 
     from ftswift.evaluation.loss import loss_scores
     from ftswift.generation.generator import prompt_ids
 
     if args.skip_bad_rows:
-        assessment.check_questions(lambda row: prompt_ids(row, responder.text), skip_bad_rows=True)
-    assessment.fit_to(responder)
+        evaluator.check_questions(lambda row: prompt_ids(row, generator.text), skip_bad_rows=True)
+    evaluator.match_output_format(generator)
     if "max_new_tokens" not in args.given:
-        responder.make_room_for(assessment.asked)
-    losses = Scores() if args.skip_loss_eval else loss_scores(responder, files, args, checkpoint, ranks)
-    answers = assessment.answer(Answerer(answer=responder.answer, ranks=ranks, batch_size=args.eval_batch_size))
+        generator.fit_max_new_tokens(evaluator.pending)
+    losses = EvalResults() if args.skip_loss_eval else loss_scores(generator, files, args, checkpoint, ranks)
+    answers = evaluator.predict(
+        DistributedPredictor(generate=generator.generate, ranks=ranks, batch_size=args.eval_batch_size)
+    )
 
     def conclude() -> dict[str, Any]:
-        assessment.write_answers(answers, folder)  # first, so that a metric's failure loses none
-        scores = losses | assessment.score(answers)
-        write_scores(scores, folder)
+        evaluator.write_predictions(answers, folder)  # first, so that a metric's failure loses none
+        scores = losses | evaluator.score(answers)
+        write_results(scores, folder)
         logger.info("%d answers are in %s.", len(answers.rows + answers.steps), folder)
         return {**scores.as_dict(), "results_dir": str(folder)}
 
@@ -96,15 +98,15 @@ def _read(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str,
     if checkpoint and _scores_own_rows(args):
         specs = [str(require_validation_file(checkpoint))]
     system = checkpoint.system if checkpoint and args.system is None else args.system
-    reading = Reading(args.group(ReaderOptions), system)
+    reading = ConversationReader(args.group(ReaderOptions), system)
     files = read_named(specs, replace(reading, system=args.system) if _scores_own_rows(args) else reading, seed=seed)
     if files:
         whole = Rows.joined(list(files.values()))
         reading.refuse_unused_columns(whole.renamed)
-        list_skipped(whole.skipped)
+        report_skipped_rows(whole.skipped)
     if args.val_dataset and not args.allow_val_overlap:
         files = without_trained(files, _trained(checkpoint, whole, system))
-    return files, read_steps(args, reading)
+    return files, read_trajectories(args, reading)
 
 
 def _trained(checkpoint: Checkpoint | None, rows: Rows, system: str | None) -> np.ndarray:
@@ -113,7 +115,7 @@ def _trained(checkpoint: Checkpoint | None, rows: Rows, system: str | None) -> n
     if not (len(trained) and system):
         return trained
     bare = (content_of(replace(row, messages=row.messages[row.system == system :])) for row in rows)
-    return np.union1d(trained, rows.fact("content")[np.isin(np.fromiter(bare, "<u8"), trained)])
+    return np.union1d(trained, rows.metadata("content")[np.isin(np.fromiter(bare, "<u8"), trained)])
 
 
 def _new_results_folder(args: EvalArguments, checkpoint: Checkpoint | None) -> Path:

@@ -10,37 +10,37 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftswift.evaluation.actions import ActionReader
+from ftswift.evaluation.actions import ActionParser
 from ftswift.evaluation.grounding import grounding
 from ftswift.evaluation.predictions import Prediction
 from ftswift.evaluation.text_metrics import bleu, exact_match, rouge
 from ftswift.utils.errors import FtswiftError, InputError, one_line
 
-Figures = dict[str, float | None]
+Metrics = dict[str, float | None]
 """None where there was nothing to take a mean over."""
-Metric = Callable[[Sequence[Prediction]], Figures]
+Metric = Callable[[Sequence[Prediction]], Metrics]
 
 ERRORS = ("loss", "mae", "unparsable", "error")
 
 
 @dataclass
-class Scores:
-    figures: Figures = field(default_factory=dict)
+class EvalResults:
+    figures: Metrics = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)
     """How many each figure is over."""
 
     def add(self, figures: Mapping[str, float | None], rows: int) -> None:
-        self.figures |= figures
+        self.metrics |= figures
         self.rows |= dict.fromkeys(figures, rows)
 
-    def __or__(self, other: "Scores") -> "Scores":
-        return Scores(self.figures | other.figures, self.rows | other.rows)
+    def __or__(self, other: "EvalResults") -> "EvalResults":
+        return EvalResults(self.metrics | other.metrics, self.rows | other.rows)
 
     def as_dict(self) -> dict[str, Any]:
-        return {**self.figures, "rows": self.rows}
+        return {**self.metrics, "rows": self.rows}
 
 
-def find_metric(name: str, actions: ActionReader) -> Metric:
+def find_metric(name: str, actions: ActionParser) -> Metric:
     known: dict[str, Metric] = {"exact_match": exact_match, "rouge": rouge, "bleu": bleu}
     known |= {"action": actions.score, "grounding": grounding}
     if ":" in name:
@@ -54,7 +54,7 @@ def should_rise(figure: str) -> bool:
     return not set(figure.split("_")) & set(ERRORS)
 
 
-def is_main_score(logged: str) -> bool:
+def is_headline_metric(logged: str) -> bool:
     """Of a log's entries: not a timing, and not one dimension of a larger figure."""
     return logged.startswith("eval_") and not re.search(r"_(runtime|per_second|preparation_time|dim\d+)$", logged)
 
@@ -72,7 +72,7 @@ def _imported(name: str) -> Callable[..., Any]:
         sys.path.reverse()
 
 
-def _call(name: str, function: Callable[..., Any], predictions: Sequence[Prediction]) -> Figures:
+def _call(name: str, function: Callable[..., Any], predictions: Sequence[Prediction]) -> Metrics:
     try:
         result = function([each.said for each in predictions], [each.wanted for each in predictions])
         named = result if isinstance(result, Mapping) else {name.rpartition(":")[2]: result}

@@ -52,7 +52,7 @@ class Prediction:
         said, wanted = self.compared
         return said == wanted
 
-    def with_written_calls(self, write: Callable[[Conversation, Message], str]) -> Self:
+    def with_rendered_calls(self, write: Callable[[Conversation, Message], str]) -> Self:
         if self.calls is None:
             return self
         written = _without_reasoning(write(self.question, self.calls.message))
@@ -63,7 +63,7 @@ class Prediction:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answerer:
+class DistributedPredictor:
     answer: Answering
     ranks: Ranks
     batch_size: int

@@ -6,21 +6,21 @@ from dataclasses import replace
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import DatasetOptions
 from ftswift.data.conversation import Conversation
-from ftswift.data.reading import Reading
-from ftswift.data.selection import list_skipped, read_datasets
+from ftswift.data.conversation_reader import ConversationReader
+from ftswift.data.dataset_splits import read_datasets, report_skipped_rows
 from ftswift.evaluation.predictions import Prediction
 from ftswift.utils.errors import InputError
 
 
-def read_steps(args: Arguments, reading: Reading) -> list[list[Conversation]]:
+def read_trajectories(args: Arguments, reading: ConversationReader) -> list[list[Conversation]]:
     """Of each file."""
     seed = DatasetOptions().dataset_seed
     files = [read_datasets([spec], reading, seed=seed, for_training=False) for spec in args.eval_trajectories]
-    list_skipped([row for rows in files for row in rows.skipped])
+    report_skipped_rows([row for rows in files for row in rows.skipped])
     return list(map(list, files))
 
 
-def episodes_of(files: Sequence[Iterable[Conversation]], history: int) -> dict[str, list[Prediction]]:
+def group_episodes(files: Sequence[Iterable[Conversation]], history: int) -> dict[str, list[Prediction]]:
     """By name. A file's rows without an `episode` are one, and those without a `step` keep their order."""
     grouped: dict[str, list[Conversation]] = {}
     for number, rows in enumerate(files, start=1):

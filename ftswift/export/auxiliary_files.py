@@ -10,10 +10,10 @@ import torch
 
 from ftswift.checkpoint.save.base_files import BaseFiles
 from ftswift.checkpoint.save.eos_token import SavedEosToken
+from ftswift.data.images.processor import VisionProcessor
 from ftswift.data.preprocessor import load_tokenizer
-from ftswift.models.model_code import code_files
+from ftswift.models.remote_code import find_remote_code_files
 from ftswift.models.source import NAMED_TEMPLATES, ModelSource
-from ftswift.models.vision.processor import Vision
 from ftswift.storage.file_names import PROCESSOR_FILE, TOKENIZER_FILE
 from ftswift.utils.json_files import read_json, write_json
 
@@ -51,7 +51,7 @@ def write_generation_config(source: ModelSource, folder: Path, end_of_turn: int 
 def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder: Path) -> None:
     """With the processor's files, the licence and any code of the base's."""
     _copy(source.folder, folder, OTHER_FILE)
-    for name in code_files(source.folder):
+    for name in find_remote_code_files(source.folder):
         shutil.copyfile(source.folder / name, folder / name)
     for origin in (source.folder, checkpoint):
         _copy(origin, folder, PROCESSOR_FILE)
@@ -90,7 +90,7 @@ def carry_end_token(source: ModelSource, checkpoint: Path, trained: Any, folder:
         SavedEosToken(trained.eos_token, trained.eos_token_id, None).write_id(folder)
 
 
-def write_processor(vision: Vision, folder: Path) -> None:
+def write_processor(vision: VisionProcessor, folder: Path) -> None:
     vision.save(folder)
     if isinstance(template := vision.tokenizer.chat_template, str):
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ftswift.export.gguf_tokenizer import GgufTokenizer
 from ftswift.export.serving_settings import Serving
-from ftswift.models.stored import Stored, StoredWeights
+from ftswift.models.weight_files import StoredTensor, StoredWeights
 from ftswift.utils.errors import FtswiftError, InputError
 
 FAMILIES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3"}
@@ -66,7 +66,9 @@ class GgufConversion:
             writer.close()
 
     def _tensors(self, model: Path, family: Any) -> dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]]:
-        stored = StoredWeights.of_model(model) or StoredWeights.in_files(sorted(model.glob("pytorch_model*.bin")))
+        stored = StoredWeights.from_model_folder(model) or StoredWeights.from_files(
+            sorted(model.glob("pytorch_model*.bin"))
+        )
         names = gguf.get_tensor_name_map(family, self._config.num_hidden_layers)
         tensors: dict[str, tuple[tuple[int, ...], Callable[[], Tensor]]] = {}
         for each in stored.values():
@@ -78,7 +80,7 @@ class GgufConversion:
             tensors["rope_freqs.weight"] = (self._head_size // 2,), self._llama3_slowdown
         return tensors
 
-    def _read(self, stored: Stored) -> Tensor:
+    def _read(self, stored: StoredTensor) -> Tensor:
         weight = stored.read()
         if self._config.model_type == "llama" and stored.name.split(".")[-2] in ("q_proj", "k_proj"):
             # transformers rotates a head's two halves together, and llama.cpp's Llama its neighbouring pairs.

@@ -16,10 +16,10 @@ from ftswift.export.shards import write_shards
 from ftswift.export.streaming_merge import Dequantizing, StreamedMerge
 from ftswift.export.verification import FARTHEST_BASE, Verification, fits_in_memory
 from ftswift.export.weight_edits import NotStreamableError, modifies_base_weights
-from ftswift.models.adapter import PREFIX, Adapter
+from ftswift.models.adapter import PREFIX, SavedAdapter
 from ftswift.models.loading import DTYPES
 from ftswift.models.source import ModelSource
-from ftswift.models.stored import first_difference
+from ftswift.models.weight_files import find_changed_weight
 from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
 from ftswift.storage.file_names import ADAPTER_CONFIG, RESUME_STATE_FILE
 from ftswift.storage.lookup import Checkpoint
@@ -37,7 +37,7 @@ class Merge:
         self, checkpoint: Checkpoint, source: ModelSource, options: MergeOptions, quantization: QuantizationOptions
     ) -> None:
         self._checkpoint, self._source, self._options, self._quantization = checkpoint, source, options, quantization
-        self._adapter = Adapter.at(checkpoint.folder)
+        self._adapter = SavedAdapter.from_folder(checkpoint.folder)
         if "num_virtual_tokens" in self._adapter.config:
             raise InputError(f"{checkpoint.folder} holds a learnt prompt, which cannot be merged; use it as it is.")
         state_file = checkpoint.folder / RESUME_STATE_FILE
@@ -46,7 +46,9 @@ class Merge:
         source.fetch_weights()
         self._layout = Layout.for_adapter(source, self._adapter)
         self._refuse_another_base(state)
-        stored_as = next((name for name, dtype in DTYPES.items() if dtype == self._layout.stored.main_dtype()), "fp32")
+        stored_as = next(
+            (name for name, dtype in DTYPES.items() if dtype == self._layout.stored.dominant_dtype()), "fp32"
+        )
         self._trained_in = checkpoint.record.dtype if checkpoint.record else stored_as
         self._dtype = self._trained_in if options.dtype == "auto" else options.dtype
         self._fits = fits_in_memory(sum(weight.numel() for weight in self._layout.model.parameters()))
@@ -181,7 +183,7 @@ class Merge:
             sample = {
                 self._layout.stored_name[name]: v for name, v in frozen.items() if name in self._layout.stored_name
             }
-        if name := first_difference(sample, self._layout.stored):
+        if name := find_changed_weight(sample, self._layout.stored):
             raise InputError(
                 f"{self._source.identity.name} is not the base that {self._checkpoint.folder} was trained on: {name} "
                 "differs. Name that one with --model; if another adapter was merged into it first, export that first."

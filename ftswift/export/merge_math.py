@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ftswift.export.weight_edits import Edit, Lora
-from ftswift.models.stored import Stored
+from ftswift.models.weight_files import StoredTensor
 from ftswift.utils.errors import FtswiftError
 
 BLOCK_VALUES = 2**18  # fits in a core's cache
@@ -97,7 +97,7 @@ def _blocks(weight: Tensor) -> Iterator[tuple[int, Tensor]]:
     yield from zip(range(0, len(weight), step), weight.split(step), strict=True)
 
 
-def _finite(stored: Stored) -> Tensor:
+def _finite(stored: StoredTensor) -> Tensor:
     tensor = stored.read().float()
     if not tensor.isfinite().all():
         raise FtswiftError(f"{stored.name} in {stored.file} is not finite. Export an earlier checkpoint.")

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from ftswift.data.preprocessor import load_config
-from ftswift.models.adapter import PREFIX, Adapter
-from ftswift.models.loading import language_model_loader
+from ftswift.models.adapter import PREFIX, SavedAdapter
+from ftswift.models.loading import get_auto_model_class
 from ftswift.models.source import ModelSource
-from ftswift.models.stored import StoredWeights
+from ftswift.models.weight_files import StoredWeights
 from ftswift.utils import compat
 from ftswift.utils.errors import InputError
 
@@ -24,13 +24,13 @@ class Layout:
     stored: StoredWeights
 
     @classmethod
-    def for_adapter(cls, source: ModelSource, adapter: Adapter) -> Self:
+    def for_adapter(cls, source: ModelSource, adapter: SavedAdapter) -> Self:
         """A vision-language model loads in two ways, and the adapter's names tell which it was trained in."""
-        config, stored = load_config(source), StoredWeights.of_model(source.folder)
+        config, stored = load_config(source), StoredWeights.from_model_folder(source.folder)
         sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         loaders = [transformers.AutoModelForImageTextToText] if sees else []
         try:
-            loaders.append(language_model_loader(source))
+            loaders.append(get_auto_model_class(source))
         except InputError:
             if not loaders:
                 raise

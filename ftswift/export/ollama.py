@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from ftswift.data.templates.chat_template import ChatTemplate, TemplateFaultError, adds_bos
+from ftswift.data.templates.chat_template import ChatTemplate, ChatTemplateError, adds_bos
 from ftswift.export.serving_settings import Serving
 from ftswift.utils.errors import InputError
 
@@ -17,12 +17,12 @@ def modelfile(serving: Serving) -> str:
         raise InputError("--to_ollama needs a chat template, and this model has none. Use --to_gguf alone.")
     try:
         opening, before_answer, before_question, prompt = _around(serving.template, ["user", "assistant", "user"])
-    except (TemplateFaultError, ValueError) as fault:
+    except (ChatTemplateError, ValueError) as fault:
         raise InputError("--to_ollama cannot follow this chat template. Use --to_gguf alone.") from fault
     start, system = _literal(opening), serving.system
     try:
         before_system, after_system, _ = _around(serving.template, ["system", "user"])
-    except (TemplateFaultError, ValueError):
+    except (ChatTemplateError, ValueError):
         system = None  # the template has no system turn
     else:
         if system and '""' in system:  # a Modelfile cannot quote it, and a template can
@@ -45,7 +45,7 @@ def modelfile(serving: Serving) -> str:
 
 def _around(template: ChatTemplate, roles: Sequence[str]) -> list[str]:
     """The text before, between and after these turns. Ollama adds the BOS token itself."""
-    text = template.render([{"role": role, "content": MARK} for role in roles], for_answer=True)
+    text = template.render([{"role": role, "content": MARK} for role in roles], add_generation_prompt=True)
     return (text.removeprefix(template.tokenizer.bos_token) if adds_bos(template.tokenizer) else text).split(MARK)
 
 

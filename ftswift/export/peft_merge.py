@@ -10,10 +10,10 @@ from peft.utils import AuxiliaryTrainingWrapper
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.checkpoint.save.base_files import BaseFiles
 from ftswift.export.merge_math import MOST_ROUNDING, ROUNDING_SAMPLE, Rounding
-from ftswift.models.adapter import Adapter, load_adapter
+from ftswift.models.adapter import SavedAdapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource
-from ftswift.models.stopping import drop_unused_sampling_settings
+from ftswift.models.stop_tokens import drop_unused_sampling_settings
 from ftswift.utils import compat
 from ftswift.utils.errors import InputError, one_line
 
@@ -21,7 +21,7 @@ from ftswift.utils.errors import InputError, one_line
 def merge_through_peft(
     source: ModelSource,
     loader: Any,
-    adapter: Adapter,
+    adapter: SavedAdapter,
     quantization: QuantizationOptions | None,
     *,
     folder: Path,

@@ -7,14 +7,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from ftswift.data.preprocessor import load_config, load_tokenizer, load_vision
-from ftswift.data.templates.chat_template import ChatTemplate, TemplateFaultError
-from ftswift.data.templates.encoder import Encoder
-from ftswift.data.templates.serving_defaults import remove_defaults, with_defaults
+from ftswift.data.images.processor import BOUNDARY_TOKENS, VisionProcessor
+from ftswift.data.preprocessor import load_config, load_tokenizer, load_vision_processor
+from ftswift.data.templates.chat_template import ChatTemplate, ChatTemplateError
+from ftswift.data.templates.encoder import ChatEncoder
+from ftswift.data.templates.serving_defaults import remove_serving_defaults, with_serving_defaults
 from ftswift.models.source import ModelSource
-from ftswift.models.stopping import end_of_turn_ids
-from ftswift.models.vision.families import family_of
-from ftswift.models.vision.processor import BOUNDARY_TOKENS, Vision
+from ftswift.models.stop_tokens import end_of_turn_ids
+from ftswift.models.vision.families import get_vision_family
 from ftswift.storage import foreign_adapters
 from ftswift.storage.file_names import RECORD_FILE
 from ftswift.storage.lookup import Checkpoint
@@ -32,7 +32,7 @@ class Serving:
     tokenizer: Any
     record: RunRecord | None
     system: str | None
-    vision: Vision | None
+    vision: VisionProcessor | None
     """Of an `sft` run. Another adapter's processor is only copied."""
     template: ChatTemplate | None
     end_of_turn: str | None = None
@@ -47,19 +47,21 @@ class Serving:
         system = checkpoint.system
         if record is None and (named := foreign_adapters.read_template_name(checkpoint.folder)):
             logger.warning("It was trained with ms-swift's template %r. Check that the tokenizer's agrees.", named)
-        vision = load_vision(source, config, tokenizer, record.images) if record and record.images else None
+        vision = load_vision_processor(source, config, tokenizer, record.images) if record and record.images else None
         if not tokenizer.chat_template:
             return cls(config, tokenizer, record, system, vision, None)
         date, thinking = (record.date, record.enable_thinking) if record else (datetime.now(), None)
-        image_text = "" if family_of(config) else None  # no image is shown here
+        image_text = "" if get_vision_family(config) else None  # no image is shown here
         if not checkpoint.is_adapter:
-            remove_defaults(tokenizer, system, thinking)
-        tokenizer.chat_template, built_in = with_defaults(ChatTemplate(tokenizer, date, thinking, image_text), system)
+            remove_serving_defaults(tokenizer, system, thinking)
+        tokenizer.chat_template, built_in = with_serving_defaults(
+            ChatTemplate(tokenizer, date, thinking, image_text), system
+        )
         template = ChatTemplate(tokenizer, date, thinking, image_text)
-        encoder = Encoder(template, config.is_encoder_decoder)
+        encoder = ChatEncoder(template, config.is_encoder_decoder)
         try:
             mark = end_of_turn_ids(encoder)
-        except TemplateFaultError as fault:
+        except ChatTemplateError as fault:
             logger.warning("The end-of-turn token is unknown, since %s. The base's stop tokens are kept.", fault)
             return cls(config, tokenizer, record, system, vision, None, built_in=built_in)
         end_of_turn = encoder.answers.end_of_turn if mark else None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ftswift.models.stored import DTYPE_CODES
+from ftswift.models.weight_files import DTYPE_CODES
 from ftswift.utils.durable_writes import flush_file
 
 CODES = {dtype: code for code, dtype in DTYPE_CODES.items()}

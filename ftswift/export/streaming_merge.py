@@ -15,9 +15,9 @@ from ftswift.export.merge_math import Rounding, merged_blocks
 from ftswift.export.model_layout import Layout
 from ftswift.export.shards import Planned
 from ftswift.export.weight_edits import Edit, NotStreamableError, read_edits
-from ftswift.models.adapter import Adapter
-from ftswift.models.quantization import as_quantized
-from ftswift.models.stored import Stored
+from ftswift.models.adapter import SavedAdapter
+from ftswift.models.quantization import quantize_dequantize
+from ftswift.models.weight_files import StoredTensor
 
 ESTIMATED_TENSORS = 24
 
@@ -32,7 +32,7 @@ class Dequantizing:
 class StreamedMerge:
     """Making one checks every name and shape, and reads no weights."""
 
-    adapter: Adapter
+    adapter: SavedAdapter
     layout: Layout
     dtype: torch.dtype
     dequantizing: Dequantizing | None
@@ -45,8 +45,8 @@ class StreamedMerge:
         if not layout.stored:
             raise NotStreamableError("the base is not in safetensors files")
         self._edits = read_edits(self.adapter, layout)
-        self._main_dtype = layout.stored.main_dtype()
-        self._rows = max(self.adapter.rows_needed(model), len(model.get_input_embeddings().weight))
+        self._main_dtype = layout.stored.dominant_dtype()
+        self._rows = max(self.adapter.required_vocab_size(model), len(model.get_input_embeddings().weight))
         self._tables: set[str] = set()
         self._adapted: list[Callable[[], Iterator[Tensor]]] = []
         if self._rows > len(model.get_input_embeddings().weight):
@@ -68,11 +68,11 @@ class StreamedMerge:
         share, self.rounding = self.rounding.share(self.dtype), Rounding()
         return share
 
-    def _plan_head(self, name: str, stored: Stored) -> Planned:
+    def _plan_head(self, name: str, stored: StoredTensor) -> Planned:
         dtype = self.dtype if stored.dtype.is_floating_point else stored.dtype
         return Planned(name, stored.shape, dtype, lambda: [stored.read().to(dtype)])
 
-    def _untie_if_edited_apart(self, name: str, stored: Stored) -> None:
+    def _untie_if_edited_apart(self, name: str, stored: StoredTensor) -> None:
         tied, planned = self.layout.tied_with(name), {tensor.name for tensor in self.tensors}
         if all(self._edits.get(other, Edit()) == self._edits.get(name, Edit()) for other in tied):
             return
@@ -82,7 +82,7 @@ class StreamedMerge:
         if not self.layout.model.config.is_encoder_decoder:
             self.config_changes["tie_word_embeddings"] = False
 
-    def _plan(self, written_name: str, name: str, stored: Stored) -> Planned:
+    def _plan(self, written_name: str, name: str, stored: StoredTensor) -> Planned:
         edit = self._edits.get(name, Edit())
         shape = (self._rows, *stored.shape[1:]) if name in self._tables else stored.shape
         transposed = isinstance(self.layout.module_of(name), Conv1D) or bool(edit.lora and edit.lora.on_embedding)
@@ -97,7 +97,7 @@ class StreamedMerge:
         return Planned(written_name, shape, dtype, blocks)
 
     def _blocks(
-        self, name: str, stored: Stored, edit: Edit, shape: tuple[int, ...], transposed: bool, dtype: torch.dtype
+        self, name: str, stored: StoredTensor, edit: Edit, shape: tuple[int, ...], transposed: bool, dtype: torch.dtype
     ) -> Iterator[Tensor]:
         weight = (edit.replacement or stored).read()
         if weight.shape != shape:
@@ -105,7 +105,7 @@ class StreamedMerge:
             weight = torch.cat([weight, mean.expand(shape[0] - len(weight), *shape[1:])])
         if self.dequantizing and edit.replacement is None and self._is_quantized(name):
             weight = weight.to(self.dequantizing.loaded_in)
-            rounded = as_quantized(weight.T if transposed else weight, self.dequantizing.options)
+            rounded = quantize_dequantize(weight.T if transposed else weight, self.dequantizing.options)
             weight = rounded.T if transposed else rounded
         return merged_blocks(name, weight, edit, transposed=transposed, dtype=dtype, rounding=self.rounding)
 
@@ -118,8 +118,10 @@ class StreamedMerge:
         is_linear = type(module) is nn.Linear or isinstance(module, Conv1D)
         return is_linear and name.endswith(".weight") and module is not model.get_output_embeddings() and not is_kept
 
-    def _require_fit(self, name: str, stored: Stored, shape: tuple[int, ...], edit: Edit, transposed: bool) -> None:
-        misfit = self.adapter.misfit
+    def _require_fit(
+        self, name: str, stored: StoredTensor, shape: tuple[int, ...], edit: Edit, transposed: bool
+    ) -> None:
+        misfit = self.adapter.mismatch_error
         if edit.replacement and edit.replacement.shape != shape:
             raise misfit(f"its {name} is {edit.replacement.shape}, and the base's {shape}")
         if edit.rows and edit.rows[1].shape != (len(edit.rows[0]), *shape[1:]):

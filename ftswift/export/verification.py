@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
+from ftswift.data.images.processor import VisionProcessor
 from ftswift.export.merge_math import MOST_ROUNDING
-from ftswift.models.adapter import Adapter, load_adapter
+from ftswift.models.adapter import SavedAdapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource
-from ftswift.models.vision.processor import Vision
 from ftswift.utils.errors import FtswiftError
 from ftswift_backends.base import Backend
 
@@ -46,11 +46,11 @@ class Comparison:
 class Verification:
     source: ModelSource
     loader: Any
-    adapter: Adapter
+    adapter: SavedAdapter
     quantization: QuantizationOptions
     computed_in: str
     ids: Sequence[int]
-    vision: Vision | None = None
+    vision: VisionProcessor | None = None
 
     def compare(self, merged_folder: Path) -> Comparison:
         trained, untrained = self._adapters_logits
@@ -101,7 +101,7 @@ class Verification:
         ids = torch.tensor([self.ids])
         inputs = {"input_ids": ids, "decoder_input_ids": ids} if model.config.is_encoder_decoder else {"input_ids": ids}
         if self.vision is not None:  # or a change to the projector would not show
-            image_ids, images = self.vision.blank
+            image_ids, images = self.vision.dummy_image
             images = {name: t.to(model.dtype) if t.is_floating_point() else t for name, t in images.items()}
-            inputs = self.vision.completed({"input_ids": torch.tensor([[*image_ids, *self.ids]])}, images)
+            inputs = self.vision.merge_inputs({"input_ids": torch.tensor([[*image_ids, *self.ids]])}, images)
         return model.eval()(**inputs, use_cache=False).logits[0].float()

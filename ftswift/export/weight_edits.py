@@ -9,8 +9,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ftswift.export.model_layout import Layout
-from ftswift.models.adapter import PREFIX, Adapter
-from ftswift.models.stored import Stored
+from ftswift.models.adapter import PREFIX, SavedAdapter
+from ftswift.models.weight_files import StoredTensor
 
 # Settings that the merge obeys or that cannot change it. Any other that is set may, so PEFT must do the merge.
 UNDERSTOOD = {
@@ -34,7 +34,7 @@ class NotStreamableError(Exception):
 class Lora:
     rank: int
     scale: float
-    parts: dict[str, Stored] = field(default_factory=dict)
+    parts: dict[str, StoredTensor] = field(default_factory=dict)
     """`A`, `B` and perhaps `magnitude_vector`."""
     on_embedding: bool = False
 
@@ -43,17 +43,17 @@ class Lora:
 class Edit:
     """Applied in this order."""
 
-    replacement: Stored | None = None
-    rows: tuple[list[int], Stored] | None = None
+    replacement: StoredTensor | None = None
+    rows: tuple[list[int], StoredTensor] | None = None
     lora: Lora | None = None
 
 
-def read_edits(adapter: Adapter, layout: Layout) -> dict[str, Edit]:
+def read_edits(adapter: SavedAdapter, layout: Layout) -> dict[str, Edit]:
     """By the name of the weight in the loaded model; by its stored name where loading converts it."""
     config = adapter.config
     _require_plain_lora(config)
     edits: dict[str, Edit] = {}
-    copies: dict[str, Stored] = {}
+    copies: dict[str, StoredTensor] = {}
 
     def edit_of(name: str) -> Edit:
         return edits.setdefault(name, Edit())
@@ -84,15 +84,17 @@ def read_edits(adapter: Adapter, layout: Layout) -> dict[str, Edit]:
     needed = {"A", "B", "magnitude_vector"} if config.get("use_dora") else {"A", "B"}
     for name, edit in edits.items():
         if edit.lora and edit.lora.parts.keys() != needed:
-            raise adapter.misfit(f"its tensors for {name} are not {' and '.join(sorted(needed))}")
+            raise adapter.mismatch_error(f"its tensors for {name} are not {' and '.join(sorted(needed))}")
         if edit.lora and (rank := edit.lora.parts["A"].shape[0]) != edit.lora.rank:
-            raise adapter.misfit(f"its matrices for {name} have rank {rank}, and its config says {edit.lora.rank}")
+            raise adapter.mismatch_error(
+                f"its matrices for {name} have rank {rank}, and its config says {edit.lora.rank}"
+            )
     if missing := [name for name in _targeted(config, layout) if not edits.get(name, Edit()).lora]:
-        raise adapter.misfit(f"it lacks the matrices for {missing[0]}")
+        raise adapter.mismatch_error(f"it lacks the matrices for {missing[0]}")
     return edits
 
 
-def modifies_base_weights(adapter: Adapter) -> bool:
+def modifies_base_weights(adapter: SavedAdapter) -> bool:
     return adapter.config.get("init_lora_weights", True) not in LEAVES_THE_BASE
 
 

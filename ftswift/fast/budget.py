@@ -34,8 +34,8 @@ class ActivationBytes:
     @classmethod
     def of(cls, model: nn.Module, device: torch.device, *, fused: bool, all_logits: bool) -> Self:
         """Under the present autocast. Exact for `fused` layers, and an upper estimate for others."""
-        base, layers = introspection.base_of(model), introspection.depth(model)
-        config, (vocabulary, width) = base.config.get_text_config(), introspection.table_shape(model)
+        base, layers = introspection.unwrap_peft(model), introspection.num_layers(model)
+        config, (vocabulary, width) = base.config.get_text_config(), introspection.embedding_shape(model)
         size, stream = introspection.compute_dtype(model, device).itemsize, base.dtype.itemsize
         inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
         inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)

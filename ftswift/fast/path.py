@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ftswift.arguments.trainer import TunedPathOptions
+from ftswift.data.images.processor import VisionProcessor
 from ftswift.fast.batching import MicroBatch, TokenLimits, unsupported_batch_reason
 from ftswift.fast.budget import USABLE_SHARE, ActivationBytes, activation_room, choose_token_budget
 from ftswift.fast.images import text_inputs
@@ -20,7 +21,6 @@ from ftswift.fast.recomputation import NO_RECOMPUTATION, Recomputation
 from ftswift.fast.self_check import run_self_check
 from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.models import introspection
-from ftswift.models.vision.processor import Vision
 from ftswift.utils import compat
 from ftswift_backends.base import Backend
 
@@ -56,9 +56,9 @@ class TunedPath:
         model = self.tuned_model.model
         batch = text_inputs(batch) if self.tuned_model.vision else batch
         unsuitable = unsupported_batch_reason(
-            batch, is_encoder_decoder=introspection.base_of(model).config.is_encoder_decoder
+            batch, is_encoder_decoder=introspection.unwrap_peft(model).config.is_encoder_decoder
         )
-        return unsuitable or introspection.why_length_matters(model, batch["input_ids"].shape[1])
+        return unsuitable or introspection.why_length_dependent(model, batch["input_ids"].shape[1])
 
     def split(self, batch: Mapping[str, Any], *, whole: bool = False) -> list[ForwardPass]:
         """A `whole` batch that is over the budget recomputes its activations."""
@@ -105,7 +105,7 @@ def is_ruled_out(
         ("XLA compiles each shape anew, so batches are padded to buckets" if backend.is_lazy else None)
         or introspection.why_not_a_language_model(model)
         or _why_arguments_forbid(training_arguments)
-        or introspection.why_cut_matters(model, longest_row)
+        or introspection.why_batch_dependent(model, longest_row)
     )
     if reason:
         log_plain_path(reason)
@@ -120,7 +120,7 @@ def build_tuned_path(
     *,
     sample_rows: Sequence[Sequence[int]] = (),
     longest_row: int = 0,
-    vision: Vision | None = None,
+    vision: VisionProcessor | None = None,
     compile_over_steps: int = 0,
 ) -> TunedPath | None:
     """None, and one log line, when the steps must take the plain path. The self-check reads `sample_rows`.
@@ -129,7 +129,7 @@ def build_tuned_path(
         return None
     smoothing = training_arguments.label_smoothing_factor
     compiler = choose_compiler(
-        training_arguments, backend.device, introspection.table_shape(model)[1], compile_over_steps
+        training_arguments, backend.device, introspection.embedding_shape(model)[1], compile_over_steps
     )
     verdict = run_self_check(model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler)
     faults = backend.ranks.all_gather(None if verdict.parts else verdict.notes[0])
@@ -182,7 +182,7 @@ def _fitted(
     *,
     shards: int,
 ) -> TunedPath:
-    model, base, parts = tuned_model.model, introspection.base_of(tuned_model.model), tuned_model.parts
+    model, base, parts = tuned_model.model, introspection.unwrap_peft(tuned_model.model), tuned_model.parts
     all_logits = parts.single_head_call or not parts.label_logits
     activations = ActivationBytes.of(model, backend.device, fused=parts.fused_layers, all_logits=all_logits)
     always_recomputes = compat.wants_gradient_checkpointing(training_arguments) or compat.has_gradient_checkpointing(

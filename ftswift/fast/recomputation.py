@@ -31,7 +31,7 @@ def recomputing(model: nn.Module, forwards: Mapping[nn.Module, Forward], plan: R
     """Puts `forwards` in place, checkpointed where `plan` or the layer's own switch asks. Any layer of a vision tower
     comes before the decoder's, and is recomputed with them."""
     layers = repeated_layers(model) if plan.layers else []
-    planned = layers[: max(len(layers) - introspection.depth(model), 0) + plan.layers]
+    planned = layers[: max(len(layers) - introspection.num_layers(model), 0) + plan.layers]
     # transformers' own checkpointing may be part of the forward pass that a fused one replaces.
     checkpoints = {
         layer: vars(layer)["_gradient_checkpointing_func"]

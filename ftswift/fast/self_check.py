@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ftswift.data.images.processor import VisionProcessor
 from ftswift.fast.functions import Executor
 from ftswift.fast.kernels.attention import TEXTBOOK
 from ftswift.fast.kernels.choice import attention_kernels_for, fastest_kernels_for
@@ -17,7 +18,6 @@ from ftswift.fast.layers import Fusion, fused_forwards
 from ftswift.fast.trial import Trial
 from ftswift.fast.tuned_model import Optimizations
 from ftswift.models import introspection
-from ftswift.models.vision.processor import Vision
 from ftswift.utils.errors import one_line
 from ftswift_backends.base import Backend
 
@@ -43,7 +43,7 @@ def run_self_check(
     backend: Backend,
     rows: Sequence[Sequence[int]],
     *,
-    vision: Vision | None = None,
+    vision: VisionProcessor | None = None,
     smoothing: float = 0.0,
     compiler: Compiler | None = None,
 ) -> SelfCheckResult:
@@ -59,14 +59,14 @@ def run_self_check(
         if fault := trial.why_wrong(parts):
             return SelfCheckResult(None, (f"the model cannot take re-cut batches ({fault})",))
         if wanted.attention:
-            parts = _with_attention(parts, trial, introspection.base_of(model).device, notes)
+            parts = _with_attention(parts, trial, introspection.unwrap_peft(model).device, notes)
         return SelfCheckResult(_with_what_is_right(parts, wanted, trial, notes), tuple(notes))
 
 
 def _wanted_parts(model: nn.Module, backend: Backend, compiler: Compiler | None) -> tuple[Optimizations, list[str]]:
     """All that cannot be ruled out without running the model, and notes on the rest."""
     device, obstacle, fuses = (
-        introspection.base_of(model).device,
+        introspection.unwrap_peft(model).device,
         introspection.why_not_packable(model),
         not backend.single_head_call,
     )

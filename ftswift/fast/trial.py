@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ftswift.data.collation import PaddingCollator
+from ftswift.data.images.processor import VisionProcessor
 from ftswift.data.templates.encoder import IGNORE_INDEX, Example
 from ftswift.fast import accuracy
 from ftswift.fast.batching import TokenLimits
@@ -22,7 +23,6 @@ from ftswift.fast.kernels.attention import TEXTBOOK, AttentionKernel
 from ftswift.fast.layers import Fusion, fused_forwards, is_compilable
 from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.models import introspection
-from ftswift.models.vision.processor import Vision
 from ftswift.utils import compat
 from ftswift.utils.errors import one_line
 from ftswift_backends.ranks import Ranks
@@ -52,7 +52,7 @@ class Trial:
         self,
         model: nn.Module,
         rows: Sequence[Sequence[int]],
-        vision: Vision | None,
+        vision: VisionProcessor | None,
         smoothing: float,
         *,
         sharded_over: Ranks | None = None,
@@ -60,7 +60,7 @@ class Trial:
         """`rows` are the tokens of real text: on random ones, half precision is too far from fp32 to judge by."""
         self._model, self._vision, self._smoothing, self._sharded_over = model, vision, smoothing, sharded_over
         rows = sharded_over.broadcast(rows) if sharded_over else rows
-        self._base = base = introspection.base_of(model)
+        self._base = base = introspection.unwrap_peft(model)
         self._host_batch = _trial_batch(base, rows, vision)
         self._batch = {name: tensor.to(base.device) for name, tensor in self._host_batch.items()}
         self._watched = _watched_parameters(model) if torch.is_grad_enabled() else []
@@ -231,9 +231,9 @@ def _difference(name: str, tuned: Tensor, plain: Tensor, tolerance: float) -> st
     return f"the {name} differs from the plain path's by {distance / size:.2g} (tolerance {tolerance:g})"
 
 
-def _trial_batch(base: Any, real_rows: Sequence[Sequence[int]], vision: Vision | None) -> dict[str, Tensor]:
+def _trial_batch(base: Any, real_rows: Sequence[Sequence[int]], vision: VisionProcessor | None) -> dict[str, Tensor]:
     """Rows of uneven length; two share a prefix."""
-    vocabulary, image = introspection.table_shape(base)[0], vision.token_id if vision else None
+    vocabulary, image = introspection.embedding_shape(base)[0], vision.token_id if vision else None
     text = [token for token in chain(*real_rows) if 0 <= token < vocabulary and token != image]
     # Without text: the middle of a vocabulary holds ordinary tokens, and its ends special ones and padding.
     tokens = list(islice(cycle(text or range(vocabulary // 4, vocabulary // 2)), TRIAL_TOKENS))
@@ -243,9 +243,9 @@ def _trial_batch(base: Any, real_rows: Sequence[Sequence[int]], vision: Vision |
     examples = [Example(input_ids=row, labels=[IGNORE_INDEX] * 2 + row[2:]) for row in rows]
     if vision is None:
         return PaddingCollator(0)(examples)
-    ids, images = vision.blank
+    ids, images = vision.dummy_image
     examples[-1]["input_ids"][1:1], examples[-1]["labels"][1:1] = ids, [IGNORE_INDEX] * len(ids)
-    return vision.completed(PaddingCollator(0)(examples), images)
+    return vision.merge_inputs(PaddingCollator(0)(examples), images)
 
 
 def _watched_parameters(model: nn.Module) -> list[nn.Parameter]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ftswift.data.images.processor import VisionProcessor
 from ftswift.fast.attention import PackedCall, packed_attention
 from ftswift.fast.batching import Batch, MicroBatch, TokenLimits, split_packed, split_padded
 from ftswift.fast.functions import Executor
@@ -20,7 +21,6 @@ from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
 from ftswift.fast.recomputation import NO_RECOMPUTATION, Recomputation, recomputing
 from ftswift.fast.transfer import to_device
 from ftswift.models import introspection
-from ftswift.models.vision.processor import Vision
 from ftswift.utils import compat
 
 # Logits in a chunk. On a CPU this keeps a chunk under the size at which malloc maps fresh pages.
@@ -50,7 +50,7 @@ class TunedModel(nn.Module):
     """Wraps a language model, with or without an adapter, and leaves it as it was between steps."""
 
     def __init__(
-        self, model: nn.Module, parts: Optimizations, smoothing: float = 0.0, vision: Vision | None = None
+        self, model: nn.Module, parts: Optimizations, smoothing: float = 0.0, vision: VisionProcessor | None = None
     ) -> None:
         super().__init__()
         self.model = model
@@ -63,21 +63,23 @@ class TunedModel(nn.Module):
         if self.vision is None:
             return self._split_text(batch, limits)
         return split_with_images(
-            batch, partial(self._split_text, limits=limits), self.vision, introspection.base_of(self.model)
+            batch, partial(self._split_text, limits=limits), self.vision, introspection.unwrap_peft(self.model)
         )
 
     def _split_text(self, batch: Batch, limits: TokenLimits) -> list[MicroBatch]:
         if self.parts.attention is not None:
             return split_packed(batch, limits)
-        has_decoder = introspection.base_of(self.model).config.is_encoder_decoder
-        return split_padded(batch, limits, partial(introspection.decoder_inputs, self.model) if has_decoder else None)
+        has_decoder = introspection.unwrap_peft(self.model).config.is_encoder_decoder
+        return split_padded(
+            batch, limits, partial(introspection.make_decoder_input_ids, self.model) if has_decoder else None
+        )
 
     @contextmanager
     def patched(self, micro_batch: MicroBatch, recomputation: Recomputation = NO_RECOMPUTATION) -> Iterator[None]:
         """Must surround the backward pass too: recomputation runs the layers again there."""
         with ExitStack() as stack:
             if micro_batch.layout is not None:
-                stack.enter_context(packed_attention(introspection.base_of(self.model).config.get_text_config()))
+                stack.enter_context(packed_attention(introspection.unwrap_peft(self.model).config.get_text_config()))
             parts, device = self.parts, self._device
             slots = to_device(micro_batch.label_slots.unique(), device) if parts.label_mlp else None
             fusion = Fusion(executor=parts.executor, whole_layers=parts.fused_layers, last_slots=slots)
@@ -89,7 +91,7 @@ class TunedModel(nn.Module):
 
     def forward(self, micro_batch: MicroBatch, wrapped: nn.Module | None = None) -> LabelLoss:
         """`wrapped` is an engine's wrapper of the model. It must see the loss come out of the model's own pass."""
-        base = introspection.base_of(self.model)
+        base = introspection.unwrap_peft(self.model)
         device = self._device
         inputs: dict[str, Any] = {name: to_device(tensor, device) for name, tensor in micro_batch.inputs.items()}
         slots, targets = to_device(micro_batch.label_slots, device), to_device(micro_batch.targets, device)
@@ -118,10 +120,10 @@ class TunedModel(nn.Module):
 
     @property
     def _device(self) -> torch.device:
-        return introspection.base_of(self.model).device
+        return introspection.unwrap_peft(self.model).device
 
     def _loss(self, slots: Tensor, targets: Tensor, logits: Tensor, head_input: Tensor | None = None) -> LabelLoss:
-        base = introspection.base_of(self.model)
+        base = introspection.unwrap_peft(self.model)
         head, config = base.get_output_embeddings(), base.config.get_text_config()
         states = (logits if head_input is None else head_input).flatten(0, 1)
         if not (self.parts.label_logits and self.parts.single_head_call):
@@ -131,7 +133,7 @@ class TunedModel(nn.Module):
             if head_input is None:
                 return rows.clone()
             made = through_head(head, self.parts.executor, rows) if self.parts.fused_lora else head(rows)
-            return introspection.finish_logits(made, config)
+            return introspection.postprocess_logits(made, config)
 
         return chunked_cross_entropy(
             states,

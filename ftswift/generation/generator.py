@@ -14,25 +14,25 @@ from ftswift.data.collation import pad
 from ftswift.data.conversation import Conversation, Message
 from ftswift.data.formats.attachments import with_images
 from ftswift.data.images import tokens
-from ftswift.data.preprocessor import ModelText
-from ftswift.data.templates.chat_template import TemplateFaultError
+from ftswift.data.preprocessor import Preprocessor
+from ftswift.data.templates.chat_template import ChatTemplateError
 from ftswift.evaluation.predictions import Prediction
-from ftswift.models.stopping import drop_unused_sampling_settings, stop_at_end_of_turn, stop_ids
+from ftswift.models.stop_tokens import drop_unused_sampling_settings, stop_at_end_of_turn, stop_ids
 from ftswift.utils.errors import InputError
 
 
-class Responder:
+class Generator:
     def __init__(
         self,
         model: Any,
-        text: ModelText,
+        text: Preprocessor,
         sampling: SamplingOptions,
         system: str | None,
         *,
-        shown_tokens: Sequence[str] = (),
+        kept_tokens: Sequence[str] = (),
         images: Sequence[str] = (),
     ) -> None:
-        """`shown_tokens` are special tokens that belong to an answer. `images` go with every conversation."""
+        """`kept_tokens` are special tokens that belong to an answer. `images` go with every conversation."""
         self._images = images
         self.model = model.eval()
         self.text = text
@@ -40,11 +40,11 @@ class Responder:
         self._system = system
         self._wanted: set[int] = set()
         special = {index for index, token in text.tokenizer.added_tokens_decoder.items() if token.special}
-        shown = text.tokenizer.convert_tokens_to_ids(list(shown_tokens))
+        shown = text.tokenizer.convert_tokens_to_ids(list(kept_tokens))
         self._hidden = special.union(text.tokenizer.all_special_ids) - set(shown)
         try:
             self._stop_string = stop_at_end_of_turn(model, text.encoder)
-        except TemplateFaultError as fault:
+        except ChatTemplateError as fault:
             raise InputError(f"For a plain conversation, {fault}. Choose a --template_type.") from fault
         # The flags alone decide how to sample, not the model's own settings.
         model.generation_config.do_sample = False
@@ -52,21 +52,21 @@ class Responder:
         drop_unused_sampling_settings(model.generation_config)
         torch.manual_seed(sampling.seed)
 
-    def show_tokens_of(self, texts: Iterable[str]) -> None:
+    def keep_special_tokens_in(self, texts: Iterable[str]) -> None:
         """Special tokens that true answers have are then left in the model's, even one that ends it."""
         hidden, joined = self._hidden.union(stop_ids(self.model)), "\n".join(texts)
         self._wanted = {token for token in hidden if (name := self.text.tokenizer.decode([token])) and name in joined}
         self._hidden -= self._wanted
 
-    def make_room_for(self, asked: Iterable[Prediction]) -> None:
-        self._sampling = replace(self._sampling, max_new_tokens=room_for(asked, self.text))
+    def fit_max_new_tokens(self, asked: Iterable[Prediction]) -> None:
+        self._sampling = replace(self._sampling, max_new_tokens=default_max_new_tokens(asked, self.text))
 
-    def written_calls(self, question: Conversation, answer: Message) -> str:
+    def render_tool_calls(self, question: Conversation, answer: Message) -> str:
         """The answer of a model that made just these calls. Empty if the template has no form for them."""
         calls = {"role": "assistant", "content": None, "tool_calls": answer["tool_calls"]}
         try:
             text, spans = self.text.encoder.rendered([*question.messages, calls], question.tools)
-        except TemplateFaultError:
+        except ChatTemplateError:
             return ""
         span = spans[len(question.messages)]
         return self._decode(self.text.tokenizer.encode(text[span.start : span.end], add_special_tokens=False))
@@ -74,14 +74,14 @@ class Responder:
     def stream(self, conversation: Conversation, write: Callable[[str], None]) -> str:
         """Hands `write` the answer in pieces as they come, and returns it."""
         streamer = _Streamer(self._decode, self._stop_string or "", write)
-        (answer,) = self.answer([conversation], streamer)
+        (answer,) = self.generate([conversation], streamer)
         streamer.show(answer)
         return answer
 
-    def answer(self, conversations: Sequence[Conversation], streamer: Any = None) -> list[str]:
+    def generate(self, conversations: Sequence[Conversation], streamer: Any = None) -> list[str]:
         prompts = [self._prompt(conversation) for conversation in conversations]
-        if len({room_after(len(prompt), self.text, self._sampling.max_new_tokens) for prompt in prompts}) > 1:
-            return [answer for row in conversations for answer in self.answer([row])]  # or the longest would cut all
+        if len({limit_new_tokens(len(prompt), self.text, self._sampling.max_new_tokens) for prompt in prompts}) > 1:
+            return [answer for row in conversations for answer in self.generate([row])]  # or the longest would cut all
         is_encoder_decoder = self.text.encoder.is_encoder_decoder
         side, device = "right" if is_encoder_decoder else "left", self.model.device
         ids = pad(prompts, self.text.pad_token_id, side).to(device)
@@ -94,8 +94,8 @@ class Responder:
     def _with_pixels(self, text: dict[str, Any], conversations: Sequence[Conversation]) -> dict[str, Any]:
         if (vision := self.text.vision) is None:
             return text
-        images = vision.inputs_for([image for row in conversations for image in self._images or row.images])
-        return on_device_of(self.model, vision.completed(text, images, blank_side="left"))
+        images = vision.image_inputs([image for row in conversations for image in self._images or row.images])
+        return to_model_device(self.model, vision.merge_inputs(text, images, padding_side="left"))
 
     def _prompt(self, conversation: Conversation) -> list[int]:
         return prompt_ids(conversation.with_default_system(self._system), self.text, self._images)
@@ -103,7 +103,7 @@ class Responder:
     def _settings(self, prompt_length: int) -> dict[str, Any]:
         sampling = self._sampling
         settings: dict[str, Any] = {
-            "max_new_tokens": room_after(prompt_length, self.text, sampling.max_new_tokens),
+            "max_new_tokens": limit_new_tokens(prompt_length, self.text, sampling.max_new_tokens),
             "repetition_penalty": sampling.repetition_penalty,
             "pad_token_id": self.text.pad_token_id,
             "use_cache": True,
@@ -126,12 +126,12 @@ class Responder:
         return (answer.partition(self._stop_string)[0] if self._stop_string else answer).strip()
 
 
-def on_device_of(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+def to_model_device(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """Pixels also take its precision."""
     return {name: t.to(model.device, model.dtype if t.is_floating_point() else None) for name, t in inputs.items()}
 
 
-def prompt_ids(conversation: Conversation, text: ModelText, images: Sequence[str] = ()) -> list[int]:
+def prompt_ids(conversation: Conversation, text: Preprocessor, images: Sequence[str] = ()) -> list[int]:
     """With each image's tokens. It needs no weights, so it also serves to refuse a row early."""
     try:
         text.encoder.require_tools_shown(conversation.tools)
@@ -139,7 +139,7 @@ def prompt_ids(conversation: Conversation, text: ModelText, images: Sequence[str
         shown, ids = tokens.shown_in(row, text.vision), text.encoder.prompt_ids(row.messages, row.tools)
         if text.vision is not None:
             tokens.require_places(text.vision.token * ids.count(text.vision.token_id), len(shown), text.vision)
-    except TemplateFaultError as fault:
+    except ChatTemplateError as fault:
         raise InputError(f"{conversation.origin}: {fault}. Change it, or choose a --template_type.") from fault
     except BadRowError as fault:
         raise InputError(f"{conversation.origin}: {fault}.") from fault
@@ -149,14 +149,14 @@ def prompt_ids(conversation: Conversation, text: ModelText, images: Sequence[str
     return ids
 
 
-def room_for(asked: Iterable[Prediction], text: ModelText) -> int:
+def default_max_new_tokens(asked: Iterable[Prediction], text: Preprocessor) -> int:
     """The limit on an answer that is scored, unless the user gives one: a right answer must never be cut off."""
     encode = partial(text.tokenizer.encode, add_special_tokens=False, verbose=False)
     longest = max((len(encode(each.reasoning + each.label)) for each in asked), default=0)
     return max(SamplingOptions().max_new_tokens, 2 * longest)
 
 
-def room_after(prompt_length: int, text: ModelText, wanted: int) -> int:
+def limit_new_tokens(prompt_length: int, text: Preprocessor, wanted: int) -> int:
     """The tokens that an answer can have, where the model's positions end."""
     if text.position_limit is None:
         return wanted
@@ -181,7 +181,7 @@ class _Streamer:
         self.show(text.removesuffix(self._stop[:begun].rstrip()).rstrip())
 
     def end(self) -> None:
-        """`Responder.stream` shows the rest."""
+        """`Generator.stream` shows the rest."""
 
     def show(self, text: str) -> None:
         if len(text) > len(self._shown):

@@ -11,10 +11,10 @@ from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.arguments.vision import ImageSettings
 from ftswift.data.conversation import Conversation
 from ftswift.data.formats.values import quoted
-from ftswift.data.preprocessor import load_text
-from ftswift.data.templates.serving_defaults import remove_defaults
-from ftswift.generation.generator import Responder, prompt_ids
-from ftswift.models.adapter import Adapter, load_adapter
+from ftswift.data.preprocessor import load_preprocessor
+from ftswift.data.templates.serving_defaults import remove_serving_defaults
+from ftswift.generation.generator import Generator, prompt_ids
+from ftswift.models.adapter import SavedAdapter, load_adapter
 from ftswift.models.loading import choose_dtype, load_model
 from ftswift.models.source import ModelSource
 from ftswift.storage.lookup import Checkpoint
@@ -24,7 +24,7 @@ from ftswift_backends.base import Backend, default_device
 logger = logging.getLogger(__name__)
 
 
-def open_responder(
+def load_generator(
     source: ModelSource,
     checkpoint: Checkpoint | None,
     load: LoadOptions,
@@ -36,13 +36,13 @@ def open_responder(
     images: Sequence[str] = (),
     questions: Sequence[Conversation] = (),
     as_saved: bool = False,
-) -> Responder:
+) -> Generator:
     """The prompt is built as in training, unless `prompt` or `max_pixels` says otherwise. `images` go with every
     question. Faults in `questions` are found before the weights load. Rows `as_saved` by the run have their system
     prompts already."""
     record = checkpoint.record if checkpoint else RunRecord.read(source.folder)
     trained_thinking = record.enable_thinking if record else None
-    text = load_text(
+    text = load_preprocessor(
         source,
         prompt.template_type,
         date=record.date if record else datetime.now(),
@@ -52,13 +52,13 @@ def open_responder(
         processor_folder=checkpoint.folder if checkpoint and not record else None,
     )
     if record and not (checkpoint and checkpoint.is_adapter):
-        remove_defaults(text.tokenizer, record.system, trained_thinking)
+        remove_serving_defaults(text.tokenizer, record.system, trained_thinking)
     for question in questions:
         prompt_ids(question, text, images)
     if prompt.enable_thinking is not None:
         text.require_thinking_switch()
     backend = Backend(default_device())
-    adapter = Adapter.at(checkpoint.folder) if checkpoint and checkpoint.is_adapter else None
+    adapter = SavedAdapter.from_folder(checkpoint.folder) if checkpoint and checkpoint.is_adapter else None
     model = load_model(source, replace(load, dtype=choose_dtype(load.dtype, backend)), backend.device, quantization)
     if adapter is not None:
         model = load_adapter(model, adapter)
@@ -68,7 +68,7 @@ def open_responder(
     remembered = _describe_system(system, record) if remembers else ""
     held = f" in {quantization.quantization_bit} bits" if quantization.quantization_bit else ""
     logger.info("Answering from %s%s%s.", checkpoint.folder if checkpoint else source.identity.name, held, remembered)
-    return Responder(model, text, sampling, system, shown_tokens=record.new_tokens if record else (), images=images)
+    return Generator(model, text, sampling, system, kept_tokens=record.new_tokens if record else (), images=images)
 
 
 def _describe_system(system: str | None, record: RunRecord | None) -> str:

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from safetensors import SafetensorError
 
-from ftswift.models.stored import StoredWeights
-from ftswift.models.vocabulary import grow
+from ftswift.models.vocabulary import grow_embeddings
+from ftswift.models.weight_files import StoredWeights
 from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS
 from ftswift.utils.errors import InputError, one_line
 from ftswift.utils.json_files import read_json
@@ -44,7 +44,7 @@ CHECKS: dict[str, Callable[[Any], bool]] = {
 
 
 @dataclass(frozen=True)
-class Adapter:
+class SavedAdapter:
     folder: Path
     config: dict[str, Any]
     tensors: StoredWeights
@@ -52,14 +52,14 @@ class Adapter:
     """Weights that trained beside it, by parameter name."""
 
     @classmethod
-    def at(cls, folder: Path) -> Self:
+    def from_folder(cls, folder: Path) -> Self:
         file = next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
         if file is None:
             raise InputError(f"{folder} has an adapter's config but no {ADAPTER_FILES[0]}. Copy it there.")
         config, extra = read_json(folder / ADAPTER_CONFIG), folder.glob(EXTRA_WEIGHTS)
-        adapter = cls(folder, config, StoredWeights.in_files([file]), StoredWeights.in_files(extra))
+        adapter = cls(folder, config, StoredWeights.from_files([file]), StoredWeights.from_files(extra))
         if not adapter.tensors:
-            raise adapter.misfit("it holds no tensors, as when a sharded model is saved without gathering it")
+            raise adapter.mismatch_error("it holds no tensors, as when a sharded model is saved without gathering it")
         if key := next((key for key, is_valid in CHECKS.items() if key in config and not is_valid(config[key])), None):
             raise InputError(f"{folder / ADAPTER_CONFIG}: {key} cannot be {config[key]!r}. Restore the file.")
         if str(config.get("init_lora_weights")).startswith("pissa_niter"):
@@ -76,7 +76,7 @@ class Adapter:
             {index for part in (indices.values() if isinstance(indices, dict) else [indices]) for index in part}
         )
 
-    def rows_needed(self, model: Any) -> int:
+    def required_vocab_size(self, model: Any) -> int:
         """In the vocabulary that it was trained with, if that was grown."""
         tables = (model.get_input_embeddings(), model.get_output_embeddings())
         starts = [f"{PREFIX}{name}." for name, module in model.named_modules() if any(module is t for t in tables)]
@@ -96,18 +96,18 @@ class Adapter:
         names = {key: key.removeprefix(PREFIX) for key in trained}
         return {key: name for key, name in names.items() if name.partition(".")[0] not in known}
 
-    def misfit(self, reason: str) -> InputError:
+    def mismatch_error(self, reason: str) -> InputError:
         return InputError(
             f"The adapter in {self.folder} is damaged or does not fit its base model: {reason}. "
             "Check --ckpt_dir and --model."
         )
 
 
-def load_adapter(model: Any, adapter: Adapter) -> Any:
+def load_adapter(model: Any, adapter: SavedAdapter) -> Any:
     """Every tensor but those of added heads finds its place, or it is an error."""
     from peft import PeftModel  # a streamed merge has no need of it
 
-    grow(model, adapter.rows_needed(model))
+    grow_embeddings(model, adapter.required_vocab_size(model))
     heads = adapter.added_heads(model)
     try:
         with warnings.catch_warnings():
@@ -118,14 +118,14 @@ def load_adapter(model: Any, adapter: Adapter) -> Any:
         unused = [name for name in report.unexpected_keys if not _is_a_repeat(name, adapter.tensors)]
         unused += adapted.load_state_dict(extra, strict=False).unexpected_keys
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-        raise adapter.misfit(one_line(error, 200)) from error
+        raise adapter.mismatch_error(one_line(error, 200)) from error
     if unused := [name for name in unused if name not in heads]:
         raise InputError(
             f"The base model has no place for {len(unused)} tensors of {adapter.folder}, such as {min(unused)}. "
             "Check --model. A head that you added must lie at the top of your class, and train whole."
         )
     if report.missing_keys:
-        raise adapter.misfit(f"it lacks {min(report.missing_keys)}")
+        raise adapter.mismatch_error(f"it lacks {min(report.missing_keys)}")
     return adapted
 
 

@@ -9,7 +9,7 @@ from ftswift.utils.errors import InputError
 from ftswift_backends.base import full_shape
 
 
-def freeze(model: nn.Module, options: FreezeOptions) -> None:
+def apply_freezing(model: nn.Module, options: FreezeOptions) -> None:
     names = dict(model.named_parameters(remove_duplicate=False))
     if options.fraction is None:
         frozen = [each for prefix in options.freeze_parameters for each in _under(names, prefix, "freeze_parameters")]

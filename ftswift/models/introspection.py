@@ -8,39 +8,39 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ftswift.models.vision.families import family_of
+from ftswift.models.vision.families import get_vision_family
 from ftswift_backends.base import full_shape
 
 ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
 ROUTER_LOSSES = {"aux_loss", "z_loss", "encoder_aux_loss", "encoder_z_loss", "decoder_aux_loss", "decoder_z_loss"}
 
 
-def base_of(model: nn.Module) -> Any:
+def unwrap_peft(model: nn.Module) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def table_shape(model: nn.Module) -> tuple[int, int]:
+def embedding_shape(model: nn.Module) -> tuple[int, int]:
     """The vocabulary and the width. An adapter's own `weight` may be worked out, which sharded weights cannot do."""
-    table = base_of(model).get_input_embeddings()
+    table = unwrap_peft(model).get_input_embeddings()
     inner = next((module for module in table.modules() if isinstance(module, nn.Embedding)), table)
     rows, width = full_shape(inner.weight)
     return rows, width
 
 
-def depth(model: nn.Module) -> int:
-    return getattr(base_of(model).config.get_text_config(), "num_hidden_layers", None) or 32
+def num_layers(model: nn.Module) -> int:
+    return getattr(unwrap_peft(model).config.get_text_config(), "num_hidden_layers", None) or 32
 
 
 def compute_dtype(model: nn.Module, device: torch.device) -> torch.dtype:
     """Of its products, under the present autocast."""
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else base_of(model).dtype
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else unwrap_peft(model).dtype
 
 
 def why_not_a_language_model(model: nn.Module) -> str | None:
-    base = base_of(model)
+    base = unwrap_peft(model)
     if not (isinstance(base, PreTrainedModel) and base.can_generate() and base.get_output_embeddings() is not None):
         return "the model is not one of transformers' generating language models"
-    if base.main_input_name != "input_ids" and family_of(base.config) is None:
+    if base.main_input_name != "input_ids" and get_vision_family(base.config) is None:
         return "the model does not read tokens"
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
@@ -48,18 +48,18 @@ def why_not_a_language_model(model: nn.Module) -> str | None:
     return None
 
 
-def why_cut_matters(model: nn.Module, longest_row: int) -> str | None:
+def why_batch_dependent(model: nn.Module, longest_row: int) -> str | None:
     """Why the result depends on which rows share a forward pass, if it does."""
-    if has_balance_loss(model):
+    if has_router_aux_loss(model):
         return "the router's balance loss depends on which rows share a batch"
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         return "batch normalisation depends on which rows share a batch"
-    if getattr(base_of(model), "is_loaded_in_8bit", False):
+    if getattr(unwrap_peft(model), "is_loaded_in_8bit", False):
         return "8-bit layers choose their outlier columns from the whole batch"
-    return why_length_matters(model, longest_row)
+    return why_length_dependent(model, longest_row)
 
 
-def why_length_matters(model: nn.Module, longest_row: int) -> str | None:
+def why_length_dependent(model: nn.Module, longest_row: int) -> str | None:
     config = _text_config(model)
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
@@ -73,7 +73,7 @@ def why_length_matters(model: nn.Module, longest_row: int) -> str | None:
     return None
 
 
-def has_balance_loss(model: nn.Module) -> bool:
+def has_router_aux_loss(model: nn.Module) -> bool:
     return bool(getattr(_text_config(model), "output_router_logits", False))
 
 
@@ -98,7 +98,7 @@ def _loss_fields(output: Any) -> dict[str, Any]:
 
 def why_not_packable(model: nn.Module) -> str | None:
     config = _text_config(model)
-    if base_of(model).config.is_encoder_decoder:
+    if unwrap_peft(model).config.is_encoder_decoder:
         return "the model is an encoder-decoder"
     if others := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYER_TYPES:
         return f"its {', '.join(sorted(others))} layers would mix rows"
@@ -106,31 +106,31 @@ def why_not_packable(model: nn.Module) -> str | None:
         return "its convolutions or recurrent layers would mix rows"
     if getattr(config, "attn_temperature_tuning", False):
         return "its attention's temperature depends on the place in the batch"
-    if not type(base_of(model)).is_backend_compatible():
+    if not type(unwrap_peft(model)).is_backend_compatible():
         return "its attention cannot be replaced"
     return None
 
 
 def last_mlp(model: nn.Module) -> nn.Module | None:
     """No later layer reads its output, so it is needed only where there is a label."""
-    if base_of(model).config.is_encoder_decoder:
+    if unwrap_peft(model).config.is_encoder_decoder:
         return None
     depth = getattr(_text_config(model), "num_hidden_layers", None)
-    for module in base_of(model).get_decoder().modules():
+    for module in unwrap_peft(model).get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == depth:
             return getattr(module[-1], "mlp", None)
     return None
 
 
-def decoder_inputs(model: nn.Module, labels: Tensor) -> Tensor:
-    base = base_of(model)
+def make_decoder_input_ids(model: nn.Module, labels: Tensor) -> Tensor:
+    base = unwrap_peft(model)
     if hasattr(base, "prepare_decoder_input_ids_from_labels"):
         return base.prepare_decoder_input_ids_from_labels(labels)
     shifted = nn.functional.pad(labels[:, :-1], (1, 0), value=base.config.decoder_start_token_id)
     return shifted.masked_fill(shifted < 0, base.config.pad_token_id)
 
 
-def finish_logits(logits: Tensor, config: Any) -> Tensor:
+def postprocess_logits(logits: Tensor, config: Any) -> Tensor:
     """What Cohere, Granite and Gemma models do to the head's output."""
     if (factor := getattr(config, "logit_scale", None)) is not None:
         logits = logits * factor
@@ -142,7 +142,7 @@ def finish_logits(logits: Tensor, config: Any) -> Tensor:
 
 
 def _text_config(model: nn.Module) -> Any:
-    base = base_of(model)
+    base = unwrap_peft(model)
     if not isinstance(base, PreTrainedModel):
         return None
     return base.config if base.config.is_encoder_decoder else base.config.get_text_config()

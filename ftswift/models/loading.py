@@ -8,9 +8,9 @@ import transformers
 from safetensors import SafetensorError
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
-from ftswift.models.quantization import import_bitsandbytes, keep_trainable_layout, loading_config
+from ftswift.models.quantization import disable_cpu_weight_repacking, import_bitsandbytes, loading_config
 from ftswift.models.source import ModelSource
-from ftswift.models.vision.families import family_of
+from ftswift.models.vision.families import get_vision_family
 from ftswift.utils import compat
 from ftswift.utils.errors import InputError, one_line
 from ftswift_backends.base import Backend
@@ -35,7 +35,7 @@ def load_model(
     """`options.dtype` must be resolved already."""
     name = source.identity.name
     device_map = _device_map(options.device_map) or device
-    loader, quantizing = loader or language_model_loader(source), _quantizing(source, options.dtype, quantization)
+    loader, quantizing = loader or get_auto_model_class(source), _quantizing(source, options.dtype, quantization)
     source.fetch_weights()
     import_bitsandbytes()
     try:
@@ -60,22 +60,22 @@ def load_model(
             "Name a whole language model."
         )
     _own_weights(model)
-    keep_trainable_layout(model)
+    disable_cpu_weight_repacking(model)
     return model
 
 
-def model_without_weights(source: ModelSource, dtype: str) -> Any:
+def build_meta_model(source: ModelSource, dtype: str) -> Any:
     """On the meta device."""
     trust = {"trust_remote_code": source.trust_remote_code}
-    loader, config = language_model_loader(source), transformers.AutoConfig.from_pretrained(source.folder, **trust)
+    loader, config = get_auto_model_class(source), transformers.AutoConfig.from_pretrained(source.folder, **trust)
     import_bitsandbytes()
     with torch.device("meta"):
         return loader.from_config(config, dtype=DTYPES[dtype], **trust)
 
 
-def language_model_loader(source: ModelSource) -> Any:
+def get_auto_model_class(source: ModelSource) -> Any:
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
-    if family_of(config):
+    if get_vision_family(config):
         return transformers.AutoModelForImageTextToText
     if config.is_encoder_decoder:
         loader, known = (

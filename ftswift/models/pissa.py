@@ -17,7 +17,7 @@ from ftswift.utils.errors import InputError
 ADAPTER = "default"
 
 
-def remember_start(model: nn.Module) -> None:
+def store_initial_weights(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if isinstance(module, LoraLayer):
             layer: Any = module
@@ -27,16 +27,16 @@ def remember_start(model: nn.Module) -> None:
             layer.register_buffer("start_b", layer.lora_B[ADAPTER].weight.detach().clone(), persistent=False)
 
 
-def has_start(model: nn.Module) -> bool:
+def has_initial_weights(model: nn.Module) -> bool:
     return next(_layers(model), None) is not None
 
 
-def widened_config(config: dict[str, Any]) -> dict[str, Any]:
+def to_saved_config(config: dict[str, Any]) -> dict[str, Any]:
     alpha = config["lora_alpha"] * (math.sqrt(2) if config["use_rslora"] else 2)
     return config | {"r": 2 * config["r"], "lora_alpha": alpha, "init_lora_weights": True}
 
 
-def widened(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+def to_saved_state(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
     state = dict(state)
     for a, b, layer in _layers(model):
         state[a] = torch.cat([state[a], layer.start_a.cpu()])
@@ -45,7 +45,7 @@ def widened(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def narrowed(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+def from_saved_state(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Also moves the base to the saved start, where a random or another machine's SVD has found a different one."""
     state = dict(state)
     for a, b, layer in _layers(model):

@@ -42,14 +42,14 @@ def loading_config(options: QuantizationOptions, products: torch.dtype) -> Any:
     )
 
 
-def keep_trainable_layout(model: nn.Module) -> None:
+def disable_cpu_weight_repacking(model: nn.Module) -> None:
     """On some CPUs, the first pass without gradients repacks a 4-bit layer for good, for a bf16 inference kernel."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
-def as_quantized(weight: Tensor, options: QuantizationOptions) -> Tensor:
+def quantize_dequantize(weight: Tensor, options: QuantizationOptions) -> Tensor:
     """The values that a quantized layer computes with. `weight` is (outputs, inputs), as the run loaded it."""
     import_bitsandbytes()
     from bitsandbytes import functional

@@ -36,7 +36,7 @@ class ModelSource:
             with _explained():
                 _download(self.snapshot, _weight_files(self.snapshot))
 
-    def fetch_named(self, names: Sequence[str]) -> None:
+    def fetch_files(self, names: Sequence[str]) -> None:
         """Those of these files and folders that the repo has."""
         if self.snapshot is not None:
             held = [file for file in self.snapshot.files if any(PurePath(file).is_relative_to(name) for name in names)]

@@ -18,11 +18,11 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> None:
 
 
 @torch.no_grad()
-def make_room(model: Any, known: int, needed: int) -> None:
+def init_new_token_embeddings(model: Any, known: int, needed: int) -> None:
     """Rows from `known` on start at the mean of the others, so that a new token is no likelier than any."""
     if needed <= known:
         return
-    grow(model, needed)
+    grow_embeddings(model, needed)
     head = model.get_output_embeddings()
     for table in (model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
         if table is not None:
@@ -30,7 +30,7 @@ def make_room(model: Any, known: int, needed: int) -> None:
 
 
 @torch.no_grad()
-def grow(model: Any, rows: int) -> None:
+def grow_embeddings(model: Any, rows: int) -> None:
     """Many models have spare rows already."""
     before = len(model.get_input_embeddings().weight)
     if rows <= before:

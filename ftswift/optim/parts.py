@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.optimizer import GaLoreConfig
-from ftswift.models.introspection import base_of
+from ftswift.models.introspection import unwrap_peft
 from ftswift.utils.errors import InputError
 
 VISION_TOWERS = ("vision_tower", "vision_model", "vision_encoder", "visual")
@@ -32,7 +32,7 @@ def vision_tower(model: nn.Module, names: Collection[str]) -> set[str]:
 
 def new_parameters(model: nn.Module, names: Collection[str]) -> set[str]:
     """The token embedding, and the heads that were added beside a model's backbone and its own head."""
-    base: Any = base_of(model)
+    base: Any = unwrap_peft(model)
     if isinstance(base, PreTrainedModel):
         known = [base.base_model, base.get_output_embeddings(), base.get_decoder(), getattr(base, "encoder", None)]
         heads = [child for child in base.children() if not any(child is each for each in known)]
@@ -57,7 +57,7 @@ def embeddings(model: nn.Module) -> list[Tensor]:
 
 
 def galore_targets(model: nn.Module, trainable: Mapping[str, nn.Parameter], config: GaLoreConfig) -> set[str]:
-    base: Any = base_of(model)
+    base: Any = unwrap_peft(model)
     head = base.get_output_embeddings() if hasattr(base, "get_output_embeddings") else None
     matrices = {name for name, parameter in trainable.items() if parameter.ndim == 2}
     linear = [module for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]

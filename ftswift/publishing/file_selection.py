@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from ftswift.models.model_code import code_files
+from ftswift.models.remote_code import find_remote_code_files
 from ftswift.publishing.privacy import strip_local_paths
 from ftswift.storage import file_names
 from ftswift.storage.checkpoint_list import SavedCheckpoint, contains_run
@@ -71,7 +71,7 @@ def model_files(folder: Path, listed: Iterable[str] | None = None) -> dict[str, 
     """A checkpoint's or a saved model's own files, without the state of its training."""
     manifest = SavedCheckpoint.from_folder(folder).manifest
     if not listed:
-        code = code_files(folder)
+        code = find_remote_code_files(folder)
         listed = (
             manifest.files
             if manifest

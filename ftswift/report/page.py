@@ -12,7 +12,7 @@ import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ftswift.evaluation.metrics import is_main_score
+from ftswift.evaluation.metrics import is_headline_metric
 from ftswift.report.run_data import Run
 from ftswift.utils.disk_space import format_size
 from ftswift.utils.durable_writes import write_text_atomically
@@ -37,7 +37,7 @@ def write_report(locations: Sequence[str], output: str) -> Path:
 def _render(runs: Sequence[Run]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"size": format_size, "shown": _shown}
-    titles = CURVES | {name: name for run in runs for entry in run.log for name in entry if is_main_score(name)}
+    titles = CURVES | {name: name for run in runs for entry in run.log for name in entry if is_headline_metric(name)}
     return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
         runs=runs,
         lines=[_line_of(number) for number in range(len(runs))],

@@ -8,7 +8,7 @@ from ftswift.arguments.command_line import to_command_line
 from ftswift.arguments.commands import SftArguments
 from ftswift.checkpoint.resume.resume_point import AUTO, is_finished
 from ftswift.checkpoint.run_folder import RunFolder
-from ftswift.evaluation.curves import plot_loss
+from ftswift.evaluation.loss_plot import plot_loss
 from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
 from ftswift.publishing.publisher import Publisher
 from ftswift.publishing.push import deliver_pending

@@ -24,13 +24,13 @@ from ftswift.checkpoint.resume.recorded_flags import (
 from ftswift.checkpoint.resume.resume_point import AUTO
 from ftswift.checkpoint.resume.start import Start
 from ftswift.checkpoint.run_folder import open_run_folder
+from ftswift.data.conversation_reader import ConversationReader
+from ftswift.data.dataset_splits import DatasetSplits, read_selection, select_rows, separated
 from ftswift.data.readers.sources import parse_spec
-from ftswift.data.reading import Reading
-from ftswift.data.selection import Selection, read_selection, select_rows, separated
 from ftswift.distributed.engines import engine_from_flags, main_process_logging, translate_backend_errors
 from ftswift.distributed.launch import launch_ranks
-from ftswift.evaluation.assessment import Assessment
-from ftswift.evaluation.trajectories import read_steps
+from ftswift.evaluation.evaluator import GenerationEvaluator
+from ftswift.evaluation.trajectories import read_trajectories
 from ftswift.models.source import locate_model
 from ftswift.publishing.push import open_publisher
 from ftswift.publishing.targets import hubs_for_token, parse_targets
@@ -105,7 +105,7 @@ def _check_and_train(
             refuse_changed_flags(earlier, args, only_model=only_model)
             source = pinned_source(earlier, source)
         rows = separated(read, args, held_out=start.held_out, trained_before=start.trained)
-        assessment = ranks.main_process_first(lambda: _assessment(args, rows))
+        evaluator = ranks.main_process_first(lambda: _assessment(args, rows))
         located = ranks.main_process_first(lambda: locate_model(source))
         with ranks.together():
             if ranks.is_main_process and earlier is not None and not (only_model and args.sft_type == "full"):
@@ -116,7 +116,7 @@ def _check_and_train(
             from ftswift.run.training import Inputs, train
 
         with engine_scope(engine), _collecting_only_new_objects():
-            inputs = Inputs(rows, new_tokens, located, start, assessment, changes(given, args, recorded))
+            inputs = Inputs(rows, new_tokens, located, start, evaluator, changes(given, args, recorded))
             return train(args, inputs, engine, ranks, folder, publisher, callbacks)
 
 
@@ -132,11 +132,11 @@ def _plan(args: SftArguments, engine: Engine, processes: int) -> str:
         return describe_plan(plan_run(args, rows, *inputs, engine, processes))
 
 
-def _assessment(args: SftArguments, rows: Selection) -> Assessment | None:
+def _assessment(args: SftArguments, rows: DatasetSplits) -> GenerationEvaluator | None:
     if not (args.predict_with_generate or args.eval_trajectories):
         return None
-    steps = read_steps(args, Reading(args.group(ReaderOptions), args.system))
-    return Assessment(args.group(MetricOptions), rows.validation if args.predict_with_generate else {}, steps)
+    steps = read_trajectories(args, ConversationReader(args.group(ReaderOptions), args.system))
+    return GenerationEvaluator(args.group(MetricOptions), rows.validation if args.predict_with_generate else {}, steps)
 
 
 @contextmanager

@@ -12,16 +12,16 @@ from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.model import FreezeOptions, LoadOptions, LoraOptions, QuantizationOptions
 from ftswift.checkpoint.resume.start import Start
 from ftswift.checkpoint.save.eos_token import SavedEosToken
-from ftswift.data.preprocessor import ModelText
-from ftswift.models.freezing import freeze
-from ftswift.models.loading import DTYPES, load_model, model_without_weights
+from ftswift.data.images.processor import BOUNDARY_TOKENS
+from ftswift.data.preprocessor import Preprocessor
+from ftswift.models.freezing import apply_freezing
+from ftswift.models.loading import DTYPES, build_meta_model, load_model
+from ftswift.models.lora import attach_lora, describe_trainable, names_embedding_and_head
 from ftswift.models.source import ModelSource
-from ftswift.models.stopping import stop_at_end_of_turn, untrained_end_of_turn
-from ftswift.models.tuner import attach_lora, describe_trainable, named_tables
+from ftswift.models.stop_tokens import find_untrained_end_of_turn, stop_at_end_of_turn
 from ftswift.models.vision import parts
-from ftswift.models.vision.processor import BOUNDARY_TOKENS
 from ftswift.models.vision.projector import load_projector, read_projector
-from ftswift.models.vocabulary import grow, make_room
+from ftswift.models.vocabulary import grow_embeddings, init_new_token_embeddings
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import Backend
 
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 def prepare_model(
     args: SftArguments,
     source: ModelSource,
-    text: ModelText,
+    text: Preprocessor,
     new_tokens: Sequence[str],
     dtype: str,
     backend: Backend,
@@ -46,7 +46,7 @@ def prepare_model(
     stop_at_end_of_turn(model, text.encoder)
     # The Trainer would do so too late for cuBLAS, and for the self-check to try the deterministic kernels.
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
-    make_room(model, text.known_tokens, len(text.tokenizer))
+    init_new_token_embeddings(model, text.known_tokens, len(text.tokenizer))
     if family and projector:
         load_projector(model, family, projector, text.tokenizer.convert_tokens_to_ids(boundaries), backend)
     model = _with_trained_parts(
@@ -55,7 +55,7 @@ def prepare_model(
     if args.sft_type == "full" or args.tune_mm_mlp_adapter:
         _warn_of_frozen_end_of_turn(model, text, backend)
     if family:
-        parts.keep_frozen_tower_out_of_the_graph(model, family)
+        parts.detach_frozen_tower(model, family)
     if warning := backend.dtype_warning(DTYPES[dtype]):
         logger.warning("--dtype %s: %s.", dtype, warning)
     held = f" over a {args.quantization_bit}-bit base" if args.quantization_bit else ""
@@ -65,15 +65,15 @@ def prepare_model(
 
 
 def outline_model(
-    args: SftArguments, source: ModelSource, text: ModelText, new_tokens: Sequence[str], dtype: str
+    args: SftArguments, source: ModelSource, text: Preprocessor, new_tokens: Sequence[str], dtype: str
 ) -> Any:
     """The shapes of that model, with no weights read."""
     SavedEosToken.from_flag(args.save_eos_token, text.tokenizer)
     if args.pretrain_mm_mlp_adapter:
         read_projector(args.pretrain_mm_mlp_adapter, with_tokens=args.use_im_start_end)
-    base = model_without_weights(source, _weights_dtype(args, dtype))
+    base = build_meta_model(source, _weights_dtype(args, dtype))
     with torch.device("meta"):
-        grow(base, len(text.tokenizer) if len(text.tokenizer) > text.known_tokens else 0)
+        grow_embeddings(base, len(text.tokenizer) if len(text.tokenizer) > text.known_tokens else 0)
         model = _with_trained_parts(base, args, text, new_tokens)
     if args.quantization_bit:  # as loading would mark it; PEFT must not see the mark on layers that are plain
         setattr(base, f"is_loaded_in_{args.quantization_bit}bit", True)
@@ -86,14 +86,14 @@ def _weights_dtype(args: SftArguments, dtype: str) -> str:
 
 
 def _end_of_turn_to_train(
-    model: Any, args: SftArguments, text: ModelText, new_tokens: Sequence[str], backend: Backend, start: Start
+    model: Any, args: SftArguments, text: Preprocessor, new_tokens: Sequence[str], backend: Backend, start: Start
 ) -> list[str]:
     """The end-of-turn token, if the base never trained it and LoRA would leave its row frozen."""
-    embedding_is_adapted, head_is_adapted = named_tables(model, args.lora_target_modules)
-    head_trains = head_is_adapted or named_tables(model, args.lora_modules_to_save)[1]
+    embedding_is_adapted, head_is_adapted = names_embedding_and_head(model, args.lora_target_modules)
+    head_trains = head_is_adapted or names_embedding_and_head(model, args.lora_modules_to_save)[1]
     if head_trains or args.sft_type == "full" or args.tune_mm_mlp_adapter:
         return []
-    token_id = untrained_end_of_turn(backend.full_tensor(model.get_output_embeddings().weight), text.encoder)
+    token_id = find_untrained_end_of_turn(backend.full_tensor(model.get_output_embeddings().weight), text.encoder)
     if token_id is None or (token := text.tokenizer.convert_ids_to_tokens(token_id)) in new_tokens:
         return []
     problem = f"This model never trained {token}, which ends each answer"
@@ -112,11 +112,11 @@ def _end_of_turn_to_train(
     return [token]
 
 
-def _warn_of_frozen_end_of_turn(model: Any, text: ModelText, backend: Backend) -> None:
+def _warn_of_frozen_end_of_turn(model: Any, text: Preprocessor, backend: Backend) -> None:
     """The user has chosen which parts train, so none is added."""
     head = model.get_output_embeddings()
     if not any(parameter.requires_grad for parameter in head.parameters()) and (
-        untrained_end_of_turn(backend.full_tensor(head.weight), text.encoder) is not None
+        find_untrained_end_of_turn(backend.full_tensor(head.weight), text.encoder) is not None
     ):
         logger.warning(
             "This model never trained %s, which ends each answer, and these flags freeze the head: it may never "
@@ -125,26 +125,26 @@ def _warn_of_frozen_end_of_turn(model: Any, text: ModelText, backend: Backend) -
         )
 
 
-def _with_trained_parts(model: Any, args: SftArguments, text: ModelText, new_tokens: Sequence[str]) -> Any:
+def _with_trained_parts(model: Any, args: SftArguments, text: Preprocessor, new_tokens: Sequence[str]) -> Any:
     boundaries = list(BOUNDARY_TOKENS) * args.use_im_start_end
     token_ids = text.tokenizer.convert_tokens_to_ids([*dict.fromkeys([*new_tokens, *boundaries])])
     if args.sft_type == "lora":
         return _with_adapter(model, args, text, token_ids)
     if text.vision and args.freeze_vit:
         parts.freeze_tower(model, text.vision.family)
-    freeze(model, args.group(FreezeOptions))
+    apply_freezing(model, args.group(FreezeOptions))
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     if token_ids and not all(table.weight.requires_grad for table in tables):
         raise InputError("--freeze_parameters freezes the rows of --new_special_tokens; keep those trainable.")
     return model
 
 
-def _with_adapter(model: Any, args: SftArguments, text: ModelText, token_ids: Sequence[int]) -> Any:
+def _with_adapter(model: Any, args: SftArguments, text: Preprocessor, token_ids: Sequence[int]) -> Any:
     options = args.group(LoraOptions)
     if text.vision is None:
         return attach_lora(model, options, token_ids)
     family = text.vision.family
     if parts.trains_projector(args) and family.projector not in options.lora_modules_to_save:
         options = replace(options, lora_modules_to_save=(*options.lora_modules_to_save, family.projector))
-    excluded = parts.unadapted_pattern(model, family, options.lora_target_modules, freeze_vit=args.freeze_vit)
+    excluded = parts.lora_exclude_pattern(model, family, options.lora_target_modules, freeze_vit=args.freeze_vit)
     return attach_lora(model, options, token_ids, excluded=excluded, adapts=not args.tune_mm_mlp_adapter)

@@ -14,7 +14,7 @@ from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.checkpoint.save.store import CheckpointStore
 from ftswift.data.collation import WholeBatchesCollator
 from ftswift.data.example_stream import ExampleStream
-from ftswift.data.preparation import PreparedData
+from ftswift.data.pipeline import PreparedData
 from ftswift.evaluation.during_training import Generating
 from ftswift.fast.path import TunedPath
 from ftswift.models.source import ModelSource

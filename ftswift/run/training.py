@@ -17,17 +17,17 @@ from ftswift.checkpoint.resume.flag_checks import has_same_inputs, refuse_anothe
 from ftswift.checkpoint.resume.start import Start
 from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.checkpoint.save.auxiliary_files import locate_additional_files
-from ftswift.data.bad_rows import SomeBadRowsError
+from ftswift.data.bad_rows import SkippableRowsError
 from ftswift.data.collation import PaddingCollator
-from ftswift.data.preparation import PreparedData
-from ftswift.data.selection import Selection
+from ftswift.data.dataset_splits import DatasetSplits
+from ftswift.data.pipeline import PreparedData
 from ftswift.distributed.engines import resolve_deepspeed_config
-from ftswift.evaluation.assessment import Assessment
 from ftswift.evaluation.during_training import Generating
+from ftswift.evaluation.evaluator import GenerationEvaluator
 from ftswift.fast.path import build_tuned_path, is_ruled_out
-from ftswift.models.loading import DTYPES, choose_dtype, language_model_loader
+from ftswift.models.loading import DTYPES, choose_dtype, get_auto_model_class
 from ftswift.models.source import ModelSource
-from ftswift.models.stored import sample_stored_weights
+from ftswift.models.weight_files import sample_stored_weights
 from ftswift.publishing.publisher import Publisher
 from ftswift.run.finish import conclude, conclude_if_finished, with_resume_command
 from ftswift.run.memory_check import require_room_for_row
@@ -48,11 +48,11 @@ SAMPLE_ROWS = 4
 
 
 class Inputs(NamedTuple):
-    rows: Selection
+    rows: DatasetSplits
     new_tokens: Sequence[str]
     source: ModelSource
     start: Start
-    assessment: Assessment | None
+    evaluator: GenerationEvaluator | None
     news: Sequence[str]
     """What a resume says of its flags, once nothing is left to refuse."""
 
@@ -67,12 +67,12 @@ def train(
     callbacks: Sequence[Any],
 ) -> dict[str, Any]:
     """Only the leader has a `publisher`, and a `folder` that says what to resume."""
-    rows, new_tokens, source, start, assessment, news = inputs
+    rows, new_tokens, source, start, evaluator, news = inputs
     earlier = start.continued
     date = earlier.date if earlier else ranks.broadcast(datetime.now().replace(microsecond=0))
     args, data = ranks.main_process_first(partial(_prepare_data, args, inputs, date, engine))
-    text, validation = data.text, data.validation
-    generating = Generating.of(args, assessment, text, new_tokens, takes_loss=bool(validation)) if assessment else None
+    text, validation = data.preprocessor, data.validation
+    generating = Generating.of(args, evaluator, text, new_tokens, takes_loss=bool(validation)) if evaluator else None
     backend = create_backend(engine, ranks)
     dtype = choose_dtype(next(iter(args.requested_dtypes()), "auto"), backend)
     arguments_for = partial(
@@ -81,7 +81,7 @@ def train(
         output_dir=folder.path,
         dtype=dtype,
         validation_names=[] if args.skip_loss_eval else list(validation),
-        generated=assessment.rising if assessment else {},
+        generated=evaluator.greater_is_better if evaluator else {},
         backend=backend,
         devices=backend.devices,
         zero=resolve_deepspeed_config(engine, args, dtype=dtype, devices=backend.devices).zero,
@@ -117,7 +117,7 @@ def train(
         if args.max_length is None:
             batch_rows = training_arguments.per_device_train_batch_size * ranks.size // backend.devices
             require_room_for_row(data.longest_row, model, choice, args, backend, batch_rows)
-    system, system_share = rows.train.usual_system(args.system)
+    system, system_share = rows.train.default_system_prompt(args.system)
     record = RunRecord(
         base_model=source.identity,
         run_id=earlier.run_id if earlier else ranks.broadcast(uuid4().hex[:16]),
@@ -174,7 +174,7 @@ def _prepare_data(
     )
     try:
         return args, prepare(args)
-    except SomeBadRowsError:
+    except SkippableRowsError:
         if not ((earlier := inputs.start.continued) and has_same_inputs(earlier, args, inputs.rows)):
             raise
     args = args.replace(skip_bad_rows=True)
@@ -182,9 +182,9 @@ def _prepare_data(
 
 
 def _fetch_files(args: SftArguments, source: ModelSource, folder: RunFolder) -> None:
-    source.fetch_named(args.additional_saved_files)
+    source.fetch_files(args.additional_saved_files)
     locate_additional_files(args.additional_saved_files, source.folder, folder.path)
-    language_model_loader(source)  # which refuses a model of another kind before its download
+    get_auto_model_class(source)  # which refuses a model of another kind before its download
     source.fetch_weights()
 
 
@@ -206,7 +206,7 @@ def _choose_path(
         backend,
         sample_rows=[data.examples[row]["input_ids"] for row in range(min(len(data.examples), SAMPLE_ROWS))],
         longest_row=data.longest_row,
-        vision=data.text.vision,
+        vision=data.preprocessor.vision,
         compile_over_steps=compile_over_steps,
     )
     return PathChoice(path)

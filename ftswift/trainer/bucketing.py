@@ -30,7 +30,7 @@ class BucketPadder:
         """To `rows` rows of a bucket's length. A batch that is not plain text stays as it is."""
         if not self._is_plain_text(batch):
             return batch
-        config = introspection.base_of(self._model).config
+        config = introspection.unwrap_peft(self._model).config
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         batch = {"attention_mask": torch.ones_like(batch["input_ids"]), **batch}
         padded = {}
@@ -46,7 +46,7 @@ class BucketPadder:
         if (
             not self._is_plain_text(batch)
             or introspection.why_not_packable(model)
-            or introspection.has_balance_loss(model)
+            or introspection.has_router_aux_loss(model)
         ):
             return batch
         length = batch["input_ids"].shape[1]
@@ -59,12 +59,12 @@ class BucketPadder:
         if not isinstance(batch, Mapping) or introspection.why_not_a_language_model(self._model):
             return False
         return not unsupported_batch_reason(
-            batch, is_encoder_decoder=introspection.base_of(self._model).config.is_encoder_decoder
+            batch, is_encoder_decoder=introspection.unwrap_peft(self._model).config.is_encoder_decoder
         )
 
     def _causal_mask(self, length: int) -> Tensor | dict[str, Tensor]:
         """The model's own, with any sliding window; some models have one for each kind of layer."""
-        base = introspection.base_of(self._model)
+        base = introspection.unwrap_peft(self._model)
         config = copy.deepcopy(base.config)
         config._attn_implementation = "eager"  # for SDPA it would leave a plain causal mask out
         masks = create_masks_for_generate(config, torch.zeros(1, length, 1, dtype=base.dtype), None, None)

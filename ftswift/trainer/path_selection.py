@@ -12,7 +12,7 @@ from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.data.collation import PaddingCollator
 from ftswift.fast.batching import TEXT_INPUTS
 from ftswift.fast.path import ForwardPass, TunedPath, build_tuned_path, log_plain_path
-from ftswift.models.introspection import has_balance_loss
+from ftswift.models.introspection import has_router_aux_loss
 from ftswift.trainer.loss_probe import is_mean_over_labels
 from ftswift.utils import compat
 from ftswift_backends.base import Backend
@@ -103,7 +103,7 @@ class Router:
             and self._loss_is_label_mean is not False
             and trainer.compute_loss_func is None
             and not compat.declares_loss_scale(trainer)
-            and not has_balance_loss(trainer.model)
+            and not has_router_aux_loss(trainer.model)
         )
 
     def averages_validation_by_labels(self) -> bool:

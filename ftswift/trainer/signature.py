@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ftswift.models.introspection import base_of
+from ftswift.models.introspection import unwrap_peft
 
 SPAN_LABELS = ("start_positions", "end_positions")
 
@@ -15,7 +15,7 @@ def input_names(model: nn.Module) -> list[str]:
     """The named parameters of each `forward`, from the outermost in, for as long as it passes
     keywords on and no label has turned up."""
     names: dict[str, None] = {}
-    for forward in _forwards(base_of(model)):
+    for forward in _forwards(unwrap_peft(model)):
         parameters = inspect.signature(forward).parameters.values()
         open_ended = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
         names |= {p.name: None for p in parameters if p.kind not in open_ended and p.name != "self"}
@@ -39,4 +39,4 @@ def _forwards(module: nn.Module) -> Iterator[Any]:
             yield vars(owner)["forward"]
     # A wrapper hands its keywords to the module that holds most of the weights.
     if children := list(module.children()):
-        yield from _forwards(base_of(max(children, key=lambda child: sum(p.numel() for p in child.parameters()))))
+        yield from _forwards(unwrap_peft(max(children, key=lambda child: sum(p.numel() for p in child.parameters()))))

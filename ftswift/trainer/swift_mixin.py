@@ -9,8 +9,8 @@ from transformers.integrations import TensorBoardCallback
 from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.checkpoint.save.writer import CheckpointWriter
-from ftswift.models.stopping import drop_unused_sampling_settings
-from ftswift.models.tuner import count_parameters
+from ftswift.models.lora import count_parameters
+from ftswift.models.stop_tokens import drop_unused_sampling_settings
 from ftswift.trainer import signature
 from ftswift.trainer.callbacks.divergence import DivergenceGuard
 from ftswift.trainer.callbacks.jsonl_logger import JsonlLogger

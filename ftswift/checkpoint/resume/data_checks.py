@@ -6,7 +6,7 @@ from dataclasses import replace
 from ftswift.arguments.commands import SftArguments
 from ftswift.checkpoint.resume.flag_checks import has_same_inputs, refuse_other_data
 from ftswift.checkpoint.resume.resume_point import ResumePoint
-from ftswift.data.preparation import PreparedData
+from ftswift.data.pipeline import PreparedData
 from ftswift.data.preprocessor import load_tokenizer
 from ftswift.models.source import ModelSource
 from ftswift.storage.run_record import RunRecord
@@ -22,7 +22,7 @@ def with_corrections(
     validation = bool(data.validation_digest) and earlier.validation_digest not in (None, data.validation_digest)
     if not (rows or validation):
         return point
-    saved, now = load_tokenizer(source, point.folder), data.text.tokenizer
+    saved, now = load_tokenizer(source, point.folder), data.preprocessor.tokenizer
     same_template = earlier.template_type != "auto" or saved.chat_template == now.chat_template
     if not (same_template and saved.get_vocab() == now.get_vocab() and has_same_inputs(earlier, args, data.rows)):
         refuse_other_data(earlier, data.digest, data.validation_digest)

@@ -9,9 +9,9 @@ from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.arguments.option import Resume
 from ftswift.arguments.trainer import BatchOptions
-from ftswift.data.images.references import INLINE
-from ftswift.data.readers.sources import LocalFile, locate
-from ftswift.data.selection import Selection
+from ftswift.data.dataset_splits import DatasetSplits
+from ftswift.data.images.references import DATA_URL_PREFIX
+from ftswift.data.readers.sources import LocalFile, find_sources
 from ftswift.storage.model_identity import ModelIdentity
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
@@ -56,15 +56,15 @@ def refuse_another_model(record: RunRecord, model: ModelIdentity) -> None:
         raise InputError(f"--model is not the one that the run to resume trained on, {was}. Name that one.")
 
 
-def has_same_inputs(record: RunRecord, args: SftArguments, rows: Selection) -> bool:
+def has_same_inputs(record: RunRecord, args: SftArguments, rows: DatasetSplits) -> bool:
     """Whether the files, and the flags that make examples of them, are the run's own."""
     names = args.flags_with(Resume.SHAPES_DATA) + ([] if record.files_digest else ["dataset", "val_dataset"])
     if any(
         shown(record.flags.get(name, args.find_option(name).default)) != shown(getattr(args, name)) for name in names
     ):
         return False
-    shown_rows = rows.whole.where(rows.whole.fact("has_images"))
-    paths = [Path(image) for row in shown_rows for image in row.images if not image.startswith(INLINE)]
+    shown_rows = rows.all_rows.where(rows.all_rows.metadata("has_images"))
+    paths = [Path(image) for row in shown_rows for image in row.images if not image.startswith(DATA_URL_PREFIX)]
     if record.files_digest is None:
         if (files := _local_files(args)) is None:
             return False
@@ -95,7 +95,7 @@ def _local_files(args: SftArguments) -> list[Path] | None:
         source
         for specs, for_training in ((args.dataset, True), (args.val_dataset, False))
         for spec in specs
-        for source in locate(spec, for_training=for_training, streaming=args.streaming and for_training)
+        for source in find_sources(spec, for_training=for_training, streaming=args.streaming and for_training)
     ]
     files = [source.path for source in sources if isinstance(source, LocalFile) and source.path.is_file()]
     return files if len(files) == len(sources) else None

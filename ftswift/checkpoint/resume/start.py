@@ -7,8 +7,8 @@ import numpy as np
 
 from ftswift.arguments.commands import SftArguments
 from ftswift.checkpoint.resume.resume_point import ResumePoint
-from ftswift.data.holding_out import drawn_contents, saved_contents
-from ftswift.data.selection import Selection
+from ftswift.data.dataset_splits import DatasetSplits
+from ftswift.data.validation_split import read_held_out_hashes, sample_held_out_hashes
 from ftswift.storage.file_names import ADAPTER_CONFIG
 from ftswift.storage.lookup import Checkpoint
 from ftswift.storage.run_record import RunRecord
@@ -32,7 +32,7 @@ class Start:
         return None if self.only_model else self.record
 
     @classmethod
-    def at(cls, point: ResumePoint | None, args: SftArguments, rows: Selection) -> Self:
+    def at(cls, point: ResumePoint | None, args: SftArguments, rows: DatasetSplits) -> Self:
         if point is None:
             return cls()
         checkpoint = Checkpoint(point.folder, record := RunRecord.read(point.folder))
@@ -40,9 +40,9 @@ class Start:
         if point.only_model:
             parent = point.repo or str(point.folder.resolve())
         elif record and args.dataset_test_ratio:
-            held_out = saved_contents(find_validation_file(checkpoint), rows.train)
+            held_out = read_held_out_hashes(find_validation_file(checkpoint), rows.train)
             if held_out is None and not record.holds_out_by_hash:
-                held_out = drawn_contents(rows.train, args.dataset_test_ratio, args.dataset_seed)
+                held_out = sample_held_out_hashes(rows.train, args.dataset_test_ratio, args.dataset_seed)
         adapter = read_json(point.folder / ADAPTER_CONFIG) if checkpoint.is_adapter else {}
         tables = adapter.get("trainable_token_indices") or []
         parts = tables.values() if isinstance(tables, dict) else [tables]

@@ -81,7 +81,7 @@ def frozen_sample(model: nn.Module, backend: Backend) -> dict[str, list[float]]:
     frozen = [(name, weight) for name, weight in model.named_parameters() if _is_frozen_matrix(weight)]
     # Not adapters: an inactive one is frozen too.
     frozen = [(name, w) for name, w in frozen if not any(f".{a}." in name for a in getattr(model, "peft_config", ()))]
-    if pissa.has_start(model):  # what is left of an adapted weight depends on the SVD
+    if pissa.has_initial_weights(model):  # what is left of an adapted weight depends on the SVD
         frozen = [(name, weight) for name, weight in frozen if ".base_layer." not in name]
     chosen = frozen[:: max(len(frozen) // SAMPLED_TENSORS, 1)]
     return {name: _first_values(weight, backend).tolist() for name, weight in chosen}

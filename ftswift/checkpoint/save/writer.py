@@ -19,11 +19,11 @@ from ftswift.checkpoint.save import auxiliary_files
 from ftswift.checkpoint.save.base_files import BaseFiles
 from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.checkpoint.weights import StateDict, adapter_folder, adapter_weights, storage_id, trained_outside_adapters
+from ftswift.data.images.processor import VisionProcessor
 from ftswift.data.templates.chat_template import ChatTemplate
-from ftswift.data.templates.serving_defaults import with_defaults
+from ftswift.data.templates.serving_defaults import with_serving_defaults
 from ftswift.models import pissa
 from ftswift.models.source import ModelSource
-from ftswift.models.vision.processor import Vision
 from ftswift.models.vision.projector import write_projector
 from ftswift.storage.file_names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE
 from ftswift.storage.run_record import RunRecord
@@ -42,7 +42,7 @@ class CheckpointWriter:
     """The model's own setting, which the Trainer turns off for training."""
     record: RunRecord | None = None
     source: ModelSource | None = None
-    vision: Vision | None = None
+    vision: VisionProcessor | None = None
     end_token: SavedEosToken | None = None
 
     def for_model(self, model: nn.Module, run: Path) -> "ModelWriter":
@@ -136,7 +136,7 @@ class ModelWriter:
         if record is None or isinstance(self.model, PeftModel) or not tokenizer.chat_template:
             return nullcontext()
         trained = ChatTemplate(tokenizer, record.date, record.enable_thinking, "" if self.settings.vision else None)
-        return compat.override_attr(tokenizer, "chat_template", with_defaults(trained, record.system).source)
+        return compat.override_attr(tokenizer, "chat_template", with_serving_defaults(trained, record.system).source)
 
     def _complete_adapter(self, folder: Path, state: StateDict | None) -> None:
         if (generation_config := getattr(self.model, "generation_config", None)) is not None:
@@ -148,12 +148,12 @@ class ModelWriter:
             # Written in afterwards: given a hub id, PEFT would call the hub during every save.
             name, revision = self.settings.source.stock_reference
             config = read_json(folder / ADAPTER_CONFIG) | {"base_model_name_or_path": name, "revision": revision}
-            if pissa.has_start(self.model):
-                file, config = folder / "adapter_model.safetensors", pissa.widened_config(config)
-                save_file(pissa.widened(self.model, load(file.read_bytes())), file, metadata={"format": "pt"})
+            if pissa.has_initial_weights(self.model):
+                file, config = folder / "adapter_model.safetensors", pissa.to_saved_config(config)
+                save_file(pissa.to_saved_state(self.model, load(file.read_bytes())), file, metadata={"format": "pt"})
             (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
-    def _write_vision_files(self, folder: Path, vision: Vision) -> None:
+    def _write_vision_files(self, folder: Path, vision: VisionProcessor) -> None:
         vision.save(folder)
         if self.settings.record and self.settings.record.flags.get("tune_mm_mlp_adapter"):
             write_projector(load_file(folder / "adapter_model.safetensors"), vision.family, folder)

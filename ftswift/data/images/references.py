@@ -19,7 +19,7 @@ from ftswift.utils.errors import InputError, one_line
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-INLINE = "data:"
+DATA_URL_PREFIX = "data:"
 # Not all that Pillow knows: for some it would start another program.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/\s]{40,}={0,2}\s*")
@@ -39,13 +39,13 @@ def reference_to(value: Any, folder: Path) -> str:
         _upright_rgb(value).save(encoded := io.BytesIO(), "PNG")
         value = encoded.getvalue()
     if isinstance(value, bytes):
-        return f"{INLINE};base64,{base64.b64encode(value).decode()}"
+        return f"{DATA_URL_PREFIX};base64,{base64.b64encode(value).decode()}"
     if not isinstance(value, str | os.PathLike) or not (text := os.fspath(value).strip()):
         raise BadRowError("an image is neither a path nor base64; give one of those")
-    if text.startswith(INLINE):
+    if text.startswith(DATA_URL_PREFIX):
         return text
     if BARE_BASE64.fullmatch(text):
-        return f"{INLINE};base64,{text}"
+        return f"{DATA_URL_PREFIX};base64,{text}"
     if re.match(r"\w+://", text := text.removeprefix("file://")):
         raise BadRowError(f"the image {quoted(text)} is a URL, and none is fetched; download it and give its path")
     return str(folder / os.path.expanduser(text))  # noqa: PTH111 - pathlib's raises for an unknown user
@@ -71,17 +71,17 @@ def content_hash(reference: str) -> str:
 
 def stamp(reference: str) -> tuple[int, int, int] | None:
     """Changes when the file does."""
-    if reference.startswith(INLINE) or not os.path.isfile(reference):  # noqa: PTH113 - pathlib's raises on a long name
+    if reference.startswith(DATA_URL_PREFIX) or not os.path.isfile(reference):  # noqa: PTH113 - pathlib's raises on a long name
         return None
     status = Path(reference).stat()
     return status.st_size, status.st_mtime_ns, status.st_mode
 
 
 def _content(reference: str) -> bytes:
-    if not reference.startswith(INLINE) and stamp(reference) is None:
+    if not reference.startswith(DATA_URL_PREFIX) and stamp(reference) is None:
         raise ImageError(f"{_name(reference)} is missing; check the path (a row's starts at its file's folder)")
     try:
-        if reference.startswith(INLINE):
+        if reference.startswith(DATA_URL_PREFIX):
             return base64.b64decode(reference.partition(",")[2])
         return Path(reference).read_bytes()
     except (OSError, ValueError) as error:
@@ -119,4 +119,4 @@ def _upright_rgb(image: "Image") -> "Image":
 
 
 def _name(reference: str) -> str:
-    return "an image in base64" if reference.startswith(INLINE) else f"the image {reference[:300]}"
+    return "an image in base64" if reference.startswith(DATA_URL_PREFIX) else f"the image {reference[:300]}"

@@ -13,7 +13,7 @@ from ftswift.models.vision.families import SEEING_MODELS
 from ftswift.utils.errors import one_line
 
 if TYPE_CHECKING:
-    from ftswift.models.vision.processor import Vision
+    from ftswift.data.images.processor import VisionProcessor
 
 
 class Shown(NamedTuple):
@@ -21,7 +21,7 @@ class Shown(NamedTuple):
     ids: list[int]
 
 
-def shown_in(row: Conversation, vision: "Vision | None") -> list[Shown]:
+def shown_in(row: Conversation, vision: "VisionProcessor | None") -> list[Shown]:
     if vision is None:
         if row.images:
             raise BadRowError(f"the row has an image, which this model cannot be given; {SEEING_MODELS}")
@@ -29,18 +29,18 @@ def shown_in(row: Conversation, vision: "Vision | None") -> list[Shown]:
     if (marks := count_marks(row.messages)) != len(row.images):
         raise BadRowError(marks_disagree(marks, len(row.images)))
     try:
-        return [Shown(reference, vision.ids_for(upright_size(reference))) for reference in row.images]
+        return [Shown(reference, vision.image_token_ids(upright_size(reference))) for reference in row.images]
     except ImageError as error:
         raise BadRowError(str(error)) from error
     except ValueError as error:
         raise BadRowError(f"the model's processor refuses an image ({one_line(error, 120)}); replace it") from error
 
 
-def require_places(text: str, images: int, vision: "Vision | None") -> None:
+def require_places(text: str, images: int, vision: "VisionProcessor | None") -> None:
     """`text` is what the chat template made of the row."""
     if vision is None:
         return
-    wanted = 0 if vision.family.images_lead else images
+    wanted = 0 if vision.family.images_first else images
     if (places := text.count(vision.token)) > wanted:
         raise BadRowError(f"the text holds {vision.token}, which this model takes for an image; remove it")
     if places < wanted:
@@ -51,12 +51,12 @@ def require_places(text: str, images: int, vision: "Vision | None") -> None:
 
 
 def expanded(
-    ids: list[int], labels: list[int], images: Sequence[Shown], vision: "Vision | None"
+    ids: list[int], labels: list[int], images: Sequence[Shown], vision: "VisionProcessor | None"
 ) -> tuple[Example, list[Range]]:
     """Also where each image lies, with the tokens that the template puts around it. No image has labels."""
     if vision is None or not images:
         return Example(input_ids=ids, labels=labels), []
-    if vision.family.images_lead:
+    if vision.family.images_first:
         ids, labels = [vision.token_id] * len(images) + ids, [IGNORE_INDEX] * len(images) + labels
     whole = Example(input_ids=[], labels=[], images=[image.reference for image in images])
     spans, done, margin = [], 0, len(vision.brackets) // 2

@@ -30,7 +30,7 @@ def image_fault(row: Conversation) -> str | None:
 
 def with_sound_images(rows: Rows, *, skip_bad_rows: bool) -> Rows:
     """For the rows of one entry."""
-    has_images = rows.fact("has_images")
+    has_images = rows.metadata("has_images")
     if not has_images.any():
         return rows
     shown, places = rows.where(has_images), np.flatnonzero(has_images)

@@ -80,7 +80,7 @@ def parse_spec(spec: str) -> tuple[Path, int | None]:
     return whole, None
 
 
-def locate(spec: str, *, for_training: bool, streaming: bool = False) -> list[Source]:
+def find_sources(spec: str, *, for_training: bool, streaming: bool = False) -> list[Source]:
     if isinstance(spec, InMemoryRows):
         return [spec]
     if not spec.strip():

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ftswift.data.conversation import Message, Tool
-from ftswift.data.templates.chat_template import SAMPLE_EXCHANGE, ChatTemplate, TemplateFaultError, common_prefix_length
+from ftswift.data.templates.chat_template import SAMPLE_EXCHANGE, ChatTemplate, ChatTemplateError, common_prefix_length
 
 PLACEHOLDER = "ftswift7answer7c1f0e9d"
 EMPTY_THINK_BLOCK = re.compile(r"\s*<think>\s*</think>\s*")
@@ -40,7 +40,7 @@ class AnswerFinder:
         frames = self._frames(messages, tools)
         answers = {turn: message["content"] for turn, message in enumerate(messages) if _is_answer(message)}
         if len(answers) != len(frames) - 1:
-            raise TemplateFaultError(f"the chat template shows {len(frames) - 1} answers for the row's {len(answers)}")
+            raise ChatTemplateError(f"the chat template shows {len(frames) - 1} answers for the row's {len(answers)}")
         spans, cursor = {}, 0
         for index, (turn, answer) in enumerate(answers.items()):
             start, as_served = self._start(frames[index], text, cursor)
@@ -50,7 +50,7 @@ class AnswerFinder:
             else:
                 cursor = len(text) - len(following) if text.endswith(following) else -1
             if cursor < start:
-                raise TemplateFaultError(f"the end of answer {index + 1} cannot be found in the chat template's output")
+                raise ChatTemplateError(f"the end of answer {index + 1} cannot be found in the chat template's output")
             closing = self._closing(following)
             spans[turn] = Span(start, cursor + len(closing), as_served, bool(closing))
         return spans
@@ -73,13 +73,16 @@ class AnswerFinder:
     def _sample_frames(self) -> list[str]:
         frames = self._frames(SAMPLE_EXCHANGE * 2)
         if len(frames) != 3:
-            raise TemplateFaultError("the chat template does not show each answer once")
+            raise ChatTemplateError("the chat template does not show each answer once")
         return frames
 
     @cached_property
     def header(self) -> str:
         """What the generation prompt and a rendered answer begin with alike."""
-        asked, prompt = self.template.render(SAMPLE_EXCHANGE[:1], for_answer=True), self.template.generation_prompt
+        asked, prompt = (
+            self.template.render(SAMPLE_EXCHANGE[:1], add_generation_prompt=True),
+            self.template.generation_prompt,
+        )
         shared = common_prefix_length(asked, self._frames(SAMPLE_EXCHANGE)[0])
         return PAST_THE_HEADER.sub("", asked[len(asked) - len(prompt) : shared])
 
@@ -104,7 +107,7 @@ class AnswerFinder:
         """The model writes all that the generation prompt does not supply, but for an empty think block."""
         reliable = self._through_header(frame)
         if not text.startswith(reliable, cursor):
-            raise TemplateFaultError("the chat template's text around an answer depends on that answer")
+            raise ChatTemplateError("the chat template's text around an answer depends on that answer")
         after_header, supplied = cursor + len(reliable), self.supplied
         lead_in = frame[len(reliable) :] if text.startswith(frame, cursor) else ""
         if not text.startswith(supplied, after_header):

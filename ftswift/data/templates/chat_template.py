@@ -47,7 +47,7 @@ CURRENT_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"'\\]*)\1
 SAMPLE_EXCHANGE: list[Message] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
 
 
-class TemplateFaultError(Exception):
+class ChatTemplateError(Exception):
     """The template cannot handle one conversation; the caller knows which."""
 
 
@@ -83,17 +83,23 @@ class ChatTemplate:
     image_text: str | None = None
     """For a vision-language model: what an image's mark becomes, unless the template writes that itself."""
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, for_answer: bool = False) -> str:
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, add_generation_prompt: bool = False
+    ) -> str:
         uses_tools = tools or any("tool_calls" in message or message["role"] == "tool" for message in messages)
-        return self._render(messages, tools, self._dialect if uses_tools else None, for_answer)
+        return self._render(messages, tools, self._dialect if uses_tools else None, add_generation_prompt)
 
     def _render(
-        self, messages: Sequence[Message], tools: Sequence[Tool], dialect: ToolDialect | None, for_answer: bool
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        dialect: ToolDialect | None,
+        add_generation_prompt: bool,
     ) -> str:
         messages = dialect.messages(messages) if dialect else messages
         if self.image_text is not None:
             messages = [self._with_images(message, self.image_text) for message in messages]
-        return self._apply(messages, dialect.tools(tools) if dialect and tools else None, for_answer)
+        return self._apply(messages, dialect.tools(tools) if dialect and tools else None, add_generation_prompt)
 
     def _with_images(self, message: Message, image_text: str) -> Message:
         if not isinstance(content := message.get("content"), str):
@@ -108,23 +114,23 @@ class ChatTemplate:
     def _takes_parts(self) -> bool:
         try:
             shown = self._apply([{"role": "user", "content": [{"type": "text", "text": "ftswift7"}]}], None, False)
-        except TemplateFaultError:
+        except ChatTemplateError:
             return False
         return "ftswift7" in shown and "'ftswift7'" not in shown
 
-    def _apply(self, messages: Sequence[Message], tools: Any, for_answer: bool) -> str:
+    def _apply(self, messages: Sequence[Message], tools: Any, add_generation_prompt: bool) -> str:
         thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
         try:
             return self.tokenizer.apply_chat_template(
                 list(messages),
                 tools=tools,
                 tokenize=False,
-                add_generation_prompt=for_answer,
+                add_generation_prompt=add_generation_prompt,
                 chat_template=self._dated_sources[bool(tools)],
                 **thinking,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:  # a template's expressions raise Python's too
-            raise TemplateFaultError(f"the chat template refuses this row ({one_line(error)})") from error
+            raise ChatTemplateError(f"the chat template refuses this row ({one_line(error)})") from error
 
     @cached_property
     def _dated_sources(self) -> tuple[str, str]:
@@ -141,7 +147,7 @@ class ChatTemplate:
             try:
                 # A template that prints an object where it expects text writes Python, not JSON.
                 return "{'a': 1}" not in self._render(SAMPLE_CALL, SAMPLE_TOOLS, dialect, False)
-            except TemplateFaultError:
+            except ChatTemplateError:
                 return False
 
         return next(filter(is_taken, ToolDialect.candidates()), ToolDialect())
@@ -171,7 +177,7 @@ class ChatTemplate:
     @cached_property
     def generation_prompt(self) -> str:
         """What serving appends to make the model answer."""
-        asked = self.render(SAMPLE_EXCHANGE[:1], for_answer=True)
+        asked = self.render(SAMPLE_EXCHANGE[:1], add_generation_prompt=True)
         return asked[common_prefix_length(asked, self.render(SAMPLE_EXCHANGE[:1])) :]
 
     @cached_property

@@ -14,7 +14,7 @@ from ftswift.data.templates.chat_template import ChatTemplate
 from ftswift.data.templates.tool_call_spans import CallFinder
 
 if TYPE_CHECKING:
-    from ftswift.models.vision.processor import Vision
+    from ftswift.data.images.processor import VisionProcessor
 
 IGNORE_INDEX = -100
 
@@ -33,10 +33,10 @@ def digested_form(example: Example) -> bytes:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class ChatEncoder:
     template: ChatTemplate
     is_encoder_decoder: bool
-    vision: "Vision | None" = None
+    vision: "VisionProcessor | None" = None
 
     @cached_property
     def answers(self) -> AnswerFinder:
@@ -55,7 +55,7 @@ class Encoder:
 
     def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """What the model reads before it answers."""
-        text = self.template.render(messages, tools, for_answer=True)
+        text = self.template.render(messages, tools, add_generation_prompt=True)
         # A chat template writes its own special tokens; an encoder's come from the tokenizer.
         return self.template.tokenizer(text, add_special_tokens=self.is_encoder_decoder, verbose=False)["input_ids"]
 

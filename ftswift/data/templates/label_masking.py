@@ -13,9 +13,9 @@ from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation
 from ftswift.data.images import tokens
 from ftswift.data.templates import token_ranges
-from ftswift.data.templates.chat_template import TemplateFaultError, adds_bos
-from ftswift.data.templates.encoder import IGNORE_INDEX, Encoder, Example
-from ftswift.data.templates.passages import NO_PLACE_FOR_REASONING, SPLIT, Passage, PassageWriter
+from ftswift.data.templates.chat_template import ChatTemplateError, adds_bos
+from ftswift.data.templates.encoder import IGNORE_INDEX, ChatEncoder, Example
+from ftswift.data.templates.rendering import NO_PLACE_FOR_REASONING, SPLIT, Passage, PassageWriter
 from ftswift.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -41,10 +41,10 @@ def count_dropped(losses: Mapping[str, int]) -> int:
 
 
 @dataclass(frozen=True)
-class Labeller:
-    encoder: Encoder
+class ExampleBuilder:
+    encoder: ChatEncoder
     lengths: LengthOptions
-    """As `ModelText.limited` gives them."""
+    """As `Preprocessor.limited` gives them."""
     options: LabelOptions
 
     def __post_init__(self) -> None:
@@ -58,12 +58,12 @@ class Labeller:
         for index, row in enumerate(conversations):
             try:
                 passages[index] = self._passages(row, losses[index])
-            except (TemplateFaultError, BadRowError) as fault:
+            except (ChatTemplateError, BadRowError) as fault:
                 faults[index] = fault
         for index, tokenized in zip(passages, self._tokenized(list(passages.values())), strict=True):
             try:
                 examples = self._examples(conversations[index], tokenized, losses[index])
-            except (TemplateFaultError, BadRowError) as fault:
+            except (ChatTemplateError, BadRowError) as fault:
                 faults[index] = fault
             else:
                 result.examples += examples
@@ -72,7 +72,7 @@ class Labeller:
         result.bad_rows = [
             (
                 conversations[index].origin,
-                f"{cause}; {CHANGE_IT}" if isinstance(cause, TemplateFaultError) else str(cause),
+                f"{cause}; {CHANGE_IT}" if isinstance(cause, ChatTemplateError) else str(cause),
             )
             for index, cause in sorted(faults.items())
         ]
@@ -151,7 +151,7 @@ class Labeller:
 
     def _pairs(self, row: Conversation) -> list[Example]:
         if row.text is not None or any("tool_calls" in message for message in row.messages):
-            raise TemplateFaultError("an encoder-decoder is taught neither plain text nor tool calls")
+            raise ChatTemplateError("an encoder-decoder is taught neither plain text nor tool calls")
         self._writer.check(row)
         turns = [turn for turn in self._writer.trained_turns(row.messages) if turn > 0]
         if any(row.messages[turn].get("reasoning_content") for turn in turns):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ftswift.data.templates.chat_template import SAMPLE_EXCHANGE, ChatTemplate, TemplateFaultError
+from ftswift.data.templates.chat_template import SAMPLE_EXCHANGE, ChatTemplate, ChatTemplateError
 from ftswift.utils import compat
 
 Source = str | Mapping[str, str]
@@ -18,7 +18,7 @@ class ServedTemplate(NamedTuple):
     """Those of `system` and `enable_thinking` that a caller may now leave out."""
 
 
-def with_defaults(trained: ChatTemplate, system: str | None) -> ServedTemplate:
+def with_serving_defaults(trained: ChatTemplate, system: str | None) -> ServedTemplate:
     """Returns the tokenizer's template with each default that makes it render as training did."""
     source = trained.tokenizer.chat_template
     supplies: list[str] = []
@@ -29,7 +29,7 @@ def with_defaults(trained: ChatTemplate, system: str | None) -> ServedTemplate:
     return ServedTemplate(source, supplies)
 
 
-def remove_defaults(tokenizer: Any, system: str | None, enable_thinking: bool | None) -> None:
+def remove_serving_defaults(tokenizer: Any, system: str | None, enable_thinking: bool | None) -> None:
     """Gives back the template that the run trained with, so that a row without a system prompt stays without."""
     for _, opening in _openings(system, enable_thinking):
         if isinstance(source := tokenizer.chat_template, str):
@@ -64,11 +64,11 @@ def _supplies(trained: ChatTemplate, system: str | None, source: Source, name: s
             if name == "system":
                 return _renderings(replace(trained), []) == wanted
             return _renderings(replace(trained, enable_thinking=None), leading) == wanted
-    except TemplateFaultError:
+    except ChatTemplateError:
         return False
 
 
 def _renderings(template: ChatTemplate, leading: list[Any]) -> list[str]:
     """`template` must be a new one, since it caches the tokenizer's text."""
-    question = template.render([*leading, SAMPLE_EXCHANGE[0]], for_answer=True)
+    question = template.render([*leading, SAMPLE_EXCHANGE[0]], add_generation_prompt=True)
     return [question, template.render([*leading, *SAMPLE_EXCHANGE])]

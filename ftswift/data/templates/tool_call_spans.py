@@ -11,7 +11,7 @@ from functools import cached_property
 
 from ftswift.data.conversation import Message, Tool, reasoning_of
 from ftswift.data.templates.answer_spans import EMPTY_THINK_BLOCK, AnswerFinder, Span
-from ftswift.data.templates.chat_template import TemplateFaultError, common_prefix_length
+from ftswift.data.templates.chat_template import ChatTemplateError, common_prefix_length
 from ftswift.data.templates.tool_dialect import SAMPLE_CALL, SAMPLE_NAME, SAMPLE_REPLY, SAMPLE_TOOLS
 
 MARK = "ftswift7call{}n{}x"
@@ -32,30 +32,30 @@ class CallFinder:
             if "tool_calls" in message:
                 places = [names.get((turn, index), -1) for index in range(len(message["tool_calls"]))]
                 if min(places) < cursor:
-                    raise TemplateFaultError("the chat template would drop the row's tool calls")
+                    raise ChatTemplateError("the chat template would drop the row's tool calls")
                 complete[turn] = span = self._span(text, cursor, min(places), max(places), message["content"] or "")
                 if reasoning_of(message) not in text[span.start : span.end]:
                     complete[turn] = self._with_reasoning(span, messages[: turn + 1], tools, text)
             elif turn in spans:
                 complete[turn] = spans[turn]
             elif message["role"] == "tool" and not self._shows_replies:
-                raise TemplateFaultError("the chat template would drop the tools' replies")
+                raise ChatTemplateError("the chat template would drop the tools' replies")
             if turn in complete:
                 if complete[turn].start < cursor:
-                    raise TemplateFaultError("the end of a tool call cannot be found in the chat template's output")
+                    raise ChatTemplateError("the end of a tool call cannot be found in the chat template's output")
                 cursor = complete[turn].end
         return complete
 
     def _with_reasoning(self, span: Span, messages: Sequence[Message], tools: Sequence[Tool], text: str) -> Span:
         """Where no header begins a turn, its reasoning comes before what a call is known by."""
-        prompt = self.answers.template.render(messages[:-1], tools, for_answer=True)
+        prompt = self.answers.template.render(messages[:-1], tools, add_generation_prompt=True)
         is_before = text.startswith(prompt) and reasoning_of(messages[-1]) in text[len(prompt) : span.start]
         return replace(span, start=len(prompt), as_served=True) if is_before else span
 
     def _name_places(self, messages: Sequence[Message], tools: Sequence[Tool], text: str) -> dict[tuple[int, int], int]:
         marked = self.answers.template.render([_marked(m, turn) for turn, m in enumerate(messages)], tools)
         if MARKS.sub("", marked) != text:
-            raise TemplateFaultError("the chat template's text around a tool call depends on the function's name")
+            raise ChatTemplateError("the chat template's text around a tool call depends on the function's name")
         places: dict[tuple[int, int], int] = {}
         removed = 0
         for mark in MARKS.finditer(marked):
@@ -74,7 +74,7 @@ class CallFinder:
                 start = cursor + len(before) - len(content.strip())
         end = text.find(self._closing, last_name)
         if start < 0 or end < 0:
-            raise TemplateFaultError("a tool call cannot be found in the chat template's output")
+            raise ChatTemplateError("a tool call cannot be found in the chat template's output")
         empty_block = EMPTY_THINK_BLOCK.match(text, start)
         as_served = text.startswith(supplied, start) and bool(supplied or not empty_block)
         start = start + len(supplied) if as_served else empty_block.end() if empty_block else start
@@ -90,7 +90,7 @@ class CallFinder:
         header, before_name = self.answers.header, self._sample.rpartition(SAMPLE_NAME)[0]
         if header and header in before_name:
             return before_name.rpartition(header)[2]
-        asked = self.answers.template.render(SAMPLE_CALL[:1], SAMPLE_TOOLS, for_answer=True)
+        asked = self.answers.template.render(SAMPLE_CALL[:1], SAMPLE_TOOLS, add_generation_prompt=True)
         return before_name[common_prefix_length(asked, before_name) :]
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ftswift.arguments.base import Arguments
-from ftswift.models.vision.families import Family
+from ftswift.models.vision.families import VisionFamily
 from ftswift.utils.errors import InputError
 from ftswift_backends.layers import repeated_layers
 
@@ -24,7 +24,7 @@ def trains_projector(args: Arguments) -> bool:
     return bool(args.tune_mm_mlp_adapter or args.pretrain_mm_mlp_adapter or args.mm_projector_lr is not None)
 
 
-def unadapted_pattern(model: nn.Module, family: Family, targets: Sequence[str], *, freeze_vit: bool) -> str:
+def lora_exclude_pattern(model: nn.Module, family: VisionFamily, targets: Sequence[str], *, freeze_vit: bool) -> str:
     """Matches the modules that get no LoRA. A vision tower's layers have the names of a language model's."""
     parts = [family.projector, QUERY_TRANSFORMER, *[family.tower] * freeze_vit]
     pattern = rf"(.*\.)?({'|'.join(parts)})(\..*)?"
@@ -38,12 +38,12 @@ def unadapted_pattern(model: nn.Module, family: Family, targets: Sequence[str], 
     return pattern
 
 
-def freeze_tower(model: nn.Module, family: Family) -> None:
+def freeze_tower(model: nn.Module, family: VisionFamily) -> None:
     for weight in _tower_weights(model, family):
         weight.requires_grad_(False)
 
 
-def keep_frozen_tower_out_of_the_graph(model: nn.Module, family: Family) -> None:
+def detach_frozen_tower(model: nn.Module, family: VisionFamily) -> None:
     """To recompute activations, transformers makes every embedding's output need a gradient, the patches' too."""
 
     def detached(value: Any) -> Any:
@@ -57,7 +57,7 @@ def keep_frozen_tower_out_of_the_graph(model: nn.Module, family: Family) -> None
         first_layer.register_forward_pre_hook(detach_inputs, with_kwargs=True)
 
 
-def _tower_weights(model: nn.Module, family: Family) -> list[nn.Parameter]:
+def _tower_weights(model: nn.Module, family: VisionFamily) -> list[nn.Parameter]:
     """Some models keep the projector inside it."""
     weights = module_named(model, family.tower).named_parameters()
     return [weight for name, weight in weights if family.projector not in name.split(".")]

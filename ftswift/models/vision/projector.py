@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftswift.models.stored import StoredWeights
-from ftswift.models.vision.families import Family
+from ftswift.models.vision.families import VisionFamily
 from ftswift.models.vision.parts import module_named
+from ftswift.models.weight_files import StoredWeights
 from ftswift.storage.file_names import PROJECTOR_FILE
 from ftswift.storage.lookup import find_checkpoint
 from ftswift.utils.errors import InputError
@@ -20,7 +20,7 @@ PREFIX, TOKEN_ROWS = "model.mm_projector.", "model.embed_tokens.weight"
 LAYER_NUMBERS = {"linear_1": "0", "linear_2": "2"}
 
 
-def write_projector(adapter: Mapping[str, Tensor], family: Family, folder: Path) -> None:
+def write_projector(adapter: Mapping[str, Tensor], family: VisionFamily, folder: Path) -> None:
     """From the tensors that PEFT saved."""
     weights = {}
     for name, tensor in adapter.items():
@@ -38,7 +38,7 @@ def read_projector(location: str, *, with_tokens: bool) -> StoredWeights:
         path = (find_checkpoint(location).folder if has_run else path) / PROJECTOR_FILE
     if not path.is_file():
         raise InputError(f"{FLAG}: there is no {path}. Name a run that had --tune_mm_mlp_adapter, or its file.")
-    stored = StoredWeights.in_files([path])
+    stored = StoredWeights.from_files([path])
     if not any(name.startswith(PREFIX) for name in stored):
         raise InputError(f"{FLAG}: {path} has no tensor named {PREFIX}*. Name an {PROJECTOR_FILE}.")
     if TOKEN_ROWS in stored and not with_tokens:
@@ -46,7 +46,9 @@ def read_projector(location: str, *, with_tokens: bool) -> StoredWeights:
     return stored
 
 
-def load_projector(model: Any, family: Family, stored: StoredWeights, token_ids: list[int], backend: Backend) -> None:
+def load_projector(
+    model: Any, family: VisionFamily, stored: StoredWeights, token_ids: list[int], backend: Backend
+) -> None:
     """`token_ids` are those of the image start and end tokens."""
     weights = {_stored_name(name): weight for name, weight in module_named(model, family.projector).named_parameters()}
     table = model.get_input_embeddings().weight

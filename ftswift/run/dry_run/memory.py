@@ -49,7 +49,7 @@ def estimate_memory(
     else:
         activations = max(tokens * path.activations.per_token(path.recomputation_for(tokens)) for tokens in work.passes)
     labels = max(work.passes) * work.labels // work.computed_tokens
-    logits = 0 if all_logits else min(chunk_logits(backend.device), labels * introspection.table_shape(model)[0])
+    logits = 0 if all_logits else min(chunk_logits(backend.device), labels * introspection.embedding_shape(model)[0])
     process = psutil.Process().memory_info().rss if backend.device.type == "cpu" else 0
     return {
         "activations": int(ALLOCATOR_FACTOR * activations) + 4 * CHUNKS_ALIVE * logits,

@@ -11,14 +11,14 @@ import torch
 
 from ftswift.arguments.commands import SftArguments
 from ftswift.checkpoint.save.writer import CheckpointWriter
-from ftswift.data.preparation import PreparedData
-from ftswift.data.selection import Selection
+from ftswift.data.dataset_splits import DatasetSplits
+from ftswift.data.pipeline import PreparedData
 from ftswift.distributed.engines import resolve_deepspeed_config
-from ftswift.evaluation.assessment import Assessment
+from ftswift.evaluation.evaluator import GenerationEvaluator
 from ftswift.fast.path import forecast_tuned_path
 from ftswift.models.loading import DTYPES, choose_dtype
+from ftswift.models.lora import count_parameters
 from ftswift.models.source import ModelSource
-from ftswift.models.tuner import count_parameters
 from ftswift.optim.groups import parameter_groups
 from ftswift.run.dry_run.memory import estimate_memory, held_bytes
 from ftswift.run.dry_run.workload import measure_work, sample_steps
@@ -30,10 +30,10 @@ from ftswift_backends.choice import Engine, create_backend
 
 def plan_run(
     args: SftArguments,
-    rows: Selection,
+    rows: DatasetSplits,
     new_tokens: Sequence[str],
     source: ModelSource,
-    assessment: Assessment | None,
+    evaluator: GenerationEvaluator | None,
     engine: Engine,
     processes: int,
 ) -> dict[str, Any]:
@@ -52,14 +52,14 @@ def plan_run(
         output_dir=folder,
         dtype=dtype,
         validation_names=[] if args.skip_loss_eval else list(data.validation),
-        generated=assessment.rising if assessment else {},
+        generated=evaluator.greater_is_better if evaluator else {},
         backend=backend,
         zero=None,
         whole_steps=args.galore_optim_per_parameter,
         devices=devices,
     )
     steps = args.max_steps if args.streaming else count_steps(arguments, len(data.train), processes)
-    model = outline_model(args, source, data.text, new_tokens, dtype)
+    model = outline_model(args, source, data.preprocessor, new_tokens, dtype)
     options = args.swift_options()
     # Called only for its refusals.
     parameter_groups(model, rate=1, decay=0, decayed=(), rates=options, galore=options.galore_config)
@@ -85,9 +85,9 @@ def plan_run(
     epochs, further_steps = divmod(steps, epoch_steps)  # an epoch's last step may be short
     trainable, total = count_parameters(model)
 
-    source.fetch_named(args.additional_saved_files)
+    source.fetch_files(args.additional_saved_files)
     writer = CheckpointWriter(options=options, source=source).for_model(model, folder)
-    size = writer.size(arguments, data.text.tokenizer).likely
+    size = writer.size(arguments, data.preprocessor.tokenizer).likely
     return {
         "trainable_parameters": trainable,
         "total_parameters": total,

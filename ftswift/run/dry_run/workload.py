@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ftswift.data.collation import PaddingCollator
-from ftswift.data.preparation import PreparedData
+from ftswift.data.pipeline import PreparedData
 from ftswift.data.templates.encoder import IGNORE_INDEX, Example
 from ftswift.fast.path import TunedPath
 
@@ -33,7 +33,7 @@ def sample_steps(data: PreparedData, step_rows: int, steps: int, *, in_order: bo
     order = list(range(taken)) if in_order else random.Random(0).sample(range(count), taken)
     if (longest := int(data.examples.lengths[:count].argmax())) not in order:
         order[-1] = longest
-    image = data.text.vision.token_id if data.text.vision else None
+    image = data.preprocessor.vision.token_id if data.preprocessor.vision else None
     rows = [_with_own_image_tokens(data.examples[index], image, -1 - index) for index in order]
     return [rows[start : start + step_rows] for start in range(0, len(rows), step_rows)]
 

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 from transformers import TrainerCallback
 
-from ftswift.evaluation.metrics import is_main_score
+from ftswift.evaluation.metrics import is_headline_metric
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class ProgressLogger(TrainerCallback):
                 self._bar.set_postfix_str(", ".join(figures[:2]))
             else:
                 logger.info("%s: %s, %s left", step, ", ".join(figures), self._time_left(state))
-        elif scores := [f"{name} {value:.4f}" for name, value in logs.items() if is_main_score(name)]:
+        elif scores := [f"{name} {value:.4f}" for name, value in logs.items() if is_headline_metric(name)]:
             logger.info("%s: %s", step, ", ".join(scores))
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from ftswift.data.images.references import open_image
-from ftswift.evaluation.actions import ActionReader
+from ftswift.evaluation.actions import ActionParser
 from ftswift.evaluation.grounding import Click
 from ftswift.evaluation.predictions import Prediction
 
@@ -18,7 +18,7 @@ MOST_FRAMES, MOST_CLICKS, CLICKS_IN_ROW = 8, 16, 4
 HIT, MISS = "tab:blue", "tab:red"
 
 
-def plot_episode(steps: Sequence[Prediction], actions: ActionReader, path: Path) -> None:
+def plot_episode(steps: Sequence[Prediction], actions: ActionParser, path: Path) -> None:
     """Of each step, the first action: the one that a robot would take."""
     pairs = [actions.paired(step)[0] for step in steps]
     shown = [at for at, step in enumerate(steps) if step.question.images][:: math.ceil(len(steps) / MOST_FRAMES)]

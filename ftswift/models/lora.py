@@ -63,12 +63,12 @@ def attach_lora(
         if parameter.requires_grad:  # half precision would round small updates away
             parameter.data = parameter.data.float()
     if options.modifies_base_weights:
-        pissa.remember_start(adapted)
+        pissa.store_initial_weights(adapted)
     _report_unadapted_experts(adapted)
     return adapted
 
 
-def named_tables(model: Any, modules: Sequence[str]) -> list[bool]:
+def names_embedding_and_head(model: Any, modules: Sequence[str]) -> list[bool]:
     """Whether `modules` name the embedding, and whether they name the head."""
     return [_is_named(name, modules) for name in _token_tables(model)]
 

@@ -10,7 +10,7 @@ from ftswift.data.conversation import Conversation, Message, count_marks, is_tra
 from ftswift.data.images import tokens
 from ftswift.data.templates import token_ranges
 from ftswift.data.templates.answer_spans import Span
-from ftswift.data.templates.encoder import Encoder
+from ftswift.data.templates.encoder import ChatEncoder
 
 SPLIT = "split by turn, so that each turn is trained as it is served"
 DROPPED_REASONING = "turn(s) whose reasoning the chat template leaves out"
@@ -33,7 +33,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class PassageWriter:
-    encoder: Encoder
+    encoder: ChatEncoder
     options: LabelOptions
 
     def trained_turns(self, messages: Sequence[Message]) -> list[int]:
@@ -122,7 +122,7 @@ class PassageWriter:
         """The prompt that serving builds, and then what the model must write."""
         text, spans = self._rendered(row, turn + 1)
         message, span, template = row.messages[turn], spans[turn], self.encoder.template
-        prompt = template.render(row.messages[:turn], row.tools, for_answer=True)
+        prompt = template.render(row.messages[:turn], row.tools, add_generation_prompt=True)
         if not _shows(prompt, row.system or ""):
             raise BadRowError(
                 f"the chat template leaves out the system prompt; move it into the first question, {USE_CHATML}"

@@ -27,7 +27,7 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ConversationReader:
     options: ReaderOptions
     system: str | None = None
     need_answers: bool = True

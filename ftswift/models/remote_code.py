@@ -8,7 +8,7 @@ NAMED_MODULE = re.compile(r'"(?:[^"]*--)?(\w+)\.\w+"')
 RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import\s+(\w+))", re.MULTILINE)
 
 
-def code_files(folder: Path) -> set[str]:
+def find_remote_code_files(folder: Path) -> set[str]:
     """Those that an `auto_map` in its configs names, and those that they import."""
     maps = [found for path in folder.glob("*config.json") for found in AUTO_MAP.findall(_text(path))]
     waiting, files = [module for found in maps for module in NAMED_MODULE.findall(found)], set()

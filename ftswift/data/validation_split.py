@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 def split(rows: Rows, ratio: float, seed: int, held_out: np.ndarray | None = None) -> tuple[Rows, Rows]:
     """Training and validation rows. `held_out` are the contents that a resumed run chose."""
-    contents = rows.fact("content")
+    contents = rows.metadata("content")
     chosen = _by_hash(rows, ratio, seed) if held_out is None else np.isin(contents, held_out)
     if chosen.all():
         raise InputError(
@@ -30,19 +30,19 @@ def split(rows: Rows, ratio: float, seed: int, held_out: np.ndarray | None = Non
     return rows.where(~chosen), rows.where(chosen & is_first)
 
 
-def saved_contents(file: Path | None, rows: Rows) -> np.ndarray | None:
+def read_held_out_hashes(file: Path | None, rows: Rows) -> np.ndarray | None:
     """Of a run's saved validation rows. None unless they are all among `rows`."""
     try:
         lines = file.read_bytes().splitlines() if file else []
         contents = np.array([content_of(Conversation.from_row(json.loads(line), "")) for line in lines], "<u8")
     except (ValueError, AttributeError, TypeError):
         return None  # damaged, and the caller has another way
-    return contents if len(contents) and np.isin(contents, rows.fact("content")).all() else None
+    return contents if len(contents) and np.isin(contents, rows.metadata("content")).all() else None
 
 
-def drawn_contents(rows: Rows, ratio: float, seed: int) -> np.ndarray:
+def sample_held_out_hashes(rows: Rows, ratio: float, seed: int) -> np.ndarray:
     """Recovers the lost validation rows of a stored run that drew them by position, as one from a hub did."""
-    contents = rows.fact("content")
+    contents = rows.metadata("content")
     distinct = np.sort(np.unique(contents, return_index=True)[1])
     return contents[distinct[random.Random(seed).sample(range(len(distinct)), max(1, round(len(distinct) * ratio)))]]
 
@@ -50,7 +50,7 @@ def drawn_contents(rows: Rows, ratio: float, seed: int) -> np.ndarray:
 def without_trained(files: Mapping[str, Rows], trained: np.ndarray) -> dict[str, Rows]:
     kept = {}
     for name, rows in files.items():
-        seen = np.isin(rows.fact("content"), trained)
+        seen = np.isin(rows.metadata("content"), trained)
         kept[name] = rows.where(~seen)
         if not seen.any():
             continue
@@ -70,7 +70,7 @@ def without_trained(files: Mapping[str, Rows], trained: np.ndarray) -> dict[str,
 
 def _by_hash(rows: Rows, ratio: float, seed: int) -> np.ndarray:
     """A row's side depends on no other row, so a file can grow. If none is under the ratio, the lowest is taken."""
-    keys = rows.fact("split_key").tolist()
+    keys = rows.metadata("split_key").tolist()
     hashes = (xxhash.xxh3_64_intdigest(key.to_bytes(8, "little"), seed % 2**64) for key in keys)
     draws = np.fromiter(hashes, "<u8", len(keys)) / 2.0**64
     return (draws < ratio) | (draws == draws.min())

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftswift.data.templates.encoder import Encoder
+from ftswift.data.templates.encoder import ChatEncoder
 
 SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
-def end_of_turn_ids(encoder: Encoder) -> list[int]:
+def end_of_turn_ids(encoder: ChatEncoder) -> list[int]:
     if encoder.is_encoder_decoder:
         return []
     return encoder.template.tokenizer.encode(encoder.answers.end_of_turn, add_special_tokens=False)
 
 
-def stop_at_end_of_turn(model: Any, encoder: Encoder) -> str | None:
+def stop_at_end_of_turn(model: Any, encoder: ChatEncoder) -> str | None:
     """Add the template's end-of-turn token to those that end generation. A mark of several tokens
     cannot be added; it is returned, for use as a stop string."""
     mark = end_of_turn_ids(encoder)
@@ -40,7 +40,7 @@ def drop_unused_sampling_settings(generation_config: Any) -> None:
 
 
 @torch.no_grad()
-def untrained_end_of_turn(head: Tensor, encoder: Encoder) -> int | None:
+def find_untrained_end_of_turn(head: Tensor, encoder: ChatEncoder) -> int | None:
     """A base model often has chat markers that it never saw. Their rows in the LM head are near zero or
     copies of one another, so with the head frozen no hidden state can pick one out."""
     mark = end_of_turn_ids(encoder)

@@ -14,12 +14,12 @@ from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import ReaderOptions
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
-from ftswift.data.holding_out import split, without_trained
+from ftswift.data.conversation_reader import ConversationReader
 from ftswift.data.images.validation import with_sound_images
-from ftswift.data.readers.sources import locate, parse_spec
-from ftswift.data.reading import Reading
+from ftswift.data.readers.sources import find_sources, parse_spec
 from ftswift.data.row_stream import RowStream
 from ftswift.data.rows import Rows, read_rows
+from ftswift.data.validation_split import split, without_trained
 from ftswift.storage.file_names import SKIPPED_FILE
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ HELD_OUT = "held_out"
 
 
 @dataclass(frozen=True)
-class Selection:
+class DatasetSplits:
     train: Rows
     """Of a stream, only its first rows."""
     validation: dict[str, Rows]
@@ -39,22 +39,22 @@ class Selection:
     """The `content` of the rows that the model trains on, in this run or before it."""
 
     @property
-    def whole(self) -> Rows:
+    def all_rows(self) -> Rows:
         return Rows.joined([self.train, *self.validation.values()])
 
     @property
     def skipped(self) -> list[BadRow]:
-        return list(dict.fromkeys(map(tuple, self.whole.skipped)))
+        return list(dict.fromkeys(map(tuple, self.all_rows.skipped)))
 
 
-def select_rows(args: Arguments, *, streaming: bool = False) -> Selection:
+def select_rows(args: Arguments, *, streaming: bool = False) -> DatasetSplits:
     """For a run that follows no other."""
     return separated(read_selection(args, streaming=streaming), args)
 
 
-def read_selection(args: Arguments, *, streaming: bool = False) -> Selection:
+def read_selection(args: Arguments, *, streaming: bool = False) -> DatasetSplits:
     """The files as they are, with no row held out or left out yet."""
-    reading, seed = Reading(args.group(ReaderOptions), args.system), args.dataset_seed
+    reading, seed = ConversationReader(args.group(ReaderOptions), args.system), args.dataset_seed
     stream = RowStream.of(args.dataset, reading) if streaming else None
     train = stream.first_rows() if stream else read_datasets(args.dataset, reading, seed=seed)
     validation = read_named(args.val_dataset, reading, seed=seed)
@@ -64,23 +64,27 @@ def read_selection(args: Arguments, *, streaming: bool = False) -> Selection:
         [rows.files for rows in validation.values()],
         [parse_spec(spec)[1] for spec in args.dataset + args.val_dataset],
     ]
-    return Selection(train, validation, stream, cache.hash_of(repr(files)))
+    return DatasetSplits(train, validation, stream, cache.hash_of(repr(files)))
 
 
 def separated(
-    read: Selection, args: Arguments, *, held_out: np.ndarray | None = None, trained_before: np.ndarray | None = None
-) -> Selection:
+    read: DatasetSplits,
+    args: Arguments,
+    *,
+    held_out: np.ndarray | None = None,
+    trained_before: np.ndarray | None = None,
+) -> DatasetSplits:
     """With no validation row that the model trains on. The arrays are an earlier run's, of rows' `content`."""
     train, validation = read.train, dict(read.validation)
     if args.dataset_test_ratio:
         train, validation[HELD_OUT] = split(train, args.dataset_test_ratio, args.dataset_seed, held_out)
-    trained = np.union1d(train.fact("content"), read.trained if trained_before is None else trained_before)
+    trained = np.union1d(train.metadata("content"), read.trained if trained_before is None else trained_before)
     if not args.allow_val_overlap:
         validation = without_trained(validation, trained)
     return replace(read, train=train, validation=validation, trained=trained)
 
 
-def read_named(specs: Sequence[str], reading: Reading, *, seed: int) -> dict[str, Rows]:
+def read_named(specs: Sequence[str], reading: ConversationReader, *, seed: int) -> dict[str, Rows]:
     """Validation files, each under a name fit for a metric."""
     named: dict[str, Rows] = {}
     for spec in specs:
@@ -91,11 +95,11 @@ def read_named(specs: Sequence[str], reading: Reading, *, seed: int) -> dict[str
     return named
 
 
-def read_datasets(specs: Sequence[str], reading: Reading, *, seed: int, for_training: bool = True) -> Rows:
+def read_datasets(specs: Sequence[str], reading: ConversationReader, *, seed: int, for_training: bool = True) -> Rows:
     several = []
     for spec in specs:
         path, count = parse_spec(spec)
-        rows = read_rows(locate(spec, for_training=for_training), reading)
+        rows = read_rows(find_sources(spec, for_training=for_training), reading)
         rows = with_sound_images(rows, skip_bad_rows=reading.options.skip_bad_rows)
         if count is not None and count > len(rows):
             logger.warning("%s has %d rows; they are repeated to make %d.", path, len(rows), count)
@@ -103,7 +107,7 @@ def read_datasets(specs: Sequence[str], reading: Reading, *, seed: int, for_trai
     return Rows.joined(several)
 
 
-def list_skipped(rows: Sequence[BadRow]) -> None:
+def report_skipped_rows(rows: Sequence[BadRow]) -> None:
     """For a command that has no folder of its own to list them in."""
 
     def write(folder: Path) -> dict[str, Any]:

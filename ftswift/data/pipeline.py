@@ -14,14 +14,14 @@ from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data import display
 from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
+from ftswift.data.dataset_splits import DatasetSplits
 from ftswift.data.example_stream import ExampleStream
 from ftswift.data.examples import Examples, tokenize
-from ftswift.data.images import vision_setup
-from ftswift.data.preprocessor import ModelText, load_text
-from ftswift.data.selection import Selection
+from ftswift.data.preprocessor import Preprocessor, load_preprocessor
 from ftswift.data.templates.encoder import digested_form
-from ftswift.data.templates.label_masking import Labeller
+from ftswift.data.templates.label_masking import ExampleBuilder
 from ftswift.models.source import ModelSource
+from ftswift.run import vision_setup
 from ftswift_backends.choice import Engine
 
 logger = logging.getLogger(__name__)
@@ -29,11 +29,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PreparedData:
-    text: ModelText
+    text: Preprocessor
     examples: Examples
     """Of a stream, only its first."""
     validation: dict[str, Examples]
-    rows: Selection
+    rows: DatasetSplits
     max_length: int | None
     """None unless it was given."""
     stream: ExampleStream | None
@@ -42,19 +42,19 @@ class PreparedData:
     def of(
         cls,
         args: Arguments,
-        rows: Selection,
+        rows: DatasetSplits,
         source: ModelSource,
         date: datetime,
         new_tokens: Sequence[str] = (),
         engine: Engine | None = None,
     ) -> Self:
         """Without an `engine`, the rows are only to be shown."""
-        only_text = bool(rows.whole.fact("is_text").all())
+        only_text = bool(rows.all_rows.metadata("is_text").all())
         if only_text:
             args.reject_if_given(
                 ["train_on", "split_turns", "truncation_strategy"], "on plain text, which is all trained"
             )
-        text = load_text(
+        text = load_preprocessor(
             source,
             args.template_type,
             date=date,
@@ -66,14 +66,14 @@ class PreparedData:
         if engine is not None:
             text = vision_setup.for_training(text, args, engine)
         if args.enable_thinking is None:
-            text = text.thinking_like(data_has_reasoning=bool(rows.train.fact("reasons").any()))
+            text = text.thinking_like(data_has_reasoning=bool(rows.train.metadata("reasons").any()))
         else:
             text.require_thinking_switch()
-        labeller = Labeller(text.encoder, text.limited(args.group(LengthOptions)), args.group(LabelOptions))
+        builder = ExampleBuilder(text.encoder, text.limited(args.group(LengthOptions)), args.group(LabelOptions))
         tokenized = partial(tokenize, skip_bad_rows=args.skip_bad_rows, processes=args.dataset_num_proc)
-        examples = tokenized(rows.train, labeller, "the stream's start" if rows.stream else "the training data")
+        examples = tokenized(rows.train, builder, "the stream's start" if rows.stream else "the training data")
         validation = {
-            name: tokenized(held_out, labeller, f"the validation data {name}")
+            name: tokenized(held_out, builder, f"the validation data {name}")
             for name, held_out in rows.validation.items()
         }
         stream = None
@@ -84,13 +84,13 @@ class PreparedData:
             scored = [] if args.allow_val_overlap else rows.validation.values()
             stream = ExampleStream(
                 rows.stream,
-                labeller,
+                builder,
                 seed=seed if shuffles else None,
                 buffer_size=args.shuffle_buffer_size,
                 skip_bad_rows=args.skip_bad_rows,
-                held_out={content for part in scored for content in part.fact("content").tolist()},
+                held_out={content for part in scored for content in part.metadata("content").tolist()},
             )
-        return cls(text, examples, validation, rows, args.max_length and labeller.lengths.max_length, stream)
+        return cls(text, examples, validation, rows, args.max_length and builder.lengths.max_length, stream)
 
     @property
     def train(self) -> Any:
@@ -134,11 +134,11 @@ class PreparedData:
         return [json.dumps(row.as_row(), ensure_ascii=False) for rows in self.rows.validation.values() for row in rows]
 
     def show(self, skipped_file: object) -> None:
-        colour, streams = display.wants_colour(sys.stderr), self.stream is not None
+        colour, streams = display.use_colour(sys.stderr), self.stream is not None
         read = "; ".join(self.rows.train.descriptions)
         logger.info("%s %s.", "Streaming, having checked the first" if streams else "Read", display.printable(read))
         warn_of_skipped(self.skipped, skipped_file)
-        row = display.show_example(self.text.encoder, self.examples[0], colour=colour, brief=True)
+        row = display.format_example(self.text.encoder, self.examples[0], colour=colour, brief=True)
         logger.info("First row (%s):\n  %s", display.legend(colour=colour), row)
-        statistics = display.length_statistics(self.examples.lengths, self.examples.label_counts)
+        statistics = display.format_length_statistics(self.examples.lengths, self.examples.label_counts)
         logger.info("%s: %s.", "Their tokens" if streams else "Data", statistics)

@@ -6,7 +6,7 @@ from ftswift.arguments.base import Arguments
 from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.option import list_options
 from ftswift.arguments.vision import ImageSettings, VisionOptions
-from ftswift.data.preprocessor import ModelText
+from ftswift.data.preprocessor import Preprocessor
 from ftswift.models.source import ModelSource
 from ftswift.models.vision.parts import trains_projector
 from ftswift.storage.run_record import RunRecord
@@ -25,7 +25,7 @@ def image_settings(args: Arguments, source: ModelSource) -> ImageSettings:
     )
 
 
-def for_training(text: ModelText, args: Arguments, engine: Engine) -> ModelText:
+def for_training(text: Preprocessor, args: Arguments, engine: Engine) -> Preprocessor:
     """Refuses the flags that do not fit the model."""
     if text.vision is None:
         args.reject_if_given([each.name for each in list_options(VisionOptions)], "on a model that is given no images")
@@ -37,5 +37,5 @@ def for_training(text: ModelText, args: Arguments, engine: Engine) -> ModelText:
     if args.quantization_bit and trains_projector(args):
         raise InputError("--quantization_bit rounds the projector too, so that it cannot train. Leave one of them out.")
     may_train = args.sft_type == "full" or args.lora_modules_to_save or trains_projector(args) or not args.freeze_vit
-    vision = replace(text.vision, in_every_pass=bool(may_train or engine.shards_weights))
+    vision = replace(text.vision, always_run_vision=bool(may_train or engine.shards_weights))
     return replace(text, encoder=replace(text.encoder, vision=vision))

@@ -15,25 +15,25 @@ from torch import Tensor
 from ftswift.arguments.vision import ImageSettings
 from ftswift.data.images.references import open_image
 from ftswift.data.templates.encoder import IGNORE_INDEX
-from ftswift.models.vision.families import Family
+from ftswift.models.vision.families import VisionFamily
 from ftswift.utils.errors import InputError
 from ftswift.utils.json_files import read_json
 
 BOUNDARY_TOKENS = ("<im_start>", "<im_end>")
 PROCESSOR_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
 PROCESSOR_FILES = (PROCESSOR_CONFIG, IMAGE_CONFIG, "video_preprocessor_config.json")
-GRID, TOKEN_TYPES = "image_grid_thw", "mm_token_type_ids"
-IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", GRID)
+IMAGE_GRID_KEY, TOKEN_TYPES_KEY = "image_grid_thw", "mm_token_type_ids"
+IMAGE_INPUT_KEYS = ("pixel_values", "pixel_attention_mask", IMAGE_GRID_KEY)
 BLANK_EDGE = 56
 
-Inputs = dict[str, Tensor]
+ModelInputs = dict[str, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Vision:
+class VisionProcessor:
     """Each image input has the images, or their tiles or patches, end to end along its first axis."""
 
-    family: Family
+    family: VisionFamily
     config: Any
     tokenizer: Any
     image_processor: Any
@@ -41,7 +41,7 @@ class Vision:
     """None where the config says how many tokens an image takes. Qwen's would need torchvision, for videos."""
     folder: Path
     settings: ImageSettings
-    in_every_pass: bool = False
+    always_run_vision: bool = False
     """A batch without images gets a blank one, since other ranks or a backward pass wait for the vision modules."""
     _ids_by_size: dict[tuple[int, int], list[int]] = field(default_factory=dict, init=False)
 
@@ -60,15 +60,15 @@ class Vision:
         return [self.config.vision_start_token_id, self.config.vision_end_token_id] if is_grid else []
 
     @property
-    def mark_text(self) -> str:
+    def placeholder_text(self) -> str:
         ids = [*self.brackets[:1], self.token_id, *self.brackets[1:]]
-        return "" if self.family.images_lead else "".join(self.tokenizer.convert_ids_to_tokens(ids))
+        return "" if self.family.images_first else "".join(self.tokenizer.convert_ids_to_tokens(ids))
 
     @property
     def fingerprint(self) -> Any:
         return self.settings, self.config.to_json_string(), self._processor_files()
 
-    def ids_for(self, size: tuple[int, int]) -> list[int]:
+    def image_token_ids(self, size: tuple[int, int]) -> list[int]:
         size = (BLANK_EDGE, BLANK_EDGE) if self.family.sizing == "fixed" else size
         if size not in self._ids_by_size:
             ids = self._ids_of(PIL.Image.new("RGB", size))
@@ -78,23 +78,23 @@ class Vision:
             self._ids_by_size[size] = ids
         return self._ids_by_size[size]
 
-    def inputs_for(self, references: Sequence[str]) -> Inputs:
-        return joined([self._tensors(self._bounded(open_image(reference))) for reference in references])
+    def image_inputs(self, references: Sequence[str]) -> ModelInputs:
+        return concat_inputs([self._tensors(self._bounded(open_image(reference))) for reference in references])
 
     @cached_property
-    def blank(self) -> tuple[list[int], Inputs]:
+    def dummy_image(self) -> tuple[list[int], ModelInputs]:
         """The cheapest image: its tokens and its inputs."""
         image = PIL.Image.linear_gradient("L").resize((BLANK_EDGE, BLANK_EDGE)).convert("RGB")
         one_tile = {"do_image_splitting": False} if self.family.sizing == "tiles" else {}
         ids = [token for token in self._ids_of(image, **one_tile) if token == self.token_id]
         return ids, self._tensors(image, **one_tile)
 
-    def completed(self, text: Inputs, images: Inputs, *, blank_side: str = "right") -> Inputs:
+    def merge_inputs(self, text: ModelInputs, images: ModelInputs, *, padding_side: str = "right") -> ModelInputs:
         """A model's inputs. A blank image lies in masked columns, on the side of the padding."""
-        if not images and (self.in_every_pass or self.family.images_lead):
-            ids, images = self.blank
-            text = text if self.family.images_lead else self._with_masked(text, ids, blank_side)
-        types = {TOKEN_TYPES: (text["input_ids"] == self.token_id).long()} if GRID in images else {}
+        if not images and (self.always_run_vision or self.family.images_first):
+            ids, images = self.dummy_image
+            text = text if self.family.images_first else self._with_masked(text, ids, padding_side)
+        types = {TOKEN_TYPES_KEY: (text["input_ids"] == self.token_id).long()} if IMAGE_GRID_KEY in images else {}
         return text | images | types
 
     def save(self, folder: Path) -> None:
@@ -153,10 +153,12 @@ class Vision:
         return image.resize((max(int(image.width * scale), 1), max(int(image.height * scale), 1)))
 
     def _ids_of(self, image: PIL.Image.Image, **changes: Any) -> list[int]:
-        if self.family.images_lead:
+        if self.family.images_first:
             return [self.token_id] * self.config.num_query_tokens
         if self.processor is None:
-            return [self.token_id] * (int(self._tensors(image)[GRID].prod()) // self.image_processor.merge_size**2)
+            return [self.token_id] * (
+                int(self._tensors(image)[IMAGE_GRID_KEY].prod()) // self.image_processor.merge_size**2
+            )
         encoded = self.processor(
             text=[self.token],
             images=[[image]],
@@ -165,14 +167,14 @@ class Vision:
         )
         return list(encoded["input_ids"][0])
 
-    def _tensors(self, image: PIL.Image.Image, **changes: Any) -> Inputs:
+    def _tensors(self, image: PIL.Image.Image, **changes: Any) -> ModelInputs:
         made = self.image_processor([image], return_tensors="pt", **self._sizes | changes)
-        tensors = {name: made[name] for name in IMAGE_INPUTS if name in made}
+        tensors = {name: made[name] for name in IMAGE_INPUT_KEYS if name in made}
         if self.family.sizing == "tiles":  # a tile to a row, so that no image is padded to another's number of tiles
             tensors = {name: tensor.transpose(0, 1) for name, tensor in tensors.items()}
         return {name: tensor.bool() if name.endswith("mask") else tensor for name, tensor in tensors.items()}
 
-    def _with_masked(self, text: Inputs, ids: list[int], side: str) -> Inputs:
+    def _with_masked(self, text: ModelInputs, ids: list[int], side: str) -> ModelInputs:
         rows = text["input_ids"]
         columns = rows.new_full((len(rows), len(ids)), int(self.token_id == 0))
         columns[0] = torch.tensor(ids)
@@ -182,7 +184,7 @@ class Vision:
         return {name: torch.cat([tensor, added[name]][::order], 1) for name, tensor in text.items()}
 
 
-def joined(several: Sequence[Mapping[str, Tensor]]) -> Inputs:
+def concat_inputs(several: Sequence[Mapping[str, Tensor]]) -> ModelInputs:
     return {name: torch.cat([each[name] for each in several]) for name in (several[0] if several else ())}
 
 

@@ -22,7 +22,7 @@ SAMPLED_MATRICES, SAMPLED_VALUES = 12, 16
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -42,22 +42,22 @@ class Stored:
             return file.get_slice(self.name)[:1][0, :count].float()
 
 
-class StoredWeights(dict[str, Stored]):
+class StoredWeights(dict[str, StoredTensor]):
     @classmethod
-    def of_model(cls, folder: Path) -> Self:
+    def from_model_folder(cls, folder: Path) -> Self:
         """Empty for a model that is not in safetensors files."""
         if (folder / "model.safetensors").is_file():
-            return cls.in_files([folder / "model.safetensors"])
+            return cls.from_files([folder / "model.safetensors"])
         if not (index := folder / "model.safetensors.index.json").is_file():
             return cls()
         try:
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{index} is damaged. Download or copy the model again.") from error
-        return cls.in_files(folder / shard for shard in shards)
+        return cls.from_files(folder / shard for shard in shards)
 
     @classmethod
-    def in_files(cls, files: Iterable[Path]) -> Self:
+    def from_files(cls, files: Iterable[Path]) -> Self:
         found = cls()
         for path in files:
             try:
@@ -69,7 +69,7 @@ class StoredWeights(dict[str, Stored]):
     def count(self) -> int:
         return sum(torch.Size(stored.shape).numel() for stored in self.values())
 
-    def main_dtype(self) -> torch.dtype:
+    def dominant_dtype(self) -> torch.dtype:
         sizes: dict[torch.dtype, int] = {}
         for stored in self.values():
             sizes[stored.dtype] = sizes.get(stored.dtype, 0) + torch.Size(stored.shape).numel()
@@ -77,13 +77,13 @@ class StoredWeights(dict[str, Stored]):
 
 
 def sample_stored_weights(folder: Path) -> dict[str, list[float]]:
-    stored = StoredWeights.of_model(folder)
+    stored = StoredWeights.from_model_folder(folder)
     matrices = sorted(name for name, each in stored.items() if len(each.shape) == 2 and each.dtype.is_floating_point)
     chosen = matrices[:: max(len(matrices) // SAMPLED_MATRICES, 1) | 1]  # odd, so as not to pick one kind of layer
     return {name: stored[name].first_values(SAMPLED_VALUES).tolist() for name in chosen}
 
 
-def first_difference(sample: Mapping[str, list[float]], stored: StoredWeights) -> str | None:
+def find_changed_weight(sample: Mapping[str, list[float]], stored: StoredWeights) -> str | None:
     """The same weights in another precision, or without their names' first part, do not differ."""
     for name, values in sample.items():
         alike = (each for each in stored.values() if each.name.endswith(f".{name}") or name.endswith(f".{each.name}"))
@@ -95,16 +95,17 @@ def first_difference(sample: Mapping[str, list[float]], stored: StoredWeights) -
     return None
 
 
-def _in_safetensors(path: Path) -> dict[str, Stored]:
+def _in_safetensors(path: Path) -> dict[str, StoredTensor]:
     with safe_open(path, "pt") as file:
         slices = {name: file.get_slice(name) for name in file.offset_keys()}
         return {
-            n: Stored(n, tuple(part.get_shape()), DTYPE_CODES[part.get_dtype()], path) for n, part in slices.items()
+            n: StoredTensor(n, tuple(part.get_shape()), DTYPE_CODES[part.get_dtype()], path)
+            for n, part in slices.items()
         }
 
 
-def _in_pickle(path: Path) -> dict[str, Stored]:
+def _in_pickle(path: Path) -> dict[str, StoredTensor]:
     state = torch.load(path, map_location="cpu", weights_only=True)
     if not isinstance(state, Mapping) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
         raise pickle.UnpicklingError("it is not tensors by name")
-    return {name: Stored(name, tuple(tensor.shape), tensor.dtype, path, tensor) for name, tensor in state.items()}
+    return {name: StoredTensor(name, tuple(tensor.shape), tensor.dtype, path, tensor) for name, tensor in state.items()}

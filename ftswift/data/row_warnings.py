@@ -7,23 +7,23 @@ from collections.abc import Collection
 import numpy as np
 
 from ftswift.data.conversation import IMAGE_MARK, Conversation
+from ftswift.data.dataset_splits import DatasetSplits
 from ftswift.data.rows import Rows
-from ftswift.data.selection import Selection
 
 logger = logging.getLogger(__name__)
 
 USUAL_CONTROL_TOKENS = r"<[|\uff5c][^\s<>|]+[|\uff5c]>|\[/?INST\]|<(?:start|end)_of_turn>|(?<!<s>)</s>"
 
 
-def warn_of_suspect_rows(selection: Selection, control_tokens: Collection[str] | None = None) -> None:
+def warn_about_suspect_rows(selection: DatasetSplits, control_tokens: Collection[str] | None = None) -> None:
     """Without a model's own control tokens, those of the common families are looked for."""
     train = selection.train
-    contents = train.fact("content")
+    contents = train.metadata("content")
     repeats = np.ones(len(train), dtype=bool)
     repeats[np.unique(contents, return_index=True)[1]] = False
     _warn(train.where(repeats), "are duplicates of an earlier row")
     pattern = USUAL_CONTROL_TOKENS if control_tokens is None else "|".join(map(re.escape, control_tokens)) or "(?!)"
-    _warn_of_control_tokens(selection.whole, re.compile(pattern))
+    _warn_of_control_tokens(selection.all_rows, re.compile(pattern))
 
 
 def _warn_of_control_tokens(rows: Rows, pattern: re.Pattern[str]) -> None:
