@@ -15,6 +15,7 @@ from ftswift import ExportArguments, InferArguments, InputError, SftArguments
 from ftswift.arguments.commands import DataArguments
 from ftswift.arguments.option import Resume, option
 from ftswift.arguments.train import TrainArguments
+from ftswift.utils.secrets import without_secrets
 
 REQUIRED = ["--model", "m", "--dataset", "d"]
 COMMANDS = {"sft": SftArguments, "infer": InferArguments, "export": ExportArguments, "data": DataArguments}
@@ -132,6 +133,51 @@ def test_a_config_file_is_typed_by_its_options_and_flags_override_it(text, tmp_p
 def test_a_flag_that_cannot_take_effect_is_refused(flags, message):
     with pytest.raises(InputError, match=message):
         SftArguments.parse(REQUIRED + flags.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--per_device_train_batch_size 0", "--per_device_train_batch_size is 0"),
+        ("--lora-rank=x", "--lora-rank is 'x'"),
+        ("--max-length", "--max-length: expected one argument"),
+        ("--train_type full --lora-rank 4", "--lora-rank has no effect with --train_type full;"),
+        ("--config run.yaml --lora_rank 4", "--lora_rank has no effect with --tuner_type full;"),
+        ("--train_type=--sft_type", "--train_type is '--sft_type'"),
+        ("--resume-from-checkpoint gone", "--resume-from-checkpoint gone: no such folder"),
+    ],
+)
+def test_an_error_names_a_flag_as_it_was_typed(flags, message, sft):
+    Path("run.yaml").write_text("tuner_type: full")
+
+    assert message in sft(*flags.split(), code=2).err
+
+
+def test_respelling_leaves_the_users_paths_and_text_alone():
+    args = SftArguments(model="m", dataset="my --sft_type rows.jsonl", train_type="full")
+    kept = "my --sft_type rows.jsonl, a/--sft_type and --sft_type.txt have 'a --sft_type b'. The run's"
+
+    with pytest.raises(InputError) as raised, args.flags_as_typed():
+        raise InputError(f"{kept} rows don't suit --sft_type.")
+
+    assert str(raised.value) == f"{kept} rows don't suit --train_type."
+
+
+def test_two_names_of_one_flag_are_both_named():
+    with pytest.raises(InputError, match="--sft_type is another name for --train_type"):
+        SftArguments(model="m", dataset="d", train_type="full", sft_type="lora")
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden"),
+    [
+        *[("hub_token", True), ("push_to_hub_token", True), ("use_auth_token", True), ("wandb_token", True)],
+        *[("videos_token", True), ("eos_token", False), ("pad_token", False), ("save_eos_token", False)],
+        ("token_budget", False),
+    ],
+)
+def test_a_setting_is_secret_by_its_name_unless_it_is_a_tokenizers(name, hidden):
+    assert without_secrets({name: "x"}) == ({} if hidden else {name: "x"})
 
 
 def test_the_flags_that_pass_through_exist_in_the_installed_transformers():

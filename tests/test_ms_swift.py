@@ -52,7 +52,7 @@ def test_older_names_set_our_options():
     [
         ("rlhf --rlhf_type dpo", "The command rlhf is not offered: there is no preference"),
         ("merge-lora --ckpt_dir out", "use ftswift export --merge_lora true"),
-        ("export --ckpt_dir out --quant-method gptq", "--quant_method is not offered: there is no GPTQ"),
+        ("export --ckpt_dir out --quant-method gptq", "--quant-method is not offered: there is no GPTQ"),
         ("infer --adapters out --infer_backend vllm", "--infer_backend is not offered"),
     ],
 )

@@ -6,6 +6,7 @@ marks as text, held rows out by position and recorded no digest of its files. It
 import json
 import os
 import shutil
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch
 
 import runs
 import tiny
+from ftswift import SftArguments
 from ftswift.data import cache
 from ftswift.data.templates.label_masking import ExampleBuilder
 from ftswift.storage.run_record import RunRecord
@@ -54,6 +56,22 @@ def test_it_resumes_with_its_optimizer_limits_and_validation_rows_and_the_correc
     modified("thoughts.jsonl", days_after_the_start=1)  # by now its content is on record
     further = cli(*RESUME, "--max_steps", 9).err
     assert "at step 8 of 9" in further and CORRECTED not in further
+
+
+def test_the_oldest_record_is_read_with_every_flag_of_today():
+    """A new flag needs an entry in `storage/migrations.py`, or old runs would follow its default as that changes."""
+    flags = RunRecord.read(FIXTURE / "run").flags
+
+    assert flags.keys() == SftArguments(model="m", dataset="d").to_dict().keys()
+    assert (flags["lora_rank"], flags["use_dora"], flags["train_on"]) == (2, False, "assistant")
+
+
+def test_only_another_recipe_than_sft_is_named_in_the_record(tmp_path):
+    record = RunRecord.read(FIXTURE / "run")
+    replace(record, recipe="dpo").write(tmp_path)
+
+    assert "recipe" not in json.loads(record.to_json())["ftswift"]
+    assert (record.recipe, RunRecord.read(tmp_path).recipe) == ("sft", "dpo")
 
 
 def test_a_file_that_was_modified_since_it_began_is_refused(cli, stored):

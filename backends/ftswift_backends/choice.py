@@ -157,13 +157,13 @@ def _installed(engine: Engine) -> Engine:
             f"{engine.name} needs torch_xla, which needs its own torch. In a new environment, run: "
             "pip install torch==2.9.0 torch_xla==2.9.0  (ftswift's extra 'xla')."
         )
-    if engine.kind == "torchacc" and not _has_torchacc():
+    if engine.kind == "torchacc" and not has_torchacc():
         logger.warning("TorchAcc is not installed, so the run uses plain XLA.")
         return replace(engine, kind="xla")
     return engine
 
 
-def _has_torchacc() -> bool:
+def has_torchacc() -> bool:
     """Importing it changes torch. The package of that name on PyPI is an unrelated placeholder."""
     spec = find_spec("torchacc")
     folders = spec.submodule_search_locations if spec else None

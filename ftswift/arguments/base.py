@@ -3,10 +3,12 @@
 import copy
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self, TypeVar
 
 from ftswift.arguments.config_file import read_config_file
 from ftswift.arguments.option import Option, Resume, list_options
+from ftswift.arguments.spelling import respelled_errors
 from ftswift.arguments.unsupported import UnsupportedFlags, find_unsupported_reason
 from ftswift.utils.errors import InputError
 
@@ -20,10 +22,22 @@ class Arguments:
     """The option that may be given without its flag, and how the usage line shows it."""
 
     def __init__(self, *, config: Any = None, **values: Any) -> None:
-        given = self._read(read_config_file(config), f" in {config}") if config is not None else {}
-        given |= self._read(values, "")
-        self._hold(given, given)
-        self.check()
+        self.__dict__["_spellings"] = {}
+        given = self._read_typed(read_config_file(config), f" in {config}") if config is not None else {}
+        given |= self._read_typed(values, "")
+        with respelled_errors(self._spellings, given.values()):
+            self._hold(given, given)
+            self.check()
+
+    def flags_as_typed(self) -> AbstractContextManager[None]:
+        """Returns a context in which errors name each flag as the user typed it, such as `--train_type`."""
+        return respelled_errors(self._spellings, self._chosen.values())
+
+    def _read_typed(self, values: Mapping[str, Any], where: str) -> dict[str, Any]:
+        spellings = self._main_names(values, where)
+        self._spellings.update(spellings)
+        with respelled_errors(spellings, values.values()):
+            return self._read(values, where)
 
     def _hold(self, values: Mapping[str, Any], given: Iterable[str]) -> Self:
         self.__dict__["given"], self.__dict__["_chosen"] = frozenset(given), values
@@ -89,21 +103,25 @@ class Arguments:
         if name in options:
             return options[name]
         if reason := find_unsupported_reason(name, cls.unsupported_flags):
-            raise InputError(f"--{name}{where} is not offered: {reason}.")
+            raise InputError(f"--{key}{where} is not offered: {reason}.")
         nearest = difflib.get_close_matches(name.lower(), [*options, "config"], n=1)
         advice = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
         raise InputError(f"Unknown flag --{key}{where}. {advice}")
 
     @classmethod
+    def _main_names(cls, keys: Iterable[str], where: str) -> dict[str, str]:
+        """Maps each flag's main name to the key that stands for it."""
+        spellings: dict[str, str] = {}
+        for key in keys:
+            if (name := cls.find_option(key, where).name) in spellings:
+                raise InputError(f"--{key}{where} is another name for --{spellings[name]}; give only one.")
+            spellings[name] = key
+        return spellings
+
+    @classmethod
     def _read(cls, values: Mapping[str, Any], where: str) -> dict[str, Any]:
-        read: dict[str, Any] = {}
-        for key, value in values.items():
-            option = cls.find_option(key, where)
-            if option.name in read:
-                raise InputError(f"--{key}{where} is another name for --{option.name}; give only one.")
-            if value is not None:
-                read[option.name] = option.read(value)
-        return read
+        options, keys = cls.all_options(), cls._main_names(values, where)
+        return {name: options[name].read(values[key]) for name, key in keys.items() if values[key] is not None}
 
     @classmethod
     def parse(cls, arguments: Self | Sequence[str]) -> Self:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ftswift.arguments.option import FALSE_WORDS, TRUE_WORDS, Option, list_options
+from ftswift.arguments.spelling import respelled_errors
 from ftswift.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,14 +22,20 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_command_line(arguments: "type[Arguments]", words: Sequence[str]) -> dict[str, Any]:
     canonical = [_canonical(arguments, word) for word in words]
+    spellings = {
+        name.partition("=")[0][2:]: typed.partition("=")[0][2:]
+        for name, typed in zip(canonical, words, strict=True)
+        if name != typed
+    }
     if arguments.positional and (start := _positional_start(arguments, canonical)) is not None:
         canonical.insert(start, f"--{arguments.positional[0]}")
-    values, stray = _parser(arguments, "ftswift").parse_known_args(canonical)
+    with respelled_errors(spellings):
+        values, stray = _parser(arguments, "ftswift").parse_known_args(canonical)
     if stray and any(word.startswith("--hub_token") for word in canonical):  # the stray word may be the token
         raise InputError("A word belongs to no flag. Flags start with --, and a value with spaces needs quotes.")
     if stray:
         raise InputError(f"{stray[0]!r} belongs to no flag. Flags start with --, and a value with spaces needs quotes.")
-    return vars(values)
+    return {spellings.get(name, name): value for name, value in vars(values).items()}
 
 
 def help_text(arguments: "type[Arguments]", command: str, description: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ftswift.arguments.saving import SaveOptions
 from ftswift.checkpoint.resume.resume_point import AUTO, ResumePoint, choose_resume_point
 from ftswift.checkpoint.save.store import CheckpointStore
-from ftswift.storage.checkpoint_list import list_checkpoints
+from ftswift.storage.checkpoint_list import is_run_folder, list_checkpoints
 from ftswift.storage.file_names import (
     CHECKPOINT_NAME,
     LOG_FILE,
@@ -111,7 +111,7 @@ def inspect_run_folder(
         return RunFolder(store, point)
     if contains_model(path):
         raise InputError(f"--output_dir {path} holds a model's config, which would hide the run; choose another.")
-    if not _holds_run(path):
+    if not is_run_folder(path):
         if (path / VAL_DATASET_FILE).exists():
             raise InputError(f"{path / VAL_DATASET_FILE} has a name that runs use; choose another --output_dir.")
         return RunFolder(store, point)
@@ -149,10 +149,6 @@ def _refuse_a_run_elsewhere(path: Path, ranks: Ranks) -> None:
 
 def _checkpoint_folders(path: Path) -> list[Path]:
     return [entry for entry in path.glob("checkpoint-*") if CHECKPOINT_NAME.fullmatch(entry.name)]
-
-
-def _holds_run(path: Path) -> bool:
-    return (path / RECORD_FILE).exists() or (path / LOG_FILE).exists() or bool(list_checkpoints(path))
 
 
 def _run_entries(path: Path) -> tuple[Path, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ftswift.arguments.commands import ExportArguments
+from ftswift.arguments.export import ExportOutputOptions, MergeOptions
 from ftswift.arguments.hub import RepoOptions
 from ftswift.arguments.model import ModelSourceOptions, QuantizationOptions
 from ftswift.export.output_folder import foreign_files
@@ -26,6 +27,11 @@ logger = logging.getLogger(__name__)
 def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
     """Merges an adapter into its base model, converts to GGUF, pushes, or all three. Returns the result's folder."""
     args = ExportArguments.parse(arguments)
+    with args.flags_as_typed():
+        return _export(args)
+
+
+def _export(args: ExportArguments) -> Path:
     repos, options = args.hub_model_id, args.group(RepoOptions)
     targets = parse_targets(repos, args.use_hf, options, None, args.output_dir) if args.push_to_hub else []
     with use_hub_token(args.hub_token, hubs_for_token(targets, [args.ckpt_dir, args.model or ""], args.use_hf)):
@@ -40,9 +46,10 @@ def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
             result, targets = _result_folder(args, checkpoint, source.folder), connect_targets(targets)
             refuse_other_runs(targets, [checkpoint.record.run_id] if checkpoint.record else [])
 
-            from ftswift.export.writer import export
+            from ftswift.export.writer import write_export
 
-            export(args, checkpoint, source, quantization, result, is_private=is_private)
+            output, merging = args.group(ExportOutputOptions), args.group(MergeOptions)
+            write_export(checkpoint, source, result, output, merging, quantization, is_private=is_private)
         if targets:
             for url in push_model(ModelToPush(folder=result, trained=checkpoint.folder), targets, args.push_timeout):
                 logger.info("It is at %s", url)

@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from ftswift.arguments.commands import ExportArguments
-from ftswift.arguments.export import MergeOptions
+from ftswift.arguments.export import ExportOutputOptions, MergeOptions
 from ftswift.arguments.model import QuantizationOptions
 from ftswift.export.merge import Merge
 from ftswift.export.merge_math import MOST_ROUNDING, Rounding
@@ -21,30 +20,31 @@ from ftswift.utils.errors import FtswiftError, one_line
 logger = logging.getLogger(__name__)
 
 
-def export(
-    args: ExportArguments,
+def write_export(
     checkpoint: Checkpoint,
     source: ModelSource,
-    quantization: QuantizationOptions,
     target: Path,
+    output: ExportOutputOptions,
+    merging: MergeOptions,
+    quantization: QuantizationOptions,
     *,
     is_private: bool,
 ) -> None:
-    serving, converts, rounding = Serving.of(checkpoint, source), args.to_gguf or args.to_ollama, Rounding()
+    serving, converts, rounding = Serving.of(checkpoint, source), output.to_gguf or output.to_ollama, Rounding()
     if converts:
         from ftswift.export.gguf_file import GgufConversion
 
         conversion = GgufConversion(serving)
-    recipe = modelfile(serving) if args.to_ollama else None
-    merge = Merge(checkpoint, source, args.group(MergeOptions), quantization) if checkpoint.is_adapter else None
+    recipe = modelfile(serving) if output.to_ollama else None
+    merge = Merge(checkpoint, source, merging, quantization) if checkpoint.is_adapter else None
     try:
-        with drafted(target.resolve(), overwrite=args.overwrite_output_dir, is_private=is_private) as draft:
+        with drafted(target.resolve(), overwrite=output.overwrite_output_dir, is_private=is_private) as draft:
             if merge:
                 rounding = merge.write(draft, serving)
             elif checkpoint.record:
                 checkpoint.record.write(draft)
             if converts:
-                gguf_name = f"model-{(kind := _gguf_type(args.to_gguf, rounding))}.gguf"
+                gguf_name = f"model-{(kind := _gguf_type(output.to_gguf, rounding))}.gguf"
                 conversion.write(draft if merge else checkpoint.folder, draft / gguf_name, target.resolve().name, kind)
             if recipe:
                 (draft / "Modelfile").write_text(f"FROM ./{gguf_name}\n{recipe}", encoding="utf-8", newline="\n")

@@ -15,6 +15,7 @@ from ftswift.storage import file_names
 from ftswift.storage.checkpoint_list import SavedCheckpoint, contains_run
 from ftswift.storage.lookup import contains_model
 from ftswift.utils.errors import InputError
+from ftswift.utils.secrets import LOOKS_LIKE_A_TOKEN
 from ftswift_hub.base import list_relative_files
 from ftswift_hub.upload_queue import Content
 
@@ -52,7 +53,6 @@ BESIDE_A_MODEL = re.compile(
     + "|".join(kind.pattern for kind in (file_names.TOKENIZER_FILE, file_names.PROCESSOR_FILE, file_names.LICENCE_FILE))
 )
 WEIGHTS = re.compile(rf"(.*/)?({file_names.WEIGHTS_NAME.pattern}|.*\.gguf)")
-LOOKS_LIKE_A_TOKEN = re.compile(rb"hf_[A-Za-z]{34}|ms-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 TENSOR_SUFFIXES, SMALL_TENSOR_FILE = (".safetensors", ".gguf", ".bin", ".pt", ".pth"), 2**20
 
 

@@ -2,10 +2,9 @@
 
 import json
 import logging
-import os
 import shlex
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -23,14 +22,13 @@ from ftswift.utils.durable_writes import write_text_atomically
 from ftswift.utils.errors import FtswiftError, InputError
 from ftswift.utils.hubs import translate_hub_errors
 from ftswift.utils.json_files import read_json
+from ftswift.utils.secrets import known_tokens
 from ftswift_hub import Repo, open_hub
 from ftswift_hub.readme import README, is_replaceable
 from ftswift_hub.upload_queue import Content, Target, UploadQueue
 from ftswift_hub.upload_worker import UploadWorker, deliver
 
 logger = logging.getLogger(__name__)
-
-TOKEN_VARIABLES = ("HF_TOKEN", "MODELSCOPE_API_TOKEN")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -241,9 +239,3 @@ def _weights_digests(files: Mapping[str, Content], folders: Mapping[str, Path]) 
         for name, entry in manifest.files.items()
     }
     return {name: digest for name, digest in listed.items() if name in files and file_selection.WEIGHTS.fullmatch(name)}
-
-
-def known_tokens(in_use: Iterable[str | None]) -> list[str]:
-    """A very short one is no real token, and would be found in every file."""
-    tokens = (*in_use, *map(os.environ.get, TOKEN_VARIABLES))
-    return [token.strip() for token in tokens if token and len(token.strip()) >= 8]

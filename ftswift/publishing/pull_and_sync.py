@@ -7,10 +7,10 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from ftswift.arguments.hub import SyncOptions
 from ftswift.arguments.hub_commands import HubPullArguments, HubSyncArguments
 from ftswift.publishing import file_selection
 from ftswift.publishing.privacy import is_private_repo, is_private_run, warn_if_prompt_is_public
-from ftswift.publishing.publisher import known_tokens
 from ftswift.publishing.targets import connect_targets
 from ftswift.storage.checkpoint_list import contains_run, enclosing_checkpoint
 from ftswift.storage.file_names import LOCK_FILE, RECORD_FILE
@@ -20,6 +20,7 @@ from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import FtswiftError, InputError
 from ftswift.utils.hubs import is_repo_reference, translate_hub_errors, use_hub_token
 from ftswift.utils.paths import require_writable_folder
+from ftswift.utils.secrets import known_tokens
 from ftswift_hub import RemoteFile, Repo, RepoUnavailableError, open_hub, parse_reference
 from ftswift_hub.base import list_relative_files
 from ftswift_hub.file_hashes import LocalFile
@@ -61,7 +62,8 @@ def sync(args: HubSyncArguments) -> Changes:
             raise InputError(
                 "A sync to a repo copies whole repos or local folders; leave out the path after owner/name."
             )
-        return _sync_to_repo(source[0] if source else Path(args.operands[0]).expanduser(), destination[0], args)
+        origin = source[0] if source else Path(args.operands[0]).expanduser()
+        return _sync_to_repo(origin, destination[0], args.group(SyncOptions), args.push_timeout)
 
 
 def _copy_to_folder(
@@ -117,12 +119,12 @@ def _compare_with_folder(repo: Repo, inside: str, folder: Path) -> tuple[dict[st
     return files, Changes.between(files, local, same)
 
 
-def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Changes:
-    hub, private = open_hub(repo.hub), args.hub_private_repo
+def _sync_to_repo(source: Repo | Path, repo: Repo, options: SyncOptions, timeout: float) -> Changes:
+    hub, private = open_hub(repo.hub), options.hub_private_repo
     if isinstance(source, Path):
         if not source.is_dir():
             raise InputError(f"{source}: no such folder. Write a repo as hf:owner/name or ms:owner/name.")
-        local = file_selection.named_files(source, args.include) | file_selection.folder_files(source)
+        local = file_selection.named_files(source, options.include) | file_selection.folder_files(source)
         if contains_run(source):
             file_selection.report_left_out(source, local)
         local = file_selection.drop_private_files(local, source, known_tokens([hub.token]))
@@ -134,7 +136,7 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Ch
     if not (local if isinstance(source, Path) else listed):
         raise InputError(f"{source} has no files to copy.")
     target = Target(repo, private)
-    if not args.dry_run:
+    if not options.dry_run:
         (target,) = connect_targets([target])
         if isinstance(source, Path):
             systems = (Checkpoint(run, RunRecord.read(run)).system for run in runs if contains_run(run))
@@ -144,7 +146,7 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Ch
     try:
         held = hub.list_files(target.repo)
     except RepoUnavailableError:
-        if not args.dry_run:
+        if not options.dry_run:
             raise
         held = {}
     # Each repo keeps its own lines in that file; the delivery adds what the weights need.
@@ -157,8 +159,8 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Ch
     else:
         names, same = listed.keys() - {ATTRIBUTES}, same_on_both(source_hub, source, listed, held)
     changes = Changes.between(names, held, same)
-    deletes = tuple(changes.extra if args.delete else ())
-    if not args.dry_run and (changes.copied or deletes):
+    deletes = tuple(changes.extra if options.delete else ())
+    if not options.dry_run and (changes.copied or deletes):
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "files")
             if isinstance(source, Repo) and changes.copied:
@@ -167,7 +169,7 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments) -> Ch
             outbox = UploadQueue.open(Path(scratch, "queue"), target)
             origin = source if isinstance(source, Repo) else "a folder"
             outbox.add(files, f"Sync from {origin}", places=(), deletes=deletes, lasting=False)
-            if failures := deliver([UploadWorker(outbox, hub.token, args.push_timeout)]):
+            if failures := deliver([UploadWorker(outbox, hub.token, timeout)]):
                 raise FtswiftError(f"{failures[0]}. Run the same command to finish.")
     return changes
 

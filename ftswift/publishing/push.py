@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.hub_commands import HubPushArguments
 from ftswift.checkpoint.run_folder import RunFolder
@@ -68,16 +67,18 @@ def push_folder(args: HubPushArguments) -> list[str]:
         return publisher.urls()
 
 
-def open_publisher(args: SftArguments, targets: Sequence[Target], folder: RunFolder, base: ModelSource) -> Publisher:
+def open_publisher(
+    targets: Sequence[Target], folder: RunFolder, base: ModelSource, *, resume_from: str | None, timeout: float
+) -> Publisher:
     """For a run that is about to train. It is private if what it starts from is."""
     point, sources = folder.resumes_from, [str(base.folder)]
     if base.identity.hub and (base.folder / RECORD_FILE).is_file():  # another run's model
         sources.append(f"{base.identity.hub}:{base.identity.name}")
     if point is not None:
-        sources += [str(point.folder), point.repo or args.resume_from_checkpoint]
+        sources += [str(point.folder), point.repo or resume_from or str(point.folder)]
     continued = point.folder if point and not point.only_model else None
     targets = keep_targets_private(targets, any(map(is_private_source, sources)), folder.path if continued else None)
-    publisher = Publisher(folder.path, connect_targets(targets), args.push_timeout)
+    publisher = Publisher(folder.path, connect_targets(targets), timeout)
     record = RunRecord.read(continued) if continued else None
     publisher.claim_repos(resumes=continued is not None, run=record.run_id if record else None)
     return publisher

@@ -10,7 +10,7 @@ import psutil
 
 from ftswift.utils.disk_space import format_size
 from ftswift.utils.errors import one_line
-from ftswift_backends.choice import _has_torchacc
+from ftswift_backends.choice import has_torchacc
 from ftswift_hub import HubError, open_hub
 from ftswift_hub.base import TITLES
 from ftswift_hub.reachability import PROBE_SECONDS, within
@@ -71,7 +71,7 @@ def _backends() -> dict[str, str]:
     """Without importing them, which takes seconds and changes torch."""
     needs = {"DDP and FSDP2": "torch", "DeepSpeed": "deepspeed", "XLA": "torch_xla"}
     found = {name: "available" if find_spec(package) else f"needs {package}" for name, package in needs.items()}
-    return found | {"TorchAcc": found["XLA"] if _has_torchacc() else "needs torchacc"}
+    return found | {"TorchAcc": found["XLA"] if has_torchacc() else "needs torchacc"}
 
 
 def _login(name: str) -> str:

@@ -11,6 +11,7 @@ from ftswift.storage.checkpoint_summary import CheckpointSummary, summarize_chec
 from ftswift.storage.file_names import LOG_FILE, PREDICTIONS_FILE, RECORD_FILE, RESULTS_FOLDER
 from ftswift.utils.errors import InputError
 from ftswift.utils.json_files import read_json
+from ftswift.utils.secrets import without_secrets
 
 SAMPLES = 10
 
@@ -39,7 +40,7 @@ class Run:
         return cls(
             location,
             [entry for entry in _objects(folder / LOG_FILE) if _is_number(entry.get("global_step"))],
-            {name: value for name, value in settings.items() if not name.endswith("_token") or "eos" in name},
+            without_secrets(settings),
             summarize_checkpoints(str(folder), verify=False) if saved else [],
             newest.parent.name if newest else None,
             _objects(newest, SAMPLES) if newest else [],

@@ -110,7 +110,13 @@ def _check_and_train(
         with ranks.together():
             if ranks.is_main_process and earlier is not None and not (only_model and args.sft_type == "full"):
                 refuse_another_model(earlier, located.identity)
-            publisher = open_publisher(args, targets, folder, located) if targets and ranks.is_main_process else None
+            publisher = (
+                open_publisher(
+                    targets, folder, located, resume_from=args.resume_from_checkpoint, timeout=args.push_timeout
+                )
+                if targets and ranks.is_main_process
+                else None
+            )
 
         with _without_collecting():
             from ftswift.run.training import Inputs, train

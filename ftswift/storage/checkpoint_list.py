@@ -103,11 +103,14 @@ def list_checkpoints(run: Path) -> list[SavedCheckpoint]:
     return [saved for saved in list_checkpoint_folders(run) if saved.is_checkpoint]
 
 
+def is_run_folder(folder: Path) -> bool:
+    """Says whether the folder has a run's record, log or checkpoints."""
+    return (folder / RECORD_FILE).exists() or (folder / LOG_FILE).exists() or bool(list_checkpoints(folder))
+
+
 def contains_run(folder: Path) -> bool:
-    """Or a part of one: a checkpoint, or an export."""
-    return any((folder / name).exists() for name in (RECORD_FILE, LOG_FILE, TRAINER_STATE_FILE)) or bool(
-        list_checkpoints(folder)
-    )
+    """Says whether the folder holds a run or a part of one, such as a single checkpoint or an export."""
+    return (folder / TRAINER_STATE_FILE).exists() or is_run_folder(folder)
 
 
 def enclosing_checkpoint(path: Path) -> Path | None:

@@ -1,7 +1,6 @@
 """`sft_args.json`: a run's flags, and what was worked out from them."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
@@ -10,6 +9,7 @@ from typing import Any, Self
 
 from ftswift.arguments.vision import ImageSettings
 from ftswift.storage.file_names import RECORD_FILE
+from ftswift.storage.migrations import migrate_record
 from ftswift.storage.model_identity import ModelIdentity
 from ftswift.utils.errors import InputError
 from ftswift.utils.json_files import read_json
@@ -19,6 +19,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
+    recipe: str = "sft"
+    """The command that trained it. Stored only if it is not `sft`, so that older releases still open those runs."""
     base_model: ModelIdentity
     run_id: str = ""
     """The same through every resume. A warm start is a new run."""
@@ -56,7 +58,11 @@ class RunRecord:
         return replace(settings, max_pixels=max_pixels or settings.max_pixels)
 
     def to_json(self) -> str:
-        resolved = {name: value for name, value in asdict(self).items() if name != "images" or value}
+        resolved = asdict(self)
+        if self.images is None:
+            del resolved["images"]
+        if self.recipe == "sft":
+            del resolved["recipe"]
         content = {**resolved.pop("flags"), "ftswift": {"format_version": FORMAT_VERSION, **resolved}}
         return json.dumps(content, indent=2) + "\n"
 
@@ -76,29 +82,14 @@ class RunRecord:
             resolved = dict(flags.pop("ftswift"))
             if resolved.pop("format_version") > FORMAT_VERSION:
                 raise InputError(f"{path} was written by a newer ftswift; upgrade to open it.")
-            if "run_id" not in resolved:
-                resolved, flags = _migrated(resolved, flags)
+            resolved, flags = migrate_record(resolved, flags)
             resolved["images"] = ImageSettings(**resolved["images"]) if "images" in resolved else None
             return cls(**{**resolved, "base_model": ModelIdentity(**resolved["base_model"])}, flags=flags)
         except (KeyError, TypeError) as error:
-            raise InputError(f"{path} is damaged ({error}); copy it from another checkpoint of the run.") from error
-
-
-def _migrated(resolved: dict[str, Any], flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A record from before runs had ids, in today's terms."""
-    resolved = resolved | {
-        "run_id": re.sub(r"\D", "", resolved["template_date"]),
-        "parent": flags.get("resume_from_checkpoint") if flags.get("resume_only_model") else None,
-        "holds_out_by_hash": False,
-    }
-    if not flags:  # a merged model's
-        return resolved, flags
-    return resolved, flags | {
-        "allow_val_overlap": bool(flags.get("val_dataset")),
-        # These were the defaults, and not the user's choice.
-        "split_turns": flags.get("split_turns") or None,
-        "truncation_strategy": None if (cut := flags.get("truncation_strategy")) == "delete" else cut,
-    }
+            raise InputError(
+                f'{path} is damaged: its "ftswift" section has a missing or unknown key. '
+                "Copy the file from another checkpoint of the run."
+            ) from error
 
 
 def has_validation_rows(flags: Mapping[str, Any]) -> bool:

@@ -22,6 +22,7 @@ from ftswift.trainer.callbacks.divergence import check_weights_are_finite
 from ftswift.utils import compat
 from ftswift.utils.errors import FtswiftError, InputError, TrainingInterrupted
 from ftswift.utils.hubs import use_hub_token
+from ftswift.utils.secrets import without_secrets
 from ftswift_hub.base import list_relative_files
 from ftswift_hub.readme import README
 from ftswift_hub.upload_queue import Target
@@ -221,7 +222,7 @@ class PushToHubMixin(_Trainer):
 
     def _card_settings(self) -> dict[str, Any]:
         arguments = {name: getattr(value, "value", value) for name, value in vars(self.args).items()}
-        plain = {name: value for name, value in arguments.items() if not name.endswith("_token")}
+        plain = without_secrets(arguments)
         return plain | {"base_model": getattr(self.model, "name_or_path", None)}
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import huggingface_hub.utils
 import transformers
 
+from ftswift.utils.secrets import is_secret
+
 
 @contextmanager
 def override_attr(holder: Any, name: str, value: Any) -> Iterator[None]:
@@ -24,7 +26,7 @@ def override_attr(holder: Any, name: str, value: Any) -> Iterator[None]:
 @contextmanager
 def without_tokens(training_arguments: Any) -> Iterator[None]:
     """Blanks `hub_token`, and any secret field of that kind in a subclass."""
-    secrets = [name for name in vars(training_arguments) if name.endswith(("hub_token", "auth_token"))]
+    secrets = [name for name in vars(training_arguments) if is_secret(name)]
     with ExitStack() as stack:
         for name in secrets:
             stack.enter_context(override_attr(training_arguments, name, None))

@@ -5,7 +5,6 @@ It reads its token from stdin, and reports to its parent in JSON lines on stdout
 
 import json
 import os
-import random
 import sys
 import threading
 import time
@@ -15,16 +14,14 @@ from typing import Any
 
 from filelock import FileLock
 
-from ftswift_hub.base import HubError, HubUnreachableError
 from ftswift_hub.choice import open_hub
 from ftswift_hub.push_attempt import Delivery
 from ftswift_hub.repo_setup import prepare_repo
+from ftswift_hub.retry import IDLE_SECONDS, send_with_retries
 from ftswift_hub.upload_queue import Push, UploadQueue
 
 REPORT_MARK = "ftswift:"
 STALLED = 75
-IDLE_SECONDS = 0.2
-LONGEST_PAUSE = 60.0
 REPORT_SECONDS = 0.25
 
 
@@ -39,24 +36,7 @@ class Sender:
         self._reported_at = 0.0
 
     def run(self) -> None:
-        failures = 0
-        while True:
-            if (push := self._outbox.claim()) is None:
-                time.sleep(IDLE_SECONDS)
-                continue
-            try:
-                self._send(push)
-                failures = 0
-            except HubError as error:
-                with suppress(OSError):  # on a full disk, the report below must do
-                    self._outbox.note_error(str(error))
-                if not isinstance(error, HubUnreachableError):
-                    _report(refused=str(error))
-                    return
-                _report(retrying=str(error))
-                backoff = min(2.0 ** min(failures, 10), LONGEST_PAUSE) * random.uniform(0.5, 1)
-                time.sleep(max(backoff, error.retry_after or 0))
-                failures += 1
+        send_with_retries(self._outbox, self._send, _report)
 
     def watch(self, parent: int) -> None:
         """Ends this process when its parent has died, or when a call hangs: Hugging Face's have no time limit."""

@@ -30,6 +30,7 @@ from ftswift.storage.run_record import RunRecord
 from ftswift.utils import compat
 from ftswift.utils.disk_space import CheckpointSize, folder_size
 from ftswift.utils.json_files import read_json
+from ftswift.utils.secrets import without_secrets
 from ftswift_backends.base import full_shape
 
 TOKENIZER_BYTES_PER_ENTRY = 70
@@ -100,7 +101,7 @@ class ModelWriter:
         if self.settings.record is not None:
             self.settings.record.write(folder)
         else:
-            plain = {name: value for name, value in args.to_dict().items() if not name.endswith("_token")}
+            plain = without_secrets(args.to_dict())
             (folder / RECORD_FILE).write_text(json.dumps(plain, indent=2, default=str) + "\n", encoding="utf-8")
 
     def size(self, args: Any, tokenizer: Any, *, own_optimizer: bool = False) -> CheckpointSize:
