@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ftswift.arguments.commands import DataArguments
-from ftswift.data.dataset_splits import select_rows
+from ftswift.run.data_setup import load_data
 
 
 def read(dataset, **flags):
     """The rows as `ftswift data` prints them."""
-    return [row.as_row() for row in select_rows(DataArguments(dataset=dataset, **flags)).train]
+    return [row.as_row() for row in load_data(DataArguments(dataset=dataset, **flags)).train]
 
 
 def _pair_shape(question, answer):

@@ -14,7 +14,7 @@ import tiny
 from datafiles import CONTAINERS, SHAPES, read, workbook
 from ftswift import InputError
 from ftswift.data.formats.values import MAX_ROW_CHARACTERS
-from ftswift.utils.text_files import CHUNK_BYTES
+from ftswift.utils.text_files import CHUNK_SIZE
 
 # What other readers retype, split or evaluate.
 AWKWARD = [
@@ -148,7 +148,7 @@ def test_skipping_finds_the_next_pretty_printed_row_but_never_guesses_inside_an_
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "array.json", "pretty.json", "rows.csv"])
 def test_rows_are_read_across_chunks(name):
-    pairs = [["é" * length, "\\😀"] for length in (*range(1, 500), 3 * CHUNK_BYTES)]
+    pairs = [["é" * length, "\\😀"] for length in (*range(1, 500), 3 * CHUNK_SIZE)]
 
     assert texts(name, CONTAINERS[name]([{"question": q, "answer": a} for q, a in pairs])) == pairs
 
@@ -157,7 +157,7 @@ def test_rows_are_read_across_chunks(name):
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.csv", "text\nb\n")])
 def test_a_row_past_the_size_limit_is_refused(name, start):
     with pytest.raises(InputError, match="limit of 32,000,000 characters"):
-        texts(name, start + "a" * (MAX_ROW_CHARACTERS + 2 * CHUNK_BYTES))
+        texts(name, start + "a" * (MAX_ROW_CHARACTERS + 2 * CHUNK_SIZE))
 
 
 @pytest.mark.parametrize(("encoding", "word"), [("gbk", "长江"), ("cp1252", "Käse")])

@@ -21,12 +21,12 @@ import tiny
 from ftswift.arguments.commands import DataArguments
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import cache
-from ftswift.data.dataset_splits import select_rows
 from ftswift.data.formats.row_shapes import RowReader
-from ftswift.data.pipeline import PreparedData
 from ftswift.data.templates.label_masking import ExampleBuilder
 from ftswift.data.workers import map_in_order
 from ftswift.models.source import locate_model
+from ftswift.run.data_setup import load_data
+from ftswift.run.tokenization import prepare_data
 
 ROWS = [tiny.chat(f"What colour is {number}?", "blue " * (number % 7) + "red") for number in range(600)]
 
@@ -42,7 +42,7 @@ def own_cache(tmp_path, monkeypatch, model_folder):
 def prepared(day=1, new_tokens=(), **flags):
     args = DataArguments(**{"dataset": "rows.jsonl", "model": "model"} | flags)
     source = locate_model(args.group(ModelSourceOptions))
-    return PreparedData.of(args, select_rows(args), source, datetime(2031, 5, day), new_tokens)
+    return prepare_data(args, load_data(args), source, datetime(2031, 5, day), new_tokens)
 
 
 def forbid_work(monkeypatch):

@@ -9,7 +9,7 @@ import tiny
 from datafiles import read
 from ftswift import InputError
 from ftswift.arguments.commands import DataArguments
-from ftswift.data.dataset_splits import select_rows
+from ftswift.run.data_setup import load_data
 
 ROWS = [tiny.chat("Où?\u2028Ici?", " 你好 ", system="Be brief."), tiny.chat("1 - 1", "0")]
 TEXT = "".join(json.dumps({"messages": row}, ensure_ascii=False) + "\n" for row in ROWS)
@@ -135,7 +135,7 @@ def test_system_fills_in_only_where_a_row_has_none(cli, tmp_path):
 
 
 def test_a_repeated_row_is_never_on_both_sides_of_the_split(dataset):
-    rows = select_rows(DataArguments(dataset=f"{dataset}#72", dataset_test_ratio=0.25))
+    rows = load_data(DataArguments(dataset=f"{dataset}#72", dataset_test_ratio=0.25))
 
     (held_out,) = rows.validation.values()
     assert (len(held_out), len(rows.train)) == (4, 60)

@@ -14,9 +14,9 @@ from datafiles import read
 from ftswift import SftArguments
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import row_stream
-from ftswift.data.dataset_splits import select_rows
-from ftswift.data.pipeline import PreparedData
 from ftswift.models.source import locate_model
+from ftswift.run.data_setup import load_data
+from ftswift.run.tokenization import prepare_data
 from test_labelling import TOOLS, calls
 from test_labels import DATE
 
@@ -82,7 +82,7 @@ def test_a_stream_does_not_train_on_a_validation_row_that_it_meets_late(cli, mod
     files = {"dataset": numbered(range(6), "train.jsonl"), "val_dataset": numbered((4, 9), "val.jsonl")}
     args = SftArguments(model=model_folder, streaming=True, max_steps=1, train_sampler_random=False, **files)
 
-    data = PreparedData.of(args, select_rows(args, streaming=True), locate_model(args.group(ModelSourceOptions)), DATE)
+    data = prepare_data(args, load_data(args, streaming=True), locate_model(args.group(ModelSourceOptions)), DATE)
 
     texts = [tiny.tokenizer().decode(example["input_ids"]) for example in islice(data.train, 6)]
     assert [int(text.partition("?")[0][-1]) for text in texts] == [0, 1, 2, 3, 5, 0]

@@ -15,9 +15,9 @@ from datafiles import CONTAINERS
 from ftswift import InputError, SftArguments, sft_main
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import row_stream
-from ftswift.data.dataset_splits import select_rows
-from ftswift.data.pipeline import PreparedData
 from ftswift.models.source import locate_model
+from ftswift.run.data_setup import load_data
+from ftswift.run.tokenization import prepare_data
 from test_labels import DATE
 
 ROWS = [{"question": f"What colour is {number}?", "answer": "red"} for number in range(30)]
@@ -35,8 +35,8 @@ def arguments(tmp_path, monkeypatch, model_folder):
 
 
 def numbers(args, rows):
-    selection = select_rows(args, streaming=True)
-    stream = PreparedData.of(args, selection, locate_model(args.group(ModelSourceOptions)), DATE).train
+    selection = load_data(args, streaming=True)
+    stream = prepare_data(args, selection, locate_model(args.group(ModelSourceOptions)), DATE).train
     texts = (tiny.tokenizer().decode(example["input_ids"]) for example in islice(stream, rows))
     return [int(text.partition("is ")[2].partition("?")[0]) for text in texts]
 
@@ -100,7 +100,7 @@ def test_a_hubs_files_are_fetched_when_they_are_needed_and_not_kept(hub, hubs, a
     hub.seed("acme/rows", SHARDS, kind="datasets")
     args = arguments(dataset=f"{hub.name}:acme/rows", train_sampler_random=False)
 
-    select_rows(args, streaming=True)
+    load_data(args, streaming=True)
     assert hub.downloaded == {"train-0.jsonl.gz"}
     assert numbers(args, 30) == list(range(30))
     assert not [*hubs.home.rglob("*.gz"), *Path(os.environ["FTSWIFT_CACHE"]).rglob("*.gz")]

@@ -31,7 +31,7 @@ from ftswift.fast.batching import TokenLimits
 from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.generation.generator import Generator
 from ftswift.models.source import locate_model
-from ftswift.run.vision_setup import for_training
+from ftswift.run.vision_setup import configure_vision_training
 from ftswift_backends.choice import Engine
 
 pytestmark = pytest.mark.slow
@@ -164,7 +164,7 @@ def test_a_projector_is_pushed_with_a_card_that_loads_it(models, data, hubs, tmp
 def test_xla_is_refused_by_name(models):
     text = load_preprocessor(locate_model(ModelSourceOptions(model=str(models("llava")))), "auto", date=datetime.now())
     with pytest.raises(InputError, match="cannot train on XLA"):
-        for_training(text, SftArguments(model="m", dataset=["d"]), Engine(kind="xla"))
+        configure_vision_training(text, SftArguments(model="m", dataset=["d"]), Engine(kind="xla"))
 
 
 @pytest.mark.parametrize("kind", ["llava", "qwen2_vl", "blip-2"])

@@ -7,9 +7,10 @@ from datetime import datetime
 from ftswift.arguments.commands import DataArguments
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import display
-from ftswift.data.dataset_splits import DatasetSplits, report_skipped_rows, select_rows
+from ftswift.data.dataset_splits import DatasetSplits, report_skipped_rows
 from ftswift.data.row_warnings import warn_about_suspect_rows
 from ftswift.models.source import locate_model
+from ftswift.run.data_setup import load_data
 from ftswift_cli.console import print_json
 
 logger = logging.getLogger("ftswift")
@@ -18,7 +19,7 @@ ARGUMENTS = DataArguments
 
 
 def run(args: DataArguments) -> None:
-    rows = select_rows(args)
+    rows = load_data(args)
     if args.model:
         _show_tokens(args, rows)
     else:
@@ -33,9 +34,9 @@ def run(args: DataArguments) -> None:
 def _show_tokens(args: DataArguments, rows: DatasetSplits) -> None:
     source = locate_model(args.group(ModelSourceOptions))
 
-    from ftswift.data.pipeline import PreparedData
+    from ftswift.run.tokenization import prepare_data
 
-    data = PreparedData.of(args, rows, source, datetime.now())
+    data = prepare_data(args, rows, source, datetime.now())
     colour = display.use_colour(sys.stdout)
     for number, example in enumerate(data.examples, start=1):
         if args.tokens:

@@ -13,7 +13,6 @@ from typing import IO, Any
 
 import xxhash
 
-from ftswift.utils import text_files
 from ftswift.utils.durable_writes import is_disk_full
 from ftswift.utils.errors import FtswiftError, one_line
 
@@ -21,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 FOLDER_VARIABLE = "FTSWIFT_CACHE"
 SUMMARY_FILE, CHECKSUM_FILE = "summary.json", "checksum"
+CODE_OUTSIDE_DATA = ("utils/text_files.py", "models/vision/families.py")
+"""The modules that shape cached rows or examples, other than through a value that is in the entry's key."""
 
 
 @dataclass(frozen=True)
@@ -114,8 +115,9 @@ def _checksum(place: Path) -> str:
 
 @cache
 def _code_version() -> str:
-    """Of the code itself, so that no change to it can forget to retire old entries."""
-    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(text_files.__file__)]
+    """Hashes the code that shapes rows and examples, so that any change to it invalidates old entries."""
+    data, package = Path(__file__).parent, Path(__file__).parents[1]
+    files = [*sorted(data.rglob("*.py")), *(package / name for name in CODE_OUTSIDE_DATA)]
     return hash_of(b"".join(path.read_bytes() for path in files))
 
 

@@ -23,18 +23,21 @@ class Conversation:
     """References for `open_image`: one for each `<image>` in the messages, in order."""
     extras: dict[str, Any] = field(default_factory=dict)
     """The row's `box`, `episode` and `step`. Evaluation reads them, and training does not."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The values of the columns that a recipe asked to keep."""
 
     @classmethod
     def from_row(cls, row: dict[str, Any], origin: str) -> Self:
         messages, images = tuple(row.get("messages", ())), tuple(row.get("images", ()))
         extras: dict[str, Any] = {key: row[key] for key in ("box", "episode", "step") if key in row}
-        return cls(messages, origin, row.get("tools", ()), row.get("text"), images, extras)
+        return cls(messages, origin, row.get("tools", ()), row.get("text"), images, extras, row.get("columns", {}))
 
     def as_row(self) -> dict[str, Any]:
+        columns = {"columns": self.columns} if self.columns else {}
         if self.text is not None:
-            return {"text": self.text}
+            return {"text": self.text, **columns}
         row = {"messages": list(self.messages)} | ({"tools": self.tools} if self.tools else {})
-        return row | ({"images": list(self.images)} if self.images else {}) | self.extras
+        return row | ({"images": list(self.images)} if self.images else {}) | self.extras | columns
 
     @property
     def system(self) -> str | None:

@@ -31,20 +31,24 @@ class ConversationReader:
     options: ReaderOptions
     system: str | None = None
     need_answers: bool = True
+    keep_columns: tuple[str, ...] = ()
+    """Columns, named as after `--columns`, that every row must have and that stay with it."""
 
     @property
     def columns(self) -> dict[str, str]:
         columns = {fold(old): fold(new) for old, _, new in (pair.rpartition("=") for pair in self.options.columns)}
+        targets = dict.fromkeys([*TARGETS, *map(fold, self.keep_columns)])
         for old, new in columns.items():
-            if new not in TARGETS:
-                raise InputError(f"--columns calls {old!r} {new!r}. After the = comes one of {', '.join(TARGETS)}.")
+            if new not in targets:
+                raise InputError(f"--columns calls {old!r} {new!r}. After the = comes one of {', '.join(targets)}.")
         return columns
 
     def conversations(
         self, source: Source, on_bad_row: Callable[[str, str], None], findings: Findings
     ) -> Iterator[Conversation]:
         folder = source.folder if isinstance(source, LocalFile) else Path.cwd()
-        reader, origin = RowReader(self.columns, need_answers=self.need_answers, folder=folder), None
+        reader = RowReader(self.columns, need_answers=self.need_answers, folder=folder, keep_columns=self.keep_columns)
+        origin = None
         try:
             for origin, row in self._rows(source, reader):
                 try:

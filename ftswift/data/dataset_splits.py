@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ftswift.arguments.base import Arguments
-from ftswift.arguments.data import ReaderOptions
+from ftswift.arguments.data import DatasetOptions
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
 from ftswift.data.conversation_reader import ConversationReader
@@ -47,39 +46,38 @@ class DatasetSplits:
         return list(dict.fromkeys(map(tuple, self.all_rows.skipped)))
 
 
-def select_rows(args: Arguments, *, streaming: bool = False) -> DatasetSplits:
-    """For a run that follows no other."""
-    return separated(read_selection(args, streaming=streaming), args)
-
-
-def read_selection(args: Arguments, *, streaming: bool = False) -> DatasetSplits:
-    """The files as they are, with no row held out or left out yet."""
-    reading, seed = ConversationReader(args.group(ReaderOptions), args.system), args.dataset_seed
-    stream = RowStream.of(args.dataset, reading) if streaming else None
-    train = stream.first_rows() if stream else read_datasets(args.dataset, reading, seed=seed)
-    validation = read_named(args.val_dataset, reading, seed=seed)
+def read_splits(
+    options: DatasetOptions, val_dataset: Sequence[str], reading: ConversationReader, *, streaming: bool = False
+) -> DatasetSplits:
+    """Reads the training and validation files, with no row held out or removed yet."""
+    seed = options.dataset_seed
+    stream = RowStream.of(options.dataset, reading) if streaming else None
+    train = stream.first_rows() if stream else read_datasets(options.dataset, reading, seed=seed)
+    validation = read_named(val_dataset, reading, seed=seed)
     reading.refuse_unused_columns(Rows.joined([train, *validation.values()]).renamed)
     files = [
         stream.sketch() if stream and stream.reads_only_files else train.files,
         [rows.files for rows in validation.values()],
-        [parse_spec(spec)[1] for spec in args.dataset + args.val_dataset],
+        [parse_spec(spec)[1] for spec in (*options.dataset, *val_dataset)],
     ]
     return DatasetSplits(train, validation, stream, cache.hash_of(repr(files)))
 
 
-def separated(
+def separate_validation(
     read: DatasetSplits,
-    args: Arguments,
     *,
+    test_ratio: float,
+    seed: int,
+    allow_overlap: bool,
     held_out: np.ndarray | None = None,
     trained_before: np.ndarray | None = None,
 ) -> DatasetSplits:
     """With no validation row that the model trains on. The arrays are an earlier run's, of rows' `content`."""
     train, validation = read.train, dict(read.validation)
-    if args.dataset_test_ratio:
-        train, validation[HELD_OUT] = split(train, args.dataset_test_ratio, args.dataset_seed, held_out)
+    if test_ratio:
+        train, validation[HELD_OUT] = split(train, test_ratio, seed, held_out)
     trained = np.union1d(train.metadata("content"), read.trained if trained_before is None else trained_before)
-    if not args.allow_val_overlap:
+    if not allow_overlap:
         validation = without_trained(validation, trained)
     return replace(read, train=train, validation=validation, trained=trained)
 

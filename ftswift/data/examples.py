@@ -24,7 +24,8 @@ from ftswift.data.templates.label_masking import ExampleBuilder, Labelled, count
 from ftswift.data.workers import map_in_order, usable_cores
 
 EXAMPLES_FILE, COUNTS_FILE = "examples.arrow", "counts"
-COLUMNS = ("input_ids", "labels", "images")
+TOKEN_FIELDS, JSON_FIELDS = ("input_ids", "labels"), ("images", "columns")
+FIELDS = (*TOKEN_FIELDS, *JSON_FIELDS)
 BATCH_ROWS, BATCH_BYTES = 256, 2**19
 
 
@@ -50,9 +51,9 @@ class Examples(Sequence[Example]):
         index = range(len(self))[index]
         number = bisect_right(self._starts, index) - 1
         batch = self._file.get_batch(number)
-        example = {name: batch.column(name)[index - self._starts[number]].as_py() for name in COLUMNS}
-        images = example.pop("images")
-        return example | {"images": json.loads(images)} if images else example
+        cells = {name: batch.column(name)[index - self._starts[number]].as_py() for name in FIELDS}
+        example = {name: cells[name] for name in TOKEN_FIELDS}
+        return example | {name: json.loads(cells[name]) for name in JSON_FIELDS if cells[name]}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._entry,)
@@ -83,7 +84,7 @@ def _write(rows: Rows, builder: ExampleBuilder, skip: bool, processes: int | Non
     digest, bad, sizes, any_good, used = hashlib.sha256(), BadRows(skip=skip), [], False, 0
     losses: Counter[str] = Counter()
     processes = min(processes or usable_cores(), math.ceil(len(rows) / BATCH_ROWS))
-    schema = pa.schema(zip(COLUMNS, [pa.list_(pa.int32()), pa.list_(pa.int32()), pa.binary()], strict=True))
+    schema = pa.schema([(name, pa.list_(pa.int32()) if name in TOKEN_FIELDS else pa.binary()) for name in FIELDS])
     with (
         (folder / EXAMPLES_FILE).open("wb") as file,
         pa.ipc.new_file(file, schema) as writer,
@@ -125,17 +126,19 @@ def _labelled(builder: ExampleBuilder, lines: list[bytes]) -> _Batch:
         (len(tokens), len(row) - row.count(IGNORE_INDEX), len(shown))
         for tokens, row, shown in zip(ids, labels, images, strict=True)
     ]
+    columns = [row.get("columns") for row in result.examples]
+    arrays = [_column(ids), _column(labels), _json_column(images), _json_column(columns)]
     return _Batch(
         rows=len(lines),
-        table=pa.RecordBatch.from_arrays([_column(ids), _column(labels), _json_column(images)], names=COLUMNS),
+        table=pa.RecordBatch.from_arrays(arrays, names=FIELDS),
         counts=np.array(counts, "<i4").tobytes(),
         digested=b"".join(map(digested_form, result.examples)),
         rest=Labelled([], result.losses, result.bad_rows, result.rows),
     )
 
 
-def _json_column(lists: list[list[str]]) -> Any:
-    cells = [json.dumps(references).encode() if references else b"" for references in lists]
+def _json_column(values: Sequence[Any]) -> Any:
+    cells = [json.dumps(value).encode() if value else b"" for value in values]
     offsets = np.fromiter(accumulate(map(len, cells), initial=0), np.int32)
     return pa.Array.from_buffers(pa.binary(), len(cells), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(cells))])
 

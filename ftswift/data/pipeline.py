@@ -4,32 +4,36 @@ import hashlib
 import json
 import logging
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property, partial
 from typing import Any, Self
 
-from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data import display
 from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
 from ftswift.data.dataset_splits import DatasetSplits
 from ftswift.data.example_stream import ExampleStream
 from ftswift.data.examples import Examples, tokenize
-from ftswift.data.preprocessor import Preprocessor, load_preprocessor
+from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.templates.encoder import digested_form
 from ftswift.data.templates.label_masking import ExampleBuilder
-from ftswift.models.source import ModelSource
-from ftswift.run import vision_setup
-from ftswift_backends.choice import Engine
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, kw_only=True)
+class StreamSettings:
+    """The settings of a training stream."""
+
+    seed: int | None
+    """None keeps the rows in the files' order."""
+    buffer_size: int
+    allow_val_overlap: bool
+
+
 @dataclass(frozen=True)
 class PreparedData:
-    text: Preprocessor
+    preprocessor: Preprocessor
     examples: Examples
     """Of a stream, only its first."""
     validation: dict[str, Examples]
@@ -39,38 +43,24 @@ class PreparedData:
     stream: ExampleStream | None
 
     @classmethod
-    def of(
+    def from_rows(
         cls,
-        args: Arguments,
         rows: DatasetSplits,
-        source: ModelSource,
-        date: datetime,
-        new_tokens: Sequence[str] = (),
-        engine: Engine | None = None,
+        preprocessor: Preprocessor,
+        lengths: LengthOptions,
+        labels: LabelOptions,
+        *,
+        skip_bad_rows: bool = False,
+        processes: int | None = None,
+        streaming: StreamSettings | None = None,
     ) -> Self:
-        """Without an `engine`, the rows are only to be shown."""
-        only_text = bool(rows.all_rows.metadata("is_text").all())
-        if only_text:
-            args.reject_if_given(
-                ["train_on", "split_turns", "truncation_strategy"], "on plain text, which is all trained"
-            )
-        text = load_preprocessor(
-            source,
-            args.template_type,
-            date=date,
-            enable_thinking=args.enable_thinking,
-            new_tokens=new_tokens,
-            needs_chat=not only_text,
-            images=vision_setup.image_settings(args, source),
-        )
-        if engine is not None:
-            text = vision_setup.for_training(text, args, engine)
-        if args.enable_thinking is None:
-            text = text.thinking_like(data_has_reasoning=bool(rows.train.metadata("reasons").any()))
+        """Tokenizes the training and validation rows. Streamed rows need `streaming`."""
+        if preprocessor.encoder.template.enable_thinking is None:
+            preprocessor = preprocessor.thinking_like(data_has_reasoning=bool(rows.train.metadata("reasons").any()))
         else:
-            text.require_thinking_switch()
-        builder = ExampleBuilder(text.encoder, text.limited(args.group(LengthOptions)), args.group(LabelOptions))
-        tokenized = partial(tokenize, skip_bad_rows=args.skip_bad_rows, processes=args.dataset_num_proc)
+            preprocessor.require_thinking_switch()
+        builder = ExampleBuilder(preprocessor.encoder, preprocessor.limited(lengths), labels)
+        tokenized = partial(tokenize, skip_bad_rows=skip_bad_rows, processes=processes)
         examples = tokenized(rows.train, builder, "the stream's start" if rows.stream else "the training data")
         validation = {
             name: tokenized(held_out, builder, f"the validation data {name}")
@@ -78,19 +68,18 @@ class PreparedData:
         }
         stream = None
         if rows.stream is not None:
-            seed = args.seed if args.data_seed is None else args.data_seed
-            shuffles = args.train_sampler_random and args.train_sampling_strategy != "sequential"
-            # Past its first rows, a stream cannot be known ahead, so there it is the training row that gives way.
-            scored = [] if args.allow_val_overlap else rows.validation.values()
+            assert streaming is not None
+            # A stream is unknown past its first rows, so there an overlapping row is dropped from training instead.
+            scored = [] if streaming.allow_val_overlap else rows.validation.values()
             stream = ExampleStream(
                 rows.stream,
                 builder,
-                seed=seed if shuffles else None,
-                buffer_size=args.shuffle_buffer_size,
-                skip_bad_rows=args.skip_bad_rows,
+                seed=streaming.seed,
+                buffer_size=streaming.buffer_size,
+                skip_bad_rows=skip_bad_rows,
                 held_out={content for part in scored for content in part.metadata("content").tolist()},
             )
-        return cls(text, examples, validation, rows, args.max_length and builder.lengths.max_length, stream)
+        return cls(preprocessor, examples, validation, rows, lengths.max_length and builder.lengths.max_length, stream)
 
     @property
     def train(self) -> Any:
@@ -138,7 +127,7 @@ class PreparedData:
         read = "; ".join(self.rows.train.descriptions)
         logger.info("%s %s.", "Streaming, having checked the first" if streams else "Read", display.printable(read))
         warn_of_skipped(self.skipped, skipped_file)
-        row = display.format_example(self.text.encoder, self.examples[0], colour=colour, brief=True)
+        row = display.format_example(self.preprocessor.encoder, self.examples[0], colour=colour, brief=True)
         logger.info("First row (%s):\n  %s", display.legend(colour=colour), row)
         statistics = display.format_length_statistics(self.examples.lengths, self.examples.label_counts)
         logger.info("%s: %s.", "Their tokens" if streams else "Data", statistics)

@@ -124,7 +124,7 @@ def write_rows(
     with (folder / ROWS_FILE).open("wb") as rows, (folder / FACTS_FILE).open("wb") as facts:
         for row in conversations:
             content = _encoded(row)
-            identity = content_of(row) if row.extras else xxhash.xxh3_64_intdigest(content)
+            identity = content_of(row) if row.extras or row.columns else xxhash.xxh3_64_intdigest(content)
             split_key = content_of(_portable(row)) if row.images or row.system is not None else identity
             contents.update(content)
             kinds = row.has_reasoning, row.text is not None, bool(row.images)
@@ -140,7 +140,7 @@ def write_rows(
 
 def content_of(row: Conversation) -> int:
     """A hash of all that training sees of it. Stored runs depend on it."""
-    return xxhash.xxh3_64_intdigest(_encoded(replace(row, extras={})))
+    return xxhash.xxh3_64_intdigest(_encoded(replace(row, extras={}, columns={})))
 
 
 def conversation_from(line: bytes) -> Conversation:

@@ -51,7 +51,7 @@ class Generating:
         evaluator.check_questions(
             lambda row: lengths.append(len(prompt_ids(row, text))), skip_bad_rows=args.skip_bad_rows
         )
-        max_new_tokens = args.max_new_tokens or default_max_new_tokens(evaluator.pending, text)
+        max_new_tokens = args.max_new_tokens or default_max_new_tokens(evaluator.references, text)
         # Such a batch would be answered row by row, and ranks that share weights must make as many calls.
         is_uneven = len({limit_new_tokens(length, text, max_new_tokens) for length in lengths}) > 1
         return cls(

@@ -61,6 +61,11 @@ class GenerationEvaluator:
         return self._asked.rows + self._asked.steps
 
     @property
+    def references(self) -> list[str]:
+        """Every reference answer, with its reasoning."""
+        return [each.full_label for each in self.pending]
+
+    @property
     def questions(self) -> list[Conversation]:
         return [each.question for each in self.pending]
 

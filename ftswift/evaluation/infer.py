@@ -45,7 +45,7 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
     result_path = _new_file(questions.result_path) if questions.result_path else None
     generator = build_generator(args, [row.question for row in rows], as_saved=args.load_dataset_config)
     if "max_new_tokens" not in args.given:
-        generator.fit_max_new_tokens(rows)
+        generator.fit_max_new_tokens(row.full_label for row in rows)
     matches = []
     with ExitStack() as stack:
         bar = stack.enter_context(tqdm(total=len(rows), unit="row", disable=None if questions.from_file else True))

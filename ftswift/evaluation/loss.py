@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.arguments.option import list_options
 from ftswift.data.collation import PaddingCollator
@@ -21,7 +20,7 @@ from ftswift_backends.ranks import Ranks
 
 
 def loss_scores(
-    generator: Generator, files: Mapping[str, Rows], args: Arguments, checkpoint: Checkpoint | None, ranks: Ranks
+    generator: Generator, files: Mapping[str, Rows], checkpoint: Checkpoint | None, ranks: Ranks, *, skip_bad_rows: bool
 ) -> EvalResults:
     """Means over all label tokens; with several files, also each one's."""
     model, text = generator.model, generator.text
@@ -31,7 +30,7 @@ def loss_scores(
     )
     by_file = ranks.main_process_first(
         lambda: {
-            name: tokenize(rows, builder, name, skip_bad_rows=args.skip_bad_rows, processes=None)
+            name: tokenize(rows, builder, name, skip_bad_rows=skip_bad_rows, processes=None)
             for name, rows in files.items()
         }
     )

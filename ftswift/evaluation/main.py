@@ -73,8 +73,10 @@ def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
         evaluator.check_questions(lambda row: prompt_ids(row, generator.text), skip_bad_rows=True)
     evaluator.match_output_format(generator)
     if "max_new_tokens" not in args.given:
-        generator.fit_max_new_tokens(evaluator.pending)
-    losses = EvalResults() if args.skip_loss_eval else loss_scores(generator, files, args, checkpoint, ranks)
+        generator.fit_max_new_tokens(evaluator.references)
+    losses = EvalResults()
+    if not args.skip_loss_eval:
+        losses = loss_scores(generator, files, checkpoint, ranks, skip_bad_rows=args.skip_bad_rows)
     answers = evaluator.predict(
         DistributedPredictor(generate=generator.generate, ranks=ranks, batch_size=args.eval_batch_size)
     )
@@ -106,7 +108,7 @@ def _read(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str,
         report_skipped_rows(whole.skipped)
     if args.val_dataset and not args.allow_val_overlap:
         files = without_trained(files, _trained(checkpoint, whole, system))
-    return files, read_trajectories(args, reading)
+    return files, read_trajectories(args.eval_trajectories, reading)
 
 
 def _trained(checkpoint: Checkpoint | None, rows: Rows, system: str | None) -> np.ndarray:

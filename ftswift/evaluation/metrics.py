@@ -2,7 +2,6 @@
 
 import math
 import pkgutil
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +24,7 @@ ERRORS = ("loss", "mae", "unparsable", "error")
 
 @dataclass
 class EvalResults:
-    figures: Metrics = field(default_factory=dict)
+    metrics: Metrics = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)
     """How many each figure is over."""
 
@@ -52,11 +51,6 @@ def find_metric(name: str, actions: ActionParser) -> Metric:
 
 def should_rise(figure: str) -> bool:
     return not set(figure.split("_")) & set(ERRORS)
-
-
-def is_headline_metric(logged: str) -> bool:
-    """Of a log's entries: not a timing, and not one dimension of a larger figure."""
-    return logged.startswith("eval_") and not re.search(r"_(runtime|per_second|preparation_time|dim\d+)$", logged)
 
 
 def _imported(name: str) -> Callable[..., Any]:

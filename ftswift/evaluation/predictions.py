@@ -43,6 +43,11 @@ class Prediction:
         return _without_reasoning(self.label)
 
     @property
+    def full_label(self) -> str:
+        """The reference answer with its reasoning: all that a correct response may have to generate."""
+        return self.reasoning + self.label
+
+    @property
     def compared(self) -> tuple[str, str]:
         """What was said and what was wanted. Tool calls are parsed, so that their wording does not count."""
         return self.calls.compared_with(self.said) if self.calls else (self.said, self.wanted)
@@ -64,7 +69,7 @@ class Prediction:
 
 @dataclass(frozen=True, kw_only=True)
 class DistributedPredictor:
-    answer: Answering
+    generate: Answering
     ranks: Ranks
     batch_size: int
     needs_lockstep: bool = False
@@ -81,7 +86,7 @@ class DistributedPredictor:
         size, own = self.ranks.size, batches[self.ranks.rank :: self.ranks.size]
         if self.needs_lockstep and len(own) * size < len(batches):
             own = [*own, batches[0][:1]]
-        by_rank = self.ranks.all_gather(list(map(self.answer, own)))
+        by_rank = self.ranks.all_gather(list(map(self.generate, own)))
         return [by_rank[index % size][index // size] for index in range(len(batches))]
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import DatasetOptions
 from ftswift.data.conversation import Conversation
 from ftswift.data.conversation_reader import ConversationReader
@@ -12,10 +11,10 @@ from ftswift.evaluation.predictions import Prediction
 from ftswift.utils.errors import InputError
 
 
-def read_trajectories(args: Arguments, reading: ConversationReader) -> list[list[Conversation]]:
+def read_trajectories(specs: Sequence[str], reading: ConversationReader) -> list[list[Conversation]]:
     """Of each file."""
     seed = DatasetOptions().dataset_seed
-    files = [read_datasets([spec], reading, seed=seed, for_training=False) for spec in args.eval_trajectories]
+    files = [read_datasets([spec], reading, seed=seed, for_training=False) for spec in specs]
     report_skipped_rows([row for rows in files for row in rows.skipped])
     return list(map(list, files))
 

@@ -13,7 +13,6 @@ from ftswift.data.templates.chat_template import ChatTemplate, ChatTemplateError
 from ftswift.data.templates.encoder import ChatEncoder
 from ftswift.data.templates.serving_defaults import remove_serving_defaults, with_serving_defaults
 from ftswift.models.source import ModelSource
-from ftswift.models.stop_tokens import end_of_turn_ids
 from ftswift.models.vision.families import get_vision_family
 from ftswift.storage import foreign_adapters
 from ftswift.storage.file_names import RECORD_FILE
@@ -60,7 +59,7 @@ class Serving:
         template = ChatTemplate(tokenizer, date, thinking, image_text)
         encoder = ChatEncoder(template, config.is_encoder_decoder)
         try:
-            mark = end_of_turn_ids(encoder)
+            mark = encoder.end_of_turn_ids
         except ChatTemplateError as fault:
             logger.warning("The end-of-turn token is unknown, since %s. The base's stop tokens are kept.", fault)
             return cls(config, tokenizer, record, system, vision, None, built_in=built_in)

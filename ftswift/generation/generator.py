@@ -16,7 +16,6 @@ from ftswift.data.formats.attachments import with_images
 from ftswift.data.images import tokens
 from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.templates.chat_template import ChatTemplateError
-from ftswift.evaluation.predictions import Prediction
 from ftswift.models.stop_tokens import drop_unused_sampling_settings, stop_at_end_of_turn, stop_ids
 from ftswift.utils.errors import InputError
 
@@ -43,9 +42,11 @@ class Generator:
         shown = text.tokenizer.convert_tokens_to_ids(list(kept_tokens))
         self._hidden = special.union(text.tokenizer.all_special_ids) - set(shown)
         try:
-            self._stop_string = stop_at_end_of_turn(model, text.encoder)
+            end_of_turn = text.encoder.end_of_turn_ids
         except ChatTemplateError as fault:
             raise InputError(f"For a plain conversation, {fault}. Choose a --template_type.") from fault
+        stop_at_end_of_turn(model, end_of_turn)
+        self._stop_string = text.encoder.answers.end_of_turn if len(end_of_turn) > 1 else None
         # The flags alone decide how to sample, not the model's own settings.
         model.generation_config.do_sample = False
         model.generation_config.max_length = None
@@ -58,8 +59,8 @@ class Generator:
         self._wanted = {token for token in hidden if (name := self.text.tokenizer.decode([token])) and name in joined}
         self._hidden -= self._wanted
 
-    def fit_max_new_tokens(self, asked: Iterable[Prediction]) -> None:
-        self._sampling = replace(self._sampling, max_new_tokens=default_max_new_tokens(asked, self.text))
+    def fit_max_new_tokens(self, references: Iterable[str]) -> None:
+        self._sampling = replace(self._sampling, max_new_tokens=default_max_new_tokens(references, self.text))
 
     def render_tool_calls(self, question: Conversation, answer: Message) -> str:
         """The answer of a model that made just these calls. Empty if the template has no form for them."""
@@ -149,10 +150,10 @@ def prompt_ids(conversation: Conversation, text: Preprocessor, images: Sequence[
     return ids
 
 
-def default_max_new_tokens(asked: Iterable[Prediction], text: Preprocessor) -> int:
+def default_max_new_tokens(references: Iterable[str], text: Preprocessor) -> int:
     """The limit on an answer that is scored, unless the user gives one: a right answer must never be cut off."""
     encode = partial(text.tokenizer.encode, add_special_tokens=False, verbose=False)
-    longest = max((len(encode(each.reasoning + each.label)) for each in asked), default=0)
+    longest = max((len(encode(reference)) for reference in references), default=0)
     return max(SamplingOptions().max_new_tokens, 2 * longest)
 
 

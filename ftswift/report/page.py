@@ -12,11 +12,11 @@ import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ftswift.evaluation.metrics import is_headline_metric
 from ftswift.report.run_data import Run
 from ftswift.utils.disk_space import format_size
 from ftswift.utils.durable_writes import write_text_atomically
 from ftswift.utils.errors import InputError
+from ftswift.utils.log_keys import is_headline_metric
 from ftswift.utils.paths import require_writable_folder
 
 CURVES = {"loss": "Loss", "learning_rate": "Learning rate", "tokens/s": "Tokens a second", "memory(GiB)": "Memory, GiB"}

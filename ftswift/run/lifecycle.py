@@ -25,7 +25,7 @@ from ftswift.checkpoint.resume.resume_point import AUTO
 from ftswift.checkpoint.resume.start import Start
 from ftswift.checkpoint.run_folder import open_run_folder
 from ftswift.data.conversation_reader import ConversationReader
-from ftswift.data.dataset_splits import DatasetSplits, read_selection, select_rows, separated
+from ftswift.data.dataset_splits import DatasetSplits
 from ftswift.data.readers.sources import parse_spec
 from ftswift.distributed.engines import engine_from_flags, main_process_logging, translate_backend_errors
 from ftswift.distributed.launch import launch_ranks
@@ -34,6 +34,7 @@ from ftswift.evaluation.trajectories import read_trajectories
 from ftswift.models.source import locate_model
 from ftswift.publishing.push import open_publisher
 from ftswift.publishing.targets import hubs_for_token, parse_targets
+from ftswift.run.data_setup import load_data, read_data, split_data
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import use_hub_token
@@ -93,7 +94,7 @@ def _check_and_train(
     callbacks: Sequence[Any],
 ) -> dict[str, Any]:
     """`args` are the `given` flags, completed from the `recorded` ones."""
-    read = ranks.main_process_first(lambda: read_selection(args, streaming=args.streaming))
+    read = ranks.main_process_first(lambda: read_data(args, streaming=args.streaming))
     if ranks.on_main_process(lambda: repeats_warm_start(args, read.files_digest)):
         args = args.replace(resume_from_checkpoint=AUTO, resume_only_model=False)
     new_tokens, targets, saving = _new_tokens(args.new_special_tokens), _targets(args), args.group(SaveOptions)
@@ -104,7 +105,7 @@ def _check_and_train(
         if earlier is not None:
             refuse_changed_flags(earlier, args, only_model=only_model)
             source = pinned_source(earlier, source)
-        rows = separated(read, args, held_out=start.held_out, trained_before=start.trained)
+        rows = split_data(read, args, held_out=start.held_out, trained_before=start.trained)
         evaluator = ranks.main_process_first(lambda: _assessment(args, rows))
         located = ranks.main_process_first(lambda: locate_model(source))
         with ranks.together():
@@ -128,7 +129,7 @@ def _check_and_train(
 
 def _plan(args: SftArguments, engine: Engine, processes: int) -> str:
     init_distributed(engine, None)
-    rows = select_rows(args, streaming=args.streaming)
+    rows = load_data(args, streaming=args.streaming)
     inputs = _new_tokens(args.new_special_tokens), locate_model(args.group(ModelSourceOptions)), _assessment(args, rows)
     with _without_collecting():
         from ftswift.run.dry_run.plan import plan_run
@@ -141,7 +142,7 @@ def _plan(args: SftArguments, engine: Engine, processes: int) -> str:
 def _assessment(args: SftArguments, rows: DatasetSplits) -> GenerationEvaluator | None:
     if not (args.predict_with_generate or args.eval_trajectories):
         return None
-    steps = read_trajectories(args, ConversationReader(args.group(ReaderOptions), args.system))
+    steps = read_trajectories(args.eval_trajectories, ConversationReader(args.group(ReaderOptions), args.system))
     return GenerationEvaluator(args.group(MetricOptions), rows.validation if args.predict_with_generate else {}, steps)
 
 

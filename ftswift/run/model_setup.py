@@ -22,6 +22,7 @@ from ftswift.models.stop_tokens import find_untrained_end_of_turn, stop_at_end_o
 from ftswift.models.vision import parts
 from ftswift.models.vision.projector import load_projector, read_projector
 from ftswift.models.vocabulary import grow_embeddings, init_new_token_embeddings
+from ftswift.run.vision_setup import trains_projector
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import Backend
 
@@ -43,7 +44,7 @@ def prepare_model(
     projector = read_projector(first_stage, with_tokens=args.use_im_start_end) if first_stage else None
     weights = replace(args.group(LoadOptions), dtype=_weights_dtype(args, dtype))
     model = load_model(source, weights, backend.loading_device, args.group(QuantizationOptions))
-    stop_at_end_of_turn(model, text.encoder)
+    stop_at_end_of_turn(model, text.encoder.end_of_turn_ids)
     # The Trainer would do so too late for cuBLAS, and for the self-check to try the deterministic kernels.
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
     init_new_token_embeddings(model, text.known_tokens, len(text.tokenizer))
@@ -93,7 +94,9 @@ def _end_of_turn_to_train(
     head_trains = head_is_adapted or names_embedding_and_head(model, args.lora_modules_to_save)[1]
     if head_trains or args.sft_type == "full" or args.tune_mm_mlp_adapter:
         return []
-    token_id = find_untrained_end_of_turn(backend.full_tensor(model.get_output_embeddings().weight), text.encoder)
+    token_id = find_untrained_end_of_turn(
+        backend.full_tensor(model.get_output_embeddings().weight), text.encoder.end_of_turn_ids
+    )
     if token_id is None or (token := text.tokenizer.convert_ids_to_tokens(token_id)) in new_tokens:
         return []
     problem = f"This model never trained {token}, which ends each answer"
@@ -116,7 +119,7 @@ def _warn_of_frozen_end_of_turn(model: Any, text: Preprocessor, backend: Backend
     """The user has chosen which parts train, so none is added."""
     head = model.get_output_embeddings()
     if not any(parameter.requires_grad for parameter in head.parameters()) and (
-        find_untrained_end_of_turn(backend.full_tensor(head.weight), text.encoder) is not None
+        find_untrained_end_of_turn(backend.full_tensor(head.weight), text.encoder.end_of_turn_ids) is not None
     ):
         logger.warning(
             "This model never trained %s, which ends each answer, and these flags freeze the head: it may never "
@@ -144,7 +147,7 @@ def _with_adapter(model: Any, args: SftArguments, text: Preprocessor, token_ids:
     if text.vision is None:
         return attach_lora(model, options, token_ids)
     family = text.vision.family
-    if parts.trains_projector(args) and family.projector not in options.lora_modules_to_save:
+    if trains_projector(args) and family.projector not in options.lora_modules_to_save:
         options = replace(options, lora_modules_to_save=(*options.lora_modules_to_save, family.projector))
     excluded = parts.lora_exclude_pattern(model, family, options.lora_target_modules, freeze_vit=args.freeze_vit)
     return attach_lora(model, options, token_ids, excluded=excluded, adapts=not args.tune_mm_mlp_adapter)

@@ -33,6 +33,7 @@ from ftswift.run.finish import conclude, conclude_if_finished, with_resume_comma
 from ftswift.run.memory_check import require_room_for_row
 from ftswift.run.model_setup import prepare_model
 from ftswift.run.run_trainer import PathChoice, RunFiles, RunTrainer
+from ftswift.run.tokenization import prepare_data
 from ftswift.run.training_arguments import build_training_arguments, count_steps
 from ftswift.storage.file_names import SKIPPED_FILE
 from ftswift.storage.run_record import RunRecord
@@ -170,7 +171,7 @@ def _prepare_data(
 ) -> tuple[SftArguments, PreparedData]:
     """A row that only this release finds bad does not stop a run that an earlier one began. It is listed."""
     prepare = partial(
-        PreparedData.of, rows=inputs.rows, source=inputs.source, date=date, new_tokens=inputs.new_tokens, engine=engine
+        prepare_data, rows=inputs.rows, source=inputs.source, date=date, new_tokens=inputs.new_tokens, engine=engine
     )
     try:
         return args, prepare(args)

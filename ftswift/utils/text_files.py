@@ -1,23 +1,22 @@
-"""Reading a user's text file, however an editor saved it."""
+"""Reads a user's text file, whichever Unicode encoding and line ends an editor saved it with."""
 
 import codecs
 import io
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 from ftswift.utils.errors import InputError
 
-CHUNK_BYTES = 2**16
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
+CHUNK_SIZE = 2**16
+BOM_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+"""A NUL, or a byte that `surrogateescape` could not decode. Finding it in the text gives its line."""
 
 
 def open_file(path: Path) -> io.BufferedReader:
+    """Opens a file for reading bytes, or raises an `InputError` that says why it cannot."""
     try:
         return path.open("rb")
     except FileNotFoundError as error:
@@ -27,48 +26,48 @@ def open_file(path: Path) -> io.BufferedReader:
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with every line ending in a bare newline."""
-    with open_file(path) as file:
-        return "".join(text_chunks(file, str(path)))
+    """Returns a file's text, with every line ending in a bare newline."""
+    return "".join(read_text_chunks(open_file(path), str(path)))
 
 
-def text_chunks(file: IO[bytes], name: str, encoding: str | None = None, *, other_way: str = "") -> Iterator[str]:
-    """The same in pieces. `encoding` is for a file that is not Unicode, so that one setting serves a mix of files."""
-    content, line = file.read(CHUNK_BYTES), 1
-    marked = next((known for marks, known in BYTE_ORDER_MARKS if content.startswith(marks)), None)
-    may_be_utf8 = not marked and encoding is not None and "a".encode(encoding) == b"a"
-    encoding = marked or encoding or "utf-8"
-    decoder, newlines = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, translate=True)
-    while True:
-        if may_be_utf8 and not content.isascii():
-            content, may_be_utf8 = content + file.read(CHUNK_BYTES), False
-            if _begins_as_utf8(content):
-                encoding, decoder = "utf-8", codecs.getincrementaldecoder("utf-8")()
+def read_text_chunks(
+    file: io.BufferedReader, name: str, encoding: str | None = None, *, hint: str = ""
+) -> Iterator[str]:
+    """Yields a file's text in chunks, with every line ending in a bare newline, and then closes the file.
+
+    `encoding` applies only to a file that has no byte-order mark and is not UTF-8, because a command may mix files and
+    the wrong codec garbles text in silence. With it, `file` must be seekable. `hint` ends the advice in an error.
+    """
+    if (detected := json.detect_encoding(file.peek(4)[:4])) in BOM_ENCODINGS:
+        encoding = detected
+    elif encoding is None or _is_utf8(file):
+        encoding = "utf-8"
+    wrong_encoding = (
+        f"not {encoding.upper().removesuffix('-SIG')} text, so the file has another encoding, such as GBK or "
+        f"Windows-1252. Save it as UTF-8{hint}"
+    )
+    binary = "a NUL character, so the file is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text"
+    line = 1
+    with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
         try:
-            text = newlines.decode(decoder.decode(content, final=not content), final=not content)
-        except UnicodeError as error:
-            before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
-            line += before.count(b"\n")
-            raise InputError(
-                f"{name}, line {line}: not {encoding.upper().removesuffix('-SIG')} text, so the file has another "
-                f"encoding, such as GBK or Windows-1252. Save it as UTF-8{other_way}."
-            ) from error
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise InputError(
-                f"{name}, line {line}: a NUL character, so the file is binary, or UTF-16 without a byte-order mark. "
-                "Save it as UTF-8 text."
-            )
-        line += text.count("\n")
-        if text:
-            yield text
-        if not content:
-            return
-        content = file.read(CHUNK_BYTES)
+            while chunk := text.read(CHUNK_SIZE):
+                if found := NOT_TEXT.search(chunk):
+                    line += chunk.count("\n", 0, found.start())
+                    cause = binary if found[0] == "\0" else wrong_encoding
+                    raise InputError(f"{name}, line {line}: {cause}.")
+                line += chunk.count("\n")
+                yield chunk
+        except UnicodeError as error:  # broken UTF-16 and UTF-32 cannot be escaped
+            raise InputError(f"{name}, line {line} or later: {wrong_encoding}.") from error
 
 
-def _begins_as_utf8(content: bytes) -> bool:
+def _is_utf8(file: io.BufferedReader) -> bool:
+    """Tells whether the file's first non-ASCII bytes are UTF-8, and rewinds it."""
+    while (block := file.read(CHUNK_SIZE)) and block.isascii():
+        pass
+    block += file.read(CHUNK_SIZE)
+    file.seek(0)
     try:
-        return not codecs.getincrementaldecoder("utf-8")().decode(content).isascii()
+        return not codecs.getincrementaldecoder("utf-8")().decode(block).isascii()
     except UnicodeDecodeError:
         return False

@@ -1,7 +1,7 @@
 """Which keys of a row hold what."""
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,16 @@ from ftswift.data.conversation import Conversation, Message, is_trained
 from ftswift.data.formats.attachments import ATTACHED_KEYS, BOX_KEYS, IMAGE_KEYS, PLACE_KEYS, attached
 from ftswift.data.formats.messages import MEDIA_KEYS, exchange, filled_turn, read_turns, refuse_media
 from ftswift.data.formats.tools import read_tools
-from ftswift.data.formats.values import MAX_ROW_CHARACTERS, TOO_LARGE, fold, folded_keys, is_blank, quoted, text_of
+from ftswift.data.formats.values import (
+    MAX_ROW_CHARACTERS,
+    TOO_LARGE,
+    fold,
+    folded_keys,
+    is_blank,
+    plain_json,
+    quoted,
+    text_of,
+)
 
 TURN_KEYS = ("messages", "conversations", "conversation")
 PAIRS = (("instruction", "output"), ("query", "response"), ("prompt", "completion"), ("question", "answer"))
@@ -72,7 +81,15 @@ TEXT = Shape()
 class RowReader:
     """Reads the rows of one file. The first whole row sets the shape, which the others must not contradict."""
 
-    def __init__(self, columns: Mapping[str, str], *, need_answers: bool, folder: Path | None = None) -> None:
+    def __init__(
+        self,
+        columns: Mapping[str, str],
+        *,
+        need_answers: bool,
+        folder: Path | None = None,
+        keep_columns: Sequence[str] = (),
+    ) -> None:
+        self._kept = {fold(name): name for name in keep_columns}
         self._folder = folder or Path.cwd()
         self.shape: Shape | None = None
         self.renamed: set[str] = set()
@@ -90,19 +107,33 @@ class RowReader:
         return _holds_a_pair({self._columns.get(name, name) for name in names})
 
     def knows(self, name: str) -> bool:
-        return name in KNOWN_KEYS or name in self._columns
+        return name in KNOWN_KEYS or name in self._columns or name in self._kept
 
     def conversation(self, given: Any, origin: str) -> Conversation:
         if not isinstance(given, Mapping):
             raise BadRowError('the row is not a JSON object, such as {"question": "...", "answer": "..."}')
         row, mapped = self._renamed(folded_keys(given))
+        conversation = self._parse(row, mapped, origin)
+        return replace(conversation, columns=self._kept_columns(row)) if self._kept else conversation
+
+    def _kept_columns(self, row: dict[str, Any]) -> dict[str, Any]:
+        """A row that ftswift wrote, as in a run's saved validation set, has them under "columns"."""
+        values = folded_keys(row["columns"]) | row if isinstance(row.get("columns"), Mapping) else row
+        if missing := [name for key, name in self._kept.items() if key not in values]:
+            raise BadRowError(
+                f'the row has no "{missing[0]}", which this kind of training needs; add it, or name your column for '
+                f"it, as in --columns YOURS={missing[0]}"
+            )
+        return {name: plain_json(values[key], f'"{name}"') for key, name in self._kept.items()}
+
+    def _parse(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
         refuse_media(row)
-        _refuse_preferences(row)
+        _refuse_preferences({key: value for key, value in row.items() if key not in self._kept} if self._kept else row)
         shape = self._shape_of(row, mapped)
         used = {*shape.used_keys, *(["input"] if shape.question and "input" in mapped else [])}
-        _refuse_dropping(row, shape, mapped, used)
+        _refuse_dropping(row, shape, mapped, used | self._kept.keys())
         if len(self.unused) < 20:
-            self.unused.update(row.keys() - used - ATTACHED_KEYS)
+            self.unused.update(row.keys() - used - ATTACHED_KEYS - self._kept.keys())
         if shape == TEXT:
             return attached(Conversation((), origin, text=self._document(row)), row, (), self._folder)
         images: list[Any] = []

@@ -1,17 +1,19 @@
 """Which container a file is: by its first bytes, and for text by its name or first character."""
 
 import gzip
-import io
+import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+from ftswift.data import cache
 from ftswift.data.formats.row_shapes import RowReader
 from ftswift.data.readers.delimited import delimited_rows
 from ftswift.data.readers.json_text import json_rows
 from ftswift.utils.errors import InputError, one_line
-from ftswift.utils.text_files import text_chunks
+from ftswift.utils.text_files import read_text_chunks
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -33,9 +35,15 @@ def suffix_of(name: str) -> str:
 
 
 def file_rows(
-    file: io.BufferedReader, name: str, reader: RowReader, *, encoding: str | None, sheet: str | None
+    file: Any, name: str, reader: RowReader, *, encoding: str | None, sheet: str | None
 ) -> Iterator[tuple[str, Any]]:
     """Each row's origin, and the row or its `BadRowError`."""
+    if encoding and not file.seekable():  # a pipe, and the check for UTF-8 has to rewind
+        with tempfile.TemporaryFile(dir=cache.folder()) as copy:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            yield from file_rows(copy, name, reader, encoding=encoding, sheet=sheet)
+        return
     if not file.peek(2).startswith(b"\x1f\x8b"):
         yield from _rows(file, name, reader, encoding, sheet)
         return
@@ -63,7 +71,7 @@ def _rows(
         from ftswift.data.readers.columnar import columnar_rows
 
         return columnar_rows(file, name, kind)
-    chunks = text_chunks(file, name, encoding, other_way=", or name its own, as in --encoding gbk or --encoding cp1252")
+    chunks = read_text_chunks(file, name, encoding, hint=", or name its own, as in --encoding gbk or --encoding cp1252")
     first, suffix = next(chunks, ""), suffix_of(name)
     chunks = chain([first], chunks)
     if suffix in JSON_SUFFIXES or (suffix not in TABLE_SUFFIXES and first.lstrip()[:1] in "{["):

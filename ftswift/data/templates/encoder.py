@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Message, Tool
@@ -25,11 +25,16 @@ class Example(TypedDict):
     input_ids: list[int]
     labels: list[int]
     images: NotRequired[list[str]]
+    columns: NotRequired[dict[str, Any]]
+    """The row's values of the columns that a recipe asked to keep."""
 
 
 def digested_form(example: Example) -> bytes:
     """What a run's `data_digest` is made of. Stored runs depend on every byte."""
-    return json.dumps([example["input_ids"], example["labels"], *map(content_hash, example.get("images", ()))]).encode()
+    parts: list[Any] = [example["input_ids"], example["labels"], *map(content_hash, example.get("images", ()))]
+    if "columns" in example:
+        parts.append(example["columns"])
+    return json.dumps(parts).encode()
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,13 @@ class ChatEncoder:
     @cached_property
     def _calls(self) -> CallFinder:
         return CallFinder(self.answers)
+
+    @property
+    def end_of_turn_ids(self) -> list[int]:
+        """The token ids of the marker that ends an assistant turn. An encoder-decoder has none."""
+        if self.is_encoder_decoder:
+            return []
+        return self.template.tokenizer.encode(self.answers.end_of_turn, add_special_tokens=False)
 
     def require_tools_shown(self, tools: Sequence[Tool]) -> None:
         if tools and not self.template.shows_tools:

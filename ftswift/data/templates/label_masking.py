@@ -66,6 +66,9 @@ class ExampleBuilder:
             except (ChatTemplateError, BadRowError) as fault:
                 faults[index] = fault
             else:
+                if columns := conversations[index].columns:
+                    for example in examples:
+                        example["columns"] = dict(columns)
                 result.examples += examples
                 result.losses.update(losses[index])
                 result.rows += bool(examples)

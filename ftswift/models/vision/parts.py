@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ftswift.arguments.base import Arguments
 from ftswift.models.vision.families import VisionFamily
 from ftswift.utils.errors import InputError
 from ftswift_backends.layers import repeated_layers
@@ -17,11 +16,6 @@ QUERY_TRANSFORMER = "qformer"
 def module_named(model: nn.Module, own_name: str) -> nn.Module:
     """The outermost."""
     return next(module for name, module in model.named_modules() if name.rpartition(".")[2] == own_name)
-
-
-def trains_projector(args: Arguments) -> bool:
-    """Whole, beside an adapter or in place of one."""
-    return bool(args.tune_mm_mlp_adapter or args.pretrain_mm_mlp_adapter or args.mm_projector_lr is not None)
 
 
 def lora_exclude_pattern(model: nn.Module, family: VisionFamily, targets: Sequence[str], *, freeze_vit: bool) -> str:

@@ -12,7 +12,6 @@ import torch
 from ftswift.arguments.commands import SftArguments
 from ftswift.checkpoint.save.writer import CheckpointWriter
 from ftswift.data.dataset_splits import DatasetSplits
-from ftswift.data.pipeline import PreparedData
 from ftswift.distributed.engines import resolve_deepspeed_config
 from ftswift.evaluation.evaluator import GenerationEvaluator
 from ftswift.fast.path import forecast_tuned_path
@@ -23,6 +22,7 @@ from ftswift.optim.groups import parameter_groups
 from ftswift.run.dry_run.memory import estimate_memory, held_bytes
 from ftswift.run.dry_run.workload import measure_work, sample_steps
 from ftswift.run.model_setup import outline_model
+from ftswift.run.tokenization import prepare_data
 from ftswift.run.training_arguments import build_training_arguments, count_steps
 from ftswift_backends.base import SINGLE_PROCESS, Backend, default_device
 from ftswift_backends.choice import Engine, create_backend
@@ -38,7 +38,7 @@ def plan_run(
     processes: int,
 ) -> dict[str, Any]:
     """One process stands for all of them."""
-    data = PreparedData.of(args, rows, source, datetime.now(), new_tokens, engine)
+    data = prepare_data(args, rows, source, datetime.now(), new_tokens, engine)
     backend = (
         create_backend(engine, SINGLE_PROCESS)
         if engine.kind == "xla"

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 from transformers import TrainerCallback
 
-from ftswift.evaluation.metrics import is_headline_metric
+from ftswift.utils.log_keys import is_headline_metric
 
 logger = logging.getLogger(__name__)
 
