@@ -1,0 +1,53 @@
+"""Runs and an upload queue that the release 7e75832 wrote still open.
+
+That release trained `format_1/base` on `format_1/rows.jsonl` twice for each tuner. One run ended at step 4, and gave
+`<tuner>_at_step_4.safetensors`. The other was killed after step 2, and is the folder `<tuner>`. The LoRA run was pushing
+to a hub that was down. These files are never made again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import runs
+from ftswift_hub.readme import README
+
+TESTS = Path(__file__).parent
+WEIGHTS = {"lora": "adapter_model.safetensors", "full": "model.safetensors"}
+
+
+@pytest.fixture(autouse=True)
+def released(cli, tmp_path):
+    shutil.copytree(TESTS / "format_1_7e75832", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(TESTS / "format_1/base", "base")
+    shutil.copy(TESTS / "format_1/rows.jsonl", ".")
+
+
+@pytest.mark.parametrize("tuner", WEIGHTS)
+def test_a_checkpoint_verifies_answers_and_resumes_to_that_releases_weights(tuner, cli):
+    base = ["--model", "base"] if tuner == "lora" else []
+    resume = ["--output_dir", tuner, "--resume_from_checkpoint", "auto", "--push_to_hub", "false"]
+
+    assert "verified" in cli("checkpoints", tuner, "--verify").out
+    cli("infer", "--ckpt_dir", tuner, *base, "--prompt", "sky?", "--max_new_tokens", 2)
+    resumed = cli("sft", "--model", "base", *resume)
+
+    assert "at step 2 of 4" in resumed.err
+    # Not bit for bit: another machine sums in another order.
+    actual, expected = load_file(f"{tuner}/checkpoint-4/{WEIGHTS[tuner]}"), load_file(f"{tuner}_at_step_4.safetensors")
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_an_undelivered_queue_is_delivered_as_it_was_queued(hubs, cli):
+    queued = {str(name): body for name, body in runs.contents("lora/_ftswift_uploads/hf-1/000001/files").items()}
+    assert {WEIGHTS["lora"], README} <= queued.keys()
+    assert "pending:   Step 2" in cli("hub", "status", "lora").out
+
+    cli("hub", "push", "lora")
+
+    assert queued.items() <= hubs.hf.repo("me/x").files().items()
+    assert hubs.hf.repo("me/x").private
+    assert "pending:   nothing" in cli("hub", "status", "lora").out
