@@ -59,7 +59,9 @@ class Stretches(TrainerCallback):
             return
         if stretch > 1:
             self.seconds[args.push_to_hub].append((time.perf_counter() - self._started) / STRETCH_STEPS)
-        while any(outbox.pending() for outbox in UploadQueue.all_in(Path(args.output_dir, "_ftswift_uploads"))):
+        while any(
+            upload_queue.pending() for upload_queue in UploadQueue.list_in(Path(args.output_dir, "_ftswift_uploads"))
+        ):
             time.sleep(0.2)
         args.push_to_hub = stretch % 4 in (2, 3) or not stretch
         self._started = time.perf_counter()

@@ -178,7 +178,7 @@ def test_a_whole_model_converts_and_its_modelfile_has_the_prompt(sft, cli):
     )
     assert lines.endswith(f'SYSTEM """{tiny.SYSTEM}"""\nPARAMETER stop """<|im_end|>"""\n')
     assert Path("out/checkpoint-2-gguf/model-f16.gguf").read_bytes()[:4] == b"GGUF"
-    assert "no effect on a whole model" in cli("export", "--ckpt_dir", "out", "--to_ollama", "--verify", code=2).err
+    assert "no effect on a full model" in cli("export", "--ckpt_dir", "out", "--to_ollama", "--verify", code=2).err
 
 
 def test_a_system_prompt_cannot_add_lines_to_a_modelfile(sft, cli, tmp_path):

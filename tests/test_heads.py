@@ -103,7 +103,7 @@ def test_an_added_head_trains_at_its_rate_resumes_and_is_exported(cli, tmp_path,
     assert {group["initial_lr"] for group in whole.optimizer.param_groups if "new" in group["name"]} == {0.05}
     assert all(entry["value_loss"] > 0 for entry in whole.state.log_history if "loss" in entry)
 
-    assert "It keeps value_head" in cli("export", "--ckpt_dir", "whole", "--merge_lora", "--output_dir", "merged").err
+    assert "keeps value_head" in cli("export", "--ckpt_dir", "whole", "--merge_lora", "--output_dir", "merged").err
     batch = tiny.padded(tiny.token_rows(3))
     torch.testing.assert_close(WithHead.from_pretrained("merged")(**batch), whole.model.eval()(**batch))
 

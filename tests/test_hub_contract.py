@@ -47,7 +47,7 @@ def commit(client, repo, folder, files, deletes=()):
 def test_a_bare_name_becomes_a_private_repo_of_the_tokens_user(client):
     repo = new_repo(client)
 
-    assert repo.repo_id.startswith(f"{client.writer()}/")
+    assert repo.repo_id.startswith(f"{client.username()}/")
     assert client.is_private(repo) is True
     assert prepare_repo(client, Target(repo), print).repo == repo
     assert client.is_private(replace(repo, repo_id=f"{repo.repo_id}-absent")) is None
@@ -57,7 +57,7 @@ def test_a_bare_name_becomes_a_private_repo_of_the_tokens_user(client):
 
 def test_a_wrong_token_is_refused_and_not_quoted(client):
     with pytest.raises(HubRefusedError, match="refused the token") as refusal:
-        open_hub(client.name, "not-a-real-token").writer()
+        open_hub(client.name, "not-a-real-token").username()
 
     assert "not-a-real-token" not in str(refusal.getrepr(chain=True).chain[0][1])
 

@@ -1,8 +1,8 @@
 """Runs and an upload queue that the release 7e75832 wrote still open.
 
 That release trained `format_1/base` on `format_1/rows.jsonl` twice for each tuner. One run ended at step 4, and gave
-`<tuner>_at_step_4.safetensors`. The other was killed after step 2, and is the folder `<tuner>`. The LoRA run was pushing
-to a hub that was down. These files are never made again."""
+`<tuner>_at_step_4.safetensors`. The other was killed after step 2, and is the folder `<tuner>`. The LoRA run was
+pushing to a hub that was down. These files are never made again."""
 
 import shutil
 from pathlib import Path

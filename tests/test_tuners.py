@@ -174,7 +174,7 @@ def test_qlora_learns_and_merges_into_either_base(bits, kind, train, cli, tmp_pa
     ("flags", "message"),
     [
         ("--quantization_bit 3", "choose from 4, 8"),
-        ("--quantization_bit 4 --sft_type full", "cannot train"),
+        ("--quantization_bit 4 --sft_type full", "cannot be trained"),
         ("--quantization_bit 8 --bnb_4bit_quant_type fp4", "without --quantization_bit 4"),
         ("--quantization_bit 4 --init_lora_weights pissa", "give one of the two"),
         ("--quantization_bit 4 --lora_modules_to_save mlp", "is quantized"),

@@ -36,7 +36,11 @@ def until(condition):
 
 
 def pending():
-    return [push.message for outbox in UploadQueue.all_in(Path("out/_ftswift_uploads")) for push in outbox.pending()]
+    return [
+        push.message
+        for upload_queue in UploadQueue.list_in(Path("out/_ftswift_uploads"))
+        for push in upload_queue.pending()
+    ]
 
 
 def at_root(hub):
@@ -64,7 +68,7 @@ def test_an_outage_holds_up_neither_training_nor_the_other_hub_nor_fills_the_dis
     )
 
     assert "Step 5" in queued
-    assert len(set(queued) - {"Step 5"}) <= 1  # the one in the sender's hands
+    assert len(set(queued) - {"Step 5"}) <= 1  # the one being sent
     assert at_root(down) == at_root(up) == weights(6)
 
 
@@ -229,36 +233,36 @@ def test_a_run_killed_before_its_only_push_is_finished_too(hubs, words, cli):
 
 
 def test_a_push_that_has_lost_a_file_is_not_sent(hubs, cli):
-    outbox = UploadQueue.open(Path("run/_ftswift_uploads"), Target(Repo("ms", "me/x")))
-    outbox.add({"model.safetensors": b"weights", "config.json": b"{}"}, "Step 1", places=("",))
-    outbox.pending()[0].files()["model.safetensors"].unlink()
-    (outbox.folder / "news.json").write_text("")
+    upload_queue = UploadQueue.open(Path("run/_ftswift_uploads"), Target(Repo("ms", "me/x")))
+    upload_queue.add({"model.safetensors": b"weights", "config.json": b"{}"}, "Step 1", places=("",))
+    upload_queue.pending()[0].files()["model.safetensors"].unlink()
+    (upload_queue.folder / "news.json").write_text("")
 
     assert "Step 1" in cli("hub", "status", "run").out
     assert "has lost model.safetensors" in cli("hub", "push", "run", code=1).err
 
 
 def test_only_a_push_whose_places_are_all_filled_later_is_dropped(tmp_path):
-    outbox = UploadQueue.open(tmp_path, Target(Repo("hf", "me/x")))
-    outbox.add({}, "being sent", places=("",))
-    outbox.claim()
+    upload_queue = UploadQueue.open(tmp_path, Target(Repo("hf", "me/x")))
+    upload_queue.add({}, "being sent", places=("",))
+    upload_queue.claim()
 
     for message, places in {"a": ("", "checkpoint-1"), "b": ("",), "c": ("", "last"), "d": ("", "last")}.items():
-        outbox.add({"file": b"x"}, message, places=places)
+        upload_queue.add({"file": b"x"}, message, places=places)
 
-    assert [push.message for push in outbox.pending()] == ["being sent", "a", "d"]
-    assert outbox.claim().message == "a"
+    assert [push.message for push in upload_queue.pending()] == ["being sent", "a", "d"]
+    assert upload_queue.claim().message == "a"
 
 
 def test_a_queue_of_format_1_is_delivered(hubs, cli):
     """Written out here as the docs describe it, and never to be changed."""
-    outbox = Path("run/_ftswift_uploads/ms-1")
-    (outbox / "000003.sending/files").mkdir(parents=True)
+    upload_queue = Path("run/_ftswift_uploads/ms-1")
+    (upload_queue / "000003.sending/files").mkdir(parents=True)
     repo = {"hub": "ms", "repo_id": "x", "revision": None, "kind": "model"}
     target = {"format_version": 1, "repo": repo, "private": True, "strategy": "push_last"}
-    (outbox / "target.json").write_text(json.dumps(target))
-    (outbox / "000003.sending/push.json").write_text('{"message": "Step 3", "places": [""], "deletes": []}')
-    (outbox / "000003.sending/files/model.safetensors").write_bytes(b"weights")
+    (upload_queue / "target.json").write_text(json.dumps(target))
+    (upload_queue / "000003.sending/push.json").write_text('{"message": "Step 3", "places": [""], "deletes": []}')
+    (upload_queue / "000003.sending/files/model.safetensors").write_bytes(b"weights")
     shutil.move("run", "moved")
 
     cli("hub", "push", "moved")

@@ -1,3 +1,5 @@
+"""`python -m ftswift_cli`, which is the same as `ftswift`."""
+
 import sys
 
 from ftswift_cli.main import main

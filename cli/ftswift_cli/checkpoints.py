@@ -11,6 +11,7 @@ HEADER = ("step", "time", "size", "metric", "best", "state")
 
 
 def run(args: CheckpointsArguments) -> None:
+    """Prints a table of the run's checkpoints, and with `--verify` fails if one is damaged."""
     entries = summarize_checkpoints(args.ckpt_dir, verify=args.verify)
     rows = [HEADER, *map(_cells, entries)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -18,7 +19,7 @@ def run(args: CheckpointsArguments) -> None:
         print(printable("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))
     if args.verify and (damaged := sum(entry.damaged for entry in entries)):
         raise FtswiftError(
-            f"Damaged: {damaged} of {len(entries)}. --resume_from_checkpoint auto takes the newest whole one."
+            f"Damaged: {damaged} of {len(entries)}. --resume_from_checkpoint auto takes the newest intact one."
         )
 
 

@@ -34,6 +34,7 @@ UNSUPPORTED_COMMANDS = {
 
 
 def find_command(name: str) -> ModuleType:
+    """Imports a command's module, or raises with advice for an unknown name."""
     if name in COMMANDS:
         return import_module(f"ftswift_cli.{name.replace(' ', '_')}")
     if reason := find_unsupported_reason(name, UNSUPPORTED_COMMANDS):
@@ -44,7 +45,7 @@ def find_command(name: str) -> ModuleType:
 
 
 def split_command(words: list[str]) -> tuple[str, list[str]]:
-    """The command's name, and its flags."""
+    """Splits a command line into the command's name and its flags."""
     if words[1:] and words[0].startswith("--local_rank="):  # the deepspeed launcher puts it first
         words = [*words[1:], words[0]]
     if words[:1] == ["help"]:

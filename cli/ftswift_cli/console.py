@@ -1,4 +1,4 @@
-"""Results go to stdout; the library's log goes to stderr."""
+"""The command's output: results go to stdout, and the library's log to stderr."""
 
 import errno
 import io
@@ -19,13 +19,13 @@ from ftswift_backends.placement import find_place
 OUR_LOGGERS = ("ftswift", "ftswift_hub", "ftswift_backends")
 
 
-class _AboveProgressBars(logging.Handler):
+class _TqdmHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
-class _Lasting:
+class _PipeSafeStream:
     """A stream that drops its text once the reader or terminal has gone, so that the work goes on."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -35,16 +35,16 @@ class _Lasting:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._until_gone():
+        with self._ignore_closed_reader():
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with self._until_gone():
+        with self._ignore_closed_reader():
             self._stream.flush()
 
     @contextmanager
-    def _until_gone(self) -> Iterator[None]:
+    def _ignore_closed_reader(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -54,33 +54,37 @@ class _Lasting:
 
 
 def discard(stream: TextIO) -> None:
-    """At the descriptor, so that it also holds for child processes, and for Python's own flush at exit."""
+    """Redirects a stream to the null device.
+
+    It does so at the descriptor, so that it holds for child processes and for Python's flush at exit.
+    """
     with Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextmanager
-def lasting_stdout() -> Iterator[None]:
-    """For a command whose result is on disk or on a hub."""
-    with redirect_stdout(cast(TextIO, _Lasting(sys.stdout))):
+def pipe_safe_stdout() -> Iterator[None]:
+    """Lets the block go on when stdout's reader leaves, for a command whose result is on disk or on a hub."""
+    with redirect_stdout(cast(TextIO, _PipeSafeStream(sys.stdout))):
         yield
         sys.stdout.flush()
 
 
 @contextmanager
 def console() -> Iterator[None]:
+    """Sets the streams' encoding, and prints the library's log to stderr during the block."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # A file or pipe gets UTF-8 under any locale; a terminal gets what it can show.
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
-    handler = _AboveProgressBars()
+    handler = _TqdmHandler()
     before = {logger: (logger.level, logger.propagate) for logger in map(logging.getLogger, OUR_LOGGERS)}
     for logger in before:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False
     try:
-        with redirect_stderr(cast(TextIO, _Lasting(sys.stderr))):
+        with redirect_stderr(cast(TextIO, _PipeSafeStream(sys.stderr))):
             yield
     finally:
         for logger, (level, propagate) in before.items():
@@ -90,14 +94,16 @@ def console() -> Iterator[None]:
 
 
 def is_first_rank() -> bool:
-    """Under another launcher, every rank gets a command's result."""
+    """Says whether this process should print the result, which under an outside launcher every rank gets."""
     place = find_place()
     return place is None or place.rank == 0
 
 
 def print_json(value: Any) -> None:
+    """Prints a value as one line of JSON."""
     print(json.dumps(value, ensure_ascii=False))
 
 
 def print_piece(text: str) -> None:
+    """Prints a piece of streamed text at once, without a newline."""
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -19,6 +19,7 @@ ARGUMENTS = DataArguments
 
 
 def run(args: DataArguments) -> None:
+    """Prints the rows as conversations, or with `--model` as tokens with their labels."""
     rows = load_data(args)
     if args.model:
         _show_tokens(args, rows)

@@ -23,6 +23,8 @@ class DemoOptions:
 
 
 class DemoArguments(Arguments):
+    """The arguments of `ftswift demo`."""
+
     option_groups = (DemoOptions,)
 
 
@@ -30,6 +32,7 @@ ARGUMENTS = DemoArguments
 
 
 def run(args: DemoArguments) -> None:
+    """Trains on the bundled rows, and prints the answers to new requests before and after."""
     with resources.as_file(resources.files("ftswift_cli")) as package:
         data = package / "demo_data"
         training = SftArguments(model=args.model, dataset=data / "train.jsonl", output_dir=args.output_dir, **SETTINGS)

@@ -6,6 +6,8 @@ from ftswift.report.environment import describe_environment
 
 
 class EnvArguments(Arguments):
+    """The arguments of `ftswift env`, which has no flags."""
+
     option_groups = ()
 
 
@@ -13,6 +15,7 @@ ARGUMENTS = EnvArguments
 
 
 def run(args: EnvArguments) -> None:
+    """Prints this machine's versions, devices, backends and hub logins."""
     for title, facts in describe_environment().items():
         if facts:
             print(title)

@@ -8,6 +8,7 @@ ARGUMENTS = EvalArguments
 
 
 def run(args: EvalArguments) -> None:
-    figures = eval_main(args)
+    """Evaluates the model, and prints its metrics as JSON."""
+    metrics = eval_main(args)
     if is_first_rank():
-        print_json(figures)
+        print_json(metrics)

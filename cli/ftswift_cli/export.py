@@ -7,4 +7,5 @@ ARGUMENTS = ExportArguments
 
 
 def run(args: ExportArguments) -> None:
+    """Exports the checkpoint, and prints the result's folder."""
     print(export_main(args))

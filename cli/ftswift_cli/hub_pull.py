@@ -9,6 +9,7 @@ ARGUMENTS = HubPullArguments
 
 
 def run(args: HubPullArguments) -> None:
+    """Downloads the repo, and prints its folder."""
     changes = pull(args)
     print(f"Files downloaded: {len(changes.copied)}.", file=sys.stderr)
     if changes.extra:

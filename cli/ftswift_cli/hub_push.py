@@ -7,4 +7,5 @@ ARGUMENTS = HubPushArguments
 
 
 def run(args: HubPushArguments) -> None:
+    """Pushes the folder, and prints each repo's URL."""
     print("\n".join(push_folder(args)))

@@ -11,6 +11,7 @@ ARGUMENTS = HubStatusArguments
 
 
 def run(args: HubStatusArguments) -> None:
+    """Prints each repo's last delivered push, its pending ones and any error."""
     statuses = queue_status(args.operands[0])
     for status in statuses:
         pending = f"{'; '.join(status.pending)} ({format_size(status.pending_bytes)})" if status.pending else "nothing"

@@ -10,6 +10,7 @@ ARGUMENTS = HubSyncArguments
 
 
 def run(args: HubSyncArguments) -> None:
+    """Copies what differs, and prints each file that is added, updated or deleted."""
     changes = sync(args)
     listed = {"add": changes.added, "update": changes.updated, "delete": changes.extra if args.delete else []}
     for action, names in listed.items():

@@ -11,6 +11,7 @@ ARGUMENTS = InferArguments
 
 
 def run(args: InferArguments) -> None:
+    """Answers `--prompt` or a file, or else starts a chat."""
     if args.prompt is not None:
         build_generator(args).stream(Conversation(({"role": "user", "content": args.prompt},), "--prompt"), print_piece)
         print()

@@ -1,4 +1,4 @@
-"""Picks the subcommand, and turns failures into one line and an exit code."""
+"""The entry point: it picks the subcommand, and turns a failure into one line and an exit code."""
 
 import signal
 import sys
@@ -10,16 +10,17 @@ from ftswift.data.display import printable
 from ftswift.utils.errors import FtswiftError, InputError, RankError, TrainingInterrupted, one_line
 from ftswift.utils.hubs import translate_hub_errors
 from ftswift_cli.commands import COMMANDS, find_command, split_command
-from ftswift_cli.console import console, discard, lasting_stdout
+from ftswift_cli.console import console, discard, pipe_safe_stdout
 
 BAD_INPUT, FAILED, SIGNALLED = 2, 1, 128
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line and returns its exit code: 1 for a failure, 2 for bad input, 128 + N for signal N."""
     with console():
         try:
             words = list(sys.argv[1:] if argv is None else argv)
-            with _until_the_reader_leaves() if words[:1] in (["data"], ["infer"]) else lasting_stdout():
+            with _stop_on_broken_pipe() if words[:1] in (["data"], ["infer"]) else pipe_safe_stdout():
                 _dispatch(words)
         except TrainingInterrupted as stop:
             print(stop, file=sys.stderr)
@@ -40,8 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 @contextmanager
-def _until_the_reader_leaves() -> Iterator[None]:
-    """For a command whose result is its output: the reader, such as `head`, has had enough."""
+def _stop_on_broken_pipe() -> Iterator[None]:
+    """Ends the block quietly when stdout's reader, such as `head`, leaves: for a command whose result is its output."""
     try:
         yield
         sys.stdout.flush()

@@ -6,10 +6,10 @@ import ftswift
 from ftswift.distributed.launch import rank_argv
 from ftswift.utils.errors import FtswiftError, TrainingInterrupted
 from ftswift_backends.launcher import serve
-from ftswift_cli.console import console, lasting_stdout
+from ftswift_cli.console import console, pipe_safe_stdout
 
 if __name__ == "__main__":
-    with console(), lasting_stdout():
+    with console(), pipe_safe_stdout():
         code = serve(
             lambda: getattr(ftswift, f"{sys.argv[1]}_main")(rank_argv(sys.argv[2:])),
             foreseen=(FtswiftError, OSError, KeyboardInterrupt),

@@ -6,6 +6,7 @@ ARGUMENTS = ReportArguments
 
 
 def run(args: ReportArguments) -> None:
+    """Writes the report, and prints its path."""
     from ftswift.report.page import write_report  # matplotlib would slow --help
 
     print(write_report(args.runs, args.output))

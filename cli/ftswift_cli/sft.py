@@ -13,6 +13,7 @@ ARGUMENTS = SftArguments
 
 
 def run(args: SftArguments) -> None:
+    """Trains, and prints where the results are and the commands to try next."""
     result = sft_main(args)
     if not is_first_rank():
         return

@@ -1,4 +1,4 @@
-"""A command's arguments: flat keywords outside, small frozen groups inside."""
+"""The base class of every command's arguments: flat keywords outside, small frozen option groups inside."""
 
 import copy
 import difflib
@@ -16,6 +16,12 @@ Group = TypeVar("Group")
 
 
 class Arguments:
+    """A command's flags, checked and read-only. A subclass lists its `option_groups` and extends `check`.
+
+    Each flag is an attribute, and `given` names those that the user set. `config=` is a YAML or JSON file of more
+    flags.
+    """
+
     option_groups: ClassVar[tuple[type, ...]]
     unsupported_flags: ClassVar[UnsupportedFlags] = {}
     positional: ClassVar[tuple[str, str] | None] = None
@@ -26,7 +32,7 @@ class Arguments:
         given = self._read_typed(read_config_file(config), f" in {config}") if config is not None else {}
         given |= self._read_typed(values, "")
         with respelled_errors(self._spellings, given.values()):
-            self._hold(given, given)
+            self._set_values(given, given)
             self.check()
 
     def flags_as_typed(self) -> AbstractContextManager[None]:
@@ -39,7 +45,7 @@ class Arguments:
         with respelled_errors(spellings, values.values()):
             return self._read(values, where)
 
-    def _hold(self, values: Mapping[str, Any], given: Iterable[str]) -> Self:
+    def _set_values(self, values: Mapping[str, Any], given: Iterable[str]) -> Self:
         self.__dict__["given"], self.__dict__["_chosen"] = frozenset(given), values
         self.__dict__["_values"] = {
             group: group(**{o.name: values[o.name] for o in list_options(group) if o.name in values})
@@ -48,12 +54,15 @@ class Arguments:
         return self
 
     def replace(self, **changes: Any) -> Self:
-        """A copy in which these are given too. The rules that span groups are not checked again."""
-        return copy.copy(self)._hold({**self._chosen, **self._read(changes, "")}, {*self.given, *changes})
+        """Returns a copy in which `changes` count as given. The checks that span groups are not repeated."""
+        return copy.copy(self)._set_values({**self._chosen, **self._read(changes, "")}, {*self.given, *changes})
 
     def with_defaults(self, values: Mapping[str, Any]) -> Self:
-        """A copy in which these stand for flags that are not given, and so are never refused as having no effect."""
-        return copy.copy(self)._hold({**self._read(values, " in the run's record"), **self._chosen}, self.given)
+        """Returns a copy in which `values` replace the defaults.
+
+        They do not count as given, so they are never refused as having no effect.
+        """
+        return copy.copy(self)._set_values({**self._read(values, " in the run's record"), **self._chosen}, self.given)
 
     def __getattr__(self, name: str) -> Any:
         for group in () if name.startswith("_") else self._values.values():
@@ -69,25 +78,28 @@ class Arguments:
         return f"{type(self).__name__}({given})"
 
     def check(self) -> None:
-        """Rules that span groups."""
+        """Raises `InputError` if flags of different groups conflict."""
 
     def group(self, group: type[Group]) -> Group:
+        """Returns this command's instance of an option group."""
         return self._values[group]
 
     def to_dict(self) -> dict[str, Any]:
-        """Without secrets, since this is what gets stored and shown."""
+        """Returns every flag's value, except secrets: this is what gets stored and shown."""
         shown = ((group, o.name) for group in self._values.values() for o in list_options(type(group)) if not o.secret)
         return {name: getattr(group, name) for group, name in shown}
 
     def reject_if_given(self, names: Sequence[str], reason: str) -> None:
-        """No flag is accepted and ignored."""
+        """Raises "--name has no effect `reason`" if the user gave one of `names`, so that no flag is ignored in
+        silence.
+        """
         for name in names:
             if name in self.given:
                 raise InputError(f"--{name} has no effect {reason}; leave it out.")
 
     @classmethod
     def all_options(cls) -> dict[str, Option]:
-        """Every option under its name and each alias."""
+        """Returns every option, under its name and under each alias."""
         options = [option for group in cls.option_groups for option in list_options(group)]
         return {name: option for option in options for name in (option.name, *option.aliases)}
 
@@ -99,6 +111,7 @@ class Arguments:
 
     @classmethod
     def find_option(cls, key: str, where: str = "") -> Option:
+        """Returns the option that `key` spells, or raises with advice. `where` says where the key came from."""
         name, options = key.replace("-", "_"), cls.all_options()
         if name in options:
             return options[name]
@@ -125,7 +138,7 @@ class Arguments:
 
     @classmethod
     def parse(cls, arguments: Self | Sequence[str]) -> Self:
-        """`arguments` themselves, or those that a command line's words give."""
+        """Parses a command line's words. An instance of this class is returned as it is."""
         from ftswift.arguments.command_line import parse_command_line
 
         return cls(**parse_command_line(cls, arguments)) if isinstance(arguments, Sequence) else arguments

@@ -1,4 +1,8 @@
-"""From the words of a command line to keywords, and from option groups to help."""
+"""Parsing a command line into keywords, and writing `--help`.
+
+argparse is built from our own option groups, and not from `TrainingArguments`, so that help needs no torch and a rename
+in transformers breaks no user.
+"""
 
 import argparse
 import json
@@ -21,6 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_command_line(arguments: "type[Arguments]", words: Sequence[str]) -> dict[str, Any]:
+    """Returns the keywords that a command line's words give, each under the name that was typed."""
     canonical = [_canonical(arguments, word) for word in words]
     spellings = {
         name.partition("=")[0][2:]: typed.partition("=")[0][2:]
@@ -39,6 +44,7 @@ def parse_command_line(arguments: "type[Arguments]", words: Sequence[str]) -> di
 
 
 def help_text(arguments: "type[Arguments]", command: str, description: str) -> str:
+    """Returns a command's `--help` page."""
     parser = _parser(arguments, command)
     parser.description = description
     parser.usage = usage(arguments, command)
@@ -47,19 +53,21 @@ def help_text(arguments: "type[Arguments]", command: str, description: str) -> s
 
 
 def usage(arguments: "type[Arguments]", command: str) -> str:
+    """Returns a command's usage line."""
     operands = [arguments.positional[1]] if arguments.positional else []
     return " ".join([command, *operands, *["[--flag VALUE]..."] * bool(arguments.option_groups)])
 
 
 def sections(arguments: "type[Arguments]") -> dict[str, list[Option]]:
-    """The options under their titles. Groups with the same first line share one."""
-    titled: dict[str, list[Option]] = {}
+    """Returns the options by their heading in `--help`. Groups whose docstrings begin alike share one."""
+    by_title: dict[str, list[Option]] = {}
     for group in arguments.option_groups:
-        titled.setdefault((group.__doc__ or "").splitlines()[0].rstrip("."), []).extend(list_options(group))
-    return titled
+        by_title.setdefault((group.__doc__ or "").splitlines()[0].rstrip("."), []).extend(list_options(group))
+    return by_title
 
 
 def describe(option: Option) -> str:
+    """Returns an option's help, with its choices, default and aliases."""
     parts = [option.help]
     if option.choices:
         parts.append(f"One of {', '.join(option.choices)}.")
@@ -72,7 +80,7 @@ def describe(option: Option) -> str:
 
 
 def to_command_line(arguments: "Arguments", **changes: Any) -> list[str]:
-    """The flags that give these arguments again. A change to None leaves a flag out."""
+    """Returns the words that give these arguments again, without secrets. A change to None leaves a flag out."""
     given = {name: value for name, value in arguments.to_dict().items() if name in arguments.given}
     words = []
     for name, value in (given | changes).items():
@@ -87,7 +95,7 @@ def to_command_line(arguments: "Arguments", **changes: Any) -> list[str]:
 
 
 def _positional_start(arguments: "type[Arguments]", words: Sequence[str]) -> int | None:
-    """It comes first, or after booleans only: `checkpoints --verify out`."""
+    """Finds the positional argument: first, or after booleans only, as in `checkpoints --verify out`."""
     booleans = {f"--{option.name}" for option in arguments.all_options().values() if option.kind is bool}
     for index, word in enumerate(words):
         is_a_value = index > 0 and words[index - 1] in booleans and word.lower() in TRUE_WORDS + FALSE_WORDS

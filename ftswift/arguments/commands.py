@@ -1,4 +1,6 @@
-"""The arguments of each command. Their keywords are the command's flags."""
+"""The arguments of `sft`, `infer`, `export`, `data` and `checkpoints`. Their keywords are the commands' flags."""
+
+from typing_extensions import override
 
 from ftswift.arguments import unsupported
 from ftswift.arguments.base import Arguments
@@ -36,7 +38,7 @@ class SftArguments(TrainArguments):
 
 
 class InferArguments(Arguments):
-    """What `infer_main` takes: `InferArguments(ckpt_dir=..., prompt=...)`."""
+    """The arguments of `infer_main`: `InferArguments(ckpt_dir=..., prompt=...)`."""
 
     option_groups = (
         CheckpointOptions,
@@ -52,10 +54,11 @@ class InferArguments(Arguments):
     )
     unsupported_flags = unsupported.INFER
 
+    @override
     def check(self) -> None:
         check_quantization(self)
         if not self.ckpt_dir and not self.model:
-            raise InputError("Name what should answer: --ckpt_dir for a run or checkpoint, or --model.")
+            raise InputError("Name the model: --ckpt_dir for a run or checkpoint, or --model.")
         if self.load_dataset_config and not self.ckpt_dir:
             raise InputError("--load_dataset_config needs the run that saved the rows; add --ckpt_dir.")
         if not self.group(InferInputOptions).from_file:
@@ -68,7 +71,7 @@ class InferArguments(Arguments):
 
 
 class ExportArguments(Arguments):
-    """What `export_main` takes: `ExportArguments(ckpt_dir=..., merge_lora=True)`."""
+    """The arguments of `export_main`: `ExportArguments(ckpt_dir=..., merge_lora=True)`."""
 
     option_groups = (
         CheckpointOptions,
@@ -83,6 +86,7 @@ class ExportArguments(Arguments):
     )
     unsupported_flags = unsupported.EXPORT
 
+    @override
     def check(self) -> None:
         if not self.ckpt_dir:
             raise InputError("--ckpt_dir is missing; name a checkpoint or a run's folder.")
@@ -102,19 +106,24 @@ class ExportArguments(Arguments):
             )
 
     def writes_files(self) -> bool:
+        """Says whether the export writes a folder, and does not just push the checkpoint."""
         return bool(self.merge_lora or self.to_gguf or self.to_ollama)
 
     def reject_merge_flags(self, reason: str) -> None:
+        """Raises if a flag that only affects a merge was given."""
         self.reject_if_given(option_names(MergeOptions, QuantizationOptions)[1:], reason)
 
 
 class DataArguments(Arguments):
+    """The arguments of `ftswift data`."""
+
     option_groups = (
         *(DatasetOptions, ReaderOptions, TokenizerWorkerOptions, ValidationOptions, OverlapOptions),
         *(ModelSourceOptions, PromptOptions, LabelOptions, LengthOptions, PixelOptions, PreviewOptions),
     )
     positional = ("dataset", "FILE...")
 
+    @override
     def check(self) -> None:
         if not self.dataset:
             raise InputError("Name the file to show, before any flag: ftswift data FILE.")
@@ -128,9 +137,12 @@ class DataArguments(Arguments):
 
 
 class CheckpointsArguments(Arguments):
+    """The arguments of `ftswift checkpoints`."""
+
     option_groups = (CheckpointListOptions,)
     positional = ("ckpt_dir", "DIR")
 
+    @override
     def check(self) -> None:
         if not self.ckpt_dir:
             raise InputError("Name a run's folder or a checkpoint: ftswift checkpoints DIR.")

@@ -11,19 +11,22 @@ import yaml
 from ftswift.utils.errors import InputError
 from ftswift.utils.text_files import read_text
 
-DEEPEST = 8
-NOT_FOR_YAML = re.compile("[\x7f-\x9f\u2028\u2029]")
+MAX_DEPTH = 8
+YAML_UNSAFE_CHARACTERS = re.compile("[\x7f-\x9f\u2028\u2029]")
 KEY_AND_PASTED_SPACE = re.compile(r"^( *[\w-]+:)\xa0", re.MULTILINE)
 
 
 def read_config_file(file: str | os.PathLike[str]) -> dict[str, Any]:
-    """Values stay text, to be typed by their options: YAML's own guesses make `no` false and `1e-4` text."""
+    """Returns the flags in a YAML or JSON file.
+
+    Values stay text, for their options to convert: YAML's own guesses would make `no` false and `1e-4` text.
+    """
     text = read_text(Path(file))
     if text.lstrip().startswith("```"):
         raise InputError(f"{file} begins with a Markdown code fence; remove the lines of backticks.")
     if text.lstrip().startswith("{"):
         # JSON may be indented with tabs, which YAML forbids, and may hold characters that YAML takes for line ends.
-        text = NOT_FOR_YAML.sub(lambda match: f"\\u{ord(match.group()):04x}", text.replace("\t", " "))
+        text = YAML_UNSAFE_CHARACTERS.sub(lambda match: f"\\u{ord(match.group()):04x}", text.replace("\t", " "))
     try:
         root = yaml.compose(KEY_AND_PASTED_SPACE.sub(r"\1 ", text), yaml.SafeLoader)
     except yaml.YAMLError as error:
@@ -45,8 +48,8 @@ def read_config_file(file: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _value(node: yaml.Node, where: str, depth: int = 0, *, has_option: bool = True) -> Any:
-    if depth > DEEPEST:
-        raise InputError(f"{where}: the value is nested past the limit of {DEEPEST} levels; flatten it.")
+    if depth > MAX_DEPTH:
+        raise InputError(f"{where}: the value is nested past the limit of {MAX_DEPTH} levels; flatten it.")
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, where, depth + 1, has_option=has_option) for item in node.value]
     if isinstance(node, yaml.MappingNode):

@@ -1,4 +1,4 @@
-"""Options that pick rows and turn them into tokens."""
+"""Options that select rows and tokenize them."""
 
 import codecs
 from dataclasses import dataclass, replace
@@ -31,16 +31,14 @@ class ReaderOptions:
 
     columns: tuple[str, ...] = option(
         (),
-        "Your columns' names in ours, as in Frage=question Antwort=answer; NAME=_ drops one.",
+        "Renames columns, as in Frage=question Antwort=answer; NAME=_ drops one.",
         reader=read_column_pairs,
         resume=Resume.SHAPES_DATA,
     )
     encoding: str | None = option(
-        None, "Of text files that are not Unicode, such as gbk or cp1252.", resume=Resume.SHAPES_DATA
+        None, "The encoding of text files that are not Unicode, such as gbk or cp1252.", resume=Resume.SHAPES_DATA
     )
-    skip_bad_rows: bool = option(
-        False, "Go on without rows that cannot be used, and list them in a file.", resume=Resume.FREE
-    )
+    skip_bad_rows: bool = option(False, "Skip rows that cannot be used, and list them in a file.", resume=Resume.FREE)
 
     def __post_init__(self) -> None:
         if self.encoding is not None:
@@ -70,7 +68,10 @@ class StreamOptions:
 
     streaming: bool = option(False, "Read and tokenize the rows as training takes them. Needs --max_steps.")
     shuffle_buffer_size: int = option(
-        1000, "With --streaming: the rows among which the next is drawn.", aliases=["streaming_buffer_size"], minimum=1
+        1000,
+        "With --streaming: the number of rows in the shuffle buffer.",
+        aliases=["streaming_buffer_size"],
+        minimum=1,
     )
 
 
@@ -99,6 +100,7 @@ class ValidationOptions:
 
     @property
     def has_validation_set(self) -> bool:
+        """Says whether the run has a validation set, from files or split off the training set."""
         return bool(self.val_dataset or self.dataset_test_ratio)
 
 
@@ -124,7 +126,8 @@ class PromptOptions:
         resume=Resume.SHAPES_DATA,
     )
     enable_thinking: bool | None = option(
-        None, "A thinking template's switch. If unset, training follows the data, and answers follow the run."
+        None,
+        "The chat template's thinking mode. If unset, training follows the data, and inference follows the run.",
     )
 
 
@@ -134,7 +137,7 @@ class LabelOptions:
 
     train_on: str = option(
         "assistant",
-        "What has labels: each of the assistant's turns, its last, or every token.",
+        "Which tokens get labels: each of the assistant's turns, its last, or every token.",
         choices=["assistant", "last", "all"],
         resume=Resume.SHAPES_DATA,
     )
@@ -156,7 +159,7 @@ class LengthOptions:
 
     max_length: int | None = option(
         None,
-        "The most tokens in a row. If unset, the model's context, and a longer row is a bad row.",
+        "The maximum tokens in a row. If unset, the model's context, and a longer row is a bad row.",
         minimum=2,
         resume=Resume.SHAPES_DATA,
     )
@@ -169,7 +172,10 @@ class LengthOptions:
     )
 
     def for_model(self, *, context: int | None, position_limit: int | None) -> Self:
-        """For a model. Afterwards, no `truncation_strategy` means that a longer row is a bad row."""
+        """Returns these options with a model's limits applied.
+
+        In the result, no `truncation_strategy` means that a longer row is a bad row.
+        """
         if self.max_length is None:
             return replace(self, max_length=context)
         max_length = min(self.max_length, position_limit or self.max_length)

@@ -1,4 +1,4 @@
-"""Naming data: files by their paths, and rows that a Python caller holds."""
+"""Reading the values of `--dataset` and `--columns`: paths, or rows that a Python caller holds."""
 
 import json
 import os
@@ -9,11 +9,12 @@ from ftswift.utils.errors import InputError
 
 
 class InMemoryRows(str):
-    """Rows from Python. As text it is their stand-in, which is all that a run stores and shows of them."""
+    """Rows passed from Python. As a string it is a placeholder, which is all that a run stores and shows of them."""
 
     rows: Iterable[Any]
 
     def __new__(cls, rows: Iterable[Any]) -> Self:
+        """Wraps the rows without reading them."""
         given = super().__new__(cls, "rows from Python")
         given.rows = rows
         return given
@@ -23,17 +24,18 @@ class InMemoryRows(str):
 
     @property
     def name(self) -> str:
+        """Returns the placeholder, as a file's path would return its name."""
         return str(self)
 
 
 def read_dataset_names(given: Any) -> tuple[str, ...]:
-    """One data set or a list of them. A list of rows is one."""
+    """Converts one data set, or a list of them, to a tuple of names. A list of rows is one data set."""
     is_list = isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping) and _is_row(given[0]))
     return tuple(map(_dataset_name, given if is_list else [given]))
 
 
 def read_column_pairs(given: Any) -> tuple[str, ...]:
-    """As `OLD=NEW` words, from those or from a mapping."""
+    """Converts `OLD=NEW` words, or a mapping, to a tuple of `OLD=NEW` words."""
     pairs: list[str] = []
     for item in given if isinstance(given, list | tuple) else [given]:
         if isinstance(item, str) and item.lstrip().startswith("{"):

@@ -1,5 +1,7 @@
 """The arguments of `ftswift eval` and `ftswift report`."""
 
+from typing_extensions import override
+
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import OverlapOptions, PromptOptions, ReaderOptions
 from ftswift.arguments.evaluation import EvalDataOptions, MetricOptions, ReportOptions
@@ -11,7 +13,7 @@ from ftswift.utils.errors import InputError
 
 
 class EvalArguments(Arguments):
-    """What `eval_main` takes: `EvalArguments(ckpt_dir=..., val_dataset=[...], eval_metrics=["rouge"])`."""
+    """The arguments of `eval_main`: `EvalArguments(ckpt_dir=..., val_dataset=[...], eval_metrics=["rouge"])`."""
 
     option_groups = (
         CheckpointOptions,
@@ -27,6 +29,7 @@ class EvalArguments(Arguments):
         SamplingOptions,
     )
 
+    @override
     def check(self) -> None:
         if not self.ckpt_dir and not self.model:
             raise InputError("Name what to score: --ckpt_dir for a run or checkpoint, or --model.")
@@ -40,9 +43,12 @@ class EvalArguments(Arguments):
 
 
 class ReportArguments(Arguments):
+    """The arguments of `ftswift report`."""
+
     option_groups = (ReportOptions,)
     positional = ("runs", "RUN...")
 
+    @override
     def check(self) -> None:
         if not self.runs:
             raise InputError("Name one or more runs' folders: ftswift report RUN...")

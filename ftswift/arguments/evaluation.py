@@ -1,4 +1,4 @@
-"""Options for scoring a model by its answers, and for reporting on runs."""
+"""Options for evaluating a model by generation, and for reporting on runs."""
 
 from dataclasses import dataclass
 
@@ -16,8 +16,8 @@ class MetricOptions:
         "exact_match, rouge, bleu, action, grounding, or your own module:function.",
         resume=Resume.FREE,
     )
-    skip_loss_eval: bool = option(False, "Leave out the loss pass.", resume=Resume.FREE)
-    action_dim: int = option(7, "The numbers in an action.", minimum=1, resume=Resume.FREE)
+    skip_loss_eval: bool = option(False, "Do not compute the validation loss.", resume=Resume.FREE)
+    action_dim: int = option(7, "How many numbers an action has.", minimum=1, resume=Resume.FREE)
     action_terminator: str = option("[ea]", "The text that ends each action.", resume=Resume.FREE)
     eval_trajectories: tuple[str, ...] = option(
         (), "Files of episodes, a row for each step, to run and plot.", reader=read_dataset_names, resume=Resume.FREE
@@ -25,7 +25,7 @@ class MetricOptions:
     hist_len: int = option(
         0, "The earlier steps, with their true actions, that each step's prompt holds.", minimum=0, resume=Resume.FREE
     )
-    only_vis_eval: bool = option(False, "Run only those episodes.", resume=Resume.FREE)
+    only_vis_eval: bool = option(False, "Evaluate only the episodes of --eval_trajectories.", resume=Resume.FREE)
 
     def __post_init__(self) -> None:
         if not self.action_terminator.strip():
@@ -39,11 +39,11 @@ class EvalGenerationOptions:
     """Scoring by generation."""
 
     predict_with_generate: bool = option(
-        False, "At each validation, also answer its rows and score the answers.", resume=Resume.FREE
+        False, "At each validation, also generate answers and score them.", resume=Resume.FREE
     )
     max_new_tokens: int | None = option(
         None,
-        "The most tokens in such an answer. If unset, 512, or twice the longest true answer if that is more.",
+        "The maximum tokens in a generated answer. If unset, 512, or twice the longest true answer if that is more.",
         minimum=1,
         resume=Resume.FREE,
     )
@@ -57,7 +57,7 @@ class EvalDataOptions:
         (), "Files to score; the run's own validation rows if unset.", reader=read_dataset_names
     )
     eval_batch_size: int = option(
-        8, "Rows answered together on a device.", aliases=["batch_size", "max_batch_size"], minimum=1
+        8, "Rows in a generation batch on each device.", aliases=["batch_size", "max_batch_size"], minimum=1
     )
     output_dir: str | None = option(None, "Where eval_results/ goes: the run's folder if unset, or else here.")
     nproc_per_node: int | None = option(None, "Processes that share the rows, one for each device.", minimum=1)
@@ -67,5 +67,5 @@ class EvalDataOptions:
 class ReportOptions:
     """Report."""
 
-    runs: tuple[str, ...] = option((), "Runs' folders.")
+    runs: tuple[str, ...] = option((), "The runs' folders.")
     output: str = option("report.html", "The page to write. An earlier report there is replaced.")

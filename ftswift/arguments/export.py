@@ -13,7 +13,7 @@ class ExportOutputOptions:
     """Result."""
 
     output_dir: str | None = option(
-        None, "A new folder; <checkpoint>-merged (or -gguf, for a whole model) if unset.", aliases=["ollama_output_dir"]
+        None, "A new folder; <checkpoint>-merged (or -gguf, for a full model) if unset.", aliases=["ollama_output_dir"]
     )
     overwrite_output_dir: bool = option(False, "Replace an earlier export in that folder.", aliases=["exist_ok"])
     to_gguf: str | None = option(
@@ -43,7 +43,7 @@ class MergeOptions:
         choices=DTYPES,
         synonyms=DTYPE_SYNONYMS,
     )
-    max_shard_size: str = option("5GB", "The most in one file of weights, such as 500MB or 2GiB.")
+    max_shard_size: str = option("5GB", "The maximum size of one weights file, such as 500MB or 2GiB.")
     dequantize: bool | None = option(
         None,
         "Merge a QLoRA adapter into the quantized base's values. If unset, into the original base only when "
@@ -57,6 +57,7 @@ class MergeOptions:
 
     @property
     def shard_bytes(self) -> int:
+        """Returns `--max_shard_size` in bytes, or 0 if it cannot be parsed."""
         if match := re.fullmatch(r"(\d+\.?\d*) ?([KMGT])(I?)B?", self.max_shard_size.upper()):
             return int(float(match[1]) * (1024 if match[3] else 1000) ** (1 + "KMGT".index(match[2])))
         return 0

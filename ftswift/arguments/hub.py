@@ -84,7 +84,7 @@ class HubChoiceOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class HubOptions(PushStrategyOptions, PushTimeoutOptions, HubChoiceOptions):
-    """What `PushToHubMixin` takes as `hub_options=`. Each field is the `sft` flag of that name."""
+    """The options that `PushToHubMixin` takes as `hub_options=`. Each field is the `sft` flag of that name."""
 
     def __post_init__(self) -> None:
         check_values(self)

@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from typing_extensions import override
+
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.hub import (
     CopyOptions,
@@ -19,6 +21,7 @@ from ftswift.utils.errors import InputError
 class _HubArguments(Arguments):
     positional: ClassVar[tuple[str, str]]
 
+    @override
     def check(self) -> None:
         usage = self.positional[1]
         needed, given = sum(not word.startswith("[") for word in usage.split()), len(self.operands)
@@ -27,6 +30,8 @@ class _HubArguments(Arguments):
 
 
 class HubPushArguments(_HubArguments):
+    """The arguments of `ftswift hub push`."""
+
     option_groups = (
         OperandOptions,
         HubChoiceOptions,
@@ -37,6 +42,7 @@ class HubPushArguments(_HubArguments):
     )
     positional = ("operands", "DIR [REPO...]")
 
+    @override
     def check(self) -> None:
         super().check()
         if len(self.operands) == 1:
@@ -44,15 +50,21 @@ class HubPushArguments(_HubArguments):
 
 
 class HubPullArguments(_HubArguments):
+    """The arguments of `ftswift hub pull`."""
+
     option_groups = (OperandOptions, CopyOptions, HubChoiceOptions, HubTokenOptions)
     positional = ("operands", "REPO DIR")
 
 
 class HubSyncArguments(_HubArguments):
+    """The arguments of `ftswift hub sync`."""
+
     option_groups = (OperandOptions, CopyOptions, SyncOptions, PushTimeoutOptions, HubTokenOptions)
     positional = ("operands", "SRC DST")
 
 
 class HubStatusArguments(_HubArguments):
+    """The arguments of `ftswift hub status`."""
+
     option_groups = (OperandOptions,)
     positional = ("operands", "RUN_DIR")

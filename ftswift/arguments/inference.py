@@ -1,4 +1,4 @@
-"""Options for using what a run produced."""
+"""Options for inference: the checkpoint, the input and sampling."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class InferInputOptions:
         False, "Answer the validation rows that were saved with the run.", aliases=["load_data_args"]
     )
     result_path: str | None = option(None, "Write a file's answers to this new JSONL file, not to stdout.")
-    max_batch_size: int = option(8, "Rows answered together.", aliases=["batch_size"], minimum=1)
+    max_batch_size: int = option(8, "Rows in a generation batch.", aliases=["batch_size"], minimum=1)
 
     def __post_init__(self) -> None:
         if (self.prompt is not None) + bool(self.val_dataset) + self.load_dataset_config > 1:
@@ -38,6 +38,7 @@ class InferInputOptions:
 
     @property
     def from_file(self) -> bool:
+        """Says whether the prompts come from a file, and not from `--prompt` or a chat."""
         return bool(self.val_dataset) or self.load_dataset_config
 
 
@@ -46,11 +47,11 @@ class SamplingOptions:
     """Generation."""
 
     max_new_tokens: int = option(
-        512, "The most tokens in an answer. If not given, it is raised to twice the longest true answer.", minimum=1
+        512, "The maximum tokens in an answer. If not given, it is raised to twice the longest true answer.", minimum=1
     )
-    temperature: float = option(0.0, "0 always takes the likeliest token; above 0 samples.", minimum=0)
+    temperature: float = option(0.0, "0 is greedy decoding; above 0 samples.", minimum=0)
     top_k: int = option(50, "Sample among this many tokens; 0 for all.", minimum=0)
-    top_p: float = option(1.0, "Sample within this much of the probability.", minimum=0)
+    top_p: float = option(1.0, "Nucleus sampling: the probability mass to sample from.", minimum=0)
     repetition_penalty: float = option(1.0, "Above 1 discourages repeats.", minimum=0.01)
     seed: int = option(42, "Seed for sampling.", minimum=0, below=2**32)
 

@@ -28,7 +28,7 @@ class ModelSourceOptions:
     )
     check_model: bool = option(
         True,
-        "Say when a model's folder has fallen behind the hub that it came from.",
+        "Warn if a model's folder is older than the hub repo that it came from.",
         aliases=["check_model_is_latest"],
         resume=Resume.FREE,
     )
@@ -65,13 +65,13 @@ class QuantizationOptions:
 
     quantization_bit: int | None = option(
         None,
-        "Hold the base model in 4 or 8 bits, with bitsandbytes; 0 for neither. A checkpoint's own setting if unset.",
+        "Quantize the base model to 4 or 8 bits with bitsandbytes, or 0 for neither; as in the checkpoint if unset.",
         aliases=["quant_bits"],
     )
     bnb_4bit_quant_type: str = option("nf4", "The 4-bit format.", choices=["nf4", "fp4"])
     bnb_4bit_comp_dtype: str = option(
         "auto",
-        "Precision of its products; auto is --dtype.",
+        "The compute precision of 4-bit layers; auto is --dtype.",
         aliases=["bnb_4bit_compute_dtype"],
         choices=DTYPES,
         synonyms=DTYPE_SYNONYMS,
@@ -91,7 +91,7 @@ class TunerOptions:
 
     sft_type: str = option(
         "lora",
-        "A LoRA adapter, or every weight.",
+        "Train a LoRA adapter, or every weight.",
         aliases=["train_type", "tuner_type"],
         choices=["lora", "full"],
         resume=Resume.FIXED_BY_WEIGHTS,
@@ -114,13 +114,13 @@ class LoraOptions:
     )
     lora_target_modules: tuple[str, ...] = option(
         ("all-linear",),
-        "Names of the modules to adapt; all-linear (or ALL) is every linear layer but the head.",
+        "Names of the modules to adapt; all-linear (or ALL) is every linear layer but the LM head.",
         aliases=["target_modules"],
         resume=Resume.FIXED_BY_WEIGHTS,
     )
     lora_modules_to_save: tuple[str, ...] = option(
         (),
-        "Modules that train whole, and are saved with the adapter.",
+        "Modules that are fully trained, and saved with the adapter.",
         aliases=["modules_to_save"],
         resume=Resume.FIXED_BY_WEIGHTS,
     )
@@ -142,7 +142,7 @@ class LoraOptions:
 
     @property
     def modifies_base_weights(self) -> bool:
-        """Whether the adapter starts as a part that is taken out of the base's weights."""
+        """Says whether the adapter is initialized from a part of the base weights, which is subtracted from them."""
         return self.init_lora_weights.lower().startswith(("pissa", "olora"))
 
 
@@ -156,7 +156,9 @@ class FreezeOptions:
         aliases=["freeze_parameters_ratio"],
     )
     additional_trainable_parameters: tuple[str, ...] = option(
-        (), "Prefixes of frozen parameters that train after all.", aliases=["trainable_parameters"]
+        (),
+        "Prefixes of parameters to train although --freeze_parameters covers them.",
+        aliases=["trainable_parameters"],
     )
 
     def __post_init__(self) -> None:
@@ -170,5 +172,6 @@ class FreezeOptions:
 
     @property
     def fraction(self) -> float | None:
+        """Returns the fraction of the weights to freeze, or None if `--freeze_parameters` gives prefixes."""
         only, *others = self.freeze_parameters or [""]
         return float(only) if not others and re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e-?\d+)?", only) else None

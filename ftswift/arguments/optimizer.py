@@ -1,4 +1,4 @@
-"""Options that give parts of a model rates of their own, and GaLore's."""
+"""Options for per-module learning rates, and for GaLore."""
 
 import math
 from collections.abc import Sequence
@@ -15,24 +15,30 @@ class LearningRateOptions:
     """Rates for parts of the model."""
 
     lora_lr_ratio: float | None = option(
-        None, "LoRA+: the B matrices get this multiple of the rate.", aliases=["lorap_lr_ratio"], minimum=0
+        None, "LoRA+: the B matrices get this multiple of the learning rate.", aliases=["lorap_lr_ratio"], minimum=0
     )
     lora_embedding_lr: float | None = option(
-        None, "The rate of an embedding's adapter: 1e-6 under LoRA+ if unset.", aliases=["lorap_emb_lr"], minimum=0
+        None,
+        "The learning rate of an embedding's adapter: 1e-6 under LoRA+ if unset.",
+        aliases=["lorap_emb_lr"],
+        minimum=0,
     )
     module_lr: tuple[str, ...] = option(
         (), "MODULE=RATE, as in 'pointer_head=1e-3' or 'layers.*.mlp=5e-5'. The last one that matches wins."
     )
-    mm_projector_lr: float | None = option(None, "The rate of a vision projector.", aliases=["aligner_lr"], minimum=0)
-    vit_lr: float | None = option(None, "The rate of a vision tower.", minimum=0)
+    mm_projector_lr: float | None = option(
+        None, "The learning rate of a vision projector.", aliases=["aligner_lr"], minimum=0
+    )
+    vit_lr: float | None = option(None, "The learning rate of a vision tower.", minimum=0)
     learning_rate_new_params: float | None = option(
-        None, "The rate of added heads and of the token embedding.", minimum=0
+        None, "The learning rate of added heads and of the token embedding.", minimum=0
     )
 
     def __post_init__(self) -> None:
         self.module_learning_rates()
 
     def module_learning_rates(self) -> list[tuple[str, float]]:
+        """Parses `--module_lr` into (pattern, learning rate) pairs."""
         rates = []
         for entry in self.module_lr:
             pattern, _, text = entry.rpartition("=")
@@ -46,7 +52,7 @@ class LearningRateOptions:
         return rates
 
     def learning_rate_flags(self) -> list[str]:
-        """Those that are set."""
+        """Returns the names of the per-module learning rate flags that are set."""
         return [each.name for each in list_options(LearningRateOptions) if getattr(self, each.name) not in (None, ())]
 
 
@@ -56,8 +62,10 @@ class GaLoreOptions:
 
     use_galore: bool = option(False, "Keep the optimizer's state for a low-rank projection of each gradient.")
     galore_rank: int = option(128, "Rank that gradients are projected to.", minimum=1)
-    galore_target_modules: tuple[str, ...] = option(("all-linear",), "Modules to project; all-linear omits the head.")
-    galore_update_proj_gap: int = option(50, "Steps between new projectors.", minimum=1)
+    galore_target_modules: tuple[str, ...] = option(
+        ("all-linear",), "Modules to project; all-linear omits the LM head."
+    )
+    galore_update_proj_gap: int = option(50, "Steps between updates of the projectors.", minimum=1)
     galore_scale: float = option(1.0, "Multiplies the projected update.", minimum=0)
     galore_proj_type: str = option("std", "The side to project; std has the smaller projector.", choices=PROJECTIONS)
     galore_with_embedding: bool = option(False, "Also project the token embedding.")
@@ -67,13 +75,14 @@ class GaLoreOptions:
 
     @property
     def config(self) -> "GaLoreConfig | None":
+        """Returns these flags as a `GaLoreConfig`, or None without `--use_galore`."""
         settings = {field.name: getattr(self, f"galore_{field.name}") for field in fields(GaLoreConfig)}
         return GaLoreConfig(**settings) if self.use_galore else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class GaLoreConfig:
-    """What `SwiftOptions` takes as `galore_config=`. Each field is the flag `--galore_<field>`."""
+    """The settings that `SwiftOptions` takes as `galore_config=`. Each field is the flag `--galore_<field>`."""
 
     rank: int = GaLoreOptions.galore_rank
     target_modules: Sequence[str] = GaLoreOptions.galore_target_modules

@@ -1,4 +1,7 @@
-"""Declaring one option, and turning what a user typed into its value."""
+"""Declaring one option, and converting what a user typed into its value.
+
+An option group is a frozen dataclass of such options. The first line of its docstring is its heading in `--help`.
+"""
 
 import dataclasses
 import json
@@ -79,6 +82,8 @@ def option(
 
 @dataclass(frozen=True, kw_only=True)
 class Option:
+    """One flag: its name, type and default, and all that `option` declared of it."""
+
     name: str
     kind: type
     default: Any
@@ -94,7 +99,7 @@ class Option:
     reader: Callable[[Any], Any] | None
 
     def read(self, given: Any) -> Any:
-        """The checked value, from command-line text, a config file or Python."""
+        """Converts and checks a value from the command line, a config file or Python."""
         try:
             value = self.reader(given) if self.reader else _convert(given, self.kind)
         except InputError:
@@ -115,6 +120,7 @@ class Option:
 
 
 def list_options(group: type) -> list[Option]:
+    """Returns a group's options, in the order of its fields."""
     return [
         Option(name=field.name, kind=_kind(field.type), default=field.default, **field.metadata)
         for field in dataclasses.fields(group)
@@ -123,11 +129,12 @@ def list_options(group: type) -> list[Option]:
 
 
 def option_names(*groups: type) -> list[str]:
+    """Returns the names of these groups' options, in order."""
     return [each.name for group in groups for each in list_options(group)]
 
 
 def check_values(group: Any) -> None:
-    """For a group that users make themselves, which no command line has checked."""
+    """Converts and checks the fields of a group that a user built in Python, as the command line would."""
     for declared in list_options(type(group)):
         if (value := getattr(group, declared.name)) is not None:
             object.__setattr__(group, declared.name, declared.read(value))

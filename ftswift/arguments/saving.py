@@ -18,14 +18,14 @@ class SaveOptions:
     )
     resume_from_checkpoint: str | None = option(
         None,
-        "A checkpoint, a run's folder, hf:owner/name, or auto: this run's newest whole checkpoint, if any.",
+        "A checkpoint, a run's folder, hf:owner/name, or auto: this run's newest intact checkpoint, if any.",
         resume=Resume.PER_COMMAND,
     )
     ignore_data_skip: bool | None = option(
         None, "On resuming, start the epoch's data again.", upstream=True, resume=Resume.PER_COMMAND
     )
     save_strategy: str = option(
-        "steps", "When to save; the last step always is.", choices=INTERVALS, upstream=True, resume=Resume.FREE
+        "steps", "When to save. The last step is always saved.", choices=INTERVALS, upstream=True, resume=Resume.FREE
     )
     save_steps: float | None = option(
         None, "Steps between saves: 50 for LoRA, 200 for full training.", minimum=0, resume=Resume.FREE
@@ -38,7 +38,11 @@ class SaveOptions:
         resume=Resume.FREE,
     )
     save_only_model: bool = option(
-        False, "Leave out what resuming needs.", aliases=["only_save_model"], upstream=True, resume=Resume.FREE
+        False,
+        "Save no optimizer, scheduler or RNG state, so the run cannot resume.",
+        aliases=["only_save_model"],
+        upstream=True,
+        resume=Resume.FREE,
     )
 
     def __post_init__(self) -> None:
@@ -65,7 +69,7 @@ class ExtraSaveOptions:
     )
     save_eos_token: str | None = option(
         None,
-        "The end-of-text token of the saved config, tokenizer and generation config. Training keeps its own.",
+        "The EOS token of the saved config, tokenizer and generation config. Training keeps its own.",
         resume=Resume.FREE,
     )
     resume_only_model: bool = option(

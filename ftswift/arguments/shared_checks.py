@@ -1,4 +1,4 @@
-"""Rules among flags that several commands share."""
+"""Checks across option groups that several commands share."""
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.model import QuantizationOptions
@@ -7,17 +7,22 @@ from ftswift.utils.errors import InputError
 
 
 def check_quantization(args: Arguments) -> None:
+    """Rejects the 4-bit flags unless the model is quantized to 4 bits."""
     if args.quantization_bit != 4:
         args.reject_if_given(option_names(QuantizationOptions)[1:], "without --quantization_bit 4")
 
 
 def check_sampling(args: Arguments) -> None:
+    """Rejects the sampling flags under greedy decoding."""
     if args.temperature == 0:
         args.reject_if_given(["top_k", "top_p"], "unless --temperature is above 0")
 
 
 def check_metrics(args: Arguments, *, has_rows: bool) -> None:
-    """`has_rows` says whether there are validation rows beside any episodes."""
+    """Rejects metric flags that would have no effect.
+
+    `has_rows` says whether there is a validation set beside any episodes.
+    """
     if not args.eval_trajectories:
         args.reject_if_given(["hist_len"], "without --eval_trajectories")
     if "action" not in args.eval_metrics and not args.eval_trajectories:
@@ -33,7 +38,7 @@ def check_metrics(args: Arguments, *, has_rows: bool) -> None:
 
 
 def check_eval_generation(args: Arguments, *, has_rows: bool) -> None:
-    """The same flags in `sft`."""
+    """Rejects the flags for generation during training that would have no effect."""
     if not args.predict_with_generate:
         unused = ["eval_metrics", "skip_loss_eval", *["max_new_tokens"] * (not args.eval_trajectories)]
         args.reject_if_given(unused, "without --predict_with_generate")

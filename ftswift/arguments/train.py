@@ -1,5 +1,7 @@
 """The arguments that all training recipes share."""
 
+from typing_extensions import override
+
 from ftswift.arguments import unsupported
 from ftswift.arguments.backend import BackendOptions
 from ftswift.arguments.base import Arguments
@@ -89,11 +91,16 @@ class TrainArguments(Arguments):
     )
     unsupported_flags = unsupported.TRAIN
 
+    @override
     def check(self) -> None:
-        if not self.resume_from_checkpoint:  # or else the run's record may complete them first
+        if not self.resume_from_checkpoint:  # a resume first takes the missing flags from the run's record
             self.check_all()
 
     def check_all(self) -> None:
+        """Raises `InputError` if a flag is missing or flags conflict.
+
+        A resume calls it once the run's record has filled them in.
+        """
         if not self.model:
             raise InputError("--model is missing; name a folder or a hub id.")
         if not self.dataset:
@@ -128,9 +135,11 @@ class TrainArguments(Arguments):
         check_eval_generation(self, has_rows=self.group(ValidationOptions).has_validation_set)
 
     def peak_learning_rate(self) -> float:
+        """Returns `--learning_rate`, or else the tuner's default."""
         return DEFAULT_LEARNING_RATES[self.sft_type] if self.learning_rate is None else self.learning_rate
 
     def swift_options(self) -> SwiftOptions:
+        """Returns the flags that `SwiftMixin` takes."""
         flags = {name: getattr(self, name) for name in option_names(SwiftOptions)}
         return SwiftOptions(**flags, galore_config=self.group(GaLoreOptions).config)
 
@@ -141,13 +150,15 @@ class TrainArguments(Arguments):
                 [*option_names(LoraOptions), "lora_lr_ratio", "lora_embedding_lr"], "with --sft_type full"
             )
             if self.quantization_bit:
-                raise InputError("Quantized weights cannot train. Use --sft_type lora, or drop --quantization_bit.")
+                raise InputError(
+                    "Quantized weights cannot be trained. Use --sft_type lora, or drop --quantization_bit."
+                )
             return
         self.reject_if_given(option_names(FreezeOptions), "with --sft_type lora, which freezes the base")
         if self.quantization_bit and self.group(LoraOptions).modifies_base_weights:
             raise InputError(
                 f"--init_lora_weights {self.init_lora_weights} rewrites the base's weights, which "
-                "--quantization_bit has rounded; give one of the two."
+                "--quantization_bit has quantized; give one of the two."
             )
 
     def _check_vision(self) -> None:
@@ -204,4 +215,5 @@ class TrainArguments(Arguments):
         self.reject_if_given(settings, "without --val_dataset or --dataset_test_ratio")
 
     def requested_dtypes(self) -> set[str]:
+        """Returns the precisions that `--dtype`, `--bf16` and `--fp16` ask for."""
         return {self.dtype, *(name for name in ("bf16", "fp16") if getattr(self, name))} - {"auto"}

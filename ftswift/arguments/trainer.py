@@ -18,7 +18,7 @@ class TunedPathOptions:
 
     fast_path: bool = option(True, "Use the tuned path: the same gradients in less time.", resume=Resume.FREE)
     token_budget: int | None = option(
-        None, "The most tokens in a micro-batch; chosen from free memory if unset.", minimum=1, resume=Resume.FREE
+        None, "The maximum tokens in a micro-batch; chosen from free memory if unset.", minimum=1, resume=Resume.FREE
     )
     gradient_checkpointing: bool | None = option(
         None,
@@ -34,7 +34,10 @@ class TunedPathOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class SwiftOptions(TunedPathOptions, ExtraSaveOptions, LearningRateOptions, ModalityGroupOptions):
-    """What `SwiftMixin` takes as `swift_options=`. Each other field is the `sft` flag of that name."""
+    """The options that `SwiftMixin` takes as `swift_options=`.
+
+    Each field but `galore_config` is the `sft` flag of that name.
+    """
 
     galore_config: GaLoreConfig | None = None
 
@@ -58,7 +61,9 @@ class BatchOptions:
         minimum=1,
         resume=Resume.FREE,
     )
-    gradient_accumulation_steps: int | None = option(None, "Batches in a step.", minimum=1, resume=Resume.FREE)
+    gradient_accumulation_steps: int | None = option(
+        None, "Batches in an optimizer step.", minimum=1, resume=Resume.FREE
+    )
     eval_batch_size: int | None = option(
         None,
         "Rows in a validation batch; as in training if unset.",
@@ -78,7 +83,7 @@ class BatchOptions:
         None, "Processes that prepare batches.", minimum=0, upstream=True, resume=Resume.FREE
     )
     dataloader_prefetch_factor: int | None = option(
-        None, "Batches that each keeps ready.", minimum=1, upstream=True, resume=Resume.FREE
+        None, "Batches that each worker prepares ahead.", minimum=1, upstream=True, resume=Resume.FREE
     )
     dataloader_persistent_workers: bool | None = option(
         None, "Keep workers between epochs.", upstream=True, resume=Resume.FREE
@@ -98,13 +103,14 @@ class BatchOptions:
             raise InputError("--dataloader_persistent_workers needs --dataloader_num_workers of 1 or more.")
 
     def per_device(self, devices: int) -> tuple[int, int]:
-        """Rows in a batch, and batches in a step, on each device."""
+        """Returns each device's batch size and gradient accumulation steps."""
         if self.batch_size is None and self.gradient_accumulation_steps is None:
             return 1, -(-DEFAULT_STEP_ROWS // devices)
         return self.batch_size or 1, self.gradient_accumulation_steps or 1
 
     @property
     def sampling(self) -> str:
+        """Returns the order of the rows, as transformers' `train_sampling_strategy` names it."""
         if self.group_by_length:
             return "group_by_length"
         return self.train_sampling_strategy or ("random" if self.train_sampler_random else "sequential")
@@ -114,14 +120,14 @@ class BatchOptions:
 class OptimizerOptions:
     """Optimizer and schedule."""
 
-    learning_rate: float | None = option(None, "Peak rate: 1e-4 for LoRA, 1e-5 for full training.", minimum=0)
+    learning_rate: float | None = option(None, "Peak learning rate: 1e-4 for LoRA, 1e-5 for full training.", minimum=0)
     num_train_epochs: float = option(1.0, "Passes over the data.", minimum=0, upstream=True, resume=Resume.FREE)
     max_steps: int | None = option(
         None, "Train this many steps, whatever the epochs.", minimum=-1, upstream=True, resume=Resume.FREE
     )
     lr_scheduler_type: str = option("cosine", "cosine, linear, constant, ...", upstream=True, resume=Resume.FREE)
     lr_scheduler_kwargs: dict[str, Any] | None = option(
-        None, "Settings of that schedule.", upstream=True, resume=Resume.FREE
+        None, "Keyword arguments of the scheduler.", upstream=True, resume=Resume.FREE
     )
     warmup_ratio: float = option(0.05, "The share of the steps that warm up.", minimum=0, below=1, resume=Resume.FREE)
     warmup_steps: float | None = option(None, "Warm-up as a number of steps.", minimum=0, resume=Resume.FREE)
@@ -129,7 +135,7 @@ class OptimizerOptions:
         None, "One of transformers' optimizers, such as adamw_8bit; AdamW if unset.", upstream=True
     )
     optim_args: str | None = option(None, "That optimizer's settings: a=1,b=2.", upstream=True)
-    weight_decay: float = option(0.1, "Decay of all but norms and biases.", minimum=0, upstream=True)
+    weight_decay: float = option(0.1, "Weight decay, for all but norms and biases.", minimum=0, upstream=True)
     adam_beta1: float = option(0.9, "Adam's first beta.", minimum=0, below=1, upstream=True)
     adam_beta2: float = option(0.95, "Adam's second beta.", minimum=0, below=1, upstream=True)
     adam_epsilon: float = option(1e-8, "Adam's epsilon.", minimum=0, upstream=True)
@@ -163,19 +169,19 @@ class EvaluationOptions:
         None, "Steps between validations; --save_steps if unset.", minimum=0, resume=Resume.FREE
     )
     eval_delay: float | None = option(
-        None, "Steps (or epochs) before the first one.", minimum=0, upstream=True, resume=Resume.FREE
+        None, "Steps (or epochs) before the first validation.", minimum=0, upstream=True, resume=Resume.FREE
     )
     eval_on_start: bool | None = option(None, "Also validate before step 1.", upstream=True, resume=Resume.FREE)
     metric_for_best_model: str | None = option(
-        None, "loss (if unset), acc, a figure of --eval_metrics, or one file's, as in NAME_loss."
+        None, "loss (if unset), acc, a metric of --eval_metrics, or one file's, as in NAME_loss."
     )
-    greater_is_better: bool | None = option(None, "Whether that metric should rise.", upstream=True)
+    greater_is_better: bool | None = option(None, "Whether a higher value of that metric is better.", upstream=True)
     load_best_model_at_end: bool | None = option(
         None, "End with the best weights in memory.", upstream=True, resume=Resume.FREE
     )
     early_stopping_patience: int | None = option(
         None,
-        "Stop after this many validations with no gain.",
+        "Stop after this many validations with no improvement.",
         aliases=["early_stop_interval"],
         minimum=1,
         resume=Resume.FREE,
@@ -239,5 +245,5 @@ class RuntimeOptions:
     torch_compile_backend: str | None = option(None, "torch.compile's backend.", upstream=True, resume=Resume.FREE)
     torch_compile_mode: str | None = option(None, "torch.compile's mode.", upstream=True, resume=Resume.FREE)
     torch_empty_cache_steps: int | None = option(
-        None, "Steps between emptyings of the device's cache.", minimum=1, upstream=True, resume=Resume.FREE
+        None, "Empty the device's memory cache every this many steps.", minimum=1, upstream=True, resume=Resume.FREE
     )

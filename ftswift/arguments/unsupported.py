@@ -1,4 +1,4 @@
-"""Flags of ms-swift and transformers that a command does not take, by why not or what to do instead."""
+"""The flags of ms-swift and transformers that a command does not take, each with the reason or the alternative."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -57,7 +57,7 @@ TRAIN: UnsupportedFlags = {
         "use_liger use_liger_kernel liger_kernel_config use_logits_to_keep"
     ),
     "the tuned path already fits micro-batches to memory; see --token_budget": "auto_find_batch_size test_oom_error",
-    "--gradient_checkpointing is the only switch for recomputing": (
+    "--gradient_checkpointing is the only switch for gradient checkpointing": (
         "gradient_checkpointing_kwargs activation_checkpointing_kwargs vit_use_gc vit_gradient_checkpointing"
     ),
     "the tuners are LoRA, with its variants, and full training": (
@@ -76,7 +76,7 @@ TRAIN: UnsupportedFlags = {
         "galore_quantization galore_proj_quant galore_proj_bits galore_proj_group_size galore_cos_threshold "
         "galore_gamma_proj galore_queue_size"
     ),
-    "use --optim, --use_galore or the rates by module": "optimizer optim_target_modules",
+    "use --optim, --use_galore or the per-module learning rates": "optimizer optim_target_modules",
     "use --lr_scheduler_type cosine_with_min_lr, with min_lr in --lr_scheduler_kwargs": "min_lr",
     "use --neftune_noise_alpha": "neftune_alpha neftune_backend",
     "use --num_train_epochs": "max_epochs",
@@ -132,7 +132,7 @@ TRAIN: UnsupportedFlags = {
     "the first machine writes each checkpoint, and hands it to the others on resuming": "save_on_each_node",
     "SIGTERM always saves a checkpoint": "enable_jit_checkpoint",
     "early stopping's count is always restored": "restore_callback_states_from_checkpoint",
-    "a push is never skipped, only displaced by a newer one": "hub_always_push",
+    "a push is never skipped, only superseded by a newer one": "hub_always_push",
     "--fsdp shards each layer; --fsdp_num sets over how many devices": "fsdp_config model_layer_cls_name",
     "put it in a JSON file for --deepspeed": "zero_hpz_partition_size",
     "the loss is always the mean over the label tokens of all devices": "average_tokens_across_devices",
@@ -189,7 +189,7 @@ EXPORT: UnsupportedFlags = {
         "tools_prompt agent_template template_backend use_chat_template response_prefix preserve_thinking "
         "add_non_thinking_prefix disable_ignore_empty_think"
     ),
-    "export answers nothing; see ftswift infer": (
+    "export generates no text; see ftswift infer": (
         "max_new_tokens do_sample temperature top_k top_p repetition_penalty num_beams stop_words stream logprobs "
         "top_logprobs structured_outputs_regex seed eval_human result_dir save_result verbose"
     ),
@@ -197,6 +197,7 @@ EXPORT: UnsupportedFlags = {
 
 
 def find_unsupported_reason(name: str, declined: UnsupportedFlags) -> str | None:
+    """Returns why the flag or command `name` is not offered, or None if it is not listed."""
     for reason, names in declined.items():
         if any(fnmatchcase(name, pattern) for pattern in names.split()):
             return reason

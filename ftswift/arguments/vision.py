@@ -10,7 +10,9 @@ class PixelOptions:
     """Images."""
 
     max_pixels: int | None = option(
-        None, "The most pixels of an image that the model sees. If unset: the run's, else the processor's.", minimum=1
+        None,
+        "The maximum pixels of an image; a larger one is resized. If unset: the run's, else the processor's.",
+        minimum=1,
     )
 
 
@@ -26,11 +28,11 @@ class VisionOptions:
     """Vision-language training."""
 
     freeze_vit: bool = option(
-        True, "Keep the vision tower as it is; false adapts or trains it too.", resume=Resume.FIXED_BY_WEIGHTS
+        True, "Freeze the vision tower; false adapts or trains it too.", resume=Resume.FIXED_BY_WEIGHTS
     )
     tune_mm_mlp_adapter: bool = option(False, "Train the projector alone.", resume=Resume.FIXED_BY_WEIGHTS)
     pretrain_mm_mlp_adapter: str | None = option(
-        None, "Start the projector from an mm_projector.bin, or its checkpoint or run, and train it on."
+        None, "Start the projector from an mm_projector.bin, or its checkpoint or run, and train it further."
     )
     use_im_start_end: bool = option(
         False,
@@ -45,13 +47,13 @@ class ModalityGroupOptions:
     """Batches."""
 
     group_by_modality_length: bool = option(
-        False, "Make each step of rows with images, or of rows without, and of similar length."
+        False, "Fill each step with rows of similar length that all have images, or all have none."
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageSettings:
-    """How a run showed its images. Answers must be made the same way."""
+    """A run's image preprocessing, which inference must repeat."""
 
     max_pixels: int | None = None
     use_im_start_end: bool = False

@@ -1,4 +1,4 @@
-"""Choosing an `sft` run's folder, and changing it only once nothing else can be refused."""
+"""Choosing and locking a run's folder. Nothing in it is changed until every check has passed."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -38,20 +38,29 @@ RESULT_NAME = re.compile(rf"chkpt_\d+(-\d+)?/({PREDICTIONS_FILE}|{METRICS_FILE}|
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's open folder: its checkpoint store, the checkpoint to resume, and what `--overwrite_output_dir` will
+    remove.
+    """
+
     store: CheckpointStore
     resumes_from: ResumePoint | None
     replaced: tuple[Path, ...] = ()
 
     @property
     def path(self) -> Path:
+        """Returns the folder's path."""
         return self.store.run_dir
 
     @property
     def replaced_bytes(self) -> int:
+        """Returns the disk space that `remove_replaced` will free."""
         return sum(folder_size(entry) for entry in self.replaced if entry.is_dir() and not entry.is_symlink())
 
     def remove_replaced(self) -> None:
-        """They are listed again, since the model may have taken minutes to load."""
+        """Deletes the run that `--overwrite_output_dir` replaces.
+
+        Its files are listed again, since the model may have taken minutes to load.
+        """
         for entry in _run_entries(self.path) if self.replaced else ():
             if entry.is_dir():
                 self.store.remove(entry)
@@ -66,7 +75,10 @@ class RunFolder:
 def open_run_folder(
     options: SaveOptions, model: str, inputs: Iterable[Path], ranks: Ranks, *, only_model: bool
 ) -> Iterator[RunFolder]:
-    """The leader's folder holds the run. Another machine's holds only what it is handed to resume."""
+    """Chooses, locks and checks the run's folder, on all ranks together.
+
+    The main process's folder holds the run; another machine's holds only what it receives to resume.
+    """
     path = ranks.on_main_process(lambda: choose_run_folder(options, model, only_model=only_model))
     with ExitStack() as stack:
         with ranks.together():
@@ -78,13 +90,14 @@ def open_run_folder(
                 folder = RunFolder(
                     CheckpointStore(require_writable_folder(options.output_dir or path, "--output_dir")), None
                 )
-        starts = folder.resumes_from is None or folder.resumes_from.only_model
-        if options.resume_from_checkpoint == AUTO and ranks.broadcast(starts):
-            _refuse_a_run_elsewhere(folder.path, ranks)
+        starts_afresh = folder.resumes_from is None or folder.resumes_from.only_model
+        if options.resume_from_checkpoint == AUTO and ranks.broadcast(starts_afresh):
+            _reject_run_on_other_machine(folder.path, ranks)
         yield folder
 
 
 def choose_run_folder(options: SaveOptions, model: str, *, only_model: bool) -> Path:
+    """Returns `--output_dir`, else the folder of the run to resume, else a new `output/<model>/v<N>-<time>`."""
     if options.output_dir is not None:
         return require_writable_folder(options.output_dir, "--output_dir")
     request = options.resume_from_checkpoint
@@ -104,7 +117,10 @@ def choose_run_folder(options: SaveOptions, model: str, *, only_model: bool) -> 
 def inspect_run_folder(
     store: CheckpointStore, options: SaveOptions, inputs: Iterable[Path], *, only_model: bool
 ) -> RunFolder:
-    """`inputs` are the files and folders that the run reads, which it must not replace."""
+    """Finds the checkpoint to resume or the run to overwrite, and refuses a folder that holds another run.
+
+    `inputs` are the files and folders that the run reads, which it must not delete.
+    """
     path, request = store.run_dir, options.resume_from_checkpoint
     point = choose_resume_point(request, store, only_model=only_model) if request else None
     if point and point.folder.absolute().parent.resolve() == path.resolve():
@@ -137,10 +153,14 @@ def inspect_run_folder(
     return RunFolder(store, None, replaced)
 
 
-def _refuse_a_run_elsewhere(path: Path, ranks: Ranks) -> None:
-    """When a scheduler gives the machines new ranks, `auto` would start again in silence."""
-    for rank, contains_run in enumerate(ranks.all_gather(not ranks.is_main_process and bool(list_checkpoints(path)))):
-        if contains_run:
+def _reject_run_on_other_machine(path: Path, ranks: Ranks) -> None:
+    """Refuses checkpoints on another machine than the first: after a scheduler renumbers them, `auto` would start again
+    in silence.
+    """
+    for rank, has_checkpoints in enumerate(
+        ranks.all_gather(not ranks.is_main_process and bool(list_checkpoints(path)))
+    ):
+        if has_checkpoints:
             raise InputError(
                 f"The run's checkpoints are on the machine of rank {rank}, and rank 0 has none. Give that machine "
                 "NODE_RANK=0, or copy its --output_dir to the first."
@@ -152,13 +172,16 @@ def _checkpoint_folders(path: Path) -> list[Path]:
 
 
 def _run_entries(path: Path) -> tuple[Path, ...]:
-    """What a run and `eval` wrote. The record goes last, so that a replacement that was cut short can be repeated."""
+    """Lists what a run and `eval` wrote.
+
+    The record comes last, so that a deletion that was cut short can be repeated.
+    """
     checkpoints = [saved.folder for saved in list_checkpoints(path)]
     named = [path / name for name in (SKIPPED_FILE, LOSS_CURVE, QUEUE_FOLDER)]
-    named += [path / VAL_DATASET_FILE] * any(map(_may_hold_rows_out, (path, *checkpoints)))
+    named += [path / VAL_DATASET_FILE] * any(map(_has_validation_set, (path, *checkpoints)))
     return (
         *filter(Path.exists, named),
-        *(log for log in path.glob(f"{LOG_FILE}*") if LOG_NAME.fullmatch(log.name) and _is_a_runs_log(log)),
+        *(log for log in path.glob(f"{LOG_FILE}*") if LOG_NAME.fullmatch(log.name) and _is_run_log(log)),
         *(
             file
             for file in path.glob(f"{RESULTS_FOLDER}/*/*")
@@ -171,7 +194,7 @@ def _run_entries(path: Path) -> tuple[Path, ...]:
     )
 
 
-def _may_hold_rows_out(folder: Path) -> bool:
+def _has_validation_set(folder: Path) -> bool:
     try:
         flags = read_json(folder / RECORD_FILE)
     except InputError:
@@ -179,7 +202,7 @@ def _may_hold_rows_out(folder: Path) -> bool:
     return has_validation_rows(flags)
 
 
-def _is_a_runs_log(path: Path) -> bool:
+def _is_run_log(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -1,6 +1,7 @@
 """Loading a checkpoint's weights into a live model: all of them, or an error.
 
-The Trainer's own loading only warns about missing weights, and misses those that `save_pretrained` renamed.
+The Trainer's own loading only warns about missing weights, and misses those that `save_pretrained` writes under other
+names, such as the experts of a mixture.
 """
 
 import pickle
@@ -30,20 +31,24 @@ MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def load_weights(model: nn.Module, folder: Path) -> None:
+    """Loads a checkpoint's adapters or full weights into `model`, and raises if any is missing or left over."""
     with reject_unsafe_pickles(folder):
         try:
-            missing, unexpected = (_load_adapters if isinstance(model, PeftModel) else _load_whole)(model, folder)
+            missing, unexpected = (_load_adapters if isinstance(model, PeftModel) else _load_full_model)(model, folder)
         except (RuntimeError, OSError, SafetensorError) as error:
-            raise _misfit(folder, one_line(error, 200)) from error
+            raise _mismatch_error(folder, f"its weights could not be loaded ({one_line(error, 200)})") from error
     if missing:
-        raise _misfit(folder, f"it lacks {len(missing)} of the model's weights, such as {min(missing)}")
+        raise _mismatch_error(folder, f"it lacks {len(missing)} of the model's weights, such as {min(missing)}")
     if unexpected:
-        raise _misfit(folder, f"the model lacks {len(unexpected)} of its weights, such as {min(unexpected)}")
+        raise _mismatch_error(folder, f"the model lacks {len(unexpected)} of its weights, such as {min(unexpected)}")
 
 
 @contextmanager
 def reject_unsafe_pickles(folder: Path) -> Iterator[None]:
-    """torch's files are only ever read with `weights_only`."""
+    """Explains torch's refusal of a file that holds more than tensors.
+
+    Its files are only ever read with `weights_only`.
+    """
     try:
         yield
     except pickle.UnpicklingError as error:
@@ -54,21 +59,23 @@ def reject_unsafe_pickles(folder: Path) -> Iterator[None]:
 
 
 def adapter_folder(folder: Path, adapter: str) -> Path:
-    """Where PEFT saves it."""
+    """Returns the folder in which PEFT saves the adapter of this name."""
     return folder if adapter == "default" else folder / adapter
 
 
 def adapter_weights(model: PeftModel) -> list[Tensor]:
-    """The live tensors that PEFT saves. It is shown empty stand-ins, since it would gather sharded ones."""
+    """Returns the live tensors that PEFT would save. PEFT is given meta tensors, since it would gather sharded ones."""
     live = model.state_dict(keep_vars=True)
-    shown = {name: torch.empty(full_shape(tensor), device="meta") for name, tensor in live.items()}
-    states = [get_peft_model_state_dict(model, shown, name, save_embedding_layers=False) for name in model.peft_config]
-    behind = {id(shown[name]): tensor for name, tensor in live.items()}
-    return [behind.get(id(tensor), tensor) for state in states for tensor in state.values()]
+    placeholders = {name: torch.empty(full_shape(tensor), device="meta") for name, tensor in live.items()}
+    states = [
+        get_peft_model_state_dict(model, placeholders, name, save_embedding_layers=False) for name in model.peft_config
+    ]
+    live_by_placeholder = {id(placeholders[name]): tensor for name, tensor in live.items()}
+    return [live_by_placeholder.get(id(tensor), tensor) for state in states for tensor in state.values()]
 
 
 def trained_outside_adapters(model: nn.Module) -> list[str]:
-    """Weights that the user unfroze by hand, which PEFT does not save."""
+    """Returns the names of the weights that the user unfroze by hand, which PEFT does not save."""
     if not isinstance(model, PeftModel):
         return []
     saved = set(map(id, adapter_weights(model)))
@@ -79,17 +86,18 @@ def _load_adapters(model: PeftModel, folder: Path) -> tuple[set[str], set[str]]:
     missing = {name for name, weight in model.named_parameters() if weight.requires_grad}
     unexpected: set[str] = set()
     for name, config in model.peft_config.items():
-        place = adapter_folder(folder, name)
-        if len(model.peft_config) == 1 and not place.is_dir():
-            place = folder
-        file = next((place / file for file in ADAPTER_FILES if (place / file).is_file()), None)
+        adapter_dir = adapter_folder(folder, name)
+        if len(model.peft_config) == 1 and not adapter_dir.is_dir():
+            adapter_dir = folder
+        file = next((adapter_dir / file for file in ADAPTER_FILES if (adapter_dir / file).is_file()), None)
         if file is None:
-            raise _misfit(folder, f"it has no adapter named {name!r}")
-        _refuse_another_shape(
-            pissa.to_saved_config(config.to_dict()) if pissa.has_initial_weights(model) else config.to_dict(), place
+            raise _mismatch_error(folder, f"it has no adapter named {name!r}")
+        _check_adapter_shape(
+            pissa.to_saved_config(config.to_dict()) if pissa.has_initial_weights(model) else config.to_dict(),
+            adapter_dir,
         )
-        state = pissa.from_saved_state(model, _read(file))
-        if not read_json(place / ADAPTER_CONFIG).get("trainable_token_indices"):
+        state = pissa.from_saved_state(model, _read_state_dict(file))
+        if not read_json(adapter_dir / ADAPTER_CONFIG).get("trainable_token_indices"):
             state = _token_rows(model, name) | state
         result = set_peft_model_state_dict(model, state, adapter_name=name)
         missing &= set(result.missing_keys)
@@ -98,30 +106,34 @@ def _load_adapters(model: PeftModel, folder: Path) -> tuple[set[str], set[str]]:
             missing = {key for key in missing if not key.startswith(f"prompt_encoder.{name}.embedding.")}
             unexpected.discard("prompt_embeddings")
     if (folder / EXTRA_WEIGHTS).is_file():
-        result = model.load_state_dict(_read(folder / EXTRA_WEIGHTS), strict=False)
+        result = model.load_state_dict(_read_state_dict(folder / EXTRA_WEIGHTS), strict=False)
         missing &= set(result.missing_keys)
         unexpected |= set(result.unexpected_keys)
     return missing, unexpected
 
 
 def _token_rows(model: PeftModel, adapter: str) -> StateDict:
-    """An adapter that trained no token's rows left them at the base's values, where the model's still are."""
+    """Returns the model's trainable token rows, for a checkpoint that trained none and so left them at the base's
+    values.
+    """
     if not getattr(model.peft_config[adapter], "trainable_token_indices", None):
         return {}
     state = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
     return {name: rows.clone() for name, rows in state.items() if name.endswith("trainable_tokens_delta")}
 
 
-def _refuse_another_shape(now: dict[str, Any], place: Path) -> None:
-    saved = read_json(place / ADAPTER_CONFIG)
+def _check_adapter_shape(now: dict[str, Any], adapter_dir: Path) -> None:
+    saved = read_json(adapter_dir / ADAPTER_CONFIG)
     for key in ADAPTER_SHAPE:
         if key in saved and key in now and (saved[key] or None) != (now[key] or None):
-            raise _misfit(place, f"its adapter has {key}={saved[key]}, and this run's has {key}={now[key]}")
+            raise _mismatch_error(
+                adapter_dir, f"its adapter has {key}={saved[key]}, and this run's has {key}={now[key]}"
+            )
 
 
-def _load_whole(model: nn.Module, folder: Path) -> tuple[set[str], set[str]]:
+def _load_full_model(model: nn.Module, folder: Path) -> tuple[set[str], set[str]]:
     files = _model_files(folder)
-    missing, unexpected = _load_states(model, map(_read, files))
+    missing, unexpected = _load_states(model, map(_read_state_dict, files))
     if (missing or unexpected) and isinstance(model, PreTrainedModel):
         # Some models, such as mixtures of experts, are saved under their original names. Only this maps them back.
         with compat.without_progress_bars():
@@ -146,7 +158,10 @@ def _load_states(model: nn.Module, states: Iterator[StateDict]) -> tuple[set[str
 
 
 def storage_id(tensor: Tensor) -> int:
-    """The same for tied weights. One that an engine holds has no memory of its own to be known by."""
+    """Returns a number that is the same for tied weights.
+
+    A tensor that an engine holds has no memory of its own, so its Python id serves.
+    """
     has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.numel() and tensor.device.type not in ("xla", "meta")
     return tensor.data_ptr() if has_memory else id(tensor)
 
@@ -157,16 +172,16 @@ def _model_files(folder: Path) -> list[Path]:
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
             return [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
-    raise _misfit(folder, "it holds an adapter, and this run trains the whole model")
+    raise _mismatch_error(folder, "it holds an adapter, and this run trains the full model")
 
 
-def _read(file: Path) -> StateDict:
+def _read_state_dict(file: Path) -> StateDict:
     if file.suffix == ".safetensors":
         return load_file(file)
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def _misfit(folder: Path, reason: str) -> InputError:
+def _mismatch_error(folder: Path, reason: str) -> InputError:
     return InputError(
         f"{folder} does not fit this run's model: {reason}. Repeat the run's own model and LoRA settings."
     )

@@ -1,1 +1,1 @@
-"""Turning a checkpoint into a model that stands alone."""
+"""Exporting a checkpoint as a standalone model: merging an adapter, verifying it, GGUF and Ollama."""

@@ -1,4 +1,7 @@
-"""What goes beside merged weights. The base's files are copied, since a newer schema would break older servers."""
+"""Writing the files beside merged weights.
+
+The base's files are copied, since a newer schema would break older servers.
+"""
 
 import re
 import shutil
@@ -22,6 +25,7 @@ TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start
 
 
 def write_config(source: ModelSource, folder: Path, dtype: torch.dtype, changes: Mapping[str, Any]) -> None:
+    """Writes the base's `config.json` with the merged dtype and `changes`."""
     config, name = read_json(source.folder / "config.json"), str(dtype).removeprefix("torch.")
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         part |= {key: name for key in ("dtype", "torch_dtype") if key in part}
@@ -35,6 +39,7 @@ def write_config(source: ModelSource, folder: Path, dtype: torch.dtype, changes:
 
 
 def write_generation_config(source: ModelSource, folder: Path, end_of_turn: int | None) -> None:
+    """Writes the base's `generation_config.json`, with the end-of-turn token among its stop tokens."""
     if (source.folder / "generation_config.json").is_file():
         settings = read_json(source.folder / "generation_config.json")
     else:
@@ -49,7 +54,7 @@ def write_generation_config(source: ModelSource, folder: Path, end_of_turn: int 
 
 
 def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder: Path) -> None:
-    """With the processor's files, the licence and any code of the base's."""
+    """Writes the `trained` tokenizer, and copies the processor's files, the licence and any remote code."""
     _copy(source.folder, folder, OTHER_FILE)
     for name in find_remote_code_files(source.folder):
         shutil.copyfile(source.folder / name, folder / name)
@@ -57,7 +62,7 @@ def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder:
         _copy(origin, folder, PROCESSOR_FILE)
     original = load_tokenizer(source)
     trained.padding_side = original.padding_side
-    if _identity(original) != _identity(trained):
+    if _tokenizer_signature(original) != _tokenizer_signature(trained):
         trained.save_pretrained(folder)
         BaseFiles(source.folder).restore_tokenizer(folder, type(trained))
     else:
@@ -69,7 +74,7 @@ def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder:
 
 
 def _write_templates(given: str | Mapping[str, str], folder: Path) -> None:
-    """In each place where some version of transformers looks."""
+    """Writes the chat templates in each place where some version of transformers looks."""
     named = {"default": given} if isinstance(given, str) else given
     for name, template in named.items():
         path = folder / ("chat_template.jinja" if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja")
@@ -82,8 +87,8 @@ def _write_templates(given: str | Mapping[str, str], folder: Path) -> None:
         write_json(older, {"chat_template": given})
 
 
-def carry_end_token(source: ModelSource, checkpoint: Path, trained: Any, folder: Path) -> None:
-    """Where the checkpoint was saved with another than the base's, as by `--save_eos_token`."""
+def copy_eos_token(source: ModelSource, checkpoint: Path, trained: Any, folder: Path) -> None:
+    """Copies the checkpoint's EOS token if it differs from the base's, as after `--save_eos_token`."""
     path = checkpoint / "generation_config.json"
     is_only_stop = path.is_file() and read_json(path).get("eos_token_id", ()) == trained.eos_token_id
     if is_only_stop and trained.eos_token and load_tokenizer(source).eos_token != trained.eos_token:
@@ -91,6 +96,7 @@ def carry_end_token(source: ModelSource, checkpoint: Path, trained: Any, folder:
 
 
 def write_processor(vision: VisionProcessor, folder: Path) -> None:
+    """Writes a vision-language run's processor, with the run's chat template."""
     vision.save(folder)
     if isinstance(template := vision.tokenizer.chat_template, str):
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
@@ -98,7 +104,7 @@ def write_processor(vision: VisionProcessor, folder: Path) -> None:
             write_json(older, {"chat_template": template})
 
 
-def _identity(tokenizer: Any) -> tuple[Any, ...]:
+def _tokenizer_signature(tokenizer: Any) -> tuple[Any, ...]:
     return len(tokenizer), tokenizer.get_added_vocab(), tokenizer.bos_token, tokenizer.eos_token
 
 

@@ -1,4 +1,4 @@
-"""A tokenizer in GGUF's terms. llama.cpp has its own splitting rules, chosen by name, so only known ones convert."""
+"""Converting a tokenizer to GGUF. llama.cpp has its own pre-tokenizers, chosen by name, so only known ones convert."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -8,12 +8,12 @@ from typing import Any
 from gguf import TokenType
 
 from ftswift.data.templates.chat_template import adds_bos
-from ftswift.export.serving_settings import Serving
+from ftswift.export.serving_settings import ServingSettings
 from ftswift.utils.errors import InputError
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-SPLITTERS = {
+PRE_TOKENIZERS = {
     ("words",): "gpt-2",
     ("digits", "words"): "smollm",
     (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
@@ -24,27 +24,34 @@ SPACE_IN_A_MERGE = chr(ord(" ") + 256)
 
 @dataclass(frozen=True)
 class GgufTokenizer:
-    serving: Serving
+    """A tokenizer as GGUF describes it: tokens, merges and the name of llama.cpp's pre-tokenizer."""
+
+    serving: ServingSettings
     description: Mapping[str, Any]
-    splitter: str | None
+    pre_tokenizer: str | None
     """None for a SentencePiece vocabulary."""
 
     @classmethod
-    def of(cls, serving: Serving) -> "GgufTokenizer":
-        """From the loaded tokenizer, which transformers may have built otherwise than its file says."""
+    def from_settings(cls, serving: ServingSettings) -> "GgufTokenizer":
+        """Describes the loaded tokenizer, which transformers may have built differently from its file."""
         backend = getattr(serving.tokenizer, "backend_tokenizer", None)
         description = json.loads(backend.to_str()) if backend else {"model": {}}
         if description["model"].get("type") == "BPE":
             if description["model"].get("byte_fallback") and "<0x0A>" in description["model"]["vocab"]:
                 return cls(serving, description, None)
-            if splitter := SPLITTERS.get(tuple(filter(None, map(_rule, _steps(description["pre_tokenizer"]))))):
-                return cls(serving, description, splitter)
+            if pre_tokenizer := PRE_TOKENIZERS.get(
+                tuple(filter(None, map(_rule, _steps(description["pre_tokenizer"]))))
+            ):
+                return cls(serving, description, pre_tokenizer)
         raise InputError(
             "--to_gguf does not know this model's tokenizer. Export without it, and use llama.cpp's own converter."
         )
 
     def write(self, writer: Any, rows: int) -> None:
-        """`rows` is the embedding's, which may be padded beyond the last token."""
+        """Adds the tokenizer to a GGUF file.
+
+        `rows` is the embedding's size, which may be padded beyond the last token.
+        """
         tokenizer, serving = self.serving.tokenizer, self.serving
         known = {index: token for token, index in tokenizer.get_vocab().items()}
         if max(known) >= rows:
@@ -58,9 +65,9 @@ class GgufTokenizer:
             [self._type(i, token, added) if i in known else TokenType.UNUSED for i, token in enumerate(tokens)]
         )
         merges = [m.split(" ") if isinstance(m, str) else m for m in self.description["model"]["merges"]]
-        writer.add_tokenizer_model("gpt2" if self.splitter else "llama")
-        writer.add_tokenizer_pre(self.splitter or "default")
-        if self.splitter:
+        writer.add_tokenizer_model("gpt2" if self.pre_tokenizer else "llama")
+        writer.add_tokenizer_pre(self.pre_tokenizer or "default")
+        if self.pre_tokenizer:
             writer.add_token_merges([" ".join(part.replace(" ", SPACE_IN_A_MERGE) for part in m) for m in merges])
         else:
             # llama.cpp joins the pair whose result has the highest score.
@@ -72,7 +79,7 @@ class GgufTokenizer:
             if index is not None:
                 getattr(writer, f"add_{name}_token_id")(index)
         # llama.cpp would add it to a chat too, where training had it only if the template writes it.
-        writer.add_add_bos_token(adds_bos(tokenizer) and serving.probe()[0] == tokenizer.bos_token_id)
+        writer.add_add_bos_token(adds_bos(tokenizer) and serving.probe_ids()[0] == tokenizer.bos_token_id)
         if serving.template:
             writer.add_chat_template(tokenizer.get_chat_template())
 
@@ -80,9 +87,9 @@ class GgufTokenizer:
         record = self.serving.record
         if index in added:
             # llama.cpp prints no control token, and the run's new ones are part of its answers.
-            is_shown = record and token in record.new_tokens and index != self.serving.end_of_turn_id
-            return TokenType.CONTROL if added[index] and not is_shown else TokenType.USER_DEFINED
-        is_byte = self.splitter is None and len(token) == 6 and token.startswith("<0x")
+            is_printed = record and token in record.new_tokens and index != self.serving.end_of_turn_id
+            return TokenType.CONTROL if added[index] and not is_printed else TokenType.USER_DEFINED
+        is_byte = self.pre_tokenizer is None and len(token) == 6 and token.startswith("<0x")
         return TokenType.BYTE if is_byte else TokenType.NORMAL
 
     def _adds_space(self) -> bool:

@@ -1,4 +1,4 @@
-"""`export_main`. torch is imported only once the input has proved good."""
+"""`export_main`, the entry point of `ftswift export`. torch is imported only once the input has been checked."""
 
 import logging
 import re
@@ -9,7 +9,7 @@ from ftswift.arguments.commands import ExportArguments
 from ftswift.arguments.export import ExportOutputOptions, MergeOptions
 from ftswift.arguments.hub import RepoOptions
 from ftswift.arguments.model import ModelSourceOptions, QuantizationOptions
-from ftswift.export.output_folder import foreign_files
+from ftswift.export.output_folder import find_foreign_files
 from ftswift.models.source import locate_model
 from ftswift.publishing.privacy import is_private_run, is_private_source, keep_targets_private
 from ftswift.publishing.publisher import ModelToPush
@@ -52,15 +52,15 @@ def _export(args: ExportArguments) -> Path:
             write_export(checkpoint, source, result, output, merging, quantization, is_private=is_private)
         if targets:
             for url in push_model(ModelToPush(folder=result, trained=checkpoint.folder), targets, args.push_timeout):
-                logger.info("It is at %s", url)
+                logger.info("The model is at %s", url)
     return result
 
 
 def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationOptions:
     if not checkpoint.is_adapter:
         if args.merge_lora:
-            raise InputError(f"{checkpoint.folder} is a whole model with no adapter to merge; use it as it is.")
-        args.reject_merge_flags("on a whole model")
+            raise InputError(f"{checkpoint.folder} is a full model with no adapter to merge; use it as it is.")
+        args.reject_merge_flags("on a full model")
     quantization = checkpoint.quantization(args.group(QuantizationOptions))
     if args.dequantize and not quantization.quantization_bit:
         raise InputError(
@@ -69,7 +69,7 @@ def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationO
         )
     if args.quantization_bit:  # ms-swift's flag of this name asks for a quantized result
         logger.warning(
-            "--quantization_bit says how the base was held in training. The merged weights are not quantized; "
+            "--quantization_bit says how the base was quantized in training. The merged weights are not quantized; "
             "--to_gguf q8_0 writes a smaller file."
         )
     return quantization
@@ -78,11 +78,11 @@ def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationO
 def _result_folder(args: ExportArguments, checkpoint: Checkpoint, base: Path) -> Path:
     folder = checkpoint.folder.resolve()
     if is_repo_reference(args.ckpt_dir):  # not beside a checkpoint that is in a hub's cache
-        beside = re.split("[:/]", args.ckpt_dir.rstrip("/"))[-1]
+        stem = re.split("[:/]", args.ckpt_dir.rstrip("/"))[-1]
     else:
-        beside = f"{folder.parent}-{folder.name}" if enclosing_checkpoint(folder.parent) else str(folder)
+        stem = f"{folder.parent}-{folder.name}" if enclosing_checkpoint(folder.parent) else str(folder)
     target = require_writable_folder(
-        args.output_dir or f"{beside}-{'merged' if checkpoint.is_adapter else 'gguf'}", "--output_dir"
+        args.output_dir or f"{stem}-{'merged' if checkpoint.is_adapter else 'gguf'}", "--output_dir"
     )
     if place := enclosing_checkpoint(target):
         raise InputError(f"--output_dir {target}: {place} is for a checkpoint, which rotation removes. Choose another.")
@@ -94,7 +94,7 @@ def _result_folder(args: ExportArguments, checkpoint: Checkpoint, base: Path) ->
         raise InputError(f"{target} already exists. Choose another --output_dir, or add --overwrite_output_dir.")
     if target.resolve() in (base.resolve(), checkpoint.folder.resolve()):
         raise InputError(f"{target} is what this export reads; choose another --output_dir.")
-    if foreign := foreign_files(target):
+    if foreign := find_foreign_files(target):
         raise InputError(
             f"{target} holds {foreign[0]}, which no export wrote as it is now. Move it, or choose another --output_dir."
         )

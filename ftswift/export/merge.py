@@ -1,4 +1,4 @@
-"""Merging an adapter into its base: the checks, the choice of method, and the files that result."""
+"""Merging an adapter into its base: the checks, the choice between streaming and PEFT, and the files that result."""
 
 import logging
 import shutil
@@ -9,12 +9,12 @@ from pathlib import Path
 from ftswift.arguments.export import MergeOptions
 from ftswift.arguments.model import QuantizationOptions
 from ftswift.export import auxiliary_files
-from ftswift.export.merge_math import MOST_ROUNDING, Rounding
-from ftswift.export.model_layout import Layout
-from ftswift.export.serving_settings import Serving
+from ftswift.export.merge_math import MAX_ROUNDING_ERROR, RoundingStats
+from ftswift.export.model_layout import ModelLayout
+from ftswift.export.serving_settings import ServingSettings
 from ftswift.export.shards import write_shards
-from ftswift.export.streaming_merge import Dequantizing, StreamedMerge
-from ftswift.export.verification import FARTHEST_BASE, Verification, fits_in_memory
+from ftswift.export.streaming_merge import StreamedMerge, TrainingQuantization
+from ftswift.export.verification import MAX_BASE_ERROR, Verification, fits_in_memory
 from ftswift.export.weight_edits import NotStreamableError, modifies_base_weights
 from ftswift.models.adapter import PREFIX, SavedAdapter
 from ftswift.models.loading import DTYPES
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 class Merge:
-    """Making one refuses all that can be refused before the weights are read."""
+    """The merge of one adapter. The constructor makes every check that needs no weights."""
 
     def __init__(
         self, checkpoint: Checkpoint, source: ModelSource, options: MergeOptions, quantization: QuantizationOptions
@@ -44,7 +44,7 @@ class Merge:
         state = read_json(state_file, "delete it") if state_file.is_file() else {}
         self._refuse_stacked_adapters(state)
         source.fetch_weights()
-        self._layout = Layout.for_adapter(source, self._adapter)
+        self._layout = ModelLayout.for_adapter(source, self._adapter)
         self._refuse_another_base(state)
         stored_as = next(
             (name for name, dtype in DTYPES.items() if dtype == self._layout.stored.dominant_dtype()), "fp32"
@@ -60,37 +60,48 @@ class Merge:
         self._dequantizes = bool(options.dequantize) or (self._chooses_base and not self._verifies)
         self._is_streamed = self._can_stream()
 
-    def write(self, folder: Path, serving: Serving) -> Rounding:
-        """Under `auto`, a merge that proves too far from the adapter is made again, closer to what was trained."""
+    def write(self, folder: Path, serving: ServingSettings) -> RoundingStats:
+        """Writes and verifies the merged model, and returns its rounding error.
+
+        Unless the flags decide, a result that is too far from the adapter is merged again: in fp32, or into the
+        dequantized base.
+        """
         if heads := {name.partition(".")[0] for name in self._adapter.added_heads(self._layout.model).values()}:
-            logger.info("It keeps %s, which only your own model class loads.", ", ".join(sorted(heads)))
+            logger.info("The merged model keeps %s, which only your own model class loads.", ", ".join(sorted(heads)))
         verification, dtype, dequantizes = self._verification(serving), self._dtype, self._dequantizes
         while True:
             written_in, rounding = self._write_weights(folder, dtype, dequantizes)
-            lost = rounding.share(DTYPES[written_in])
-            self._write_companions(folder, serving, written_in)
-            found = verification.compare(folder) if verification else None
+            lost = rounding.relative_error(DTYPES[written_in])
+            self._write_auxiliary_files(folder, serving, written_in)
+            comparison = verification.compare(folder) if verification else None
             on_original = bool(self._quantization.quantization_bit) and not dequantizes
             # A comparison in half precision has rounding of its own, which wider weights would not remove.
-            is_telling = verification is not None and verification.computed_in == "fp32" and not on_original
-            is_blurred = is_telling and found is not None and found.error > found.effect * MOST_ROUNDING > 0
-            if found and on_original and self._chooses_base and not found.error < found.effect * FARTHEST_BASE:
+            is_reliable = verification is not None and verification.computed_in == "fp32" and not on_original
+            is_too_far = (
+                is_reliable and comparison is not None and comparison.error > comparison.effect * MAX_ROUNDING_ERROR > 0
+            )
+            if (
+                comparison
+                and on_original
+                and self._chooses_base
+                and not comparison.error < comparison.effect * MAX_BASE_ERROR
+            ):
                 logger.info("The original base is too far from the quantized one that was trained on.")
                 dequantizes = True
-            elif self._options.dtype == "auto" and written_in != "fp32" and (lost > MOST_ROUNDING or is_blurred):
+            elif self._options.dtype == "auto" and written_in != "fp32" and (lost > MAX_ROUNDING_ERROR or is_too_far):
                 logger.info("Rounding to %s loses too much of the adapter's update.", written_in)
                 dtype = "fp32"
             else:
                 break
             shutil.rmtree(folder)
             folder.mkdir()
-        if lost > MOST_ROUNDING:
+        if lost > MAX_ROUNDING_ERROR:
             logger.warning(
                 "Rounding to %s makes an error of %.0f%% of the adapter's update. Use --dtype auto to keep it.",
                 *(written_in, 100 * lost),
             )
-        if verification and found:
-            verification.judge(found, written_in, dequantized=dequantizes, rounding=lost)
+        if verification and comparison:
+            verification.check(comparison, written_in, dequantized=dequantizes, rounding=lost)
         elif self._options.verify is None:
             logger.warning("The merge is not verified, since the model does not fit in memory; --verify would try.")
         return rounding
@@ -106,11 +117,13 @@ class Merge:
         return True
 
     def _plan(self, dtype: str, dequantizes: bool) -> StreamedMerge:
-        dequantizing = Dequantizing(self._quantization, DTYPES[self._trained_in]) if dequantizes else None
-        return StreamedMerge(self._adapter, self._layout, DTYPES[dtype], dequantizing)
+        training_quantization = (
+            TrainingQuantization(self._quantization, DTYPES[self._trained_in]) if dequantizes else None
+        )
+        return StreamedMerge(self._adapter, self._layout, DTYPES[dtype], training_quantization)
 
-    def _write_weights(self, folder: Path, dtype: str, dequantizes: bool) -> tuple[str, Rounding]:
-        """Returns the dtype that they got, and what rounding does to the update."""
+    def _write_weights(self, folder: Path, dtype: str, dequantizes: bool) -> tuple[str, RoundingStats]:
+        """Writes the merged weights, and returns their dtype and rounding error."""
         source, may_widen = self._source, self._options.dtype == "auto" and dtype != "fp32"
         base = f"{source.identity.name}{' as it was quantized' * dequantizes}"
         logger.info("Merging %s into %s, as %s.", self._checkpoint.folder, base, dtype)
@@ -124,30 +137,32 @@ class Merge:
                 may_widen=may_widen,
                 shard_size=self._options.shard_bytes,
             )
-            return dtype if written == DTYPES[dtype] else _widened(dtype, rounding.share(DTYPES[dtype])), rounding
+            return dtype if written == DTYPES[dtype] else _widen_to_fp32(
+                dtype, rounding.relative_error(DTYPES[dtype])
+            ), rounding
         merge = self._plan(dtype, dequantizes)
-        if may_widen and (lost := merge.estimate_rounding()) > MOST_ROUNDING:
-            dtype = _widened(dtype, lost)
+        if may_widen and (lost := merge.estimate_rounding()) > MAX_ROUNDING_ERROR:
+            dtype = _widen_to_fp32(dtype, lost)
             merge = self._plan(dtype, dequantizes)
         disk_space.require_free_space(folder.parent, sum(tensor.size for tensor in merge.tensors), "The merged model")
         write_shards(merge.tensors, folder, self._options.shard_bytes)
         auxiliary_files.write_config(source, folder, merge.dtype, merge.config_changes)
         return dtype, merge.rounding
 
-    def _write_companions(self, folder: Path, serving: Serving, dtype: str) -> None:
+    def _write_auxiliary_files(self, folder: Path, serving: ServingSettings, dtype: str) -> None:
         checkpoint, source = self._checkpoint, self._source
         auxiliary_files.write_generation_config(source, folder, serving.end_of_turn_id)
         auxiliary_files.write_tokenizer(source, checkpoint.folder, serving.tokenizer, folder)
         if (checkpoint.folder / "tokenizer_config.json").is_file():
-            auxiliary_files.carry_end_token(source, checkpoint.folder, serving.tokenizer, folder)
+            auxiliary_files.copy_eos_token(source, checkpoint.folder, serving.tokenizer, folder)
         if serving.vision is not None:
             auxiliary_files.write_processor(serving.vision, folder)
         if checkpoint.record is not None:
             replace(checkpoint.record, dtype=dtype, base_sample={}, flags={}).write(folder)
-        facts = ModelCardData.from_folders(folder, checkpoint.folder, None, {})
-        write_card(folder, render_card(facts, None, CardDetails(), has_curve=False))
+        card_data = ModelCardData.from_folders(folder, checkpoint.folder, None, {})
+        write_card(folder, render_card(card_data, None, CardDetails(), has_curve=False))
 
-    def _verification(self, serving: Serving) -> Verification | None:
+    def _verification(self, serving: ServingSettings) -> Verification | None:
         if not self._verifies:
             return None
         # The scales of a 4-bit base depend on the precision that it was loaded in.
@@ -158,7 +173,7 @@ class Merge:
             adapter=self._adapter,
             quantization=self._quantization,
             computed_in=self._trained_in if in_half else "fp32" if self._fits else "bf16",
-            ids=[*serving.probe(), *self._adapter.trained_tokens[:32]],
+            ids=[*serving.probe_ids(), *self._adapter.trained_tokens[:32]],
             vision=serving.vision,
         )
 
@@ -190,7 +205,7 @@ class Merge:
             )
 
 
-def _widened(dtype: str, lost: float) -> str:
-    """Not fp16, in which a model that was made for bf16 may overflow."""
+def _widen_to_fp32(dtype: str, lost: float) -> str:
+    """Announces fp32. fp16 is no choice, since a model that was made for bf16 may overflow in it."""
     logger.info("Rounding to %s would lose %.0f%% of the adapter's update, so the weights are fp32.", dtype, 100 * lost)
     return "fp32"

@@ -1,4 +1,4 @@
-"""A model without its weights, and which stored tensor each of them is."""
+"""The base model built without weights, to learn its names and ties, and which stored tensor each weight is."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,9 @@ from ftswift.utils.errors import InputError
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelLayout:
+    """The base model on the meta device, beside the tensors in its files."""
+
     loader: Any
     model: Any
     """On the meta device."""
@@ -25,10 +27,13 @@ class Layout:
 
     @classmethod
     def for_adapter(cls, source: ModelSource, adapter: SavedAdapter) -> Self:
-        """A vision-language model loads in two ways, and the adapter's names tell which it was trained in."""
+        """Builds the layout that the adapter was trained on.
+
+        A vision-language model loads in two ways, and the adapter's names tell which.
+        """
         config, stored = load_config(source), StoredWeights.from_model_folder(source.folder)
-        sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        loaders = [transformers.AutoModelForImageTextToText] if sees else []
+        is_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        loaders = [transformers.AutoModelForImageTextToText] if is_vision else []
         try:
             loaders.append(get_auto_model_class(source))
         except InputError:
@@ -44,29 +49,34 @@ class Layout:
 
     @cached_property
     def modules(self) -> dict[str, Any]:
+        """Returns every module by name, shared ones under each name."""
         return dict(self.model.named_modules(remove_duplicate=False))
 
     @cached_property
     def weights(self) -> dict[str, Any]:
+        """Returns every weight by name, as a meta tensor."""
         return self.model.state_dict(keep_vars=True)
 
     @cached_property
     def loaded_name(self) -> Any:
-        """From a stored name; None for a tensor that is converted as it loads."""
+        """Returns a function from a stored name to the loaded one, or to None for a tensor that loading converts."""
         return compat.name_after_loading(self.model)
 
     @cached_property
     def stored_name(self) -> dict[str, str]:
+        """Returns the stored name of each loaded weight."""
         return {loaded: name for name in self.stored if (loaded := self.loaded_name(name)) in self.weights}
 
     def tied_with(self, name: str) -> list[str]:
-        """Itself included."""
+        """Returns the names of the weights that are tied with this one, itself included."""
         return self._ties.get(id(self.weights.get(name)), [name])
 
     def module_of(self, name: str) -> Any:
+        """Returns the module that owns the weight of this name."""
         return self.modules.get(name.rpartition(".")[0])
 
     def names_of(self, module: Any) -> list[str]:
+        """Returns the names of a module's own weights."""
         return [name for name in self.weights if module is not None and self.module_of(name) is module]
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Merging in memory, for what cannot be streamed."""
+"""Merging in memory through PEFT, for adapters that cannot be streamed."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.checkpoint.save.base_files import BaseFiles
-from ftswift.export.merge_math import MOST_ROUNDING, ROUNDING_SAMPLE, Rounding
+from ftswift.export.merge_math import MAX_ROUNDING_ERROR, ROUNDING_SAMPLE, RoundingStats
 from ftswift.models.adapter import SavedAdapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource
@@ -28,10 +28,11 @@ def merge_through_peft(
     dtype: torch.dtype,
     may_widen: bool,
     shard_size: int,
-) -> tuple[torch.dtype, Rounding]:
-    """With `quantization`, into the base as that rounds it. In fp32, so that the sum is rounded once.
+) -> tuple[torch.dtype, RoundingStats]:
+    """Merges in fp32, so that the sum is rounded once, saves in `folder`, and returns the dtype and rounding error.
 
-    Returns the dtype that it wrote, and what rounding does to the update.
+    With `quantization`, it merges into the dequantized base. With `may_widen`, it writes fp32 if `dtype` loses too
+    much.
     """
     base = load_model(source, LoadOptions(dtype="fp32"), torch.device("cpu"), quantization, loader)
     stored = adapter.tensors | adapter.extra
@@ -47,11 +48,11 @@ def merge_through_peft(
         raise
     except (ValueError, NotImplementedError, AttributeError, RuntimeError) as error:
         raise InputError(f"The adapter in {adapter.folder} cannot be merged: {one_line(error, 200)}.") from error
-    rounding = Rounding()
+    rounding = RoundingStats()
     for name, merged in _samples(model).items():
         if name in before and before[name].shape == merged.shape and not before[name].equal(merged):
-            rounding.note(before[name], merged)
-    dtype = torch.float32 if may_widen and rounding.share(dtype) > MOST_ROUNDING else dtype
+            rounding.add_sample(before[name], merged)
+    dtype = torch.float32 if may_widen and rounding.relative_error(dtype) > MAX_ROUNDING_ERROR else dtype
     model = model.to(dtype)
     heads = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in heads.items()}
     drop_unused_sampling_settings(model.generation_config)
@@ -66,7 +67,7 @@ def _samples(model: Any) -> dict[str, torch.Tensor]:
 
 
 def _untie_if_adapted(model: Any) -> None:
-    """An update to one of a tied embedding and head would be merged into both."""
+    """Unties the embedding and the LM head if either is adapted, or its update would be merged into both."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     kinds = BaseTunerLayer | AuxiliaryTrainingWrapper
     if head is None or model.config.is_encoder_decoder or not any(isinstance(it, kinds) for it in (embedding, head)):

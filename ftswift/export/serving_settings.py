@@ -26,26 +26,31 @@ LONGEST_PROBE = 96
 
 
 @dataclass(frozen=True)
-class Serving:
+class ServingSettings:
+    """The tokenizer, chat template, system prompt and stop token that an exported model must be served with."""
+
     config: Any
     tokenizer: Any
     record: RunRecord | None
     system: str | None
     vision: VisionProcessor | None
-    """Of an `sft` run. Another adapter's processor is only copied."""
+    """The processor of an ftswift run. Another adapter's processor is only copied."""
     template: ChatTemplate | None
     end_of_turn: str | None = None
     end_of_turn_id: int | None = None
-    """None also for a mark of several tokens."""
+    """None also if the end of a turn is several tokens."""
     built_in: Collection[str] = ()
     """Those of `system` and `enable_thinking` that the template now supplies."""
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, source: ModelSource) -> Self:
+    def from_checkpoint(cls, checkpoint: Checkpoint, source: ModelSource) -> Self:
+        """Reads the settings of a checkpoint, and builds its system prompt and thinking mode into the chat template."""
         config, tokenizer, record = load_config(source), load_tokenizer(source, checkpoint.folder), checkpoint.record
         system = checkpoint.system
         if record is None and (named := foreign_adapters.read_template_name(checkpoint.folder)):
-            logger.warning("It was trained with ms-swift's template %r. Check that the tokenizer's agrees.", named)
+            logger.warning(
+                "The adapter was trained with ms-swift's template %r. Check that the tokenizer's agrees.", named
+            )
         vision = load_vision_processor(source, config, tokenizer, record.images) if record and record.images else None
         if not tokenizer.chat_template:
             return cls(config, tokenizer, record, system, vision, None)
@@ -59,23 +64,25 @@ class Serving:
         template = ChatTemplate(tokenizer, date, thinking, image_text)
         encoder = ChatEncoder(template, config.is_encoder_decoder)
         try:
-            mark = encoder.end_of_turn_ids
-        except ChatTemplateError as fault:
-            logger.warning("The end-of-turn token is unknown, since %s. The base's stop tokens are kept.", fault)
+            end_ids = encoder.end_of_turn_ids
+        except ChatTemplateError as error:
+            logger.warning("The end-of-turn token is unknown, since %s. The base's stop tokens are kept.", error)
             return cls(config, tokenizer, record, system, vision, None, built_in=built_in)
-        end_of_turn = encoder.answers.end_of_turn if mark else None
-        end_of_turn_id = mark[0] if len(mark) == 1 else None
+        end_of_turn = encoder.answers.end_of_turn if end_ids else None
+        end_of_turn_id = end_ids[0] if len(end_ids) == 1 else None
         return cls(config, tokenizer, record, system, vision, template, end_of_turn, end_of_turn_id, built_in)
 
-    def probe(self) -> list[int]:
+    def probe_ids(self) -> list[int]:
+        """Returns the token ids of a short chat, on which a merge is verified."""
         exchange = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), PROBE, strict=True)]
         text = self.template.render(exchange) if self.template else " ".join(PROBE)
         return self.tokenizer.encode(text, add_special_tokens=self.template is None)[-LONGEST_PROBE:]
 
     def report_what_callers_must_pass(self, target: Path) -> None:
+        """Logs what the chat template supplies, and warns of what a caller outside ftswift must pass itself."""
         needs = []
         if "system" in self.built_in:
-            logger.info("Its chat template gives the run's system prompt to a chat that has none.")
+            logger.info("The chat template gives the run's system prompt to a chat that has none.")
         elif self.system:
             where = f'"system" under "ftswift" in {target / RECORD_FILE}' if self.record else repr(self.system)
             needs.append(f"the system prompt it was trained with ({where})")

@@ -18,20 +18,26 @@ FLUSH_EVERY = 2**27
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedTensor:
+    """An output tensor that is not computed yet."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
     blocks: Callable[[], Iterable[Tensor]]
-    """Its rows, in order."""
+    """Computes its rows, in order."""
 
     @property
     def size(self) -> int:
+        """Returns its size in bytes."""
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
 
-def write_shards(tensors: Sequence[Planned], folder: Path, limit: int) -> None:
-    shards: list[list[Planned]] = [[]]
+def write_shards(tensors: Sequence[PlannedTensor], folder: Path, limit: int) -> None:
+    """Computes the tensors and writes them as safetensors files of about `limit` bytes, with an index if there are
+    several.
+    """
+    shards: list[list[PlannedTensor]] = [[]]
     for tensor in tensors:
         if shards[-1] and sum(each.size for each in shards[-1]) + tensor.size > limit:
             shards.append([])
@@ -47,7 +53,7 @@ def write_shards(tensors: Sequence[Planned], folder: Path, limit: int) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
-def _write_shard(tensors: Sequence[Planned], path: Path, on_written: Callable[[int], object]) -> None:
+def _write_shard(tensors: Sequence[PlannedTensor], path: Path, on_written: Callable[[int], object]) -> None:
     tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # so that each is aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.model import QuantizationOptions
-from ftswift.export.merge_math import Rounding, merged_blocks
-from ftswift.export.model_layout import Layout
-from ftswift.export.shards import Planned
-from ftswift.export.weight_edits import Edit, NotStreamableError, read_edits
+from ftswift.export.merge_math import RoundingStats, merged_blocks
+from ftswift.export.model_layout import ModelLayout
+from ftswift.export.shards import PlannedTensor
+from ftswift.export.weight_edits import NotStreamableError, WeightEdit, read_edits
 from ftswift.models.adapter import SavedAdapter
 from ftswift.models.quantization import quantize_dequantize
 from ftswift.models.weight_files import StoredTensor
@@ -23,22 +23,24 @@ ESTIMATED_TENSORS = 24
 
 
 @dataclass(frozen=True)
-class Dequantizing:
+class TrainingQuantization:
+    """How the base was loaded in QLoRA training, to merge into the same quantized values."""
+
     options: QuantizationOptions
     loaded_in: torch.dtype
 
 
 @dataclass
 class StreamedMerge:
-    """Making one checks every name and shape, and reads no weights."""
+    """The plan of every output tensor. The constructor checks each name and shape, and reads no weights."""
 
     adapter: SavedAdapter
-    layout: Layout
+    layout: ModelLayout
     dtype: torch.dtype
-    dequantizing: Dequantizing | None
-    tensors: list[Planned] = field(default_factory=list)
+    training_quantization: TrainingQuantization | None
+    tensors: list[PlannedTensor] = field(default_factory=list)
     config_changes: dict[str, Any] = field(default_factory=dict)
-    rounding: Rounding = field(default_factory=Rounding)
+    rounding: RoundingStats = field(default_factory=RoundingStats)
 
     def __post_init__(self) -> None:
         layout, model = self.layout, self.layout.model
@@ -47,12 +49,14 @@ class StreamedMerge:
         self._edits = read_edits(self.adapter, layout)
         self._main_dtype = layout.stored.dominant_dtype()
         self._rows = max(self.adapter.required_vocab_size(model), len(model.get_input_embeddings().weight))
-        self._tables: set[str] = set()
+        self._resized_tables: set[str] = set()
         self._adapted: list[Callable[[], Iterator[Tensor]]] = []
         if self._rows > len(model.get_input_embeddings().weight):
             self.config_changes["vocab_size"] = self._rows
             tables = (model.get_input_embeddings(), model.get_output_embeddings())
-            self._tables = {tied for t in tables for name in layout.names_of(t) for tied in layout.tied_with(name)}
+            self._resized_tables = {
+                tied for t in tables for name in layout.names_of(t) for tied in layout.tied_with(name)
+            }
         loaded_names = {stored: loaded for loaded, stored in layout.stored_name.items()}
         for stored in layout.stored.values():
             name = loaded_names.get(stored.name, stored.name)
@@ -62,19 +66,19 @@ class StreamedMerge:
             self.tensors.append(self._plan_head(name, (self.adapter.tensors | self.adapter.extra)[key]))
 
     def estimate_rounding(self) -> float:
-        """The share of the update that this dtype would lose, from the first rows of some adapted tensors."""
+        """Estimates the fraction of the update that this dtype would lose, from a sample of the adapted tensors."""
         for blocks in self._adapted[:: len(self._adapted) // ESTIMATED_TENSORS + 1]:
             next(blocks(), None)
-        share, self.rounding = self.rounding.share(self.dtype), Rounding()
+        share, self.rounding = self.rounding.relative_error(self.dtype), RoundingStats()
         return share
 
-    def _plan_head(self, name: str, stored: StoredTensor) -> Planned:
+    def _plan_head(self, name: str, stored: StoredTensor) -> PlannedTensor:
         dtype = self.dtype if stored.dtype.is_floating_point else stored.dtype
-        return Planned(name, stored.shape, dtype, lambda: [stored.read().to(dtype)])
+        return PlannedTensor(name, stored.shape, dtype, lambda: [stored.read().to(dtype)])
 
     def _untie_if_edited_apart(self, name: str, stored: StoredTensor) -> None:
         tied, planned = self.layout.tied_with(name), {tensor.name for tensor in self.tensors}
-        if all(self._edits.get(other, Edit()) == self._edits.get(name, Edit()) for other in tied):
+        if all(self._edits.get(other, WeightEdit()) == self._edits.get(name, WeightEdit()) for other in tied):
             return
         unwritten = [other for other in tied if other not in self.layout.stored_name and other not in planned]
         self.tensors += [self._plan(other, other, stored) for other in unwritten]
@@ -82,35 +86,43 @@ class StreamedMerge:
         if not self.layout.model.config.is_encoder_decoder:
             self.config_changes["tie_word_embeddings"] = False
 
-    def _plan(self, written_name: str, name: str, stored: StoredTensor) -> Planned:
-        edit = self._edits.get(name, Edit())
-        shape = (self._rows, *stored.shape[1:]) if name in self._tables else stored.shape
+    def _plan(self, written_name: str, name: str, stored: StoredTensor) -> PlannedTensor:
+        edit = self._edits.get(name, WeightEdit())
+        shape = (self._rows, *stored.shape[1:]) if name in self._resized_tables else stored.shape
         transposed = isinstance(self.layout.module_of(name), Conv1D) or bool(edit.lora and edit.lora.on_embedding)
-        self._require_fit(name, stored, shape, edit, transposed)
+        self._check_shapes(name, stored, shape, edit, transposed)
         if not stored.dtype.is_floating_point:
-            return Planned(written_name, shape, stored.dtype, lambda: [(edit.replacement or stored).read()])
+            return PlannedTensor(written_name, shape, stored.dtype, lambda: [(edit.replacement or stored).read()])
         # What a half-precision model stores in fp32, such as a router's bias, needs it.
         dtype = stored.dtype if stored.dtype == torch.float32 != self._main_dtype else self.dtype
         blocks = partial(self._blocks, name, stored, edit, shape, transposed, dtype)
         if edit.lora:
             self._adapted.append(blocks)
-        return Planned(written_name, shape, dtype, blocks)
+        return PlannedTensor(written_name, shape, dtype, blocks)
 
     def _blocks(
-        self, name: str, stored: StoredTensor, edit: Edit, shape: tuple[int, ...], transposed: bool, dtype: torch.dtype
+        self,
+        name: str,
+        stored: StoredTensor,
+        edit: WeightEdit,
+        shape: tuple[int, ...],
+        transposed: bool,
+        dtype: torch.dtype,
     ) -> Iterator[Tensor]:
         weight = (edit.replacement or stored).read()
         if weight.shape != shape:
             mean = weight.mean(0, dtype=torch.float32).to(weight.dtype)
             weight = torch.cat([weight, mean.expand(shape[0] - len(weight), *shape[1:])])
-        if self.dequantizing and edit.replacement is None and self._is_quantized(name):
-            weight = weight.to(self.dequantizing.loaded_in)
-            rounded = quantize_dequantize(weight.T if transposed else weight, self.dequantizing.options)
+        if self.training_quantization and edit.replacement is None and self._is_quantized(name):
+            weight = weight.to(self.training_quantization.loaded_in)
+            rounded = quantize_dequantize(weight.T if transposed else weight, self.training_quantization.options)
             weight = rounded.T if transposed else rounded
         return merged_blocks(name, weight, edit, transposed=transposed, dtype=dtype, rounding=self.rounding)
 
     def _is_quantized(self, name: str) -> bool:
-        """As transformers chooses: every linear layer but the head and those that the model keeps in fp32."""
+        """Follows transformers, which quantizes every linear layer but the LM head and those that the model keeps in
+        fp32.
+        """
         module, model = self.layout.module_of(name), self.layout.model
         is_kept = any(
             re.search(rf"(^|\.){kept}\.", name) for kept in getattr(model, "_keep_in_fp32_modules", None) or ()
@@ -118,21 +130,23 @@ class StreamedMerge:
         is_linear = type(module) is nn.Linear or isinstance(module, Conv1D)
         return is_linear and name.endswith(".weight") and module is not model.get_output_embeddings() and not is_kept
 
-    def _require_fit(
-        self, name: str, stored: StoredTensor, shape: tuple[int, ...], edit: Edit, transposed: bool
+    def _check_shapes(
+        self, name: str, stored: StoredTensor, shape: tuple[int, ...], edit: WeightEdit, transposed: bool
     ) -> None:
-        misfit = self.adapter.mismatch_error
+        mismatch_error = self.adapter.mismatch_error
         if edit.replacement and edit.replacement.shape != shape:
-            raise misfit(f"its {name} is {edit.replacement.shape}, and the base's {shape}")
+            raise mismatch_error(f"its {name} is {edit.replacement.shape}, and the base's {shape}")
         if edit.rows and edit.rows[1].shape != (len(edit.rows[0]), *shape[1:]):
-            raise misfit(f"its new rows of {name} are {edit.rows[1].shape}")
+            raise mismatch_error(f"its new rows of {name} are {edit.rows[1].shape}")
         if shape != stored.shape and len(shape) > 1 and not edit.replacement:
             given = set(edit.rows[0]) if edit.rows else set()
             if not given.issuperset(range(stored.shape[0], shape[0])):
-                raise misfit(f"its vocabulary has {shape[0]} tokens, and it did not save the new rows of {name}")
+                raise mismatch_error(
+                    f"its vocabulary has {shape[0]} tokens, and it did not save the new rows of {name}"
+                )
         if edit.lora:
             a, b = edit.lora.parts["A"].shape, edit.lora.parts["B"].shape
             if len(shape) != 2 or len(a) != 2:
                 raise NotStreamableError(f"{name} is not a matrix")
             if a[0] != b[1] or ((a[1], b[0]) if transposed else (b[0], a[1])) != shape:
-                raise misfit(f"its matrices for {name} are {b} and {a}, and that weight is {shape}")
+                raise mismatch_error(f"its matrices for {name} are {b} and {a}, and that weight is {shape}")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.data.images.processor import VisionProcessor
-from ftswift.export.merge_math import MOST_ROUNDING
+from ftswift.export.merge_math import MAX_ROUNDING_ERROR
 from ftswift.models.adapter import SavedAdapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.source import ModelSource
@@ -24,26 +24,32 @@ logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 BYTES_PER_WEIGHT = 6  # fp32, and the stored copy that it is read from
-EXACT, ROUNDED = 1e-3, 0.25
-"""Of the logits' spread: more than this means that the merge is wrong."""
-FARTHEST_BASE = 0.5
-"""Of the adapter's effect: how far a QLoRA merge into the original base may be from what was trained."""
+FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.25
+"""Fractions of the logits' spread. A larger error means that the merge is wrong."""
+MAX_BASE_ERROR = 0.5
+"""The largest error of a QLoRA merge into the original base, as a fraction of the adapter's effect."""
 
 
 def fits_in_memory(weights: int) -> bool:
+    """Says whether a model of this many parameters can be loaded in fp32 for verification."""
     return BYTES_PER_WEIGHT * weights < Backend(CPU).free_memory()
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """How far the merged model's logits are from the adapter's."""
+
     error: float
+    """|merged - adapted| / spread, where the spread is the norm of the adapted logits less their mean."""
     effect: float
-    """How far the merged logits, and those without the adapter, are from the adapter's, as shares of their spread."""
-    figures: str
+    """|base - adapted| / spread."""
+    summary: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
+    """The check of one merge, on the logits of one short input."""
+
     source: ModelSource
     loader: Any
     adapter: SavedAdapter
@@ -53,43 +59,47 @@ class Verification:
     vision: VisionProcessor | None = None
 
     def compare(self, merged_folder: Path) -> Comparison:
-        trained, untrained = self._adapters_logits
+        """Loads the merged model from its files, and compares its logits with the adapter's."""
+        trained, untrained = self._reference_logits
         gc.collect()  # a PEFT model is a cycle, and two models may not fit
         merged_source = replace(self.source, folder=merged_folder, snapshot=None)
         merged = self._logits(load_model(merged_source, LoadOptions(dtype=self.computed_in), CPU, None, self.loader))
         spread = (trained - trained.mean(-1, keepdim=True)).norm()
         error, effect = (float((other - trained).norm() / spread) for other in (merged, untrained))
         bits, agreed = self.quantization.quantization_bit, int((merged.argmax(-1) == trained.argmax(-1)).sum())
-        figures = (
+        summary = (
             f"differ from the adapter's{f' on its {bits}-bit base' if bits else ''} by {error:.1e} of their spread "
             f"(at most {float((merged - trained).abs().max()):.1e}), against {effect:.1e} without the adapter; "
             f"the likeliest token agrees at {agreed} of {len(trained)} places"
         )
-        return Comparison(error, effect, figures)
+        return Comparison(error, effect, summary)
 
-    def judge(self, found: Comparison, dtype: str, *, dequantized: bool, rounding: float) -> None:
-        """`dtype` is the merged weights', and `rounding` the share of the update that it lost."""
+    def check(self, comparison: Comparison, dtype: str, *, dequantized: bool, rounding: float) -> None:
+        """Logs the verdict, or raises if the merge is wrong.
+
+        `dtype` is the merged weights', and `rounding` the fraction of the update that it lost.
+        """
         bits = self.quantization.quantization_bit
         is_exact = dtype == self.computed_in == "fp32" and bits != 8 and not (bits and self._ran_in_half())
         if bits and not dequantized:
-            logger.info("The merged logits %s.", found.figures)
-            if not found.error < found.effect * FARTHEST_BASE:
+            logger.info("The merged logits %s.", comparison.summary)
+            if not comparison.error < comparison.effect * MAX_BASE_ERROR:
                 logger.warning("The original base is far from the one that was trained on. Leave --dequantize unset.")
-        elif not found.error < (EXACT if is_exact else ROUNDED):
+        elif not comparison.error < (FP32_TOLERANCE if is_exact else HALF_TOLERANCE):
             advice = "Check --model, or keep the adapter unmerged" if dtype == "fp32" else "Try --dtype fp32"
-            raise FtswiftError(f"The merged logits {found.figures}. Nothing was written. {advice}.")
-        elif found.error < found.effect * MOST_ROUNDING and rounding <= MOST_ROUNDING:
-            logger.info("Verified: the merged logits %s.", found.figures)
+            raise FtswiftError(f"The merged logits {comparison.summary}. Nothing was written. {advice}.")
+        elif comparison.error < comparison.effect * MAX_ROUNDING_ERROR and rounding <= MAX_ROUNDING_ERROR:
+            logger.info("Verified: the merged logits %s.", comparison.summary)
         elif dtype == "fp32":
-            logger.warning("The adapter changes too little to verify the merge: its logits %s.", found.figures)
+            logger.warning("The adapter changes too little to verify the merge: its logits %s.", comparison.summary)
         else:
-            logger.warning("The merge is not verified: its logits %s.", found.figures)
+            logger.warning("The merge is not verified: its logits %s.", comparison.summary)
 
     def _ran_in_half(self) -> bool:
         return self.quantization.bnb_4bit_comp_dtype not in ("auto", "fp32")
 
     @cached_property
-    def _adapters_logits(self) -> tuple[Tensor, Tensor]:
+    def _reference_logits(self) -> tuple[Tensor, Tensor]:
         base = load_model(self.source, LoadOptions(dtype=self.computed_in), CPU, self.quantization, self.loader)
         adapted = load_adapter(base, self.adapter)
         trained = self._logits(adapted)

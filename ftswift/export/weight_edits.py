@@ -1,4 +1,8 @@
-"""Reading an adapter as changes to the base's tensors. Each of its tensors is used, or it is not streamed."""
+"""Reading an adapter as one edit for each of the base's tensors.
+
+Only known settings and tensors are streamed. Anything else sends the merge through PEFT, so that a new PEFT feature is
+never dropped in silence.
+"""
 
 import math
 import re
@@ -8,30 +12,32 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ftswift.export.model_layout import Layout
+from ftswift.export.model_layout import ModelLayout
 from ftswift.models.adapter import PREFIX, SavedAdapter
 from ftswift.models.weight_files import StoredTensor
 
 # Settings that the merge obeys or that cannot change it. Any other that is set may, so PEFT must do the merge.
-UNDERSTOOD = {
+KNOWN_SETTINGS = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "init_lora_weights"),
     *("modules_to_save", "trainable_token_indices", "bias", "fan_in_fan_out", "ensure_weight_tying"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout", "task_type"),
     *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping", "eva_config"),
     *("megatron_core", "qalora_group_size", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
 }
-LEAVES_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 LORA_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save)(?=\.)")
 
 
 class NotStreamableError(Exception):
-    """Says why, in words that follow "because"."""
+    """The merge must go through PEFT. The message gives the reason, in words that follow "because"."""
 
 
 @dataclass
-class Lora:
+class LoraWeights:
+    """One weight's LoRA matrices on disk, with their rank and scale."""
+
     rank: int
     scale: float
     parts: dict[str, StoredTensor] = field(default_factory=dict)
@@ -40,23 +46,25 @@ class Lora:
 
 
 @dataclass
-class Edit:
-    """Applied in this order."""
+class WeightEdit:
+    """The changes to one base tensor, in the order in which they apply: a full replacement, new token rows, LoRA."""
 
     replacement: StoredTensor | None = None
     rows: tuple[list[int], StoredTensor] | None = None
-    lora: Lora | None = None
+    lora: LoraWeights | None = None
 
 
-def read_edits(adapter: SavedAdapter, layout: Layout) -> dict[str, Edit]:
-    """By the name of the weight in the loaded model; by its stored name where loading converts it."""
+def read_edits(adapter: SavedAdapter, layout: ModelLayout) -> dict[str, WeightEdit]:
+    """Returns the adapter's edits by each weight's name in the loaded model, or by its stored name if loading converts
+    it.
+    """
     config = adapter.config
     _require_plain_lora(config)
-    edits: dict[str, Edit] = {}
+    edits: dict[str, WeightEdit] = {}
     copies: dict[str, StoredTensor] = {}
 
-    def edit_of(name: str) -> Edit:
-        return edits.setdefault(name, Edit())
+    def edit_for(name: str) -> WeightEdit:
+        return edits.setdefault(name, WeightEdit())
 
     heads = adapter.added_heads(layout.model)
     for key, stored in (adapter.tensors | adapter.extra).items():
@@ -64,23 +72,25 @@ def read_edits(adapter: SavedAdapter, layout: Layout) -> dict[str, Edit]:
             continue
         key = key.removeprefix(PREFIX)
         if match := LORA_PART.fullmatch(key):
-            edit = edit_of(_place(f"{match[1]}.weight", layout))
-            edit.lora = edit.lora or Lora(_setting(config, "r", "rank_pattern", match[1]), _scale(config, match[1]))
+            edit = edit_for(_weight_name(f"{match[1]}.weight", layout))
+            edit.lora = edit.lora or LoraWeights(
+                _setting(config, "r", "rank_pattern", match[1]), _scale(config, match[1])
+            )
             edit.lora.parts[match[2].removeprefix("embedding_")] = stored
             edit.lora.on_embedding |= match[2].startswith("embedding_")
         elif key.endswith(TOKEN_ROWS):
             module = key.removesuffix(TOKEN_ROWS)
-            for name in layout.tied_with(_place(f"{module}.weight", layout)):
+            for name in layout.tied_with(_weight_name(f"{module}.weight", layout)):
                 # A tied head follows the embedding, unless it has rows of its own.
-                if name == f"{module}.weight" or edit_of(name).rows is None:
-                    edit_of(name).rows = _token_indices(config, module), stored
-        elif _is_a_copy(config, key):
-            copies[_place(WRAPPERS.sub("", key), layout)] = stored
+                if name == f"{module}.weight" or edit_for(name).rows is None:
+                    edit_for(name).rows = _token_indices(config, module), stored
+        elif _is_saved_module(config, key):
+            copies[_weight_name(WRAPPERS.sub("", key), layout)] = stored
         else:
-            for name in layout.tied_with(_place(WRAPPERS.sub("", key), layout)):
-                edit_of(name).replacement = stored
+            for name in layout.tied_with(_weight_name(WRAPPERS.sub("", key), layout)):
+                edit_for(name).replacement = stored
     for name, stored in copies.items():
-        edit_of(name).replacement, edit_of(name).rows = stored, None
+        edit_for(name).replacement, edit_for(name).rows = stored, None
     needed = {"A", "B", "magnitude_vector"} if config.get("use_dora") else {"A", "B"}
     for name, edit in edits.items():
         if edit.lora and edit.lora.parts.keys() != needed:
@@ -89,26 +99,30 @@ def read_edits(adapter: SavedAdapter, layout: Layout) -> dict[str, Edit]:
             raise adapter.mismatch_error(
                 f"its matrices for {name} have rank {rank}, and its config says {edit.lora.rank}"
             )
-    if missing := [name for name in _targeted(config, layout) if not edits.get(name, Edit()).lora]:
+    if missing := [name for name in _targeted_weights(config, layout) if not edits.get(name, WeightEdit()).lora]:
         raise adapter.mismatch_error(f"it lacks the matrices for {missing[0]}")
     return edits
 
 
 def modifies_base_weights(adapter: SavedAdapter) -> bool:
-    return adapter.config.get("init_lora_weights", True) not in LEAVES_THE_BASE
+    """Says whether the adapter's initialization changed the base weights, as PiSSA's does."""
+    return adapter.config.get("init_lora_weights", True) not in INITS_THAT_KEEP_THE_BASE
 
 
 def _require_plain_lora(config: dict[str, Any]) -> None:
     if config.get("peft_type") != "LORA":
         raise NotStreamableError(f"it is of type {config.get('peft_type')}")
-    if (start := config.get("init_lora_weights", True)) not in LEAVES_THE_BASE:
-        raise NotStreamableError(f"its {start} start must be taken out of the base again")
-    if unknown := [name for name, value in config.items() if value and name not in UNDERSTOOD]:
+    if (start := config.get("init_lora_weights", True)) not in INITS_THAT_KEEP_THE_BASE:
+        raise NotStreamableError(f"its {start} initialization must be subtracted from the base again")
+    if unknown := [name for name, value in config.items() if value and name not in KNOWN_SETTINGS]:
         raise NotStreamableError(f"it sets {unknown[0]}")
 
 
-def _place(name: str, layout: Layout) -> str:
-    """An adapter from an older transformers has the names that are now only on disk."""
+def _weight_name(name: str, layout: ModelLayout) -> str:
+    """Returns a weight's name in the loaded model.
+
+    An adapter from an older transformers has names that are now only on disk.
+    """
     known = name if name in layout.weights else layout.loaded_name(name) or name
     if any(each in layout.stored_name for each in layout.tied_with(known)):
         return known
@@ -117,8 +131,8 @@ def _place(name: str, layout: Layout) -> str:
     raise NotStreamableError(f"the base's files have no tensor that is {name}")
 
 
-def _targeted(config: dict[str, Any], layout: Layout) -> list[str]:
-    """The layers on which PEFT would expect an adapter. With only some layers chosen, none is certain."""
+def _targeted_weights(config: dict[str, Any], layout: ModelLayout) -> list[str]:
+    """Lists the weights on which PEFT would expect an adapter. With `layers_to_transform`, none is certain."""
 
     def is_named(module: str, key: str) -> bool:
         named = config.get(key) or []
@@ -129,7 +143,7 @@ def _targeted(config: dict[str, Any], layout: Layout) -> list[str]:
     layers = (name for name, module in layout.modules.items() if isinstance(module, nn.Linear | nn.Embedding | Conv1D))
     chosen = [name for name in layers if is_named(name, "target_modules") and not is_named(name, "exclude_modules")]
     is_certain = config.get("layers_to_transform") is None
-    return [f"{name}.weight" for name in chosen if is_certain and not _is_a_copy(config, f"{name}.")]
+    return [f"{name}.weight" for name in chosen if is_certain and not _is_saved_module(config, f"{name}.")]
 
 
 def _setting(config: dict[str, Any], usual: str, patterns: str, module: str) -> Any:
@@ -151,7 +165,7 @@ def _token_indices(config: dict[str, Any], module: str) -> list[int]:
     )
 
 
-def _is_a_copy(config: dict[str, Any], key: str) -> bool:
-    """PEFT trains a copy of each of `modules_to_save`, so a weight that was tied with it does not follow."""
+def _is_saved_module(config: dict[str, Any], key: str) -> bool:
+    """Says whether the key is in `modules_to_save`. PEFT trains a copy of those, so a tied weight does not follow."""
     is_inside = any(f"{module}." in key for module in config.get("modules_to_save") or ())
     return is_inside and ".original_module." not in key

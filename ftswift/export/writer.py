@@ -1,4 +1,4 @@
-"""Filling an export's folder, which appears whole or not at all."""
+"""Writing an export's files: the merged model, its GGUF file and Ollama's Modelfile."""
 
 import logging
 from pathlib import Path
@@ -9,10 +9,10 @@ from safetensors import SafetensorError
 from ftswift.arguments.export import ExportOutputOptions, MergeOptions
 from ftswift.arguments.model import QuantizationOptions
 from ftswift.export.merge import Merge
-from ftswift.export.merge_math import MOST_ROUNDING, Rounding
-from ftswift.export.ollama import modelfile
-from ftswift.export.output_folder import drafted
-from ftswift.export.serving_settings import Serving
+from ftswift.export.merge_math import MAX_ROUNDING_ERROR, RoundingStats
+from ftswift.export.ollama import render_modelfile
+from ftswift.export.output_folder import atomic_output_folder
+from ftswift.export.serving_settings import ServingSettings
 from ftswift.models.source import ModelSource
 from ftswift.storage.lookup import Checkpoint
 from ftswift.utils.errors import FtswiftError, one_line
@@ -30,43 +30,52 @@ def write_export(
     *,
     is_private: bool,
 ) -> None:
-    serving, converts, rounding = Serving.of(checkpoint, source), output.to_gguf or output.to_ollama, Rounding()
-    if converts:
+    """Writes the export into `target`, which appears complete or not at all."""
+    serving, writes_gguf, rounding = (
+        ServingSettings.from_checkpoint(checkpoint, source),
+        output.to_gguf or output.to_ollama,
+        RoundingStats(),
+    )
+    if writes_gguf:
         from ftswift.export.gguf_file import GgufConversion
 
         conversion = GgufConversion(serving)
-    recipe = modelfile(serving) if output.to_ollama else None
+    modelfile_body = render_modelfile(serving) if output.to_ollama else None
     merge = Merge(checkpoint, source, merging, quantization) if checkpoint.is_adapter else None
     try:
-        with drafted(target.resolve(), overwrite=output.overwrite_output_dir, is_private=is_private) as draft:
+        with atomic_output_folder(
+            target.resolve(), overwrite=output.overwrite_output_dir, is_private=is_private
+        ) as draft:
             if merge:
                 rounding = merge.write(draft, serving)
             elif checkpoint.record:
                 checkpoint.record.write(draft)
-            if converts:
+            if writes_gguf:
                 gguf_name = f"model-{(kind := _gguf_type(output.to_gguf, rounding))}.gguf"
                 conversion.write(draft if merge else checkpoint.folder, draft / gguf_name, target.resolve().name, kind)
-            if recipe:
-                (draft / "Modelfile").write_text(f"FROM ./{gguf_name}\n{recipe}", encoding="utf-8", newline="\n")
+            if modelfile_body:
+                (draft / "Modelfile").write_text(
+                    f"FROM ./{gguf_name}\n{modelfile_body}", encoding="utf-8", newline="\n"
+                )
     except (OSError, SafetensorError) as error:
         raise FtswiftError(f"{target} could not be written: {one_line(error)}. The checkpoint is untouched.") from error
     serving.report_what_callers_must_pass(target)
-    if converts:
+    if writes_gguf:
         logger.info("The GGUF file is %s.", target / gguf_name)
-    if recipe:
+    if modelfile_body:
         logger.info("For Ollama, in that folder: ollama create NAME -f Modelfile")
 
 
-def _gguf_type(asked: str | None, rounding: Rounding) -> str:
-    """The type that was asked for; else f16, unless that loses too much of a merged adapter's update."""
-    kind = asked or "f16"
+def _gguf_type(requested: str | None, rounding: RoundingStats) -> str:
+    """Returns the type that was asked for; else f16, or f32 if f16 loses too much of a merged adapter's update."""
+    kind = requested or "f16"
     # q8_0 is coarser than bf16, so that gives its least error.
-    lost = rounding.share({"f32": torch.float32, "f16": torch.float16, "q8_0": torch.bfloat16}[kind])
-    if lost <= MOST_ROUNDING:
+    lost = rounding.relative_error({"f32": torch.float32, "f16": torch.float16, "q8_0": torch.bfloat16}[kind])
+    if lost <= MAX_ROUNDING_ERROR:
         return kind
-    news = f"Rounding to {kind} makes an error of {lost:.0%}{' or more' * (kind == 'q8_0')} of the adapter's update"
-    if asked:
-        logger.warning("%s in the GGUF file. Use --to_gguf f32 to keep it.", news)
+    message = f"Rounding to {kind} makes an error of {lost:.0%}{' or more' * (kind == 'q8_0')} of the adapter's update"
+    if requested:
+        logger.warning("%s in the GGUF file. Use --to_gguf f32 to keep it.", message)
         return kind
-    logger.info("%s, so the GGUF file is f32.", news)
+    logger.info("%s, so the GGUF file is f32.", message)
     return "f32"

@@ -1,4 +1,4 @@
-"""The model card: metadata in each hub's own keys, and no local path."""
+"""Writing the model card, with metadata in each hub's own keys and no local path."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,10 +14,10 @@ from ftswift.utils.durable_writes import write_text_atomically
 from ftswift.utils.hubs import HUB_ID
 from ftswift.utils.json_files import read_json
 from ftswift_hub import Repo, split_hub_prefix
-from ftswift_hub.readme import README, is_replaceable, signed
+from ftswift_hub.readme import README, add_signature, is_replaceable
 
-SEEING_TASK = "image-text-to-text"
-LOADERS = {"text2text-generation": "AutoModelForSeq2SeqLM", SEEING_TASK: "AutoModelForImageTextToText"}
+VISION_TASK = "image-text-to-text"
+LOADERS = {"text2text-generation": "AutoModelForSeq2SeqLM", VISION_TASK: "AutoModelForImageTextToText"}
 SHOWN_SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "num_train_epochs", "max_steps", "batch_size"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "weight_decay", "max_length", "seed"),
@@ -27,7 +27,7 @@ SHOWN_ADAPTER = ("r", "lora_alpha", "lora_dropout")
 
 @dataclass(frozen=True, kw_only=True)
 class CardDetails:
-    """What a user may add, under the names of `Trainer.create_model_card`."""
+    """What a user may add to the card, under the keywords of `Trainer.create_model_card`."""
 
     language: Any = None
     license: str | None = None
@@ -42,6 +42,8 @@ class CardDetails:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCardData:
+    """What the card says of a model, as read from its files."""
+
     base: Repo | None = None
     """Its hub is "" when only the name is known."""
     base_name: str | None = None
@@ -61,119 +63,124 @@ class ModelCardData:
     def from_folders(
         cls, model: Path, trained: Path, state: Mapping[str, Any] | None, settings: Mapping[str, Any]
     ) -> Self:
-        """`trained` is the checkpoint that `model` came from. `state` and `settings` stand in for its own."""
-        record, adapter = RunRecord.read(trained), _read(trained / ADAPTER_CONFIG)
-        flags = {**settings, **_read(trained / RECORD_FILE)}
-        state = state or _read(trained / TRAINER_STATE_FILE)
+        """Reads the card's data from a `model` folder and the `trained` checkpoint that it came from.
+
+        `state` replaces the checkpoint's Trainer state, and `settings` fill in what its record lacks.
+        """
+        record, adapter = RunRecord.read(trained), _read_if_present(trained / ADAPTER_CONFIG)
+        flags = {**settings, **_read_if_present(trained / RECORD_FILE)}
+        state = state or _read_if_present(trained / TRAINER_STATE_FILE)
         name: Any
         if record is not None:
             name, hub, revision = record.base_model.name, record.base_model.hub, record.base_model.revision
         else:
             name, revision = adapter.get("base_model_name_or_path") or flags.get("base_model"), adapter.get("revision")
             hub = "hf" if name and HUB_ID.fullmatch(name) and not Path(name).exists() else None
-        config = _read(model / "config.json")
+        config = _read_if_present(model / "config.json")
         is_seq2seq = config.get("is_encoder_decoder") or adapter.get("task_type") == "SEQ_2_SEQ_LM"
         generates = (model / "generation_config.json").is_file() or adapter.get("task_type") == "CAUSAL_LM"
         task = "text2text-generation" if is_seq2seq else "text-generation" if generates else None
-        shown = {key: flags.get(key) for key in SHOWN_SETTINGS} | {key: adapter.get(key) for key in SHOWN_ADAPTER}
+        card_settings = {key: flags.get(key) for key in SHOWN_SETTINGS} | {
+            key: adapter.get(key) for key in SHOWN_ADAPTER
+        }
         return cls(
             base=Repo(hub, name, revision) if hub else None,
             base_name=name if hub or not name else PureWindowsPath(name).name,
             is_adapter=(model / ADAPTER_CONFIG).is_file(),
-            task=SEEING_TASK if record and record.images else task,
+            task=VISION_TASK if record and record.images else task,
             has_template=any((folder / "chat_template.jinja").is_file() for folder in (model, trained)),
             has_new_tokens=bool(record and (record.new_tokens or record.image_settings().use_im_start_end)),
             system=record.system if record else None,
             thinking=record.enable_thinking if record else None,
             data=flags.get("dataset") or () if record else (),
-            settings={key: value for key, value in shown.items() if value not in (None, -1)},
+            settings={key: value for key, value in card_settings.items() if value not in (None, -1)},
             metrics=_latest_metrics(state.get("log_history", [])),
             step=state.get("global_step"),
             dropped_rows=record.dropped_rows if record else 0,
         )
 
 
-def render_card(facts: ModelCardData, repo: Repo | None, details: CardDetails, *, has_curve: bool) -> str:
-    """Without a repo, it is for the local folder."""
+def render_card(card_data: ModelCardData, repo: Repo | None, details: CardDetails, *, has_curve: bool) -> str:
+    """Returns the card's Markdown for `repo`, or without one for the local folder."""
     title = details.model_name or (repo.repo_id.rpartition("/")[2] if repo else "Fine-tuned model")
-    base = details.finetuned_from or facts.base_name
-    data = [*(_data_name(spec) for spec in facts.data), *_listed(details.dataset), *_listed(details.dataset_args)]
-    summary = "An adapter" if facts.is_adapter else "A model"
+    base = details.finetuned_from or card_data.base_name
+    data = [*(_data_name(spec) for spec in card_data.data), *_as_list(details.dataset), *_as_list(details.dataset_args)]
+    summary = "An adapter" if card_data.is_adapter else "A model"
     summary += f" fine-tuned from {_code(base)}" if base else " trained"
     summary += f" on {', '.join(map(_code, data))}" if data else ""
-    summary += f", at step {facts.step}," if facts.step else ""
-    metadata = yaml.safe_dump(_metadata(facts, repo, details), allow_unicode=True, sort_keys=False)
-    parts = [f"---\n{metadata}---", f"# {_plain(title)}", f"{summary} with ftswift."]
-    if facts.dropped_rows:
-        parts += [f"Training rows left out for being longer than `max_length`: {facts.dropped_rows}."]
-    if facts.task:
-        snippet = _snippet(facts, repo)
+    summary += f", at step {card_data.step}," if card_data.step else ""
+    metadata = yaml.safe_dump(_metadata(card_data, repo, details), allow_unicode=True, sort_keys=False)
+    parts = [f"---\n{metadata}---", f"# {_escape(title)}", f"{summary} with ftswift."]
+    if card_data.dropped_rows:
+        parts += [f"Training rows left out for being longer than `max_length`: {card_data.dropped_rows}."]
+    if card_data.task:
+        snippet = _usage_snippet(card_data, repo)
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", snippet))])
         parts += ["## Use", f"{fence}python\n{snippet}\n{fence}"]
-    if facts.metrics:
-        parts += ["## Results", _table("metric", {name: f"{value:.4f}" for name, value in facts.metrics.items()})]
+    if card_data.metrics:
+        parts += ["## Results", _table("metric", {name: f"{value:.4f}" for name, value in card_data.metrics.items()})]
     parts += [f"![Loss curve]({LOSS_CURVE})"] if has_curve else []
-    parts += ["## Settings", _table("setting", facts.settings)] if facts.settings else []
-    return signed("\n\n".join(parts) + "\n")
+    parts += ["## Settings", _table("setting", card_data.settings)] if card_data.settings else []
+    return add_signature("\n\n".join(parts) + "\n")
 
 
 def write_card(folder: Path, card: str) -> None:
-    """Unless the README there is the user's own."""
+    """Writes the card as the folder's README, unless the user wrote or edited that."""
     if not (folder / README).exists() or is_replaceable((folder / README).read_bytes()):
         write_text_atomically(folder / README, card)
 
 
-def _metadata(facts: ModelCardData, repo: Repo | None, details: CardDetails) -> dict[str, Any]:
-    """A hub's keys may name only that hub's repos."""
+def _metadata(card_data: ModelCardData, repo: Repo | None, details: CardDetails) -> dict[str, Any]:
+    """Returns the front matter. A hub's keys may name only that hub's repos."""
     hub = repo.hub if repo else "hf"
-    base = details.finetuned_from or (facts.base.repo_id if facts.base and facts.base.hub == hub else None)
-    on_hub = [split_hub_prefix(spec) for spec in facts.data]
+    base = details.finetuned_from or (card_data.base.repo_id if card_data.base and card_data.base.hub == hub else None)
+    on_hub = [split_hub_prefix(spec) for spec in card_data.data]
     data = ["/".join(re.split("[/#@:]", name)[:2]) for prefix, name in on_hub if prefix == hub]
-    data = [*dict.fromkeys([*data, *_listed(details.dataset_tags)])]
-    tasks = _listed(details.tasks or facts.task)
+    data = [*dict.fromkeys([*data, *_as_list(details.dataset_tags)])]
+    tasks = _as_list(details.tasks or card_data.task)
     content = {
         "license": details.license,
-        "language": _listed(details.language),
-        "tags": [*dict.fromkeys(["ftswift", *_listed(details.tags)])],
+        "language": _as_list(details.language),
+        "tags": [*dict.fromkeys(["ftswift", *_as_list(details.tags)])],
     }
     if hub == "hf":
         content |= {
             "base_model": base,
-            "library_name": "peft" if facts.is_adapter else "transformers",
+            "library_name": "peft" if card_data.is_adapter else "transformers",
             # Hugging Face has retired its tag for encoder-decoder generation.
             "pipeline_tag": next((task for task in tasks if task != "text2text-generation"), None),
             "datasets": data,
         }
     else:
-        content |= {"base_model": _listed(base), "frameworks": ["Pytorch"], "tasks": tasks, "datasets": data}
+        content |= {"base_model": _as_list(base), "frameworks": ["Pytorch"], "tasks": tasks, "datasets": data}
     return {key: value for key, value in content.items() if value}
 
 
-def _snippet(facts: ModelCardData, repo: Repo | None) -> str:
-    loader, sees = LOADERS.get(facts.task or "", "AutoModelForCausalLM"), facts.task == SEEING_TASK
-    sources = [repo, facts.base if facts.is_adapter else None]
+def _usage_snippet(card_data: ModelCardData, repo: Repo | None) -> str:
+    loader, is_vision = LOADERS.get(card_data.task or "", "AutoModelForCausalLM"), card_data.task == VISION_TASK
+    sources = [repo, card_data.base if card_data.is_adapter else None]
     lines = ["from modelscope import snapshot_download"] if any(s and s.hub == "ms" for s in sources) else []
-    lines += ["from peft import PeftModel"] if facts.is_adapter else []
-    own = _location(repo) if repo else repr("CHECKPOINT_FOLDER")
+    lines += ["from peft import PeftModel"] if card_data.is_adapter else []
+    location = _load_arguments(repo) if repo else repr("CHECKPOINT_FOLDER")
     lines += [
-        f"from transformers import {loader}, {'AutoProcessor, ' * sees}AutoTokenizer",
+        f"from transformers import {loader}, {'AutoProcessor, ' * is_vision}AutoTokenizer",
         "",
-        f"tokenizer = AutoTokenizer.from_pretrained({own})",
+        f"tokenizer = AutoTokenizer.from_pretrained({location})",
     ]
-    if facts.is_adapter:
-        base = _location(facts.base) if facts.base else repr("BASE_MODEL_FOLDER")
+    if card_data.is_adapter:
+        base = _load_arguments(card_data.base) if card_data.base else repr("BASE_MODEL_FOLDER")
         lines += [f"base = {loader}.from_pretrained({base})"]
-        if facts.has_new_tokens:
-            config = "base.config.text_config" if sees else "base.config"
+        if card_data.has_new_tokens:
+            config = "base.config.text_config" if is_vision else "base.config"
             lines += [f"base.resize_token_embeddings(max(len(tokenizer), {config}.vocab_size))"]
-        lines += [f"model = PeftModel.from_pretrained(base, {own})"]
+        lines += [f"model = PeftModel.from_pretrained(base, {location})"]
     else:
-        lines += [f"model = {loader}.from_pretrained({own})"]
-    if sees:
-        return "\n".join([*lines, f"processor = AutoProcessor.from_pretrained({own})"])
-    if facts.has_template:
-        system = [{"role": "system", "content": facts.system}] if facts.system else []
-        thinking = "" if facts.thinking is None else f", enable_thinking={facts.thinking}"
+        lines += [f"model = {loader}.from_pretrained({location})"]
+    if is_vision:
+        return "\n".join([*lines, f"processor = AutoProcessor.from_pretrained({location})"])
+    if card_data.has_template:
+        system = [{"role": "system", "content": card_data.system}] if card_data.system else []
+        thinking = "" if card_data.thinking is None else f", enable_thinking={card_data.thinking}"
         lines += [
             f"messages = {[*system, {'role': 'user', 'content': 'Hello!'}]!r}",
             f"options = dict(add_generation_prompt=True, return_tensors='pt'{thinking})",
@@ -181,12 +188,12 @@ def _snippet(facts: ModelCardData, repo: Repo | None) -> str:
         ]
     else:
         lines += ["inputs = tokenizer('Hello!', return_tensors='pt')"]
-    start = "0" if facts.task == "text2text-generation" else "0, inputs['input_ids'].shape[1] :"
+    start = "0" if card_data.task == "text2text-generation" else "0, inputs['input_ids'].shape[1] :"
     lines += ["output = model.generate(**inputs, max_new_tokens=64)"]
     return "\n".join([*lines, f"print(tokenizer.decode(output[{start}], skip_special_tokens=True))"])
 
 
-def _location(repo: Repo) -> str:
+def _load_arguments(repo: Repo) -> str:
     arguments = repr(repo.repo_id) + (f", revision={repo.revision!r}" if repo.revision else "")
     return f"snapshot_download({arguments})" if repo.hub == "ms" else arguments
 
@@ -203,7 +210,7 @@ def _latest_metrics(history: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     }
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_if_present(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
@@ -211,17 +218,17 @@ def _data_name(spec: str) -> str:
     return spec if split_hub_prefix(spec)[0] else PureWindowsPath(spec).name
 
 
-def _listed(value: Any) -> list[str]:
+def _as_list(value: Any) -> list[str]:
     return [] if not value else [value] if isinstance(value, str) else list(map(str, value))
 
 
 def _table(heading: str, rows: Mapping[str, Any]) -> str:
-    cells = (f"| {_plain(name)} | {_plain(value)} |" for name, value in rows.items())
+    cells = (f"| {_escape(name)} | {_escape(value)} |" for name, value in rows.items())
     return "\n".join([f"| {heading} | value |", "| --- | --- |", *cells])
 
 
-def _plain(value: Any) -> str:
-    """As text, whatever Markdown or HTML is in it."""
+def _escape(value: Any) -> str:
+    """Escapes Markdown and HTML, so that the value shows as text."""
     return re.sub(r"([\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(str(value).split()))
 
 

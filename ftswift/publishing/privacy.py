@@ -29,19 +29,21 @@ PATH_KEY = re.compile(
 TEXT_KEY = re.compile(r"system|\w*template|\w*tokens?(_decoder)?|\w*_(modules|pattern)")
 ABSOLUTE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/]|\\\\)[^\n]*\w[^\n]*")
 FRONT_MATTER = re.compile(rb"\A(\xef\xbb\xbf)?---\r?\n.*?\n---", re.DOTALL)
-PEFTS_BASE_LINE = re.compile(rb"^(base_model: |- '?base_model:adapter:)(?P<name>[^\[\n].*)\n", re.MULTILINE)
+PEFT_BASE_LINE = re.compile(rb"^(base_model: |- '?base_model:adapter:)(?P<name>[^\[\n].*)\n", re.MULTILINE)
 
 
 def is_private_run(folder: Path) -> bool:
-    """Whether this run, checkpoint or export, or one on this machine that it was trained from, was pushed to a
-    private repo or pulled from one."""
-    waiting, seen = [folder.resolve()], set()
-    while waiting:
-        if (folder := waiting.pop()) not in seen and folder.is_dir():
+    """Says whether this run, checkpoint or export was pushed to a private repo or pulled from one.
+
+    The local runs that it was trained from count too.
+    """
+    to_visit, seen = [folder.resolve()], set()
+    while to_visit:
+        if (folder := to_visit.pop()) not in seen and folder.is_dir():
             if _is_marked_private(folder):
                 return True
             seen.add(folder)
-            waiting += _trained_from(folder)
+            to_visit += _trained_from(folder)
     return False
 
 
@@ -65,22 +67,25 @@ def _is_marked_private(folder: Path) -> bool:
         if is_its_run and (
             (record.is_file() and read_json(record).get("hub_private_repo"))
             or ((origin := find_origin(place)) and origin.is_private)
-            or any(outbox.target.is_private for outbox in UploadQueue.all_in(place / file_names.QUEUE_FOLDER))
+            or any(
+                upload_queue.target.is_private for upload_queue in UploadQueue.list_in(place / file_names.QUEUE_FOLDER)
+            )
         ):
             return True
     return False
 
 
 def is_private_repo(repo: Repo) -> bool:
+    """Says whether a repo is private. One that is missing or cannot be reached counts as private."""
     with translate_hub_errors():
         try:
             return open_hub(repo.hub).is_private(repo) is not False
         except HubUnreachableError:
-            return True  # a cached copy serves, and does not say
+            return True  # a cached copy is used, which does not tell
 
 
 def is_private_source(location: str) -> bool:
-    """Whether a folder or a prefixed repo that a command reads is private."""
+    """Says whether a folder or a prefixed repo that a command reads is private."""
     if not is_repo_reference(location):
         return (folder := Path(location).expanduser()).is_dir() and is_private_run(folder)
     with translate_hub_errors():
@@ -88,18 +93,22 @@ def is_private_source(location: str) -> bool:
 
 
 def keep_targets_private(targets: Sequence[Target], is_private: bool, run: Path | None = None) -> list[Target]:
-    """Makes them refuse a public repo, unless the user has said otherwise, now or when `run` was pushed there."""
-    queued = UploadQueue.all_in(run / file_names.QUEUE_FOLDER) if run else []
+    """Returns targets that refuse a public repo if `is_private`, unless the user allowed one, now or when `run` was
+    pushed there.
+    """
+    queued = UploadQueue.list_in(run / file_names.QUEUE_FOLDER) if run else []
     return [
         replace(target, private=True)
-        if is_private and target.private is None and not any(outbox.serves(target.repo) for outbox in queued)
+        if is_private
+        and target.private is None
+        and not any(upload_queue.is_for(target.repo) for upload_queue in queued)
         else target
         for target in targets
     ]
 
 
 def warn_if_prompt_is_public(target: Target, system: str | None) -> bool:
-    """Returns whether there was anything to say."""
+    """Warns that the system prompt goes to a repo that may be public. Returns whether it warned."""
     if not system or target.private or target.found_private:
         return False
     logger.warning(
@@ -110,7 +119,10 @@ def warn_if_prompt_is_public(target: Target, system: str | None) -> bool:
 
 
 def strip_local_paths(files: Mapping[str, Content]) -> dict[str, Content]:
-    """A model's settings, with each local path cut to its last part. Checkpoints stay as their manifests list them."""
+    """Returns `files` with each local path in a model's settings cut to its last part.
+
+    Checkpoints stay as their manifests list them.
+    """
     cleaned = dict(files)
     for name, content in files.items():
         place, _, base_name = name.rpartition("/")
@@ -118,27 +130,27 @@ def strip_local_paths(files: Mapping[str, Content]) -> dict[str, Content]:
             continue
         if base_name == README:
             card = content if isinstance(content, bytes) else content.read_bytes()
-            cleaned[name] = FRONT_MATTER.sub(lambda head: PEFTS_BASE_LINE.sub(_unless_an_id, head[0]), card)
+            cleaned[name] = FRONT_MATTER.sub(lambda head: PEFT_BASE_LINE.sub(_keep_if_hub_id, head[0]), card)
         elif SETTINGS_FILE.fullmatch(name):
             try:
                 settings = json.loads(content if isinstance(content, bytes) else content.read_bytes())
             except ValueError:
                 continue  # not a file of settings after all
-            if (public := _cleaned(settings, "")) != settings:
+            if (public := _strip_paths(settings, "")) != settings:
                 cleaned[name] = json.dumps(public, indent=2).encode() + b"\n"
     return cleaned
 
 
-def _unless_an_id(line: re.Match[bytes]) -> bytes:
+def _keep_if_hub_id(line: re.Match[bytes]) -> bytes:
     name = line["name"].decode(errors="replace").strip("'\"\r ")
-    return line[0] if _is_an_id(name) else b""
+    return line[0] if _is_hub_id(name) else b""
 
 
-def _is_an_id(name: str) -> bool:
+def _is_hub_id(name: str) -> bool:
     return bool(HUB_ID.fullmatch(name)) and not Path(name).exists()
 
 
-def _cleaned(value: Any, key: str) -> Any:
+def _strip_paths(value: Any, key: str) -> Any:
     if key == "new_special_tokens" and isinstance(value, list):
         return [_last_part(word) if word.lower().endswith(".txt") else word for word in value]
     if TEXT_KEY.fullmatch(key):
@@ -146,18 +158,18 @@ def _cleaned(value: Any, key: str) -> Any:
     if isinstance(value, dict):
         if key == "base_model" and "name" in value:
             return value if value.get("hub") else value | {"name": _as_folder(value["name"])}
-        return {_cleaned(name, ""): _cleaned(item, name) for name, item in value.items()}
+        return {_strip_paths(name, ""): _strip_paths(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_cleaned(item, key) for item in value]
+        return [_strip_paths(item, key) for item in value]
     if not value or not isinstance(value, str) or split_hub_prefix(value)[0]:
         return value
     if MODEL_KEY.fullmatch(key):
-        return value if _is_an_id(value) else _as_folder(value)
+        return value if _is_hub_id(value) else _as_folder(value)
     return _last_part(value) if PATH_KEY.fullmatch(key) or ABSOLUTE_PATH.fullmatch(value) else value
 
 
 def _as_folder(path: str) -> str:
-    """A bare name would be taken for a hub's id, which may be a stranger's."""
+    """Returns `./name`, since a bare name would be taken for a hub id, which may be a stranger's."""
     return f"./{_last_part(path)}"
 
 

@@ -1,4 +1,4 @@
-"""Turning a run's checkpoints and models into pushes, by each repo's strategy."""
+"""Turning a run's checkpoints and models into queued pushes, by each repo's `--push_hub_strategy`."""
 
 import json
 import logging
@@ -26,14 +26,14 @@ from ftswift.utils.secrets import known_tokens
 from ftswift_hub import Repo, open_hub
 from ftswift_hub.readme import README, is_replaceable
 from ftswift_hub.upload_queue import Content, Target, UploadQueue
-from ftswift_hub.upload_worker import UploadWorker, deliver
+from ftswift_hub.upload_worker import UploadWorker, wait_for_uploads
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelToPush:
-    """What goes at a repo's root."""
+    """The model that a push puts at a repo's root."""
 
     folder: Path
     listed: Sequence[str] | None = None
@@ -45,12 +45,15 @@ class ModelToPush:
 
 @dataclass
 class Publisher:
-    """Nothing is written until `start`, so that a refused run leaves no folder."""
+    """Queues a folder's pushes to its target repos, and runs one upload worker for each.
+
+    Nothing is written until `start`, so that a refused run leaves no folder.
+    """
 
     folder: Path
     targets: Sequence[Target]
     timeout: float
-    elsewhere: Path | None = None
+    temp_queue_dir: Path | None = None
     """A temporary place for the queue, for a folder that is not a run's."""
     details: CardDetails = field(default_factory=CardDetails)
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -59,61 +62,71 @@ class Publisher:
         file_selection.ignore_rules(self.folder)
         with translate_hub_errors():
             self._tokens = {target.repo.hub: open_hub(target.repo.hub).token for target in self.targets}
-        self._couriers: list[UploadWorker] = []
+        self._workers: list[UploadWorker] = []
         self._queued_roots: dict[UploadWorker, Path] = {}
-        self._announced: set[Repo] = set()
+        self._warned: set[Repo] = set()
         self._is_claimed = False
 
     def claim_repos(self, *, resumes: bool, run: str | None = None) -> None:
-        """Before training: refuses a repo that holds another run and was not named. `run` is a resumed record's id."""
+        """Refuses, before training, a repo that holds another run and that the user did not name.
+
+        `run` is the id of a resumed run.
+        """
         if self._is_claimed:
             return
         file_selection.refuse_ignoring_all_weights(self.folder)
-        queue, ours = self.folder / QUEUE_FOLDER, []
+        queue_dir, our_run_ids = self.folder / QUEUE_FOLDER, []
         if resumes:
-            ours = [run or self._folders_run()]
+            our_run_ids = [run or self._folder_run_id()]
             # An earlier release left no id in a repo, but its queue tells where it pushed.
-            served = [box for box in UploadQueue.all_in(queue) if box.target.named and box.news().get("delivered")]
+            delivered_to = [
+                each for each in UploadQueue.list_in(queue_dir) if each.target.named and each.status().get("delivered")
+            ]
             self.targets = [
-                replace(target, named=True) if any(box.serves(target.repo) for box in served) else target
+                replace(target, named=True) if any(each.is_for(target.repo) for each in delivered_to) else target
                 for target in self.targets
             ]
-        refuse_other_runs(self.targets, ours)
+        refuse_other_runs(self.targets, our_run_ids)
         if not resumes:
-            (queue / RUN_ID_FILE).unlink(missing_ok=True)
+            (queue_dir / RUN_ID_FILE).unlink(missing_ok=True)
         self._is_claimed = True
 
     def start(self) -> None:
-        """Also goes on with what an earlier process left in the queue."""
-        if not self._couriers:
-            queue = self.elsewhere or self.folder / QUEUE_FOLDER
+        """Opens the upload queues, and starts sending what an earlier process left in them."""
+        if not self._workers:
+            queue_dir = self.temp_queue_dir or self.folder / QUEUE_FOLDER
             with translate_hub_errors():
-                outboxes = [UploadQueue.open(queue, target) for target in self.targets]
-            self._couriers = [UploadWorker(box, self._tokens[box.target.repo.hub], self.timeout) for box in outboxes]
+                upload_queues = [UploadQueue.open(queue_dir, target) for target in self.targets]
+            self._workers = [
+                UploadWorker(each, self._tokens[each.target.repo.hub], self.timeout) for each in upload_queues
+            ]
             if self._is_claimed:  # at step 0, while the user can still stop the run
-                self._announce(Checkpoint(self.folder, RunRecord.read(self.folder)).system)
-        for courier in self._couriers:
-            if courier.outbox.pending():
-                courier.start()
+                self._warn_of_public_prompt(Checkpoint(self.folder, RunRecord.read(self.folder)).system)
+        for worker in self._workers:
+            if worker.upload_queue.pending():
+                worker.start()
 
     def push_checkpoint(self, latest: Path, *, final: bool = False, best_is_final: bool = False) -> None:
-        """`best_is_final` says that the run ends with its best weights, not its last."""
+        """Queues what each repo's strategy wants after the save of `latest`.
+
+        `best_is_final` says that the run ends with its best weights, not its last.
+        """
         self.start()
-        best = _best_beside(latest)
-        for courier in self._couriers:
-            strategy = courier.outbox.target.strategy
+        best = _best_checkpoint_path(latest)
+        for worker in self._workers:
+            strategy = worker.upload_queue.target.strategy
             root = best if best and (strategy == "push_best" or (strategy == "end" and best_is_final)) else latest
-            has_news = strategy != "end" and (root == latest or self._queued_roots.get(courier) != root)
-            if final or has_news:
+            has_changed = strategy != "end" and (root == latest or self._queued_roots.get(worker) != root)
+            if final or has_changed:
                 if final or root != latest:  # else it was hashed a moment ago
-                    _require_whole(root)
+                    _require_intact(root)
                 place = {"checkpoint": LAST_CHECKPOINT, "all_checkpoints": latest.name}.get(strategy or "")
                 message = f"Step {SavedCheckpoint.from_folder(root).step}" + (", the best" if root == best else "")
-                self._add(courier, ModelToPush(folder=root), message, {place: latest} if place else {})
-                self._queued_roots[courier] = root
+                self._add(worker, ModelToPush(folder=root), message, {place: latest} if place else {})
+                self._queued_roots[worker] = root
 
     def push_result(self, latest: Path, *, best_is_final: bool) -> None:
-        """Pushes a run that has ended, and waits."""
+        """Queues the final push of a run that has ended, and waits for it."""
         try:
             self.push_checkpoint(latest, final=True, best_is_final=best_is_final)
         except FtswiftError:
@@ -122,19 +135,25 @@ class Publisher:
         self.wait()
 
     def push_model(self, model: ModelToPush, message: str, checkpoints: Mapping[str, Path] | None = None) -> None:
+        """Queues a model for every repo's root, with `checkpoints` by their folder in the repo."""
         self.start()
         self._queued_roots.clear()
-        for courier in self._couriers:
-            self._add(courier, model, message, checkpoints or {})
+        for worker in self._workers:
+            self._add(worker, model, message, checkpoints or {})
 
     def urls(self) -> list[str]:
-        targets = [courier.outbox.target for courier in self._couriers] or self.targets
+        """Returns each repo's web address."""
+        targets = [worker.upload_queue.target for worker in self._workers] or self.targets
         return [open_hub(target.repo.hub).url(target.repo) for target in targets]
 
     def wait(self) -> None:
+        """Waits until the queues are empty.
+
+        Raises, with the command that finishes them, if a push is refused or stalls.
+        """
         self.start()
         try:
-            failures = deliver(self._couriers)
+            failures = wait_for_uploads(self._workers)
         except KeyboardInterrupt:
             self.stop_and_warn()
             raise
@@ -142,52 +161,53 @@ class Publisher:
             raise FtswiftError(f"{'; '.join(failures)}. Nothing local is lost. To finish: {self._finishing_command()}")
 
     def stop(self) -> None:
-        for courier in self._couriers:
-            courier.stop()
+        """Stops the upload workers. Undelivered pushes stay queued."""
+        for worker in self._workers:
+            worker.stop()
 
     def stop_and_warn(self) -> None:
-        """Stops without waiting, and says what is left."""
+        """Stops without waiting, and warns if pushes are still queued."""
         self.stop()
-        if any(courier.outbox.pending() for courier in self._couriers):
+        if any(worker.upload_queue.pending() for worker in self._workers):
             logger.warning("Not every push has arrived. To finish: %s", self._finishing_command())
 
     def _finishing_command(self) -> str:
         words = ["ftswift", "hub", "push", str(self.folder)]
-        if self.elsewhere:
+        if self.temp_queue_dir:
             words += [str(target.repo) for target in self.targets]
             if (private := self.targets[0].private) is not None:
                 words += ["--hub_private_repo", str(private).lower()]
         return shlex.join(words)
 
-    def _add(self, courier: UploadWorker, model: ModelToPush, message: str, checkpoints: Mapping[str, Path]) -> None:
-        files = self._root_files(model, courier.outbox.target, writes_card=courier is self._couriers[0])
+    def _add(self, worker: UploadWorker, model: ModelToPush, message: str, checkpoints: Mapping[str, Path]) -> None:
+        files = self._root_files(model, worker.upload_queue.target, writes_card=worker is self._workers[0])
         for place, checkpoint in checkpoints.items():
             files |= file_selection.checkpoint_files(checkpoint, place)
         files = file_selection.drop_private_files(files, self.folder, known_tokens(self._tokens.values()))
         if not any(file_selection.WEIGHTS.fullmatch(name) for name in files):
             raise InputError(f"{model.folder} has no weights to push. Name a checkpoint, or a saved model's folder.")
         trained = Checkpoint(model.trained or model.folder, RunRecord.read(model.trained or model.folder))
-        self._announce(trained.system)
-        courier.outbox.add(
+        self._warn_of_public_prompt(trained.system)
+        worker.upload_queue.add(
             files,
             message,
             places=("", *checkpoints),
-            lasting=self.elsewhere is None,
-            run=(trained.record and trained.record.run_id) or self._folders_run(),
+            durable=self.temp_queue_dir is None,
+            run=(trained.record and trained.record.run_id) or self._folder_run_id(),
             digests=_weights_digests(files, {"": model.folder, **checkpoints}),
         )
-        courier.start()
+        worker.start()
 
-    def _announce(self, system: str | None) -> None:
+    def _warn_of_public_prompt(self, system: str | None) -> None:
         for target in self.targets:
-            if target.repo not in self._announced and warn_if_prompt_is_public(target, system):
-                self._announced.add(target.repo)
+            if target.repo not in self._warned and warn_if_prompt_is_public(target, system):
+                self._warned.add(target.repo)
 
-    def _folders_run(self) -> str:
-        """The id of a run that has no record, as in a user's own Trainer."""
-        if self.elsewhere and all(target.named for target in self.targets):
+    def _folder_run_id(self) -> str:
+        """Returns an id for a run that has no record, as in a user's own Trainer."""
+        if self.temp_queue_dir and all(target.named for target in self.targets):
             return ""  # a new id at every push would make a commit of each
-        path = (self.elsewhere or self.folder / QUEUE_FOLDER) / RUN_ID_FILE
+        path = (self.temp_queue_dir or self.folder / QUEUE_FOLDER) / RUN_ID_FILE
         if not path.is_file():
             path.parent.mkdir(parents=True, exist_ok=True)
             write_text_atomically(path, uuid.uuid4().hex)
@@ -195,43 +215,45 @@ class Publisher:
 
     def _root_files(self, model: ModelToPush, target: Target, *, writes_card: bool) -> dict[str, Content]:
         own = file_selection.model_files(model.folder, model.listed)
-        files = own if self.elsewhere else file_selection.run_files(self.folder) | own
-        facts = ModelCardData.from_folders(model.folder, model.trained or model.folder, model.state, self.settings)
-        card = render_card(facts, target.repo, self.details, has_curve=LOSS_CURVE in files)
-        if writes_card and not self.elsewhere:
+        files = own if self.temp_queue_dir else file_selection.run_files(self.folder) | own
+        card_data = ModelCardData.from_folders(model.folder, model.trained or model.folder, model.state, self.settings)
+        card = render_card(card_data, target.repo, self.details, has_curve=LOSS_CURVE in files)
+        if writes_card and not self.temp_queue_dir:
             write_card(self.folder, card)
         readmes = [path.read_bytes() for path in (self.folder / README, model.folder / README) if path.is_file()]
         files[README] = next((readme for readme in readmes if not is_replaceable(readme)), card.encode())
-        if facts.is_adapter and facts.base and facts.base.hub == "ms":
+        if card_data.is_adapter and card_data.base and card_data.base.hub == "ms":
             # On disk it names the base's folder in the cache, for stock PEFT, and that means nothing elsewhere.
-            name = facts.base.repo_id if target.repo.hub == "ms" else f"./{facts.base.repo_id.rpartition('/')[2]}"
+            name = (
+                card_data.base.repo_id if target.repo.hub == "ms" else f"./{card_data.base.repo_id.rpartition('/')[2]}"
+            )
             config = read_json(model.folder / ADAPTER_CONFIG) | {"base_model_name_or_path": name}
             files[ADAPTER_CONFIG] = json.dumps(config, indent=2).encode() + b"\n"
         return strip_local_paths(files)
 
 
-def _best_beside(latest: Path) -> Path | None:
-    """Where the run's best checkpoint should be. One that a resume found unusable has only its step left."""
+def _best_checkpoint_path(latest: Path) -> Path | None:
+    """Returns where the run's best checkpoint should be. Of one that a resume found unusable, only the step is left."""
     state = (saved := SavedCheckpoint.from_folder(latest)).try_read_state() or {}
     step = state.get("best_global_step") if saved.manifest else None
     name = best_checkpoint_name(state) or (step and f"checkpoint-{step}")
     return latest.parent / name if name else None
 
 
-def _require_whole(checkpoint: Path) -> None:
-    """Another in its place would replace, on the hub, what may be the only good copy."""
-    fault = (
+def _require_intact(checkpoint: Path) -> None:
+    """Raises if the weights are damaged. Pushing other weights instead would replace what may be the only good copy."""
+    damage = (
         SavedCheckpoint.from_folder(checkpoint).find_damage(only_weights=True) if checkpoint.is_dir() else "it is gone"
     )
-    if fault:
+    if damage:
         raise FtswiftError(
-            f"{checkpoint} is damaged, and was not pushed: {fault}. Push another checkpoint by name: "
+            f"{checkpoint} is damaged, and was not pushed: {damage}. Push another checkpoint by name: "
             "ftswift hub push CHECKPOINT REPO"
         )
 
 
 def _weights_digests(files: Mapping[str, Content], folders: Mapping[str, Path]) -> dict[str, str]:
-    """By the name in the repo, as the manifests have them."""
+    """Returns the manifests' hashes of the weights, by their path in the repo."""
     listed = {
         str(PurePosixPath(place, name)): entry[HASH]
         for place, folder in folders.items()

@@ -24,25 +24,27 @@ from ftswift.utils.secrets import known_tokens
 from ftswift_hub import RemoteFile, Repo, RepoUnavailableError, open_hub, parse_reference
 from ftswift_hub.base import list_relative_files
 from ftswift_hub.file_hashes import LocalFile
-from ftswift_hub.mirror import Changes, download_into, fetch_verified, list_repo_files_safely, same_on_both
-from ftswift_hub.origin import pulled_hashes, remember_origin
+from ftswift_hub.mirror import Changes, download_into, fetch_verified, find_equal_files, list_repo_files_safely
+from ftswift_hub.origin import pulled_hashes, record_origin
 from ftswift_hub.push_attempt import ATTRIBUTES
 from ftswift_hub.upload_queue import Content, Target, UploadQueue
-from ftswift_hub.upload_worker import UploadWorker, deliver
+from ftswift_hub.upload_worker import UploadWorker, wait_for_uploads
 
 logger = logging.getLogger(__name__)
 
 
 def pull(args: HubPullArguments) -> Changes:
+    """Runs `ftswift hub pull`: downloads a repo into a folder, and returns what differed."""
     reference, location = args.operands
     with translate_hub_errors():
-        repo, inside = parse_reference(reference, args.use_hf, args.repo_type)
+        repo, subfolder = parse_reference(reference, args.use_hf, args.repo_type)
     folder = require_writable_folder(location, "DIR")
     with use_hub_token(args.hub_token, [repo.hub]):
-        return _copy_to_folder(repo, inside, folder, overwrites=False)
+        return _copy_to_folder(repo, subfolder, folder, overwrites=False)
 
 
 def sync(args: HubSyncArguments) -> Changes:
+    """Runs `ftswift hub sync`: copies what differs from one repo or folder to another, and returns that."""
     if not any(map(is_repo_reference, args.operands)):
         raise InputError("Write at least one side as a repo: hf:owner/name or ms:owner/name.")
     with translate_hub_errors():
@@ -67,53 +69,59 @@ def sync(args: HubSyncArguments) -> Changes:
 
 
 def _copy_to_folder(
-    repo: Repo, inside: str, folder: Path, *, overwrites: bool, delete: bool = False, dry_run: bool = False
+    repo: Repo, subfolder: str, folder: Path, *, overwrites: bool, delete: bool = False, dry_run: bool = False
 ) -> Changes:
-    """Deletes only files that are as they came from `repo`, and with `delete` counts no others as extra."""
+    """Downloads what differs. `delete` removes only files that are unchanged since they came from `repo`."""
     pulled = pulled_hashes(folder, repo)
     if checkpoint := enclosing_checkpoint(folder) if not pulled else None:
         raise InputError(f"{checkpoint} is for a run's checkpoint, which rotation removes. Choose a folder outside it.")
     if contains_run(folder) and not pulled:
         raise InputError(f"{folder} holds a run that did not come from {repo}. Choose a new folder.")
-    files, changes = _compare_with_folder(repo, inside, folder)
+    files, changes = _compare_with_folder(repo, subfolder, folder)
 
-    def is_as_pulled(name: str) -> bool:
+    def is_unchanged_since_pull(name: str) -> bool:
         return name in pulled and (folder / name).is_file() and LocalFile(folder / name).sha256 == pulled[name]
 
     def refuse_overwriting() -> None:
         for name in changes.copied:
-            if os.path.lexists(folder / name) and not is_as_pulled(name):
-                of_a_run = any(contains_run(folder / place) for place in PurePosixPath(name).parents)
-                if of_a_run or not overwrites:
-                    advice = "Choose a new folder" + ("" if of_a_run else ", or use ftswift hub sync")
+            if os.path.lexists(folder / name) and not is_unchanged_since_pull(name):
+                belongs_to_run = any(contains_run(folder / place) for place in PurePosixPath(name).parents)
+                if belongs_to_run or not overwrites:
+                    advice = "Choose a new folder" + ("" if belongs_to_run else ", or use ftswift hub sync")
                     raise InputError(
                         f"{folder / name} is not as it came from {repo}, and would be overwritten. {advice}."
                     )
 
     refuse_overwriting()
     if delete:
-        ours = list(filter(is_as_pulled, changes.extra))
-        if others := sorted(set(changes.extra) - set(ours)):
-            logger.info("Kept, since they are not as they came from %s: %s.", repo, file_selection.some_of(others))
-        changes = replace(changes, extra=ours)
+        unchanged = list(filter(is_unchanged_since_pull, changes.extra))
+        if others := sorted(set(changes.extra) - set(unchanged)):
+            logger.info(
+                "Kept, since they are not as they came from %s: %s.", repo, file_selection.join_first_names(others)
+            )
+        changes = replace(changes, extra=unchanged)
     if dry_run:
         return changes
     is_private = is_private_repo(repo)
     with lock_folder(folder) if contains_run(folder) or (folder / LOCK_FILE).exists() else nullcontext():
-        wanted = {str(PurePosixPath(inside, name)): files[name] for name in changes.copied}
-        download_into(open_hub(repo.hub), repo, wanted, folder, inside, refuse_overwriting)
-        for name in filter(is_as_pulled, changes.extra if delete else []):
+        wanted = {str(PurePosixPath(subfolder, name)): files[name] for name in changes.copied}
+        download_into(open_hub(repo.hub), repo, wanted, folder, subfolder, refuse_overwriting)
+        for name in filter(is_unchanged_since_pull, changes.extra if delete else []):
             (folder / name).unlink()
-        remember_origin(folder, repo, inside, files, is_private=is_private)
+        record_origin(folder, repo, subfolder, files, is_private=is_private)
     return changes
 
 
-def _compare_with_folder(repo: Repo, inside: str, folder: Path) -> tuple[dict[str, RemoteFile], Changes]:
-    """Hidden files in the folder, such as git's, never count as extra."""
+def _compare_with_folder(repo: Repo, subfolder: str, folder: Path) -> tuple[dict[str, RemoteFile], Changes]:
+    """Returns the repo's files and how the folder differs. Hidden files there, such as git's, never count as extra."""
     listed = list_repo_files_safely(open_hub(repo.hub), repo)
-    files = {name.removeprefix(inside and f"{inside}/"): file for name, file in listed.items() if _is_in(name, inside)}
+    files = {
+        name.removeprefix(subfolder and f"{subfolder}/"): file
+        for name, file in listed.items()
+        if _is_in(name, subfolder)
+    }
     if not files:
-        raise InputError(f"{repo} has no files{inside and f' in a folder {inside}'}. Check the name.")
+        raise InputError(f"{repo} has no files{subfolder and f' in a folder {subfolder}'}. Check the name.")
     local = [name for name in list_relative_files(folder) if name in files or "/." not in f"/{name}"]
     same = [name for name in local if LocalFile(folder / name).matches(files.get(name))]
     return files, Changes.between(files, local, same)
@@ -142,23 +150,23 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, options: SyncOptions, timeout
             systems = (Checkpoint(run, RunRecord.read(run)).system for run in runs if contains_run(run))
             warn_if_prompt_is_public(target, next(filter(None, systems), None))
     elif "/" not in repo.repo_id:
-        target = replace(target, repo=replace(repo, repo_id=f"{hub.writer()}/{repo.repo_id}"))
+        target = replace(target, repo=replace(repo, repo_id=f"{hub.username()}/{repo.repo_id}"))
     try:
-        held = hub.list_files(target.repo)
+        remote = hub.list_files(target.repo)
     except RepoUnavailableError:
         if not options.dry_run:
             raise
-        held = {}
+        remote = {}
     # Each repo keeps its own lines in that file; the delivery adds what the weights need.
-    held.pop(ATTRIBUTES, None)
+    remote.pop(ATTRIBUTES, None)
     if isinstance(source, Path):
         names = local.keys() - {ATTRIBUTES}
-        # A file that is here and is kept back has not been deleted.
-        held = {name: file for name, file in held.items() if name in names or not (source / name).exists()}
-        same = {name for name in names if _matches(local[name], held.get(name))}
+        # A local file that is only left out of the upload does not count as deleted.
+        remote = {name: file for name, file in remote.items() if name in names or not (source / name).exists()}
+        same = {name for name in names if _matches(local[name], remote.get(name))}
     else:
-        names, same = listed.keys() - {ATTRIBUTES}, same_on_both(source_hub, source, listed, held)
-    changes = Changes.between(names, held, same)
+        names, same = listed.keys() - {ATTRIBUTES}, find_equal_files(source_hub, source, listed, remote)
+    changes = Changes.between(names, remote, same)
     deletes = tuple(changes.extra if options.delete else ())
     if not options.dry_run and (changes.copied or deletes):
         with tempfile.TemporaryDirectory() as scratch:
@@ -166,10 +174,10 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, options: SyncOptions, timeout
             if isinstance(source, Repo) and changes.copied:
                 fetch_verified(source_hub, source, {name: listed[name] for name in changes.copied}, folder)
             files = {name: local[name] if isinstance(source, Path) else folder / name for name in changes.copied}
-            outbox = UploadQueue.open(Path(scratch, "queue"), target)
+            upload_queue = UploadQueue.open(Path(scratch, "queue"), target)
             origin = source if isinstance(source, Repo) else "a folder"
-            outbox.add(files, f"Sync from {origin}", places=(), deletes=deletes, lasting=False)
-            if failures := deliver([UploadWorker(outbox, hub.token, timeout)]):
+            upload_queue.add(files, f"Sync from {origin}", places=(), deletes=deletes, durable=False)
+            if failures := wait_for_uploads([UploadWorker(upload_queue, hub.token, timeout)]):
                 raise FtswiftError(f"{failures[0]}. Run the same command to finish.")
     return changes
 
@@ -182,5 +190,5 @@ def _matches(content: Content, remote: RemoteFile | None) -> bool:
         return LocalFile(path).matches(remote)
 
 
-def _is_in(name: str, inside: str) -> bool:
-    return not inside or name.startswith(f"{inside}/")
+def _is_in(name: str, subfolder: str) -> bool:
+    return not subfolder or name.startswith(f"{subfolder}/")

@@ -1,4 +1,4 @@
-"""The pushes of each command: `ftswift hub push`, `export` and `sft`."""
+"""Setting up the pushes of `ftswift hub push`, `export` and a training run, and reading a run's queue."""
 
 import tempfile
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ from ftswift_hub.upload_queue import Target, UploadQueue
 
 @dataclass(frozen=True, kw_only=True)
 class QueueStatus:
+    """One repo's upload queue, as `ftswift hub status` shows it."""
+
     target: Target
     pending: list[str]
     pending_bytes: int
@@ -35,10 +37,10 @@ class QueueStatus:
 
 
 def push_folder(args: HubPushArguments) -> list[str]:
-    """Returns the repos' addresses."""
+    """Runs `ftswift hub push`: finishes a run's queue, or pushes a run or model. Returns the repos' URLs."""
     location, *references = args.operands
     folder = _existing_folder(location)
-    queued = _outboxes(folder)
+    queued = _upload_queues(folder)
     is_run = bool(queued or list_checkpoints(folder))
     if not is_run:
         args.reject_if_given(["push_hub_strategy"], "on a folder that is not a run's")
@@ -48,21 +50,25 @@ def push_folder(args: HubPushArguments) -> list[str]:
         raise InputError(f"{location} has not been pushed before, so name a repo: ftswift hub push DIR REPO.")
     file_selection.ignore_rules(folder)
     named = parse_targets(references, args.use_hf, args.group(RepoOptions), None)
-    targets = [_as_the_run_had_it(target, folder, queued) for target in named] or [box.target for box in queued]
+    targets = [_with_run_settings(target, folder, queued) for target in named] or [each.target for each in queued]
     with use_hub_token(args.hub_token, [target.repo.hub for target in targets]):
         if not is_run:
             find_checkpoint(location)  # refuses damaged weights
             file_selection.report_left_out(folder, file_selection.model_files(folder))
             return push_model(ModelToPush(folder=folder), connect_targets(targets), args.push_timeout)
         # What a run queued is what it meant to push, and a repo may have had newer things from elsewhere since.
-        waiting = [] if named or args.push_hub_strategy else [box.target for box in queued if _is_current(box, folder)]
-        afresh = [target for target in targets if target not in waiting]
-        afresh = [replace(t, strategy=args.push_hub_strategy or t.strategy or DEFAULT_STRATEGY) for t in afresh]
-        root = _root_model(folder) if afresh else None
-        afresh = connect_targets(afresh)  # a waiting repo's sender checks it, so that one refusal holds up no other
-        for target in afresh:
+        waiting = (
+            [] if named or args.push_hub_strategy else [each.target for each in queued if _is_current(each, folder)]
+        )
+        to_queue = [target for target in targets if target not in waiting]
+        to_queue = [replace(t, strategy=args.push_hub_strategy or t.strategy or DEFAULT_STRATEGY) for t in to_queue]
+        root = _root_model(folder) if to_queue else None
+        to_queue = connect_targets(
+            to_queue
+        )  # a waiting repo's upload process checks it, so that one refusal holds up no other
+        for target in to_queue:
             _queue_run(Publisher(folder, [target], args.push_timeout), root)
-        publisher = Publisher(folder, [*waiting, *afresh], args.push_timeout)
+        publisher = Publisher(folder, [*waiting, *to_queue], args.push_timeout)
         publisher.wait()
         return publisher.urls()
 
@@ -70,7 +76,10 @@ def push_folder(args: HubPushArguments) -> list[str]:
 def open_publisher(
     targets: Sequence[Target], folder: RunFolder, base: ModelSource, *, resume_from: str | None, timeout: float
 ) -> Publisher:
-    """For a run that is about to train. It is private if what it starts from is."""
+    """Connects to the repos of a run that is about to train.
+
+    The run is private if its base model or `resume_from` is.
+    """
     point, sources = folder.resumes_from, [str(base.folder)]
     if base.identity.hub and (base.folder / RECORD_FILE).is_file():  # another run's model
         sources.append(f"{base.identity.hub}:{base.identity.name}")
@@ -85,59 +94,62 @@ def open_publisher(
 
 
 def push_model(model: ModelToPush, targets: Sequence[Target], timeout: float) -> list[str]:
+    """Pushes one model through a temporary queue, waits, and returns the repos' URLs."""
     with tempfile.TemporaryDirectory() as queue:
-        publisher = Publisher(model.folder, targets, timeout, elsewhere=Path(queue))
+        publisher = Publisher(model.folder, targets, timeout, temp_queue_dir=Path(queue))
         publisher.push_model(model, "Upload the model")
         publisher.wait()
         return publisher.urls()
 
 
 def deliver_pending(run: Path, timeout: float) -> None:
-    if waiting := [outbox.target for outbox in _outboxes(run) if outbox.pending()]:
+    """Sends whatever is still in a run's upload queues, and waits."""
+    if waiting := [upload_queue.target for upload_queue in _upload_queues(run) if upload_queue.pending()]:
         Publisher(run, waiting, timeout).wait()
 
 
 def queue_status(location: str) -> list[QueueStatus]:
+    """Returns the state of each of a run's upload queues."""
     folder, statuses = _existing_folder(location), []
-    if not (outboxes := _outboxes(folder)):
+    if not (upload_queues := _upload_queues(folder)):
         raise InputError(f"{location} has no upload queue: nothing was pushed from it. Name a run's --output_dir.")
     with translate_hub_errors():
-        for outbox in outboxes:
-            pushes, news = outbox.pending(), outbox.news()
+        for upload_queue in upload_queues:
+            pushes, status = upload_queue.pending(), upload_queue.status()
             sizes = (path.stat().st_size for push in pushes for path in push.files().values() if path.exists())
             statuses.append(
                 QueueStatus(
-                    target=outbox.target,
+                    target=upload_queue.target,
                     pending=[push.message for push in pushes],
                     pending_bytes=sum(sizes),
-                    delivered=news.get("delivered"),
-                    delivered_at=news.get("delivered_at"),
-                    error=news.get("error") if pushes else None,
+                    delivered=status.get("delivered"),
+                    delivered_at=status.get("delivered_at"),
+                    error=status.get("error") if pushes else None,
                 )
             )
     return statuses
 
 
 def _root_model(run: Path) -> ModelToPush | None:
-    """The model that a Trainer script saved in the run's own folder, if that is the run's result."""
+    """Returns the model that a Trainer script saved in the run's own folder, if that is the run's result."""
     if find_checkpoint(str(run)).folder != run:
         return None
     return ModelToPush(folder=run)
 
 
-def _as_the_run_had_it(target: Target, folder: Path, queued: Sequence[UploadQueue]) -> Target:
-    """Naming a repo again keeps its strategy, and a private run stays private in any other repo."""
-    if same := next((box.target for box in queued if box.serves(target.repo)), None):
+def _with_run_settings(target: Target, folder: Path, queued: Sequence[UploadQueue]) -> Target:
+    """Gives a repo that is named again its earlier strategy, and keeps a private run private in any other."""
+    if same := next((each.target for each in queued if each.is_for(target.repo)), None):
         return Target(target.repo, same.private if target.private is None else target.private, same.strategy)
     return keep_targets_private([target], is_private_run(folder))[0]
 
 
-def _is_current(outbox: UploadQueue, run: Path) -> bool:
-    """A kill can come between a save and its push, or before the only push of `end`."""
+def _is_current(upload_queue: UploadQueue, run: Path) -> bool:
+    """Says whether the queue has had the last checkpoint: a kill can come between a save and its push."""
     saves = [saved.manifest.saved_at for saved in list_checkpoints(run) if saved.manifest]
-    queued_at = outbox.queued_at()
+    queued_at = upload_queue.queued_at()
     if queued_at is None:
-        return bool(outbox.pending())
+        return bool(upload_queue.pending())
     return all(datetime.fromisoformat(saved_at) <= queued_at for saved_at in saves)
 
 
@@ -146,14 +158,14 @@ def _queue_run(publisher: Publisher, root: ModelToPush | None) -> None:
     checkpoints = list_checkpoints(run)
     earlier = checkpoints[-1].manifest.kept if checkpoints and checkpoints[-1].manifest else ()
     checkpoints = [saved for saved in checkpoints if saved.folder.name not in earlier]
-    whole = {"checkpoint": checkpoints[-1:], "all_checkpoints": checkpoints}.get(strategy or "", [])
-    for saved in whole or ([] if root else checkpoints[-1:]):
-        if fault := saved.find_damage(only_weights=not whole):
-            raise InputError(f"{saved.folder} is damaged: {fault}. Resume the run, or delete that checkpoint.")
+    resumable = {"checkpoint": checkpoints[-1:], "all_checkpoints": checkpoints}.get(strategy or "", [])
+    for saved in resumable or ([] if root else checkpoints[-1:]):
+        if damage := saved.find_damage(only_weights=not resumable):
+            raise InputError(f"{saved.folder} is damaged: {damage}. Resume the run, or delete that checkpoint.")
     try:
-        for saved in whole[:-1]:
+        for saved in resumable[:-1]:
             publisher.push_checkpoint(saved.folder)
-        if whole or not root:
+        if resumable or not root:
             flags = read_json(run / RECORD_FILE) if (run / RECORD_FILE).is_file() else {}
             best_is_final = bool(flags.get("load_best_model_at_end"))
             publisher.push_checkpoint(checkpoints[-1].folder, final=True, best_is_final=best_is_final)
@@ -163,8 +175,8 @@ def _queue_run(publisher: Publisher, root: ModelToPush | None) -> None:
         publisher.stop()
 
 
-def _outboxes(run: Path) -> list[UploadQueue]:
-    return UploadQueue.all_in(run / QUEUE_FOLDER)
+def _upload_queues(run: Path) -> list[UploadQueue]:
+    return UploadQueue.list_in(run / QUEUE_FOLDER)
 
 
 def _existing_folder(location: str) -> Path:

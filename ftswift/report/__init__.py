@@ -1,1 +1,1 @@
-"""One HTML page of one or several runs."""
+"""What `ftswift report` and `ftswift env` show: an HTML page of runs, and a description of this machine."""

@@ -1,4 +1,4 @@
-"""What a bug report needs to know of this machine. Nothing here holds a token."""
+"""Describing this machine for a bug report (`ftswift env`). Nothing here shows a token."""
 
 import os
 import platform
@@ -13,7 +13,7 @@ from ftswift.utils.errors import one_line
 from ftswift_backends.choice import has_torchacc
 from ftswift_hub import HubError, open_hub
 from ftswift_hub.base import TITLES
-from ftswift_hub.reachability import PROBE_SECONDS, within
+from ftswift_hub.reachability import PROBE_SECONDS, call_with_timeout
 
 PACKAGES = (
     *("ftswift", "torch", "transformers", "accelerate", "peft", "safetensors", "tokenizers", "huggingface_hub"),
@@ -24,11 +24,11 @@ VARIABLES = (
     *("NPROC_PER_NODE", "NNODES", "NODE_RANK", "PJRT_DEVICE", "USE_TORCHACC", "USE_TORCH_XLA"),
 )
 ADDRESSES = ("HF_ENDPOINT", "MODELSCOPE_ENDPOINT")
-"""Only said to be set: an address may hold a password."""
+"""Their values are not shown, since an address may hold a password."""
 
 
 def describe_environment() -> dict[str, dict[str, str]]:
-    """Sections of names and values."""
+    """Returns the system, packages, devices, backends, hub logins and variables, as sections of names and values."""
     with ThreadPoolExecutor() as pool:
         logins = dict(zip(TITLES.values(), pool.map(_login, TITLES), strict=True))
     variables = {name: os.environ[name] for name in VARIABLES if name in os.environ}
@@ -56,8 +56,8 @@ def _devices() -> dict[str, str]:
 
         devices = {"cpu": f"{host}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"}
         for index in range(torch.cuda.device_count()):
-            card = torch.cuda.get_device_properties(index)
-            devices[f"cuda:{index}"] = f"{card.name}, {format_size(card.total_memory)}, CUDA {torch.version.cuda}"
+            gpu = torch.cuda.get_device_properties(index)
+            devices[f"cuda:{index}"] = f"{gpu.name}, {format_size(gpu.total_memory)}, CUDA {torch.version.cuda}"
         if not torch.cuda.device_count():
             devices["cuda"] = "no device" if torch.version.cuda else "not in this build of torch"
         if torch.backends.mps.is_available():
@@ -68,14 +68,14 @@ def _devices() -> dict[str, str]:
 
 
 def _backends() -> dict[str, str]:
-    """Without importing them, which takes seconds and changes torch."""
+    """Says which engines are installed, without importing them, which takes seconds and changes torch."""
     needs = {"DDP and FSDP2": "torch", "DeepSpeed": "deepspeed", "XLA": "torch_xla"}
     found = {name: "available" if find_spec(package) else f"needs {package}" for name, package in needs.items()}
     return found | {"TorchAcc": found["XLA"] if has_torchacc() else "needs torchacc"}
 
 
 def _login(name: str) -> str:
-    """A hub is asked only when there is a token for it."""
+    """Describes the login on a hub, which is asked only if there is a token for it."""
     try:
         hub = open_hub(name)
         if not hub.token:
@@ -83,6 +83,6 @@ def _login(name: str) -> str:
     except HubError as error:
         return str(error)
     try:
-        return f"logged in as {within(PROBE_SECONDS, hub.title, hub.writer)}"
+        return f"logged in as {call_with_timeout(PROBE_SECONDS, hub.title, hub.username)}"
     except HubError as error:
         return f"a token is set. {error}"

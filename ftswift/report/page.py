@@ -1,4 +1,4 @@
-"""Writing the page. It has no script, and loads nothing."""
+"""Writing the HTML report. The page has no script, and loads nothing."""
 
 import base64
 import io
@@ -12,7 +12,7 @@ import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ftswift.report.run_data import Run
+from ftswift.report.run_data import RunData
 from ftswift.utils.disk_space import format_size
 from ftswift.utils.durable_writes import write_text_atomically
 from ftswift.utils.errors import InputError
@@ -22,49 +22,50 @@ from ftswift.utils.paths import require_writable_folder
 CURVES = {"loss": "Loss", "learning_rate": "Learning rate", "tokens/s": "Tokens a second", "memory(GiB)": "Memory, GiB"}
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 DASHES = ("solid", "dashed", "dotted")
-OUR_MARK = '<meta name="generator" content="ftswift report">'
+GENERATOR_TAG = '<meta name="generator" content="ftswift report">'
 
 
 def write_report(locations: Sequence[str], output: str) -> Path:
-    runs, path = [Run.from_folder(location) for location in dict.fromkeys(locations)], Path(output).expanduser()
-    if path.is_dir() or (path.exists() and OUR_MARK.encode() not in path.read_bytes()):
+    """Writes one page for the runs at `locations`, and returns its path. It replaces only an earlier report."""
+    runs, path = [RunData.from_folder(location) for location in dict.fromkeys(locations)], Path(output).expanduser()
+    if path.is_dir() or (path.exists() and GENERATOR_TAG.encode() not in path.read_bytes()):
         raise InputError(f"--output {output} exists and is not a report; choose another name.")
     require_writable_folder(path.absolute().parent, "--output").mkdir(parents=True, exist_ok=True)
     write_text_atomically(path, _render(runs).encode(errors="backslashreplace").decode())
     return path
 
 
-def _render(runs: Sequence[Run]) -> str:
+def _render(runs: Sequence[RunData]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"size": format_size, "shown": _shown}
+    environment.filters |= {"size": format_size, "shown": _format_value}
     titles = CURVES | {name: name for run in runs for entry in run.log for name in entry if is_headline_metric(name)}
     return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
         runs=runs,
-        lines=[_line_of(number) for number in range(len(runs))],
+        lines=[_line_style(number) for number in range(len(runs))],
         charts={title: _chart(runs, name) for name, title in titles.items() if any(run.curve(name) for run in runs)},
-        settings=_telling_settings(runs),
+        settings=_settings_to_show(runs),
     )
 
 
-def _telling_settings(runs: Sequence[Run]) -> dict[str, list[Any]]:
-    """Those that differ; of one run, all that are set."""
+def _settings_to_show(runs: Sequence[RunData]) -> dict[str, list[Any]]:
+    """Returns the settings that differ between the runs; for a single run, all that are set."""
     table = {name: [run.settings.get(name) for run in runs] for each in runs for name in each.settings}
     if len(runs) == 1:
         return {name: values for name, values in table.items() if values[0] not in (None, [])}
     return {name: values for name, values in table.items() if any(value != values[0] for value in values)}
 
 
-def _line_of(number: int) -> tuple[str, str]:
+def _line_style(number: int) -> tuple[str, str]:
     return COLOURS[number % len(COLOURS)], DASHES[number // len(COLOURS) % len(DASHES)]
 
 
-def _chart(runs: Sequence[Run], name: str) -> str:
-    """As base64 SVG. Names stay out of it, where they would be neither escaped nor searchable."""
+def _chart(runs: Sequence[RunData], name: str) -> str:
+    """Plots one metric as base64 SVG. Run names stay out of it, where they would be neither escaped nor searchable."""
     figure = Figure(figsize=(5, 3), layout="constrained")
     axes = figure.subplots()
     for number, run in enumerate(runs):
         if points := run.curve(name):
-            colour, dashes = _line_of(number)
+            colour, dashes = _line_style(number)
             marker = "." if len(points) < 60 else None
             axes.plot(*zip(*points, strict=True), color=colour, linestyle=dashes, marker=marker)
     axes.set(xlabel="step")
@@ -74,5 +75,5 @@ def _chart(runs: Sequence[Run], name: str) -> str:
     return base64.b64encode(picture.getvalue()).decode()
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""What a run's folder tells of it."""
+"""Reading what the report shows from a run's folder."""
 
 import json
 from dataclasses import dataclass
@@ -17,7 +17,9 @@ SAMPLES = 10
 
 
 @dataclass(frozen=True)
-class Run:
+class RunData:
+    """One run's log, settings, checkpoints and latest sample predictions."""
+
     name: str
     log: list[dict[str, Any]]
     settings: dict[str, Any]
@@ -27,6 +29,7 @@ class Run:
 
     @classmethod
     def from_folder(cls, location: str) -> Self:
+        """Reads a run's folder, which may still be training."""
         folder = Path(location).expanduser()
         if not (folder / LOG_FILE).is_file():
             raise InputError(f"{location} has no {LOG_FILE}. Name a run's --output_dir.")
@@ -39,27 +42,28 @@ class Run:
         newest = max((folder / RESULTS_FOLDER).glob(f"chkpt_*/{PREDICTIONS_FILE}"), key=_step_and_time, default=None)
         return cls(
             location,
-            [entry for entry in _objects(folder / LOG_FILE) if _is_number(entry.get("global_step"))],
+            [entry for entry in _read_jsonl(folder / LOG_FILE) if _is_number(entry.get("global_step"))],
             without_secrets(settings),
             summarize_checkpoints(str(folder), verify=False) if saved else [],
             newest.parent.name if newest else None,
-            _objects(newest, SAMPLES) if newest else [],
+            _read_jsonl(newest, SAMPLES) if newest else [],
         )
 
     def curve(self, name: str) -> list[tuple[float, float]]:
+        """Returns the (step, value) points of one logged metric."""
         return [(entry["global_step"], entry[name]) for entry in self.log if _is_number(entry.get(name))]
 
 
-def _objects(file: Path, most: int | None = None) -> list[dict[str, Any]]:
+def _read_jsonl(file: Path, limit: int | None = None) -> list[dict[str, Any]]:
     found = []
     with file.open("rb") as lines:
-        for number, line in enumerate(islice(lines, most), start=1):
+        for number, line in enumerate(islice(lines, limit), start=1):
             try:
                 entry = json.loads(line) if line.strip() else {}
             except ValueError as error:
                 if not line.endswith(b"\n"):  # the run is writing it, or was killed as it did
                     break
-                raise InputError(f"{file}, line {number} is not JSON. Mend or remove that line.") from error
+                raise InputError(f"{file}, line {number} is not JSON. Fix or remove that line.") from error
             if isinstance(entry, dict) and entry:
                 found.append(entry)
     return found

@@ -1,4 +1,4 @@
-"""A run's checkpoints in the order in which they were saved, and the state that each is in."""
+"""Listing a run's checkpoints in the order in which they were saved, and checking each for damage."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ from ftswift.utils.json_files import read_json
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
+    """A checkpoint folder on disk, with its manifest if ftswift wrote it."""
+
     folder: Path
     manifest: Manifest | None = None
     manifest_damage: str | None = None
@@ -31,6 +33,7 @@ class SavedCheckpoint:
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
+        """Reads the folder's manifest, if it should have one. A damaged manifest is recorded, not raised."""
         if not any((folder / name).exists() for name in (MANIFEST_FILE, RESUME_STATE_FILE)):
             return cls(folder)
         try:
@@ -40,36 +43,45 @@ class SavedCheckpoint:
 
     @property
     def is_checkpoint(self) -> bool:
-        """The stock Trainer writes its state file last, so a save of its that was cut short has none."""
+        """Says whether the folder is a finished save.
+
+        The stock Trainer writes its state file last, so a save that was cut short has none.
+        """
         return bool(self.manifest or self.manifest_damage) or (self.folder / TRAINER_STATE_FILE).is_file()
 
     @property
     def step(self) -> int | None:
+        """Returns the global step, from the manifest or else the folder's name."""
         named = CHECKPOINT_NAME.fullmatch(self.folder.name)
         return self.manifest.step if self.manifest else int(named[1]) if named else None
 
     @property
     def time(self) -> float:
+        """Returns when it was saved, in seconds since the epoch."""
         if self.manifest:
             return datetime.fromisoformat(self.manifest.saved_at).timestamp()
         return self.folder.stat().st_mtime
 
     @property
     def resumable(self) -> bool:
+        """Says whether it has the optimizer state that a resume needs."""
         if self.manifest:
             return self.manifest.resumable
         return any((self.folder / name).exists() for name in RESUME_FILES)
 
     def read_state(self) -> dict[str, Any]:
+        """Reads `trainer_state.json`."""
         return read_json(self.folder / TRAINER_STATE_FILE)
 
     def try_read_state(self) -> dict[str, Any] | None:
+        """Reads `trainer_state.json`, or returns None if it is missing or damaged."""
         try:
             return self.read_state()
         except InputError:
-            return None  # `fault` reports it
+            return None  # `find_damage` reports it
 
     def has_intact_file(self, name: str) -> bool:
+        """Says whether the manifest lists this file, and its hash still matches."""
         if self.manifest is None or name not in self.manifest.files:
             return False
         try:
@@ -79,7 +91,10 @@ class SavedCheckpoint:
         return True
 
     def find_damage(self, *, hashes: bool = True, only_weights: bool = False) -> str | None:
-        """What is wrong with it, if anything. Without `hashes`, only names and sizes are compared."""
+        """Describes the checkpoint's first damage, or returns None.
+
+        Without `hashes`, only names and sizes are compared.
+        """
         try:
             if self.manifest:
                 names = [n for n in self.manifest.files if not only_weights or WEIGHTS_NAME.fullmatch(PurePath(n).name)]
@@ -94,12 +109,13 @@ class SavedCheckpoint:
 
 
 def list_checkpoint_folders(run: Path) -> list[SavedCheckpoint]:
-    """Every folder that is named like a checkpoint, oldest first."""
+    """Returns every folder that is named like a checkpoint, finished or not, oldest first."""
     folders = [path for path in run.glob("checkpoint-*") if CHECKPOINT_NAME.fullmatch(path.name) and path.is_dir()]
     return sort_by_save_order([SavedCheckpoint.from_folder(folder) for folder in folders])
 
 
 def list_checkpoints(run: Path) -> list[SavedCheckpoint]:
+    """Returns the run's finished checkpoints, oldest first."""
     return [saved for saved in list_checkpoint_folders(run) if saved.is_checkpoint]
 
 
@@ -114,17 +130,20 @@ def contains_run(folder: Path) -> bool:
 
 
 def enclosing_checkpoint(path: Path) -> Path | None:
-    """The checkpoint that `path` is or lies in, or the place of a later one in a run."""
-    for place in (path := path.resolve(), *path.parents):
-        if CHECKPOINT_NAME.fullmatch(place.name) and (
-            SavedCheckpoint.from_folder(place).is_checkpoint or contains_run(place.parent)
+    """Returns the checkpoint that `path` is or lies in, if any. A name that a run may later save under counts too."""
+    for sort_key in (path := path.resolve(), *path.parents):
+        if CHECKPOINT_NAME.fullmatch(sort_key.name) and (
+            SavedCheckpoint.from_folder(sort_key).is_checkpoint or contains_run(sort_key.parent)
         ):
-            return place
+            return sort_key
     return None
 
 
 def sort_by_save_order(found: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
-    """Manifests decide. A checkpoint without one goes where the newest manifest saw it, or else by its time."""
+    """Sorts checkpoints from oldest to newest, by their manifests' sequence numbers.
+
+    One without a manifest goes where the newest manifest recorded it, or else by its modification time.
+    """
     numbered = sorted(
         ((saved.manifest, saved) for saved in found if saved.manifest),
         key=lambda pair: (pair[0].sequence, pair[1].time),
@@ -133,27 +152,30 @@ def sort_by_save_order(found: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint
     others = [saved for saved in found if not saved.manifest]
     times = {saved.folder: saved.time for saved in others}
     # Times that all lie within a second come from a copy or a mount, and say nothing.
-    telling = bool(times) and max(times.values()) - min(times.values()) >= 1
+    times_are_reliable = bool(times) and max(times.values()) - min(times.values()) >= 1
 
-    def place(saved: SavedCheckpoint) -> tuple[float, ...]:
+    def sort_key(saved: SavedCheckpoint) -> tuple[float, ...]:
         if saved.manifest:
             return saved.manifest.sequence, 0, saved.time
         if saved.folder.name in recorded:
             return recorded[saved.folder.name], 1, list(recorded).index(saved.folder.name)
         time = times[saved.folder]
         follows = max((manifest.sequence for manifest, other in numbered if other.time <= time), default=0)
-        return follows, 2, time if telling else 0, saved.step or 0
+        return follows, 2, time if times_are_reliable else 0, saved.step or 0
 
-    return sorted(found, key=place)
+    return sorted(found, key=sort_key)
 
 
 def is_same_run(one: SavedCheckpoint, other: SavedCheckpoint) -> bool:
-    """Whether the losses that both have logged agree."""
+    """Says whether two checkpoints come from one run, by the losses that both have logged."""
     logs = [(saved.try_read_state() or {}).get("log_history") or [] for saved in (one, other)]
     return all(ours.get("loss") == theirs.get("loss") for ours, theirs in zip(*logs, strict=False))
 
 
 def best_checkpoint_name(state: dict[str, Any]) -> str | None:
-    """Only the name counts, so that a run can be moved, also from another system."""
+    """Returns the folder name of the best checkpoint in a Trainer's state.
+
+    The path is dropped, so that a run can be moved, even from Windows.
+    """
     best = state.get("best_model_checkpoint")
     return PureWindowsPath(best).name if best else None

@@ -1,4 +1,4 @@
-"""What `ftswift checkpoints` shows."""
+"""The summary of each checkpoint that `ftswift checkpoints` and `ftswift report` show."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,6 +14,8 @@ from ftswift.utils.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSummary:
+    """One row of the table of checkpoints."""
+
     step: int | None
     time: datetime
     size: int
@@ -24,7 +26,7 @@ class CheckpointSummary:
 
 
 def summarize_checkpoints(location: str, *, verify: bool) -> list[CheckpointSummary]:
-    """Oldest first. `location` is a run's folder, or one checkpoint."""
+    """Summarizes the checkpoints at `location`, a run's folder or one checkpoint, oldest first."""
     folder = Path(location).expanduser()
     if not folder.is_dir():
         raise InputError(f"{location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
@@ -34,11 +36,11 @@ def summarize_checkpoints(location: str, *, verify: bool) -> list[CheckpointSumm
     if not found:
         raise InputError(f"{location} holds no checkpoint. Name a run's --output_dir or one of its checkpoints.")
     best = best_checkpoint(found[0].folder.parent)
-    return [_entry(saved, saved.folder == best, verify) for saved in found]
+    return [_summarize(saved, saved.folder == best, verify) for saved in found]
 
 
-def _entry(saved: SavedCheckpoint, best: bool, verify: bool) -> CheckpointSummary:
-    fault = saved.find_damage(hashes=verify) if saved.is_checkpoint else f"{TRAINER_STATE_FILE} is missing"
+def _summarize(saved: SavedCheckpoint, best: bool, verify: bool) -> CheckpointSummary:
+    damage = saved.find_damage(hashes=verify) if saved.is_checkpoint else f"{TRAINER_STATE_FILE} is missing"
     notes = [
         "verified" if verify and saved.manifest else "ok",
         *(["no manifest"] if not saved.manifest else []),
@@ -50,13 +52,13 @@ def _entry(saved: SavedCheckpoint, best: bool, verify: bool) -> CheckpointSummar
         size=folder_size(saved.folder),
         metric=_metric(saved),
         best=best,
-        state=f"damaged: {fault}" if fault else ", ".join(notes),
-        damaged=fault is not None,
+        state=f"damaged: {damage}" if damage else ", ".join(notes),
+        damaged=damage is not None,
     )
 
 
 def _metric(saved: SavedCheckpoint) -> tuple[str, float] | None:
-    """Its step's validation score, or else the latest training loss."""
+    """Returns the validation metric at the checkpoint's step, or else the latest training loss."""
     history: list[dict[str, Any]] = (saved.try_read_state() or {}).get("log_history") or []
     name = (saved.manifest and saved.manifest.metric) or "eval_loss"
     scores = [(name, entry[name]) for entry in history if name in entry and entry.get("step") == saved.step]

@@ -1,4 +1,4 @@
-"""The names of things in a run's folder and in a checkpoint."""
+"""The names of the files and folders in a run's folder and in a checkpoint."""
 
 import os
 import re
@@ -49,10 +49,11 @@ LICENCE_FILE = re.compile(r"(LICEN[CS]E([-_.](MODEL|CODE|MIT|APACHE|model|code))
 
 
 def results_folder(run: Path, step: int) -> Path:
+    """Returns the folder for the evaluation results of one step."""
     return run / RESULTS_FOLDER / f"chkpt_{step}"
 
 
 def unused_path(path: Path) -> Path:
-    """`path` if that is free, else `path-2`, `path-3` and so on."""
+    """Returns `path` if nothing is there, else the first free one of `path-2`, `path-3` and so on."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in count(2))
-    return next(spare for spare in chain([path], numbered) if not os.path.lexists(spare))
+    return next(candidate for candidate in chain([path], numbered) if not os.path.lexists(candidate))

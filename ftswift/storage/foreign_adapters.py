@@ -1,4 +1,4 @@
-"""What other tools' adapters, and those from a user's own Trainer, say about their base."""
+"""Reading the base model and settings of an adapter from another tool, or from a user's own Trainer."""
 
 from pathlib import Path
 from typing import Any
@@ -14,26 +14,30 @@ SWIFT_ARGUMENTS = "args.json"
 
 
 def read_adapter_settings(folder: Path) -> dict[str, Any]:
-    """From ms-swift's three files, in the flags' own names. ftswift writes the first two as well."""
+    """Merges the settings in ms-swift's three files, by flag name. ftswift writes the first two as well."""
     files = [folder / name for name in (CONFIGURATION_FILE, RECORD_FILE, SWIFT_ARGUMENTS)]
-    configuration, *flags = (read_json(file, "mend or remove it") if file.is_file() else {} for file in files)
+    configuration, *flags = (read_json(file, "fix or remove it") if file.is_file() else {} for file in files)
     layers = (configuration.get("adapter_cfg") or {}, *flags)
     return {name: value for layer in layers for name, value in layer.items() if value is not None}
 
 
 def find_base_model(folder: Path) -> tuple[str, str | None, str | None]:
-    """Its name, its revision, and the hub on which the tool that trained it would have looked."""
+    """Returns the adapter's base model: its name, its revision, and the hub that the training tool would have used."""
     adapter, settings = read_json(folder / ADAPTER_CONFIG), read_adapter_settings(folder)
     name = str(adapter.get("base_model_name_or_path") or "")
     if name and Path(name).exists():
         return name, None, None
     # ms-swift leaves the training machine's cache folder in the adapter, and what the user typed in its own files.
-    own = str(settings.get("model") or settings.get("model_id_or_path") or "")
-    if own and Path(own).is_dir():
-        return own, None, None
-    if HUB_ID.fullmatch(own) and own != name:
+    typed_name = str(settings.get("model") or settings.get("model_id_or_path") or "")
+    if typed_name and Path(typed_name).is_dir():
+        return typed_name, None, None
+    if HUB_ID.fullmatch(typed_name) and typed_name != name:
         revision = settings.get("model_revision")
-        return own, None if revision in ("master", "main") else revision, "hf" if settings.get("use_hf") else None
+        return (
+            typed_name,
+            None if revision in ("master", "main") else revision,
+            "hf" if settings.get("use_hf") else None,
+        )
     if HUB_ID.fullmatch(name):
         return name, adapter.get("revision"), "hf"
     where = f"names {name} as its base, which is not here" if name else "does not name its base model"
@@ -41,16 +45,21 @@ def find_base_model(folder: Path) -> tuple[str, str | None, str | None]:
 
 
 def read_system_prompt(folder: Path) -> str | None:
+    """Returns the system prompt that the adapter was trained with, if its files say."""
     return str(read_adapter_settings(folder).get("system") or "") or None
 
 
 def read_template_name(folder: Path) -> str | None:
+    """Returns the name of the ms-swift template that the adapter was trained with, if any."""
     settings = read_adapter_settings(folder)
     return settings.get("template") or settings.get("template_type")
 
 
 def read_quantization(folder: Path) -> QuantizationOptions:
-    """Only bitsandbytes quantizes a base as it loads; with other methods, the base itself is quantized."""
+    """Returns how the base was quantized in training.
+
+    Only bitsandbytes quantizes on loading; with other methods, the base is stored quantized.
+    """
     settings, values = read_adapter_settings(folder), {}
     if str(settings.get("quant_method", "bnb")).strip().lower() not in ("bnb", "bitsandbytes"):
         return QuantizationOptions()

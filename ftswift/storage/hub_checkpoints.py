@@ -1,4 +1,4 @@
-"""Checkpoints that are on a hub: `hf:owner/name`, or `hf:owner/name/checkpoint-50`."""
+"""Downloading a checkpoint from a hub: `hf:owner/name`, or `hf:owner/name/checkpoint-50`."""
 
 from pathlib import Path, PurePosixPath
 
@@ -20,56 +20,60 @@ from ftswift_hub import parse_reference
 
 
 def fetch_model(reference: str) -> Path:
-    """Weights, config and tokenizer, without what only resuming needs."""
-    files, inside = _open(reference)
-    names = [path for path in map(PurePosixPath, files.names) if path.parent == PurePosixPath(inside)]
+    """Downloads the weights, config and tokenizer, without the training state, and returns their folder."""
+    files, subfolder = _open(reference)
+    names = [path for path in map(PurePosixPath, files.names) if path.parent == PurePosixPath(subfolder)]
     if not {ADAPTER_CONFIG, "config.json"} & {path.name for path in names}:
         raise InputError(f"{reference} holds no model or adapter. Check the name.")
-    spare = ".bin" if any(path.suffix == ".safetensors" for path in names) else None
+    skipped_suffix = ".bin" if any(path.suffix == ".safetensors" for path in names) else None
     needed = {
         str(path)
         for path in names
-        if path.suffix in (*SETTINGS_SUFFIXES, ".py") or (WEIGHTS_NAME.fullmatch(path.name) and path.suffix != spare)
+        if path.suffix in (*SETTINGS_SUFFIXES, ".py")
+        or (WEIGHTS_NAME.fullmatch(path.name) and path.suffix != skipped_suffix)
     }
-    return files.fetch(needed.__contains__) / inside
+    return files.fetch(needed.__contains__) / subfolder
 
 
 def fetch_checkpoint(reference: str) -> Path:
-    """The one that is named, or else the repo's newest. The run's best comes too, if the repo has it."""
-    files, inside = _open(reference)
-    inside = inside or _newest(files, reference)
-    if f"{inside}/{TRAINER_STATE_FILE}" not in files.names:
+    """Downloads the named checkpoint, or else the repo's newest, and returns its folder.
+
+    The run's best comes too, if the repo has it.
+    """
+    files, subfolder = _open(reference)
+    subfolder = subfolder or _newest(files, reference)
+    if f"{subfolder}/{TRAINER_STATE_FILE}" not in files.names:
         raise InputError(f"{reference} is not a checkpoint. Leave the folder out to take the repo's newest.")
-    root = files.fetch(lambda name: name.startswith(f"{inside}/"))
-    best = best_checkpoint_name(SavedCheckpoint.from_folder(root / inside).try_read_state() or {})
-    if best != inside and f"{best}/{TRAINER_STATE_FILE}" in files.names:
+    root = files.fetch(lambda name: name.startswith(f"{subfolder}/"))
+    best = best_checkpoint_name(SavedCheckpoint.from_folder(root / subfolder).try_read_state() or {})
+    if best != subfolder and f"{best}/{TRAINER_STATE_FILE}" in files.names:
         files.fetch(lambda name: name.startswith(f"{best}/"))
-    return root / inside
+    return root / subfolder
 
 
 def _open(reference: str) -> tuple[RepoFiles, str]:
     with translate_hub_errors():
-        repo, inside = parse_reference(reference)
-    return RepoFiles(repo), inside
+        repo, subfolder = parse_reference(reference)
+    return RepoFiles(repo), subfolder
 
 
 def _newest(files: RepoFiles, reference: str) -> str:
-    places = [
+    folders = [
         name.removesuffix(f"/{TRAINER_STATE_FILE}") for name in files.names if name.endswith(f"/{TRAINER_STATE_FILE}")
     ]
-    places = [place for place in places if place == LAST_CHECKPOINT or CHECKPOINT_NAME.fullmatch(place)]
-    if not any(f"{place}/{RESUME_FILES[0]}" in files.names for place in places):
+    folders = [folder for folder in folders if folder == LAST_CHECKPOINT or CHECKPOINT_NAME.fullmatch(folder)]
+    if not any(f"{folder}/{RESUME_FILES[0]}" in files.names for folder in folders):
         raise InputError(
             f"{reference} holds no checkpoint to resume; runs push one under --push_hub_strategy checkpoint. "
             "To start from its weights, add --resume_only_model."
         )
-    manifests = {f"{place}/{MANIFEST_FILE}" for place in places} & set(files.names)
-    root = files.fetch(manifests.__contains__) if len(places) > 1 and manifests else None
+    manifests = {f"{folder}/{MANIFEST_FILE}" for folder in folders} & set(files.names)
+    root = files.fetch(manifests.__contains__) if len(folders) > 1 and manifests else None
 
-    def order(place: str) -> tuple[str, float]:
-        """By time, since several runs may have pushed here."""
-        manifest: Manifest | None = SavedCheckpoint.from_folder(root / place).manifest if root else None
-        numbered = CHECKPOINT_NAME.fullmatch(place)
+    def order(folder: str) -> tuple[str, float]:
+        """Orders by time and not by step, since several runs may have pushed here."""
+        manifest: Manifest | None = SavedCheckpoint.from_folder(root / folder).manifest if root else None
+        numbered = CHECKPOINT_NAME.fullmatch(folder)
         return manifest.saved_at if manifest else "", int(numbered[1]) if numbered else float("inf")
 
-    return max(places, key=order)
+    return max(folders, key=order)

@@ -1,4 +1,4 @@
-"""One process to a run's folder."""
+"""Keeping a second process out of a run's folder."""
 
 import logging
 import os
@@ -16,7 +16,10 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def lock_folder(run: Path) -> Iterator[None]:
-    """The system releases the lock when its holder dies, so a file that is left behind blocks nobody."""
+    """Locks the folder for the block, or raises if another process has it.
+
+    The system releases the lock when its holder dies, so a file that is left behind blocks nobody.
+    """
     path = run / LOCK_FILE
     lock = filelock.FileLock(path, blocking=False, fallback_to_soft=False)
     try:

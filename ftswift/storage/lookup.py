@@ -1,4 +1,4 @@
-"""From `--ckpt_dir` to one checkpoint and the model that it needs."""
+"""Resolving `--ckpt_dir` to one checkpoint and the base model that it needs."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,22 +16,29 @@ from ftswift_hub import choose_hub
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint or model folder to load, with its run's record if ftswift trained it."""
+
     folder: Path
     record: RunRecord | None
 
     @property
     def is_adapter(self) -> bool:
+        """Says whether it is a PEFT adapter, and not a full model."""
         return (self.folder / ADAPTER_CONFIG).is_file()
 
     @property
     def system(self) -> str | None:
+        """Returns the system prompt that it was trained with."""
         return self.record.system if self.record else foreign_adapters.read_system_prompt(self.folder)
 
     def weights_source(self, given: ModelSourceOptions) -> ModelSourceOptions:
-        """Where the model's own weights are. Trust in remote code is never inherited from a file."""
+        """Returns where to load the model from: an adapter's base, or the checkpoint itself.
+
+        Trust in remote code is never inherited from a file.
+        """
         trust = given.trust_remote_code
         if given.model and not self.is_adapter:
-            raise InputError(f"{self.folder} is a whole model, so --model has no effect; leave it out.")
+            raise InputError(f"{self.folder} is a full model, so --model has no effect; leave it out.")
         if given.model:
             return given
         if given.model_revision:
@@ -50,7 +57,7 @@ class Checkpoint:
         return replace(given, model=name, model_revision=revision, use_hf=use_hf)
 
     def quantization(self, given: QuantizationOptions) -> QuantizationOptions:
-        """An adapter's base is held as it was in training, unless the user says otherwise."""
+        """Returns the quantization to load with: for an adapter, that of its training, unless the user gave one."""
         return (
             foreign_adapters.read_quantization(self.folder)
             if given.quantization_bit is None and self.is_adapter
@@ -59,18 +66,19 @@ class Checkpoint:
 
 
 def contains_model(folder: Path) -> bool:
+    """Says whether the folder has a model's or an adapter's config."""
     return (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file()
 
 
 def best_checkpoint(run: Path) -> Path | None:
-    """The one that the newest readable state names."""
+    """Returns the run's best checkpoint, as the newest readable Trainer state names it."""
     checkpoints = list_checkpoints(run)
     state = next(filter(None, (saved.try_read_state() for saved in reversed(checkpoints))), {})
     return next((saved.folder for saved in checkpoints if saved.folder.name == best_checkpoint_name(state)), None)
 
 
 def resolve_model_folder(folder: Path) -> Path:
-    """The one model that a run's name means: its best checkpoint, else its last. Any other folder means itself."""
+    """Returns a run's best checkpoint, else its last. Any other folder is returned as it is."""
     checkpoints = list_checkpoints(folder)
     # A Trainer script leaves its final model in the run's folder, but `sft` may have trained on since.
     if checkpoints and (not contains_model(folder) or RunRecord.read(folder)):
@@ -79,7 +87,10 @@ def resolve_model_folder(folder: Path) -> Path:
 
 
 def try_read_record(folder: Path) -> RunRecord | None:
-    """None also if it is damaged: each checkpoint has a copy, which its manifest vouches for."""
+    """Reads the folder's record, or returns None if it is missing or damaged.
+
+    Each checkpoint has a copy, which its manifest covers.
+    """
     try:
         return RunRecord.read(folder)
     except InputError:
@@ -87,7 +98,10 @@ def try_read_record(folder: Path) -> RunRecord | None:
 
 
 def find_checkpoint(location: str) -> Checkpoint:
-    """Only its weights are verified: the rest may be edited, or deleted to save space."""
+    """Resolves `--ckpt_dir` to a checkpoint, downloading it if need be.
+
+    Only the weights are verified: the rest may be edited, or deleted to save space.
+    """
     folder = fetch_model(location) if is_repo_reference(location) else Path(location).expanduser()
     if not folder.is_dir():
         raise InputError(f"--ckpt_dir {location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
@@ -97,6 +111,6 @@ def find_checkpoint(location: str) -> Checkpoint:
         raise InputError(f"--ckpt_dir {location} holds no checkpoint. Name a run's --output_dir or a checkpoint in it.")
     if not contains_model(folder) and (named := sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))):
         raise InputError(f"{folder} holds named adapters. Choose one, as in --ckpt_dir {named[0].parent}.")
-    if (saved := SavedCheckpoint.from_folder(folder)).manifest and (fault := saved.find_damage(only_weights=True)):
-        raise InputError(f"{folder} is damaged: {fault}. ftswift checkpoints --verify shows which others are whole.")
+    if (saved := SavedCheckpoint.from_folder(folder)).manifest and (damage := saved.find_damage(only_weights=True)):
+        raise InputError(f"{folder} is damaged: {damage}. ftswift checkpoints --verify shows which others are intact.")
     return Checkpoint(folder, RunRecord.read(folder))

@@ -1,4 +1,4 @@
-"""`ftswift_manifest.json`: what a checkpoint holds, and its place among the run's saves."""
+"""`ftswift_manifest.json`: a checkpoint's files with their hashes, and its position among the run's saves."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from typing import Any, Self
 import xxhash
 
 from ftswift.storage.file_names import MANIFEST_FILE
-from ftswift.utils.errors import InputError
+from ftswift.utils.errors import InputError, one_line
 
 FORMAT_VERSION = 1
 HASH = "xxh3_128"
@@ -18,11 +18,13 @@ READ_SIZE = 2**20
 
 
 class DamageError(Exception):
-    """A file is not what was written. The message names it, and reads on from "checkpoint-N: "."""
+    """A checkpoint's file differs from what was written. The message names it, and continues "checkpoint-N: "."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """The contents of `ftswift_manifest.json`. The field names are its keys; see docs/checkpoint-format.md."""
+
     step: int
     sequence: int
     saved_at: str
@@ -35,6 +37,7 @@ class Manifest:
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def to_json(self) -> str:
+        """Returns the file's text, with its version and checksum."""
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
         if not self.kept:
             del content["kept"]
@@ -42,6 +45,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Reads a checkpoint's manifest, or raises `DamageError`."""
         try:
             content = json.loads((folder / MANIFEST_FILE).read_bytes())
             intact = content.pop("checksum") == _checksum(content)
@@ -58,6 +62,7 @@ class Manifest:
         return cls(**content)
 
     def check(self, folder: Path, names: Iterable[str], *, hashes: bool) -> None:
+        """Raises `DamageError` if one of these files is missing or has another size, or with `hashes` another hash."""
         names = list(names)
         for name in names:
             if not (folder / name).is_file():
@@ -67,23 +72,24 @@ class Manifest:
         try:
             found = hash_files(folder, names if hashes else [])
         except OSError as error:
-            raise DamageError(f"a file cannot be read ({error})") from error
+            raise DamageError(f"a file cannot be read ({one_line(error)})") from error
         if changed := [name for name, entry in found.items() if entry != self.files[name]]:
             raise DamageError(f"{changed[0]} has changed")
 
 
 def list_checkpoint_files(folder: Path) -> list[str]:
-    """All but the manifest, as it names them."""
+    """Returns the relative paths of all files in the folder, except the manifest."""
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return sorted(name for name in names if name != MANIFEST_FILE)
 
 
 def hash_files(folder: Path, names: list[str]) -> dict[str, dict[str, Any]]:
+    """Returns each file's size and hash, as the manifest stores them."""
     with ThreadPoolExecutor(4) as pool:
-        return dict(zip(names, pool.map(_describe, (folder / name for name in names)), strict=True))
+        return dict(zip(names, pool.map(_hash_file, (folder / name for name in names)), strict=True))
 
 
-def _describe(path: Path) -> dict[str, Any]:
+def _hash_file(path: Path) -> dict[str, Any]:
     hashed, size, buffer = xxhash.xxh3_128(), 0, memoryview(bytearray(READ_SIZE))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):

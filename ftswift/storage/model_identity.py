@@ -8,7 +8,7 @@ from ftswift.arguments.model import ModelSourceOptions
 
 @dataclass(frozen=True, kw_only=True)
 class ModelIdentity:
-    """What a run records, to find the same model again."""
+    """The name, hub and revision by which a run finds its base model again."""
 
     name: str
     """A repo id, or an absolute path when `hub` is None."""
@@ -20,6 +20,7 @@ class ModelIdentity:
             object.__setattr__(self, "name", str(Path(self.name).resolve()))
 
     def as_options(self, *, trust_remote_code: bool) -> ModelSourceOptions:
+        """Returns the flags that load exactly this model."""
         model = f"{self.hub}:{self.name}" if self.hub else self.name
         return ModelSourceOptions(
             model=model, model_revision=self.revision, trust_remote_code=trust_remote_code, check_model=False

@@ -1,4 +1,4 @@
-"""`sft_args.json`: a run's flags, and what was worked out from them."""
+"""`sft_args.json`, a run's record: its flags, and the settings that were resolved from them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,6 +19,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
+    """The contents of `sft_args.json`. The field names are its keys; see docs/checkpoint-format.md."""
+
     recipe: str = "sft"
     """The command that trained it. Stored only if it is not `sft`, so that older releases still open those runs."""
     base_model: ModelIdentity
@@ -31,33 +33,35 @@ class RunRecord:
     template_date: str
     system: str | None
     system_share: float = 1.0
-    """Of the training rows, those whose system prompt is `system`."""
+    """The fraction of the training rows whose system prompt is `system`."""
     enable_thinking: bool | None
     token_budget: int | None
     data_digest: str
     validation_digest: str | None = None
     files_digest: str | None = None
-    """Of the data files' bytes, so it stays when a release reads or labels them otherwise."""
+    """A hash of the data files' bytes. It stays the same when a release reads or labels them differently."""
     holds_out_by_hash: bool = True
     dropped_rows: int = 0
     """Training rows that `--max_length` left out."""
     devices: int = 1
     new_tokens: Sequence[str] = ()
     base_sample: dict[str, list[float]] = field(default_factory=dict)
-    """The first values of a few matrices in the base's files, by which `export` knows it."""
+    """The first values of a few matrices in the base's files, by which `export` recognises it."""
     images: ImageSettings | None = None
     flags: dict[str, Any] = field(default_factory=dict)
 
     @property
     def date(self) -> datetime:
+        """Returns when the run began, which is also the date that its chat template sees."""
         return datetime.fromisoformat(self.template_date)
 
     def image_settings(self, max_pixels: int | None = None) -> ImageSettings:
-        """The run's, but for a bound that is given now."""
+        """Returns the run's image settings, with `max_pixels` replaced if one is given."""
         settings = self.images or ImageSettings()
         return replace(settings, max_pixels=max_pixels or settings.max_pixels)
 
     def to_json(self) -> str:
+        """Returns the file's text: the flags at the top level, and the rest under `ftswift`."""
         resolved = asdict(self)
         if self.images is None:
             del resolved["images"]
@@ -67,11 +71,15 @@ class RunRecord:
         return json.dumps(content, indent=2) + "\n"
 
     def write(self, folder: Path) -> None:
+        """Writes the record into `folder`."""
         (folder / RECORD_FILE).write_text(self.to_json(), encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """None for a folder that ftswift did not write; ms-swift uses the same file name."""
+        """Reads and migrates the folder's record.
+
+        Returns None if there is none, or if it is ms-swift's, which has the same file name.
+        """
         path = folder / RECORD_FILE
         if not path.is_file():
             return None
@@ -93,5 +101,5 @@ class RunRecord:
 
 
 def has_validation_rows(flags: Mapping[str, Any]) -> bool:
-    """By a run's flags, as its record stores them."""
+    """Says whether a run with these recorded flags has a validation set."""
     return bool(flags.get("val_dataset") or flags.get("dataset_test_ratio"))

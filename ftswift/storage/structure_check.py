@@ -26,14 +26,16 @@ STATE_KEYS: dict[str, type | tuple[type, ...]] = {
 
 
 def check(folder: Path, *, contents: bool, only_weights: bool) -> None:
-    """torch's files carry their own checksums. safetensors has none: only a wrong length shows."""
+    """Raises `DamageError` if a file that the checkpoint needs is missing or cannot be parsed. torch's files carry
+    their own checksums, which `contents` checks. safetensors has none, so only a wrong length shows.
+    """
     weights = [path for depth in ("*", "*/*") for path in folder.glob(depth) if WEIGHTS_NAME.fullmatch(path.name)]
     if not weights:
         raise DamageError("it has no weights")
     needed = weights + [path.with_name(ADAPTER_CONFIG) for path in weights if path.name.startswith("adapter_model")]
     if not only_weights:
-        generators = RANK0_RNG_FILE if (folder / RANK0_RNG_FILE).exists() else RNG_FILE
-        optimizer_state = [folder / name for name in (OPTIMIZER_FILE, SCHEDULE_FILE, generators)]
+        rng_file = RANK0_RNG_FILE if (folder / RANK0_RNG_FILE).exists() else RNG_FILE
+        optimizer_state = [folder / name for name in (OPTIMIZER_FILE, SCHEDULE_FILE, rng_file)]
         needed += [folder / TRAINER_STATE_FILE, *(optimizer_state if any(map(Path.exists, optimizer_state)) else [])]
     for path in needed:
         name = path.relative_to(folder).as_posix()

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of training: errors, text and JSON files, durable writes, library compatibility."""
+"""Helpers that know nothing of training: errors, secrets, text and JSON files, durable writes, compatibility."""

@@ -1,4 +1,4 @@
-"""Whether a run's checkpoints fit on the disk."""
+"""Checking that a run's checkpoints fit on the disk."""
 
 import logging
 import shutil
@@ -12,21 +12,24 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CheckpointSize:
-    """Of one checkpoint, in bytes."""
+    """The estimated size of one checkpoint, in bytes."""
 
     at_least: int
     likely: int
 
 
 def free_bytes(folder: Path) -> int:
+    """Returns the free space on the folder's disk."""
     return shutil.disk_usage(folder).free
 
 
 def folder_size(folder: Path) -> int:
+    """Returns the total bytes of the files under a folder."""
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def format_size(size: float) -> str:
+    """Formats a number of bytes in KiB, MiB or GiB."""
     for unit in ("KiB", "MiB", "GiB"):
         size /= 1024
         if size < 1024 or unit == "GiB":
@@ -35,6 +38,7 @@ def format_size(size: float) -> str:
 
 
 def require_free_space(folder: Path, needed: int, what: str) -> None:
+    """Raises `InputError` unless the folder's disk has `needed` bytes free for `what`."""
     usage = shutil.disk_usage(folder)
     if usage.total and usage.free < needed:
         raise InputError(
@@ -44,6 +48,7 @@ def require_free_space(folder: Path, needed: int, what: str) -> None:
 
 
 def require_space_for_checkpoint(run: Path, size: CheckpointSize, *, reclaimed: int = 0) -> None:
+    """Raises `InputError` unless one checkpoint fits, counting `reclaimed` bytes that are about to be deleted."""
     usage = shutil.disk_usage(run)
     if usage.total and usage.free + reclaimed < size.at_least:  # some mounts report nothing but zeros
         raise InputError(
@@ -53,7 +58,7 @@ def require_space_for_checkpoint(run: Path, size: CheckpointSize, *, reclaimed: 
 
 
 def warn_if_low_space(run: Path, size: CheckpointSize, *, more: int) -> None:
-    """`more` is how many the folder will hold at its fullest, beyond those there now."""
+    """Warns unless `more` further checkpoints fit: as many as the folder will gain at its fullest."""
     if (free := free_bytes(run)) < more * size.likely:
         logger.warning(
             "This run needs about %s for %d more checkpoints at once, and %s has %s free. "

@@ -15,11 +15,12 @@ NATIVE_WRITE_FAILURE = re.compile(
 
 
 def flush_file(path: Path) -> None:
+    """Makes a file's contents durable, with `fsync`."""
     _flush(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
 
 
 def flush_folder(path: Path) -> None:
-    """Makes its entries durable. Windows and some mounts have no such call, and need none."""
+    """Makes a folder's entries durable. Windows and some mounts have no such call, and need none."""
     try:
         if os.name != "nt":
             _flush(path, os.O_RDONLY)
@@ -29,6 +30,7 @@ def flush_folder(path: Path) -> None:
 
 
 def write_text_atomically(path: Path, text: str) -> None:
+    """Writes a UTF-8 file through a flushed temporary one, so that a kill leaves the old text or the new."""
     draft = path.with_name(f"_{path.name}.draft")
     try:
         draft.write_text(text, encoding="utf-8")
@@ -39,15 +41,20 @@ def write_text_atomically(path: Path, text: str) -> None:
 
 
 def is_disk_full(error: OSError) -> bool:
+    """Says whether the error means a full disk, a used-up quota or a file size limit."""
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_storage_failure(error: BaseException) -> bool:
+    """Says whether the error is a failed read or write, from Python or from a native library."""
     return isinstance(error, OSError) or NATIVE_WRITE_FAILURE.search(str(error)) is not None
 
 
-def check_file_system(scratch: Path, shown: Path) -> None:
-    """Bucket mounts may lack what a save needs; better to learn that before step 1."""
+def check_file_system(scratch: Path, run_dir: Path) -> None:
+    """Tries in `scratch` each operation that a save needs, since bucket mounts may lack one.
+
+    An error names `run_dir`.
+    """
     action = "write a file"
     try:
         scratch.mkdir(exist_ok=True)
@@ -58,11 +65,11 @@ def check_file_system(scratch: Path, shown: Path) -> None:
             flush_file(folder / "file")
             action = "change a file's mode, as safetensors does"
             (folder / "file").chmod(0o644)
-            action = "rename a folder, which is how a checkpoint appears whole"
+            action = "rename a folder, which is how a checkpoint is saved atomically"
             folder.rename(Path(place, "after"))
     except OSError as error:
         raise InputError(
-            f"In {shown}, ftswift cannot {action} ({error.strerror or error}). "
+            f"In {run_dir}, ftswift cannot {action} ({error.strerror or error}). "
             "Choose an --output_dir on an ordinary file system with free space."
         ) from error
 

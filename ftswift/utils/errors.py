@@ -27,11 +27,15 @@ class TrainingInterrupted(FtswiftError):
 
 
 def require_extra(package: str, extra: str, needed_by: str) -> None:
+    """Raises `InputError`, saying what to install, if an optional package is missing."""
     if find_spec(package) is None:
         raise InputError(f"{needed_by} needs {package}. Run: pip install {package}  (ftswift's extra {extra!r}).")
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:
-    """Another library's error, short enough to quote inside one of ours."""
-    text = " ".join(str(error).split()) or type(error).__name__
+    """Shortens another library's error to one line, to quote inside one of ours."""
+    reason = str(error)
+    if isinstance(error, OSError) and error.strerror:  # without Python's "[Errno 2]"
+        reason = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    text = " ".join(reason.split()) or type(error).__name__
     return (text if len(text) <= limit else text[:limit] + "...").rstrip(".")

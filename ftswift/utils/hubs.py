@@ -1,4 +1,4 @@
-"""The library's side of `ftswift_hub`: its failures in our terms, and files from a repo that is not a base model."""
+"""Using `ftswift_hub` from the library: its errors as ours, its token, and a repo's files."""
 
 import logging
 import re
@@ -19,11 +19,13 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def is_repo_reference(text: str) -> bool:
+    """Says whether the text names a repo by its prefix, `hf:` or `ms:`."""
     return ftswift_hub.split_hub_prefix(text)[0] is not None
 
 
 @contextmanager
 def translate_hub_errors() -> Iterator[None]:
+    """Turns a hub's outage into `FtswiftError`, and its other errors into `InputError`."""
     try:
         yield
     except ftswift_hub.HubUnreachableError as error:
@@ -34,7 +36,10 @@ def translate_hub_errors() -> Iterator[None]:
 
 @contextmanager
 def use_hub_token(token: str | None, hubs: Collection[str]) -> Iterator[None]:
-    """Also takes it off this process's command line, which trackers upload."""
+    """Uses `token` for the one hub in `hubs` during the block.
+
+    It also removes it from `sys.argv`, which trackers upload.
+    """
     if token and token.strip():
         sys.argv[:] = [word.replace(token.strip(), "***") for word in sys.argv]
     with translate_hub_errors(), ftswift_hub.using_token(token, hubs):
@@ -42,7 +47,7 @@ def use_hub_token(token: str | None, hubs: Collection[str]) -> Iterator[None]:
 
 
 class RepoFiles:
-    """A repo's files, or during an outage those of its cached copy."""
+    """The files of a repo, or during an outage those of its cached copy."""
 
     def __init__(self, repo: Repo) -> None:
         self.repo, self._cached = repo, None
@@ -59,6 +64,8 @@ class RepoFiles:
                 self._cached, self.names = cached, list_relative_files(cached)
 
     def fetch(self, wanted: Callable[[str], bool], folder: Path | None = None) -> Path:
-        """Into `folder`, or else the client's cache. Returns the folder that stands for the repo's root."""
+        """Downloads the `wanted` files into `folder`, or else the client's cache, and returns the folder of the repo's
+        root.
+        """
         with translate_hub_errors():
             return self._cached or self._hub.fetch(self.repo, list(filter(wanted, self.names)), folder)

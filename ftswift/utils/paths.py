@@ -8,6 +8,10 @@ from ftswift.utils.errors import InputError
 
 
 def require_writable_folder(location: str | Path, flag: str) -> Path:
+    """Returns `location` as a path if it is, or can become, a writable local folder.
+
+    It creates nothing, and an error names `flag`.
+    """
     if re.match(r"\w+://", str(location)) or not str(location).strip():
         raise InputError(f"{flag} {str(location)!r} is not a local path. Write to a folder, or mount the bucket.")
     path = Path(location).expanduser()

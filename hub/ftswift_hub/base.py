@@ -1,4 +1,4 @@
-"""What every hub offers, and how it fails."""
+"""The interface that every hub implements, and its errors."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Protocol
 TITLES = {"hf": "Hugging Face", "ms": "ModelScope"}
 
 ProgressLogger = Callable[[str, str, float], None]
-"""Told the stage (`checked`, `hashed`, `sent` or `worked`), the file's name, and how far that file has come."""
+"""Called with the stage (`checked`, `hashed`, `sent` or `worked`), a file's name, and how far it has come."""
 
 
 class HubError(Exception):
@@ -34,6 +34,8 @@ class HubRefusedError(HubError):
 
 @dataclass(frozen=True)
 class Repo:
+    """A model or data set repo on one hub, at an optional revision."""
+
     hub: str
     repo_id: str
     revision: str | None = None
@@ -45,6 +47,8 @@ class Repo:
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """A file's size and hash, as a hub lists them."""
+
     size: int
     sha256: str | None = None
     git_id: str | None = None
@@ -66,44 +70,48 @@ class Snapshot:
 
 
 class Hub(Protocol):
+    """The operations that ftswift needs from a hub. Each raises only `HubError` for a failure of the hub."""
+
     name: str
     title: str
     token_variable: str
 
     @property
     def token(self) -> str | None:
-        """The one that was given, or the client's own."""
+        """Returns the token that was given, or else the client's own."""
 
     def resolve(self, repo_id: str, revision: str | None) -> Snapshot:
-        """Ask the hub what a model's repo holds. Fails within seconds when the hub is down."""
+        """Asks the hub what a model's repo holds. Fails within seconds when the hub is down."""
 
     def cached(self, repo_id: str, revision: str | None) -> Snapshot | None:
-        """What the client's cache holds of a model's repo, which may be only part of it."""
+        """Returns what the client's cache holds of a model's repo, which may be only part of it."""
 
     def cached_folder(self, repo: Repo) -> Path | None:
-        """The same for a repo of any kind."""
+        """Returns the cache's folder for a repo of any kind, if it has one."""
 
     def download(self, snapshot: Snapshot, files: Sequence[str]) -> Path:
-        """Bring `files` into the client's cache and return their folder."""
+        """Downloads `files` into the client's cache, and returns their folder."""
 
     def is_immutable(self, revision: str | None) -> bool:
-        """Whether a cached copy of `revision` can never be out of date."""
+        """Says whether a cached copy of `revision` can never be out of date."""
 
-    def url(self, repo: Repo) -> str: ...
+    def url(self, repo: Repo) -> str:
+        """Returns the repo's web address."""
 
-    def writer(self) -> str:
-        """The token's user. Refuses a token that is known not to write."""
+    def username(self) -> str:
+        """Returns the name of the token's user. Refuses a token that is known to be read-only."""
 
     def is_private(self, repo: Repo) -> bool | None:
-        """None when there is no such repo."""
+        """Says whether the repo is private, or returns None if it does not exist."""
 
     def create(self, repo: Repo, *, private: bool) -> str | None:
-        """Returns the licence that the hub made us choose, if any."""
+        """Creates the repo, and returns the licence that the hub made us choose, if any."""
 
     def require_branch(self, repo: Repo) -> None:
-        """Makes `repo.revision` where the hub can, and else refuses one that is missing."""
+        """Creates the branch `repo.revision` where the hub can, and else refuses one that is missing."""
 
-    def list_files(self, repo: Repo) -> dict[str, RemoteFile]: ...
+    def list_files(self, repo: Repo) -> dict[str, RemoteFile]:
+        """Returns the repo's files by path."""
 
     def fetch(self, repo: Repo, names: Collection[str], folder: Path | None) -> Path:
         """Downloads one or more files into `folder`, or else the client's cache, and returns where."""
@@ -111,15 +119,17 @@ class Hub(Protocol):
     def commit(
         self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: ProgressLogger
     ) -> None:
-        """One commit, or none, unless the hub limits the files in one."""
+        """Uploads and deletes files in one atomic commit, unless the hub limits the files in one."""
 
 
 def list_relative_files(folder: Path) -> tuple[str, ...]:
+    """Returns the sorted relative paths of all files under a folder."""
     return tuple(sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()))
 
 
 def first_line(error: BaseException | str, token: str | None = None) -> str:
-    """Clients and servers quote requests in their errors, and signed addresses are secrets too."""
+    """Returns an error's first line without the token or a signed URL's query, which clients and servers may quote."""
     text = str(error).replace(token, "***") if token else str(error)
+    text = re.sub(r"\[Errno -?\d+\] ", "", text)
     lines = re.sub(r"(https?://[^\s?'\"]+)\?[^\s'\"]+", r"\1", text).strip().splitlines()
     return "".join(filter(str.isprintable, lines[0]))[:300].rstrip(".") if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""Which hub a repo comes from."""
+"""Choosing the hub that a repo comes from, and falling back in an outage."""
 
 import logging
 import os
@@ -11,8 +11,8 @@ from ftswift_hub.tokens import given_token
 logger = logging.getLogger(__name__)
 
 DEFAULT_HUB = "ms"
-SPARE_HUB = "hf"
-# On the spare hub, each of these accounts is the publisher's own. Any other may be a stranger's namesake.
+FALLBACK_HUB = "hf"
+# On the fallback hub, each of these accounts is the publisher's own. Any other may be a stranger's namesake.
 KNOWN_PUBLISHERS = (
     *("allenai", "deepseek-ai", "distilbert", "eleutherai", "facebook", "google", "google-t5", "huggingfacem4"),
     *("huggingfacetb", "ibm-granite", "llava-hf", "meta-llama", "microsoft", "mistralai", "openai"),
@@ -26,7 +26,7 @@ class HubChoiceError(HubError):
 
 
 def open_hub(name: str, token: str | None = None) -> Hub:
-    """The hub called `hf` or `ms`. Its client is imported here, so the other's need not be installed."""
+    """Returns the hub called `hf` or `ms`. Its client is imported here, so the other's need not be installed."""
     token = token or given_token(name)
     if name == "hf":
         from ftswift_hub.huggingface import HuggingFaceHub
@@ -40,24 +40,23 @@ def open_hub(name: str, token: str | None = None) -> Hub:
 
 
 def split_hub_prefix(reference: str) -> tuple[str | None, str]:
-    """`hf:owner/name` gives ("hf", "owner/name"); without a prefix the hub is None."""
+    """Splits `hf:owner/name` into ("hf", "owner/name"). Without a prefix the hub is None."""
     prefix, colon, rest = reference.partition(":")
     return (prefix, rest) if colon and prefix in ("hf", "ms") else (None, reference)
 
 
 def parse_reference(text: str, use_hf: bool | None = None, kind: str = "model") -> tuple[Repo, str]:
-    """`[hf:|ms:]owner/name[/path][@revision]` gives the repo and the path in it."""
+    """Parses `[hf:|ms:]owner/name[/path][@revision]` into the repo and the path in it."""
     prefix, rest = split_hub_prefix(text)
     match = REFERENCE.fullmatch(rest)
     if match is None or ".." in rest.split("/"):
         raise HubChoiceError(f"{text!r} is not a repo. Write it as owner/name, hf:owner/name or ms:owner/name")
-    return Repo(prefix or choose_hub(use_hf) or DEFAULT_HUB, match["id"], match["revision"], kind), match[
-        "inside"
-    ] or ""
+    repo = Repo(prefix or choose_hub(use_hf) or DEFAULT_HUB, match["id"], match["revision"], kind)
+    return repo, match["inside"] or ""
 
 
 def choose_hub(use_hf: bool | None) -> str | None:
-    """The hub that the flag or else USE_HF names; None when the user chose neither."""
+    """Returns the hub that `--use_hf`, or else USE_HF, names; None if neither is set."""
     if use_hf is not None:
         return "hf" if use_hf else "ms"
     setting = os.environ.get("USE_HF", "").strip().lower()
@@ -78,35 +77,37 @@ def find_snapshot(
     may_switch: bool,
     is_complete: Callable[[Snapshot], bool],
 ) -> Snapshot:
-    """Find a repo to download. The same id can belong to someone else on the other hub, so that is
-    tried only when the user chose no hub, the caller allows it, the default hub is down, and the publisher is
-    a known one."""
+    """Finds a repo to download, on its hub or during an outage in the cache.
+
+    The same id can belong to someone else on the other hub. So that is tried only when the user chose no hub, the
+    caller allows it, the default hub is down, and the publisher is a known one.
+    """
     try:
         return _on_hub_or_cached(open_hub(chosen_hub or DEFAULT_HUB), repo_id, revision, is_complete)
     except HubUnreachableError as outage:
         if chosen_hub is not None or not may_switch:
             raise
         if repo_id.rpartition("/")[0].lower() not in KNOWN_PUBLISHERS:
-            doubt = f"{TITLES[SPARE_HUB]} was not tried, since {repo_id} there may be someone else's"
+            doubt = f"{TITLES[FALLBACK_HUB]} was not tried, since {repo_id} there may be someone else's"
             raise HubUnreachableError(f"{outage}. {doubt}") from None
-        spare = open_hub(SPARE_HUB)
-        logger.warning("%s; getting %s from %s. Set USE_HF=1 to go straight there.", outage, repo_id, spare.title)
-        return _on_hub_or_cached(spare, repo_id, revision, is_complete)
+        fallback = open_hub(FALLBACK_HUB)
+        logger.warning("%s; getting %s from %s. Set USE_HF=1 to go straight there.", outage, repo_id, fallback.title)
+        return _on_hub_or_cached(fallback, repo_id, revision, is_complete)
 
 
 def _on_hub_or_cached(
     hub: Hub, repo_id: str, revision: str | None, is_complete: Callable[[Snapshot], bool]
 ) -> Snapshot:
-    def whole_copy() -> Snapshot | None:
+    def complete_copy() -> Snapshot | None:
         copy = hub.cached(repo_id, revision)
         return copy if copy is not None and is_complete(copy) else None
 
-    if hub.is_immutable(revision) and (copy := whole_copy()):
+    if hub.is_immutable(revision) and (copy := complete_copy()):
         return copy
     try:
         return hub.resolve(repo_id, revision)
     except HubUnreachableError as outage:
-        if (copy := whole_copy()) is None:
+        if (copy := complete_copy()) is None:
             raise
         logger.warning("%s; using the cached copy of %s.", outage, repo_id)
         return copy

@@ -1,4 +1,4 @@
-"""Comparing local files with what a hub lists."""
+"""Hashing local files, to compare them with what a hub lists."""
 
 import hashlib
 import io
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from typing_extensions import override
 
 from ftswift_hub.base import RemoteFile
 
@@ -15,15 +16,19 @@ READ_SIZE = 2**20
 
 
 class LocalFile:
+    """A local file and its hashes. `on_read` gets the position while it is hashed."""
+
     def __init__(self, path: Path, on_read: Callable[[int], None] = lambda position: None) -> None:
         self.path, self._on_read = path, on_read
         self.size = path.stat().st_size
 
     @cached_property
     def sha256(self) -> str:
+        """Returns the SHA-256 in hex, computed once."""
         return self._digest(hashlib.sha256())
 
     def matches(self, remote: RemoteFile | None) -> bool:
+        """Says whether the hub's file has the same size and hash."""
         if remote is None or remote.size != self.size:
             return False
         if remote.sha256 or not remote.git_id:
@@ -31,9 +36,11 @@ class LocalFile:
         return remote.git_id == self.git_id("sha256" if len(remote.git_id) == 64 else "sha1")
 
     def xxh3_128(self) -> str:
+        """Returns the XXH3-128 in hex, as a checkpoint's manifest stores it."""
         return self._digest(xxhash.xxh3_128())
 
     def git_id(self, kind: str) -> str:
+        """Returns git's blob id, with the hash `kind`: sha1 or sha256."""
         return self._digest(hashlib.new(kind, b"blob %d\0" % self.size))
 
     def _digest(self, hashed: Any) -> str:
@@ -45,12 +52,13 @@ class LocalFile:
 
 
 class WatchedFile(io.BufferedReader):
-    """Tells `on_read` its position as a client reads it."""
+    """An open file that reports its position to `on_read` as a client reads it."""
 
     def __init__(self, path: Path, on_read: Callable[[int], None]) -> None:
         super().__init__(io.FileIO(path))
         self.on_read = on_read
 
+    @override
     def read(self, size: int | None = -1, /) -> bytes:
         block = super().read(size)
         self.on_read(self.tell())

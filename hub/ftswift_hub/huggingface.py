@@ -15,9 +15,11 @@ from typing import TypeVar
 import huggingface_hub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils._runtime import is_xet_available
+from typing_extensions import override
 
 from ftswift_hub.base import (
     TITLES,
+    Hub,
     HubError,
     HubRefusedError,
     HubUnreachableError,
@@ -39,7 +41,9 @@ NO_SUCH_ROUTE = (403, 404, 405, 501)
 Result = TypeVar("Result")
 
 
-class HuggingFaceHub:
+class HuggingFaceHub(Hub):
+    """The `Hub` interface over `huggingface_hub`."""
+
     name = "hf"
     title = TITLES[name]
     token_variable = "HF_TOKEN"
@@ -51,9 +55,11 @@ class HuggingFaceHub:
         self._api = HfApi(endpoint=endpoint, token=token)
 
     @property
+    @override
     def token(self) -> str | None:
         return self._given_token or clean_token(huggingface_hub.get_token(), self.token_variable)
 
+    @override
     def resolve(self, repo_id: str, revision: str | None) -> Snapshot:
         with self._translated_errors(repo_id, revision):
             info = self._api.model_info(repo_id, revision=revision, timeout=LISTING_SECONDS)
@@ -65,6 +71,7 @@ class HuggingFaceHub:
             files=tuple(file.rfilename for file in info.siblings or ()),
         )
 
+    @override
     def cached(self, repo_id: str, revision: str | None) -> Snapshot | None:
         with self._translated_errors(repo_id, revision):
             config = try_to_load_from_cache(repo_id, "config.json", cache_dir=self._cache, revision=revision)
@@ -75,6 +82,7 @@ class HuggingFaceHub:
             hub=self.name, repo_id=repo_id, revision=folder.name, files=list_relative_files(folder), cached_at=folder
         )
 
+    @override
     def cached_folder(self, repo: Repo) -> Path | None:
         try:
             place = self._api.snapshot_download(
@@ -89,6 +97,7 @@ class HuggingFaceHub:
             return None
         return Path(place)
 
+    @override
     def download(self, snapshot: Snapshot, files: Sequence[str]) -> Path:
         cached = self.cached(snapshot.repo_id, snapshot.requested_revision)
         if cached and cached.cached_at and cached.revision == snapshot.revision and set(files) <= set(cached.files):
@@ -99,19 +108,23 @@ class HuggingFaceHub:
             return folder
         return self.fetch(Repo(self.name, snapshot.repo_id, snapshot.revision), files, None)
 
+    @override
     def is_immutable(self, revision: str | None) -> bool:
         return re.fullmatch("[0-9a-f]{40}", revision or "") is not None
 
+    @override
     def url(self, repo: Repo) -> str:
         return f"{self._api.endpoint}/{'datasets/' * (repo.kind == 'dataset')}{repo.repo_id}"
 
-    def writer(self) -> str:
+    @override
+    def username(self) -> str:
         with self._translated_errors("", None, writing=True):
             account = self._api.whoami()
         if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
             raise HubRefusedError(f"The {self.title} token can only read. Make one that can write")
         return account["name"]
 
+    @override
     def is_private(self, repo: Repo) -> bool | None:
         with self._translated_errors(repo.repo_id, None):
             try:
@@ -119,16 +132,19 @@ class HuggingFaceHub:
             except errors.RepositoryNotFoundError:
                 return None
 
+    @override
     def create(self, repo: Repo, *, private: bool) -> str | None:
         with self._translated_errors(repo.repo_id, None, writing=True):
             # None leaves it to an organisation that makes its repos private.
             self._api.create_repo(repo.repo_id, repo_type=repo.kind, private=private or None, exist_ok=True)
         return None
 
+    @override
     def require_branch(self, repo: Repo) -> None:
         with self._translated_errors(repo.repo_id, repo.revision, writing=True):
             self._api.create_branch(repo.repo_id, branch=repo.revision or "main", repo_type=repo.kind, exist_ok=True)
 
+    @override
     def list_files(self, repo: Repo) -> dict[str, RemoteFile]:
         with self._translated_errors(repo.repo_id, repo.revision):
             # Asked first because it fails at once in an outage, which the listing does not.
@@ -150,8 +166,11 @@ class HuggingFaceHub:
             if isinstance(entry, huggingface_hub.hf_api.RepoFile)
         }
 
+    @override
     def fetch(self, repo: Repo, names: Collection[str], folder: Path | None) -> Path:
-        """File by file, as transformers does: `snapshot_download` needs a folder listing."""
+        """Downloads file by file, as transformers does: `snapshot_download` needs a folder listing, which mirrors may
+        lack.
+        """
         download = partial(
             self._api.hf_hub_download, repo.repo_id, repo_type=repo.kind, cache_dir=self._cache, local_dir=folder
         )
@@ -171,19 +190,20 @@ class HuggingFaceHub:
         return info.sha or repo.revision, [file.rfilename for file in getattr(info, "siblings", None) or ()]
 
     def _describe(self, repo: Repo, commit: str | None, name: str) -> RemoteFile:
-        """A file's ETag is the hash that the listing would give."""
+        """Reads a file's size and its ETag, which is the hash that the listing would give."""
         url = hf_hub_url(repo.repo_id, name, repo_type=repo.kind, revision=commit, endpoint=self._api.endpoint)
         file = self._api.get_hf_file_metadata(url=url, timeout=LISTING_SECONDS)
         if file.size is None or file.etag is None:
             raise errors.FileMetadataError(name)
         return RemoteFile(file.size, file.etag) if len(file.etag) == 64 else RemoteFile(file.size, None, file.etag)
 
+    @override
     def commit(
         self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: ProgressLogger
     ) -> None:
         with self._translated_errors(repo.repo_id, repo.revision, writing=True), ExitStack() as stack:
             if is_xet_available():
-                stack.enter_context(_reporting_work(partial(progress, "worked", "")))
+                stack.enter_context(_report_cpu_time(partial(progress, "worked", "")))
             additions = [self._addition(name, path, progress, stack) for name, path in adds.items()]
             # The client's threads would share one handle for equal files, such as the root's and a checkpoint's.
             opened = [each for each in additions if isinstance(each.path_or_fileobj, WatchedFile)]
@@ -267,8 +287,8 @@ def _in_threads(call: Callable[[str], Result], names: Sequence[str]) -> list[Res
 
 
 @contextmanager
-def _reporting_work(report: Callable[[float], None]) -> Iterator[None]:
-    """Xet tells nothing of its progress, but hashes and compresses as it sends."""
+def _report_cpu_time(report: Callable[[float], None]) -> Iterator[None]:
+    """Reports processor time as progress: Xet reports none itself, but hashes and compresses as it sends."""
     done, started = threading.Event(), time.process_time()
 
     def watch() -> None:

@@ -11,6 +11,8 @@ from ftswift_hub.file_hashes import LocalFile
 
 @dataclass(frozen=True)
 class Changes:
+    """The files that a copy adds and updates, and those that only the destination has."""
+
     added: list[str]
     updated: list[str]
     extra: list[str]
@@ -18,6 +20,7 @@ class Changes:
 
     @classmethod
     def between(cls, source: Collection[str], destination: Collection[str], same: Collection[str]) -> "Changes":
+        """Compares two lists of names, given those whose contents are the `same`."""
         return cls(
             added=sorted(name for name in source if name not in destination),
             updated=sorted(name for name in source if name in destination and name not in same),
@@ -26,11 +29,12 @@ class Changes:
 
     @property
     def copied(self) -> list[str]:
+        """Returns the files that must be transferred."""
         return self.added + self.updated
 
 
 def list_repo_files_safely(hub: Hub, repo: Repo) -> dict[str, RemoteFile]:
-    """Names from a server become paths here."""
+    """Lists a repo's files, and refuses a name that would lead outside the folder that it is downloaded to."""
     files = hub.list_files(repo)
     for name in files:
         if PurePosixPath(name).is_absolute() or PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
@@ -39,7 +43,7 @@ def list_repo_files_safely(hub: Hub, repo: Repo) -> dict[str, RemoteFile]:
 
 
 def fetch_verified(hub: Hub, repo: Repo, files: Mapping[str, RemoteFile], folder: Path | None) -> Path:
-    """In an outage, a client may hand back an older copy as a success."""
+    """Downloads files and checks their hashes, since in an outage a client may return an older copy as a success."""
     place = hub.fetch(repo, list(files), folder)
     for name, remote in files.items():
         if not (place / name).is_file() or not LocalFile(place / name).matches(remote):
@@ -47,10 +51,13 @@ def fetch_verified(hub: Hub, repo: Repo, files: Mapping[str, RemoteFile], folder
     return place
 
 
-def same_on_both(
+def find_equal_files(
     hub: Hub, repo: Repo, source: Mapping[str, RemoteFile], destination: Mapping[str, RemoteFile]
 ) -> set[str]:
-    """The hubs hash small files in different ways, so those are read to be compared."""
+    """Returns the files that are equal in two repos.
+
+    The hubs hash small files differently, so those are downloaded to be compared.
+    """
     pairs = {name: (file, destination[name]) for name, file in source.items() if name in destination}
     pairs = {name: (one, other) for name, (one, other) in pairs.items() if one.size == other.size}
     comparable = {name for name, (one, other) in pairs.items() if bool(one.sha256) == bool(other.sha256)}
@@ -63,10 +70,12 @@ def same_on_both(
 
 
 def download_into(
-    hub: Hub, repo: Repo, files: Mapping[str, RemoteFile], folder: Path, inside: str, check: Callable[[], None]
+    hub: Hub, repo: Repo, files: Mapping[str, RemoteFile], folder: Path, subfolder: str, check: Callable[[], None]
 ) -> None:
-    """Nothing in `folder` changes until every file has arrived and `check` has passed. `inside` is taken off the front
-    of each name."""
+    """Downloads files into `folder`, with `subfolder` taken off the front of each name.
+
+    Nothing there changes until every file has arrived and `check` has passed.
+    """
     if not files:
         return
     folder.mkdir(parents=True, exist_ok=True)
@@ -74,6 +83,6 @@ def download_into(
         fetched = fetch_verified(hub, repo, files, Path(scratch))
         check()
         for name in files:
-            target = folder / PurePosixPath(name).relative_to(inside)
+            target = folder / PurePosixPath(name).relative_to(subfolder)
             target.parent.mkdir(parents=True, exist_ok=True)
             (fetched / name).replace(target)

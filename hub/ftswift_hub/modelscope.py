@@ -15,9 +15,11 @@ from typing import Any
 
 import requests
 from modelscope_hub import HubApi, HubConfig, errors
+from typing_extensions import override
 
 from ftswift_hub.base import (
     TITLES,
+    Hub,
     HubRefusedError,
     HubUnreachableError,
     ProgressLogger,
@@ -38,7 +40,7 @@ PUBLIC = 5
 LARGE_FROM_BYTES = 2**16
 LARGE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 ALWAYS_SMALL = ("README.md", "config.json", "configuration.json", ".gitattributes")
-MOST_ACTIONS = 2000
+MAX_ACTIONS_PER_COMMIT = 2000
 # The hub reports a commit that lost a race as the caller's fault, or as a success with this code.
 BUSY_CODE = "10030000001"
 BUSY_WORDS = re.compile(
@@ -46,7 +48,9 @@ BUSY_WORDS = re.compile(
 )
 
 
-class ModelScopeHub:
+class ModelScopeHub(Hub):
+    """The `Hub` interface over `modelscope_hub`."""
+
     name = "ms"
     title = TITLES[name]
     token_variable = "MODELSCOPE_API_TOKEN"
@@ -58,14 +62,17 @@ class ModelScopeHub:
         self._api = HubApi(self._config)
 
     @property
+    @override
     def token(self) -> str | None:
         return self._config.token
 
+    @override
     def resolve(self, repo_id: str, revision: str | None) -> Snapshot:
         revision = revision or DEFAULT_REVISION
         files = tuple(self.list_files(Repo(self.name, repo_id, revision)))
         return Snapshot(hub=self.name, repo_id=repo_id, revision=revision, files=files)
 
+    @override
     def cached(self, repo_id: str, revision: str | None) -> Snapshot | None:
         revision = revision or DEFAULT_REVISION
         if (folder := self.cached_folder(Repo(self.name, repo_id, revision))) is None:
@@ -74,6 +81,7 @@ class ModelScopeHub:
             hub=self.name, repo_id=repo_id, revision=revision, files=list_relative_files(folder), cached_at=folder
         )
 
+    @override
     def cached_folder(self, repo: Repo) -> Path | None:
         revision = repo.revision or DEFAULT_REVISION
         try:
@@ -81,28 +89,33 @@ class ModelScopeHub:
         except errors.CacheNotFound:
             return None
 
+    @override
     def download(self, snapshot: Snapshot, files: Sequence[str]) -> Path:
         repo = Repo(self.name, snapshot.repo_id, snapshot.revision)
         if (cache := self.cached_folder(repo)) is None:
             return self.fetch(repo, files, None)
         # The client would compare them too, but announces a download even when it needs none.
-        listing, held = self.list_files(repo), set(files) & set(list_relative_files(cache))
-        if lacking := set(files) - {name for name in held if LocalFile(cache / name).matches(listing.get(name))}:
-            return self.fetch(repo, lacking, None)
+        listing, cached = self.list_files(repo), set(files) & set(list_relative_files(cache))
+        if missing := set(files) - {name for name in cached if LocalFile(cache / name).matches(listing.get(name))}:
+            return self.fetch(repo, missing, None)
         _drop_stale_model_files(cache, listing)
         return cache
 
+    @override
     def is_immutable(self, revision: str | None) -> bool:
         return False
 
+    @override
     def url(self, repo: Repo) -> str:
         return f"{self._config.endpoint}/{repo.kind}s/{repo.repo_id}"
 
-    def writer(self) -> str:
+    @override
+    def username(self) -> str:
         self._require_reachable()
         with self._translated_errors(None):
             return str(self._api.whoami().username)
 
+    @override
     def is_private(self, repo: Repo) -> bool | None:
         self._require_reachable()
         with self._translated_errors(repo):
@@ -112,6 +125,7 @@ class ModelScopeHub:
                 return None
         return bool(info.private) or info.visibility not in (None, PUBLIC)
 
+    @override
     def create(self, repo: Repo, *, private: bool) -> str | None:
         if repo.revision not in (None, DEFAULT_REVISION):
             raise HubRefusedError(f"{repo.repo_id} does not exist, so create it and {repo.revision!r} on {self.title}")
@@ -121,6 +135,7 @@ class ModelScopeHub:
             return UNSTATED_LICENCE
         return None
 
+    @override
     def require_branch(self, repo: Repo) -> None:
         with self._translated_errors(repo):
             known = [entry.get("Revision") for entry in self._api.list_repo_revisions(repo.repo_id, repo.kind)]
@@ -130,6 +145,7 @@ class ModelScopeHub:
                 "Create it on the repo's page"
             )
 
+    @override
     def list_files(self, repo: Repo) -> dict[str, RemoteFile]:
         self._require_reachable()
         if "/" not in repo.repo_id:
@@ -138,6 +154,7 @@ class ModelScopeHub:
             listing = self._api.list_repo_files(repo.repo_id, repo.kind, revision=repo.revision)
         return {file.path: RemoteFile(file.size, file.sha256) for file in listing if not file.is_dir}
 
+    @override
     def fetch(self, repo: Repo, names: Collection[str], folder: Path | None) -> Path:
         with self._translated_errors(repo):
             place = self._api.download_repo(
@@ -151,6 +168,7 @@ class ModelScopeHub:
             _drop_stale_model_files(place, self.list_files(repo))
         return place
 
+    @override
     def commit(
         self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: ProgressLogger
     ) -> None:
@@ -160,8 +178,8 @@ class ModelScopeHub:
             for name, path in adds.items():
                 actions.append({**blank, "action": "create", "path": name, **self._content(repo, name, path, progress)})
             actions += [{**blank, "action": "delete", "path": name} for name in deletes]
-            for start in range(0, len(actions), MOST_ACTIONS):
-                part = actions[start : start + MOST_ACTIONS]
+            for start in range(0, len(actions), MAX_ACTIONS_PER_COMMIT):
+                part = actions[start : start + MAX_ACTIONS_PER_COMMIT]
                 self._api.legacy.create_commit(repo.repo_id, repo.kind, part, message, revision)
 
     def _content(self, repo: Repo, name: str, path: Path, progress: ProgressLogger) -> dict[str, Any]:
@@ -176,7 +194,7 @@ class ModelScopeHub:
         return {"type": "lfs", "size": file.size, "sha256": file.sha256}
 
     def _require_reachable(self) -> None:
-        """The client alone retries a dead endpoint for over a minute."""
+        """Fails within seconds in an outage. The client alone retries a dead endpoint for over a minute."""
         require_reachable(str(self._config.endpoint), self.title)
 
     @contextmanager
@@ -213,7 +231,7 @@ def _is_busy(error: errors.APIError) -> bool:
 
 
 def _drop_stale_model_files(cache: Path, listed: Collection[str]) -> None:
-    """The cache has one folder for a branch, and keeps weights that the repo has since replaced by others."""
+    """Deletes cached weights that the repo has since replaced, which the cache's one folder for a branch would keep."""
     for name in list_relative_files(cache):
         if name not in listed and name.endswith((*LARGE_SUFFIXES, ".index.json", "config.json")):
             (cache / name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Whether a folder that came from a hub has fallen behind it."""
+"""Recording which repo a folder came from, and checking whether it is out of date."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from ftswift_hub.base import HubError, RemoteFile, Repo
 from ftswift_hub.choice import open_hub
 from ftswift_hub.file_hashes import LocalFile
-from ftswift_hub.reachability import within
+from ftswift_hub.reachability import call_with_timeout
 
 ORIGIN_FILE = ".ftswift_origin.json"
 CHECK_SECONDS = 1.5
@@ -22,6 +22,8 @@ CACHE_FOLDERS = {
 
 @dataclass(frozen=True)
 class Origin:
+    """The repo that a folder was downloaded from, and the path `inside` it."""
+
     repo: Repo
     inside: str
     hashes: dict[str, str]
@@ -29,10 +31,11 @@ class Origin:
     is_private: bool = False
 
 
-def remember_origin(
-    folder: Path, repo: Repo, inside: str, files: Mapping[str, RemoteFile], *, is_private: bool
-) -> None:
-    """Files that the repo has since dropped stay listed, so that a later sync may delete them."""
+def record_origin(folder: Path, repo: Repo, inside: str, files: Mapping[str, RemoteFile], *, is_private: bool) -> None:
+    """Records in `folder` where its files came from.
+
+    Files that the repo has since dropped stay listed, so that a later sync may delete them.
+    """
     hashes = {name: digest for name, digest in pulled_hashes(folder, repo).items() if (folder / name).is_file()}
     hashes |= {name: file.sha256 or LocalFile(folder / name).sha256 for name, file in files.items()}
     content = {"repo": asdict(repo), "inside": inside, "sha256": hashes, "private": is_private}
@@ -40,12 +43,13 @@ def remember_origin(
 
 
 def pulled_hashes(folder: Path, repo: Repo) -> dict[str, str]:
-    """Of the files that came from any branch of `repo`, as they were then."""
+    """Returns the SHA-256 that each file had when it was pulled from any branch of `repo`."""
     origin = find_origin(folder) if (folder / ORIGIN_FILE).is_file() else None
     return origin.hashes if origin and replace(origin.repo, revision=repo.revision) == repo else {}
 
 
 def find_origin(folder: Path) -> Origin | None:
+    """Returns where the folder came from, if it was pulled or lies in a client's cache."""
     try:
         content = json.loads((folder / ORIGIN_FILE).read_bytes())
         return Origin(Repo(**content["repo"]), content["inside"], dict(content["sha256"]), bool(content.get("private")))
@@ -61,13 +65,16 @@ def find_origin(folder: Path) -> Origin | None:
 
 
 def describe_outdated(folder: Path) -> str | None:
-    """None also when that cannot be learnt at once, as when offline."""
+    """Names a file that has changed on the hub since the folder was downloaded.
+
+    Returns None if none has, or if the hub does not answer at once.
+    """
     if (origin := find_origin(folder)) is None or origin.inside:
         return None
     repo, hashes = origin.repo, origin.hashes
     try:
         hub = open_hub(repo.hub)
-        changed = within(CHECK_SECONDS, hub.title, lambda: _changed(folder, hub.list_files(repo), hashes))
+        changed = call_with_timeout(CHECK_SECONDS, hub.title, lambda: _changed(folder, hub.list_files(repo), hashes))
     except HubError:
         return None
     return f"{changed[0]} differs on {repo}" if changed else None

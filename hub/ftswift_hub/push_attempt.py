@@ -1,4 +1,4 @@
-"""One push: compare with the repo, commit what differs, and check that it arrived."""
+"""One attempt at a push: compare with the repo, commit what differs, and check that it arrived. See also `retry.py`."""
 
 import json
 import re
@@ -18,39 +18,42 @@ LEDGER = "ftswift_pushed.json"
 LARGE_SUFFIXES = (".safetensors", ".bin", ".pt")
 # A config goes with its weights: left beside a merged model, an adapter's would be applied a second time.
 MODEL_PART = re.compile(r".*\.(safetensors|bin)(\.index\.json)?|(adapter_)?config\.json")
-MOST_EMPTY_COMMITS = 3
+MAX_INEFFECTIVE_COMMITS = 3
 
 
-class Delivery:
-    """Kept across attempts, so that files are hashed once."""
+class PushSender:
+    """Sends one push. It is kept across attempts, so that files are hashed once."""
 
-    def __init__(self, hub: Hub, target: Target, progress: ProgressLogger, say: Callable[[str], None]) -> None:
-        self._hub, self._repo, self._progress, self._say = hub, target.repo, progress, say
+    def __init__(self, hub: Hub, target: Target, progress: ProgressLogger, notify: Callable[[str], None]) -> None:
+        self._hub, self._repo, self._progress, self._notify = hub, target.repo, progress, notify
         self._is_named = target.named
         self._local: dict[str, LocalFile] = {}
-        self._empty_commits = 0
+        self._ineffective_commits = 0
 
     def attempt(self, push: Push, on_plan: Callable[[int], None]) -> None:
-        """Starts from the repo's listing, since a commit whose answer was lost may have landed."""
+        """Makes one attempt, and tells `on_plan` the bytes to send.
+
+        It starts from the repo's listing, since a commit whose answer was lost may have landed.
+        """
         if not self._local:
-            push.require_whole(partial(self._progress, "checked"))
+            push.require_intact(partial(self._progress, "checked"))
             files = push.files().items()
             self._local = {name: LocalFile(path, partial(self._progress, "hashed", name)) for name, path in files}
         remote, wanted = self._hub.list_files(self._repo), dict(self._local)
         with tempfile.TemporaryDirectory() as scratch:
-            held = self._read_small_files(remote, Path(scratch, "held"))
-            rewritten = {ATTRIBUTES: _attributes(held.get(ATTRIBUTES, b""), wanted)}
+            current = self._read_small_files(remote, Path(scratch, "held"))
+            rewritten = {ATTRIBUTES: _attributes(current.get(ATTRIBUTES, b""), wanted)}
             deletes = [name for name in push.deletes if name in remote]
             if push.places:
-                if not self._is_named and _run_in(held.get(LEDGER), remote) not in (None, push.run):
-                    raise held_by_another(self._repo)
+                if not self._is_named and _run_id_in_ledger(current.get(LEDGER), remote) not in (None, push.run):
+                    raise other_run_error(self._repo)
                 if (
-                    README in held
+                    README in current
                     and is_replaceable(wanted[README].path.read_bytes())
-                    and not is_replaceable(held[README])
+                    and not is_replaceable(current[README])
                 ):
                     del wanted[README]
-                rewritten[LEDGER], deletes = _update_ledger(held.get(LEDGER), push, wanted, remote)
+                rewritten[LEDGER], deletes = _update_ledger(current.get(LEDGER), push, wanted, remote)
             for name, content in rewritten.items():
                 Path(scratch, name).write_bytes(content)
                 if content:
@@ -63,7 +66,7 @@ class Delivery:
             self._hub.commit(self._repo, paths, deletes, push.message, self._progress)
             self._check_arrival(adds, deletes)
         if push.places and deletes:
-            self._say(f"Removed from {self._repo}, as stale: {', '.join(deletes)}.")
+            self._notify(f"Removed from {self._repo}, as stale: {', '.join(deletes)}.")
 
     def _read_small_files(self, remote: Mapping[str, RemoteFile], folder: Path) -> dict[str, bytes]:
         names = [name for name in (ATTRIBUTES, LEDGER) if name in remote]
@@ -79,29 +82,30 @@ class Delivery:
         remote = self._hub.list_files(self._repo)
         wrong = [name for name, file in adds.items() if not file.matches(remote.get(name))]
         if wrong := wrong + [name for name in deletes if name in remote]:
-            self._empty_commits += 1
-            fault = f"{self._hub.title} accepted the commit, but {wrong[0]} in {self._repo} is not as it was sent"
-            if self._empty_commits >= MOST_EMPTY_COMMITS:
-                raise HubRefusedError(f"{fault}. Check whether the repo's .gitignore leaves it out")
-            raise HubUnreachableError(fault)
+            self._ineffective_commits += 1
+            problem = f"{self._hub.title} accepted the commit, but {wrong[0]} in {self._repo} is not as it was sent"
+            if self._ineffective_commits >= MAX_INEFFECTIVE_COMMITS:
+                raise HubRefusedError(f"{problem}. Check whether the repo's .gitignore leaves it out")
+            raise HubUnreachableError(problem)
 
 
-def run_held(hub: Hub, repo: Repo) -> str | None:
-    """The id of the run whose model is in the repo: None if there is no model, "" if its run is unknown."""
+def find_run_id(hub: Hub, repo: Repo) -> str | None:
+    """Returns the id of the run whose model is in the repo: None if there is no model, "" if its run is unknown."""
     remote = hub.list_files(repo)
     with tempfile.TemporaryDirectory() as scratch:
         ledger = (hub.fetch(repo, [LEDGER], Path(scratch)) / LEDGER).read_bytes() if LEDGER in remote else None
-    return _run_in(ledger, remote)
+    return _run_id_in_ledger(ledger, remote)
 
 
-def held_by_another(repo: Repo) -> HubRefusedError:
+def other_run_error(repo: Repo) -> HubRefusedError:
+    """Returns the error for a default repo name that holds another run's model."""
     return HubRefusedError(
         f"{repo} holds another run's model, and was chosen only by the folder's name. Name a repo: another, or this "
         f"one to replace that model (--hub_model_id {repo}, or ftswift hub push DIR {repo})"
     )
 
 
-def _run_in(ledger: bytes | None, remote: Mapping[str, RemoteFile]) -> str | None:
+def _run_id_in_ledger(ledger: bytes | None, remote: Mapping[str, RemoteFile]) -> str | None:
     if not any(name.endswith((*LARGE_SUFFIXES, ".gguf", ".pth", ".onnx")) for name in remote):
         return None
     try:
@@ -110,23 +114,26 @@ def _run_in(ledger: bytes | None, remote: Mapping[str, RemoteFile]) -> str | Non
         return ""
 
 
-def _attributes(held: bytes, wanted: Mapping[str, LocalFile]) -> bytes:
-    """The repo's lines, then the folder's, then one for each kind of weights that has none."""
-    lines = held.splitlines()
+def _attributes(current: bytes, wanted: Mapping[str, LocalFile]) -> bytes:
+    """Returns the new `.gitattributes`: the repo's lines, the folder's, and any that the weights still need."""
+    lines = current.splitlines()
     if ATTRIBUTES in wanted:
         lines += [line for line in wanted[ATTRIBUTES].path.read_bytes().splitlines() if line not in lines]
     tracked = {line.split()[0] for line in lines if b"filter=lfs" in line}
     for suffix in LARGE_SUFFIXES:
         if (pattern := f"*{suffix}".encode()) not in tracked and any(name.endswith(suffix) for name in wanted):
             lines.append(pattern + b" filter=lfs diff=lfs merge=lfs -text")
-    return held if lines == held.splitlines() else b"\n".join(lines) + b"\n"
+    return current if lines == current.splitlines() else b"\n".join(lines) + b"\n"
 
 
 def _update_ledger(
-    held: bytes | None, push: Push, wanted: Mapping[str, LocalFile], remote: Mapping[str, RemoteFile]
+    current: bytes | None, push: Push, wanted: Mapping[str, LocalFile], remote: Mapping[str, RemoteFile]
 ) -> tuple[bytes, list[str]]:
-    """The new ledger, and the files that this push makes stale. One that someone has replaced since is theirs."""
-    places = _read_ledger(held)
+    """Returns the new ledger, and the files that this push makes stale.
+
+    One that someone has replaced since is theirs.
+    """
+    places = _read_ledger(current)
     stale = []
     for place in push.places:
         names = [name for name in wanted if _place_of(name, push.places) == place]
@@ -149,9 +156,9 @@ def _update_ledger(
     return json.dumps(content, indent=1, sort_keys=True).encode() + b"\n", stale
 
 
-def _read_ledger(held: bytes | None) -> dict[str, dict[str, list[str]]]:
+def _read_ledger(current: bytes | None) -> dict[str, dict[str, list[str]]]:
     try:
-        places = json.loads(held or b"")["places"]
+        places = json.loads(current or b"")["places"]
         return {
             place: {name: [sha256, git_id] for name, (sha256, git_id) in files.items()}
             for place, files in places.items()

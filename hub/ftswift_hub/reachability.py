@@ -1,4 +1,4 @@
-"""Not waiting long for a hub that is down."""
+"""Time limits, so that a hub that is down fails quickly."""
 
 import threading
 import urllib.error
@@ -8,14 +8,18 @@ from concurrent.futures import Future, wait
 from http.client import HTTPException
 from typing import TypeVar
 
-from ftswift_hub.base import HubUnreachableError
+from ftswift_hub.base import HubUnreachableError, first_line
 
 PROBE_SECONDS = 4.0
 Result = TypeVar("Result")
 
 
-def within(seconds: float, title: str, call: Callable[[], Result]) -> Result:
-    """A socket timeout covers neither a name lookup nor a client's retries; a daemon thread can be left behind."""
+def call_with_timeout(seconds: float, title: str, call: Callable[[], Result]) -> Result:
+    """Returns `call()`, or raises `HubUnreachableError` after `seconds`.
+
+    A socket timeout covers neither a name lookup nor a client's retries, so the call runs in a daemon thread that can
+    be left behind.
+    """
     outcome: Future[Result] = Future()
 
     def run() -> None:
@@ -32,7 +36,7 @@ def within(seconds: float, title: str, call: Callable[[], Result]) -> Result:
 
 def require_reachable(url: str, title: str) -> None:
     """Fails within a few seconds if `url` gives no usable answer. Sends no token."""
-    if reason := within(PROBE_SECONDS, title, lambda: _probe(url)):
+    if reason := call_with_timeout(PROBE_SECONDS, title, lambda: _probe(url)):
         raise HubUnreachableError(f"{title} cannot be reached ({reason})")
 
 
@@ -42,7 +46,7 @@ def _probe(url: str) -> str | None:
     except urllib.error.HTTPError as error:
         return f"HTTP {error.code}" if error.code >= 500 else None
     except urllib.error.URLError as error:
-        return str(error.reason)
+        return first_line(error.reason)
     except (OSError, HTTPException, ValueError) as error:
-        return str(error) or type(error).__name__
+        return first_line(error)
     return None

@@ -10,12 +10,13 @@ MODELSCOPE_PLACEHOLDER = "当前模型的贡献者未提供更加详细的模型
 PEFT_BLANK, PEFT_BLANKS = "[More Information Needed]", 39
 
 
-def signed(card: str) -> str:
+def add_signature(card: str) -> str:
+    """Returns the card with a comment that holds its hash, by which a later edit shows."""
     return f"{card}\n<!-- Written by ftswift, which leaves it alone once it is edited. {_digest(card)} -->\n"
 
 
 def is_replaceable(readme: bytes) -> bool:
-    """Ours and unedited, or blank, or the placeholder that ModelScope or PEFT puts there."""
+    """Says whether a README is our unedited card, blank, or the placeholder of ModelScope or PEFT."""
     text = readme.decode("utf-8", "replace").replace("\r\n", "\n")
     if signature := SIGNATURE.search(text):
         return signature[1] == _digest(text[: signature.start()])

@@ -24,7 +24,7 @@ def send_with_retries(upload_queue: UploadQueue, send: Callable[[Push], None], r
             failures = 0
         except HubError as error:
             with suppress(OSError):  # on a full disk, the report below must do
-                upload_queue.note_error(str(error))
+                upload_queue.record_error(str(error))
             if not isinstance(error, HubUnreachableError):
                 report(refused=str(error))
                 return

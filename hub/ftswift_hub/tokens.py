@@ -12,7 +12,7 @@ _given: ContextVar[tuple[str, str] | None] = ContextVar("given_token", default=N
 
 @contextmanager
 def using_token(token: str | None, hubs: Collection[str]) -> Iterator[None]:
-    """Within the block, the one hub among `hubs` is opened with `token`, and any other with its client's own."""
+    """Uses `token` for the one hub among `hubs` during the block. Any other hub keeps its client's own."""
     if token is None:
         yield
         return
@@ -28,20 +28,21 @@ def using_token(token: str | None, hubs: Collection[str]) -> Iterator[None]:
         )
     if not (cleaned := clean_token(token, "--hub_token")):
         raise HubRefusedError("--hub_token is empty. Give the token, or leave the flag out")
-    mark = _given.set((hub, cleaned))
+    previous = _given.set((hub, cleaned))
     try:
         yield
     finally:
-        _given.reset(mark)
+        _given.reset(previous)
 
 
 def given_token(hub: str) -> str | None:
+    """Returns the token that `using_token` set for this hub, if any."""
     given = _given.get()
     return given[1] if given and given[0] == hub else None
 
 
 def clean_token(token: str | None, source: str) -> str | None:
-    """Both clients print a token whole when it cannot go into a header."""
+    """Strips a token, and refuses one that cannot go into an HTTP header: both clients would print it."""
     token = (token or "").strip()
     if not token.isascii() or not token.isprintable() or " " in token:
         raise HubRefusedError(f"{source} has a space or an odd character in it. Copy the token again")

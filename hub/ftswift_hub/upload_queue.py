@@ -21,7 +21,7 @@ from ftswift_hub.base import HubRefusedError, Repo, list_relative_files
 from ftswift_hub.file_hashes import LocalFile
 
 FORMAT_VERSION = 1
-TARGET_FILE, PUSH_FILE, NEWS_FILE, QUEUED_FILE = "target.json", "push.json", "news.json", "queued.json"
+TARGET_FILE, PUSH_FILE, STATUS_FILE, QUEUED_FILE = "target.json", "push.json", "news.json", "queued.json"
 CLAIMED = ".sending"
 
 Content = Path | bytes
@@ -29,10 +29,12 @@ Content = Path | bytes
 
 @dataclass(frozen=True)
 class Target:
+    """A repo to push to, and how. The field names are the keys of `target.json`."""
+
     repo: Repo
     private: bool | None = None
     strategy: str | None = None
-    """The sender's rule for what to push, kept so that a later process can go on with it."""
+    """The `--push_hub_strategy`, kept so that a later process can go on with it."""
     named: bool = True
     """False for a default name, which must not replace another run's model."""
     found_private: bool | None = None
@@ -40,11 +42,14 @@ class Target:
 
     @property
     def is_private(self) -> bool:
+        """Says whether the repo is private, by the user's choice or else by the hub's last answer."""
         return bool(self.private or (self.private is None and self.found_private))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Push:
+    """One queued commit: a folder with its files and `push.json`."""
+
     folder: Path
     message: str
     places: tuple[str, ...]
@@ -55,6 +60,7 @@ class Push:
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
+        """Reads a queued push."""
         content = json.loads((folder / PUSH_FILE).read_bytes())
         places, deletes = tuple(content["places"]), tuple(content["deletes"])
         return cls(
@@ -62,10 +68,13 @@ class Push:
         )
 
     def files(self) -> dict[str, Path]:
+        """Returns the local file for each path in the repo."""
         return {name: self.folder / "files" / name for name in list_relative_files(self.folder / "files")}
 
-    def require_whole(self, on_read: Callable[[str, int], None]) -> None:
-        """A clean-up of the disk may have taken its weights, and damage to a checkpoint reaches their links."""
+    def require_intact(self, on_read: Callable[[str, int], None]) -> None:
+        """Raises if a file is gone or has changed: a disk clean-up may take weights, and damage to a checkpoint reaches
+        its hard links.
+        """
         content, files = json.loads((self.folder / PUSH_FILE).read_bytes()), self.files()
         advice = "Delete it, and push the run to its repo again"
         if lost := set(content.get("files", ())) - files.keys():
@@ -76,19 +85,25 @@ class Push:
 
 
 class UploadQueue:
+    """The undelivered pushes to one repo, in a folder that several processes may share."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     @classmethod
-    def all_in(cls, queue: Path) -> list[Self]:
-        return [cls(path.parent) for path in sorted(queue.glob(f"*/{TARGET_FILE}"))]
+    def list_in(cls, queue_dir: Path) -> list[Self]:
+        """Returns the queue of each repo under a run's upload folder."""
+        return [cls(path.parent) for path in sorted(queue_dir.glob(f"*/{TARGET_FILE}"))]
 
     @classmethod
-    def open(cls, queue: Path, target: Target) -> Self:
-        """One for each repo, also when its owner was not known before."""
-        known = next((outbox for outbox in cls.all_in(queue) if outbox.serves(target.repo)), None)
+    def open(cls, queue_dir: Path, target: Target) -> Self:
+        """Returns the repo's queue, creating it if need be.
+
+        A repo has only one, even if its owner was unknown before.
+        """
+        known = next((each for each in cls.list_in(queue_dir) if each.is_for(target.repo)), None)
         if known is None:
-            folders = (queue / f"{target.repo.hub}-{number}" for number in count(1))
+            folders = (queue_dir / f"{target.repo.hub}-{number}" for number in count(1))
             known = cls(next(folder for folder in folders if not (folder / TARGET_FILE).exists()))
             known.folder.mkdir(parents=True, exist_ok=True)
         else:
@@ -100,11 +115,12 @@ class UploadQueue:
                 private=before.private if target.private is None else target.private,
                 found_private=before.found_private if target.found_private is None else target.found_private,
             )
-        known.retarget(target)
+        known.write_target(target)
         return known
 
     @property
     def target(self) -> Target:
+        """Reads the queue's `target.json`."""
         try:
             content = json.loads((self.folder / TARGET_FILE).read_bytes())
             if content.pop("format_version") > FORMAT_VERSION:
@@ -113,14 +129,16 @@ class UploadQueue:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise HubRefusedError(f"{self.folder} is damaged. Delete it, and push the run again") from error
 
-    def serves(self, repo: Repo) -> bool:
+    def is_for(self, repo: Repo) -> bool:
+        """Says whether this is the queue of `repo`."""
         return _same_repo(self.target.repo, repo)
 
-    def retarget(self, target: Target) -> None:
+    def write_target(self, target: Target) -> None:
+        """Replaces the queue's `target.json`."""
         _replace_json(self.folder / TARGET_FILE, {"format_version": FORMAT_VERSION, **asdict(target)})
 
     def pending(self) -> list[Push]:
-        """Oldest first, the one being sent included."""
+        """Returns the undelivered pushes, oldest first, the one being sent included."""
         while True:
             try:
                 return [Push.from_folder(folder) for folder in self._push_folders()]
@@ -137,18 +155,21 @@ class UploadQueue:
         *,
         places: tuple[str, ...],
         deletes: tuple[str, ...] = (),
-        lasting: bool = True,
+        durable: bool = True,
         run: str = "",
         digests: Mapping[str, str] | None = None,
     ) -> None:
-        """A push that need not be `lasting` only points to files that it cannot link. `digests` are XXH3-128."""
+        """Queues a push of hard links to `files`, and drops the waiting pushes that it supersedes.
+
+        A file that cannot be linked is copied if `durable`, and else only pointed to. `digests` are XXH3-128 hashes.
+        """
         with FileLock(self.folder / "adding.lock"):
             draft = self.folder / "draft"
             shutil.rmtree(draft, ignore_errors=True)
             try:
                 (draft / "files").mkdir(parents=True)
                 for name, content in files.items():
-                    _place(content, draft / "files" / name, lasting)
+                    _link_or_copy(content, draft / "files" / name, durable)
                 push: dict[str, Any] = {"message": message, "places": places, "deletes": deletes, "files": list(files)}
                 push |= {"run": run, "xxh3_128": dict(digests or {})}
                 _write(draft / PUSH_FILE, json.dumps(push).encode())
@@ -160,7 +181,10 @@ class UploadQueue:
         self._drop_superseded()
 
     def claim(self) -> Push | None:
-        """The oldest push that still matters. Only the process that holds the sending lock may call this."""
+        """Marks the oldest push that is not superseded as being sent, and returns it.
+
+        Only the process that holds the sending lock may call this.
+        """
         for folder in self.folder.glob(f"*{CLAIMED}"):
             folder.rename(folder.with_suffix(""))
         self._drop_superseded()
@@ -170,26 +194,29 @@ class UploadQueue:
         return None
 
     def remove(self, push: Push) -> None:
-        with suppress(FileNotFoundError):  # the sender has just claimed it
+        """Deletes a push from the queue."""
+        with suppress(FileNotFoundError):  # the upload process has just claimed it
             push.folder.rename(push.folder.with_name(f"spent-{push.folder.stem}-{os.urandom(4).hex()}"))
         for spent in self.folder.glob("spent-*"):
             shutil.rmtree(spent, ignore_errors=True)
 
-    def news(self) -> dict[str, Any]:
-        """`delivered` and `delivered_at` of the last push that arrived, and any `error` since."""
-        return _read_note(self.folder / NEWS_FILE)
+    def status(self) -> dict[str, Any]:
+        """Returns `delivered` and `delivered_at` of the last push that arrived, and any `error` since."""
+        return _read_status(self.folder / STATUS_FILE)
 
     def queued_at(self) -> datetime | None:
-        """When the last push was added."""
-        moment = _read_note(self.folder / QUEUED_FILE).get("at")
+        """Returns when the last push was added."""
+        moment = _read_status(self.folder / QUEUED_FILE).get("at")
         return datetime.fromisoformat(moment) if moment else None
 
-    def note_delivery(self, push: Push) -> None:
+    def record_delivery(self, push: Push) -> None:
+        """Records that a push has arrived, which clears the last error."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        _replace_json(self.folder / NEWS_FILE, {"delivered": push.message, "delivered_at": now})
+        _replace_json(self.folder / STATUS_FILE, {"delivered": push.message, "delivered_at": now})
 
-    def note_error(self, error: str) -> None:
-        _replace_json(self.folder / NEWS_FILE, self.news() | {"error": error})
+    def record_error(self, error: str) -> None:
+        """Records the last error, for `ftswift hub status`."""
+        _replace_json(self.folder / STATUS_FILE, self.status() | {"error": error})
 
     def _push_folders(self) -> list[Path]:
         return sorted(path for path in self.folder.iterdir() if path.stem.isdecimal())
@@ -215,7 +242,7 @@ def _same_repo(one: Repo, other: Repo) -> bool:
     return names[0] == names[1] and (one.hub, one.revision, one.kind) == (other.hub, other.revision, other.kind)
 
 
-def _place(content: Content, path: Path, lasting: bool) -> None:
+def _link_or_copy(content: Content, path: Path, durable: bool) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(content, bytes):
         _write(path, content)
@@ -223,14 +250,14 @@ def _place(content: Content, path: Path, lasting: bool) -> None:
     try:
         path.hardlink_to(content.resolve())
     except OSError:  # another file system, or one without links
-        if lasting or os.name == "nt":
+        if durable or os.name == "nt":
             shutil.copyfile(content, path)
         else:
             path.symlink_to(content.resolve())
 
 
-def _read_note(path: Path) -> dict[str, Any]:
-    """No push depends on one, so a damaged note is as good as none."""
+def _read_status(path: Path) -> dict[str, Any]:
+    """Reads a status file. No push depends on one, so a damaged file counts as none."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""Running an outbox's sender in the background, and waiting for several."""
+"""Supervising a queue's upload process from a background thread, and waiting for several queues to empty."""
 
 import json
 import logging
@@ -13,22 +13,24 @@ from typing import Any
 from tqdm import tqdm
 
 from ftswift_hub.base import first_line
-from ftswift_hub.upload_process import REPORT_MARK, STALLED
+from ftswift_hub.upload_process import REPORT_MARK, STALLED_EXIT_CODE
 from ftswift_hub.upload_queue import UploadQueue
 
 logger = logging.getLogger(__name__)
 
-MOST_CRASHES = 3
-SHORTEST_STALL, LONGEST_STALL = 30.0, 300.0
+MAX_CRASHES = 3
+MIN_STALL_SECONDS, MAX_STALL_SECONDS = 30.0, 300.0
 POLL_SECONDS = 0.1
 
 
 class UploadWorker:
-    def __init__(self, outbox: UploadQueue, token: str | None, timeout: float) -> None:
-        self.outbox, self._token, self.timeout = outbox, token, timeout
+    """Keeps one upload process running for a queue, restarts it after a stall or crash, and logs its reports."""
+
+    def __init__(self, upload_queue: UploadQueue, token: str | None, timeout: float) -> None:
+        self.upload_queue, self._token, self.timeout = upload_queue, token, timeout
         self.refusal: str | None = None
-        self.trouble: str | None = None
-        self.moved_at = time.monotonic()
+        self.last_error: str | None = None
+        self.last_progress_at = time.monotonic()
         self.sent = self.total = 0
         self._process: subprocess.Popen[str] | None = None
         self._supervisor: threading.Thread | None = None
@@ -36,13 +38,14 @@ class UploadWorker:
         self._launching = threading.Lock()
 
     def start(self) -> None:
-        """Does nothing if the sender is running, or has been refused."""
+        """Starts the upload process, unless it is running or the hub has refused a push."""
         if self.refusal is None and not (self._supervisor and self._supervisor.is_alive()):
             self._stopping = False
             self._supervisor = threading.Thread(target=self._supervise, daemon=True)
             self._supervisor.start()
 
     def stop(self) -> None:
+        """Kills the upload process. Its push stays in the queue."""
         with self._launching:
             self._stopping = True
             if self._process is not None:
@@ -53,23 +56,23 @@ class UploadWorker:
     def _supervise(self) -> None:
         crashes = 0
         while self.refusal is None and (process := self._launch()) is not None:
-            last_words = ""
+            last_output = ""
             with process:
                 for line in process.stdout or ():
                     if line.startswith(REPORT_MARK):
-                        self._hear(json.loads(line.removeprefix(REPORT_MARK)))
+                        self._handle_event(json.loads(line.removeprefix(REPORT_MARK)))
                     elif line.strip():
-                        last_words = first_line(line, self._token)  # the clients' own output is never shown whole
-            crashes += process.returncode != STALLED
-            if crashes >= MOST_CRASHES and not self._stopping and self.refusal is None:
-                self._hear({"refused": f"the uploader keeps failing ({last_words or process.returncode})"})
+                        last_output = first_line(line, self._token)  # the clients' own output is never shown in full
+            crashes += process.returncode != STALLED_EXIT_CODE
+            if crashes >= MAX_CRASHES and not self._stopping and self.refusal is None:
+                self._handle_event({"refused": f"the uploader keeps failing ({last_output or process.returncode})"})
 
     def _launch(self) -> subprocess.Popen[str] | None:
         settings = {
-            "outbox": str(self.outbox.folder.absolute()),
+            "queue": str(self.upload_queue.folder.absolute()),
             "token": self._token,
             "parent": os.getpid(),
-            "stall_seconds": min(max(self.timeout / 2, SHORTEST_STALL), LONGEST_STALL),
+            "stall_seconds": min(max(self.timeout / 2, MIN_STALL_SECONDS), MAX_STALL_SECONDS),
         }
         with self._launching:
             if self._stopping:
@@ -88,51 +91,54 @@ class UploadWorker:
             print(json.dumps(settings), file=process.stdin, flush=True)
             return process
 
-    def _hear(self, news: dict[str, Any]) -> None:
-        if "sent" in news or "delivered" in news:
-            self.moved_at = time.monotonic()
-        self.sent, self.total = news.get("sent", self.sent), news.get("total", self.total)
-        repo = self.outbox.target.repo if news.keys() & {"delivered", "retrying", "refused"} else None
-        if "delivered" in news:
-            self.trouble, self.sent, self.total = None, 0, 0
-            logger.info("Pushed to %s: %s.", repo, news["delivered"])
-        elif "retrying" in news:
-            if self.trouble is None:
-                logger.warning("The push to %s waits, and will be tried again: %s.", repo, news["retrying"])
-            self.trouble = news["retrying"]
-        elif "refused" in news:
-            logger.warning("Pushes to %s have stopped, and stay queued: %s.", repo, news["refused"])
-            self.refusal = news["refused"]
-        elif "notice" in news:
-            logger.info("%s", news["notice"])
+    def _handle_event(self, event: dict[str, Any]) -> None:
+        if "sent" in event or "delivered" in event:
+            self.last_progress_at = time.monotonic()
+        self.sent, self.total = event.get("sent", self.sent), event.get("total", self.total)
+        repo = self.upload_queue.target.repo if event.keys() & {"delivered", "retrying", "refused"} else None
+        if "delivered" in event:
+            self.last_error, self.sent, self.total = None, 0, 0
+            logger.info("Pushed to %s: %s.", repo, event["delivered"])
+        elif "retrying" in event:
+            if self.last_error is None:
+                logger.warning("The push to %s waits, and will be tried again: %s.", repo, event["retrying"])
+            self.last_error = event["retrying"]
+        elif "refused" in event:
+            logger.warning("Pushes to %s have stopped, and stay queued: %s.", repo, event["refused"])
+            self.refusal = event["refused"]
+        elif "notice" in event:
+            logger.info("%s", event["notice"])
 
 
-def deliver(couriers: Sequence[UploadWorker]) -> list[str]:
-    """Waits until each outbox is empty, refused, or has not moved for its timeout. Returns what went wrong."""
-    waiting = [courier for courier in couriers if courier.outbox.pending()]
-    failures, left = [], {courier: len(courier.outbox.pending()) for courier in waiting}
+def wait_for_uploads(workers: Sequence[UploadWorker]) -> list[str]:
+    """Waits until each queue is empty, refused, or without progress for its timeout.
+
+    Returns a message for each failure.
+    """
+    waiting = [worker for worker in workers if worker.upload_queue.pending()]
+    failures, left = [], {worker: len(worker.upload_queue.pending()) for worker in waiting}
     try:
-        for courier in waiting:
-            courier.moved_at = time.monotonic()
-            courier.start()
+        for worker in waiting:
+            worker.last_progress_at = time.monotonic()
+            worker.start()
         with tqdm(desc="Pushing", unit="B", unit_scale=True, disable=None if waiting else True, leave=False) as bar:
             while waiting:
                 time.sleep(POLL_SECONDS)
-                bar.total = sum(courier.total for courier in waiting)
-                bar.update(min(sum(courier.sent for courier in waiting), bar.total) - bar.n)
-                for courier in list(waiting):
-                    if (count := len(courier.outbox.pending())) < left[courier]:  # perhaps by another process
-                        left[courier], courier.moved_at = count, time.monotonic()
-                    if not count or courier.refusal or time.monotonic() - courier.moved_at > courier.timeout:
-                        waiting.remove(courier)
-                        failures += [_failure(courier, count)] if count else []
+                bar.total = sum(worker.total for worker in waiting)
+                bar.update(min(sum(worker.sent for worker in waiting), bar.total) - bar.n)
+                for worker in list(waiting):
+                    if (count := len(worker.upload_queue.pending())) < left[worker]:  # perhaps by another process
+                        left[worker], worker.last_progress_at = count, time.monotonic()
+                    if not count or worker.refusal or time.monotonic() - worker.last_progress_at > worker.timeout:
+                        waiting.remove(worker)
+                        failures += [_failure(worker, count)] if count else []
     finally:
-        for courier in couriers:
-            courier.stop()
+        for worker in workers:
+            worker.stop()
     return failures
 
 
-def _failure(courier: UploadWorker, count: int) -> str:
-    stalled = f"no progress in {courier.timeout:g} s" + (f" ({courier.trouble})" if courier.trouble else "")
+def _failure(worker: UploadWorker, count: int) -> str:
+    stalled = f"no progress in {worker.timeout:g} s" + (f" ({worker.last_error})" if worker.last_error else "")
     pushes = "1 push" if count == 1 else f"{count} pushes"
-    return f"{pushes} did not reach {courier.outbox.target.repo}: {courier.refusal or stalled}"
+    return f"{pushes} did not reach {worker.upload_queue.target.repo}: {worker.refusal or stalled}"

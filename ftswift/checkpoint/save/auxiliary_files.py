@@ -36,12 +36,15 @@ RESERVED = {
 
 
 def is_modelscope_model(model: nn.Module) -> bool:
-    """By name, since importing modelscope takes seconds."""
+    """Says whether the model subclasses ModelScope's `Model`.
+
+    It goes by name, since importing modelscope takes seconds.
+    """
     return any(kind.__name__ == "Model" and kind.__module__.startswith("modelscope.") for kind in type(model).__mro__)
 
 
 def find_base_folder(model: Any) -> Path | None:
-    """Where the model was loaded from, without asking a hub."""
+    """Returns the local folder that the model was loaded from, without asking a hub."""
     name = str(getattr(model, "model_dir", None) or getattr(model, "name_or_path", None) or "")
     if name and Path(name).is_dir():
         return Path(name)
@@ -51,10 +54,12 @@ def find_base_folder(model: Any) -> Path | None:
     return Path(cached).parent if isinstance(cached, str) else None
 
 
-def locate_additional_files(asked: Iterable[str], base: Path | None, run: Path) -> dict[str, Path]:
-    """Each one's name in a checkpoint, and its source: in the base model's folder, or else at the path given."""
+def locate_additional_files(requested: Iterable[str], base: Path | None, run: Path) -> dict[str, Path]:
+    """Resolves `--additional_saved_files`: from each name in a checkpoint to its source, in the base model's folder or
+    else at the path given.
+    """
     located = {}
-    for entry in asked:
+    for entry in requested:
         path = Path(entry).expanduser()
         inside_base = not path.is_absolute() and ".." not in path.parts and path.name
         if base is not None and inside_base and (base / path).exists():
@@ -70,13 +75,13 @@ def locate_additional_files(asked: Iterable[str], base: Path | None, run: Path) 
             raise InputError(f"--additional_saved_files {entry} holds the run's own folder. Name what is in it.")
         for file in (source, *source.rglob("*")):
             if not os.access(file, os.R_OK):
-                raise InputError(f"--additional_saved_files {entry}: {file} cannot be read. Mend or remove it.")
+                raise InputError(f"--additional_saved_files {entry}: {file} cannot be read. Fix or remove it.")
         located[name] = source
     return located
 
 
 def inherited_files(model: nn.Module, base: Path | None) -> dict[str, Path]:
-    """What a whole model needs from its base and does not write itself."""
+    """Returns the base model's files that a full checkpoint needs and `save_pretrained` does not write."""
     if base is None or isinstance(model, PeftModel):
         return {}
     if not is_modelscope_model(model):
@@ -92,7 +97,10 @@ def inherited_files(model: nn.Module, base: Path | None) -> dict[str, Path]:
 
 
 def copy_files(sources: Mapping[str, Path], folder: Path) -> None:
-    """What the Trainer has just written wins, but for PEFT's blank card. Links are followed, as a cache needs."""
+    """Copies files and folders into a checkpoint, following links as a hub's cache needs.
+
+    What the Trainer has just written wins, except PEFT's blank README.
+    """
     for name, source in sources.items():
         if (target := folder / name).exists() and name != "README.md":
             continue
@@ -106,11 +114,13 @@ def copy_files(sources: Mapping[str, Path], folder: Path) -> None:
 
 
 def base_configuration(base: Path | None) -> dict[str, Any]:
+    """Reads the base model's `configuration.json`; empty if it has none."""
     inherited = base / file_names.CONFIGURATION_FILE if base else None
     return read_json(inherited, "repair or remove it") if inherited and inherited.is_file() else {}
 
 
 def write_configuration(folder: Path, model: Any, inherited: dict[str, Any], record: RunRecord | None) -> None:
+    """Writes ModelScope's `configuration.json`: the base's keys, the task, and an adapter's settings."""
     content = {"framework": "pytorch", "task": _task(model), **inherited}
     content.pop("adapter_cfg", None)
     if isinstance(model, PeftModel):
@@ -119,7 +129,7 @@ def write_configuration(folder: Path, model: Any, inherited: dict[str, Any], rec
 
 
 def _task(model: Any) -> str:
-    """In ModelScope's words."""
+    """Returns the model's task, as ModelScope names it."""
     if hasattr(model, "can_generate") and model.can_generate():
         return "text2text-generation" if model.config.is_encoder_decoder else "text-generation"
     base = model.get_base_model() if isinstance(model, PeftModel) else model
@@ -129,14 +139,16 @@ def _task(model: Any) -> str:
 
 def _adapter_settings(model: PeftModel, record: RunRecord | None) -> dict[str, Any]:
     adapter = model.peft_config[model.active_adapters[0]]
-    held_in = getattr(model, "dtype", None)
+    model_dtype = getattr(model, "dtype", None)
     return {
         "model_id_or_path": record.base_model.name if record else adapter.base_model_name_or_path,
         "model_revision": record.base_model.revision if record else adapter.revision,
         "sft_type": adapter.peft_type.value.lower(),
         "tuner_backend": "peft",
         "template_type": record.template_type if record else None,
-        "dtype": record.dtype if record else next((name for name, dtype in DTYPES.items() if dtype == held_in), None),
+        "dtype": record.dtype
+        if record
+        else next((name for name, dtype in DTYPES.items() if dtype == model_dtype), None),
         "system": record.system if record else None,
         **_quantization(getattr(getattr(model, "config", None), "quantization_config", None)),
     }

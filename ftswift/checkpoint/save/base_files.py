@@ -14,46 +14,51 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ftswift.storage.file_names import TOKENIZER_FILE
-from ftswift.utils.errors import one_line
 
 logger = logging.getLogger(__name__)
 
 CONFIG, TEMPLATE = "config.json", "chat_template.jinja"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 TOKEN_MAP, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
-LOADING_NOTES = ("is_local", "local_files_only", "name_or_path", "backend", "tokenizer_class", "transformers_version")
+LOAD_TIME_KEYS = ("is_local", "local_files_only", "name_or_path", "backend", "tokenizer_class", "transformers_version")
 
 Files = dict[str, bytes]
 Settings = dict[str, Any]
 
 
 class BaseFiles:
-    """They are read at once, since the base's folder may change during a run."""
+    """The base model's config and tokenizer files. They are read at once, since its folder may change during a run."""
 
     def __init__(self, base: Path) -> None:
         self._base = base
         self._files = _read(base, lambda name: name == CONFIG or bool(TOKENIZER_FILE.fullmatch(name)))
-        self._untouched: dict[type, Files | None] = {}
+        self._resaved: dict[type, Files | None] = {}
         self._last_tokenizer: tuple[Files, Files] = {}, {}
 
     def restore_config(self, folder: Path, kind: type) -> None:
-        """`kind` is the class of the config that has just been saved in `folder`."""
-        if CONFIG in self._files and (folder / CONFIG).is_file() and (untouched := self._saved_again(kind)):
-            before, after = json.loads(untouched[CONFIG]), json.loads((folder / CONFIG).read_bytes())
-            own = json.loads(self._files[CONFIG])
-            if own.get("model_type") == after.get("model_type"):
-                (folder / CONFIG).write_bytes(_dumped(_edited_config(own, before, after)))
+        """Replaces the config just saved in `folder` with the base's file, plus training's changes.
+
+        `kind` is the config's class.
+        """
+        if CONFIG in self._files and (folder / CONFIG).is_file() and (resaved := self._resave_base(kind)):
+            before, after = json.loads(resaved[CONFIG]), json.loads((folder / CONFIG).read_bytes())
+            original = json.loads(self._files[CONFIG])
+            if original.get("model_type") == after.get("model_type"):
+                (folder / CONFIG).write_bytes(_to_json(_edited_config(original, before, after)))
 
     def restore_tokenizer(self, folder: Path, kind: type) -> None:
-        """Likewise. A tokenizer that is not the base's stays as it was saved."""
+        """Replaces the tokenizer just saved in `folder` with the base's files, plus training's changes.
+
+        `kind` is its class. A tokenizer that is not the base's stays as it was saved.
+        """
         saved = _read(folder, TOKENIZER_FILE.fullmatch)
         if TOKENIZER_CONFIG not in saved or not self._has_tokenizer:
             return
         if saved != self._last_tokenizer[0]:
-            untouched = self._saved_again(kind)
-            edited = _edited_tokenizer(self._files, untouched, saved) if untouched else {}
+            resaved = self._resave_base(kind)
+            edited = _edited_tokenizer(self._files, resaved, saved) if resaved else {}
             if edited and not (folder / CONFIG).is_file():
-                edited[TOKENIZER_CONFIG] = _naming_class(edited[TOKENIZER_CONFIG], kind)
+                edited[TOKENIZER_CONFIG] = _with_tokenizer_class(edited[TOKENIZER_CONFIG], kind)
             self._last_tokenizer = saved, edited
         for name, content in self._last_tokenizer[1].items():
             if content != saved.get(name):
@@ -63,49 +68,53 @@ class BaseFiles:
     def _has_tokenizer(self) -> bool:
         return bool(self._files.keys() - {CONFIG, TOKENIZER_CONFIG, TEMPLATE})
 
-    def _saved_again(self, kind: Any) -> Files | None:
-        if kind not in self._untouched:
+    def _resave_base(self, kind: Any) -> Files | None:
+        if kind not in self._resaved:
             with TemporaryDirectory() as given, TemporaryDirectory() as saved:
                 for name, content in self._files.items():
                     Path(given, name).write_bytes(content)
                 try:
                     kind.from_pretrained(given).save_pretrained(saved)
-                    self._untouched[kind] = _read(Path(saved), bool)
-                except (OSError, ValueError, TypeError, KeyError, AttributeError, ImportError) as error:
+                    self._resaved[kind] = _read(Path(saved), bool)
+                except (OSError, ValueError, TypeError, KeyError, AttributeError, ImportError):
                     # As when a user's Trainer has another model's tokenizer.
                     logger.info(
-                        "%s is saved as it is, not in %s's files: %s.", kind.__name__, self._base, one_line(error)
+                        "The files in %s do not load as a %s, so it is saved in transformers' own format.",
+                        self._base,
+                        kind.__name__,
                     )
-                    self._untouched[kind] = None
-        return self._untouched[kind]
+                    self._resaved[kind] = None
+        return self._resaved[kind]
 
 
-def _edited_config(own: Settings, before: Settings, after: Settings) -> Settings:
-    edited = dict(own)
+def _edited_config(original: Settings, before: Settings, after: Settings) -> Settings:
+    edited = dict(original)
     for key in _changed(before, after):
         value = after.get(key)
         if isinstance(value, dict) and isinstance(before.get(key), dict) and key.endswith("_config"):
-            if key == "text_config" and key not in own:  # an older schema has these at the top
+            if key == "text_config" and key not in original:  # an older schema has these at the top
                 edited = _edited_config(edited, before[key], value)
             else:
-                edited[key] = _edited_config(own.get(key) or {}, before[key], value)
+                edited[key] = _edited_config(original.get(key) or {}, before[key], value)
         elif key not in after:
             edited.pop(key, None)
         elif key == "dtype":
             edited |= dict.fromkeys(
-                [name for name in ("dtype", "torch_dtype") if name in own] or ["torch_dtype"], value
+                [name for name in ("dtype", "torch_dtype") if name in original] or ["torch_dtype"], value
             )
         elif key == "rope_parameters" and value and "rope_theta" in value:
             scaling = {name: setting for name, setting in value.items() if name != "rope_theta"}
             older = {"rope_theta": value["rope_theta"], "rope_scaling": scaling if len(scaling) > 1 else None}
-            edited |= ({key: value} if key in own else {}) | (older if key not in own or "rope_theta" in own else {})
+            edited |= ({key: value} if key in original else {}) | (
+                older if key not in original or "rope_theta" in original else {}
+            )
         else:
             edited[key] = value
     return edited
 
 
-def _edited_tokenizer(own: Files, before: Files, after: Files) -> Files:
-    files = {name: content for name, content in own.items() if name != CONFIG}
+def _edited_tokenizer(original: Files, before: Files, after: Files) -> Files:
+    files = {name: content for name, content in original.items() if name != CONFIG}
     if any(
         before.get(name) != after[name] for name in after.keys() - {TOKENIZER, TOKENIZER_CONFIG, TEMPLATE, ADDED_TOKENS}
     ):
@@ -118,54 +127,58 @@ def _edited_tokenizer(own: Files, before: Files, after: Files) -> Files:
         changed = set(_changed(old_rules, rules)) - {"padding", "truncation"}
         if "model" in changed:
             return {}
-        if changed and TOKENIZER in own:
-            files[TOKENIZER] = _dumped(json.loads(own[TOKENIZER]) | {key: rules.get(key) for key in changed})
+        if changed and TOKENIZER in original:
+            files[TOKENIZER] = _to_json(json.loads(original[TOKENIZER]) | {key: rules.get(key) for key in changed})
         if "added_tokens" in changed:
             added = {str(token["id"]): {k: v for k, v in token.items() if k != "id"} for token in rules["added_tokens"]}
 
-    own_settings = json.loads(own.get(TOKENIZER_CONFIG, b"{}"))
+    original_settings = json.loads(original.get(TOKENIZER_CONFIG, b"{}"))
     changes = {key: new.get(key) for key in _changed(old, new)}
     if isinstance(changes.get("extra_special_tokens"), list) and not isinstance(
-        own_settings.get("extra_special_tokens"), list
+        original_settings.get("extra_special_tokens"), list
     ):
         changes["additional_special_tokens"] = changes.pop("extra_special_tokens")
-    if TOKEN_MAP in own and (tokens := {k: v for k, v in changes.items() if k.endswith(("_token", "_special_tokens"))}):
-        files[TOKEN_MAP] = _dumped({k: v for k, v in (json.loads(own[TOKEN_MAP]) | tokens).items() if v is not None})
-    if added and ("added_tokens_decoder" in own_settings or TOKENIZER not in own):
+    if TOKEN_MAP in original and (
+        tokens := {k: v for k, v in changes.items() if k.endswith(("_token", "_special_tokens"))}
+    ):
+        files[TOKEN_MAP] = _to_json(
+            {k: v for k, v in (json.loads(original[TOKEN_MAP]) | tokens).items() if v is not None}
+        )
+    if added and ("added_tokens_decoder" in original_settings or TOKENIZER not in original):
         changes["added_tokens_decoder"] = added
-    if added and ADDED_TOKENS in own:
-        known = json.loads(own[ADDED_TOKENS])
+    if added and ADDED_TOKENS in original:
+        known = json.loads(original[ADDED_TOKENS])
         first = min(known.values(), default=0)
-        files[ADDED_TOKENS] = _dumped(known | {t["content"]: int(n) for n, t in added.items() if int(n) >= first})
+        files[ADDED_TOKENS] = _to_json(known | {t["content"]: int(n) for n, t in added.items() if int(n) >= first})
     if TEMPLATE in after and before.get(TEMPLATE) != after[TEMPLATE]:
         files[TEMPLATE] = after[TEMPLATE]
-        if TEMPLATE not in own or "chat_template" in own_settings:
-            named, template = own_settings.get("chat_template"), after[TEMPLATE].decode()
+        if TEMPLATE not in original or "chat_template" in original_settings:
+            named, template = original_settings.get("chat_template"), after[TEMPLATE].decode()
             others = [entry for entry in named if entry["name"] != "default"] if isinstance(named, list) else []
             changes["chat_template"] = [{"name": "default", "template": template}, *others] if others else template
-    if changes or TOKENIZER_CONFIG not in own:
-        files[TOKENIZER_CONFIG] = _dumped(own_settings | changes)
+    if changes or TOKENIZER_CONFIG not in original:
+        files[TOKENIZER_CONFIG] = _to_json(original_settings | changes)
     return files
 
 
-def _naming_class(content: bytes, kind: type) -> bytes:
-    """A base may leave the tokenizer's class to its model's type, which an adapter's folder does not tell."""
+def _with_tokenizer_class(content: bytes, kind: type) -> bytes:
+    """Adds `tokenizer_class`. A base may leave that to its model type, which an adapter's folder does not have."""
     settings = json.loads(content)
     name = (
         "PreTrainedTokenizerFast" if kind.__name__ == "TokenizersBackend" else kind.__name__
     )  # as both versions know it
     if (settings.get("tokenizer_class") or "").removesuffix("Fast") == name.removesuffix("Fast"):
         return content
-    return _dumped(settings | {"tokenizer_class": name})
+    return _to_json(settings | {"tokenizer_class": name})
 
 
 def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    return [key for key in {**before, **after} if before.get(key) != after.get(key) and key not in LOADING_NOTES]
+    return [key for key in {**before, **after} if before.get(key) != after.get(key) and key not in LOAD_TIME_KEYS]
 
 
 def _read(folder: Path, is_wanted: Callable[[str], object]) -> Files:
     return {path.name: path.read_bytes() for path in folder.iterdir() if is_wanted(path.name) and path.is_file()}
 
 
-def _dumped(settings: Settings) -> bytes:
+def _to_json(settings: Settings) -> bytes:
     return json.dumps(settings, indent=2, ensure_ascii=False).encode() + b"\n"

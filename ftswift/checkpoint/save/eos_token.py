@@ -11,12 +11,15 @@ from ftswift.utils.json_files import read_json, write_json
 
 @dataclass(frozen=True)
 class SavedEosToken:
+    """The EOS token to write into saved files, and the one that it `replaced`."""
+
     text: str
     id: int
     replaced: str | None
 
     @classmethod
     def from_flag(cls, text: str | None, processing_class: Any) -> Self | None:
+        """Looks `--save_eos_token` up in the tokenizer. Returns None if the flag is unset."""
         if text is None:
             return None
         if (tokenizer := getattr(processing_class, "tokenizer", processing_class)) is None:
@@ -29,6 +32,7 @@ class SavedEosToken:
         return cls(text, tokenizer.convert_tokens_to_ids(text), tokenizer.eos_token)
 
     def write(self, folder: Path) -> None:
+        """Sets the EOS token in the folder's config, generation config and tokenizer files."""
         self.write_id(folder)
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
             if (path := folder / name).is_file():
@@ -40,6 +44,7 @@ class SavedEosToken:
                 path.write_text(pinned + template, encoding="utf-8")
 
     def write_id(self, folder: Path) -> None:
+        """Sets `eos_token_id` in the folder's config and generation config."""
         for name in ("config.json", "generation_config.json"):
             if (path := folder / name).is_file():
                 settings = read_json(path)

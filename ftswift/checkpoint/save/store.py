@@ -1,7 +1,7 @@
-"""Putting checkpoints into a run's folder and taking them out, so that a `checkpoint-N` is always whole.
+"""Adding checkpoints to a run's folder and deleting them, atomically, so that a `checkpoint-N` is always complete.
 
-All else happens in the scratch folder: `saving/` holds the checkpoint being written, `replaced/` the one
-that it displaces, and `removing/` those being deleted. Each enters or leaves the run by one rename.
+All else happens in the scratch folder: `saving/` holds the checkpoint being written, `replaced/` the one that it
+replaces, and `removing/` those being deleted. Each enters or leaves the run by one rename.
 """
 
 import logging
@@ -26,29 +26,32 @@ from ftswift.storage.file_names import MANIFEST_FILE, SCRATCH_FOLDER, unused_pat
 from ftswift.storage.lock import lock_folder
 from ftswift.storage.manifest import Manifest, hash_files, list_checkpoint_files
 from ftswift.utils import durable_writes
+from ftswift.utils.errors import one_line
 
 logger = logging.getLogger(__name__)
 
-FLUSHES_AT_ONCE = 16
+FLUSH_THREADS = 16
 
 FileStamp = tuple[str, int, int]
-"""A file's name, size and time of change."""
+"""A file's name, size and modification time."""
 
 
 class CheckpointStore:
+    """The checkpoints in one run's folder: it stages, publishes, rotates and removes them."""
+
     def __init__(self, run_dir: Path) -> None:
         self.run_dir = run_dir
         self.damaged: set[str] = set()
         """Names that were found damaged, for rotation to take first."""
         self._scratch = run_dir / SCRATCH_FOLDER
         self._kept: set[str] = set()
-        self._strangers: dict[str, set[FileStamp]] = {}
+        self._foreign_folders: dict[str, set[FileStamp]] = {}
         """Folders that are named like checkpoints and are not, with the files that they had."""
         self._is_open = False
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        """Takes the folder for this process. Folders made for it go again if nothing was put there."""
+        """Creates and locks the folder for the block. Folders that it created are removed again if they stay empty."""
         if self._is_open:
             yield
             return
@@ -69,25 +72,27 @@ class CheckpointStore:
             yield
 
     def begin(self, resumed: Path | None) -> list[str]:
-        """Notes what in the folder is not this run's. Returns the checkpoints of an earlier run to keep."""
-        self._note_strangers()
+        """Records what in the folder is not this run's, and returns the names of an earlier run's to keep."""
+        self._record_foreign_folders()
         checkpoints = list_checkpoints(self.run_dir)
         newest = next((saved.manifest for saved in reversed(checkpoints) if saved.manifest), None)
         self._kept = set(newest.kept) if newest else set()
         if resumed and not (resumed.name in self._kept and resumed.resolve().parent == self.run_dir.resolve()):
             return []
-        theirs = [saved for saved in checkpoints if saved.folder.name not in self._kept]
-        if not theirs:
+        earlier_run = [saved for saved in checkpoints if saved.folder.name not in self._kept]
+        if not earlier_run:
             return []
-        last = next((saved for saved in reversed(theirs) if not saved.find_damage(only_weights=True)), theirs[-1])
+        last = next(
+            (saved for saved in reversed(earlier_run) if not saved.find_damage(only_weights=True)), earlier_run[-1]
+        )
         wanted = (last.folder.name, best_checkpoint_name(last.try_read_state() or {}))
-        names = [saved.folder.name for saved in theirs if saved.folder.name in wanted]
+        names = [saved.folder.name for saved in earlier_run if saved.folder.name in wanted]
         self._kept.update(names)
         return names
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """An empty folder to write a checkpoint in. Whatever is not published is removed."""
+        """Yields an empty folder to write a checkpoint in. Whatever is not published is removed."""
         try:
             (self._scratch / "saving").mkdir(parents=True)
             yield self._scratch / "saving"
@@ -95,10 +100,11 @@ class CheckpointStore:
             self._clear_scratch()
 
     def publish(self, staged: Path, *, step: int, resumable: bool, metric: str | None) -> Path:
+        """Writes the manifest of a staged checkpoint, flushes it, and renames it into the run. Returns its new path."""
         target = self.run_dir / staged.name
         if target.is_dir() and not SavedCheckpoint.from_folder(target).is_checkpoint:
-            _keep_other_files(target, staged, self._strangers.get(target.name, set()))
-        self._make_way(target)
+            _keep_other_files(target, staged, self._foreign_folders.get(target.name, set()))
+        self._free_name(target)
         sequence, unnumbered = 0, {}
         for saved in list_checkpoints(self.run_dir):
             if saved.manifest:
@@ -117,20 +123,21 @@ class CheckpointStore:
         )
         write_manifest(staged, manifest)
         self._move_in(staged)
-        self._note_strangers()
+        self._record_foreign_folders()
         return target
 
     def copy_in(self, checkpoint: Path, name: str) -> None:
-        """Brings another run's checkpoint here, as it is."""
+        """Copies another run's checkpoint into this run, unchanged."""
         with self.staging() as staging:
             staged = shutil.copytree(checkpoint, staging / name)
             for file in staged.rglob("*"):
                 durable_writes.flush_file(file) if file.is_file() else durable_writes.flush_folder(file)
             durable_writes.flush_folder(staged)
-            self._make_way(self.run_dir / name)
+            self._free_name(self.run_dir / name)
             self._move_in(staged)
 
     def rotate(self, limit: int | None, protected: Collection[str]) -> None:
+        """Deletes the checkpoints over `limit` that `rotation.py` picks. A failure only warns."""
         names = [saved.folder.name for saved in list_checkpoints(self.run_dir) if not saved.folder.is_symlink()]
         names = [name for name in names if name not in self._kept]
         try:
@@ -139,30 +146,30 @@ class CheckpointStore:
             self._clear_scratch()
         except OSError as error:
             # The new checkpoint is safe, and the next rotation tries again.
-            logger.warning("An old checkpoint in %s could not be deleted: %s.", self.run_dir, error)
+            logger.warning("An old checkpoint in %s could not be deleted: %s.", self.run_dir, one_line(error))
 
     def remove(self, folder: Path) -> None:
-        """Of a checkpoint, or another folder directly in the run's."""
+        """Deletes a checkpoint, or another folder directly inside the run's."""
         self._move_out(folder.name, "removing")
         self._clear_scratch()
 
     def set_aside(self, name: str) -> None:
-        """Under a name that no save takes and no rotation sees."""
-        spare = unused_path(self.run_dir / f"{name}-kept")
-        (self.run_dir / name).rename(spare)
+        """Renames a checkpoint to `<name>-kept`, which no save replaces and no rotation deletes."""
+        kept_path = unused_path(self.run_dir / f"{name}-kept")
+        (self.run_dir / name).rename(kept_path)
         durable_writes.flush_folder(self.run_dir)
-        logger.info("The %s that was in %s before this run is now %s.", name, self.run_dir, spare.name)
+        logger.info("The %s that was in %s before this run is now %s.", name, self.run_dir, kept_path.name)
 
-    def _note_strangers(self) -> None:
+    def _record_foreign_folders(self) -> None:
         others = (saved.folder for saved in list_checkpoint_folders(self.run_dir) if not saved.is_checkpoint)
-        self._strangers = {folder.name: file_stamps(folder) for folder in others}
+        self._foreign_folders = {folder.name: file_stamps(folder) for folder in others}
 
-    def _make_way(self, target: Path) -> None:
-        is_anothers = target.name in {*self._kept, *self._strangers} or target.is_file()
-        if is_anothers and os.path.lexists(target):
+    def _free_name(self, target: Path) -> None:
+        is_foreign = target.name in {*self._kept, *self._foreign_folders} or target.is_file()
+        if is_foreign and os.path.lexists(target):
             self.set_aside(target.name)
         self._kept.discard(target.name)
-        self._strangers.pop(target.name, None)
+        self._foreign_folders.pop(target.name, None)
 
     def _move_in(self, staged: Path) -> None:
         target = self.run_dir / staged.name
@@ -182,27 +189,27 @@ class CheckpointStore:
         for displaced in (self._scratch / "replaced").glob("*"):
             if not os.path.lexists(self.run_dir / displaced.name):  # its replacement never arrived
                 displaced.rename(self.run_dir / displaced.name)
-        for doomed in (*(self._scratch / "replaced").glob("*"), *(self._scratch / "removing").glob("*")):
-            self._rescue_added_files(doomed)
+        for outgoing in (*(self._scratch / "replaced").glob("*"), *(self._scratch / "removing").glob("*")):
+            self._rescue_added_files(outgoing)
         if self._scratch.exists():
             shutil.rmtree(self._scratch)
 
     def _rescue_added_files(self, checkpoint: Path) -> None:
-        """Those that its manifest does not list are someone else's."""
+        """Moves aside the files that the manifest does not list, since someone else put them there."""
         if checkpoint.is_symlink() or (manifest := SavedCheckpoint.from_folder(checkpoint).manifest) is None:
             return
         if added := [name for name in list_checkpoint_files(checkpoint) if name not in manifest.files]:
-            spare = unused_path(self.run_dir / f"{checkpoint.name}-kept")
+            kept_path = unused_path(self.run_dir / f"{checkpoint.name}-kept")
             for name in added:
-                (spare / name).parent.mkdir(parents=True, exist_ok=True)
-                (checkpoint / name).rename(spare / name)
-            logger.info("The files that were added to %s are now in %s.", checkpoint.name, spare)
+                (kept_path / name).parent.mkdir(parents=True, exist_ok=True)
+                (checkpoint / name).rename(kept_path / name)
+            logger.info("The files that were added to %s are now in %s.", checkpoint.name, kept_path)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Lists the folder's files in its manifest and flushes all to disk. Hashing runs while the disk is busy."""
+    """Lists the folder's files in its manifest, and flushes everything to disk. Hashing overlaps the flush."""
     names = list_checkpoint_files(folder)
-    with ThreadPoolExecutor(FLUSHES_AT_ONCE) as pool:
+    with ThreadPoolExecutor(FLUSH_THREADS) as pool:
         flushes = [pool.submit(durable_writes.flush_file, folder / name) for name in names]
         text = replace(manifest, files=hash_files(folder, names)).to_json()
         durable_writes.write_text_atomically(folder / MANIFEST_FILE, text)
@@ -213,12 +220,16 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def file_stamps(folder: Path) -> set[FileStamp]:
+    """Returns the name, size and modification time of each file in the folder."""
     found = {name: (folder / name).stat() for name in list_checkpoint_files(folder)}
     return {(name, status.st_size, status.st_mtime_ns) for name, status in found.items()}
 
 
 def _keep_other_files(target: Path, staged: Path, earlier: set[FileStamp]) -> None:
-    """A subclass may write into `checkpoint-N` before the Trainer does. The `earlier` files are not from it."""
+    """Adds what a subclass wrote into `checkpoint-N` before the Trainer did.
+
+    The `earlier` files are not the subclass's.
+    """
     for name, *_ in file_stamps(target) - earlier:
         if not (staged / name).exists():
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
