@@ -25,10 +25,12 @@ def released(cli, tmp_path):
     shutil.copy(TESTS / "format_1/rows.jsonl", ".")
 
 
-@pytest.mark.parametrize("tuner", WEIGHTS)
+@pytest.mark.parametrize("tuner", [pytest.param("lora", marks=pytest.mark.slow), "full"])
 def test_a_checkpoint_verifies_answers_and_resumes_to_that_releases_weights(tuner, cli):
     base = ["--model", "base"] if tuner == "lora" else []
     resume = ["--output_dir", tuner, "--resume_from_checkpoint", "auto", "--push_to_hub", "false"]
+    if tuner == "lora":
+        shutil.rmtree("lora/_ftswift_uploads")  # which a resume would deliver
 
     assert "verified" in cli("checkpoints", tuner, "--verify").out
     cli("infer", "--ckpt_dir", tuner, *base, "--prompt", "sky?", "--max_new_tokens", 2)
