@@ -1,6 +1,7 @@
 """Every container gives the rows that it holds, however it was saved, or one clear error."""
 
 import datetime
+import gzip
 import json
 import os
 from pathlib import Path
@@ -168,6 +169,17 @@ def test_a_legacy_encoding_is_refused_by_name_and_read_with_its_flag(encoding, w
         texts("old.csv", text.encode(encoding))
     assert texts("old.csv", encoding=encoding)[-1] == ["c", word]
     assert texts("new.csv", text, encoding=encoding)[-1] == ["c", word]
+
+
+@pytest.mark.parametrize("saved_as", ["gbk", "utf-8"])
+def test_the_encoding_is_decided_far_into_a_gzipped_pipe(saved_as):
+    text = "question,answer\n" + "a" * 2 * CHUNK_SIZE + ",b\nc,长江\n"
+    read_end, write_end = os.pipe()
+    os.write(write_end, gzip.compress(text.encode(saved_as)))
+    os.close(write_end)
+
+    assert texts(f"/dev/fd/{read_end}", encoding="gbk")[-1] == ["c", "长江"]
+    os.close(read_end)
 
 
 def test_a_spreadsheets_cells_are_read_as_it_shows_them():

@@ -83,6 +83,16 @@ def test_any_change_of_data_tokenizer_template_or_options_is_noticed():
     assert len(set(digests)) == len(digests)
 
 
+@pytest.mark.parametrize("name", ["data/images/processor.py", "utils/text_files.py", "models/vision/families.py"])
+def test_a_change_to_code_that_shapes_examples_invalidates_the_cache(name, monkeypatch):
+    monkeypatch.setattr(cache, "_code_version", cache._code_version.__wrapped__)
+    before, read_bytes = cache.entry("key", lambda _: {}), Path.read_bytes
+
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read_bytes(path) + b"#" * path.match(f"ftswift/{name}"))
+
+    assert cache.entry("key", lambda _: {}).folder != before.folder
+
+
 @pytest.mark.parametrize("how", ["removed", "truncated", "flipped"])
 def test_a_damaged_entry_is_made_again(how):
     whole = list(prepared().examples)
