@@ -21,7 +21,7 @@ import tiny
 from ftswift.arguments.commands import DataArguments
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import cache
-from ftswift.data.formats.row_shapes import RowReader
+from ftswift.data.formats.row_parser import RowParser
 from ftswift.data.templates.label_masking import ExampleBuilder
 from ftswift.data.workers import map_in_order
 from ftswift.models.source import locate_model
@@ -46,8 +46,8 @@ def prepared(day=1, new_tokens=(), **flags):
 
 
 def forbid_work(monkeypatch):
-    monkeypatch.setattr(RowReader, "conversation", lambda *_: pytest.fail("read again"))
-    monkeypatch.setattr(ExampleBuilder, "label", lambda *_: pytest.fail("tokenized again"))
+    monkeypatch.setattr(RowParser, "parse", lambda *_: pytest.fail("read again"))
+    monkeypatch.setattr(ExampleBuilder, "build", lambda *_: pytest.fail("tokenized again"))
 
 
 def test_a_second_start_does_no_work_and_still_says_what_was_lost(monkeypatch, caplog):
@@ -86,11 +86,11 @@ def test_any_change_of_data_tokenizer_template_or_options_is_noticed():
 @pytest.mark.parametrize("name", ["data/images/processor.py", "utils/text_files.py", "models/vision/families.py"])
 def test_a_change_to_code_that_shapes_examples_invalidates_the_cache(name, monkeypatch):
     monkeypatch.setattr(cache, "_code_version", cache._code_version.__wrapped__)
-    before, read_bytes = cache.entry("key", lambda _: {}), Path.read_bytes
+    before, read_bytes = cache.get_or_build("key", lambda _: {}), Path.read_bytes
 
     monkeypatch.setattr(Path, "read_bytes", lambda path: read_bytes(path) + b"#" * path.match(f"ftswift/{name}"))
 
-    assert cache.entry("key", lambda _: {}).folder != before.folder
+    assert cache.get_or_build("key", lambda _: {}).folder != before.folder
 
 
 @pytest.mark.parametrize("how", ["removed", "truncated", "flipped"])
@@ -142,7 +142,7 @@ def build_after_go(folder):
 
 def use_entry():
     Path(f"started-{os.getpid()}").touch()
-    assert cache.entry("key", build_after_go).summary == {"whole": True}
+    assert cache.get_or_build("key", build_after_go).summary == {"whole": True}
 
 
 def wait_for(condition):

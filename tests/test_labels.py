@@ -37,9 +37,9 @@ def labelled(template, messages, tools=(), *, is_encoder_decoder=False, options=
         LengthOptions(**lengths).for_model(context=None, position_limit=None),
         options or LabelOptions(),
     )
-    result = builder.label([Conversation(tuple(messages), "rows.jsonl, line 3", tools)])
+    result = builder.build([Conversation(tuple(messages), "rows.jsonl, line 3", tools)])
     if result.examples:
-        builder.report(result.losses, rows=1, examples=len(result.examples), name="the data")
+        builder.report(result.adjustments, rows=1, examples=len(result.examples), name="the data")
     return result
 
 
@@ -114,7 +114,7 @@ def test_in_a_row_kept_whole_reasoning_is_trained_once_and_what_is_dropped_is_co
 @pytest.mark.parametrize("answer", ["Two", "<think>\nhm\n</think>\n\nTwo"])
 @pytest.mark.parametrize("name", ["QWEN3", "ALWAYS_THINKS", "GLM"])
 def test_serving_prompts_with_exactly_the_tokens_that_had_no_label(name, answer):
-    template = ChatTemplate(tiny.tokenizer(getattr(templates, name)), DATE).matching_thinking("think" in answer)
+    template = ChatTemplate(tiny.tokenizer(getattr(templates, name)), DATE).with_thinking_for_data("think" in answer)
     encoder, messages = ChatEncoder(template, False), tiny.chat("2?", answer)
 
     (example,) = labelled(template, messages).examples
@@ -134,7 +134,7 @@ def test_a_last_answer_that_only_the_next_turn_would_end_is_taught_to_stop():
     tokenizer = tiny.tokenizer(templates.GLM)
 
     (example,) = labelled(
-        ChatTemplate(tokenizer, DATE).matching_thinking(False), tiny.chat("a", "b", "c", "d")
+        ChatTemplate(tokenizer, DATE).with_thinking_for_data(False), tiny.chat("a", "b", "c", "d")
     ).examples
 
     assert trained(tokenizer, example) == ["b[INST]", "d[INST]"]

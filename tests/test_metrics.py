@@ -80,7 +80,7 @@ def test_an_action_is_the_last_run_of_so_many_numbers(text, vector):
     ],
 )
 def test_a_click_is_read_as_models_write_it(text):
-    assert Click.of(said(text, "", box=[0, 0, 1, 1])).point == (10, 20)
+    assert Click.from_prediction(said(text, "", box=[0, 0, 1, 1])).point == (10, 20)
 
 
 def test_actions_pair_in_order_and_a_broken_or_missing_one_counts_as_two():
@@ -121,7 +121,7 @@ def test_a_true_answer_that_cannot_be_read_is_refused_with_its_row(score):
 
 
 def test_only_the_last_answer_is_asked_for_and_it_is_not_in_the_question():
-    asked = Prediction.asking(row("a", "b", "c", "d", "trailing"))
+    asked = Prediction.from_conversation(row("a", "b", "c", "d", "trailing"))
 
     assert ([message["content"] for message in asked.question.messages], asked.label) == (["a", "b", "c"], "d")
 
@@ -144,7 +144,7 @@ def calling(response, written=""):
     made = [("tide", {"at": "007", "days": 2}), ("wind", {})]
     calls = [{"type": "function", "function": {"name": name, "arguments": json.dumps(given)}} for name, given in made]
     answer = {"role": "assistant", "content": None, "tool_calls": calls}
-    asked = Prediction.asking(Conversation((*tiny.chat("?"), answer), "rows.jsonl, line 1"))
+    asked = Prediction.from_conversation(Conversation((*tiny.chat("?"), answer), "rows.jsonl, line 1"))
     return replace(asked, response=response).with_rendered_calls(lambda *_: written)
 
 

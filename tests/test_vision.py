@@ -132,7 +132,7 @@ def test_a_blank_image_changes_neither_a_padded_step_nor_an_answer(models, data,
     expected = tiny_vlm.plain_step(model, kind, data)
 
     model.zero_grad()
-    examples = ExampleBuilder(text.encoder, LengthOptions(), LabelOptions()).label(rows).examples
+    examples = ExampleBuilder(text.encoder, LengthOptions(), LabelOptions()).build(rows).examples
     tuned = TunedModel(model, Optimizations(label_logits=True), vision=blanked.vision)
     parts = tuned.split(PaddingCollator(2, text.vision)(examples), TokenLimits(100, 800))
     loss = sum(tuned(part).total for part in parts) / sum(len(part.targets) for part in parts)

@@ -4,7 +4,7 @@ import sys
 
 from ftswift.arguments.commands import InferArguments
 from ftswift.data.conversation import Conversation, Message
-from ftswift.evaluation.infer import answers, build_generator
+from ftswift.evaluation.infer import build_generator, generate_results
 from ftswift_cli.console import print_json, print_piece
 
 ARGUMENTS = InferArguments
@@ -16,7 +16,7 @@ def run(args: InferArguments) -> None:
         build_generator(args).stream(Conversation(({"role": "user", "content": args.prompt},), "--prompt"), print_piece)
         print()
     elif args.val_dataset or args.load_dataset_config:
-        for result in answers(args):
+        for result in generate_results(args):
             if not args.result_path:
                 print_json(result)
     else:

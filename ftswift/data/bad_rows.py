@@ -1,4 +1,4 @@
-"""Rows that cannot be used: stopping for them, or listing them and going on."""
+"""Collects the rows that cannot be used, and either stops for them or lists them as skipped."""
 
 import json
 import logging
@@ -8,51 +8,56 @@ from ftswift.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-SHOWN = 4
+MAX_SHOWN = 4
 BadRow = Sequence[str]
-"""Its origin and the cause."""
+"""A bad row's origin and the cause."""
 
 
 class BadRowError(Exception):
-    """What is wrong with one row, and how to mend it. The caller knows which row."""
+    """One row cannot be used. The message says why and how to fix it; the caller adds which row."""
 
 
 class SkippableRowsError(InputError):
-    """`--skip_bad_rows` would go on."""
+    """Some rows are bad and others are good, so `--skip_bad_rows` would let the command continue."""
 
 
 class BadRows:
+    """Counts bad rows, and keeps all of them if they are skipped or else the first few for the error message."""
+
     def __init__(self, *, skip: bool) -> None:
         self.listed: list[BadRow] = []
         self._skip, self.count = skip, 0
 
     def add(self, origin: str, cause: str) -> None:
+        """Records one bad row."""
         self.count += 1
-        if self._skip or len(self.listed) < SHOWN:
+        if self._skip or len(self.listed) < MAX_SHOWN:
             self.listed.append((origin, cause))
 
-    def refuse(self, *, any_good: bool) -> None:
-        """Unless they are to be skipped, and something is left."""
+    def raise_unless_skipped(self, *, any_good: bool) -> None:
+        """Raises if there are bad rows, unless they are to be skipped and a good row is left."""
         if self.count and not (self._skip and any_good):
-            causes = _first_few(self.listed, self.count)
+            causes = _summarize(self.listed, self.count)
             if any_good:
                 raise SkippableRowsError(f"{causes} --skip_bad_rows goes on without bad rows.")
             raise InputError(causes)
 
 
-def warn_of_skipped(rows: Sequence[BadRow], listed_in: object) -> None:
+def warn_about_skipped(rows: Sequence[BadRow], listed_in: object) -> None:
+    """Logs how many rows were skipped, where they are listed, and the first cause."""
     if rows:
-        logger.warning("Skipped %d bad row(s), listed in %s. %s", len(rows), listed_in, _first_few(rows[:1], 1))
+        logger.warning("Skipped %d bad row(s), listed in %s. %s", len(rows), listed_in, _summarize(rows[:1], 1))
 
 
-def skipped_rows_text(rows: Iterable[BadRow]) -> str:
+def format_skipped_rows(rows: Iterable[BadRow]) -> str:
+    """Formats bad rows as JSONL."""
     return "".join(json.dumps({"row": origin, "cause": cause}) + "\n" for origin, cause in rows)
 
 
-def _first_few(rows: Sequence[BadRow], count: int) -> str:
-    shown = rows[:SHOWN]
+def _summarize(rows: Sequence[BadRow], count: int) -> str:
+    first = rows[:MAX_SHOWN]
     sentences = [
-        f"{origin}: {'the same' if index and cause == shown[index - 1][1] else cause}."
-        for index, (origin, cause) in enumerate(shown)
+        f"{origin}: {'the same' if index and cause == first[index - 1][1] else cause}."
+        for index, (origin, cause) in enumerate(first)
     ]
-    return " ".join(sentences) + (f" Bad rows after these: {count - len(shown):,}." if count > len(shown) else "")
+    return " ".join(sentences) + (f" Bad rows after these: {count - len(first):,}." if count > len(first) else "")

@@ -1,18 +1,23 @@
-"""One row of data, whatever file it came from."""
+"""Defines the one form that every row takes, whichever file and format it came from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 Message = dict[str, Any]
-"""OpenAI's form: `role` and `content`. An assistant's may have `reasoning_content`, `tool_calls` (and then null
-content) and a `weight` of 0; a tool's may have `tool_call_id` and `name`."""
+"""A message in OpenAI's form, with `role` and `content`.
+
+An assistant's may have `reasoning_content`, `tool_calls` (and then null content) and a `weight` of 0; a tool's may have
+`tool_call_id` and `name`.
+"""
 Tool = dict[str, Any]
-IMAGE_MARK = "<image>"
+IMAGE_PLACEHOLDER = "<image>"
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """A conversation is one row of data: chat messages with their tools and images, or plain text."""
+
     messages: tuple[Message, ...]
     origin: str
     """Where an error should point: "train.jsonl, line 7"."""
@@ -28,11 +33,13 @@ class Conversation:
 
     @classmethod
     def from_row(cls, row: dict[str, Any], origin: str) -> Self:
+        """Builds a conversation from a dict that `as_row` made."""
         messages, images = tuple(row.get("messages", ())), tuple(row.get("images", ()))
         extras: dict[str, Any] = {key: row[key] for key in ("box", "episode", "step") if key in row}
         return cls(messages, origin, row.get("tools", ()), row.get("text"), images, extras, row.get("columns", {}))
 
     def as_row(self) -> dict[str, Any]:
+        """Returns the conversation as a JSON-ready dict in OpenAI's form."""
         columns = {"columns": self.columns} if self.columns else {}
         if self.text is not None:
             return {"text": self.text, **columns}
@@ -41,27 +48,32 @@ class Conversation:
 
     @property
     def system(self) -> str | None:
+        """The system prompt, or None if there is none."""
         return self.messages[0]["content"] if self.messages and self.messages[0]["role"] == "system" else None
 
     @property
     def has_reasoning(self) -> bool:
-        return any(reasoning_of(message) for message in self.messages if message["role"] == "assistant")
+        """Whether any assistant turn has reasoning."""
+        return any(get_reasoning(message) for message in self.messages if message["role"] == "assistant")
 
     def with_default_system(self, system: str | None) -> Self:
+        """Returns the conversation with this system prompt, unless it has its own or is plain text."""
         if not system or self.system is not None or self.text is not None:
             return self
         return replace(self, messages=({"role": "system", "content": system}, *self.messages))
 
 
-def count_marks(messages: Sequence[Message]) -> int:
-    return sum((message["content"] or "").count(IMAGE_MARK) for message in messages)
+def count_image_placeholders(messages: Sequence[Message]) -> int:
+    """Counts the `<image>` placeholders in the messages."""
+    return sum((message["content"] or "").count(IMAGE_PLACEHOLDER) for message in messages)
 
 
 def is_trained(message: Message) -> bool:
+    """Tells whether a message is an assistant turn that gets labels."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def reasoning_of(message: Message) -> str:
-    """What an assistant thought before it answered, from its own field or from think tags."""
+def get_reasoning(message: Message) -> str:
+    """Returns an assistant turn's reasoning, from `reasoning_content` or from its think tags."""
     thought, closed, _ = (message["content"] or "").partition("</think>")
     return (message.get("reasoning_content") or (thought.rpartition("<think>")[2] if closed else "")).strip()

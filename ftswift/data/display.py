@@ -1,4 +1,4 @@
-"""Showing a person what will be trained on."""
+"""Formats examples and their statistics for the terminal."""
 
 import os
 import re
@@ -12,24 +12,26 @@ CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def use_colour(stream: TextIO) -> bool:
+    """Tells whether to colour output on this stream, following `NO_COLOR` and `FORCE_COLOR`."""
     return not os.environ.get("NO_COLOR") and (bool(os.environ.get("FORCE_COLOR")) or stream.isatty())
 
 
 def printable(text: str) -> str:
-    """Text from data or from a model must not drive the terminal."""
+    """Escapes control characters, so that text from data or from a model cannot drive the terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
 
 
 def legend(*, colour: bool) -> str:
+    """Returns the phrase that explains how trained text is marked."""
     return "trained text is " + (_highlight("green", True) if colour else "in [[double brackets]]")
 
 
 def format_example(encoder: ChatEncoder, example: Example, *, colour: bool, brief: bool = False) -> str:
-    """The example's text with its labels marked. `brief` fits it into a few lines."""
+    """Decodes an example, with its labelled tokens highlighted. `brief` shortens it to a few lines."""
     ids, labels = example["input_ids"], example["labels"]
     if encoder.is_encoder_decoder:
         ids, labels = ids + labels, [IGNORE_INDEX] * len(ids) + labels
-    stretches = []
+    segments = []
     for trained, pairs in groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORE_INDEX):
         text = printable(encoder.template.tokenizer.decode([token for token, _ in pairs]))
         if brief and encoder.vision is not None:
@@ -37,12 +39,12 @@ def format_example(encoder: ChatEncoder, example: Example, *, colour: bool, brie
         if brief:
             text = text.replace("\n", "\\n")
             text = text if len(text) <= 220 else f"{text[:100]} ... {text[-100:]}"
-        stretches.append(_highlight(text, colour) if trained else text)
-    return "".join([*stretches[:4], " ..."] if brief and len(stretches) > 5 else stretches)
+        segments.append(_highlight(text, colour) if trained else text)
+    return "".join([*segments[:4], " ..."] if brief and len(segments) > 5 else segments)
 
 
 def format_length_statistics(lengths: Any, label_counts: Any) -> str:
-    """From arrays with a number for each row."""
+    """Summarizes arrays of each example's token count and label count in one line."""
     return (
         f"{len(lengths):,} rows; tokens a row: min {lengths.min()}, median {median(lengths.tolist()):.0f}, "
         f"mean {lengths.mean():.0f}, max {lengths.max()}; labelled: mean {label_counts.mean():.0f}"

@@ -1,4 +1,4 @@
-"""Tokenized rows, in a memory-mapped Arrow file in the cache."""
+"""Stores tokenized examples in a memory-mapped Arrow file in the cache."""
 
 import hashlib
 import json
@@ -18,9 +18,9 @@ from tqdm import tqdm
 
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, BadRows
-from ftswift.data.rows import Rows, conversation_from
-from ftswift.data.templates.encoder import IGNORE_INDEX, Example, digested_form
-from ftswift.data.templates.label_masking import ExampleBuilder, Labelled, count_dropped
+from ftswift.data.rows import Rows, parse_cached_row
+from ftswift.data.templates.encoder import IGNORE_INDEX, Example, serialize_for_digest
+from ftswift.data.templates.label_masking import BuildResult, ExampleBuilder, count_dropped
 from ftswift.data.workers import map_in_order, usable_cores
 
 EXAMPLES_FILE, COUNTS_FILE = "examples.arrow", "counts"
@@ -30,7 +30,9 @@ BATCH_ROWS, BATCH_BYTES = 256, 2**19
 
 
 class Examples(Sequence[Example]):
-    def __init__(self, entry: cache.Entry) -> None:
+    """A data set of tokenized examples, read on demand from a cache entry."""
+
+    def __init__(self, entry: cache.CacheEntry) -> None:
         self._entry = entry
         self._file = pa.ipc.open_file(pa.memory_map(str(entry.folder / EXAMPLES_FILE)))
         self._starts = [0, *accumulate(entry.summary["batches"])]
@@ -39,19 +41,19 @@ class Examples(Sequence[Example]):
         self.digest: str = entry.summary["digest"]
         self.skipped: list[BadRow] = entry.summary["skipped"]
         self.rows: int = entry.summary["rows"]
-        """The rows that gave at least one example."""
-        self.dropped = count_dropped(entry.summary["losses"])
+        """The number of rows that gave at least one example."""
+        self.dropped = count_dropped(entry.summary["adjustments"])
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return [self[at] for at in range(len(self))[index]]
+            return [self[position] for position in range(len(self))[index]]
         index = range(len(self))[index]
-        number = bisect_right(self._starts, index) - 1
-        batch = self._file.get_batch(number)
-        cells = {name: batch.column(name)[index - self._starts[number]].as_py() for name in FIELDS}
+        batch_index = bisect_right(self._starts, index) - 1
+        batch = self._file.get_batch(batch_index)
+        cells = {name: batch.column(name)[index - self._starts[batch_index]].as_py() for name in FIELDS}
         example = {name: cells[name] for name in TOKEN_FIELDS}
         return example | {name: json.loads(cells[name]) for name in JSON_FIELDS if cells[name]}
 
@@ -60,29 +62,33 @@ class Examples(Sequence[Example]):
 
 
 def tokenize(rows: Rows, builder: ExampleBuilder, name: str, *, skip_bad_rows: bool, processes: int | None) -> Examples:
-    """Says what was lost, also when the cache has the result."""
+    """Tokenizes rows into the cache, and logs what was truncated or dropped, on a cache hit too."""
     encoder = builder.encoder
     key = rows.key, encoder.template.fingerprint, encoder.is_encoder_decoder, builder.lengths, builder.options
-    sight = encoder.vision and encoder.vision.fingerprint
-    entry = cache.entry((key, sight, skip_bad_rows), partial(_write, rows, builder, skip_bad_rows, processes))
-    builder.report(entry.summary["losses"], rows=len(rows), examples=sum(entry.summary["batches"]), name=name)
+    vision_key = encoder.vision and encoder.vision.fingerprint
+    entry = cache.get_or_build(
+        (key, vision_key, skip_bad_rows), partial(_write_examples, rows, builder, skip_bad_rows, processes)
+    )
+    builder.report(entry.summary["adjustments"], rows=len(rows), examples=sum(entry.summary["batches"]), name=name)
     return Examples(entry)
 
 
 @dataclass(frozen=True)
 class _Batch:
-    """All the work that a worker can do for the writer."""
+    """One batch of examples, serialized in the worker so that the writing process has little to do."""
 
     rows: int
     table: Any
     counts: bytes
-    digested: bytes
-    rest: Labelled
+    digest_input: bytes
+    stats: BuildResult
 
 
-def _write(rows: Rows, builder: ExampleBuilder, skip: bool, processes: int | None, folder: Path) -> dict[str, Any]:
-    digest, bad, sizes, any_good, used = hashlib.sha256(), BadRows(skip=skip), [], False, 0
-    losses: Counter[str] = Counter()
+def _write_examples(
+    rows: Rows, builder: ExampleBuilder, skip: bool, processes: int | None, folder: Path
+) -> dict[str, Any]:
+    digest, bad, sizes, any_good, rows_used = hashlib.sha256(), BadRows(skip=skip), [], False, 0
+    adjustments: Counter[str] = Counter()
     processes = min(processes or usable_cores(), math.ceil(len(rows) / BATCH_ROWS))
     schema = pa.schema([(name, pa.list_(pa.int32()) if name in TOKEN_FIELDS else pa.binary()) for name in FIELDS])
     with (
@@ -91,19 +97,25 @@ def _write(rows: Rows, builder: ExampleBuilder, skip: bool, processes: int | Non
         (folder / COUNTS_FILE).open("wb") as counts,
         tqdm(total=len(rows), desc="Tokenizing", unit="row", delay=2, leave=False, disable=None) as bar,
     ):
-        for batch in map_in_order(partial(_labelled, builder), _batches(rows.lines()), processes):
+        for batch in map_in_order(partial(_tokenize_batch, builder), _batches(rows.lines()), processes):
             writer.write_batch(batch.table)
             sizes.append(len(batch.table))
             counts.write(batch.counts)
-            digest.update(batch.digested)
-            losses.update(batch.rest.losses)
-            for origin, cause in batch.rest.bad_rows:
+            digest.update(batch.digest_input)
+            adjustments.update(batch.stats.adjustments)
+            for origin, cause in batch.stats.bad_rows:
                 bad.add(origin, cause)
-            any_good |= len(batch.rest.bad_rows) < batch.rows
-            used += batch.rest.rows
+            any_good |= len(batch.stats.bad_rows) < batch.rows
+            rows_used += batch.stats.rows
             bar.update(batch.rows)
-    bad.refuse(any_good=any_good)
-    return {"batches": sizes, "digest": digest.hexdigest(), "rows": used, "losses": losses, "skipped": bad.listed}
+    bad.raise_unless_skipped(any_good=any_good)
+    return {
+        "batches": sizes,
+        "digest": digest.hexdigest(),
+        "rows": rows_used,
+        "adjustments": adjustments,
+        "skipped": bad.listed,
+    }
 
 
 def _batches(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
@@ -118,33 +130,33 @@ def _batches(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
         yield batch
 
 
-def _labelled(builder: ExampleBuilder, lines: list[bytes]) -> _Batch:
-    result = builder.label([conversation_from(line) for line in lines])
+def _tokenize_batch(builder: ExampleBuilder, lines: list[bytes]) -> _Batch:
+    result = builder.build([parse_cached_row(line) for line in lines])
     ids, labels = [row["input_ids"] for row in result.examples], [row["labels"] for row in result.examples]
     images = [row.get("images", []) for row in result.examples]
     counts = [
-        (len(tokens), len(row) - row.count(IGNORE_INDEX), len(shown))
-        for tokens, row, shown in zip(ids, labels, images, strict=True)
+        (len(tokens), len(row) - row.count(IGNORE_INDEX), len(references))
+        for tokens, row, references in zip(ids, labels, images, strict=True)
     ]
     columns = [row.get("columns") for row in result.examples]
-    arrays = [_column(ids), _column(labels), _json_column(images), _json_column(columns)]
+    arrays = [_token_array(ids), _token_array(labels), _json_array(images), _json_array(columns)]
     return _Batch(
         rows=len(lines),
         table=pa.RecordBatch.from_arrays(arrays, names=FIELDS),
         counts=np.array(counts, "<i4").tobytes(),
-        digested=b"".join(map(digested_form, result.examples)),
-        rest=Labelled([], result.losses, result.bad_rows, result.rows),
+        digest_input=b"".join(map(serialize_for_digest, result.examples)),
+        stats=BuildResult([], result.adjustments, result.bad_rows, result.rows),
     )
 
 
-def _json_column(values: Sequence[Any]) -> Any:
+def _json_array(values: Sequence[Any]) -> Any:
     cells = [json.dumps(value).encode() if value else b"" for value in values]
     offsets = np.fromiter(accumulate(map(len, cells), initial=0), np.int32)
     return pa.Array.from_buffers(pa.binary(), len(cells), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(cells))])
 
 
-def _column(lists: list[list[int]]) -> Any:
-    """From buffers, because `pa.array` imports pandas where there is one."""
+def _token_array(lists: list[list[int]]) -> Any:
+    """Builds the array from buffers, because `pa.array` imports pandas if it is installed."""
     offsets = np.fromiter(accumulate(map(len, lists), initial=0), np.int32)
     tokens = np.fromiter(chain.from_iterable(lists), np.int32, offsets[-1])
     values = pa.Array.from_buffers(pa.int32(), len(tokens), [None, pa.py_buffer(tokens)])

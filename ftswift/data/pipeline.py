@@ -1,4 +1,4 @@
-"""From the chosen rows to all that a run needs to know of its data, before any weights load."""
+"""Takes a run's rows through tokenization to its data sets, digests and statistics, before any weights load."""
 
 import hashlib
 import json
@@ -10,12 +10,12 @@ from typing import Any, Self
 
 from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data import display
-from ftswift.data.bad_rows import BadRow, skipped_rows_text, warn_of_skipped
+from ftswift.data.bad_rows import BadRow, format_skipped_rows, warn_about_skipped
 from ftswift.data.dataset_splits import DatasetSplits
 from ftswift.data.example_stream import ExampleStream
 from ftswift.data.examples import Examples, tokenize
 from ftswift.data.preprocessor import Preprocessor
-from ftswift.data.templates.encoder import digested_form
+from ftswift.data.templates.encoder import serialize_for_digest
 from ftswift.data.templates.label_masking import ExampleBuilder
 
 logger = logging.getLogger(__name__)
@@ -33,13 +33,15 @@ class StreamSettings:
 
 @dataclass(frozen=True)
 class PreparedData:
+    """A run's tokenized data: its training and validation sets, and the preprocessor that made them."""
+
     preprocessor: Preprocessor
     examples: Examples
-    """Of a stream, only its first."""
+    """The training examples. For a stream, only those of its first rows."""
     validation: dict[str, Examples]
     rows: DatasetSplits
     max_length: int | None
-    """None unless it was given."""
+    """The length limit in effect, or None unless `--max_length` was given."""
     stream: ExampleStream | None
 
     @classmethod
@@ -56,78 +58,87 @@ class PreparedData:
     ) -> Self:
         """Tokenizes the training and validation rows. Streamed rows need `streaming`."""
         if preprocessor.encoder.template.enable_thinking is None:
-            preprocessor = preprocessor.thinking_like(data_has_reasoning=bool(rows.train.metadata("reasons").any()))
+            preprocessor = preprocessor.with_thinking_for_data(
+                data_has_reasoning=bool(rows.train.metadata("has_reasoning").any())
+            )
         else:
             preprocessor.require_thinking_switch()
-        builder = ExampleBuilder(preprocessor.encoder, preprocessor.limited(lengths), labels)
-        tokenized = partial(tokenize, skip_bad_rows=skip_bad_rows, processes=processes)
-        examples = tokenized(rows.train, builder, "the stream's start" if rows.stream else "the training data")
+        builder = ExampleBuilder(preprocessor.encoder, preprocessor.resolve_lengths(lengths), labels)
+        tokenize_rows = partial(tokenize, skip_bad_rows=skip_bad_rows, processes=processes)
+        examples = tokenize_rows(rows.train, builder, "the stream's start" if rows.stream else "the training data")
         validation = {
-            name: tokenized(held_out, builder, f"the validation data {name}")
+            name: tokenize_rows(held_out, builder, f"the validation data {name}")
             for name, held_out in rows.validation.items()
         }
         stream = None
         if rows.stream is not None:
             assert streaming is not None
             # A stream is unknown past its first rows, so there an overlapping row is dropped from training instead.
-            scored = [] if streaming.allow_val_overlap else rows.validation.values()
+            validation_rows = [] if streaming.allow_val_overlap else rows.validation.values()
             stream = ExampleStream(
                 rows.stream,
                 builder,
                 seed=streaming.seed,
                 buffer_size=streaming.buffer_size,
                 skip_bad_rows=skip_bad_rows,
-                held_out={content for part in scored for content in part.metadata("content").tolist()},
+                held_out={row_hash for part in validation_rows for row_hash in part.metadata("hash").tolist()},
             )
         return cls(preprocessor, examples, validation, rows, lengths.max_length and builder.lengths.max_length, stream)
 
     @property
     def train(self) -> Any:
+        """The data set to train on: the stream if there is one, else the examples."""
         return self.examples if self.stream is None else self.stream
 
     @cached_property
     def digest(self) -> str:
-        """Of tokens and labels, so that it covers the files, the sample, the template and the length limit."""
+        """A hash of the training tokens and labels, which covers the files, sampling, template and length limit."""
         if self.rows.stream is None:
             return self.examples.digest
-        return hashlib.sha256(repr([self.examples.digest, self.rows.stream.sketch()]).encode()).hexdigest()
+        return hashlib.sha256(repr([self.examples.digest, self.rows.stream.fingerprint()]).encode()).hexdigest()
 
     @cached_property
     def validation_digest(self) -> str | None:
+        """A hash of the validation tokens and labels, or None without a validation set."""
         if len(self.validation) < 2:
             return next((examples.digest for examples in self.validation.values()), None)
         digest = hashlib.sha256()
         for examples in self.validation.values():
             for example in examples:
-                digest.update(digested_form(example))
+                digest.update(serialize_for_digest(example))
         return digest.hexdigest()
 
     @property
     def longest_row(self) -> int:
-        """Of a stream, `--max_length`, or else the longest of its first rows."""
+        """The length of the longest example. For a stream it is `--max_length`, or else that of its first rows."""
         if self.stream is not None and self.max_length:
             return self.max_length
         return max(int(examples.lengths.max()) for examples in (self.examples, *self.validation.values()))
 
     @property
     def skipped(self) -> list[BadRow]:
-        """It grows as a stream is read."""
-        refused = [row for examples in (self.examples, *self.validation.values()) for row in examples.skipped]
-        met = self.stream.skipped.items() if self.stream is not None else ()
-        return list(dict.fromkeys(map(tuple, [*self.rows.skipped, *refused, *met])))
+        """The bad rows that were skipped. The list grows as a stream is read."""
+        in_tokenizing = [row for examples in (self.examples, *self.validation.values()) for row in examples.skipped]
+        in_stream = self.stream.skipped.items() if self.stream is not None else ()
+        return list(dict.fromkeys(map(tuple, [*self.rows.skipped, *in_tokenizing, *in_stream])))
 
     def skipped_text(self) -> str:
-        return skipped_rows_text(self.skipped)
+        """Returns the skipped rows as JSONL."""
+        return format_skipped_rows(self.skipped)
 
     def held_out_lines(self) -> list[str]:
+        """Returns the validation rows as JSON lines, for the run's folder."""
         return [json.dumps(row.as_row(), ensure_ascii=False) for rows in self.rows.validation.values() for row in rows]
 
     def show(self, skipped_file: object) -> None:
-        colour, streams = display.use_colour(sys.stderr), self.stream is not None
-        read = "; ".join(self.rows.train.descriptions)
-        logger.info("%s %s.", "Streaming, having checked the first" if streams else "Read", display.printable(read))
-        warn_of_skipped(self.skipped, skipped_file)
+        """Logs what was read, the first example with its labels, and length statistics."""
+        colour, is_streaming = display.use_colour(sys.stderr), self.stream is not None
+        description = "; ".join(self.rows.train.descriptions)
+        logger.info(
+            "%s %s.", "Streaming, having checked the first" if is_streaming else "Read", display.printable(description)
+        )
+        warn_about_skipped(self.skipped, skipped_file)
         row = display.format_example(self.preprocessor.encoder, self.examples[0], colour=colour, brief=True)
         logger.info("First row (%s):\n  %s", display.legend(colour=colour), row)
         statistics = display.format_length_statistics(self.examples.lengths, self.examples.label_counts)
-        logger.info("%s: %s.", "Their tokens" if streams else "Data", statistics)
+        logger.info("%s: %s.", "Their tokens" if is_streaming else "Data", statistics)

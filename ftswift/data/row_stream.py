@@ -1,4 +1,4 @@
-"""Conversations that are read as training needs them. Every process sees the same ones in the same order."""
+"""Streams conversations as training needs them. Every process sees the same ones in the same order."""
 
 import random
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,23 +12,26 @@ from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRows
 from ftswift.data.conversation import Conversation
-from ftswift.data.conversation_reader import ConversationReader, Findings
-from ftswift.data.images.validation import image_fault
+from ftswift.data.conversation_reader import ConversationReader, ReadStats
+from ftswift.data.images.validation import find_image_error
 from ftswift.data.readers.sources import LocalFile, Source, find_sources, parse_spec
 from ftswift.data.rows import Rows, write_rows
 from ftswift.utils.errors import InputError
 
 CHECKED_AHEAD = 1000
-"""Rows of each data set that are read before the model loads."""
+"""How many rows of each data set are checked before the model loads."""
 
 
 @dataclass(frozen=True)
 class RowStream:
+    """A row stream reads the sources of several data sets from their start, as often as it is asked."""
+
     datasets: Sequence[Sequence[Source]]
-    reading: ConversationReader
+    reader: ConversationReader
 
     @classmethod
-    def of(cls, specs: Sequence[str], reading: ConversationReader) -> Self:
+    def from_specs(cls, specs: Sequence[str], reader: ConversationReader) -> Self:
+        """Finds the sources that `--dataset` names, and rejects those that cannot be streamed."""
         for spec in specs:
             if parse_spec(spec)[1] is not None:
                 raise InputError(f"--streaming cannot sample {spec}; leave out the #, and limit it with --max_steps.")
@@ -40,51 +43,56 @@ class RowStream:
                     f"{source.name} can be read only once, and --streaming reads again to check, repeat and resume. "
                     "Give a file, or an iterable that starts over."
                 )
-        return cls(datasets, reading)
+        return cls(datasets, reader)
 
     def first_rows(self) -> Rows:
-        return Rows.joined(self._first_rows(sources) for sources in self.datasets)
+        """Reads and caches the first rows of each data set."""
+        return Rows.concat(self._first_rows(sources) for sources in self.datasets)
 
-    def one_pass(
-        self, on_bad_row: Callable[[str, str], None], shuffler: random.Random | None
-    ) -> Iterator[Conversation]:
-        """When shuffling, a data set's files come in any order, and the data sets take turns."""
-        if shuffler is None:
-            return self._read(list(chain(*self.datasets)), on_bad_row, Findings())
-        readers = [self._read(shuffler.sample(files, len(files)), on_bad_row, Findings()) for files in self.datasets]
-        return (row for turn in zip_longest(*readers) for row in turn if row is not None)
+    def one_pass(self, on_bad_row: Callable[[str, str], None], rng: random.Random | None) -> Iterator[Conversation]:
+        """Yields every row once.
+
+        With an `rng`, each data set's files are shuffled and the data sets are interleaved.
+        """
+        if rng is None:
+            return self._read(list(chain(*self.datasets)), on_bad_row, ReadStats())
+        iterators = [self._read(rng.sample(files, len(files)), on_bad_row, ReadStats()) for files in self.datasets]
+        return (row for turn in zip_longest(*iterators) for row in turn if row is not None)
 
     @property
     def reads_only_files(self) -> bool:
+        """Whether every source is a file, and none is a Python iterable."""
         return not any(isinstance(source, InMemoryRows) for source in chain(*self.datasets))
 
-    def sketch(self) -> Any:
+    def fingerprint(self) -> Any:
+        """Returns a cheap fingerprint of each file, by which a resume notices changed data."""
         return [
-            [None if isinstance(file, InMemoryRows) else file.sketch() for file in files] for files in self.datasets
+            [None if isinstance(file, InMemoryRows) else file.fingerprint() for file in files]
+            for files in self.datasets
         ]
 
     def _first_rows(self, sources: Sequence[Source]) -> Rows:
         def build(folder: Path) -> dict[str, Any]:
-            bad, findings = BadRows(skip=self.reading.options.skip_bad_rows), Findings()
+            bad, stats = BadRows(skip=self.reader.options.skip_bad_rows), ReadStats()
 
             def stop_early(origin: str, cause: str) -> None:
                 bad.add(origin, cause)
                 if bad.count >= CHECKED_AHEAD:  # the stream may have no end
-                    bad.refuse(any_good=bool(findings.good_rows))
+                    bad.raise_unless_skipped(any_good=bool(stats.good_rows))
 
-            with closing(self._read(sources, stop_early, findings)) as reader:
-                rows = list(islice(reader, CHECKED_AHEAD))
-            return write_rows(folder, rows, sources, bad, findings)
+            with closing(self._read(sources, stop_early, stats)) as conversations:
+                rows = list(islice(conversations, CHECKED_AHEAD))
+            return write_rows(folder, rows, sources, bad, stats)
 
-        return Rows.of(cache.entry(None, build))
+        return Rows.from_entry(cache.get_or_build(None, build))
 
     def _read(
-        self, sources: Sequence[Source], on_bad_row: Callable[[str, str], None], findings: Findings
+        self, sources: Sequence[Source], on_bad_row: Callable[[str, str], None], stats: ReadStats
     ) -> Generator[Conversation, None, None]:
         for source in sources:
-            for row in self.reading.conversations(source, on_bad_row, findings):
-                if fault := image_fault(row):
-                    findings.good_rows -= 1
-                    on_bad_row(row.origin, fault)
+            for row in self.reader.conversations(source, on_bad_row, stats):
+                if cause := find_image_error(row):
+                    stats.good_rows -= 1
+                    on_bad_row(row.origin, cause)
                 else:
                     yield row

@@ -1,4 +1,4 @@
-"""What is suspect in rows that are otherwise sound."""
+"""Warns about rows that are valid but probably not what the user meant."""
 
 import logging
 import re
@@ -6,28 +6,31 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ftswift.data.conversation import IMAGE_MARK, Conversation
+from ftswift.data.conversation import IMAGE_PLACEHOLDER, Conversation
 from ftswift.data.dataset_splits import DatasetSplits
 from ftswift.data.rows import Rows
 
 logger = logging.getLogger(__name__)
 
-USUAL_CONTROL_TOKENS = r"<[|\uff5c][^\s<>|]+[|\uff5c]>|\[/?INST\]|<(?:start|end)_of_turn>|(?<!<s>)</s>"
+COMMON_CONTROL_TOKENS = r"<[|\uff5c][^\s<>|]+[|\uff5c]>|\[/?INST\]|<(?:start|end)_of_turn>|(?<!<s>)</s>"
 
 
-def warn_about_suspect_rows(selection: DatasetSplits, control_tokens: Collection[str] | None = None) -> None:
-    """Without a model's own control tokens, those of the common families are looked for."""
-    train = selection.train
-    contents = train.metadata("content")
-    repeats = np.ones(len(train), dtype=bool)
-    repeats[np.unique(contents, return_index=True)[1]] = False
-    _warn(train.where(repeats), "are duplicates of an earlier row")
-    pattern = USUAL_CONTROL_TOKENS if control_tokens is None else "|".join(map(re.escape, control_tokens)) or "(?!)"
-    _warn_of_control_tokens(selection.all_rows, re.compile(pattern))
+def warn_about_suspect_rows(splits: DatasetSplits, control_tokens: Collection[str] | None = None) -> None:
+    """Warns about duplicate rows, and about control tokens in a row's text.
+
+    Without a model's own `control_tokens`, it looks for those of the common model families.
+    """
+    train = splits.train
+    hashes = train.metadata("hash")
+    is_duplicate = np.ones(len(train), dtype=bool)
+    is_duplicate[np.unique(hashes, return_index=True)[1]] = False
+    _warn(train.where(is_duplicate), "are duplicates of an earlier row")
+    pattern = COMMON_CONTROL_TOKENS if control_tokens is None else "|".join(map(re.escape, control_tokens)) or "(?!)"
+    _warn_about_control_tokens(splits.all_rows, re.compile(pattern))
 
 
-def _warn_of_control_tokens(rows: Rows, pattern: re.Pattern[str]) -> None:
-    found = [(row.origin, match.group()) for row in rows if (match := pattern.search(_own_text(row)))]
+def _warn_about_control_tokens(rows: Rows, pattern: re.Pattern[str]) -> None:
+    found = [(row.origin, match.group()) for row in rows if (match := pattern.search(_message_text(row)))]
     if found:
         logger.warning(
             "%d row(s) hold a control token, which the model will take for the template's own; the first is %s, "
@@ -37,9 +40,9 @@ def _warn_of_control_tokens(rows: Rows, pattern: re.Pattern[str]) -> None:
         )
 
 
-def _own_text(row: Conversation) -> str:
+def _message_text(row: Conversation) -> str:
     text = "\n".join(message["content"] or "" for message in row.messages)
-    return text.replace(IMAGE_MARK, " ") if row.images else text
+    return text.replace(IMAGE_PLACEHOLDER, " ") if row.images else text
 
 
 def _warn(rows: Rows, what: str) -> None:

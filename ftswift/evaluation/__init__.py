@@ -1,1 +1,1 @@
-"""The `infer` and `eval` commands, their metrics, and validation by generation during training."""
+"""Implements the `infer` and `eval` commands, their metrics, and validation by generation during training."""

@@ -1,4 +1,4 @@
-"""A robot's actions in an answer, and how far they are from the true ones."""
+"""Parses a robot's actions from a response, and measures their error against the true ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,27 +17,30 @@ UNPARSABLE_ERROR = 2.0  # the width of the usual range, -1 to 1
 
 @dataclass(frozen=True)
 class ActionParser:
+    """Parses and scores actions, each of which is `dimensions` numbers followed by `terminator`."""
+
     dimensions: int
     terminator: str
 
-    def read(self, text: str) -> list[Action | None]:
-        """One for each terminator, so that a broken action does not shift those after it."""
+    def parse(self, text: str) -> list[Action | None]:
+        """Returns one action or None for each terminator, so that a broken action does not shift those after it."""
         return [last_vector(part, [self.dimensions]) for part in text.split(self.terminator)[:-1]]
 
     def paired(self, prediction: Prediction) -> list[tuple[Action, Action | None]]:
-        """Each true action, with the predicted one in its place."""
-        found = self.read(prediction.wanted)
+        """Pairs each true action with the predicted one at its position, or None if that is missing or unparsable."""
+        found = self.parse(prediction.label_text)
         true = [action for action in found if action is not None]
         if not true or len(true) < len(found):
             raise InputError(
                 f"{prediction.question.origin}: the answer is not actions of {self.dimensions} numbers, each ending "
                 f"with {self.terminator}. Check --action_dim and --action_terminator."
             )
-        return list(zip(true, chain(self.read(prediction.said), repeat(None)), strict=False))
+        return list(zip(true, chain(self.parse(prediction.response_text), repeat(None)), strict=False))
 
     def score(self, predictions: Sequence[Prediction]) -> dict[str, float | None]:
-        pairs = [pair for each in predictions for pair in self.paired(each)]
-        parsed = [np.abs(np.subtract(said, true)) for true, said in pairs if said is not None]
+        """Returns the mean absolute errors, overall and by dimension, and the fraction of unparsable actions."""
+        pairs = [pair for prediction in predictions for pair in self.paired(prediction)]
+        parsed = [np.abs(np.subtract(predicted, true)) for true, predicted in pairs if predicted is not None]
         unparsable = [np.full(self.dimensions, UNPARSABLE_ERROR)] * (len(pairs) - len(parsed))
         return {
             **self._means("action_mae", parsed + unparsable),

@@ -1,4 +1,4 @@
-"""`infer_main`: answer a prompt or a file. torch is imported only once the input has proved good."""
+"""Implements `ftswift infer`, which answers a prompt or a file. torch is imported only once the input is checked."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation
 from ftswift.data.conversation_reader import ConversationReader
 from ftswift.data.dataset_splits import read_datasets, report_skipped_rows
-from ftswift.data.images.references import ImageError, open_image, reference_to
+from ftswift.data.images.references import ImageError, open_image, to_image_reference
 from ftswift.evaluation.predictions import Prediction
 from ftswift.models.source import locate_model
 from ftswift.storage.lookup import find_checkpoint
@@ -34,26 +34,32 @@ logger = logging.getLogger(__name__)
 
 
 def infer_main(arguments: InferArguments | Sequence[str]) -> list[dict[str, Any]]:
-    """Returns a dict for each question: its `messages`, the model's `response`, and the file's own
-    answer as `label` (None if it has none)."""
-    return list(answers(InferArguments.parse(arguments)))
+    """Generates a response to a prompt or to each row of a file.
+
+    Returns a dict for each question: its `messages`, the model's `response`, and the file's own answer as `label` (None
+    if it has none).
+    """
+    args = InferArguments.parse(arguments)
+    with args.flags_as_typed():
+        return list(generate_results(args))
 
 
-def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
-    questions = args.group(InferInputOptions)
-    rows = list(map(_without_answer, _conversations(args)))
-    result_path = _new_file(questions.result_path) if questions.result_path else None
+def generate_results(args: InferArguments) -> Iterator[dict[str, Any]]:
+    """Yields the result for each question as its batch is generated, and writes it to `--result_path`."""
+    options = args.group(InferInputOptions)
+    rows = list(map(_to_prediction, _read_questions(args)))
+    result_path = _check_result_path(options.result_path) if options.result_path else None
     generator = build_generator(args, [row.question for row in rows], as_saved=args.load_dataset_config)
     if "max_new_tokens" not in args.given:
         generator.fit_max_new_tokens(row.full_label for row in rows)
     matches = []
     with ExitStack() as stack:
-        bar = stack.enter_context(tqdm(total=len(rows), unit="row", disable=None if questions.from_file else True))
+        bar = stack.enter_context(tqdm(total=len(rows), unit="row", disable=None if options.from_file else True))
         if result_path is not None:
             result_path.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(result_path.open("x", encoding="utf-8", buffering=1))
-        for start in range(0, len(rows), questions.max_batch_size):
-            batch = rows[start : start + questions.max_batch_size]
+        for start in range(0, len(rows), options.max_batch_size):
+            batch = rows[start : start + options.max_batch_size]
             for row, response in zip(batch, generator.generate([row.question for row in batch]), strict=True):
                 result = {**row.question.as_row(), "response": response, "label": row.label or None}
                 if result_path is not None:
@@ -69,6 +75,10 @@ def answers(args: InferArguments) -> Iterator[dict[str, Any]]:
 
 
 def build_generator(args: Arguments, questions: Sequence[Conversation] = (), *, as_saved: bool = False) -> "Generator":
+    """Loads the generator that the flags of `infer` or `eval` describe.
+
+    `questions` are checked before the weights load.
+    """
     if images := _given_images(args) if isinstance(args, InferArguments) else []:
         questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")]
     checkpoint = find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None
@@ -95,15 +105,15 @@ def build_generator(args: Arguments, questions: Sequence[Conversation] = (), *, 
 
 def _given_images(args: InferArguments) -> list[str]:
     try:
-        references = [reference_to(image, Path.cwd()) for image in args.images]
+        references = [to_image_reference(image, Path.cwd()) for image in args.images]
         for reference in references:
             open_image(reference)
-    except (BadRowError, ImageError) as fault:
-        raise InputError(f"--images: {fault}.") from fault
+    except (BadRowError, ImageError) as error:
+        raise InputError(f"--images: {error}.") from error
     return references
 
 
-def _conversations(args: InferArguments) -> list[Conversation]:
+def _read_questions(args: InferArguments) -> list[Conversation]:
     if args.prompt is not None:
         return [Conversation(({"role": "user", "content": args.prompt},), "--prompt")]
     specs = (
@@ -111,18 +121,18 @@ def _conversations(args: InferArguments) -> list[Conversation]:
     )
     if not specs:
         raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
-    reading = ConversationReader(args.group(ReaderOptions), need_answers=False)
-    rows = read_datasets(specs, reading, seed=DatasetOptions().dataset_seed, for_training=False)
-    reading.refuse_unused_columns(rows.renamed)
+    reader = ConversationReader(args.group(ReaderOptions), need_answers=False)
+    rows = read_datasets(specs, reader, seed=DatasetOptions().dataset_seed, for_training=False)
+    reader.check_columns_found(rows.renamed)
     report_skipped_rows(rows.skipped)
     return list(rows)
 
 
-def _without_answer(row: Conversation) -> Prediction:
-    return Prediction.asking(row) if row.messages[-1]["role"] == "assistant" else Prediction(row, "")
+def _to_prediction(row: Conversation) -> Prediction:
+    return Prediction.from_conversation(row) if row.messages[-1]["role"] == "assistant" else Prediction(row, "")
 
 
-def _new_file(location: str) -> Path:
+def _check_result_path(location: str) -> Path:
     path = Path(location).expanduser()
     if path.exists():
         raise InputError(f"--result_path {location} already exists; remove it or choose another name.")

@@ -1,4 +1,4 @@
-"""A model's loss and token accuracy on files, labelled as its run labelled them."""
+"""Computes a model's loss and token accuracy on files, with labels masked as its run masked them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,14 +19,16 @@ from ftswift.trainer.labels import LabelCounter, TokenStats
 from ftswift_backends.ranks import Ranks
 
 
-def loss_scores(
+def evaluate_loss(
     generator: Generator, files: Mapping[str, Rows], checkpoint: Checkpoint | None, ranks: Ranks, *, skip_bad_rows: bool
 ) -> EvalResults:
-    """Means over all label tokens; with several files, also each one's."""
-    model, text = generator.model, generator.text
+    """Returns the mean loss and accuracy over all label tokens and, with several files, over each."""
+    model, preprocessor = generator.model, generator.preprocessor
     flags = checkpoint.record.flags if checkpoint and checkpoint.record else {}
     builder = ExampleBuilder(
-        text.encoder, text.limited(_as_in_run(LengthOptions, flags)), _as_in_run(LabelOptions, flags)
+        preprocessor.encoder,
+        preprocessor.resolve_lengths(_options_from_run(LengthOptions, flags)),
+        _options_from_run(LabelOptions, flags),
     )
     by_file = ranks.main_process_first(
         lambda: {
@@ -34,29 +36,29 @@ def loss_scores(
             for name, rows in files.items()
         }
     )
-    overall, of_all, of_each = TokenStats(), EvalResults(), EvalResults()
+    overall, overall_results, file_results = TokenStats(), EvalResults(), EvalResults()
     for name, examples in by_file.items():
-        tally = _tally(model, text, examples, ranks).pooled(ranks)
-        overall.add(tally)
-        of_each.add(tally.means(f"{name}_") if len(files) > 1 else {}, examples.rows)
-    of_all.add(overall.means(), sum(examples.rows for examples in by_file.values()))
-    return of_all | of_each
+        stats = _token_stats(model, preprocessor, examples, ranks).pooled(ranks)
+        overall.add(stats)
+        file_results.add(stats.means(f"{name}_") if len(files) > 1 else {}, examples.rows)
+    overall_results.add(overall.means(), sum(examples.rows for examples in by_file.values()))
+    return overall_results | file_results
 
 
-def _as_in_run(group: type, flags: Mapping[str, Any]) -> Any:
+def _options_from_run(group: type, flags: Mapping[str, Any]) -> Any:
     return group(**{option.name: flags[option.name] for option in list_options(group) if option.name in flags})
 
 
 @torch.no_grad()
-def _tally(model: Any, text: Preprocessor, examples: Examples, ranks: Ranks) -> TokenStats:
-    """A row at a time: a batch's logits could take more memory than the model."""
-    tally, labels, collate = (
+def _token_stats(model: Any, preprocessor: Preprocessor, examples: Examples, ranks: Ranks) -> TokenStats:
+    """Sums this rank's statistics one example at a time: a batch's logits could take more memory than the model."""
+    stats, counter, collate = (
         TokenStats(),
         LabelCounter.of(model, ["labels"]),
-        PaddingCollator(text.pad_token_id, text.vision),
+        PaddingCollator(preprocessor.pad_token_id, preprocessor.vision),
     )
     for index in range(ranks.rank, len(examples), ranks.size):
         batch = to_model_device(model, collate([examples[index]]))
-        with labels.scoring(model, batch, tally):
-            tally.add_loss(model(**batch, use_cache=False).loss, labels.count(batch) or 0)
-    return tally
+        with counter.scoring(model, batch, stats):
+            stats.add_loss(model(**batch, use_cache=False).loss, counter.count(batch) or 0)
+    return stats

@@ -1,4 +1,4 @@
-"""A run's loss curve."""
+"""Plots a run's loss curves."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def plot_loss(history: Sequence[Mapping[str, Any]], path: Path) -> None:
-    """`history` is the Trainer's `state.log_history`."""
+    """Saves a plot of the training and validation losses in `history`, the Trainer's `state.log_history`."""
     from matplotlib.figure import Figure  # only now, since it would delay the first step
     from matplotlib.ticker import MaxNLocator
 

@@ -1,4 +1,6 @@
-"""`eval_main`: score a model or checkpoint on files. torch is imported only once the input has proved good."""
+"""Implements `ftswift eval`, which scores a model or checkpoint on files. torch is imported only once the input is
+checked.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -14,9 +16,9 @@ from ftswift.arguments.eval_commands import EvalArguments
 from ftswift.arguments.evaluation import MetricOptions
 from ftswift.data.conversation import Conversation
 from ftswift.data.conversation_reader import ConversationReader
-from ftswift.data.dataset_splits import read_named, report_skipped_rows
-from ftswift.data.rows import Rows, content_of
-from ftswift.data.validation_split import without_trained
+from ftswift.data.dataset_splits import read_validation_sets, report_skipped_rows
+from ftswift.data.rows import Rows, hash_row
+from ftswift.data.validation_split import remove_trained_rows
 from ftswift.distributed.engines import main_process_logging, translate_backend_errors
 from ftswift.distributed.launch import launch_ranks
 from ftswift.evaluation.evaluator import GenerationEvaluator, write_results
@@ -41,10 +43,13 @@ RANKS_WAIT_SECONDS = 86400
 
 
 def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
-    """Returns each figure by name (None where it has nothing to average), how many `rows` each is over, and the
-    `results_dir` that it wrote."""
+    """Evaluates a model or checkpoint, and writes its predictions and metrics.
+
+    Returns each metric by name (None where it has nothing to average), how many `rows` each covers, and the
+    `results_dir` that it wrote.
+    """
     args = EvalArguments.parse(arguments)
-    with translate_hub_errors(), translate_backend_errors():
+    with args.flags_as_typed(), translate_hub_errors(), translate_backend_errors():
         job = find_job(args.nproc_per_node)
         place = None if job else find_place()
         if (job or place) and args.device_map not in (None, "cpu"):
@@ -60,73 +65,80 @@ def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
 
 def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
     checkpoint = ranks.main_process_first(lambda: find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None)
-    files, steps = ranks.main_process_first(lambda: _read(args, checkpoint))
+    files, steps = ranks.main_process_first(lambda: _read_data(args, checkpoint))
     evaluator = GenerationEvaluator(args.group(MetricOptions), files, steps)
     folder = ranks.on_main_process(lambda: _new_results_folder(args, checkpoint))
     questions = () if args.skip_bad_rows else evaluator.questions
-    generator = ranks.main_process_first(lambda: build_generator(args, questions, as_saved=_scores_own_rows(args)))
+    generator = ranks.main_process_first(
+        lambda: build_generator(args, questions, as_saved=_uses_saved_validation_set(args))
+    )
 
-    from ftswift.evaluation.loss import loss_scores
+    from ftswift.evaluation.loss import evaluate_loss
     from ftswift.generation.generator import prompt_ids
 
     if args.skip_bad_rows:
-        evaluator.check_questions(lambda row: prompt_ids(row, generator.text), skip_bad_rows=True)
+        evaluator.check_questions(lambda row: prompt_ids(row, generator.preprocessor), skip_bad_rows=True)
     evaluator.match_output_format(generator)
     if "max_new_tokens" not in args.given:
         generator.fit_max_new_tokens(evaluator.references)
-    losses = EvalResults()
+    loss_results = EvalResults()
     if not args.skip_loss_eval:
-        losses = loss_scores(generator, files, checkpoint, ranks, skip_bad_rows=args.skip_bad_rows)
-    answers = evaluator.predict(
+        loss_results = evaluate_loss(generator, files, checkpoint, ranks, skip_bad_rows=args.skip_bad_rows)
+    predictions = evaluator.predict(
         DistributedPredictor(generate=generator.generate, ranks=ranks, batch_size=args.eval_batch_size)
     )
 
-    def conclude() -> dict[str, Any]:
-        evaluator.write_predictions(answers, folder)  # first, so that a metric's failure loses none
-        scores = losses | evaluator.score(answers)
-        write_results(scores, folder)
-        logger.info("%d answers are in %s.", len(answers.rows + answers.steps), folder)
-        return {**scores.as_dict(), "results_dir": str(folder)}
+    def score_and_write() -> dict[str, Any]:
+        evaluator.write_predictions(predictions, folder)  # first, so that a metric's failure loses none
+        results = loss_results | evaluator.score(predictions)
+        write_results(results, folder)
+        logger.info("%d answers are in %s.", len(predictions.rows + predictions.steps), folder)
+        return {**results.as_dict(), "results_dir": str(folder)}
 
-    return ranks.on_main_process(conclude)
+    return ranks.on_main_process(score_and_write)
 
 
-def _scores_own_rows(args: EvalArguments) -> bool:
+def _uses_saved_validation_set(args: EvalArguments) -> bool:
     return bool(args.ckpt_dir) and not (args.val_dataset or args.only_vis_eval)
 
 
-def _read(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str, Rows], list[list[Conversation]]]:
+def _read_data(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str, Rows], list[list[Conversation]]]:
     specs, seed = args.val_dataset, DatasetOptions().dataset_seed
-    if checkpoint and _scores_own_rows(args):
+    if checkpoint and _uses_saved_validation_set(args):
         specs = [str(require_validation_file(checkpoint))]
     system = checkpoint.system if checkpoint and args.system is None else args.system
-    reading = ConversationReader(args.group(ReaderOptions), system)
-    files = read_named(specs, replace(reading, system=args.system) if _scores_own_rows(args) else reading, seed=seed)
+    reader = ConversationReader(args.group(ReaderOptions), system)
+    files = read_validation_sets(
+        specs, replace(reader, system=args.system) if _uses_saved_validation_set(args) else reader, seed=seed
+    )
     if files:
-        whole = Rows.joined(list(files.values()))
-        reading.refuse_unused_columns(whole.renamed)
-        report_skipped_rows(whole.skipped)
+        all_rows = Rows.concat(list(files.values()))
+        reader.check_columns_found(all_rows.renamed)
+        report_skipped_rows(all_rows.skipped)
     if args.val_dataset and not args.allow_val_overlap:
-        files = without_trained(files, _trained(checkpoint, whole, system))
-    return files, read_trajectories(args.eval_trajectories, reading)
+        files = remove_trained_rows(files, _trained_hashes(checkpoint, all_rows, system))
+    return files, read_trajectories(args.eval_trajectories, reader)
 
 
-def _trained(checkpoint: Checkpoint | None, rows: Rows, system: str | None) -> np.ndarray:
-    """A row that was trained on without a system prompt is no new row once it has been given `system`."""
+def _trained_hashes(checkpoint: Checkpoint | None, rows: Rows, system: str | None) -> np.ndarray:
+    """Returns the hashes of trained rows.
+
+    One that was trained without a system prompt still counts once it has `system`.
+    """
     trained = read_trained_row_hashes(checkpoint)
     if not (len(trained) and system):
         return trained
-    bare = (content_of(replace(row, messages=row.messages[row.system == system :])) for row in rows)
-    return np.union1d(trained, rows.metadata("content")[np.isin(np.fromiter(bare, "<u8"), trained)])
+    without_system = (hash_row(replace(row, messages=row.messages[row.system == system :])) for row in rows)
+    return np.union1d(trained, rows.metadata("hash")[np.isin(np.fromiter(without_system, "<u8"), trained)])
 
 
 def _new_results_folder(args: EvalArguments, checkpoint: Checkpoint | None) -> Path:
-    """Never one that holds earlier results."""
+    """Returns a folder that holds no earlier results."""
     step, run = 0, Path()
     if checkpoint is not None:
         step = SavedCheckpoint.from_folder(checkpoint.folder).step or 0
         if CHECKPOINT_NAME.fullmatch(checkpoint.folder.resolve().name) and not is_repo_reference(args.ckpt_dir):
             run = checkpoint.folder.resolve().parent
     first = results_folder(require_writable_folder(args.output_dir or run, "--output_dir"), step)
-    spares = (first.with_name(f"{first.name}-{number}") for number in count(2))
-    return next(folder for folder in spares if not folder.exists()) if first.exists() else first
+    alternatives = (first.with_name(f"{first.name}-{number}") for number in count(2))
+    return next(folder for folder in alternatives if not folder.exists()) if first.exists() else first

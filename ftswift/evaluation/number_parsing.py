@@ -1,4 +1,4 @@
-"""Reading coordinates out of an answer."""
+"""Parses vectors and coordinates from a response."""
 
 import math
 import re
@@ -9,18 +9,21 @@ NUMBER = re.compile(rf"(?<![A-Za-z0-9_.]){DIGITS}")
 NAMED = rf"""(?<![A-Za-z0-9_]){{}}["']?\s*[=:]\s*["']?({DIGITS})"""
 # What may stand between two numbers of one vector: commas, brackets, quotes, and names as in "dx=1, dy=2".
 BETWEEN = re.compile(r"""(?:[\s,;()\[\]{}"']|\b[A-Za-z]{1,8}\d?["']?\s*[=:])*""")
-OPENS_ANEW = re.compile(r"\s*[(\[]\s*")
+OPENING_BRACKET = re.compile(r"\s*[(\[]\s*")
 # The minus sign, and Chinese commas, brackets and colon.
-PLAIN_SIGNS = str.maketrans("\u2212\uff0c\u3001\uff08\uff09\uff1a", "-,,():")
+TO_ASCII_SIGNS = str.maketrans("\u2212\uff0c\u3001\uff08\uff09\uff1a", "-,,():")
 
 
 def last_vector(text: str, lengths: Container[int]) -> list[float] | None:
-    """The last unbroken run of so many finite numbers. "Step 3: [0.1, 0.2]" has runs of one and of two."""
-    text, end = text.translate(PLAIN_SIGNS), 0
+    """Returns the last unbroken run of finite numbers whose length is in `lengths`, or None.
+
+    "Step 3: [0.1, 0.2]" has runs of one and of two.
+    """
+    text, end = text.translate(TO_ASCII_SIGNS), 0
     runs: list[list[float]] = [[]]
     for number in NUMBER.finditer(text):
         gap = text[end : number.start()]
-        if not BETWEEN.fullmatch(gap) or OPENS_ANEW.fullmatch(gap):
+        if not BETWEEN.fullmatch(gap) or OPENING_BRACKET.fullmatch(gap):
             runs.append([])
         runs[-1].append(float(number[0]))
         end = number.end()
@@ -28,6 +31,6 @@ def last_vector(text: str, lengths: Container[int]) -> list[float] | None:
 
 
 def named_point(text: str) -> list[float] | None:
-    """From the last `x=` and `y=`, in either order."""
-    found = [re.findall(NAMED.replace("{}", name), text.translate(PLAIN_SIGNS), re.IGNORECASE) for name in "xy"]
+    """Returns the point given by the last `x=` and `y=`, in either order, or None."""
+    found = [re.findall(NAMED.replace("{}", name), text.translate(TO_ASCII_SIGNS), re.IGNORECASE) for name in "xy"]
     return [float(values[-1]) for values in found] if all(found) else None

@@ -1,4 +1,4 @@
-"""Pictures of an evaluation: an episode's actions beside its frames, and clicks on their screens."""
+"""Plots an evaluation: an episode's actions below its frames, and clicks on their screens."""
 
 import math
 from collections.abc import Sequence
@@ -14,25 +14,32 @@ from ftswift.evaluation.actions import ActionParser
 from ftswift.evaluation.grounding import Click
 from ftswift.evaluation.predictions import Prediction
 
-MOST_FRAMES, MOST_CLICKS, CLICKS_IN_ROW = 8, 16, 4
+MAX_FRAMES, MAX_CLICKS, CLICKS_PER_ROW = 8, 16, 4
 HIT, MISS = "tab:blue", "tab:red"
 
 
 def plot_episode(steps: Sequence[Prediction], actions: ActionParser, path: Path) -> None:
-    """Of each step, the first action: the one that a robot would take."""
+    """Saves a plot of true and predicted actions. Each step shows its first action, the one that a robot would take."""
     pairs = [actions.paired(step)[0] for step in steps]
-    shown = [at for at, step in enumerate(steps) if step.question.images][:: math.ceil(len(steps) / MOST_FRAMES)]
-    figure = Figure(figsize=(10, 1.6 * bool(shown) + 1.2 * actions.dimensions + 0.6), layout="constrained")
+    frame_steps = [index for index, step in enumerate(steps) if step.question.images][
+        :: math.ceil(len(steps) / MAX_FRAMES)
+    ]
+    figure = Figure(figsize=(10, 1.6 * bool(frame_steps) + 1.2 * actions.dimensions + 0.6), layout="constrained")
     curves: Any = figure
-    if shown:
+    if frame_steps:
         halves: Any = figure.subfigures(2, height_ratios=[1.6, 1.2 * actions.dimensions + 0.6])
         frames, curves = halves
-        for axes, at in zip(frames.subplots(1, len(shown), squeeze=False).flat, shown, strict=True):
-            axes.imshow(open_image(steps[at].question.images[-1]))
-            axes.set(title=f"step {at}", xticks=[], yticks=[])
+        for axes, index in zip(frames.subplots(1, len(frame_steps), squeeze=False).flat, frame_steps, strict=True):
+            axes.imshow(open_image(steps[index].question.images[-1]))
+            axes.set(title=f"step {index}", xticks=[], yticks=[])
     for dimension, axes in enumerate(curves.subplots(actions.dimensions, sharex=True, squeeze=False).flat):
         axes.plot([true[dimension] for true, _ in pairs], "k.-", label="true")
-        axes.plot([said[dimension] if said else math.nan for _, said in pairs], "x--", color=MISS, label="predicted")
+        axes.plot(
+            [predicted[dimension] if predicted else math.nan for _, predicted in pairs],
+            "x--",
+            color=MISS,
+            label="predicted",
+        )
         axes.set(ylabel=f"dim {dimension}")
         axes.grid(alpha=0.3)
     axes.set(xlabel="step (a gap is an unparsable action)")
@@ -42,15 +49,18 @@ def plot_episode(steps: Sequence[Prediction], actions: ActionParser, path: Path)
 
 
 def plot_clicks(predictions: Sequence[Prediction], path: Path) -> None:
-    """Hits and misses in turn, so that the rarer kind shows."""
-    clicks = [(number, each, Click.of(each)) for number, each in enumerate(predictions, start=1)]
+    """Saves a grid of clicks on their screens, with hits and misses alternating so that the rarer kind shows."""
+    clicks = [
+        (number, prediction, Click.from_prediction(prediction))
+        for number, prediction in enumerate(predictions, start=1)
+    ]
     hits, misses = ([entry for entry in clicks if entry[2].hits == kind] for kind in (True, False))
-    ranked = sorted((*enumerate(hits), *enumerate(misses)), key=lambda pair: pair[0])[:MOST_CLICKS]
-    rows = math.ceil(len(ranked) / CLICKS_IN_ROW)
-    figure = Figure(figsize=(3 * CLICKS_IN_ROW, 2.6 * rows + 0.4), layout="constrained")
+    ranked = sorted((*enumerate(hits), *enumerate(misses)), key=lambda pair: pair[0])[:MAX_CLICKS]
+    rows = math.ceil(len(ranked) / CLICKS_PER_ROW)
+    figure = Figure(figsize=(3 * CLICKS_PER_ROW, 2.6 * rows + 0.4), layout="constrained")
     figure.suptitle(f"{len(hits)} hits and {len(misses)} misses")
-    for place, (_, (number, prediction, click)) in enumerate(ranked, start=1):
-        axes = figure.add_subplot(rows, CLICKS_IN_ROW, place)
+    for position, (_, (number, prediction, click)) in enumerate(ranked, start=1):
+        axes = figure.add_subplot(rows, CLICKS_PER_ROW, position)
         _draw_screen(axes, prediction, click)
         (left, top, right, bottom), colour = click.box, HIT if click.hits else MISS
         axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, edgecolor=colour, linewidth=2))
@@ -62,7 +72,7 @@ def plot_clicks(predictions: Sequence[Prediction], path: Path) -> None:
 
 
 def _draw_screen(axes: Any, prediction: Prediction, click: Click) -> None:
-    """A box within 0 to 1 is in fractions of the screen, and any other in pixels."""
+    """Draws the screenshot. A box within 0 to 1 is in fractions of the screen, and any other in pixels."""
     if not prediction.question.images:
         axes.invert_yaxis()
         return

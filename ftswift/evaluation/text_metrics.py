@@ -1,4 +1,4 @@
-"""Scores of an answer's wording."""
+"""Computes exact match, ROUGE and BLEU."""
 
 import re
 from collections.abc import Sequence
@@ -14,30 +14,35 @@ ROUGES = ("rouge1", "rouge2", "rougeL")
 
 
 def exact_match(predictions: Sequence[Prediction]) -> dict[str, float | None]:
-    return {"exact_match": fmean(each.matches for each in predictions)}
+    """Returns the fraction of responses that equal their reference."""
+    return {"exact_match": fmean(prediction.matches for prediction in predictions)}
 
 
 def rouge(predictions: Sequence[Prediction]) -> dict[str, float | None]:
+    """Returns the mean F1 of ROUGE-1, ROUGE-2 and ROUGE-L, from 0 to 1."""
     require_extra("rouge_score", "metrics", "--eval_metrics rouge")
     from rouge_score.rouge_scorer import RougeScorer
 
-    scorer = RougeScorer(ROUGES, tokenizer=_Words())
-    scores = [scorer.score(wanted, said) for said, wanted in (each.compared for each in predictions)]
+    scorer = RougeScorer(ROUGES, tokenizer=_WordTokenizer())
+    scores = [
+        scorer.score(reference, response) for response, reference in (prediction.compared for prediction in predictions)
+    ]
     return {name: fmean(score[name].fmeasure for score in scores) for name in ROUGES}
 
 
 def bleu(predictions: Sequence[Prediction]) -> dict[str, float | None]:
+    """Returns sacreBLEU's corpus BLEU, from 0 to 100."""
     require_extra("sacrebleu", "metrics", "--eval_metrics bleu")
     from sacrebleu.metrics import BLEU
 
-    responses, labels = zip(*(each.compared for each in predictions), strict=True)
+    responses, labels = zip(*(prediction.compared for prediction in predictions), strict=True)
     tokenizer = "zh" if any(re.search(f"[{UNSPACED}]", label) for label in labels) else "13a"
     score = BLEU(tokenize=tokenizer, force=True).corpus_score(responses, [labels])
     return {"bleu": score.score}
 
 
-class _Words:
-    """rouge-score's own tokenizer drops every letter outside a to z."""
+class _WordTokenizer:
+    """A tokenizer for any script: rouge-score's own drops every letter outside a to z."""
 
     def tokenize(self, text: str) -> list[str]:
         return WORD.findall(text.lower())

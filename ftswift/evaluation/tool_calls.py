@@ -1,4 +1,4 @@
-"""Tool calls, parsed from the text that chat templates have models write."""
+"""Parses tool calls from the text that chat templates have models write."""
 
 import json
 import re
@@ -18,36 +18,50 @@ TAGGED_ARGUMENT = re.compile(
 
 
 @dataclass(frozen=True)
-class TrueCalls:
-    """The calls that an answer should make."""
+class ReferenceCalls:
+    """The tool calls that a response should make."""
 
     message: Message
-    written: str = ""
+    rendered: str = ""
     """The same calls as the model's template writes them, once that is known."""
 
     @property
     def calls(self) -> list[Call]:
+        """The name and parsed arguments of each call."""
         functions = (call["function"] for call in self.message["tool_calls"])
         return [(function["name"], json.loads(function["arguments"])) for function in functions]
 
     def compared_with(self, response: str) -> tuple[str, str]:
-        """The response and the true answer, each as its calls in one fixed form. Text with no call stays as it is."""
-        wanted = _canonical(self.calls)
-        if self.written and response == self.written:  # in a form that is not parsed here
-            return wanted, wanted
+        """Returns the response and the reference, each as its calls in canonical form.
+
+        Text with no call stays as it is.
+        """
+        reference = _canonical(self.calls)
+        if self.rendered and response == self.rendered:  # in a form that is not parsed here
+            return reference, reference
         # A call counts only with what the template opens it with, or no server would take it for one.
-        opening = re.split(rf"[{{]|{re.escape(self.calls[0][0])}", self.written)[0]
+        opening = re.split(rf"[{{]|{re.escape(self.calls[0][0])}", self.rendered)[0]
         has_opening = "".join(opening.split()) in "".join(response.split())
-        made = parse_calls(response, self.calls) if has_opening else []
-        return _canonical(made) if made else response, wanted
+        predicted = parse_calls(response, self.calls) if has_opening else []
+        return _canonical(predicted) if predicted else response, reference
 
 
 def parse_calls(text: str, expected: Sequence[Call] = ()) -> list[Call]:
-    """As tags, as JSON objects with a name, or as a name before a JSON object. Tags do not say whether `007` is
-    text, so there the `expected` calls decide."""
-    texts = {(name, key) for name, arguments in expected for key, value in arguments.items() if isinstance(value, str)}
+    """Parses calls written as tags, as JSON objects with a name, or as a name before a JSON object.
+
+    Tags do not say whether `007` is a string, so there the `expected` calls decide.
+    """
+    string_arguments = {
+        (name, key) for name, arguments in expected for key, value in arguments.items() if isinstance(value, str)
+    }
     tagged = [
-        (name, {key: value if (name, key) in texts else _typed(value) for key, value in TAGGED_ARGUMENT.findall(body)})
+        (
+            name,
+            {
+                key: value if (name, key) in string_arguments else _parse_value(value)
+                for key, value in TAGGED_ARGUMENT.findall(body)
+            },
+        )
         for name, body in TAGGED_CALL.findall(text)
         if not body.lstrip(">").lstrip().startswith("{")
     ]
@@ -58,7 +72,7 @@ def parse_calls(text: str, expected: Sequence[Call] = ()) -> list[Call]:
         function = value["function"] if isinstance(value.get("function"), dict) else value
         name = function.get("name", function.get("tool_name"))
         arguments = function.get("arguments", function.get("parameters"))
-        arguments = _typed(arguments) if isinstance(arguments, str) else arguments
+        arguments = _parse_value(arguments) if isinstance(arguments, str) else arguments
         if isinstance(name, str) and isinstance(arguments, dict):
             calls.append((name, arguments))
         else:
@@ -68,18 +82,18 @@ def parse_calls(text: str, expected: Sequence[Call] = ()) -> list[Call]:
 
 
 def _json_objects(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each outermost one, with the text since the one before."""
-    decoder, end, at = json.JSONDecoder(), 0, text.find("{")
-    while at >= 0:
+    """Yields each outermost JSON object, with the text since the previous one."""
+    decoder, end, start = json.JSONDecoder(), 0, text.find("{")
+    while start >= 0:
         try:
-            value, after = decoder.raw_decode(text, at)
+            value, after = decoder.raw_decode(text, start)
         except (ValueError, RecursionError):
             return  # what lies inside a broken call is no call
-        yield text[end:at], value
-        end, at = after, text.find("{", after)
+        yield text[end:start], value
+        end, start = after, text.find("{", after)
 
 
-def _typed(text: str) -> Any:
+def _parse_value(text: str) -> Any:
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
@@ -87,7 +101,7 @@ def _typed(text: str) -> Any:
 
 
 def _canonical(calls: Sequence[Call]) -> str:
-    """Without the order of calls or of keys, and with 1.0 as 1."""
+    """Serializes calls regardless of their order or their keys' order, and with 1.0 as 1."""
 
     def number(text: str) -> float:
         return int(value) if (value := float(text)).is_integer() else value

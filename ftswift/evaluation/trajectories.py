@@ -1,4 +1,4 @@
-"""Fixed episodes, asked one step at a time."""
+"""Turns recorded episodes into one prediction for each step."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,16 +11,19 @@ from ftswift.evaluation.predictions import Prediction
 from ftswift.utils.errors import InputError
 
 
-def read_trajectories(specs: Sequence[str], reading: ConversationReader) -> list[list[Conversation]]:
-    """Of each file."""
+def read_trajectories(specs: Sequence[str], reader: ConversationReader) -> list[list[Conversation]]:
+    """Returns the rows of each file in `--eval_trajectories`."""
     seed = DatasetOptions().dataset_seed
-    files = [read_datasets([spec], reading, seed=seed, for_training=False) for spec in specs]
+    files = [read_datasets([spec], reader, seed=seed, for_training=False) for spec in specs]
     report_skipped_rows([row for rows in files for row in rows.skipped])
     return list(map(list, files))
 
 
 def group_episodes(files: Sequence[Iterable[Conversation]], history: int) -> dict[str, list[Prediction]]:
-    """By name. A file's rows without an `episode` are one, and those without a `step` keep their order."""
+    """Groups rows into episodes by name, and gives each step the `history` steps before it.
+
+    A file's rows without an `episode` form one, and those without a `step` keep their order.
+    """
     grouped: dict[str, list[Conversation]] = {}
     for number, rows in enumerate(files, start=1):
         for row in rows:
@@ -28,12 +31,12 @@ def group_episodes(files: Sequence[Iterable[Conversation]], history: int) -> dic
             grouped.setdefault(name, []).append(row)
     episodes = {}
     for name, steps in grouped.items():
-        steps = _in_order(steps)
-        episodes[name] = [_with_history(steps[max(at - history, 0) : at], row) for at, row in enumerate(steps)]
+        steps = _sort_steps(steps)
+        episodes[name] = [_with_history(steps[max(index - history, 0) : index], row) for index, row in enumerate(steps)]
     return episodes
 
 
-def _in_order(steps: list[Conversation]) -> list[Conversation]:
+def _sort_steps(steps: list[Conversation]) -> list[Conversation]:
     if not any("step" in row.extras for row in steps):
         return steps
     numbered: dict[float, Conversation] = {}
@@ -48,7 +51,7 @@ def _in_order(steps: list[Conversation]) -> list[Conversation]:
 
 
 def _with_history(earlier: Sequence[Conversation], row: Conversation) -> Prediction:
-    opening = row.messages[: row.system is not None]
+    system_message = row.messages[: row.system is not None]
     turns = [message for step in (*earlier, row) for message in step.messages[step.system is not None :]]
     images = tuple(image for step in (*earlier, row) for image in step.images)
-    return Prediction.asking(replace(row, messages=(*opening, *turns), images=images))
+    return Prediction.from_conversation(replace(row, messages=(*system_message, *turns), images=images))

@@ -1,1 +1,1 @@
-"""Generating text from a loaded model."""
+"""Generates text from a loaded model."""

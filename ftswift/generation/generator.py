@@ -1,4 +1,4 @@
-"""Answering conversations with a loaded model."""
+"""Generates a model's responses to conversations."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -21,32 +21,37 @@ from ftswift.utils.errors import InputError
 
 
 class Generator:
+    """A generator answers conversations with a loaded model, in batches or as a stream."""
+
     def __init__(
         self,
         model: Any,
-        text: Preprocessor,
+        preprocessor: Preprocessor,
         sampling: SamplingOptions,
         system: str | None,
         *,
         kept_tokens: Sequence[str] = (),
         images: Sequence[str] = (),
     ) -> None:
-        """`kept_tokens` are special tokens that belong to an answer. `images` go with every conversation."""
+        """Puts the model in eval mode, resets its generation config and seeds torch.
+
+        `kept_tokens` are special tokens that belong in a response. `images` go with every conversation.
+        """
         self._images = images
         self.model = model.eval()
-        self.text = text
+        self.preprocessor = preprocessor
         self._sampling = sampling
         self._system = system
-        self._wanted: set[int] = set()
-        special = {index for index, token in text.tokenizer.added_tokens_decoder.items() if token.special}
-        shown = text.tokenizer.convert_tokens_to_ids(list(kept_tokens))
-        self._hidden = special.union(text.tokenizer.all_special_ids) - set(shown)
+        self._reference_tokens: set[int] = set()
+        special = {index for index, token in preprocessor.tokenizer.added_tokens_decoder.items() if token.special}
+        kept_ids = preprocessor.tokenizer.convert_tokens_to_ids(list(kept_tokens))
+        self._skipped_tokens = special.union(preprocessor.tokenizer.all_special_ids) - set(kept_ids)
         try:
-            end_of_turn = text.encoder.end_of_turn_ids
-        except ChatTemplateError as fault:
-            raise InputError(f"For a plain conversation, {fault}. Choose a --template_type.") from fault
+            end_of_turn = preprocessor.encoder.end_of_turn_ids
+        except ChatTemplateError as error:
+            raise InputError(f"For a plain conversation, {error}. Choose a --template_type.") from error
         stop_at_end_of_turn(model, end_of_turn)
-        self._stop_string = text.encoder.answers.end_of_turn if len(end_of_turn) > 1 else None
+        self._stop_string = preprocessor.encoder.answers.end_of_turn if len(end_of_turn) > 1 else None
         # The flags alone decide how to sample, not the model's own settings.
         model.generation_config.do_sample = False
         model.generation_config.max_length = None
@@ -54,123 +59,149 @@ class Generator:
         torch.manual_seed(sampling.seed)
 
     def keep_special_tokens_in(self, texts: Iterable[str]) -> None:
-        """Special tokens that true answers have are then left in the model's, even one that ends it."""
-        hidden, joined = self._hidden.union(stop_ids(self.model)), "\n".join(texts)
-        self._wanted = {token for token in hidden if (name := self.text.tokenizer.decode([token])) and name in joined}
-        self._hidden -= self._wanted
+        """Keeps in responses the special tokens that occur in these reference texts, even one that ends generation."""
+        hidden, all_text = self._skipped_tokens.union(stop_ids(self.model)), "\n".join(texts)
+        self._reference_tokens = {
+            token for token in hidden if (name := self.preprocessor.tokenizer.decode([token])) and name in all_text
+        }
+        self._skipped_tokens -= self._reference_tokens
 
     def fit_max_new_tokens(self, references: Iterable[str]) -> None:
-        self._sampling = replace(self._sampling, max_new_tokens=default_max_new_tokens(references, self.text))
+        """Sets `max_new_tokens` so that none of the reference answers would be cut off."""
+        self._sampling = replace(self._sampling, max_new_tokens=default_max_new_tokens(references, self.preprocessor))
 
     def render_tool_calls(self, question: Conversation, answer: Message) -> str:
-        """The answer of a model that made just these calls. Empty if the template has no form for them."""
+        """Returns the response of a model that made exactly these tool calls, or "" if the template has no form for
+        them.
+        """
         calls = {"role": "assistant", "content": None, "tool_calls": answer["tool_calls"]}
         try:
-            text, spans = self.text.encoder.rendered([*question.messages, calls], question.tools)
+            text, spans = self.preprocessor.encoder.render_with_spans([*question.messages, calls], question.tools)
         except ChatTemplateError:
             return ""
         span = spans[len(question.messages)]
-        return self._decode(self.text.tokenizer.encode(text[span.start : span.end], add_special_tokens=False))
+        return self._decode(self.preprocessor.tokenizer.encode(text[span.start : span.end], add_special_tokens=False))
 
     def stream(self, conversation: Conversation, write: Callable[[str], None]) -> str:
-        """Hands `write` the answer in pieces as they come, and returns it."""
+        """Passes the response to `write` in pieces as they are generated, and returns it."""
         streamer = _Streamer(self._decode, self._stop_string or "", write)
         (answer,) = self.generate([conversation], streamer)
         streamer.show(answer)
         return answer
 
     def generate(self, conversations: Sequence[Conversation], streamer: Any = None) -> list[str]:
+        """Returns the response to each conversation, generated as one padded batch where possible."""
         prompts = [self._prompt(conversation) for conversation in conversations]
-        if len({limit_new_tokens(len(prompt), self.text, self._sampling.max_new_tokens) for prompt in prompts}) > 1:
-            return [answer for row in conversations for answer in self.generate([row])]  # or the longest would cut all
-        is_encoder_decoder = self.text.encoder.is_encoder_decoder
+        if (
+            len({limit_new_tokens(len(prompt), self.preprocessor, self._sampling.max_new_tokens) for prompt in prompts})
+            > 1
+        ):
+            return [
+                answer for row in conversations for answer in self.generate([row])
+            ]  # or the longest prompt would limit all
+        is_encoder_decoder = self.preprocessor.encoder.is_encoder_decoder
         side, device = "right" if is_encoder_decoder else "left", self.model.device
-        ids = pad(prompts, self.text.pad_token_id, side).to(device)
+        ids = pad(prompts, self.preprocessor.pad_token_id, side).to(device)
         mask = pad([[1] * len(prompt) for prompt in prompts], 0, side).to(device)
         inputs = self._with_pixels({"input_ids": ids, "attention_mask": mask}, conversations)
         length = inputs["input_ids"].shape[1]
-        output = self.model.generate(**inputs, streamer=streamer, **self._settings(length))
+        output = self.model.generate(**inputs, streamer=streamer, **self._generate_kwargs(length))
         return [self._decode(row) for row in output[:, 1 if is_encoder_decoder else length :].tolist()]
 
-    def _with_pixels(self, text: dict[str, Any], conversations: Sequence[Conversation]) -> dict[str, Any]:
-        if (vision := self.text.vision) is None:
-            return text
+    def _with_pixels(self, text_inputs: dict[str, Any], conversations: Sequence[Conversation]) -> dict[str, Any]:
+        if (vision := self.preprocessor.vision) is None:
+            return text_inputs
         images = vision.image_inputs([image for row in conversations for image in self._images or row.images])
-        return to_model_device(self.model, vision.merge_inputs(text, images, padding_side="left"))
+        return to_model_device(self.model, vision.merge_inputs(text_inputs, images, padding_side="left"))
 
     def _prompt(self, conversation: Conversation) -> list[int]:
-        return prompt_ids(conversation.with_default_system(self._system), self.text, self._images)
+        return prompt_ids(conversation.with_default_system(self._system), self.preprocessor, self._images)
 
-    def _settings(self, prompt_length: int) -> dict[str, Any]:
+    def _generate_kwargs(self, prompt_length: int) -> dict[str, Any]:
         sampling = self._sampling
         settings: dict[str, Any] = {
-            "max_new_tokens": limit_new_tokens(prompt_length, self.text, sampling.max_new_tokens),
+            "max_new_tokens": limit_new_tokens(prompt_length, self.preprocessor, sampling.max_new_tokens),
             "repetition_penalty": sampling.repetition_penalty,
-            "pad_token_id": self.text.pad_token_id,
+            "pad_token_id": self.preprocessor.pad_token_id,
             "use_cache": True,
         }
-        if self.text.vision is not None:  # BLIP-2 generates by its language model's settings, and not its own
+        if self.preprocessor.vision is not None:  # BLIP-2 generates by its language model's settings, and not its own
             settings |= {"eos_token_id": stop_ids(self.model) or None, "do_sample": False}
         if sampling.temperature > 0:
             settings |= {"do_sample": True, "temperature": sampling.temperature}
             settings |= {"top_k": sampling.top_k, "top_p": sampling.top_p}
         if self._stop_string:
-            settings |= {"stop_strings": [self._stop_string], "tokenizer": self.text.tokenizer}
+            settings |= {"stop_strings": [self._stop_string], "tokenizer": self.preprocessor.tokenizer}
         return settings
 
     def _decode(self, ids: list[int]) -> str:
         stops = stop_ids(self.model)
-        said = list(takewhile(lambda token: token not in stops, ids))
-        kept = [token for token in said if token not in self._hidden]
-        kept += self._wanted.intersection(ids[len(said) :][:1])
-        answer = self.text.tokenizer.decode(kept)
+        generated = list(takewhile(lambda token: token not in stops, ids))
+        kept = [token for token in generated if token not in self._skipped_tokens]
+        kept += self._reference_tokens.intersection(ids[len(generated) :][:1])
+        answer = self.preprocessor.tokenizer.decode(kept)
         return (answer.partition(self._stop_string)[0] if self._stop_string else answer).strip()
 
 
 def to_model_device(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Pixels also take its precision."""
-    return {name: t.to(model.device, model.dtype if t.is_floating_point() else None) for name, t in inputs.items()}
+    """Moves inputs to the model's device, and casts pixels to its dtype."""
+    return {
+        name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+        for name, tensor in inputs.items()
+    }
 
 
-def prompt_ids(conversation: Conversation, text: Preprocessor, images: Sequence[str] = ()) -> list[int]:
-    """With each image's tokens. It needs no weights, so it also serves to refuse a row early."""
+def prompt_ids(conversation: Conversation, preprocessor: Preprocessor, images: Sequence[str] = ()) -> list[int]:
+    """Returns a conversation's prompt ids, with each image's tokens.
+
+    It needs no weights, so it can reject a row early.
+    """
     try:
-        text.encoder.require_tools_shown(conversation.tools)
+        preprocessor.encoder.require_tools_shown(conversation.tools)
         row = with_images(conversation, images)
-        shown, ids = tokens.shown_in(row, text.vision), text.encoder.prompt_ids(row.messages, row.tools)
-        if text.vision is not None:
-            tokens.require_places(text.vision.token * ids.count(text.vision.token_id), len(shown), text.vision)
-    except ChatTemplateError as fault:
-        raise InputError(f"{conversation.origin}: {fault}. Change it, or choose a --template_type.") from fault
-    except BadRowError as fault:
-        raise InputError(f"{conversation.origin}: {fault}.") from fault
-    ids = tokens.expanded(ids, ids, shown, text.vision)[0]["input_ids"]
-    if (limit := text.position_limit) is not None and len(ids) >= limit:
+        image_tokens, ids = (
+            tokens.tokenize_images(row, preprocessor.vision),
+            preprocessor.encoder.prompt_ids(row.messages, row.tools),
+        )
+        if preprocessor.vision is not None:
+            tokens.check_image_token_count(
+                preprocessor.vision.token * ids.count(preprocessor.vision.token_id),
+                len(image_tokens),
+                preprocessor.vision,
+            )
+    except ChatTemplateError as error:
+        raise InputError(f"{conversation.origin}: {error}. Change it, or choose a --template_type.") from error
+    except BadRowError as error:
+        raise InputError(f"{conversation.origin}: {error}.") from error
+    ids = tokens.expand_image_tokens(ids, ids, image_tokens, preprocessor.vision)[0]["input_ids"]
+    if (limit := preprocessor.position_limit) is not None and len(ids) >= limit:
         raise InputError(f"{conversation.origin} has {len(ids)} tokens, and the model holds {limit}; shorten it.")
     return ids
 
 
-def default_max_new_tokens(references: Iterable[str], text: Preprocessor) -> int:
-    """The limit on an answer that is scored, unless the user gives one: a right answer must never be cut off."""
-    encode = partial(text.tokenizer.encode, add_special_tokens=False, verbose=False)
+def default_max_new_tokens(references: Iterable[str], preprocessor: Preprocessor) -> int:
+    """Returns the token limit for scored responses: twice the longest reference, and at least the usual default."""
+    encode = partial(preprocessor.tokenizer.encode, add_special_tokens=False, verbose=False)
     longest = max((len(encode(reference)) for reference in references), default=0)
     return max(SamplingOptions().max_new_tokens, 2 * longest)
 
 
-def limit_new_tokens(prompt_length: int, text: Preprocessor, wanted: int) -> int:
-    """The tokens that an answer can have, where the model's positions end."""
-    if text.position_limit is None:
-        return wanted
-    return min(wanted, text.position_limit - (1 if text.encoder.is_encoder_decoder else prompt_length))
+def limit_new_tokens(prompt_length: int, preprocessor: Preprocessor, max_new_tokens: int) -> int:
+    """Lowers `max_new_tokens` to the number of tokens that fit after the prompt within the model's positions."""
+    if preprocessor.position_limit is None:
+        return max_new_tokens
+    return min(
+        max_new_tokens, preprocessor.position_limit - (1 if preprocessor.encoder.is_encoder_decoder else prompt_length)
+    )
 
 
 class _Streamer:
-    """Holds back half a character and what may be the start of the stop string, which transformers' own would show."""
+    """Streams decoded text. Unlike transformers' streamer, it holds back a partial character or stop string."""
 
     def __init__(self, decode: Callable[[list[int]], str], stop: str, write: Callable[[str], None]) -> None:
         self._decode, self._stop, self._write = decode, stop, write
         self._ids: list[int] | None = None
-        self._shown = ""
+        self._written = ""
 
     def put(self, tokens: torch.Tensor) -> None:
         if self._ids is None:  # the prompt comes first
@@ -178,13 +209,13 @@ class _Streamer:
             return
         self._ids += tokens.flatten().tolist()
         text = self._decode(self._ids).rstrip("\ufffd")
-        begun = max((n for n in range(len(self._stop)) if text.endswith(self._stop[:n].rstrip())), default=0)
-        self.show(text.removesuffix(self._stop[:begun].rstrip()).rstrip())
+        partial_length = max((n for n in range(len(self._stop)) if text.endswith(self._stop[:n].rstrip())), default=0)
+        self.show(text.removesuffix(self._stop[:partial_length].rstrip()).rstrip())
 
     def end(self) -> None:
-        """`Generator.stream` shows the rest."""
+        """Does nothing, since `Generator.stream` writes the rest."""
 
     def show(self, text: str) -> None:
-        if len(text) > len(self._shown):
-            self._write(text[len(self._shown) :])
-            self._shown = text
+        if len(text) > len(self._written):
+            self._write(text[len(self._written) :])
+            self._written = text

@@ -1,4 +1,4 @@
-"""From a model or a checkpoint to something that answers."""
+"""Loads a model or a checkpoint as a `Generator`."""
 
 import logging
 from collections.abc import Sequence
@@ -37,12 +37,14 @@ def load_generator(
     questions: Sequence[Conversation] = (),
     as_saved: bool = False,
 ) -> Generator:
-    """The prompt is built as in training, unless `prompt` or `max_pixels` says otherwise. `images` go with every
-    question. Faults in `questions` are found before the weights load. Rows `as_saved` by the run have their system
-    prompts already."""
+    """Loads a generator whose prompts are built as in training, unless `prompt` or `max_pixels` says otherwise.
+
+    `images` go with every question. `questions` are checked before the weights load. With `as_saved`, the rows are
+    those that the run saved, which have their system prompts already.
+    """
     record = checkpoint.record if checkpoint else RunRecord.read(source.folder)
     trained_thinking = record.enable_thinking if record else None
-    text = load_preprocessor(
+    preprocessor = load_preprocessor(
         source,
         prompt.template_type,
         date=record.date if record else datetime.now(),
@@ -52,28 +54,32 @@ def load_generator(
         processor_folder=checkpoint.folder if checkpoint and not record else None,
     )
     if record and not (checkpoint and checkpoint.is_adapter):
-        remove_serving_defaults(text.tokenizer, record.system, trained_thinking)
+        remove_serving_defaults(preprocessor.tokenizer, record.system, trained_thinking)
     for question in questions:
-        prompt_ids(question, text, images)
+        prompt_ids(question, preprocessor, images)
     if prompt.enable_thinking is not None:
-        text.require_thinking_switch()
+        preprocessor.require_thinking_switch()
     backend = Backend(default_device())
     adapter = SavedAdapter.from_folder(checkpoint.folder) if checkpoint and checkpoint.is_adapter else None
     model = load_model(source, replace(load, dtype=choose_dtype(load.dtype, backend)), backend.device, quantization)
     if adapter is not None:
         model = load_adapter(model, adapter)
-    trained_with = checkpoint.system if checkpoint else record.system if record else None
-    remembers = prompt.system is None and not as_saved
-    system = trained_with if remembers else prompt.system
-    remembered = _describe_system(system, record) if remembers else ""
-    held = f" in {quantization.quantization_bit} bits" if quantization.quantization_bit else ""
-    logger.info("Answering from %s%s%s.", checkpoint.folder if checkpoint else source.identity.name, held, remembered)
-    return Generator(model, text, sampling, system, kept_tokens=record.new_tokens if record else (), images=images)
+    run_system = checkpoint.system if checkpoint else record.system if record else None
+    uses_run_system = prompt.system is None and not as_saved
+    system = run_system if uses_run_system else prompt.system
+    system_note = _describe_system(system, record) if uses_run_system else ""
+    bits_note = f" in {quantization.quantization_bit} bits" if quantization.quantization_bit else ""
+    logger.info(
+        "Answering from %s%s%s.", checkpoint.folder if checkpoint else source.identity.name, bits_note, system_note
+    )
+    return Generator(
+        model, preprocessor, sampling, system, kept_tokens=record.new_tokens if record else (), images=images
+    )
 
 
 def _describe_system(system: str | None, record: RunRecord | None) -> str:
     if record is None or record.system_share == 1:
         return ", with the run's system prompt" * bool(system)
     which = "the run's --system" if system and system == record.flags.get("system") else "the commonest system prompt"
-    shown = f"{which}, {quoted(system)}" if system else "no system prompt"
-    return f", with {shown}, as in {record.system_share:.0%} of the run's rows (--system gives another)"
+    description = f"{which}, {quoted(system)}" if system else "no system prompt"
+    return f", with {description}, as in {record.system_share:.0%} of the run's rows (--system gives another)"

@@ -1,1 +1,1 @@
-"""Finding, loading and adapting models."""
+"""Finds, loads, quantizes and adapts models."""

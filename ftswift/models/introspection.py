@@ -1,4 +1,4 @@
-"""What can be told about a model by looking at it. The self-check tests the rest."""
+"""Finds a model's parts and properties from its modules and config. The self-check tests what this cannot tell."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,27 +16,33 @@ ROUTER_LOSSES = {"aux_loss", "z_loss", "encoder_aux_loss", "encoder_z_loss", "de
 
 
 def unwrap_peft(model: nn.Module) -> Any:
+    """Returns the transformers model inside a `PeftModel`, or else the model itself."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def embedding_shape(model: nn.Module) -> tuple[int, int]:
-    """The vocabulary and the width. An adapter's own `weight` may be worked out, which sharded weights cannot do."""
-    table = unwrap_peft(model).get_input_embeddings()
-    inner = next((module for module in table.modules() if isinstance(module, nn.Embedding)), table)
+    """Returns (vocabulary size, hidden size).
+
+    It reads the inner embedding, because an adapter may compute its `weight`, which fails on sharded weights.
+    """
+    embedding = unwrap_peft(model).get_input_embeddings()
+    inner = next((module for module in embedding.modules() if isinstance(module, nn.Embedding)), embedding)
     rows, width = full_shape(inner.weight)
     return rows, width
 
 
 def num_layers(model: nn.Module) -> int:
+    """Returns the number of decoder layers, or 32 if the config does not say."""
     return getattr(unwrap_peft(model).config.get_text_config(), "num_hidden_layers", None) or 32
 
 
 def compute_dtype(model: nn.Module, device: torch.device) -> torch.dtype:
-    """Of its products, under the present autocast."""
+    """Returns the dtype of the model's matrix products under the current autocast."""
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else unwrap_peft(model).dtype
 
 
 def why_not_a_language_model(model: nn.Module) -> str | None:
+    """Returns why the model cannot be treated as a plain language model over tokens, or None if it can."""
     base = unwrap_peft(model)
     if not (isinstance(base, PreTrainedModel) and base.can_generate() and base.get_output_embeddings() is not None):
         return "the model is not one of transformers' generating language models"
@@ -49,7 +55,7 @@ def why_not_a_language_model(model: nn.Module) -> str | None:
 
 
 def why_batch_dependent(model: nn.Module, longest_row: int) -> str | None:
-    """Why the result depends on which rows share a forward pass, if it does."""
+    """Returns why the result depends on which rows share a forward pass, or None if it does not."""
     if has_router_aux_loss(model):
         return "the router's balance loss depends on which rows share a batch"
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
@@ -60,6 +66,7 @@ def why_batch_dependent(model: nn.Module, longest_row: int) -> str | None:
 
 
 def why_length_dependent(model: nn.Module, longest_row: int) -> str | None:
+    """Returns why the result depends on a batch's longest row, as with dynamic RoPE scaling, or None."""
     config = _text_config(model)
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
@@ -74,11 +81,12 @@ def why_length_dependent(model: nn.Module, longest_row: int) -> str | None:
 
 
 def has_router_aux_loss(model: nn.Module) -> bool:
+    """Tells whether a mixture-of-experts model adds its router's load-balancing loss."""
     return bool(getattr(_text_config(model), "output_router_logits", False))
 
 
 def extra_losses(output: Any) -> dict[str, Any]:
-    """The scalar fields of a model's output that have "loss" in their name, but for the loss itself."""
+    """Returns the scalar fields of a model's output that have "loss" in their name, except the loss itself."""
     return {
         name: value.detach().float().reshape(()) if isinstance(value, Tensor) else value
         for name, value in _loss_fields(output).items()
@@ -87,7 +95,10 @@ def extra_losses(output: Any) -> dict[str, Any]:
 
 
 def may_have_own_loss(output: Any) -> bool:
-    """Even an empty field tells of a loss that other batches may have. A router's is known from the config."""
+    """Tells whether an output has a loss field of the model's own, besides a router's, which the config tells of.
+
+    An empty field counts, since other batches may fill it.
+    """
     return bool(_loss_fields(output).keys() - ROUTER_LOSSES)
 
 
@@ -97,6 +108,7 @@ def _loss_fields(output: Any) -> dict[str, Any]:
 
 
 def why_not_packable(model: nn.Module) -> str | None:
+    """Returns why several rows cannot be packed into one sequence for this model, or None if they can."""
     config = _text_config(model)
     if unwrap_peft(model).config.is_encoder_decoder:
         return "the model is an encoder-decoder"
@@ -112,7 +124,10 @@ def why_not_packable(model: nn.Module) -> str | None:
 
 
 def last_mlp(model: nn.Module) -> nn.Module | None:
-    """No later layer reads its output, so it is needed only where there is a label."""
+    """Returns the last decoder layer's MLP, if found.
+
+    No later layer reads its output, so only labelled tokens need it.
+    """
     if unwrap_peft(model).config.is_encoder_decoder:
         return None
     depth = getattr(_text_config(model), "num_hidden_layers", None)
@@ -123,6 +138,7 @@ def last_mlp(model: nn.Module) -> nn.Module | None:
 
 
 def make_decoder_input_ids(model: nn.Module, labels: Tensor) -> Tensor:
+    """Shifts labels (batch, length) right into an encoder-decoder's `decoder_input_ids`."""
     base = unwrap_peft(model)
     if hasattr(base, "prepare_decoder_input_ids_from_labels"):
         return base.prepare_decoder_input_ids_from_labels(labels)
@@ -131,7 +147,7 @@ def make_decoder_input_ids(model: nn.Module, labels: Tensor) -> Tensor:
 
 
 def postprocess_logits(logits: Tensor, config: Any) -> Tensor:
-    """What Cohere, Granite and Gemma models do to the head's output."""
+    """Applies the scaling and soft-capping that Cohere, Granite and Gemma models put after the LM head."""
     if (factor := getattr(config, "logit_scale", None)) is not None:
         logits = logits * factor
     if (divisor := getattr(config, "logits_scaling", None)) is not None:

@@ -1,4 +1,4 @@
-"""Loading weights in the right precision, on the right device."""
+"""Loads a model's weights in the right precision, on the right device."""
 
 import json
 from typing import Any
@@ -8,21 +8,27 @@ import transformers
 from safetensors import SafetensorError
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
-from ftswift.models.quantization import disable_cpu_weight_repacking, import_bitsandbytes, loading_config
+from ftswift.models.load_errors import describe_load_error
+from ftswift.models.quantization import build_bnb_config, disable_cpu_weight_repacking, import_bitsandbytes
 from ftswift.models.source import ModelSource
 from ftswift.models.vision.families import get_vision_family
 from ftswift.utils import compat
-from ftswift.utils.errors import InputError, one_line
+from ftswift.utils.errors import InputError
 from ftswift_backends.base import Backend
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 ATTENTION_SYNONYMS = {"flash_attn": "flash_attention_2"}
 
 
-def choose_dtype(asked: str, backend: Backend) -> str:
-    if asked == "auto":
+def choose_dtype(requested: str, backend: Backend) -> str:
+    """Resolves `--dtype auto` to the backend's preferred dtype.
+
+    That is fp32 on every CPU. bf16 may be faster on one with AMX, but that has not been measured, and a run's numbers
+    would then depend on the machine.
+    """
+    if requested == "auto":
         return next(name for name, dtype in DTYPES.items() if dtype == backend.preferred_dtype())
-    return asked
+    return requested
 
 
 def load_model(
@@ -32,10 +38,13 @@ def load_model(
     quantization: QuantizationOptions | None = None,
     loader: Any = None,
 ) -> Any:
-    """`options.dtype` must be resolved already."""
+    """Downloads and loads the model, quantized if asked. `options.dtype` must not be "auto"."""
     name = source.identity.name
-    device_map = _device_map(options.device_map) or device
-    loader, quantizing = loader or get_auto_model_class(source), _quantizing(source, options.dtype, quantization)
+    device_map = _parse_device_map(options.device_map) or device
+    loader, quantization_kwargs = (
+        loader or get_auto_model_class(source),
+        _quantization_kwargs(source, options.dtype, quantization),
+    )
     source.fetch_weights()
     import_bitsandbytes()
     try:
@@ -46,26 +55,26 @@ def load_model(
                 device_map=device_map,
                 attn_implementation=ATTENTION_SYNONYMS.get(options.attn_impl or "", options.attn_impl),
                 trust_remote_code=source.trust_remote_code,
-                use_kernels=False,  # on, it fetches and runs code from Hugging Face, whichever hub was chosen
+                use_kernels=False,  # or it fetches and runs code from Hugging Face, whichever hub was chosen
                 output_loading_info=True,
-                **quantizing,
+                **quantization_kwargs,
             )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise InputError(
-            f"{name} cannot be loaded: {one_line(error)}. Check --model, --attn_impl and --device_map."
+            f"{name} cannot be loaded: {describe_load_error(error)}. Check --model, --attn_impl and --device_map."
         ) from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{name} lacks {len(missing)} of the weights that {type(model).__name__} needs, such as {missing[0]}. "
             "Name a whole language model."
         )
-    _own_weights(model)
+    _copy_mapped_weights(model)
     disable_cpu_weight_repacking(model)
     return model
 
 
 def build_meta_model(source: ModelSource, dtype: str) -> Any:
-    """On the meta device."""
+    """Builds the model on the meta device, with shapes and no weights."""
     trust = {"trust_remote_code": source.trust_remote_code}
     loader, config = get_auto_model_class(source), transformers.AutoConfig.from_pretrained(source.folder, **trust)
     import_bitsandbytes()
@@ -74,6 +83,7 @@ def build_meta_model(source: ModelSource, dtype: str) -> Any:
 
 
 def get_auto_model_class(source: ModelSource) -> Any:
+    """Returns the `AutoModelFor...` class for the model, and raises if it is not a supported language model."""
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
     if get_vision_family(config):
         return transformers.AutoModelForImageTextToText
@@ -91,35 +101,35 @@ def get_auto_model_class(source: ModelSource) -> Any:
     return loader
 
 
-def _own_weights(model: Any) -> None:
-    """On a CPU they stay mapped to their file, and would change, or crash the process, when it is rewritten."""
+def _copy_mapped_weights(model: Any) -> None:
+    """Copies memory-mapped CPU weights, which would change or crash the process if their file were rewritten."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.device.type == "cpu" and not tensor.untyped_storage().resizable():
             tensor.data = tensor.data.clone()
 
 
-def _quantizing(source: ModelSource, dtype: str, options: QuantizationOptions | None) -> dict[str, Any]:
+def _quantization_kwargs(source: ModelSource, dtype: str, options: QuantizationOptions | None) -> dict[str, Any]:
     if options is None or not options.quantization_bit:
         return {}
     if source.is_quantized:
         raise InputError(f"{source.identity.name} is quantized already; leave out --quantization_bit.")
-    products = dtype if options.bnb_4bit_comp_dtype == "auto" else options.bnb_4bit_comp_dtype
-    return {"quantization_config": loading_config(options, DTYPES[products])}
+    compute_dtype = dtype if options.bnb_4bit_comp_dtype == "auto" else options.bnb_4bit_comp_dtype
+    return {"quantization_config": build_bnb_config(options, DTYPES[compute_dtype])}
 
 
-def _device_map(text: str | None) -> Any:
+def _parse_device_map(text: str | None) -> Any:
     if text is None or text in ("auto", "balanced", "balanced_low_0", "sequential"):
         return text
     try:
         device_map = json.loads(text) if text.lstrip().startswith("{") else {"": text}
-        devices = [torch.device(place) for place in device_map.values() if place != "disk"]
+        devices = [torch.device(device_name) for device_name in device_map.values() if device_name != "disk"]
     except (ValueError, RuntimeError, TypeError) as error:
         raise InputError(f"--device_map is {text!r}; use auto, a device such as cuda:0, or a JSON map.") from error
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     for device in devices:
-        present = (
+        is_available = (
             accelerator and device.type == accelerator.type and (device.index or 0) < torch.accelerator.device_count()
         )
-        if device.type != "cpu" and not present:
+        if device.type != "cpu" and not is_available:
             raise InputError(f"--device_map names {device}, which this machine does not have; try auto.")
     return device_map

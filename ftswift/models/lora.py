@@ -1,4 +1,4 @@
-"""Attaching a LoRA adapter, and counting what trains."""
+"""Attaches a LoRA adapter, and counts the trainable parameters."""
 
 import logging
 import re
@@ -23,21 +23,31 @@ ALL_LINEAR = "all-linear"
 def attach_lora(
     model: Any, options: LoraOptions, new_tokens: Sequence[int], *, excluded: str | None = None, adapts: bool = True
 ) -> Any:
-    """`excluded` is a pattern of modules to pass over. Unless it `adapts`, only whole modules and rows train."""
-    targets, start = _targets(model, options.lora_target_modules), options.init_lora_weights.lower()
+    """Returns the model with a LoRA adapter, and with the embedding rows of `new_tokens` trainable.
+
+    `excluded` is a pattern of modules that get no LoRA. With `adapts=False` there are no LoRA layers, and only
+    `modules_to_save` and those rows train.
+    """
+    targets, init = _resolve_targets(model, options.lora_target_modules), options.init_lora_weights.lower()
     _require_modules(model, options.lora_modules_to_save, "lora_modules_to_save")
-    _refuse_quantized(model, options.lora_modules_to_save)
-    tables = _token_tables(model)
-    if adapted_tables := [name for name in tables if targets != ALL_LINEAR and _is_named(name, targets)]:
+    _check_quantized_modules(model, options.lora_modules_to_save)
+    embeddings = _embedding_names(model)
+    if adapted_embeddings := [name for name in embeddings if targets != ALL_LINEAR and _is_named(name, targets)]:
         if options.modifies_base_weights:
-            raise InputError(f"--init_lora_weights {start} cannot adapt {adapted_tables[0]}; drop it from the targets.")
+            raise InputError(
+                f"--init_lora_weights {init} cannot adapt {adapted_embeddings[0]}; drop it from the targets."
+            )
         if new_tokens:
-            raise InputError(f"--new_special_tokens trains rows of {adapted_tables[0]}; drop it from the targets.")
-    rows = {name: list(new_tokens) for name in tables if not _is_named(name, options.lora_modules_to_save)}
-    if new_tokens and tables[0] in rows and model.get_input_embeddings().weight is model.get_output_embeddings().weight:
-        if tables[1] not in rows:
-            raise InputError(f"With new tokens, a tied head trains whole only with its embedding; add {tables[0]}.")
-        del rows[tables[1]]  # PEFT gives a tied head the embedding's rows
+            raise InputError(f"--new_special_tokens trains rows of {adapted_embeddings[0]}; drop it from the targets.")
+    rows = {name: list(new_tokens) for name in embeddings if not _is_named(name, options.lora_modules_to_save)}
+    if (
+        new_tokens
+        and embeddings[0] in rows
+        and model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    ):
+        if embeddings[1] not in rows:
+            raise InputError(f"With new tokens, a tied head trains whole only with its embedding; add {embeddings[0]}.")
+        del rows[embeddings[1]]  # PEFT gives a tied head the embedding's rows
     if excluded and not (adapts and _excludes_any(model, excluded, targets, options.lora_modules_to_save)):
         excluded = None  # or PEFT would warn of it
     config = LoraConfig(
@@ -50,36 +60,38 @@ def attach_lora(
         trainable_token_indices=rows if new_tokens and rows else None,
         use_dora=options.use_dora,
         use_rslora=options.use_rslora,
-        init_lora_weights=True if start == "true" else start,
+        init_lora_weights=True if init == "true" else init,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
     )
     try:
         adapted = get_peft_model(model, config)
     except (ValueError, TypeError, AttributeError) as error:
+        cause = one_line(error, 160) if isinstance(error, ValueError) else "PEFT cannot adapt a target of this kind"
         advice = "Name plain linear layers with" if options.modifies_base_weights else "Check"
-        raise InputError(f"LoRA cannot be attached: {one_line(error, 160)}. {advice} --lora_target_modules.") from error
+        raise InputError(f"LoRA cannot be attached: {cause}. {advice} --lora_target_modules.") from error
     for parameter in adapted.parameters():
         if parameter.requires_grad:  # half precision would round small updates away
             parameter.data = parameter.data.float()
     if options.modifies_base_weights:
         pissa.store_initial_weights(adapted)
-    _report_unadapted_experts(adapted)
+    _warn_about_unadapted_experts(adapted)
     return adapted
 
 
 def names_embedding_and_head(model: Any, modules: Sequence[str]) -> list[bool]:
-    """Whether `modules` name the embedding, and whether they name the head."""
-    return [_is_named(name, modules) for name in _token_tables(model)]
+    """Tells whether `modules` name the embedding, and whether they name the LM head."""
+    return [_is_named(name, modules) for name in _embedding_names(model)]
 
 
 def count_parameters(model: nn.Module) -> tuple[int, int]:
-    """Trainable, and all."""
+    """Returns the number of trainable parameters and the total number."""
     sizes = [(_size(parameter), parameter.requires_grad) for parameter in model.parameters()]
     return sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
 
 
 def describe_trainable(model: nn.Module) -> str:
+    """Summarizes for the log how many parameters train, and which modules have LoRA."""
     trainable, total = count_parameters(model)
     adapted = {name.split(".lora_")[0].rpartition(".")[2] for name, _ in model.named_parameters() if ".lora_" in name}
     where = f", LoRA on {', '.join(sorted(adapted - {'base_layer'}))}" if adapted else ""
@@ -87,17 +99,17 @@ def describe_trainable(model: nn.Module) -> str:
 
 
 def _size(parameter: nn.Parameter) -> int:
-    """A 4-bit parameter packs several weights in each element."""
+    """Counts a parameter's weights. A 4-bit parameter packs several into each element."""
     packed = getattr(parameter, "quant_state", None)
     return full_shape(parameter).numel() if packed is None else packed.shape.numel()
 
 
-def _targets(model: Any, asked: tuple[str, ...]) -> str | list[str]:
-    named = [name for name in asked if name.lower() not in ("all", ALL_LINEAR)]
+def _resolve_targets(model: Any, requested: tuple[str, ...]) -> str | list[str]:
+    named = [name for name in requested if name.lower() not in ("all", ALL_LINEAR)]
     if not named:
         return ALL_LINEAR
     _require_modules(model, named, "lora_target_modules")
-    return named + (_linear_layers(model) if len(named) < len(asked) else [])
+    return named + (_linear_layers(model) if len(named) < len(requested) else [])
 
 
 def _linear_layers(model: Any) -> list[str]:
@@ -107,17 +119,17 @@ def _linear_layers(model: Any) -> list[str]:
     ]
 
 
-def _excludes_any(model: Any, pattern: str, targets: str | list[str], whole: Sequence[str]) -> bool:
+def _excludes_any(model: Any, pattern: str, targets: str | list[str], modules_to_save: Sequence[str]) -> bool:
     names = (
         _linear_layers(model)
         if targets == ALL_LINEAR
         else [n for n, _ in model.named_modules() if _is_named(n, targets)]
     )
-    return any(re.fullmatch(pattern, name) and not set(name.split(".")) & set(whole) for name in names)
+    return any(re.fullmatch(pattern, name) and not set(name.split(".")) & set(modules_to_save) for name in names)
 
 
-def _token_tables(model: Any) -> list[str]:
-    """The names of the embedding and the head."""
+def _embedding_names(model: Any) -> list[str]:
+    """Returns the module names of the embedding and the LM head."""
     names = {module: name for name, module in model.named_modules()}
     return [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
 
@@ -127,34 +139,39 @@ def _is_named(name: str, targets: Iterable[str]) -> bool:
 
 
 def _require_modules(model: Any, targets: Iterable[str], flag: str) -> None:
-    """PEFT complains only when no target at all matches."""
+    """Raises for each target that matches no module. PEFT complains only when none at all matches."""
     for target in targets:
         if not any(_is_named(name, [target]) for name, _ in model.named_modules()):
             choices = ", ".join(sorted({name.rpartition(".")[2] for name in _linear_layers(model)}))
             raise InputError(f"--{flag}: the model has no {target!r}. Its linear layers are {choices}.")
 
 
-def _refuse_quantized(model: Any, whole: Sequence[str]) -> None:
+def _check_quantized_modules(model: Any, modules_to_save: Sequence[str]) -> None:
     if getattr(model, "is_quantized", False) and _mamba_outputs(model):
         raise InputError("Mamba's kernels read its weights directly, so it cannot train quantized.")
     for name, module in model.named_modules():
-        if _is_named(name, whole) and not all(parameter.is_floating_point() for parameter in module.parameters()):
+        if _is_named(name, modules_to_save) and not all(
+            parameter.is_floating_point() for parameter in module.parameters()
+        ):
             raise InputError(f"--lora_modules_to_save: {name} is quantized, and cannot train whole. Leave it out.")
 
 
 def _mamba_outputs(model: nn.Module) -> list[str] | None:
-    """Mamba's kernels read `out_proj`'s weight directly, which would bypass an adapter; PEFT refuses it."""
+    """Lists Mamba's `out_proj` layers.
+
+    Its kernels read their weights directly, bypassing an adapter, so PEFT rejects them.
+    """
     mixers = [name for name, module in model.named_modules() if re.search("Mamba.*Mixer", type(module).__name__)]
     return [f"{name}.out_proj" for name in mixers] or None
 
 
-def _report_unadapted_experts(model: nn.Module) -> None:
-    """Experts stored as one stacked tensor are not linear layers, so "all linear" can miss them."""
+def _warn_about_unadapted_experts(model: nn.Module) -> None:
+    """Warns about experts stored as one stacked tensor: they are not linear layers, so "all linear" misses them."""
     stacked = sum(
         _size(parameter)
         for name, parameter in model.named_parameters()
         if len(full_shape(parameter)) == 3 and "expert" in name and "base_layer" not in name
     )
     if stacked:
-        share = stacked / count_parameters(model)[1]
-        logger.warning("The experts (%.0f%% of the weights) are not linear layers and got no adapter.", 100 * share)
+        fraction = stacked / count_parameters(model)[1]
+        logger.warning("The experts (%.0f%% of the weights) are not linear layers and got no adapter.", 100 * fraction)

@@ -1,7 +1,7 @@
-"""Saving a PiSSA or OLoRA adapter so that it fits the original base.
+"""Saves a PiSSA or OLoRA adapter so that it fits the original base.
 
-Those start with B0 A0 taken out of the weight: W - s B0 A0 + s B A. On disk that is one adapter of twice the rank,
-[B, -B0] [A; A0], whose first half is what trains.
+These methods start with B0 A0 taken out of the weight: W - s B0 A0 + s B A. On disk that is one adapter of twice the
+rank, [B, -B0] [A; A0], whose first half is what trains.
 """
 
 import math
@@ -18,25 +18,29 @@ ADAPTER = "default"
 
 
 def store_initial_weights(model: nn.Module) -> None:
+    """Keeps each LoRA layer's initial A0 and B0 as buffers, which are not part of its state dict."""
     for name, module in model.named_modules():
         if isinstance(module, LoraLayer):
             layer: Any = module
-            if (most := len(layer.lora_A[ADAPTER].weight)) < layer.r[ADAPTER]:
-                raise InputError(f"--init_lora_weights can take only rank {most} from {name}; lower --lora_rank.")
+            if (max_rank := len(layer.lora_A[ADAPTER].weight)) < layer.r[ADAPTER]:
+                raise InputError(f"--init_lora_weights can take only rank {max_rank} from {name}; lower --lora_rank.")
             layer.register_buffer("start_a", layer.lora_A[ADAPTER].weight.detach().clone(), persistent=False)
             layer.register_buffer("start_b", layer.lora_B[ADAPTER].weight.detach().clone(), persistent=False)
 
 
 def has_initial_weights(model: nn.Module) -> bool:
+    """Tells whether the model has a PiSSA or OLoRA adapter, whose initial weights were stored."""
     return next(_layers(model), None) is not None
 
 
 def to_saved_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the adapter config for twice the rank, with alpha changed to keep the scaling."""
     alpha = config["lora_alpha"] * (math.sqrt(2) if config["use_rslora"] else 2)
     return config | {"r": 2 * config["r"], "lora_alpha": alpha, "init_lora_weights": True}
 
 
 def to_saved_state(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Appends the initial weights to a state dict: A becomes [A; A0], and B becomes [B, -B0]."""
     state = dict(state)
     for a, b, layer in _layers(model):
         state[a] = torch.cat([state[a], layer.start_a.cpu()])
@@ -46,7 +50,11 @@ def to_saved_state(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tens
 
 @torch.no_grad()
 def from_saved_state(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Also moves the base to the saved start, where a random or another machine's SVD has found a different one."""
+    """Returns the trained halves of a saved state dict.
+
+    It also shifts the base weights to match the saved A0 and B0, if a randomized SVD or another machine's found
+    different ones.
+    """
     state = dict(state)
     for a, b, layer in _layers(model):
         (state[a], start_a), (state[b], minus_start_b) = state[a].chunk(2), state[b].chunk(2, dim=1)

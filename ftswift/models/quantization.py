@@ -1,4 +1,4 @@
-"""Holding a base model in 4 or 8 bits, with bitsandbytes."""
+"""Quantizes a base model to 4 or 8 bits with bitsandbytes."""
 
 import logging
 import os
@@ -18,39 +18,45 @@ HUB_KERNEL = "kernels-community/quantization-bitsandbytes"
 
 
 def import_bitsandbytes() -> None:
-    """Before PEFT does, if it is installed. On some CPUs its import would fetch and run code from Hugging Face."""
+    """Imports bitsandbytes, if it is installed, with its hub kernel off. Call this before PEFT imports it.
+
+    On some CPUs its import would fetch and run code from Hugging Face, whichever hub the user chose.
+    """
     if "bitsandbytes" in sys.modules or "LOCAL_KERNELS" in os.environ or find_spec("bitsandbytes") is None:
         return
     os.environ["LOCAL_KERNELS"] = f"{HUB_KERNEL}={os.devnull}"
     # It would warn that the kernel, which was hidden on purpose, is missing.
-    its_log = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    bnb_logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
     try:
-        with compat.override_attr(its_log, "disabled", True):
+        with compat.override_attr(bnb_logger, "disabled", True):
             import_module("bitsandbytes")
     finally:
         del os.environ["LOCAL_KERNELS"]
 
 
-def loading_config(options: QuantizationOptions, products: torch.dtype) -> Any:
+def build_bnb_config(options: QuantizationOptions, compute_dtype: torch.dtype) -> Any:
+    """Returns the `BitsAndBytesConfig` for these options."""
     if options.quantization_bit == 8:
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type=options.bnb_4bit_quant_type,
-        bnb_4bit_compute_dtype=products,
+        bnb_4bit_compute_dtype=compute_dtype,
         bnb_4bit_use_double_quant=options.bnb_4bit_use_double_quant,
     )
 
 
 def disable_cpu_weight_repacking(model: nn.Module) -> None:
-    """On some CPUs, the first pass without gradients repacks a 4-bit layer for good, for a bf16 inference kernel."""
+    """Keeps 4-bit layers trainable on the CPUs where a pass without gradients would repack them for a bf16 inference
+    kernel.
+    """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def quantize_dequantize(weight: Tensor, options: QuantizationOptions) -> Tensor:
-    """The values that a quantized layer computes with. `weight` is (outputs, inputs), as the run loaded it."""
+    """Returns the values that a quantized layer computes with. `weight` is (outputs, inputs), as the run loaded it."""
     import_bitsandbytes()
     from bitsandbytes import functional
 

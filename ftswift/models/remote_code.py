@@ -1,4 +1,4 @@
-"""The Python files that belong to a model, as opposed to those that only lie beside it."""
+"""Finds the Python files that belong to a model, as opposed to those that only lie in its folder."""
 
 import re
 from pathlib import Path
@@ -9,13 +9,13 @@ RELATIVE_IMPORT = re.compile(r"^\s*(?:from\s+\.(\w+)\s+import|from\s+\.\s+import
 
 
 def find_remote_code_files(folder: Path) -> set[str]:
-    """Those that an `auto_map` in its configs names, and those that they import."""
+    """Returns the files that an `auto_map` in the folder's configs names, and those that they import."""
     maps = [found for path in folder.glob("*config.json") for found in AUTO_MAP.findall(_text(path))]
-    waiting, files = [module for found in maps for module in NAMED_MODULE.findall(found)], set()
-    while waiting:
-        if (name := f"{waiting.pop()}.py") not in files and (folder / name).is_file():
+    pending, files = [module for found in maps for module in NAMED_MODULE.findall(found)], set()
+    while pending:
+        if (name := f"{pending.pop()}.py") not in files and (folder / name).is_file():
             files.add(name)
-            waiting += map("".join, RELATIVE_IMPORT.findall(_text(folder / name)))
+            pending += map("".join, RELATIVE_IMPORT.findall(_text(folder / name)))
     return files
 
 

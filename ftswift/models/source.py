@@ -1,4 +1,4 @@
-"""From `--model` to a folder of files. Imports no torch."""
+"""Resolves `--model` to a folder of files, local or downloaded from a hub. Imports no torch."""
 
 import json
 import logging
@@ -24,7 +24,10 @@ WEIGHT_FORMATS = (r"model.*\.safetensors", r"pytorch_model.*\.bin")
 
 @dataclass(frozen=True)
 class ModelSource:
-    """`folder` holds the config and tokenizer. The weights wait until the data has proved good."""
+    """A located model, whose `folder` has the config and tokenizer.
+
+    Weights are downloaded later, once the data is checked.
+    """
 
     identity: ModelIdentity
     folder: Path
@@ -32,20 +35,22 @@ class ModelSource:
     snapshot: ftswift_hub.Snapshot | None = None
 
     def fetch_weights(self) -> None:
+        """Downloads the weights, if the model is on a hub."""
         if self.snapshot is not None:
-            with _explained():
+            with _translate_hub_errors():
                 _download(self.snapshot, _weight_files(self.snapshot))
 
     def fetch_files(self, names: Sequence[str]) -> None:
-        """Those of these files and folders that the repo has."""
+        """Downloads those of the named files and folders that the repo has."""
         if self.snapshot is not None:
-            held = [file for file in self.snapshot.files if any(PurePath(file).is_relative_to(name) for name in names)]
-            if held:
-                with _explained():
-                    _download(self.snapshot, held)
+            files = [file for file in self.snapshot.files if any(PurePath(file).is_relative_to(name) for name in names)]
+            if files:
+                with _translate_hub_errors():
+                    _download(self.snapshot, files)
 
     @property
     def is_quantized(self) -> bool:
+        """Whether the model's stored weights are already quantized."""
         return bool(json.loads((self.folder / "config.json").read_bytes()).get("quantization_config"))
 
     @property
@@ -57,12 +62,13 @@ class ModelSource:
 
 
 def locate_model(options: ModelSourceOptions) -> ModelSource:
+    """Finds the model in a folder or on a hub, and downloads all that it needs except the weights."""
     prefix, name = ftswift_hub.split_hub_prefix(options.model or "")
     if prefix is None and _is_meant_as_path(name):
         return _local_model(Path(name).expanduser(), options)
     if not HUB_ID.fullmatch(name):
         raise InputError(f"--model {options.model} is not a hub id; those look like owner/name.")
-    with _explained():
+    with _translate_hub_errors():
         chosen = prefix or ftswift_hub.choose_hub(options.use_hf)
         if prefix and options.use_hf is not None and ftswift_hub.choose_hub(options.use_hf) != prefix:
             raise InputError(f"--model {options.model} and --use_hf name different hubs; give one of the two.")
@@ -76,8 +82,8 @@ def locate_model(options: ModelSourceOptions) -> ModelSource:
         if "config.json" not in snapshot.files or not _weight_files(snapshot):
             raise InputError(f"{name} has no config.json, or no weights beside it; name a transformers model.")
         suffixes = SETTINGS_SUFFIXES + ((".py",) if options.trust_remote_code else ())
-        beside = [file for file in snapshot.files if "/" not in file.removeprefix(f"{NAMED_TEMPLATES}/")]
-        folder = _download(snapshot, [file for file in beside if file.endswith(suffixes)])
+        top_level = [file for file in snapshot.files if "/" not in file.removeprefix(f"{NAMED_TEMPLATES}/")]
+        folder = _download(snapshot, [file for file in top_level if file.endswith(suffixes)])
     identity = ModelIdentity(name=name, hub=snapshot.hub, revision=snapshot.revision)
     return ModelSource(identity, folder, options.trust_remote_code, snapshot)
 
@@ -96,13 +102,13 @@ def _local_model(folder: Path, options: ModelSourceOptions) -> ModelSource:
         raise InputError(f"The model {folder} has no config.json. {advice}.")
     if options.model_revision:
         raise InputError(f"--model_revision has no effect on the folder {folder}; leave it out.")
-    if options.check_model and (news := describe_outdated(folder)):
-        logger.warning("%s is behind its hub: %s. --check_model false skips this check.", folder, news)
+    if options.check_model and (difference := describe_outdated(folder)):
+        logger.warning("%s is behind its hub: %s. --check_model false skips this check.", folder, difference)
     return ModelSource(ModelIdentity(name=str(folder.resolve())), folder.resolve(), options.trust_remote_code)
 
 
 def _weight_files(snapshot: ftswift_hub.Snapshot) -> list[str]:
-    """One format only: repos often hold the same weights several times."""
+    """Returns the weight files of one format: repos often hold the same weights in several."""
     by_format = (
         [file for file in snapshot.files if re.fullmatch(form, file) and "/" not in file] for form in WEIGHT_FORMATS
     )
@@ -124,7 +130,7 @@ def _download(snapshot: ftswift_hub.Snapshot, files: list[str]) -> Path:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _translate_hub_errors() -> Iterator[None]:
     try:
         yield
     except (ftswift_hub.HubChoiceError, ftswift_hub.HubRefusedError) as error:

@@ -16,12 +16,13 @@ def stop_at_end_of_turn(model: Any, end_of_turn_ids: Sequence[int]) -> None:
 
 
 def stop_ids(model: Any) -> list[int]:
+    """Returns the token ids that end the model's generation."""
     stops = model.generation_config.eos_token_id
     return [stops] if isinstance(stops, int) else list(stops or [])
 
 
 def drop_unused_sampling_settings(generation_config: Any) -> None:
-    """A temperature without sampling loads, but is rejected when it is saved, hours later."""
+    """Clears the sampling settings of a greedy config. transformers loads those, but rejects them when it saves."""
     if not generation_config.do_sample:
         for name in SAMPLING_SETTINGS:
             setattr(generation_config, name, None)

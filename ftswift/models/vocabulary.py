@@ -1,4 +1,4 @@
-"""Adding special tokens to a tokenizer and to its model."""
+"""Adds special tokens to a tokenizer and to its model's embeddings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from ftswift.utils.errors import InputError
 
 
 def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> None:
+    """Adds special tokens, and raises for one that the tokenizer cannot keep as a single new token."""
     if ordinary := set(tokens) & (tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()):
         raise InputError(f"--new_special_tokens: {min(ordinary)!r} is ordinary text to this tokenizer. Choose another.")
     tokenizer.add_tokens(list(tokens), special_tokens=True)
@@ -19,19 +20,22 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> None:
 
 @torch.no_grad()
 def init_new_token_embeddings(model: Any, known: int, needed: int) -> None:
-    """Rows from `known` on start at the mean of the others, so that a new token is no likelier than any."""
+    """Grows the embeddings to `needed` rows, and sets the rows from `known` on to the mean of the others.
+
+    A new token then starts no likelier than any other.
+    """
     if needed <= known:
         return
     grow_embeddings(model, needed)
     head = model.get_output_embeddings()
-    for table in (model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
-        if table is not None:
-            table[known:needed] = table[:known].mean(0, dtype=torch.float32)
+    for weight in (model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
+        if weight is not None:
+            weight[known:needed] = weight[:known].mean(0, dtype=torch.float32)
 
 
 @torch.no_grad()
 def grow_embeddings(model: Any, rows: int) -> None:
-    """Many models have spare rows already."""
+    """Grows the embedding and the LM head to at least `rows`. Many models have spare rows already."""
     before = len(model.get_input_embeddings().weight)
     if rows <= before:
         return

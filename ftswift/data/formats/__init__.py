@@ -1,1 +1,1 @@
-"""Row formats (OpenAI, ShareGPT, Alpaca, ms-swift), each read into a `Conversation`."""
+"""Parses the row formats (OpenAI, ShareGPT, Alpaca, ms-swift) into `Conversation`s."""

@@ -1,4 +1,7 @@
-"""The values inside a row: text that stays text, JSON that stays JSON, and the limits on both."""
+"""Parses the values inside a row, so that text stays text and JSON stays JSON, within size limits.
+
+A `what` parameter names the value in an error message.
+"""
 
 import ast
 import json
@@ -16,28 +19,32 @@ TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} charact
 TOO_DEEP = f"the row is nested too deeply, past the limit of {MAX_NESTING} levels; flatten it"
 
 
-class WrittenNumber(str):
-    """A JSON number as the file has it: an answer of 2.50 is the text "2.50"."""
+class NumberLiteral(str):
+    """A JSON number is kept as the file spells it, so that an answer of 2.50 is the text "2.50"."""
 
 
 def json_decoder() -> json.JSONDecoder:
+    """Returns a decoder that keeps numbers as written, reads NaN as null and rejects duplicate keys."""
     return json.JSONDecoder(
-        object_pairs_hook=_without_repeats,
-        parse_int=WrittenNumber,
-        parse_float=WrittenNumber,
+        object_pairs_hook=_dict_without_duplicates,
+        parse_int=NumberLiteral,
+        parse_float=NumberLiteral,
         parse_constant=lambda name: None if name == "NaN" else name,
     )
 
 
-def fold(name: object) -> str:
+def normalize_name(name: object) -> str:
+    """Normalizes a key or column name: lower case, with no byte-order mark or outer spaces."""
     return str(name).replace("\ufeff", "").strip().lower()
 
 
-def folded_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    return _without_repeats([(fold(key), value) for key, value in mapping.items()])
+def normalize_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """Returns the mapping with normalized keys, and raises if two become the same."""
+    return _dict_without_duplicates([(normalize_name(key), value) for key, value in mapping.items()])
 
 
 def is_blank(value: Any) -> bool:
+    """Tells whether a value is missing or empty, in any of the ways that files spell that."""
     if isinstance(value, str):
         return value.strip() in ("", "[]", "null")
     if isinstance(value, float):
@@ -45,8 +52,8 @@ def is_blank(value: Any) -> bool:
     return value is None or value is False or (isinstance(value, list | tuple | dict) and not value)
 
 
-def text_of(value: Any, what: str) -> str:
-    """Empty for a missing value."""
+def to_text(value: Any, what: str) -> str:
+    """Converts a scalar value to text. A missing value gives the empty string."""
     if isinstance(value, str):
         try:
             value.encode()
@@ -66,8 +73,8 @@ def text_of(value: Any, what: str) -> str:
     raise BadRowError(f"{what} is not text; write it as a string")
 
 
-def structure_of(value: Any, what: str) -> Any:
-    """A list or an object, which a table's cell holds as JSON or as Python prints it."""
+def to_structure(value: Any, what: str) -> Any:
+    """Returns a list or an object, which a table's cell may hold as JSON or as Python prints it."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     try:
@@ -81,25 +88,26 @@ def structure_of(value: Any, what: str) -> Any:
             raise BadRowError(f"{what} is not valid JSON ({error.msg}, at character {error.pos + 1})") from error
 
 
-def plain_json(value: Any, what: str, depth: int = 0) -> Any:
-    """With real numbers, and with keys as they are: their case and order reach the model."""
+def to_json_value(value: Any, what: str, depth: int = 0) -> Any:
+    """Converts a value to plain JSON types with real numbers. Keys are kept: their case and order reach the model."""
     if depth > MAX_NESTING:
         raise BadRowError(TOO_DEEP)
     if isinstance(value, Mapping):
-        return {text_of(key, what): plain_json(item, what, depth + 1) for key, item in value.items()}
+        return {to_text(key, what): to_json_value(item, what, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain_json(item, what, depth + 1) for item in value]
-    if isinstance(value, WrittenNumber):
+        return [to_json_value(item, what, depth + 1) for item in value]
+    if isinstance(value, NumberLiteral):
         try:
             return json.loads(value)
         except ValueError as error:
             raise BadRowError(f"{what} holds a number of {len(value)} digits; write it as a string") from error
     if hasattr(value, "tolist"):
-        return plain_json(value.tolist(), what, depth + 1)
-    return value if value is None or isinstance(value, int | float) else text_of(value, what)
+        return to_json_value(value.tolist(), what, depth + 1)
+    return value if value is None or isinstance(value, int | float) else to_text(value, what)
 
 
 def is_too_deep(value: Any) -> bool:
+    """Tells whether a JSON value is nested deeper than `MAX_NESTING`."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [
@@ -112,18 +120,19 @@ def is_too_deep(value: Any) -> bool:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives all rows one schema, so each tool has every other's parameters as nulls."""
+    """Removes null fields. Arrow gives all rows one schema, so each tool has every other's parameters as nulls."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def quoted(value: object) -> str:
+    """Quotes a value for a message, shortened to 40 characters."""
     text = repr(str(value) if isinstance(value, str) else value)
     return text if len(text) <= 40 else f"{text[:37]}..."
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         seen = set()

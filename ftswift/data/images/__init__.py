@@ -1,1 +1,1 @@
-"""Images in rows: references to them, their validation and their tokens."""
+"""Handles the images in rows: references to them, their validation, their tokens and their pixels."""

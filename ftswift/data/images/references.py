@@ -1,4 +1,4 @@
-"""Images by reference: an absolute path or a `data:` URL. Pixels are read only when they are needed."""
+"""Refers to an image by an absolute path or a `data:` URL, and reads its pixels only when they are needed."""
 
 import base64
 import io
@@ -31,8 +31,8 @@ class ImageError(InputError):
     """An image cannot be read. The message is a clause, for a caller that knows the row."""
 
 
-def reference_to(value: Any, folder: Path) -> str:
-    """From any of the ways in which a row gives an image. `folder` is where relative paths start."""
+def to_image_reference(value: Any, folder: Path) -> str:
+    """Returns the reference for an image, however a row gives it. Relative paths start at `folder`."""
     if isinstance(value, Mapping):
         value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), None)
     if hasattr(value, "getbands"):
@@ -52,54 +52,57 @@ def reference_to(value: Any, folder: Path) -> str:
 
 
 def open_image(reference: str) -> "Image":
-    """In RGB and upright. What was transparent is white."""
-    with _opened(reference) as image:
+    """Decodes an image as upright RGB, with white for transparency."""
+    with _open(reference) as image:
         return _upright_rgb(image)
 
 
 def upright_size(reference: str) -> tuple[int, int]:
-    with _opened(reference) as image:
-        is_turned = image.getexif().get(ORIENTATION_TAG) in QUARTER_TURNS
+    """Returns an image's (width, height) after EXIF rotation, without decoding its pixels."""
+    with _open(reference) as image:
+        is_rotated = image.getexif().get(ORIENTATION_TAG) in QUARTER_TURNS
         # A TIFF's `size` is already turned from Pillow 11 on, so its own tags are read.
         width, height = (image.getexif()[tag] for tag in TIFF_SIZE_TAGS) if image.format == "TIFF" else image.size
-        return (height, width) if is_turned else (width, height)
+        return (height, width) if is_rotated else (width, height)
 
 
 def content_hash(reference: str) -> str:
-    return xxhash.xxh3_64_hexdigest(_content(reference))
+    """Hashes an image's bytes."""
+    return xxhash.xxh3_64_hexdigest(_read_bytes(reference))
 
 
-def stamp(reference: str) -> tuple[int, int, int] | None:
-    """Changes when the file does."""
+def file_stamp(reference: str) -> tuple[int, int, int] | None:
+    """Returns an image file's size, modification time and mode, or None if the reference is not a file."""
     if reference.startswith(DATA_URL_PREFIX) or not os.path.isfile(reference):  # noqa: PTH113 - pathlib's raises on a long name
         return None
     status = Path(reference).stat()
     return status.st_size, status.st_mtime_ns, status.st_mode
 
 
-def _content(reference: str) -> bytes:
-    if not reference.startswith(DATA_URL_PREFIX) and stamp(reference) is None:
-        raise ImageError(f"{_name(reference)} is missing; check the path (a row's starts at its file's folder)")
+def _read_bytes(reference: str) -> bytes:
+    if not reference.startswith(DATA_URL_PREFIX) and file_stamp(reference) is None:
+        raise ImageError(f"{_describe(reference)} is missing; check the path (a row's starts at its file's folder)")
     try:
         if reference.startswith(DATA_URL_PREFIX):
             return base64.b64decode(reference.partition(",")[2])
         return Path(reference).read_bytes()
     except (OSError, ValueError) as error:
-        raise ImageError(f"{_name(reference)} cannot be read ({one_line(error, 80)}); mend it") from error
+        reason = error.strerror if isinstance(error, OSError) else "its base64 is not valid"
+        raise ImageError(f"{_describe(reference)} cannot be read ({reason}); replace it") from error
 
 
 @contextmanager
-def _opened(reference: str) -> Iterator["Image"]:
+def _open(reference: str) -> Iterator["Image"]:
     from PIL import Image, UnidentifiedImageError  # rows of text need neither
 
-    content = io.BytesIO(_content(reference))
+    content = io.BytesIO(_read_bytes(reference))
     try:
         with Image.open(content, formats=FORMATS) as image:
             yield image
     except UnidentifiedImageError as error:
-        raise ImageError(f"{_name(reference)} is broken, or none of {', '.join(FORMATS)}; replace it") from error
+        raise ImageError(f"{_describe(reference)} is broken, or none of {', '.join(FORMATS)}; replace it") from error
     except (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError) as error:
-        raise ImageError(f"{_name(reference)} is broken ({one_line(error, 120)}); replace it") from error
+        raise ImageError(f"{_describe(reference)} is broken ({one_line(error, 120)}); replace it") from error
 
 
 def _upright_rgb(image: "Image") -> "Image":
@@ -118,5 +121,5 @@ def _upright_rgb(image: "Image") -> "Image":
     return image.convert("RGB")
 
 
-def _name(reference: str) -> str:
+def _describe(reference: str) -> str:
     return "an image in base64" if reference.startswith(DATA_URL_PREFIX) else f"the image {reference[:300]}"

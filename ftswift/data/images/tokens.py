@@ -1,72 +1,78 @@
-"""Putting each image's tokens where its mark stands."""
+"""Expands each image placeholder into the image's tokens."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ftswift.data.bad_rows import BadRowError
-from ftswift.data.conversation import Conversation, count_marks
-from ftswift.data.formats.attachments import marks_disagree
+from ftswift.data.conversation import Conversation, count_image_placeholders
+from ftswift.data.formats.attachments import describe_placeholder_mismatch
 from ftswift.data.images.references import ImageError, upright_size
 from ftswift.data.templates.encoder import IGNORE_INDEX, Example
 from ftswift.data.templates.token_ranges import Range
-from ftswift.models.vision.families import SEEING_MODELS
+from ftswift.models.vision.families import VISION_MODEL_ADVICE
 from ftswift.utils.errors import one_line
 
 if TYPE_CHECKING:
     from ftswift.data.images.processor import VisionProcessor
 
 
-class Shown(NamedTuple):
+class ImageTokens(NamedTuple):
+    """An image's reference, with the token ids that stand for it in the input."""
+
     reference: str
     ids: list[int]
 
 
-def shown_in(row: Conversation, vision: "VisionProcessor | None") -> list[Shown]:
+def tokenize_images(row: Conversation, vision: "VisionProcessor | None") -> list[ImageTokens]:
+    """Returns the tokens of each of a row's images, or raises if the model cannot take them."""
     if vision is None:
         if row.images:
-            raise BadRowError(f"the row has an image, which this model cannot be given; {SEEING_MODELS}")
+            raise BadRowError(f"the row has an image, which this model cannot be given; {VISION_MODEL_ADVICE}")
         return []
-    if (marks := count_marks(row.messages)) != len(row.images):
-        raise BadRowError(marks_disagree(marks, len(row.images)))
+    if (placeholders := count_image_placeholders(row.messages)) != len(row.images):
+        raise BadRowError(describe_placeholder_mismatch(placeholders, len(row.images)))
     try:
-        return [Shown(reference, vision.image_token_ids(upright_size(reference))) for reference in row.images]
+        return [ImageTokens(reference, vision.image_token_ids(upright_size(reference))) for reference in row.images]
     except ImageError as error:
         raise BadRowError(str(error)) from error
     except ValueError as error:
         raise BadRowError(f"the model's processor refuses an image ({one_line(error, 120)}); replace it") from error
 
 
-def require_places(text: str, images: int, vision: "VisionProcessor | None") -> None:
-    """`text` is what the chat template made of the row."""
+def check_image_token_count(text: str, images: int, vision: "VisionProcessor | None") -> None:
+    """Raises unless the rendered `text` has exactly one image token for each image."""
     if vision is None:
         return
-    wanted = 0 if vision.family.images_first else images
-    if (places := text.count(vision.token)) > wanted:
+    expected = 0 if vision.family.images_first else images
+    if (found := text.count(vision.token)) > expected:
         raise BadRowError(f"the text holds {vision.token}, which this model takes for an image; remove it")
-    if places < wanted:
+    if found < expected:
         raise BadRowError(
-            f"the chat template shows {places} of the row's {images} image(s); move them to a user's turn, or choose "
+            f"the chat template shows {found} of the row's {images} image(s); move them to a user's turn, or choose "
             "another --template_type"
         )
 
 
-def expanded(
-    ids: list[int], labels: list[int], images: Sequence[Shown], vision: "VisionProcessor | None"
+def expand_image_tokens(
+    ids: list[int], labels: list[int], images: Sequence[ImageTokens], vision: "VisionProcessor | None"
 ) -> tuple[Example, list[Range]]:
-    """Also where each image lies, with the tokens that the template puts around it. No image has labels."""
+    """Replaces each image token with the image's full run of tokens, which get no labels.
+
+    Also returns each image's token range, including the tokens that the template puts around it.
+    """
     if vision is None or not images:
         return Example(input_ids=ids, labels=labels), []
     if vision.family.images_first:
         ids, labels = [vision.token_id] * len(images) + ids, [IGNORE_INDEX] * len(images) + labels
-    whole = Example(input_ids=[], labels=[], images=[image.reference for image in images])
-    spans, done, margin = [], 0, len(vision.brackets) // 2
+    example = Example(input_ids=[], labels=[], images=[image.reference for image in images])
+    spans, consumed, margin = [], 0, len(vision.brackets) // 2
     for image in images:
-        place = ids.index(vision.token_id, done)
-        start = len(whole["input_ids"]) + place - done
-        whole["input_ids"] += ids[done:place] + image.ids
-        whole["labels"] += labels[done:place] + [IGNORE_INDEX] * len(image.ids)
+        position = ids.index(vision.token_id, consumed)
+        start = len(example["input_ids"]) + position - consumed
+        example["input_ids"] += ids[consumed:position] + image.ids
+        example["labels"] += labels[consumed:position] + [IGNORE_INDEX] * len(image.ids)
         spans.append((max(start - margin, 0), start + len(image.ids) + margin))
-        done = place + 1
-    whole["input_ids"] += ids[done:]
-    whole["labels"] += labels[done:]
-    return whole, spans
+        consumed = position + 1
+    example["input_ids"] += ids[consumed:]
+    example["labels"] += labels[consumed:]
+    return example, spans

@@ -1,4 +1,4 @@
-"""Decoding each image once before a model loads. The verdict is cached until one of the files changes."""
+"""Checks that every image decodes, before a model loads. The result is cached until one of the files changes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,14 +12,15 @@ from tqdm import tqdm
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRows
 from ftswift.data.conversation import Conversation
-from ftswift.data.images.references import ImageError, open_image, stamp
+from ftswift.data.images.references import ImageError, file_stamp, open_image
 from ftswift.data.rows import Rows
 from ftswift.data.workers import map_in_order, usable_cores
 
 BATCH_ROWS = 64
 
 
-def image_fault(row: Conversation) -> str | None:
+def find_image_error(row: Conversation) -> str | None:
+    """Returns why one of the row's images cannot be decoded, or None if all can."""
     try:
         for reference in row.images:
             open_image(reference)
@@ -28,28 +29,32 @@ def image_fault(row: Conversation) -> str | None:
     return None
 
 
-def with_sound_images(rows: Rows, *, skip_bad_rows: bool) -> Rows:
-    """For the rows of one entry."""
+def check_images(rows: Rows, *, skip_bad_rows: bool) -> Rows:
+    """Returns the rows whose images decode, and treats the rest as bad rows. All must come from one cache entry."""
     has_images = rows.metadata("has_images")
     if not has_images.any():
         return rows
-    shown, places = rows.where(has_images), np.flatnonzero(has_images)
-    stamps = cache.hash_of(repr([stamp(reference) for row in shown for reference in row.images]))
+    image_rows, indices = rows.where(has_images), np.flatnonzero(has_images)
+    stamps = cache.hash_content(repr([file_stamp(reference) for row in image_rows for reference in row.images]))
 
     def build(_: Path) -> dict[str, Any]:
-        batches = map_in_order(_faults, _batches(iter(shown)), min(usable_cores(), len(shown) // BATCH_ROWS))
-        faults = (fault for batch in batches for fault in batch)
-        counted = tqdm(faults, "Checking images", len(shown), leave=False, unit="row", delay=2, disable=None)
-        return {"faults": [(int(places[index]), *fault) for index, fault in enumerate(counted) if fault]}
+        batches = map_in_order(
+            _check_batch, _batches(iter(image_rows)), min(usable_cores(), len(image_rows) // BATCH_ROWS)
+        )
+        errors = (error for batch in batches for error in batch)
+        progress = tqdm(errors, "Checking images", len(image_rows), leave=False, unit="row", delay=2, disable=None)
+        return {"errors": [(int(indices[index]), *error) for index, error in enumerate(progress) if error]}
 
     bad, kept = BadRows(skip=skip_bad_rows), np.ones(len(rows), dtype=bool)
-    for place, origin, cause in cache.entry(("images", shown.key, places.tolist(), stamps), build).summary["faults"]:
+    for row_index, origin, cause in cache.get_or_build(
+        ("images", image_rows.key, indices.tolist(), stamps), build
+    ).summary["errors"]:
         bad.add(origin, cause)
-        kept[place] = False
-    bad.refuse(any_good=bool(kept.any()))
-    ((entry, facts),) = rows.parts
+        kept[row_index] = False
+    bad.raise_unless_skipped(any_good=bool(kept.any()))
+    ((entry, metadata),) = rows.parts
     summary = entry.summary | {"skipped": [*entry.summary["skipped"], *bad.listed], "image_stamps": stamps}
-    return Rows(((replace(entry, summary=summary), facts[kept]),))
+    return Rows(((replace(entry, summary=summary), metadata[kept]),))
 
 
 def _batches(rows: Iterator[Conversation]) -> Iterator[list[Conversation]]:
@@ -57,5 +62,5 @@ def _batches(rows: Iterator[Conversation]) -> Iterator[list[Conversation]]:
         yield batch
 
 
-def _faults(rows: list[Conversation]) -> list[tuple[str, str] | None]:
-    return [(row.origin, fault) if (fault := image_fault(row)) else None for row in rows]
+def _check_batch(rows: list[Conversation]) -> list[tuple[str, str] | None]:
+    return [(row.origin, error) if (error := find_image_error(row)) else None for row in rows]

@@ -1,1 +1,1 @@
-"""Finding data files, and reading each container (JSON, CSV, xlsx, Parquet) as rows."""
+"""Finds data files, and reads each container (JSON, CSV, xlsx, Parquet) as rows."""

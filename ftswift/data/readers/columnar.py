@@ -1,4 +1,4 @@
-"""Parquet and Arrow files."""
+"""Reads Parquet and Arrow files."""
 
 from collections.abc import Iterator
 from typing import IO, Any
@@ -9,26 +9,28 @@ import pyarrow.parquet as pq
 from ftswift.data.formats.values import without_nulls
 from ftswift.utils.errors import InputError, one_line
 
-ROWS_AT_ONCE = 512
+BATCH_ROWS = 512
 
 
-def columnar_rows(file: IO[bytes], name: str, kind: str) -> Iterator[tuple[str, Any]]:
+def read_columnar_rows(file: IO[bytes], name: str, kind: str) -> Iterator[tuple[str, Any]]:
+    """Yields each row's origin and the row, from a file whose `kind` is Parquet, Arrow or Arrow stream."""
     number = 0
     try:
         for batch in _batches(file, kind):
             if len(set(names := batch.schema.names)) < len(names):
                 raise ValueError(f"the column {max(names, key=names.count)!r} is given twice")
-            for start in range(0, len(batch), ROWS_AT_ONCE):
-                for row in _with_short_floats(batch.slice(start, ROWS_AT_ONCE)).to_pylist():
+            for start in range(0, len(batch), BATCH_ROWS):
+                for row in _with_short_floats(batch.slice(start, BATCH_ROWS)).to_pylist():
                     number += 1
                     yield f"{name}, row {number}", {key: without_nulls(value) for key, value in row.items()}
     except (pa.ArrowException, OSError, ValueError, OverflowError, MemoryError) as error:
-        raise InputError(f"{name} is not a sound {kind} file ({one_line(error, 120)}). Write it again.") from error
+        cause = "a size in it is too large" if isinstance(error, OverflowError | MemoryError) else one_line(error, 120)
+        raise InputError(f"{name} is not a valid {kind} file ({cause}). Write it again.") from error
 
 
 def _batches(file: IO[bytes], kind: str) -> Iterator[Any]:
     if kind == "Parquet":
-        batches = pq.ParquetFile(file).iter_batches(ROWS_AT_ONCE, use_threads=False)
+        batches = pq.ParquetFile(file).iter_batches(BATCH_ROWS, use_threads=False)
     elif kind == "Arrow stream":
         batches = pa.ipc.open_stream(file)
     else:
@@ -40,6 +42,6 @@ def _batches(file: IO[bytes], kind: str) -> Iterator[Any]:
 
 
 def _with_short_floats(batch: Any) -> Any:
-    """Python would show a 32-bit 0.1 as 0.10000000149011612."""
+    """Widens float32 by its shortest decimal form, or Python would show 0.1 as 0.10000000149011612."""
     columns = [c.cast(pa.string()).cast(pa.float64()) if c.type == pa.float32() else c for c in batch.columns]
     return pa.RecordBatch.from_arrays(columns, names=batch.schema.names)

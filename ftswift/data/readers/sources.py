@@ -1,4 +1,4 @@
-"""From what the user named to the files behind it."""
+"""Resolves a data set's name, as the user gave it, to its files."""
 
 import glob
 import io
@@ -13,74 +13,82 @@ from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.data import cache
 from ftswift.data.readers.file_type import SUFFIXES
 from ftswift.data.readers.hub_datasets import choose_repo_files
-from ftswift.data.readers.splits import SPLIT_WORDS, data_files, names_split, of_first_split, usual_splits
+from ftswift.data.readers.splits import SPLIT_WORDS, data_files, default_splits, files_of_first_split, is_in_split
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import RepoFiles, is_repo_reference
 from ftswift.utils.text_files import open_file
 
 logger = logging.getLogger(__name__)
 
-SKETCHED_BYTES = 2**20
+FINGERPRINT_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class LocalFile:
+    """A data file on this machine, or one sheet of a workbook."""
+
     name: str
     path: Path
     sheet: str | None = None
 
     def open(self) -> io.BufferedReader:
+        """Opens the file for reading bytes."""
         return open_file(self.path)
 
     @property
     def folder(self) -> Path:
-        """Where its images' paths start. A pipe has none of its own."""
+        """The folder that its relative image paths start from. For a pipe, that is the working folder."""
         return self.path.absolute().parent if self.path.is_file() else Path.cwd()
 
-    def sketch(self) -> Any:
-        """What tells it from another file, without reading it all."""
+    def fingerprint(self) -> Any:
+        """Returns a cheap fingerprint: the file's size, and a hash of its first and last MiB."""
         with self.open() as file:
-            start = file.read(SKETCHED_BYTES)
+            start = file.read(FINGERPRINT_BYTES)
             size = file.seek(0, os.SEEK_END)
-            file.seek(max(size - SKETCHED_BYTES, 0))
-            return size, cache.hash_of(start + file.read())
+            file.seek(max(size - FINGERPRINT_BYTES, 0))
+            return size, cache.hash_content(start + file.read())
 
 
 @dataclass(frozen=True)
 class HubFile:
-    """Is on disk only while it is open."""
+    """A data file in a hub's repo, which is on disk only while it is open."""
 
     name: str
     repo: RepoFiles
-    inside: str
+    path_in_repo: str
     sheet: None = None
 
     def open(self) -> io.BufferedReader:
-        with tempfile.TemporaryDirectory(prefix="download-", dir=cache.folder(), ignore_cleanup_errors=True) as scratch:
-            return open_file(self.repo.fetch(self.inside.__eq__, Path(scratch)) / self.inside)
+        """Downloads the file and opens it for reading bytes."""
+        with tempfile.TemporaryDirectory(
+            prefix="download-", dir=cache.get_folder(), ignore_cleanup_errors=True
+        ) as scratch:
+            return open_file(self.repo.fetch(self.path_in_repo.__eq__, Path(scratch)) / self.path_in_repo)
 
-    def sketch(self) -> Any:
-        return self.repo.listing.get(self.inside)
+    def fingerprint(self) -> Any:
+        """Returns the file's entry in the repo's listing, as its fingerprint."""
+        return self.repo.listing.get(self.path_in_repo)
 
 
 Source = LocalFile | HubFile | InMemoryRows
 
 
 def parse_spec(spec: str) -> tuple[Path, int | None]:
-    """`file#500` gives the file and 500, unless a file has that very name."""
-    whole = Path(spec).expanduser()
+    """Splits `file#500` into the path and the row count, unless a file has that very name."""
+    literal_path = Path(spec).expanduser()
     name, mark, count = spec.rpartition("#")
-    if not mark or os.path.lexists(whole):
-        return whole, None
+    if not mark or os.path.lexists(literal_path):
+        return literal_path, None
     path = Path(name).expanduser()
     if count.isdecimal() and int(count) > 0:
         return path, int(count)
     if os.path.lexists(path):
         raise InputError(f"{spec}: after # comes the number of rows to take, 1 or more, as in {name}#500.")
-    return whole, None
+    return literal_path, None
 
 
 def find_sources(spec: str, *, for_training: bool, streaming: bool = False) -> list[Source]:
+    """Returns the sources that a path, folder, glob, `book.xlsx:Sheet` or hub reference names."""
     if isinstance(spec, InMemoryRows):
         return [spec]
     if not spec.strip():
@@ -110,12 +118,12 @@ def _local(paths: list[Path]) -> list[Source]:
 
 
 def _in_folder(folder: Path, for_training: bool) -> list[Path]:
-    """Without the files that are named for another split, so that a folder's test rows are never trained on."""
+    """Lists a folder's data files, without those named for another split, so that test rows are never trained on."""
     names = data_files(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     if not names:
         raise InputError(f"{folder} holds no data file ({', '.join(SUFFIXES)}, or one of them in gzip).")
-    chosen = of_first_split(names, usual_splits(for_training=for_training))
-    unnamed = [name for name in names if not any(names_split(name, split) for split in SPLIT_WORDS)]
+    chosen = files_of_first_split(names, default_splits(for_training=for_training))
+    unnamed = [name for name in names if not any(is_in_split(name, split) for split in SPLIT_WORDS)]
     chosen = sorted(chosen + unnamed) if for_training else chosen or unnamed
     if not chosen:
         raise InputError(f"The files in {folder} are named for another split; name one, such as {folder / names[0]}.")

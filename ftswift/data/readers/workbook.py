@@ -1,4 +1,4 @@
-"""xlsx files. A cell is read as the sheet shows it."""
+"""Reads xlsx files. A cell's value is the text that the sheet shows."""
 
 import re
 import warnings
@@ -13,16 +13,19 @@ import openpyxl
 from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 
 from ftswift.data.bad_rows import BadRowError
-from ftswift.data.formats.row_shapes import RowReader
-from ftswift.data.formats.values import text_of
-from ftswift.data.readers.tables import HEADER_WITHIN, Cells, find_header, named_rows, refuse_headerless
-from ftswift.utils.errors import InputError, one_line
+from ftswift.data.formats.row_parser import RowParser
+from ftswift.data.formats.values import to_text
+from ftswift.data.readers.tables import HEADER_SEARCH_ROWS, Cells, find_header, raise_no_header, read_table_rows
+from ftswift.utils.errors import InputError
 
 ESCAPED_SPACE = re.compile("_x(000[9AD])_")
 PLAIN_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<digits>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
 
 
-def workbook_rows(file: IO[bytes], name: str, sheet_name: str | None, reader: RowReader) -> Iterator[tuple[str, Any]]:
+def read_workbook_rows(
+    file: IO[bytes], name: str, sheet_name: str | None, parser: RowParser
+) -> Iterator[tuple[str, Any]]:
+    """Yields each row's origin and the row, from the named sheet or else the one visible sheet with a header."""
     with _as_input_error(name), warnings.catch_warnings(action="ignore", category=UserWarning):  # about styles
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
     with closing(book):
@@ -31,45 +34,49 @@ def workbook_rows(file: IO[bytes], name: str, sheet_name: str | None, reader: Ro
             sheets = [sheet for sheet in book.worksheets if sheet.title.strip().lower() == sheet_name.strip().lower()]
             if not sheets:
                 raise InputError(f"{name} has no sheet {sheet_name!r}; it has {', '.join(book.sheetnames)}.")
-        found = [(find_header(islice(_rows(sheet, name), HEADER_WITHIN), reader), sheet) for sheet in sheets]
-        headed = [(header, sheet) for header, sheet in found if header is not None]
-        best = max((header.score for header, _ in headed), default=0)
+        found = [(find_header(islice(_rows(sheet, name), HEADER_SEARCH_ROWS), parser), sheet) for sheet in sheets]
+        with_header = [(header, sheet) for header, sheet in found if header is not None]
+        best = max((header.score for header, _ in with_header), default=0)
         if not best:
-            refuse_headerless(name, max((header for header, _ in headed), key=lambda h: len(h.cells), default=None))
-        (header, sheet), *others = [(header, sheet) for header, sheet in headed if header.score == best]
+            raise_no_header(name, max((header for header, _ in with_header), key=lambda h: len(h.cells), default=None))
+        (header, sheet), *others = [(header, sheet) for header, sheet in with_header if header.score == best]
         if others:
             raise InputError(
                 f"{name} has rows on the sheets {sheet.title!r} and {others[0][1].title!r}. Name each one to read, "
                 f"as in '{name}:{sheet.title}'."
             )
-        reader.unused.update(f"the sheet {other.title}" for _, other in headed if other is not sheet)
-        rows = _completed(_rows(sheet, name), sheet, name)
-        yield from named_rows(rows, header, f"{name}, sheet {sheet.title}, row", reader, spills=False)
+        parser.unused.update(f"the sheet {other.title}" for _, other in with_header if other is not sheet)
+        rows = _fill_merged_cells(_rows(sheet, name), sheet, name)
+        yield from read_table_rows(rows, header, f"{name}, sheet {sheet.title}, row", parser, check_overflow=False)
 
 
 def _rows(sheet: Any, name: str) -> Iterator[tuple[int, Cells]]:
     sheet.reset_dimensions()  # some programs store wrong ones, which would hide rows
     with _as_input_error(name):
         for number, cells in enumerate(sheet.iter_rows(), start=1):
-            yield number, [_shown(cell) for cell in cells]
+            yield number, [_cell_text(cell) for cell in cells]
 
 
-def _completed(rows: Iterator[tuple[int, Cells]], sheet: Any, name: str) -> Iterator[tuple[int, Cells]]:
-    """A cell that is merged downwards counts in each of its rows, and a formula without a result is a fault."""
+def _fill_merged_cells(rows: Iterator[tuple[int, Cells]], sheet: Any, name: str) -> Iterator[tuple[int, Cells]]:
+    """Repeats a vertically merged cell in each of its rows, and marks a formula without a result as an error."""
     with _as_input_error(name):
-        merged, uncomputed = _hidden_from_streaming(sheet)
-    held: dict[int, tuple[int, Any]] = {}
-    for number, given in rows:
-        cells = dict(enumerate(given, start=1))
+        merged, uncomputed = _find_merges_and_formulas(sheet)
+    open_merges: dict[int, tuple[int, Any]] = {}
+    for number, values in rows:
+        cells = dict(enumerate(values, start=1))
         for column in uncomputed.get(number, ()):
             cells[column] = BadRowError("a formula has no saved result; open the file in a spreadsheet, and save it")
-        held |= {column: (last, cells.get(column, "")) for column, last in merged.get(number, {}).items()}
-        cells |= {column: value for column, (last, value) in held.items() if number <= last}
+        open_merges |= {column: (last, cells.get(column, "")) for column, last in merged.get(number, {}).items()}
+        cells |= {column: value for column, (last, value) in open_merges.items() if number <= last}
         yield number, [cells.get(column, "") for column in range(1, max(cells, default=0) + 1)]
 
 
-def _hidden_from_streaming(sheet: Any) -> tuple[dict[int, dict[int, int]], dict[int, list[int]]]:
-    """By row: the last row of each merge that begins in it, by column; and the columns of formulas with no result."""
+def _find_merges_and_formulas(sheet: Any) -> tuple[dict[int, dict[int, int]], dict[int, list[int]]]:
+    """Reads from the sheet's XML what openpyxl's read-only mode hides.
+
+    Returns, by row: the last row of each merge that begins in it, by column; and the columns of formulas with no
+    result.
+    """
     merged: dict[int, dict[int, int]] = {}
     uncomputed: dict[int, list[int]] = {}
     with sheet._get_source() as source:
@@ -87,20 +94,20 @@ def _hidden_from_streaming(sheet: Any) -> tuple[dict[int, dict[int, int]], dict[
     return merged, uncomputed
 
 
-def _shown(cell: Any) -> str | BadRowError:
+def _cell_text(cell: Any) -> str | BadRowError:
     value = cell.value
     if cell.data_type == "e":
-        return BadRowError(f"cell {cell.coordinate} shows the error {value}; mend its formula")
+        return BadRowError(f"cell {cell.coordinate} shows the error {value}; fix its formula")
     if isinstance(value, str):
         return ESCAPED_SPACE.sub(lambda escape: chr(int(escape[1], 16)), value).replace("\r\n", "\n")
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        return _number(value, cell.number_format or "")
-    return text_of(value, "the cell")
+        return _format_number(value, cell.number_format or "")
+    return to_text(value, "the cell")
 
 
-def _number(value: float, number_format: str) -> str:
+def _format_number(value: float, number_format: str) -> str:
     # A spreadsheet shows 15 digits, and the rest is rounding noise.
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
     if (form := PLAIN_FORMAT.fullmatch(number_format)) is None:
@@ -116,6 +123,4 @@ def _as_input_error(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the zip and XML readers under openpyxl raise a dozen kinds
-        raise InputError(
-            f"{name} is a damaged workbook, or another zip file ({one_line(error, 100)}). Save it as xlsx or CSV."
-        ) from error
+        raise InputError(f"{name} is a damaged workbook, or another zip file. Save it as xlsx or CSV.") from error

@@ -1,1 +1,1 @@
-"""Rendering conversations with a chat template, tokenizing them and masking their labels."""
+"""Renders conversations with a chat template, tokenizes them and masks their labels."""

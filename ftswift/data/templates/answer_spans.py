@@ -1,10 +1,11 @@
-"""Where the assistant's turns lie in a rendered conversation.
+"""Finds the characters of each assistant turn in a rendered conversation.
 
 Rendering ever longer prefixes does not work: thinking templates rewrite a turn once another follows.
 So the conversation is rendered once more with a placeholder for each answer. That gives the template's
 own text around the answers (the *frames*), and the answers are what lies between the frames in the real
 rendering. A frame ends with the assistant's *header* and then, in some templates, a *lead-in* such as an
 empty think block. The lead-in depends on the answer, so a frame is reliable only up to the header's end.
+Two renderings take linear time, however many turns there are.
 """
 
 import re
@@ -22,28 +23,31 @@ PAST_THE_HEADER = re.compile(r"<think>.*|<[^<>]*\Z", re.DOTALL)
 
 @dataclass(frozen=True)
 class Span:
-    """The characters to train on: one answer and its end-of-turn mark."""
+    """A span is the character range to train on: one answer and its end-of-turn marker."""
 
     start: int
     end: int
-    as_served: bool
+    follows_generation_prompt: bool
     """Whether it begins where the generation prompt would end."""
     closed: bool
+    """Whether it includes an end-of-turn marker."""
 
 
 @dataclass(frozen=True)
 class AnswerFinder:
+    """Locates the assistant's answers in any chat template's output, with no need for generation markers."""
+
     template: ChatTemplate
 
     def spans(self, messages: Sequence[Message], tools: Sequence[Tool], text: str) -> dict[int, Span]:
-        """By the turn's index. A turn that calls tools is part of a frame here, and left to `CallFinder`."""
+        """Returns each answer's span in `text`, by turn index. Turns that call tools are left to `CallFinder`."""
         frames = self._frames(messages, tools)
         answers = {turn: message["content"] for turn, message in enumerate(messages) if _is_answer(message)}
         if len(answers) != len(frames) - 1:
             raise ChatTemplateError(f"the chat template shows {len(frames) - 1} answers for the row's {len(answers)}")
         spans, cursor = {}, 0
         for index, (turn, answer) in enumerate(answers.items()):
-            start, as_served = self._start(frames[index], text, cursor)
+            start, follows_generation_prompt = self._start(frames[index], text, cursor)
             following = frames[index + 1]
             if index + 1 < len(answers):
                 cursor = _answer_end(text, start, answer, self._through_header(following))
@@ -52,22 +56,24 @@ class AnswerFinder:
             if cursor < start:
                 raise ChatTemplateError(f"the end of answer {index + 1} cannot be found in the chat template's output")
             closing = self._closing(following)
-            spans[turn] = Span(start, cursor + len(closing), as_served, bool(closing))
+            spans[turn] = Span(start, cursor + len(closing), follows_generation_prompt, bool(closing))
         return spans
 
     @cached_property
     def end_of_turn(self) -> str:
-        """The mark that ends an answer: where generation should stop."""
+        """The marker that ends an answer, where generation should stop."""
         _, between, last = self._sample_frames
         return (self._closing(last) or self._closing(between)).strip()
 
     @cached_property
-    def turn_marks(self) -> re.Pattern[str]:
-        """Matches the tokens that the template writes between turns. Think tags belong to a turn's text."""
+    def turn_markers(self) -> re.Pattern[str]:
+        """A pattern for the tokens that the template writes between turns. Think tags belong to a turn's text."""
         between = "".join(self._sample_frames[1:])
         tokens = {token.strip() for token in self.template.leading_special_token.findall(between)}
-        marks = {mark for mark in (*tokens, self.end_of_turn) if len(mark) > 1 and "think" not in mark.lower()}
-        return re.compile("|".join(map(re.escape, sorted(marks))) or "(?!)")
+        markers = {
+            marker for marker in (*tokens, self.end_of_turn) if len(marker) > 1 and "think" not in marker.lower()
+        }
+        return re.compile("|".join(map(re.escape, sorted(markers))) or "(?!)")
 
     @cached_property
     def _sample_frames(self) -> list[str]:
@@ -78,49 +84,52 @@ class AnswerFinder:
 
     @cached_property
     def header(self) -> str:
-        """What the generation prompt and a rendered answer begin with alike."""
-        asked, prompt = (
+        """The assistant header: the text that both the generation prompt and a rendered answer begin with."""
+        with_prompt, prompt = (
             self.template.render(SAMPLE_EXCHANGE[:1], add_generation_prompt=True),
             self.template.generation_prompt,
         )
-        shared = common_prefix_length(asked, self._frames(SAMPLE_EXCHANGE)[0])
-        return PAST_THE_HEADER.sub("", asked[len(asked) - len(prompt) : shared])
+        shared = common_prefix_length(with_prompt, self._frames(SAMPLE_EXCHANGE)[0])
+        return PAST_THE_HEADER.sub("", with_prompt[len(with_prompt) - len(prompt) : shared])
 
     @cached_property
-    def supplied(self) -> str:
-        """The rest of the generation prompt."""
+    def prefill(self) -> str:
+        """The text that the generation prompt has after the header, such as an opened think block."""
         return self.template.generation_prompt[len(self.header) :]
 
     @cached_property
     def _lead_ins(self) -> list[str]:
-        headed = [frame for frame in self._sample_frames[:-1] if self.header and self.header in frame]
-        return sorted((frame.rpartition(self.header)[2] for frame in headed), key=len, reverse=True)
+        with_header = [frame for frame in self._sample_frames[:-1] if self.header and self.header in frame]
+        return sorted((frame.rpartition(self.header)[2] for frame in with_header), key=len, reverse=True)
 
     def _frames(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[str]:
-        blank = {"role": "assistant", "content": PLACEHOLDER}
-        return self.template.render([blank if _is_answer(m) else m for m in messages], tools).split(PLACEHOLDER)
+        placeholder = {"role": "assistant", "content": PLACEHOLDER}
+        return self.template.render([placeholder if _is_answer(m) else m for m in messages], tools).split(PLACEHOLDER)
 
     def _through_header(self, frame: str) -> str:
         return frame.removesuffix(next((lead for lead in self._lead_ins if frame.endswith(self.header + lead)), ""))
 
     def _start(self, frame: str, text: str, cursor: int) -> tuple[int, bool]:
-        """The model writes all that the generation prompt does not supply, but for an empty think block."""
+        """Returns where an answer's labels start, and whether the generation prompt ends there.
+
+        The model writes all that the generation prompt does not supply, except for an empty think block.
+        """
         reliable = self._through_header(frame)
         if not text.startswith(reliable, cursor):
             raise ChatTemplateError("the chat template's text around an answer depends on that answer")
-        after_header, supplied = cursor + len(reliable), self.supplied
+        after_header, prefill = cursor + len(reliable), self.prefill
         lead_in = frame[len(reliable) :] if text.startswith(frame, cursor) else ""
-        if not text.startswith(supplied, after_header):
+        if not text.startswith(prefill, after_header):
             return after_header + len(lead_in), False
-        if not supplied and EMPTY_THINK_BLOCK.fullmatch(lead_in):
+        if not prefill and EMPTY_THINK_BLOCK.fullmatch(lead_in):
             return after_header + len(lead_in), False
-        return after_header + len(supplied), True
+        return after_header + len(prefill), True
 
     def _closing(self, frame: str) -> str:
-        """The start of `frame` that ends the answer before it, and none of the next turn's header."""
-        if mark := self.template.leading_special_token.match(frame):
-            return mark.group()
-        # A mark of ordinary tokens: it is what also follows a conversation's last answer.
+        """Returns the start of `frame` that ends the answer before it, with none of the next turn's header."""
+        if marker := self.template.leading_special_token.match(frame):
+            return marker.group()
+        # The marker is made of ordinary tokens: it is the text that also follows a conversation's last answer.
         shared = frame[: common_prefix_length(frame, self._sample_frames[-1])]
         return shared.rstrip() or shared
 

@@ -1,4 +1,4 @@
-"""A conversation as text, through the model's chat template or one of ours."""
+"""Renders a conversation as text, through the model's chat template or a built-in one."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 import xxhash
 
-from ftswift.data.conversation import IMAGE_MARK, Message, Tool
+from ftswift.data.conversation import IMAGE_PLACEHOLDER, Message, Tool
 from ftswift.data.templates.tool_dialect import SAMPLE_CALL, SAMPLE_NAME, SAMPLE_TOOLS, ToolDialect
 from ftswift.utils.errors import InputError, one_line
 
@@ -48,13 +48,13 @@ SAMPLE_EXCHANGE: list[Message] = [{"role": "user", "content": "?"}, {"role": "as
 
 
 class ChatTemplateError(Exception):
-    """The template cannot handle one conversation; the caller knows which."""
+    """The template cannot handle one conversation. The caller adds which."""
 
 
 def install_template(
     tokenizer: Any, template_type: str, *, is_encoder_decoder: bool, model_name: str, needs_chat: bool = True
 ) -> str:
-    """Put the chosen template on the tokenizer, so that it is saved with it. Returns the type in use."""
+    """Sets the chosen template on the tokenizer, so that it is saved with it, and returns the type in use."""
     if template_type == "auto":
         if tokenizer.chat_template:
             return template_type
@@ -71,21 +71,25 @@ def install_template(
 
 
 def adds_bos(tokenizer: Any) -> bool:
+    """Tells whether the tokenizer starts a text with its BOS token."""
     return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A tokenizer's chat template, with the settings that make its output reproducible."""
+
     tokenizer: Any
     date: datetime
     """Some templates print today's date. It is fixed, so that a run's ids are the same tomorrow."""
     enable_thinking: bool | None = None
     image_text: str | None = None
-    """For a vision-language model: what an image's mark becomes, unless the template writes that itself."""
+    """For a vision-language model, the text that replaces `<image>`, unless the template writes that itself."""
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, add_generation_prompt: bool = False
     ) -> str:
+        """Renders messages and tools as text, or raises `ChatTemplateError`."""
         uses_tools = tools or any("tool_calls" in message or message["role"] == "tool" for message in messages)
         return self._render(messages, tools, self._dialect if uses_tools else None, add_generation_prompt)
 
@@ -104,19 +108,23 @@ class ChatTemplate:
     def _with_images(self, message: Message, image_text: str) -> Message:
         if not isinstance(content := message.get("content"), str):
             return message
-        if not self._takes_parts:
-            return message | {"content": content.replace(IMAGE_MARK, image_text)}
-        pieces = re.split(f"({IMAGE_MARK})", content) if image_text else [content.replace(IMAGE_MARK, "")]
-        parts = [{"type": "image"} if it == IMAGE_MARK else {"type": "text", "text": it} for it in pieces if it]
+        if not self._accepts_content_parts:
+            return message | {"content": content.replace(IMAGE_PLACEHOLDER, image_text)}
+        pieces = re.split(f"({IMAGE_PLACEHOLDER})", content) if image_text else [content.replace(IMAGE_PLACEHOLDER, "")]
+        parts = [
+            {"type": "image"} if piece == IMAGE_PLACEHOLDER else {"type": "text", "text": piece}
+            for piece in pieces
+            if piece
+        ]
         return message | {"content": parts or [{"type": "text", "text": ""}]}
 
     @cached_property
-    def _takes_parts(self) -> bool:
+    def _accepts_content_parts(self) -> bool:
         try:
-            shown = self._apply([{"role": "user", "content": [{"type": "text", "text": "ftswift7"}]}], None, False)
+            rendered = self._apply([{"role": "user", "content": [{"type": "text", "text": "ftswift7"}]}], None, False)
         except ChatTemplateError:
             return False
-        return "ftswift7" in shown and "'ftswift7'" not in shown
+        return "ftswift7" in rendered and "'ftswift7'" not in rendered
 
     def _apply(self, messages: Sequence[Message], tools: Any, add_generation_prompt: bool) -> str:
         thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
@@ -134,7 +142,9 @@ class ChatTemplate:
 
     @cached_property
     def _dated_sources(self) -> tuple[str, str]:
-        """Without tools and with them: a tokenizer may have a template for each."""
+        """The template's source with the date filled in, without tools and with them: a tokenizer may have one for
+        each.
+        """
 
         def dated(source: str) -> str:
             return CURRENT_DATE_CALL.sub(lambda call: repr(self.date.strftime(call["format"])), source)
@@ -143,64 +153,66 @@ class ChatTemplate:
 
     @cached_property
     def _dialect(self) -> ToolDialect:
-        def is_taken(dialect: ToolDialect) -> bool:
+        def is_accepted(dialect: ToolDialect) -> bool:
             try:
                 # A template that prints an object where it expects text writes Python, not JSON.
                 return "{'a': 1}" not in self._render(SAMPLE_CALL, SAMPLE_TOOLS, dialect, False)
             except ChatTemplateError:
                 return False
 
-        return next(filter(is_taken, ToolDialect.candidates()), ToolDialect())
+        return next(filter(is_accepted, ToolDialect.candidates()), ToolDialect())
 
     @cached_property
     def shows_tools(self) -> bool:
+        """Whether the template renders the tool list."""
         return SAMPLE_NAME in self.render(SAMPLE_EXCHANGE, SAMPLE_TOOLS)
 
     @cached_property
     def fingerprint(self) -> Any:
-        """All that decides which ids a conversation gets. The date counts only where the template prints it."""
+        """Everything that decides a conversation's token ids. The date counts only if the template prints it."""
         tokenizer = self.tokenizer
         if getattr(tokenizer, "is_fast", False):
             tokenizer("a")  # a call clears the stored truncation and padding, which would show in the text
-            rules = tokenizer.backend_tokenizer.to_str().encode()
+            definition = tokenizer.backend_tokenizer.to_str().encode()
         else:
             folder = Path(tokenizer.name_or_path)
             files = [folder / name for name in (*tokenizer.vocab_files_names.values(), "tokenizer_config.json")]
-            rules = json.dumps(sorted(tokenizer.get_vocab().items())).encode()
-            rules += b"".join(file.read_bytes() for file in files if file.is_file())
+            definition = json.dumps(sorted(tokenizer.get_vocab().items())).encode()
+            definition += b"".join(file.read_bytes() for file in files if file.is_file())
         libraries = [sys.modules[name].__version__ for name in ("transformers", "tokenizers", "jinja2")]
         day = self.date.date() if any("strftime_now(" in source for source in self._dated_sources) else None
         kind = f"{type(tokenizer).__module__}.{type(tokenizer).__name__}", tokenizer.split_special_tokens
         prompting = self._dated_sources, day, self.enable_thinking, self.image_text
-        return libraries, kind, xxhash.xxh3_128_hexdigest(rules), tokenizer.special_tokens_map, prompting
+        return libraries, kind, xxhash.xxh3_128_hexdigest(definition), tokenizer.special_tokens_map, prompting
 
     @cached_property
     def generation_prompt(self) -> str:
-        """What serving appends to make the model answer."""
-        asked = self.render(SAMPLE_EXCHANGE[:1], add_generation_prompt=True)
-        return asked[common_prefix_length(asked, self.render(SAMPLE_EXCHANGE[:1])) :]
+        """The text that is appended at inference to make the model answer."""
+        with_prompt = self.render(SAMPLE_EXCHANGE[:1], add_generation_prompt=True)
+        return with_prompt[common_prefix_length(with_prompt, self.render(SAMPLE_EXCHANGE[:1])) :]
 
     @cached_property
     def leading_special_token(self) -> re.Pattern[str]:
-        """Matches any white space and then one whole special token."""
+        """A pattern for any white space followed by one special token."""
         tokens = {*self.tokenizer.all_special_tokens, *self.tokenizer.get_added_vocab()}
         longest_first = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
         return re.compile(rf"\s*(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     @cached_property
     def strips_reasoning(self) -> bool:
-        """Whether it takes think tags out of even a last answer, as DeepSeek R1's does."""
+        """Whether the template removes think tags even from the last answer, as DeepSeek R1's does."""
         answer = {"role": "assistant", "content": "<think>ftswift7</think>!"}
         return "ftswift7" not in self.render([SAMPLE_EXCHANGE[0], answer])
 
     def has_thinking_switch(self) -> bool:
+        """Tells whether `enable_thinking` changes what the template renders."""
         on, off = (replace(self, enable_thinking=setting) for setting in (True, False))
         return on.generation_prompt != off.generation_prompt or on.render(SAMPLE_EXCHANGE) != off.render(
             SAMPLE_EXCHANGE
         )
 
-    def matching_thinking(self, data_has_reasoning: bool) -> "ChatTemplate":
-        """With the thinking switch set as the data is, if that changes only the generation prompt."""
+    def with_thinking_for_data(self, data_has_reasoning: bool) -> "ChatTemplate":
+        """Sets `enable_thinking` to match the data, if that changes only the generation prompt."""
         switched = replace(self, enable_thinking=data_has_reasoning)
         only_prompt_differs = (
             switched.render(SAMPLE_EXCHANGE) == self.render(SAMPLE_EXCHANGE)
@@ -210,5 +222,6 @@ class ChatTemplate:
 
 
 def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Returns the length of the longest common prefix of two sequences."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

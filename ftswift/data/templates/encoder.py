@@ -1,4 +1,4 @@
-"""What a model reads, and what it is taught."""
+"""Defines tokenized examples (`input_ids` and `labels`), and the encoder that renders conversations for one model."""
 
 import json
 from collections.abc import Sequence
@@ -20,7 +20,10 @@ IGNORE_INDEX = -100
 
 
 class Example(TypedDict):
-    """For a causal model, `labels` lies beside `input_ids`; for an encoder-decoder it is the target."""
+    """An example is one tokenized sequence, with `IGNORE_INDEX` for the labels that are masked.
+
+    For a causal model, `labels` is aligned with `input_ids` and not shifted. For an encoder-decoder it is the target.
+    """
 
     input_ids: list[int]
     labels: list[int]
@@ -29,8 +32,8 @@ class Example(TypedDict):
     """The row's values of the columns that a recipe asked to keep."""
 
 
-def digested_form(example: Example) -> bytes:
-    """What a run's `data_digest` is made of. Stored runs depend on every byte."""
+def serialize_for_digest(example: Example) -> bytes:
+    """Serializes an example for a run's `data_digest`. Stored runs depend on every byte."""
     parts: list[Any] = [example["input_ids"], example["labels"], *map(content_hash, example.get("images", ()))]
     if "columns" in example:
         parts.append(example["columns"])
@@ -39,12 +42,15 @@ def digested_form(example: Example) -> bytes:
 
 @dataclass(frozen=True)
 class ChatEncoder:
+    """A chat encoder renders prompts and conversations for one model, and locates the assistant's turns in them."""
+
     template: ChatTemplate
     is_encoder_decoder: bool
     vision: "VisionProcessor | None" = None
 
     @cached_property
     def answers(self) -> AnswerFinder:
+        """The finder of answers in this template's output."""
         return AnswerFinder(self.template)
 
     @cached_property
@@ -59,6 +65,7 @@ class ChatEncoder:
         return self.template.tokenizer.encode(self.answers.end_of_turn, add_special_tokens=False)
 
     def require_tools_shown(self, tools: Sequence[Tool]) -> None:
+        """Raises if a row has tools and the template would leave them out."""
         if tools and not self.template.shows_tools:
             raise BadRowError(
                 "the chat template leaves out the tool list; use --template_type chatml, which shows it, or drop it "
@@ -66,13 +73,13 @@ class ChatEncoder:
             )
 
     def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        """What the model reads before it answers."""
+        """Returns the token ids that the model reads before it answers."""
         text = self.template.render(messages, tools, add_generation_prompt=True)
         # A chat template writes its own special tokens; an encoder's come from the tokenizer.
         return self.template.tokenizer(text, add_special_tokens=self.is_encoder_decoder, verbose=False)["input_ids"]
 
-    def rendered(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[str, dict[int, Span]]:
-        """The text, and where each of the assistant's turns lies in it, by the turn's index."""
+    def render_with_spans(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[str, dict[int, Span]]:
+        """Returns the rendered text, and the span of each assistant turn in it by turn index."""
         text = self.template.render(messages, tools)
         spans = self.answers.spans(messages, tools, text)
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):

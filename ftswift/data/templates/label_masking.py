@@ -1,4 +1,4 @@
-"""From conversations to token ids and labels, a batch at a time."""
+"""Tokenizes conversations and masks their labels, so that only the trained turns count in the loss."""
 
 import logging
 import sys
@@ -15,81 +15,88 @@ from ftswift.data.images import tokens
 from ftswift.data.templates import token_ranges
 from ftswift.data.templates.chat_template import ChatTemplateError, adds_bos
 from ftswift.data.templates.encoder import IGNORE_INDEX, ChatEncoder, Example
-from ftswift.data.templates.rendering import NO_PLACE_FOR_REASONING, SPLIT, Passage, PassageWriter
+from ftswift.data.templates.rendering import NO_PLACE_FOR_REASONING, SPLIT, ConversationRenderer, RenderedText
 from ftswift.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 TOO_LONG, NO_LABEL = "dropped as too long", "dropped with no label left"
-CHANGE_IT = "change the row, or choose another --template_type"
-TEXT_LENGTH = 2048
-"""Where plain text is split for a model that names no context."""
+TEMPLATE_ADVICE = "change the row, or choose another --template_type"
+DEFAULT_TEXT_LENGTH = 2048
+"""The length at which plain text is split for a model that names no context length."""
 
 
 @dataclass
-class Labelled:
+class BuildResult:
+    """The result of tokenizing a batch of rows: the examples, and what could not be used."""
+
     examples: list[Example] = field(default_factory=list)
-    losses: Counter[str] = field(default_factory=Counter)
-    """Whatever was cut or left out, to be counted aloud."""
+    adjustments: Counter[str] = field(default_factory=Counter)
+    """How many examples were truncated, dropped or split, by the phrase that the log uses for it."""
     bad_rows: list[tuple[str, str]] = field(default_factory=list)
     rows: int = 0
-    """Those that gave an example."""
+    """The number of rows that gave at least one example."""
 
 
-def count_dropped(losses: Mapping[str, int]) -> int:
-    return losses.get(TOO_LONG, 0) + losses.get(NO_LABEL, 0)
+def count_dropped(adjustments: Mapping[str, int]) -> int:
+    """Counts the examples that were dropped as too long or as having no label left."""
+    return adjustments.get(TOO_LONG, 0) + adjustments.get(NO_LABEL, 0)
 
 
 @dataclass(frozen=True)
 class ExampleBuilder:
+    """Turns conversations into examples: it renders, tokenizes, masks labels and truncates."""
+
     encoder: ChatEncoder
     lengths: LengthOptions
-    """As `Preprocessor.limited` gives them."""
+    """The length options, as `Preprocessor.resolve_lengths` returns them."""
     options: LabelOptions
 
     def __post_init__(self) -> None:
         if self.encoder.is_encoder_decoder and self.options.train_on == "all":
             raise InputError("An encoder-decoder learns only its answers; leave out --train_on all.")
 
-    def label(self, conversations: Sequence[Conversation]) -> Labelled:
-        result, faults = Labelled(), {}
-        passages: dict[int, list[Passage]] = {}
-        losses: list[Counter[str]] = [Counter() for _ in conversations]
+    def build(self, conversations: Sequence[Conversation]) -> BuildResult:
+        """Builds the examples of a batch of rows. Bad rows are listed in the result, and not raised."""
+        result, errors = BuildResult(), {}
+        texts_of_row: dict[int, list[RenderedText]] = {}
+        adjustments: list[Counter[str]] = [Counter() for _ in conversations]
         for index, row in enumerate(conversations):
             try:
-                passages[index] = self._passages(row, losses[index])
-            except (ChatTemplateError, BadRowError) as fault:
-                faults[index] = fault
-        for index, tokenized in zip(passages, self._tokenized(list(passages.values())), strict=True):
+                texts_of_row[index] = self._render(row, adjustments[index])
+            except (ChatTemplateError, BadRowError) as error:
+                errors[index] = error
+        for index, tokenized in zip(texts_of_row, self._tokenize(list(texts_of_row.values())), strict=True):
             try:
-                examples = self._examples(conversations[index], tokenized, losses[index])
-            except (ChatTemplateError, BadRowError) as fault:
-                faults[index] = fault
+                examples = self._mask_labels(conversations[index], tokenized, adjustments[index])
+            except (ChatTemplateError, BadRowError) as error:
+                errors[index] = error
             else:
                 if columns := conversations[index].columns:
                     for example in examples:
                         example["columns"] = dict(columns)
                 result.examples += examples
-                result.losses.update(losses[index])
+                result.adjustments.update(adjustments[index])
                 result.rows += bool(examples)
         result.bad_rows = [
             (
                 conversations[index].origin,
-                f"{cause}; {CHANGE_IT}" if isinstance(cause, ChatTemplateError) else str(cause),
+                f"{cause}; {TEMPLATE_ADVICE}" if isinstance(cause, ChatTemplateError) else str(cause),
             )
-            for index, cause in sorted(faults.items())
+            for index, cause in sorted(errors.items())
         ]
         return result
 
-    def report(self, losses: Mapping[str, int], *, rows: int, examples: int, name: str) -> None:
-        limit, counts = self.lengths.max_length, "; ".join(f"{count} {what}" for what, count in losses.items())
+    def report(self, adjustments: Mapping[str, int], *, rows: int, examples: int, name: str) -> None:
+        """Logs what was truncated or dropped in the data called `name`, and raises if no example is left."""
+        limit, counts = self.lengths.max_length, "; ".join(f"{count} {what}" for what, count in adjustments.items())
         if not examples:
-            other_way = "" if self.lengths.truncation_strategy == "left" else ", or use --truncation_strategy left"
+            hint = "" if self.lengths.truncation_strategy == "left" else ", or use --truncation_strategy left"
             raise InputError(
-                f"No label is left in {name} at {limit} tokens a row ({counts}). Raise --max_length{other_way}."
+                f"No label is left in {name} at {limit} tokens a row ({counts}). Raise --max_length{hint}."
             )
-        if losses:
-            level = logging.INFO if losses.keys() == {SPLIT} else logging.WARNING
+        if adjustments:
+            level = logging.INFO if adjustments.keys() == {SPLIT} else logging.WARNING
             limited = f" (--max_length {limit})" if self.lengths.truncation_strategy else ""
             logger.log(level, "Of %d rows in %s%s: %s.", rows, name, limited, counts)
 
@@ -102,61 +109,62 @@ class ExampleBuilder:
         return [self._tokenizer.bos_token_id] if adds_bos(self._tokenizer) else []
 
     @cached_property
-    def _writer(self) -> PassageWriter:
-        return PassageWriter(self.encoder, self.options)
+    def _renderer(self) -> ConversationRenderer:
+        return ConversationRenderer(self.encoder, self.options)
 
-    def _passages(self, row: Conversation, losses: Counter[str]) -> list[Passage]:
-        """None for an encoder-decoder, whose two sides are tokenized apart."""
-        images = tokens.shown_in(row, self.encoder.vision)
+    def _render(self, row: Conversation, adjustments: Counter[str]) -> list[RenderedText]:
+        """Renders a row's texts. An encoder-decoder gets none, since its two sides are tokenized separately."""
+        images = tokens.tokenize_images(row, self.encoder.vision)
         if self.encoder.is_encoder_decoder:
             return []
         if row.text is not None:
-            passages = [Passage(row.text, None)]
+            texts_of_row = [RenderedText(row.text, None)]
         else:
-            self._writer.check(row)
-            passages = self._writer.passages(row, images, losses)
-        for passage in passages:
-            tokens.require_places(passage.text, len(passage.images), self.encoder.vision)
-        if not passages:
-            losses[NO_LABEL] += 1
-        return passages
+            self._renderer.check(row)
+            texts_of_row = self._renderer.render(row, images, adjustments)
+        for rendered in texts_of_row:
+            tokens.check_image_token_count(rendered.text, len(rendered.images), self.encoder.vision)
+        if not texts_of_row:
+            adjustments[NO_LABEL] += 1
+        return texts_of_row
 
-    def _tokenized(self, by_row: Sequence[Sequence[Passage]]) -> list[list[tuple[Passage, list[int], Any]]]:
-        """Each passage with its ids, and with its encoding if the tokenizer gives offsets."""
-        if not (texts := [passage.text for passages in by_row for passage in passages]):
+    def _tokenize(self, by_row: Sequence[Sequence[RenderedText]]) -> list[list[tuple[RenderedText, list[int], Any]]]:
+        """Returns each text with its ids, and with its encoding if the tokenizer gives offsets."""
+        if not (texts := [rendered.text for texts_of_row in by_row for rendered in texts_of_row]):
             return [[] for _ in by_row]
         batch = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         encodings = batch.encodings if getattr(self._tokenizer, "is_fast", False) else [None] * len(texts)
-        tokens = zip(batch["input_ids"], encodings, strict=True)
-        return [[(passage, *next(tokens)) for passage in passages] for passages in by_row]
+        encoded = zip(batch["input_ids"], encodings, strict=True)
+        return [[(rendered, *next(encoded)) for rendered in texts_of_row] for texts_of_row in by_row]
 
-    def _examples(
-        self, row: Conversation, tokenized: Sequence[tuple[Passage, list[int], Any]], losses: Counter[str]
+    def _mask_labels(
+        self, row: Conversation, tokenized: Sequence[tuple[RenderedText, list[int], Any]], adjustments: Counter[str]
     ) -> list[Example]:
         if self.encoder.is_encoder_decoder:
-            return [fitted for pair in self._pairs(row) if (fitted := self._fit(pair, losses))]
+            return [fitted for pair in self._seq2seq_examples(row) if (fitted := self._fit(pair, adjustments))]
         examples: list[Example] = []
-        for passage, ids, encoding in tokenized:
-            if passage.trained is None:
-                examples += self._pieces(ids)
+        for rendered, ids, encoding in tokenized:
+            if rendered.trained is None:
+                examples += self._split_document(ids)
                 continue
             if encoding is not None:
-                ranges = token_ranges.by_offsets(passage.trained, encoding.offsets)
+                ranges = token_ranges.by_offsets(rendered.trained, encoding.offsets)
             else:
-                ranges = token_ranges.by_counting(passage.trained, passage.text, ids, self._tokenizer)
+                ranges = token_ranges.by_counting(rendered.trained, rendered.text, ids, self._tokenizer)
+            # Every label is masked, except in the trained ranges.
             labels = [IGNORE_INDEX] * len(ids)
             for first, last in ranges:
                 labels[first:last] = ids[first:last]
-            whole, spans = tokens.expanded(ids, labels, passage.images, self.encoder.vision)
-            if example := self._fit(whole, losses, spans):
+            full_example, spans = tokens.expand_image_tokens(ids, labels, rendered.images, self.encoder.vision)
+            if example := self._fit(full_example, adjustments, spans):
                 examples.append(example)
         return examples
 
-    def _pairs(self, row: Conversation) -> list[Example]:
+    def _seq2seq_examples(self, row: Conversation) -> list[Example]:
         if row.text is not None or any("tool_calls" in message for message in row.messages):
             raise ChatTemplateError("an encoder-decoder is taught neither plain text nor tool calls")
-        self._writer.check(row)
-        turns = [turn for turn in self._writer.trained_turns(row.messages) if turn > 0]
+        self._renderer.check(row)
+        turns = [turn for turn in self._renderer.trained_turns(row.messages) if turn > 0]
         if any(row.messages[turn].get("reasoning_content") for turn in turns):
             raise BadRowError(NO_PLACE_FOR_REASONING)
         return [
@@ -167,17 +175,28 @@ class ExampleBuilder:
             for turn in turns
         ]
 
-    def _pieces(self, ids: list[int]) -> list[Example]:
-        """A document in rows that fit. Each begins with BOS, or else the token before, so every token has a label."""
+    def _split_document(self, ids: list[int]) -> list[Example]:
+        """Splits a document into examples that fit.
+
+        Each begins with BOS or the previous token, so every token has a label.
+        """
         eos = self._tokenizer.eos_token_id
         ids = ids if ids[:1] == self._bos else self._bos + ids
         ids = ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
-        room = (self.lengths.max_length or TEXT_LENGTH) - 1
-        pieces = [((self._bos or ids[at - 1 : at]), ids[at : at + room]) for at in range(1, len(ids), room)]
+        capacity = (self.lengths.max_length or DEFAULT_TEXT_LENGTH) - 1
+        pieces = [
+            ((self._bos or ids[start - 1 : start]), ids[start : start + capacity])
+            for start in range(1, len(ids), capacity)
+        ]
         return [Example(input_ids=first + rest, labels=[IGNORE_INDEX, *rest]) for first, rest in pieces]
 
-    def _fit(self, example: Example, losses: Counter[str], spans: Sequence[token_ranges.Range] = ()) -> Example | None:
-        """`spans` are the images' tokens. Each is kept whole or not at all."""
+    def _fit(
+        self, example: Example, adjustments: Counter[str], spans: Sequence[token_ranges.Range] = ()
+    ) -> Example | None:
+        """Applies the length limit, and returns None if the example is dropped.
+
+        `spans` are the images' token ranges. Each is kept whole or not at all.
+        """
         images = example.get("images", [])
         ids, labels, limit = example["input_ids"], example["labels"], self.lengths.max_length or sys.maxsize
         strategy, too_long = self.lengths.truncation_strategy, (length := max(len(ids), len(labels))) > limit
@@ -187,7 +206,7 @@ class ExampleBuilder:
                 f"--max_length {limit}, or cut them with --truncation_strategy left"
             )
         if too_long and strategy == "delete":
-            losses[TOO_LONG] += 1
+            adjustments[TOO_LONG] += 1
             return None
         if too_long and strategy == "right":
             end = next((first for first, last in spans if first < limit < last), limit)
@@ -203,10 +222,10 @@ class ExampleBuilder:
         if not self.encoder.is_encoder_decoder:
             labels = [IGNORE_INDEX, *labels[1:]]  # nothing comes before the first token to predict it
         if labels.count(IGNORE_INDEX) == len(labels):
-            losses[NO_LABEL] += 1
+            adjustments[NO_LABEL] += 1
             return None
         if too_long:
-            losses[f"cut on the {strategy}"] += 1
+            adjustments[f"cut on the {strategy}"] += 1
         if len(images) < len(spans):
-            losses["that lost an image to the cut"] += 1
+            adjustments["that lost an image to the cut"] += 1
         return Example(input_ids=ids, labels=labels, images=images) if images else Example(input_ids=ids, labels=labels)

@@ -1,4 +1,4 @@
-"""Where the turns that call tools lie in a rendered conversation.
+"""Finds the characters of each tool-calling turn in a rendered conversation.
 
 A placeholder cannot stand for such a turn: templates check that replies follow calls, and quote a call in its reply.
 So the conversation is rendered once more with a mark in each function's name, and the turn is found around the marks.
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ftswift.data.conversation import Message, Tool, reasoning_of
+from ftswift.data.conversation import Message, Tool, get_reasoning
 from ftswift.data.templates.answer_spans import EMPTY_THINK_BLOCK, AnswerFinder, Span
 from ftswift.data.templates.chat_template import ChatTemplateError, common_prefix_length
 from ftswift.data.templates.tool_dialect import SAMPLE_CALL, SAMPLE_NAME, SAMPLE_REPLY, SAMPLE_TOOLS
@@ -20,21 +20,25 @@ MARKS = re.compile(MARK.format(r"(\d+)", r"(\d+)"))
 
 @dataclass(frozen=True)
 class CallFinder:
+    """Locates the turns that call tools in any chat template's output."""
+
     answers: AnswerFinder
 
     def with_calls(
         self, spans: dict[int, Span], messages: Sequence[Message], tools: Sequence[Tool], text: str
     ) -> dict[int, Span]:
-        """`spans` has the other answers, by their turn."""
-        names = self._name_places(messages, tools, text)
+        """Returns `spans`, which has the plain answers by turn index, with the tool-calling turns added."""
+        names = self._name_positions(messages, tools, text)
         complete, cursor = {}, 0
         for turn, message in enumerate(messages):
             if "tool_calls" in message:
-                places = [names.get((turn, index), -1) for index in range(len(message["tool_calls"]))]
-                if min(places) < cursor:
+                positions = [names.get((turn, index), -1) for index in range(len(message["tool_calls"]))]
+                if min(positions) < cursor:
                     raise ChatTemplateError("the chat template would drop the row's tool calls")
-                complete[turn] = span = self._span(text, cursor, min(places), max(places), message["content"] or "")
-                if reasoning_of(message) not in text[span.start : span.end]:
+                complete[turn] = span = self._span(
+                    text, cursor, min(positions), max(positions), message["content"] or ""
+                )
+                if get_reasoning(message) not in text[span.start : span.end]:
                     complete[turn] = self._with_reasoning(span, messages[: turn + 1], tools, text)
             elif turn in spans:
                 complete[turn] = spans[turn]
@@ -47,26 +51,28 @@ class CallFinder:
         return complete
 
     def _with_reasoning(self, span: Span, messages: Sequence[Message], tools: Sequence[Tool], text: str) -> Span:
-        """Where no header begins a turn, its reasoning comes before what a call is known by."""
+        """Extends a span over its reasoning, which precedes the call's opening in a turn without a header."""
         prompt = self.answers.template.render(messages[:-1], tools, add_generation_prompt=True)
-        is_before = text.startswith(prompt) and reasoning_of(messages[-1]) in text[len(prompt) : span.start]
-        return replace(span, start=len(prompt), as_served=True) if is_before else span
+        is_before = text.startswith(prompt) and get_reasoning(messages[-1]) in text[len(prompt) : span.start]
+        return replace(span, start=len(prompt), follows_generation_prompt=True) if is_before else span
 
-    def _name_places(self, messages: Sequence[Message], tools: Sequence[Tool], text: str) -> dict[tuple[int, int], int]:
+    def _name_positions(
+        self, messages: Sequence[Message], tools: Sequence[Tool], text: str
+    ) -> dict[tuple[int, int], int]:
         marked = self.answers.template.render([_marked(m, turn) for turn, m in enumerate(messages)], tools)
         if MARKS.sub("", marked) != text:
             raise ChatTemplateError("the chat template's text around a tool call depends on the function's name")
-        places: dict[tuple[int, int], int] = {}
+        positions: dict[tuple[int, int], int] = {}
         removed = 0
         for mark in MARKS.finditer(marked):
-            places.setdefault((int(mark[1]), int(mark[2])), mark.start() - removed)
+            positions.setdefault((int(mark[1]), int(mark[2])), mark.start() - removed)
             removed += len(mark[0])
-        return places
+        return positions
 
     def _span(self, text: str, cursor: int, first_name: int, last_name: int, content: str) -> Span:
-        header, supplied = self.answers.header, self.answers.supplied
-        if header and (at := text.rfind(header, cursor, first_name)) >= 0:
-            start = at + len(header)
+        header, prefill = self.answers.header, self.answers.prefill
+        if header and (header_start := text.rfind(header, cursor, first_name)) >= 0:
+            start = header_start + len(header)
         else:
             start = text.rfind(self._opening, cursor, first_name)
             before = text[cursor : max(start, cursor)].rstrip()
@@ -76,9 +82,9 @@ class CallFinder:
         if start < 0 or end < 0:
             raise ChatTemplateError("a tool call cannot be found in the chat template's output")
         empty_block = EMPTY_THINK_BLOCK.match(text, start)
-        as_served = text.startswith(supplied, start) and bool(supplied or not empty_block)
-        start = start + len(supplied) if as_served else empty_block.end() if empty_block else start
-        return Span(start, end + len(self._closing), as_served, True)
+        follows_generation_prompt = text.startswith(prefill, start) and bool(prefill or not empty_block)
+        start = start + len(prefill) if follows_generation_prompt else empty_block.end() if empty_block else start
+        return Span(start, end + len(self._closing), follows_generation_prompt, True)
 
     @cached_property
     def _sample(self) -> str:
@@ -86,18 +92,18 @@ class CallFinder:
 
     @cached_property
     def _opening(self) -> str:
-        """What a call begins with, in a turn that has no header."""
+        """The text that begins a tool call, in a turn that has no header."""
         header, before_name = self.answers.header, self._sample.rpartition(SAMPLE_NAME)[0]
         if header and header in before_name:
             return before_name.rpartition(header)[2]
-        asked = self.answers.template.render(SAMPLE_CALL[:1], SAMPLE_TOOLS, add_generation_prompt=True)
-        return before_name[common_prefix_length(asked, before_name) :]
+        prompt = self.answers.template.render(SAMPLE_CALL[:1], SAMPLE_TOOLS, add_generation_prompt=True)
+        return before_name[common_prefix_length(prompt, before_name) :]
 
     @cached_property
     def _closing(self) -> str:
-        after_name, usual = self._sample.rpartition(SAMPLE_NAME)[2], self.answers.end_of_turn
-        if usual and usual in after_name:
-            return usual
+        after_name, end_of_turn = self._sample.rpartition(SAMPLE_NAME)[2], self.answers.end_of_turn
+        if end_of_turn and end_of_turn in after_name:
+            return end_of_turn
         marks = self.answers.template.leading_special_token.findall(after_name)
         return marks[-1].strip() if marks else after_name.strip().rpartition("\n")[2]
 

@@ -1,4 +1,7 @@
-"""Tool calls in the form that a chat template takes them. Templates disagree, so each is asked with a sample."""
+"""Adapts tools and tool calls to the form that a chat template accepts.
+
+Templates differ, so each is tried on a sample.
+"""
 
 import json
 import re
@@ -27,24 +30,28 @@ SAMPLE_CALL: list[Message] = [
 
 @dataclass(frozen=True)
 class ToolDialect:
+    """A dialect lists what one template demands of tools and tool calls."""
+
     arguments_as_text: bool = False
     needs_ids: bool = False
-    """Of nine letters and digits, as Mistral's templates demand."""
-    needs_whole_tools: bool = False
-    """With a description and parameters, even empty ones."""
+    """Whether calls need ids of nine letters and digits, as in Mistral's templates."""
+    needs_full_schema: bool = False
+    """Whether each tool needs a description and parameters, even empty ones."""
 
     @classmethod
     def candidates(cls) -> list["ToolDialect"]:
-        """Those that change least come first."""
+        """Returns every dialect, with those that change least first."""
         return [cls(*choices) for choices in sorted(product([False, True], repeat=3), key=sum)]
 
     def tools(self, tools: Sequence[Tool]) -> list[Tool]:
-        if not self.needs_whole_tools:
+        """Returns the tool definitions in this dialect."""
+        if not self.needs_full_schema:
             return list(tools)
         empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
         return [tool | {"function": tool["function"] | (empty | tool["function"])} for tool in tools]
 
     def messages(self, messages: Sequence[Message]) -> list[Message]:
+        """Returns the messages with their tool calls and replies in this dialect."""
         prepared, unanswered = [], []
         for turn, message in enumerate(messages):
             if "tool_calls" in message:
@@ -53,15 +60,15 @@ class ToolDialect:
                 unanswered = [call.get("id") for call in reversed(calls)]
             elif self.needs_ids and message["role"] == "tool":
                 next_call = unanswered.pop() if unanswered else None
-                message = message | {"tool_call_id": _short(message.get("tool_call_id") or next_call or str(turn))}
+                message = message | {"tool_call_id": _short_id(message.get("tool_call_id") or next_call or str(turn))}
             prepared.append(message)
         return prepared
 
-    def _call(self, call: Message, place: str) -> Message:
+    def _call(self, call: Message, fallback_id: str) -> Message:
         if not self.arguments_as_text:  # most templates encode them, and would encode text a second time
             call = call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
-        return call | {"id": _short(call.get("id") or place)} if self.needs_ids else call
+        return call | {"id": _short_id(call.get("id") or fallback_id)} if self.needs_ids else call
 
 
-def _short(identity: str) -> str:
-    return identity if SHORT_ID.fullmatch(identity) else xxhash.xxh3_64_hexdigest(identity.encode())[:9]
+def _short_id(call_id: str) -> str:
+    return call_id if SHORT_ID.fullmatch(call_id) else xxhash.xxh3_64_hexdigest(call_id.encode())[:9]

@@ -1,1 +1,1 @@
-"""Vision-language models: their families, processors, vision towers and projectors."""
+"""Describes vision-language models: their families, vision towers and projectors."""

@@ -1,4 +1,4 @@
-"""The kinds of vision-language model that take images here, and how they differ."""
+"""Lists the supported families of vision-language model, and how they differ."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -6,13 +6,15 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class VisionFamily:
+    """A family says where a model's vision modules are, and how its images become tokens."""
+
     tower: str
     projector: str
-    """Both are a module's own name, without its parents'."""
+    """`tower` and `projector` are each a module's own name, without its parents'."""
     sizing: Literal["fixed", "tiles", "grid"]
-    """An image is resized to one size, split into tiles, or kept in its own shape with positions on three axes."""
+    """Whether an image is resized to one size, split into tiles, or kept in its shape with positions on three axes."""
     images_first: bool = False
-    """Its images come before all text, and it cannot run without one."""
+    """Whether images come before all text, and the model cannot run without one."""
 
 
 QWEN = VisionFamily("visual", "merger", "grid")
@@ -23,8 +25,9 @@ FAMILIES = {
     "qwen2_5_vl": QWEN,
     "blip-2": VisionFamily("vision_model", "language_projection", "fixed", images_first=True),
 }
-SEEING_MODELS = f"name a model of type {', '.join(FAMILIES)}"
+VISION_MODEL_ADVICE = f"name a model of type {', '.join(FAMILIES)}"
 
 
 def get_vision_family(config: Any) -> VisionFamily | None:
+    """Returns the family of a model's config, or None if the model is not given images."""
     return FAMILIES.get(config.model_type)

@@ -1,4 +1,4 @@
-"""A vision-language model's tower and projector: finding them, and choosing which of them train."""
+"""Finds a vision-language model's vision tower and projector, and chooses which of them train."""
 
 import re
 from collections.abc import Sequence
@@ -13,13 +13,15 @@ from ftswift_backends.layers import repeated_layers
 QUERY_TRANSFORMER = "qformer"
 
 
-def module_named(model: nn.Module, own_name: str) -> nn.Module:
-    """The outermost."""
+def find_module(model: nn.Module, own_name: str) -> nn.Module:
+    """Returns the outermost module whose own name, without its parents', is `own_name`."""
     return next(module for name, module in model.named_modules() if name.rpartition(".")[2] == own_name)
 
 
 def lora_exclude_pattern(model: nn.Module, family: VisionFamily, targets: Sequence[str], *, freeze_vit: bool) -> str:
-    """Matches the modules that get no LoRA. A vision tower's layers have the names of a language model's."""
+    """Returns a pattern of the modules that get no LoRA. A vision tower's layers have the same names as a language
+    model's.
+    """
     parts = [family.projector, QUERY_TRANSFORMER, *[family.tower] * freeze_vit]
     pattern = rf"(.*\.)?({'|'.join(parts)})(\..*)?"
     for target in targets:
@@ -33,12 +35,17 @@ def lora_exclude_pattern(model: nn.Module, family: VisionFamily, targets: Sequen
 
 
 def freeze_tower(model: nn.Module, family: VisionFamily) -> None:
+    """Freezes the vision tower, but not a projector inside it."""
     for weight in _tower_weights(model, family):
         weight.requires_grad_(False)
 
 
 def detach_frozen_tower(model: nn.Module, family: VisionFamily) -> None:
-    """To recompute activations, transformers makes every embedding's output need a gradient, the patches' too."""
+    """Keeps a frozen vision tower out of the autograd graph.
+
+    For gradient checkpointing, transformers makes every embedding's output require a gradient, the patch embedding's
+    too.
+    """
 
     def detached(value: Any) -> Any:
         return value.detach() if isinstance(value, Tensor) else value
@@ -47,11 +54,11 @@ def detach_frozen_tower(model: nn.Module, family: VisionFamily) -> None:
         return tuple(map(detached, args)), {name: detached(value) for name, value in kwargs.items()}
 
     if not any(weight.requires_grad for weight in _tower_weights(model, family)):
-        first_layer = repeated_layers(module_named(model, family.tower))[0]
+        first_layer = repeated_layers(find_module(model, family.tower))[0]
         first_layer.register_forward_pre_hook(detach_inputs, with_kwargs=True)
 
 
 def _tower_weights(model: nn.Module, family: VisionFamily) -> list[nn.Parameter]:
-    """Some models keep the projector inside it."""
-    weights = module_named(model, family.tower).named_parameters()
+    """Returns the tower's parameters, without those of a projector inside it."""
+    weights = find_module(model, family.tower).named_parameters()
     return [weight for name, weight in weights if family.projector not in name.split(".")]

@@ -1,4 +1,8 @@
-"""`mm_projector.bin`: a projector's weights under the names that LLaVA gives them."""
+"""Reads and writes `mm_projector.bin`: a projector's weights under the names that LLaVA gives them.
+
+A projector-only checkpoint is otherwise a PEFT adapter without LoRA layers, so resuming, pushing and merging need no
+code of their own.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ftswift.models.vision.families import VisionFamily
-from ftswift.models.vision.parts import module_named
+from ftswift.models.vision.parts import find_module
 from ftswift.models.weight_files import StoredWeights
 from ftswift.storage.file_names import PROJECTOR_FILE
 from ftswift.storage.lookup import find_checkpoint
@@ -21,17 +25,18 @@ LAYER_NUMBERS = {"linear_1": "0", "linear_2": "2"}
 
 
 def write_projector(adapter: Mapping[str, Tensor], family: VisionFamily, folder: Path) -> None:
-    """From the tensors that PEFT saved."""
+    """Writes `mm_projector.bin` into `folder`, from the tensors that PEFT saved."""
     weights = {}
     for name, tensor in adapter.items():
-        if inside := name.partition(f".{family.projector}.")[2]:
-            weights[_stored_name(inside)] = tensor
+        if inner_name := name.partition(f".{family.projector}.")[2]:
+            weights[_stored_name(inner_name)] = tensor
         elif name.endswith("trainable_tokens_delta") and "lm_head" not in name:
             weights[TOKEN_ROWS] = tensor
     torch.save(weights, folder / PROJECTOR_FILE)
 
 
 def read_projector(location: str, *, with_tokens: bool) -> StoredWeights:
+    """Opens the projector weights in a file, checkpoint or run. `with_tokens` is `--use_im_start_end`."""
     path = Path(location).expanduser()
     if path.is_dir():
         has_run = not (path / PROJECTOR_FILE).is_file() and any(path.glob(f"checkpoint-*/{PROJECTOR_FILE}"))
@@ -49,20 +54,20 @@ def read_projector(location: str, *, with_tokens: bool) -> StoredWeights:
 def load_projector(
     model: Any, family: VisionFamily, stored: StoredWeights, token_ids: list[int], backend: Backend
 ) -> None:
-    """`token_ids` are those of the image start and end tokens."""
-    weights = {_stored_name(name): weight for name, weight in module_named(model, family.projector).named_parameters()}
-    table = model.get_input_embeddings().weight
-    wanted = {name: tuple(full_shape(weight)) for name, weight in weights.items()}
-    given = {name: each.shape for name, each in stored.items() if name != TOKEN_ROWS}
-    if name := next((name for name in (*wanted, *given) if wanted.get(name) != given.get(name)), None):
+    """Copies stored projector weights into the model. `token_ids` are those of the image start and end tokens."""
+    weights = {_stored_name(name): weight for name, weight in find_module(model, family.projector).named_parameters()}
+    embeddings = model.get_input_embeddings().weight
+    expected = {name: tuple(full_shape(weight)) for name, weight in weights.items()}
+    found = {name: tensor.shape for name, tensor in stored.items() if name != TOKEN_ROWS}
+    if name := next((name for name in (*expected, *found) if expected.get(name) != found.get(name)), None):
         raise InputError(
-            f"{FLAG} does not fit this model: {name} is {given.get(name, 'absent')} there, and "
-            f"{wanted.get(name, 'absent')} here. Give the first stage's --model."
+            f"{FLAG} does not fit this model: {name} is {found.get(name, 'absent')} there, and "
+            f"{expected.get(name, 'absent')} here. Give the first stage's --model."
         )
     for name, weight in weights.items():
         backend.assign(weight, stored[name].read())
-    if TOKEN_ROWS in stored:  # LLaVA itself saves the whole table, which ends with these
-        table.data[token_ids] = stored[TOKEN_ROWS].read()[-len(token_ids) :].to(table)
+    if TOKEN_ROWS in stored:  # LLaVA itself saves the whole embedding matrix, which ends with these
+        embeddings.data[token_ids] = stored[TOKEN_ROWS].read()[-len(token_ids) :].to(embeddings)
 
 
 def _stored_name(name: str) -> str:

@@ -1,0 +1,314 @@
+"""Detects a row's format from its keys, and parses it into a conversation."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ftswift.data.bad_rows import BadRowError
+from ftswift.data.conversation import Conversation, Message, is_trained
+from ftswift.data.formats.attachments import ATTACHMENT_KEYS, BOX_KEYS, IMAGE_KEYS, TRAJECTORY_KEYS, add_attachments
+from ftswift.data.formats.messages import (
+    MEDIA_KEYS,
+    parse_exchange,
+    parse_nonempty_turn,
+    parse_turns,
+    reject_video_and_audio,
+)
+from ftswift.data.formats.tools import parse_tools
+from ftswift.data.formats.values import (
+    MAX_ROW_CHARACTERS,
+    TOO_LARGE,
+    is_blank,
+    normalize_keys,
+    normalize_name,
+    quoted,
+    to_json_value,
+    to_text,
+)
+
+TURN_KEYS = ("messages", "conversations", "conversation")
+PAIRS = (("instruction", "output"), ("query", "response"), ("prompt", "completion"), ("question", "answer"))
+QUESTION_KEYS, ANSWER_KEYS = zip(*PAIRS, strict=True)
+PAIR_EXTRAS = ("system", "system_prompt", "history", "tools", "reasoning_content")
+DROP_COLUMN = "_"
+COLUMN_TARGETS = (
+    *TURN_KEYS,
+    *QUESTION_KEYS,
+    *ANSWER_KEYS,
+    "input",
+    "text",
+    *PAIR_EXTRAS,
+    "images",
+    "box",
+    *TRAJECTORY_KEYS,
+    DROP_COLUMN,
+)
+"""The names that `--columns` may give a column."""
+PREFERENCE_KEYS = ("chosen", "rejected", "rejected_response")
+KNOWN_KEYS = frozenset(
+    {*COLUMN_TARGETS, *PREFERENCE_KEYS, *MEDIA_KEYS, *IMAGE_KEYS} - {DROP_COLUMN, *BOX_KEYS, *TRAJECTORY_KEYS}
+)
+# Beside `text`, these make it an input with a target, not a document.
+TARGET_HINTS = ("label", "labels", "target", "summary", "intent", "input", *ANSWER_KEYS)
+COLUMNS_ADVICE = "name them, as in --columns YOURS=question OTHER=answer"
+PREFERENCE_ERROR = (
+    "this is preference data, with a chosen and a rejected answer, and sft learns from one answer; to train on the "
+    "better one, add --columns {}"
+)
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """A row format names the keys that hold the turns, or the question and the answer. With none, it is plain text."""
+
+    turns: str | None = None
+    question: str | None = None
+    answer: str | None = None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The keys that a row of this format must have."""
+        return tuple(filter(None, (self.turns, self.question, self.answer))) or ("text",)
+
+    @property
+    def used_keys(self) -> tuple[str, ...]:
+        """All keys that this format reads, the optional ones included."""
+        if self.question is None:
+            other_system = ["system_prompt"] * (self.turns != "messages")
+            return (*self.keys, "system", *other_system, "tools", "functions") if self.turns else self.keys
+        return (*self.keys, *PAIR_EXTRAS, *(["input"] if self.question == "instruction" else []))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the format is complete, rather than a question or an answer alone."""
+        return (self.question is None) == (self.answer is None)
+
+    def __str__(self) -> str:
+        return "/".join(self.keys)
+
+
+PLAIN_TEXT = RowFormat()
+
+
+class RowParser:
+    """Parses the rows of one file. The first complete row sets the format, which the others must not contradict."""
+
+    def __init__(
+        self,
+        columns: Mapping[str, str],
+        *,
+        need_answers: bool,
+        folder: Path | None = None,
+        keep_columns: Sequence[str] = (),
+    ) -> None:
+        self._kept = {normalize_name(name): name for name in keep_columns}
+        self._folder = folder or Path.cwd()
+        self.format: RowFormat | None = None
+        self.renamed: set[str] = set()
+        self.unused: set[str] = set()
+        self._columns, self._need_answers = columns, need_answers
+
+    def header_score(self, names: Iterable[str]) -> int:
+        """Scores a table's row as its header: 2 for a complete format, 1 for one known column, 0 for none."""
+        keys = {self._columns.get(name, name) for name in names}
+        if keys & {*TURN_KEYS, "rejected"} or _has_pair(keys):
+            return 2
+        return int(bool(keys & {*QUESTION_KEYS, *ANSWER_KEYS, "input", "text"}))
+
+    def has_question_and_answer(self, names: Iterable[str]) -> bool:
+        """Tells whether the column names include both a question and an answer."""
+        return _has_pair({self._columns.get(name, name) for name in names})
+
+    def is_known_column(self, name: str) -> bool:
+        """Tells whether a column of this name has a meaning here."""
+        return name in KNOWN_KEYS or name in self._columns or name in self._kept
+
+    def parse(self, raw_row: Any, origin: str) -> Conversation:
+        """Parses one row, or raises `BadRowError`."""
+        if not isinstance(raw_row, Mapping):
+            raise BadRowError('the row is not a JSON object, such as {"question": "...", "answer": "..."}')
+        row, mapped = self._rename_columns(normalize_keys(raw_row))
+        conversation = self._parse(row, mapped, origin)
+        return replace(conversation, columns=self._kept_columns(row)) if self._kept else conversation
+
+    def _kept_columns(self, row: dict[str, Any]) -> dict[str, Any]:
+        """A row that ftswift wrote, as in a run's saved validation set, has them under "columns"."""
+        values = normalize_keys(row["columns"]) | row if isinstance(row.get("columns"), Mapping) else row
+        if missing := [name for key, name in self._kept.items() if key not in values]:
+            raise BadRowError(
+                f'the row has no "{missing[0]}", which this kind of training needs; add it, or name your column for '
+                f"it, as in --columns YOURS={missing[0]}"
+            )
+        return {name: to_json_value(values[key], f'"{name}"') for key, name in self._kept.items()}
+
+    def _parse(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
+        reject_video_and_audio(row)
+        _reject_preference_data(
+            {key: value for key, value in row.items() if key not in self._kept} if self._kept else row
+        )
+        row_format = self._resolve_format(row, mapped)
+        used = {*row_format.used_keys, *(["input"] if row_format.question and "input" in mapped else [])}
+        _check_no_input_dropped(row, row_format, mapped, used | self._kept.keys())
+        if len(self.unused) < 20:
+            self.unused.update(row.keys() - used - ATTACHMENT_KEYS - self._kept.keys())
+        if row_format == PLAIN_TEXT:
+            return add_attachments(Conversation((), origin, text=self._parse_text(row)), row, (), self._folder)
+        images: list[Any] = []
+        messages = (
+            parse_turns(row.get(row_format.turns), row_format.turns, images)
+            if row_format.turns
+            else self._parse_pair(
+                row, row_format, images, append_input="input" in used and row_format.question != "input"
+            )
+        )
+        roles = {message["role"] for message in messages}
+        system = row.get("system") or (row.get("system_prompt") if "system_prompt" in used else None)
+        if "system" not in roles and system is not True and (system := to_text(system, "the system prompt")):
+            messages.insert(0, {"role": "system", "content": system})
+        if self._need_answers and not any(map(is_trained, messages)):
+            weighted = " of weight 1" if "assistant" in roles else ""
+            raise BadRowError(f"the row has no assistant turn{weighted}, so there is nothing to learn; add the answer")
+        if not roles - {"assistant"}:
+            raise BadRowError("the row has no user turn; add the question")
+        if sum(len(message["content"] or "") for message in messages) > MAX_ROW_CHARACTERS:
+            raise BadRowError(TOO_LARGE)
+        tools = row.get("tools") or (row.get("functions") if any("tool_calls" in m for m in messages) else None)
+        return add_attachments(
+            Conversation(tuple(messages), origin, parse_tools(tools) or ()), row, images, self._folder
+        )
+
+    def _rename_columns(self, row: dict[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
+        if not (names := self._columns.keys() & row.keys()):
+            return row, ()
+        self.renamed |= names
+        mapped = {self._columns[name]: row[name] for name in sorted(names) if self._columns[name] != DROP_COLUMN}
+        if len(mapped) < sum(self._columns[name] != DROP_COLUMN for name in names):
+            raise BadRowError("--columns gives two of the row's columns the same name; keep one")
+        return {key: value for key, value in row.items() if key not in names} | mapped, mapped.keys()
+
+    def _resolve_format(self, row: dict[str, Any], mapped: Collection[str]) -> RowFormat:
+        found, first = _detect_format(row, mapped), self.format
+        if first is None:
+            if found is None or (found.question is None and found.answer):
+                names = ", ".join(map(quoted, list(row)[:8])) or "none"
+                wanted = "question" if found else "question and the answer"
+                raise BadRowError(f"the columns ({names}) do not say which is the {wanted}; {COLUMNS_ADVICE}")
+            self.format = found if found.is_complete else None
+            return found
+        if found is None or found in (first, PLAIN_TEXT) or (not found.is_complete and first != PLAIN_TEXT):
+            if missing := [key for key in first.keys if key not in row and (self._need_answers or key != first.answer)]:
+                raise BadRowError(f'the row has no "{missing[0]}", or an empty one, unlike those before it; add it')
+            return first
+        if first == PLAIN_TEXT or set(first.keys) & set(found.keys):
+            raise BadRowError(f"the row is {found}, but the file began as {first}; give each format its own file")
+        return found
+
+    def _parse_text(self, row: dict[str, Any]) -> str:
+        if not self._need_answers:
+            raise BadRowError("the row is plain text, with no question to answer; add --columns text=question")
+        if not (text := to_text(row["text"], "the text")).strip():
+            raise BadRowError("the text is empty; fill it in or remove the row")
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise BadRowError(TOO_LARGE)
+        return text
+
+    def _parse_pair(
+        self, row: dict[str, Any], row_format: RowFormat, images: list[Any], *, append_input: bool
+    ) -> list[Message]:
+        question, answer = row[row_format.question or ""], row.get(row_format.answer) if row_format.answer else None
+        messages = [] if is_blank(row.get("history")) else parse_turns(row["history"], "history", images)
+        if row_format.question == "prompt" and isinstance(question, list):  # only the completion is trained
+            messages += parse_turns(question, "prompt", images)
+            messages = [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+            if answer is None:
+                return messages
+            turns = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+            return messages + parse_turns(turns, "completion")
+        if append_input:
+            parts = to_text(question, "the instruction"), to_text(row.get("input"), "the input")
+            question = "\n".join(part for part in parts if part.strip())
+        if not self._need_answers and not to_text(answer, "the answer").strip():
+            return [*messages, parse_nonempty_turn("user", question, "the row")]
+        if row_format.answer is None:
+            names = ", ".join(map(quoted, list(row)[:8]))
+            raise BadRowError(f"the row has no answer among its columns ({names}); add it, or {COLUMNS_ADVICE}")
+        messages += parse_exchange(question, answer, "the row")
+        if reasoning := to_text(row.get("reasoning_content"), "the reasoning"):
+            messages[-1]["reasoning_content"] = reasoning
+        return messages
+
+
+def _has_pair(keys: set[str]) -> bool:
+    return bool(keys & {*QUESTION_KEYS, "input"} and keys & set(ANSWER_KEYS))
+
+
+def _check_no_input_dropped(
+    row: dict[str, Any], row_format: RowFormat, mapped: Collection[str], used: Collection[str]
+) -> None:
+    """Raises for an unused column that is probably part of the question or answer. Other spare columns are notes."""
+    if ignored := set(mapped) - {*used, *ATTACHMENT_KEYS}:
+        raise BadRowError(f"--columns makes a column {min(ignored)!r}, which a row of {row_format} has no use for")
+    if row_format.question is None or row_format.question in mapped:
+        return
+    for key in ("input", "context", *(question for question, answer in PAIRS if answer in used or answer not in row)):
+        if key not in used and not is_blank(row.get(key)) and row[key] != row[row_format.question]:
+            raise BadRowError(
+                f'"{key}" beside "{row_format.question}" may be part of the question; add --columns {key}=input to '
+                f"join it on, or {key}={DROP_COLUMN} to drop it"
+            )
+
+
+def _detect_format(row: dict[str, Any], mapped: Collection[str]) -> RowFormat | None:
+    """Finds a row's format. Columns that the user named win over those that merely have a known name."""
+
+    def present(keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if key in mapped] or [key for key in keys if key in row]
+
+    if "text" in mapped:
+        return PLAIN_TEXT
+    turn_keys = present(TURN_KEYS)
+    if turn_keys and not any(key in mapped for key in (*QUESTION_KEYS, *ANSWER_KEYS)):
+        with_turns = [key for key in turn_keys if not isinstance(row[key], str | None) or "[" in (row[key] or "")]
+        if with_turns or not present(ANSWER_KEYS):
+            return RowFormat(turns=(with_turns or turn_keys)[0])
+    questions, answers = present(QUESTION_KEYS) or present(["input"]), present(ANSWER_KEYS)
+    if not questions and "text" in row:
+        if hints := [key for key in TARGET_HINTS if key in row]:
+            raise BadRowError(
+                f'"text" beside "{hints[0]}" may be a question or a document; add --columns text=question '
+                f"{hints[0]}=answer, or --columns text=text to pre-train on it"
+            )
+        return PLAIN_TEXT
+    pairs = [pair for pair in PAIRS if pair[0] in questions and pair[1] in answers]
+    pairs = pairs or [(question, answer) for question in questions for answer in answers]
+    if len(pairs) > 1:
+        raise BadRowError(
+            f"both {'/'.join(pairs[0])} and {'/'.join(pairs[1])} could be the question and the answer; choose, as in "
+            f"--columns {pairs[0][0]}={pairs[0][0]} {pairs[0][1]}={pairs[0][1]}"
+        )
+    if pairs:
+        return RowFormat(None, *pairs[0])
+    return RowFormat(None, next(iter(questions), None), next(iter(answers), None)) if questions or answers else None
+
+
+def _reject_preference_data(row: dict[str, Any]) -> None:
+    if not is_blank(row.get("rejected_response")):
+        raise BadRowError(PREFERENCE_ERROR.format(f"rejected_response={DROP_COLUMN}"))
+    if normalize_name(row.get("label")) in ("false", *["0"] * ("completion" in row)) and "text" not in row:
+        raise BadRowError(
+            "this is preference data, and its label marks the answer as a bad one; remove such rows, or if the label "
+            f"means something else, add --columns label={DROP_COLUMN}"
+        )
+    if not (is_blank(row.get("chosen")) or is_blank(row.get("rejected"))):
+        turns = row.get("messages")
+        if isinstance(turns, list) and turns and parse_turns(turns, "messages")[-1:] == _last_turn(row["chosen"]):
+            return  # the file itself says which one to learn
+        is_conversation = isinstance(row["chosen"], list) and len(row["chosen"]) > 1
+        raise BadRowError(PREFERENCE_ERROR.format("chosen=messages" if is_conversation else "chosen=answer"))
+
+
+def _last_turn(chosen: Any) -> list[Message]:
+    return (
+        parse_turns(chosen, "chosen")[-1:] if isinstance(chosen, list) else [{"role": "assistant", "content": chosen}]
+    )
