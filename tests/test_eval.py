@@ -175,7 +175,7 @@ def test_a_metric_that_fails_late_costs_no_other_figure_and_a_files_name_turns_n
     files = [tiny.write_rows(Path(name), tiny.colour_rows()[:2]) for name in ("a.jsonl", "error_cases.jsonl")]
     scoring = ["--val_dataset", *files, SEEN, "--predict_with_generate", "--max_new_tokens", 2, "--max_steps", 1]
 
-    assert "second figure named 'acc'" in sft(*scoring, "--eval_metrics", "late:acc", code=2).err
+    assert "second metric named 'acc'" in sft(*scoring, "--eval_metrics", "late:acc", code=2).err
     ran = sft(
         *scoring, "--eval_metrics", "late:fails", "exact_match", "--metric_for_best_model", "error_cases_exact_match"
     )

@@ -127,7 +127,7 @@ def test_serving_prompts_with_exactly_the_tokens_that_had_no_label(name, answer)
 def test_a_template_that_trains_otherwise_than_it_serves_is_reported(caplog):
     encode(tiny.tokenizer(templates.QWEN3), tiny.chat("a", "b"))
 
-    assert "otherwise than when it serves" in caplog.text
+    assert "differently than at inference" in caplog.text
 
 
 def test_a_last_answer_that_only_the_next_turn_would_end_is_taught_to_stop():
