@@ -89,8 +89,9 @@ class Backend:
         """Takes a model that has its adapter, and returns the one for the Trainer."""
         return model
 
-    def wrap(self, trainer: Any) -> None:
-        """The last call before the Trainer makes its optimizer and hands the model to accelerate."""
+    def wrap(self, model: nn.Module, accelerator: Any) -> nn.Module | None:
+        """Runs just before the Trainer makes its optimizer. Returns the engine's own wrapper, if it has one."""
+        return None
 
     def register_optimizer(self, optimizer: Any) -> None:
         """Sees a new optimizer before the engine changes it."""
@@ -133,20 +134,24 @@ class Backend:
     def shard_batch(self, inputs: Any) -> None:
         """Divides a batch on the device among the devices of this one process."""
 
-    def accumulating(self, trainer: Any, model: nn.Module, *, last: bool) -> AbstractContextManager[Any]:
-        """Surrounds one micro-batch's forward and backward pass."""
-        return nullcontext() if last else trainer.accelerator.no_sync(model)
+    def accumulate(self, model: nn.Module, accelerator: Any, *, last: bool) -> AbstractContextManager[Any]:
+        """Surrounds one micro-batch's forward and backward pass. Gradients are synchronized only in the `last`."""
+        return nullcontext() if last else accelerator.no_sync(model)
 
-    def evaluating(self, trainer: Any, model: nn.Module) -> AbstractContextManager[nn.Module]:
-        """Surrounds one forward pass, and gives the module to call."""
+    def backward(self, loss: Tensor, accelerator: Any) -> None:
+        """Runs the backward pass of a loss that is already scaled for accumulation."""
+        accelerator.backward(loss)
+
+    def forward_only(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
+        """Surrounds a forward pass that has no backward pass, and gives the module to call."""
         return nullcontext(model)
 
-    def gradient_norm(self, trainer: Any, reported: Tensor | float | None) -> Tensor:
-        """Of the whole step, between its last backward pass and its end. `reported` is the Trainer's figure."""
+    def gradient_norm(self, model_wrapped: Any, reported: Tensor | float | None) -> Tensor:
+        """Returns the step's gradient norm, after its last backward pass. `reported` is the Trainer's value."""
         return torch.as_tensor(0.0 if reported is None else reported).reshape(())
 
-    def clip_gradients(self, trainer: Any) -> Tensor | None:
-        """The norm before clipping, or None to leave the job to accelerate."""
+    def clip_gradients(self, accelerator: Any, max_norm: float) -> Tensor | None:
+        """Clips the gradients and returns their norm before that, or returns None to leave the job to accelerate."""
         return None
 
     def end_step(self) -> None:
@@ -167,17 +172,17 @@ class Backend:
         weight.copy_(self.shard_like(value.to(weight.dtype), weight))
 
     @contextmanager
-    def loading(self, trainer: Any) -> Iterator[None]:
+    def loading_weights(self, model_wrapped: Any, accelerator: Any) -> Iterator[None]:
         """Surrounds a series of `assign` calls."""
         yield
 
     def keep_on_main(self, whole: Tensor) -> Tensor | None:
         return whole.cpu() if self.ranks.is_main_process else None
 
-    def optimizer_state(self, trainer: Any) -> tuple[State, State]:
+    def optimizer_state(self, model_wrapped: Any, optimizer: Any, scheduler: Any) -> tuple[State, State]:
         """The optimizer's and the schedule's, as one process would save them. Only the leader's has the tensors."""
-        saved = trainer.optimizer.state_dict()
-        weights = [weight for group in trainer.optimizer.param_groups for weight in group["params"]]
+        saved = optimizer.state_dict()
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         state = {
             index: {
                 key: self.keep_on_main(self.full_tensor(value, weights[index])) if isinstance(value, Tensor) else value
@@ -185,10 +190,9 @@ class Backend:
             }
             for index, entry in sorted(saved["state"].items())
         }
-        return saved | {"state": state}, trainer.lr_scheduler.state_dict()
+        return saved | {"state": state}, scheduler.state_dict()
 
-    def load_optimizer_state(self, trainer: Any, saved: State, schedule: State) -> None:
-        optimizer = trainer.optimizer
+    def load_optimizer_state(self, model_wrapped: Any, optimizer: Any, scheduler: Any, saved: State, schedule: State) -> None:
         groups = [
             theirs | {key: ours[key] for key in IMPLEMENTATION_SETTINGS if key in ours}
             for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True)
@@ -203,4 +207,4 @@ class Backend:
                     elif isinstance(value, Tensor):
                         value = self.shard_like(value.to(weight.dtype), weight)
                     optimizer.state[weight][key] = value
-        trainer.lr_scheduler.load_state_dict(schedule)
+        scheduler.load_state_dict(schedule)

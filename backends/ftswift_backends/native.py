@@ -36,6 +36,9 @@ class FsdpBackend(Backend):
         return None
 
     def place(self, model: Any, training_arguments: Any) -> nn.Module:
+        return self._shard(model)
+
+    def _shard(self, model: Any) -> nn.Module:
         """Moves a layer at a time from main memory, so the model need not fit on one device."""
         if any(isinstance(module, FSDPModule) for module in model.modules()):
             return model
@@ -49,12 +52,12 @@ class FsdpBackend(Backend):
             register_fsdp_forward_method(model, "generate")
         return model
 
-    def wrap(self, trainer: Any) -> None:
-        self.place(trainer.model, trainer.args)
+    def wrap(self, model: nn.Module, accelerator: Any) -> None:
+        self._shard(model)
         # This adds autocast, and marks the model so that accelerate adds no DDP.
-        trainer.accelerator.prepare_model(trainer.model, device_placement=False, evaluation_mode=True)
+        accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
 
-    def accumulating(self, trainer: Any, model: nn.Module, *, last: bool) -> AbstractContextManager[Any]:
+    def accumulate(self, model: nn.Module, accelerator: Any, *, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()  # without a reduction after each pass, gradients would stay whole
 
     def full_tensor(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
@@ -72,10 +75,10 @@ class AcceleratesFsdpBackend(FsdpBackend):
 
     single_head_call = True
 
-    def wrap(self, trainer: Any) -> None:
+    def wrap(self, model: nn.Module, accelerator: Any) -> None:
         """accelerate does."""
 
-    def evaluating(self, trainer: Any, model: nn.Module) -> AbstractContextManager[nn.Module]:
+    def forward_only(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
         return _resharding(model)
 
 

@@ -40,6 +40,10 @@ class Ranks:
         _distributed().all_gather_object(values, value, group=self._group)
         return values
 
+    def first_of(self, value: Value | None) -> Value | None:
+        """Returns, on every rank, the value of the lowest rank that has one."""
+        return next((each for each in self.all_gather(value) if each is not None), None)
+
     def gather_to_main(self, value: Value) -> list[Value]:
         """Each rank's on the leader, and none elsewhere."""
         if self.size == 1:

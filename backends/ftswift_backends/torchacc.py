@@ -59,11 +59,11 @@ class TorchAccBackend(XlaBackend):
                     self._shards[by_place[module, name]] = shard
         return outline
 
-    def wrap(self, trainer: Any) -> None:
+    def wrap(self, model: nn.Module, accelerator: Any) -> nn.Module:
         self._recompute_with_xla(self._wrapped)
-        trainer.model_wrapped = self._wrapped
         # Or the first validation would move the outline to the device.
-        trainer.accelerator.prepare_model(trainer.model, device_placement=False, evaluation_mode=True)
+        accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+        return self._wrapped
 
     def register_optimizer(self, optimizer: Any) -> None:
         for group in optimizer.param_groups:
@@ -73,15 +73,15 @@ class TorchAccBackend(XlaBackend):
         return host_memory.process_peak()
 
     @contextmanager
-    def evaluating(self, trainer: Any, model: nn.Module) -> Iterator[nn.Module]:
-        with super().evaluating(trainer, model):
+    def forward_only(self, model: nn.Module) -> Iterator[nn.Module]:
+        with super().forward_only(model):
             yield self._wrapped.train(model.training)
 
-    def clip_gradients(self, trainer: Any) -> Tensor:
-        super().clip_gradients(trainer)
+    def clip_gradients(self, accelerator: Any, max_norm: float) -> Tensor:
+        super().clip_gradients(accelerator, max_norm)
         # The wrapper has averaged the gradients. accelerate would average them again, across different shards.
-        trainer.accelerator.gradient_state.is_xla_gradients_synced = True
-        limit = trainer.args.max_grad_norm or torch.inf
+        accelerator.gradient_state.is_xla_gradients_synced = True
+        limit = max_norm or torch.inf
         if self.shards_weights:
             root = next(unit for unit in self._wrapped.modules() if isinstance(unit, XlaFullyShardedDataParallel))
             return root.clip_grad_norm_(limit)

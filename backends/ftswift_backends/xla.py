@@ -73,8 +73,9 @@ class XlaBackend(Backend):
                 module.register_parameter(name, moved[weight])
         return model.to(self.device)
 
-    def wrap(self, trainer: Any) -> None:
-        self._recompute_with_xla(trainer.model)
+    def wrap(self, model: nn.Module, accelerator: Any) -> nn.Module | None:
+        self._recompute_with_xla(model)
+        return None
 
     def peak_memory(self) -> int:
         if self._mesh or runtime.device_type() == "CPU":
@@ -90,18 +91,18 @@ class XlaBackend(Backend):
                 spmd.mark_sharding(tensor, self._mesh, ((COPIES, SHARDS), *[None] * (tensor.ndim - 1)))
 
     @contextmanager
-    def accumulating(self, trainer: Any, model: nn.Module, *, last: bool) -> Iterator[None]:
-        with self.evaluating(trainer, model):
+    def accumulate(self, model: nn.Module, accelerator: Any, *, last: bool) -> Iterator[None]:
+        with self.forward_only(model):
             yield
 
     @contextmanager
-    def evaluating(self, trainer: Any, model: nn.Module) -> Iterator[nn.Module]:
+    def forward_only(self, model: nn.Module) -> Iterator[nn.Module]:
         """A pass is a graph of its own, so that it compiles once for each shape, whatever comes around it."""
         torch_xla.sync()
         yield model
         torch_xla.sync()
 
-    def clip_gradients(self, trainer: Any) -> Tensor | None:
+    def clip_gradients(self, accelerator: Any, max_norm: float) -> Tensor | None:
         torch_xla.sync()  # or the update would compile again for each state of the running sums
         return None
 

@@ -47,9 +47,9 @@ class ZeroBackend(Backend):
         return [group | {"params": weights} for group, weights in self._groups] or optimizer.param_groups
 
     @contextmanager
-    def accumulating(self, trainer: Any, model: nn.Module, *, last: bool) -> Iterator[None]:
+    def accumulate(self, model: nn.Module, accelerator: Any, *, last: bool) -> Iterator[None]:
         """Where this flag is on, the backward pass also clips and updates."""
-        gradients = trainer.accelerator.gradient_state
+        gradients = accelerator.gradient_state
         ends_step = gradients.sync_gradients
         gradients._set_sync_gradients(ends_step and last)
         try:
@@ -57,9 +57,12 @@ class ZeroBackend(Backend):
         finally:
             gradients._set_sync_gradients(ends_step)
 
-    def gradient_norm(self, trainer: Any, reported: Tensor | float | None) -> Tensor:
-        engine = trainer.model_wrapped
-        return torch.tensor(float(engine.get_global_grad_norm() or 0) if engine.was_step_applied() else torch.inf)
+    def backward(self, loss: Tensor, accelerator: Any) -> None:
+        accelerator.backward(loss, scale_wrt_gas=False)
+
+    def gradient_norm(self, model_wrapped: Any, reported: Tensor | float | None) -> Tensor:
+        was_applied = model_wrapped.was_step_applied()
+        return torch.tensor(float(model_wrapped.get_global_grad_norm() or 0) if was_applied else torch.inf)
 
     def full_tensor(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
         import deepspeed
@@ -79,19 +82,21 @@ class ZeroBackend(Backend):
             self._set(weight, value, None)
 
     @contextmanager
-    def loading(self, trainer: Any) -> Iterator[None]:
-        if self.shards_weights and trainer.deepspeed is not None:
-            trainer.deepspeed.empty_partition_cache()
+    def loading_weights(self, model_wrapped: Any, accelerator: Any) -> Iterator[None]:
+        import deepspeed
+
+        if self.shards_weights and isinstance(model_wrapped, deepspeed.DeepSpeedEngine):
+            model_wrapped.empty_partition_cache()
         integration.unset_hf_deepspeed_config()  # or a model loaded for its weights would be partitioned too
         try:
             yield
         finally:
-            integration.set_hf_deepspeed_config(trainer.accelerator.state.deepspeed_plugin.hf_ds_config)
+            integration.set_hf_deepspeed_config(accelerator.state.deepspeed_plugin.hf_ds_config)
 
-    def optimizer_state(self, trainer: Any) -> tuple[State, State]:
+    def optimizer_state(self, model_wrapped: Any, optimizer: Any, scheduler: Any) -> tuple[State, State]:
         from deepspeed.utils import safe_get_full_optimizer_state
 
-        zero = trainer.deepspeed.optimizer
+        zero = model_wrapped.optimizer
         sample: State = next(iter(zero.optimizer.state.values()), {})
         self._link_state(zero)
         first_used = next(group for group, weights in self._groups if weights)
@@ -111,10 +116,10 @@ class ZeroBackend(Backend):
         saved = {"state": state if sample else {}, "param_groups": groups, LOSS_SCALE: float(zero.loss_scale)}
         used = self._used_groups()
         places = [used.index(number) if number in used else 0 for number in range(len(groups))]
-        return saved, _regrouped(trainer.lr_scheduler.state_dict(), len(used), places)
+        return saved, _regrouped(scheduler.state_dict(), len(used), places)
 
-    def load_optimizer_state(self, trainer: Any, saved: State, schedule: State) -> None:
-        zero = trainer.deepspeed.optimizer
+    def load_optimizer_state(self, model_wrapped: Any, optimizer: Any, scheduler: Any, saved: State, schedule: State) -> None:
+        zero = model_wrapped.optimizer
         sample: State = next(iter(saved["state"].values()), {})
         self._make_room(zero, sample)
         for theirs, (group, weights) in zip(saved["param_groups"], self._groups, strict=True):
@@ -123,9 +128,9 @@ class ZeroBackend(Backend):
                 for key, value in saved["state"].get(index, {}).items():
                     if _is_elementwise(value):
                         self._set(weight, value, key)
-        if trainer.args.fp16 and LOSS_SCALE in saved:
+        if model_wrapped.fp16_enabled() and LOSS_SCALE in saved:
             zero.loss_scaler.cur_scale = saved[LOSS_SCALE]
-        trainer.lr_scheduler.load_state_dict(_regrouped(schedule, len(self._groups), self._used_groups()))
+        scheduler.load_state_dict(_regrouped(schedule, len(self._groups), self._used_groups()))
 
     def _used_groups(self) -> list[int]:
         return [number for number, (_, weights) in enumerate(self._groups) if weights]

@@ -1,6 +1,6 @@
-"""From examples to a padded batch."""
+"""Collating examples, or groups of examples, into a padded batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,39 +9,59 @@ import torch
 from ftswift.data.images.processor import VisionProcessor
 from ftswift.data.templates.encoder import IGNORE_INDEX, Example
 
+GROUP_IDS, COLUMNS = "group_ids", "columns"
+
+Item = Example | Sequence[Example]
+"""One item of a data set: an example, or a group of examples whose loss couples them."""
+
 
 @dataclass(frozen=True)
 class PaddingCollator:
-    """Pads on the right and masks by position, never by id: the pad token may also end answers."""
+    """Pads on the right and masks by position, never by id: the pad token may also end answers.
+
+    Groups are flattened, and numbered in `group_ids`. Extra columns become lists under `columns`.
+    """
 
     pad_token_id: int
     vision: VisionProcessor | None = None
-    """Reads the rows' images, here and so in the loader's workers."""
+    """Loads the rows' images. It does so here, so that the work falls to the data loader's workers."""
 
-    def __call__(self, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+    def __call__(self, items: Sequence[Item]) -> dict[str, Any]:
+        groups = [as_group(item) for item in items]
+        examples = [example for group in groups for example in group]
         ids = [example["input_ids"] for example in examples]
-        batch = {
+        batch: dict[str, Any] = {
             "input_ids": pad(ids, self.pad_token_id),
             "attention_mask": pad([[1] * len(row) for row in ids], 0),
             "labels": pad([example["labels"] for example in examples], IGNORE_INDEX),
         }
-        if self.vision is None:
-            return batch
-        images = [reference for example in examples for reference in example.get("images", ())]
-        return self.vision.merge_inputs(batch, self.vision.image_inputs(images))
+        if self.vision is not None:
+            images = [reference for example in examples for reference in example.get("images", ())]
+            batch = self.vision.merge_inputs(batch, self.vision.image_inputs(images))
+        if len(examples) > len(groups):
+            batch[GROUP_IDS] = torch.tensor([number for number, group in enumerate(groups) for _ in group])
+        if names := examples[0].get("columns"):
+            batch[COLUMNS] = {name: [example["columns"][name] for example in examples] for name in names}
+        return batch
 
 
 @dataclass(frozen=True)
-class WholeBatchesCollator:
-    """For a step that is loaded at once: leaves out the rows that do not fill one of its batches."""
+class DropLastCollator:
+    """Applies `drop_last` to a step that is loaded at once: leaves out the items that do not fill a batch."""
 
-    collate: Callable[[Sequence[Example]], Any]
-    batch_rows: int
+    collate: Callable[[Sequence[Item]], Any]
+    batch_size: int
 
-    def __call__(self, examples: Sequence[Example]) -> Any:
-        return self.collate(examples[: len(examples) - len(examples) % self.batch_rows])
+    def __call__(self, items: Sequence[Item]) -> Any:
+        return self.collate(items[: len(items) - len(items) % self.batch_size])
+
+
+def as_group(item: Item) -> Sequence[Example]:
+    """Returns the examples of a data set's item."""
+    return [item] if isinstance(item, Mapping) else item
 
 
 def pad(rows: Sequence[Sequence[int]], filler: int, side: str = "right") -> torch.Tensor:
+    """Pads rows of token ids to a (rows, longest) tensor."""
     tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
     return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side=side)

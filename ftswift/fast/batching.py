@@ -1,8 +1,8 @@
-"""Cutting a padded step batch into micro-batches that fit a token budget."""
+"""Splitting a padded step batch into micro-batches that fit a token budget."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -10,15 +10,18 @@ from ftswift.data.templates.encoder import IGNORE_INDEX
 from ftswift.fast.packing import Layout, Row, pack, shared_length
 
 Batch = Mapping[str, torch.Tensor]
+Item = TypeVar("Item")
 
 TEXT_INPUTS = {"input_ids", "attention_mask", "labels"}
-# A cut repeats the shared prefix. Within the budget, cut only where the repeat is this small a share.
+# A split repeats the shared prefix. Within the budget, split only where the repeat is this small a fraction.
 TOLERATED_REPEAT = 1 / 16
 TOLERATED_PADDING = 1 / 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class MicroBatch:
+    """The packed or padded tokens of one forward pass, and where their labels are."""
+
     inputs: dict[str, torch.Tensor]
     label_slots: torch.Tensor
     """For each label, the position that predicts it, counted through the flattened batch."""
@@ -26,13 +29,17 @@ class MicroBatch:
     label_rows: torch.Tensor
     """For each label, its row in the step batch."""
     tokens: int
+    groups: int
+    """How many groups of rows it holds. A single one cannot be split further."""
     layout: Layout | None = None
 
 
 @dataclass(frozen=True)
 class TokenLimits:
+    """How large a micro-batch may be, in tokens."""
+
     budget: int
-    """What memory allows. Only a single row may exceed it."""
+    """What memory allows. Only a single row or group may exceed it."""
     target: int
     """What keeps the device busy: more would cost memory and gain no speed."""
     keys_per_token: int | None = None
@@ -40,13 +47,13 @@ class TokenLimits:
 
 
 def unsupported_batch_reason(batch: Mapping[str, Any], *, is_encoder_decoder: bool) -> str | None:
-    """Why the tuned path cannot stand in for the model's own forward pass on this batch."""
+    """Says why the tuned path cannot replace the model's own forward pass on this batch, if it cannot."""
     if extra := set(batch) - TEXT_INPUTS:
         return f"the batch has other inputs ({', '.join(sorted(extra))})"
     tensors = [batch.get("input_ids"), batch.get("labels"), *batch.values()]
     if not all(isinstance(tensor, torch.Tensor) and tensor.ndim == 2 for tensor in tensors):
         return "the batch is not rows of input_ids and labels"
-    mask = _mask(batch)
+    mask = _attention_mask(batch)
     if (mask[:, 1:] & ~mask[:, :-1]).any() or not mask[:, 0].all():
         return "the batch is not padded on the right"
     if not is_encoder_decoder and (
@@ -56,28 +63,36 @@ def unsupported_batch_reason(batch: Mapping[str, Any], *, is_encoder_decoder: bo
     return None
 
 
-def split_packed(batch: Batch, limits: TokenLimits) -> list[MicroBatch]:
-    groups: list[list[Row]] = []
+def split_packed(batch: Batch, limits: TokenLimits, group_ids: Sequence[int] | None = None) -> list[MicroBatch]:
+    """Sorts the rows so that shared prefixes are adjacent, and packs them. Rows with one group id stay together."""
+    micro_batches: list[list[list[Row]]] = []
     size = keys = 0
-    for row in sorted(_rows(batch)):
-        shared = shared_length(groups[-1][-1], row) if groups else 0
-        grown = size + len(row.ids) - shared
-        cheap_to_cut = shared <= limits.target * TOLERATED_REPEAT or grown > limits.target + shared / TOLERATED_REPEAT
-        too_many_keys = limits.keys_per_token and keys + len(row.ids) > limits.keys_per_token * limits.budget
-        if not groups or grown > limits.budget or too_many_keys or (grown > limits.target and cheap_to_cut):
-            groups.append([])
-            grown, keys = len(row.ids), 0
-        groups[-1].append(row)
-        size, keys = grown, keys + len(row.ids)
-    return [_packed(rows) for rows in groups]
+    for group in _grouped(((row.index, row) for row in sorted(_labelled_rows(batch))), group_ids):
+        shared = shared_length(micro_batches[-1][-1][-1], group[0]) if micro_batches else 0
+        group_keys = sum(len(row.ids) for row in group)
+        group_size = group_keys - sum(map(shared_length, group, group[1:]))
+        grown = size + group_size - shared
+        is_cheap = shared <= limits.target * TOLERATED_REPEAT or grown > limits.target + shared / TOLERATED_REPEAT
+        too_many_keys = limits.keys_per_token and keys + group_keys > limits.keys_per_token * limits.budget
+        if not micro_batches or grown > limits.budget or too_many_keys or (grown > limits.target and is_cheap):
+            micro_batches.append([])
+            grown, keys = group_size, 0
+        micro_batches[-1].append(group)
+        size, keys = grown, keys + group_keys
+    return [_packed(groups) for groups in micro_batches]
 
 
 def split_padded(
-    batch: Batch, limits: TokenLimits, decoder_inputs: Callable[[torch.Tensor], torch.Tensor] | None
+    batch: Batch,
+    limits: TokenLimits,
+    decoder_inputs: Callable[[torch.Tensor], torch.Tensor] | None,
+    group_ids: Sequence[int] | None = None,
 ) -> list[MicroBatch]:
-    """For models that cannot be packed: rows of similar length go together. `decoder_inputs` makes an
-    encoder-decoder's from the labels."""
-    lengths = _mask(batch).sum(1).tolist()
+    """Pads rows of similar length together, for models that cannot be packed. Rows with one group id stay together.
+
+    `decoder_inputs` makes an encoder-decoder's decoder inputs from the labels.
+    """
+    lengths = _attention_mask(batch).sum(1).tolist()
     labelled = batch["labels"] != IGNORE_INDEX
     if decoder_inputs is None:
         labelled[:, 0] = False
@@ -93,19 +108,27 @@ def split_padded(
         padding = size - sum(lengths[row] + target_lengths[row] for row in rows)
         return size <= min(limits.budget, limits.target) and padding <= limits.target * TOLERATED_PADDING
 
-    groups: list[list[int]] = []
-    for row in sorted(labelled.any(1).nonzero().flatten().tolist(), key=lengths.__getitem__, reverse=True):
-        if not groups or not fits([*groups[-1], row]):
-            groups.append([])
-        groups[-1].append(row)
-    return [_padded(batch, rows, *widths(rows), decoder_inputs) for rows in groups]
+    longest_first = sorted(labelled.any(1).nonzero().flatten().tolist(), key=lengths.__getitem__, reverse=True)
+    micro_batches: list[tuple[list[int], int]] = []
+    for group in _grouped(((row, row) for row in longest_first), group_ids):
+        rows, groups = micro_batches.pop() if micro_batches and fits(micro_batches[-1][0] + group) else ([], 0)
+        micro_batches.append((rows + group, groups + 1))
+    return [_padded(batch, rows, groups, *widths(rows), decoder_inputs) for rows, groups in micro_batches]
 
 
-def _mask(batch: Batch) -> torch.Tensor:
+def _grouped(items: Iterable[tuple[int, Item]], group_ids: Sequence[int] | None) -> list[list[Item]]:
+    """Groups (row index, item) pairs, in the order of each group's first item."""
+    groups: dict[int, list[Item]] = {}
+    for row, item in items:
+        groups.setdefault(row if group_ids is None else group_ids[row], []).append(item)
+    return list(groups.values())
+
+
+def _attention_mask(batch: Batch) -> torch.Tensor:
     return batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
 
 
-def _rows(batch: Batch) -> list[Row]:
+def _labelled_rows(batch: Batch) -> list[Row]:
     rows = []
     for index, (ids, labels) in enumerate(zip(batch["input_ids"].tolist(), batch["labels"].tolist(), strict=True)):
         positions = tuple(position for position, label in enumerate(labels[1:]) if label != IGNORE_INDEX)
@@ -115,7 +138,8 @@ def _rows(batch: Batch) -> list[Row]:
     return rows
 
 
-def _packed(rows: list[Row]) -> MicroBatch:
+def _packed(groups: list[list[Row]]) -> MicroBatch:
+    rows = sorted(row for group in groups for row in group)
     packed = pack(rows)
     return MicroBatch(
         inputs={"input_ids": packed.input_ids, "position_ids": packed.position_ids},
@@ -123,6 +147,7 @@ def _packed(rows: list[Row]) -> MicroBatch:
         targets=torch.tensor([target for row in rows for target in row.targets]),
         label_rows=torch.tensor([row.index for row in rows for _ in row.targets]),
         tokens=packed.input_ids.numel(),
+        groups=len(groups),
         layout=packed.layout,
     )
 
@@ -130,13 +155,14 @@ def _packed(rows: list[Row]) -> MicroBatch:
 def _padded(
     batch: Batch,
     rows: list[int],
+    groups: int,
     width: int,
     target_width: int,
     decoder_inputs: Callable[[torch.Tensor], torch.Tensor] | None,
 ) -> MicroBatch:
     inputs = {
         "input_ids": batch["input_ids"][rows, :width],
-        "attention_mask": _mask(batch)[rows, :width].long(),
+        "attention_mask": _attention_mask(batch)[rows, :width].long(),
     }
     if decoder_inputs is None:
         targets = torch.nn.functional.pad(batch["labels"][rows, 1:width], (0, 1), value=IGNORE_INDEX)
@@ -150,4 +176,5 @@ def _padded(
         targets=targets.flatten()[slots],
         label_rows=torch.tensor(rows)[slots.cpu() // targets.shape[1]],
         tokens=len(rows) * (width + target_width),
+        groups=groups,
     )

@@ -10,15 +10,18 @@ from torch.utils.checkpoint import checkpoint
 
 from ftswift.fast.kernels.eager import EAGER, Kernels
 
-# Of a chunk's logits, while an fp16 chunk's gradient is taken.
+# The fp32 copies of a chunk's logits that exist while it is recomputed in the backward pass.
 FP32_COPIES = 4
 
 
 @dataclass(frozen=True)
 class LabelLoss:
+    """The cross-entropy of a micro-batch's labels."""
+
     total: Tensor
-    """The sum over the labels, with a graph."""
-    each: Tensor
+    """The sum over the labels."""
+    per_token: Tensor
+    """(labels,). It has a gradient only if `per_token_grad` was asked for."""
     correct: Tensor
     """How many labels were the likeliest token."""
 
@@ -26,36 +29,37 @@ class LabelLoss:
 def chunked_cross_entropy(
     hidden: Tensor,
     targets: Tensor,
-    logits_of: Callable[[Tensor], Tensor],
+    lm_head: Callable[[Tensor], Tensor],
     *,
     parameters: Sequence[Tensor],
     smoothing: float,
     chunk_rows: int,
     kernels: Kernels = EAGER,
     in_fp16: bool = False,
+    per_token_grad: bool = False,
 ) -> LabelLoss:
-    """`hidden` is (labels, width); `parameters` are the trainable ones that `logits_of` uses. The kernel
-    may write over what `logits_of` returns.
+    """Computes the cross-entropy of `lm_head(hidden)` without ever holding more than `chunk_rows` rows of logits.
 
-    A chunk's gradient is taken while its logits exist, so they are neither kept nor computed twice. But `in_fp16`
-    it would underflow without the loss's scale, which only the backward pass knows: there the logits are made again.
+    `hidden` is (labels, hidden size), and `parameters` are the trainable ones that `lm_head` uses. The kernel may
+    overwrite what `lm_head` returns.
+
+    A chunk's gradient is taken in the forward pass, while its logits exist, and the backward pass only scales it. Two
+    cases need the incoming gradient first, so they recompute the logits in the backward pass: fp16, which would
+    underflow without the loss scale, and a trainable head whose tokens are weighted one by one.
     """
-    wants_gradient = torch.is_grad_enabled() and (hidden.requires_grad or bool(parameters))
-    if in_fp16 and wants_gradient:
+    needs_grad = torch.is_grad_enabled() and (hidden.requires_grad or bool(parameters))
+    if needs_grad and (in_fp16 or (per_token_grad and parameters)):
 
-        def of_chunk(rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            return _ChunkedLoss.apply(
-                logits_of(rows).float(), labels, torch.clone, kernels, smoothing, chunk_rows, True
-            )
+        def chunk_loss(rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            logits = lm_head(rows).float()
+            return _ChunkedLoss.apply(logits, labels, torch.clone, kernels, smoothing, chunk_rows, True, per_token_grad)
 
-        chunks = zip(*(each.split(-(-chunk_rows // FP32_COPIES)) for each in (hidden, targets)), strict=True)
-        totals, losses, hits = zip(
-            *(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks), strict=True
-        )
-        return LabelLoss(torch.stack(totals).sum(), torch.cat(losses), torch.stack(hits).sum())
-    return LabelLoss(
-        *_ChunkedLoss.apply(hidden, targets, logits_of, kernels, smoothing, chunk_rows, wants_gradient, *parameters)
-    )
+        chunks = zip(*(tensor.split(-(-chunk_rows // FP32_COPIES)) for tensor in (hidden, targets)), strict=True)
+        results = (checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks)
+        totals, losses, correct = zip(*results, strict=True)
+        return LabelLoss(torch.stack(totals).sum(), torch.cat(losses), torch.stack(correct).sum())
+    settings = kernels, smoothing, chunk_rows, needs_grad, per_token_grad
+    return LabelLoss(*_ChunkedLoss.apply(hidden, targets, lm_head, *settings, *parameters))
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -64,43 +68,47 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         targets: Tensor,
-        logits_of: Callable[[Tensor], Tensor],
+        lm_head: Callable[[Tensor], Tensor],
         kernels: Kernels,
         smoothing: float,
         chunk_rows: int,
-        wants_gradient: bool,
+        needs_grad: bool,
+        per_token_grad: bool,
         *parameters: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        # Made first: small results allocated between chunks would keep malloc from reusing the chunks' memory.
-        each, hits = hidden.new_empty(len(hidden), dtype=torch.float32), hidden.new_empty(len(hidden), dtype=torch.bool)
-        grad_hidden = torch.empty_like(hidden) if wants_gradient else hidden.new_empty(0)
-        totals = [torch.zeros_like(p, dtype=torch.float32) for p in parameters] if wants_gradient else []
+        # Allocated first: small results made between chunks would keep malloc from reusing the chunks' memory.
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        is_correct = hidden.new_empty(len(hidden), dtype=torch.bool)
+        grad_hidden = torch.empty_like(hidden) if needs_grad else hidden.new_empty(0)
+        grad_parameters = [torch.zeros_like(p, dtype=torch.float32) for p in parameters] if needs_grad else []
 
-        def take(rows: slice) -> None:
-            """A function, so that one chunk's logits are freed before the next one's are made."""
-            with torch.set_grad_enabled(wants_gradient):
-                chunk = hidden[rows].detach().requires_grad_(wants_gradient)
-                logits = logits_of(chunk)
-            each[rows], hits[rows], grad_logits = kernels.cross_entropy(
-                logits.detach(), targets[rows].to(logits.device), smoothing, wants_gradient
+        def run_chunk(rows: slice) -> None:
+            """Is a function so that one chunk's logits are freed before the next one's are made."""
+            with torch.set_grad_enabled(needs_grad):
+                chunk = hidden[rows].detach().requires_grad_(needs_grad)
+                logits = lm_head(chunk)
+            losses[rows], is_correct[rows], grad_logits = kernels.cross_entropy(
+                logits.detach(), targets[rows].to(logits.device), smoothing, needs_grad
             )
             if grad_logits is not None:
-                grad_hidden[rows], *grad_parameters = torch.autograd.grad(
+                grad_hidden[rows], *chunk_grads = torch.autograd.grad(
                     logits, [chunk, *parameters], grad_logits, materialize_grads=True
                 )
-                for total, gradient in zip(totals, grad_parameters, strict=True):
+                for total, gradient in zip(grad_parameters, chunk_grads, strict=True):
                     total += gradient
 
-        # With no labels the head still runs once, as the other ranks' does.
+        # With no labels the head still runs once, as it does on the other ranks.
         for start in range(0, len(hidden) or 1, chunk_rows):
-            take(slice(start, start + chunk_rows))
-        if wants_gradient:
-            ctx.save_for_backward(grad_hidden, *totals)
-        correct = hits.sum()
-        ctx.mark_non_differentiable(each, correct)
-        return each.sum(), each, correct
+            run_chunk(slice(start, start + chunk_rows))
+        if needs_grad:
+            ctx.save_for_backward(grad_hidden, *grad_parameters)
+        ctx.per_token_grad, correct = per_token_grad, is_correct.sum()
+        ctx.mark_non_differentiable(correct, *(() if per_token_grad else (losses,)))
+        return losses.sum(), losses, correct
 
     @staticmethod
-    def backward(ctx: Any, grad_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, *grad_parameters = (saved.float() * grad_total.to(saved.device) for saved in ctx.saved_tensors)
-        return (grad_hidden, None, None, None, None, None, None, *grad_parameters)
+    def backward(ctx: Any, grad_total: Tensor, grad_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        # Row i of `grad_hidden` depends on label i alone, so a token's weight just scales its row.
+        scale = (grad_total + grad_losses).unsqueeze(1) if ctx.per_token_grad else grad_total
+        grad_hidden, *grad_parameters = (saved.float() * scale.to(saved.device) for saved in ctx.saved_tensors)
+        return (grad_hidden, *[None] * 7, *grad_parameters)

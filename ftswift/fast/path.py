@@ -60,9 +60,12 @@ class TunedPath:
         )
         return unsuitable or introspection.why_length_dependent(model, batch["input_ids"].shape[1])
 
-    def split(self, batch: Mapping[str, Any], *, whole: bool = False) -> list[ForwardPass]:
-        """A `whole` batch that is over the budget recomputes its activations."""
-        parts = self.tuned_model.split(batch, TokenLimits(sys.maxsize, sys.maxsize) if whole else self.limits)
+    def split(
+        self, batch: Mapping[str, Any], group_ids: Sequence[int] | None = None, *, single: bool = False
+    ) -> list[ForwardPass]:
+        """Plans a batch's passes. A `single` pass that is over the budget recomputes its activations."""
+        limits = TokenLimits(sys.maxsize, sys.maxsize) if single else self.limits
+        parts = self.tuned_model.split(batch, limits, group_ids)
         return [ForwardPass(part, len(part.targets), self.recomputation_for(part.tokens)) for part in parts]
 
     def recomputation_for(self, tokens: int) -> Recomputation:
@@ -77,7 +80,7 @@ class TunedPath:
 
     def smaller_budget(self, failed: ForwardPass) -> int | None:
         """One under which that pass would need less memory, if there is one."""
-        tokens, has_rows = failed.micro_batch.tokens, len(failed.micro_batch.label_rows.unique()) > 1
+        tokens, has_rows = failed.micro_batch.tokens, failed.micro_batch.groups > 1
         budget = min(self.limits.budget, tokens) // 2
         while budget and not has_rows and self.with_budget(budget).recomputation_for(tokens) <= failed.recomputation:
             budget //= 2
@@ -132,9 +135,9 @@ def build_tuned_path(
         training_arguments, backend.device, introspection.embedding_shape(model)[1], compile_over_steps
     )
     verdict = run_self_check(model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler)
-    faults = backend.ranks.all_gather(None if verdict.parts else verdict.notes[0])
-    if verdict.parts is None or any(faults):
-        log_plain_path(next(filter(None, faults)))
+    reason = backend.ranks.first_of(None if verdict.parts else verdict.notes[0])
+    if verdict.parts is None or reason:
+        log_plain_path(str(reason))
         return None
 
     path = _fitted(
@@ -217,4 +220,6 @@ def _why_arguments_forbid(training_arguments: Any) -> str | None:
         return "NEFTune's noise depends on the padded length"
     if training_arguments.use_liger_kernel:
         return "use_liger_kernel is on"
+    if "lomo" in training_arguments.optim:
+        return "LOMO updates the weights in every backward pass"
     return None

@@ -92,7 +92,7 @@ class Trial:
             logger.debug("The self-check failed.", exc_info=True)
             fault = one_line(error, 100)
         # Each pass gathers sharded weights, so every rank must go on to the same trials.
-        return next(filter(None, self._sharded_over.all_gather(fault)), None) if self._sharded_over else fault
+        return self._sharded_over.first_of(fault) if self._sharded_over else fault
 
     def _check_whole_model(self, parts: Optimizations) -> str | None:
         tuned, (for_loss, for_gradient) = self._run_tuned(parts), self._tolerances
@@ -208,8 +208,8 @@ class Trial:
         (micro_batch,) = tuned.split(self._host_batch, TokenLimits(sys.maxsize, sys.maxsize))
         with tuned.patched(micro_batch):
             loss = tuned(micro_batch)
-            in_row_order = loss.each[micro_batch.label_rows.argsort(stable=True)]
-            return self._outcome(in_row_order, loss.total / len(loss.each))
+            in_row_order = loss.per_token[micro_batch.label_rows.argsort(stable=True)]
+            return self._outcome(in_row_order, loss.total / len(loss.per_token))
 
     def _outcome(self, each: Tensor, mean: Tensor) -> _Outcome:
         watched = self._watched if torch.is_grad_enabled() else []

@@ -1,6 +1,6 @@
 """The tuned path's one entry point: a micro-batch in, its loss out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -58,21 +58,19 @@ class TunedModel(nn.Module):
         self.smoothing = smoothing
         self.vision = vision
 
-    def split(self, batch: Batch, limits: TokenLimits) -> list[MicroBatch]:
-        """Rows with no label are left out, so the list may be empty."""
+    def split(self, batch: Batch, limits: TokenLimits, group_ids: Sequence[int] | None = None) -> list[MicroBatch]:
+        """Splits a padded batch into micro-batches. Rows with no label are left out, so the list may be empty."""
+        split_text = partial(self._split_text, limits=limits, group_ids=group_ids)
         if self.vision is None:
-            return self._split_text(batch, limits)
-        return split_with_images(
-            batch, partial(self._split_text, limits=limits), self.vision, introspection.unwrap_peft(self.model)
-        )
+            return split_text(batch)
+        return split_with_images(batch, split_text, self.vision, introspection.unwrap_peft(self.model))
 
-    def _split_text(self, batch: Batch, limits: TokenLimits) -> list[MicroBatch]:
+    def _split_text(self, batch: Batch, limits: TokenLimits, group_ids: Sequence[int] | None) -> list[MicroBatch]:
         if self.parts.attention is not None:
-            return split_packed(batch, limits)
+            return split_packed(batch, limits, group_ids)
         has_decoder = introspection.unwrap_peft(self.model).config.is_encoder_decoder
-        return split_padded(
-            batch, limits, partial(introspection.make_decoder_input_ids, self.model) if has_decoder else None
-        )
+        decoder_inputs = partial(introspection.make_decoder_input_ids, self.model) if has_decoder else None
+        return split_padded(batch, limits, decoder_inputs, group_ids)
 
     @contextmanager
     def patched(self, micro_batch: MicroBatch, recomputation: Recomputation = NO_RECOMPUTATION) -> Iterator[None]:
@@ -89,8 +87,14 @@ class TunedModel(nn.Module):
                 stack.enter_context(_only_at(mlp, slots))
             yield
 
-    def forward(self, micro_batch: MicroBatch, wrapped: nn.Module | None = None) -> LabelLoss:
-        """`wrapped` is an engine's wrapper of the model. It must see the loss come out of the model's own pass."""
+    def forward(
+        self, micro_batch: MicroBatch, wrapped: nn.Module | None = None, *, per_token_grad: bool = False
+    ) -> LabelLoss:
+        """Runs the model's own forward pass, and takes the labels' cross-entropy from the LM head's input.
+
+        `wrapped` is an engine's wrapper of the model. A hook makes the loss the model's output, so that the wrapper
+        sees it come out of the model. So the engines wrap the user's model, and no save has names to unwrap.
+        """
         base = introspection.unwrap_peft(self.model)
         device = self._device
         inputs: dict[str, Any] = {name: to_device(tensor, device) for name, tensor in micro_batch.inputs.items()}
@@ -108,21 +112,23 @@ class TunedModel(nn.Module):
 
             def take_loss(_: nn.Module, __: Any, output: Any) -> dict[str, Tensor]:
                 stack.close()
-                losses.append(self._loss(slots, targets, output.logits, *head_inputs))
-                return {"loss": losses[0].total}
+                losses.append(self._loss(slots, targets, output.logits, *head_inputs, per_token_grad=per_token_grad))
+                return {"loss": losses[0].per_token if per_token_grad else losses[0].total}
 
             with (
                 self.model.register_forward_hook(take_loss, prepend=True),
                 compat.uncompiled(self.model, wrapped) as called,
             ):
                 output = called(**inputs, use_cache=False)
+        if per_token_grad:
+            return replace(losses[0], total=output["loss"].sum(), per_token=output["loss"])
         return replace(losses[0], total=output["loss"])
 
     @property
     def _device(self) -> torch.device:
         return introspection.unwrap_peft(self.model).device
 
-    def _loss(self, slots: Tensor, targets: Tensor, logits: Tensor, head_input: Tensor | None = None) -> LabelLoss:
+    def _loss(self, slots: Tensor, targets: Tensor, logits: Tensor, head_input: Tensor | None = None, *, per_token_grad: bool) -> LabelLoss:
         base = introspection.unwrap_peft(self.model)
         head, config = base.get_output_embeddings(), base.config.get_text_config()
         states = (logits if head_input is None else head_input).flatten(0, 1)
@@ -144,6 +150,7 @@ class TunedModel(nn.Module):
             chunk_rows=max(MIN_CHUNK_ROWS, chunk_logits(states.device) // logits.shape[-1]),
             kernels=self.parts.executor.kernels,
             in_fp16=introspection.compute_dtype(self.model, states.device) == torch.float16,
+            per_token_grad=per_token_grad,
         )
 
 

@@ -3,60 +3,55 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
-from dataclasses import dataclass, field
-from typing import Any, Self
 
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch import Tensor
 
 from ftswift.fast.path import ForwardPass, TunedPath
-from ftswift.trainer.labels import TokenStats
+from ftswift.trainer.metrics import TrainingMetrics
+from ftswift.trainer.path_selection import PathSelector
+from ftswift.utils.trainer_protocol import PublicTrainer
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class StepRetry:
-    """A failed backward pass leaves part of its gradients among those of the step, so the whole step runs again."""
+class OomRetry:
+    """Retries one optimizer step with a lower token budget.
 
-    trainer: Any
-    hits: TokenStats
-    host_generator: Tensor
-    device_generator: Tensor | None
-    running: tuple[TunedPath, ForwardPass] | None = None
-    done: list[Callable[[], Tensor]] = field(default_factory=list)
+    The whole step runs again, because a failed backward pass has already added part of its gradients.
+    """
 
-    @classmethod
-    def from_here(cls, trainer: Any) -> Self:
-        device = trainer.args.device
-        on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        return cls(trainer, copy(trainer._meter.since_log), torch.get_rng_state(), on_device)
+    def __init__(self, trainer: PublicTrainer, paths: PathSelector, metrics: TrainingMetrics) -> None:
+        self._trainer, self._paths, self._metrics = trainer, paths, metrics
+        self._running: tuple[TunedPath, ForwardPass] | None = None
+        self._finished: list[Callable[[], Tensor]] = []
+        self._rewind: Callable[[], None] | None = None
 
-    def run(self, batch: Callable[[], Tensor]) -> Tensor:
-        """`batch` makes the forward and backward passes of the step's next batch."""
-        again: list[Callable[[], Tensor]] = []
+    def run(self, run_batch: Callable[[], Tensor]) -> Tensor:
+        """Calls `run_batch`, which makes the forward and backward passes of the step's next batch, until it fits."""
+        rewind = self._rewind = self._rewind or self._snapshot()
+        repeated: list[Callable[[], Tensor]] = []
         while True:
             try:
-                for earlier in again:
-                    earlier()
-                loss = batch()
+                for run_earlier_batch in repeated:
+                    run_earlier_batch()
+                loss = run_batch()
             except (RuntimeError, MemoryError) as error:
-                if not (self.running and _is_out_of_memory(error) and self._lower_budget(*self.running)):
+                if not (self._running and _is_out_of_memory(error) and self._lower_budget(*self._running)):
                     raise
             else:
-                self.done.append(batch)
+                self._finished.append(run_batch)
                 return loss
-            self._rewind()  # out here, where the error no longer holds the pass's tensors
-            again = self.done
+            rewind()  # out here, where the error no longer holds the failed pass's tensors
+            repeated = self._finished
 
     @contextmanager
-    def watching(self, path: TunedPath, one: ForwardPass) -> Iterator[None]:
-        """An error leaves `running` at the pass that failed."""
-        self.running = path, one
+    def watching(self, running: tuple[TunedPath, ForwardPass] | None) -> Iterator[None]:
+        """Notes which pass is running, so that it is known if the block fails."""
+        self._running = running
         yield
-        self.running = None
+        self._running = None
 
     def _lower_budget(self, path: TunedPath, failed: ForwardPass) -> bool:
         budget = path.smaller_budget(failed)
@@ -71,17 +66,24 @@ class StepRetry:
             "Out of memory with %d tokens in a micro-batch. The step starts again, with a budget of %d from now on.",
             *(failed.micro_batch.tokens, budget),
         )
-        self.trainer._set_budget(budget)
+        self._paths.lower_budget(budget)
         return True
 
-    def _rewind(self) -> None:
-        self.running, device = None, self.trainer.args.device
-        self.trainer.model.zero_grad()
-        self.trainer._meter.since_log = copy(self.hits)
-        torch.set_rng_state(self.host_generator)
-        if self.device_generator is not None:
-            torch.get_device_module(device).set_rng_state(self.device_generator, device)
-        clear_device_cache(garbage_collection=True)
+    def _snapshot(self) -> Callable[[], None]:
+        """Returns a function that puts the gradients, metrics and random state back to the start of the step."""
+        device, metrics, host_rng = self._trainer.args.device, self._metrics.snapshot(), torch.get_rng_state()
+        device_rng = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+        def rewind() -> None:
+            self._running = None
+            self._trainer.model.zero_grad()
+            self._metrics.restore(metrics)
+            torch.set_rng_state(host_rng)
+            if device_rng is not None:
+                torch.get_device_module(device).set_rng_state(device_rng, device)
+            clear_device_cache(garbage_collection=True)
+
+        return rewind
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -1,8 +1,7 @@
-"""Which batches of a Trainer take the tuned path."""
+"""Choosing, for a Trainer and for each of its batches, between the tuned path and the plain one."""
 
-import logging
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -12,116 +11,113 @@ from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.data.collation import PaddingCollator
 from ftswift.fast.batching import TEXT_INPUTS
 from ftswift.fast.path import ForwardPass, TunedPath, build_tuned_path, log_plain_path
-from ftswift.models.introspection import has_router_aux_loss
-from ftswift.trainer.loss_probe import is_mean_over_labels
+from ftswift.trainer.overrides import overridden_step_method
 from ftswift.utils import compat
+from ftswift.utils.errors import InputError
+from ftswift.utils.trainer_protocol import PublicTrainer
 from ftswift_backends.base import Backend
 
-logger = logging.getLogger(__name__)
 
-STEP_METHODS = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs", "_prepare_input")
+@dataclass(frozen=True)
+class PathChoice:
+    """A run's choice of path. It comes before the Trainer, because the tuned path loads each step as one batch."""
 
-
-def is_overridden(trainer: Any, method: str) -> bool:
-    owners = [owner for owner in type(trainer).__mro__ if method in vars(owner)]
-    ours = ("transformers.", "ftswift.")
-    return method in vars(trainer) or not all(owner.__module__.startswith(ours) for owner in owners)
-
-
-class Router:
-    def __init__(self, trainer: Any, options: TunedPathOptions, backend: Backend) -> None:
-        self._trainer = trainer
-        self._options = options
-        self._backend = backend
-        self._decided_for: Any = None
-        self._path: TunedPath | None = None
-        self._announced: set[str] = set()
-        self._loss_is_label_mean: bool | None = None
-
-    def adopt(self, path: TunedPath | None) -> None:
-        """Use a decision that was already made for the trainer's model."""
-        self._decided_for, self._path = self._trainer.model, path
+    path: TunedPath | None = None
+    waits_for_engine: bool = False
+    """Sharded weights can take the self-check only once the engine runs."""
+    joins_batches: bool = False
+    """Several of the user's batches are loaded as one."""
 
     @property
-    def budget(self) -> int | None:
-        return self._path.limits.budget if self._path else None
+    def loads_whole_steps(self) -> bool:
+        """Whether the Trainer should load each step as one batch, for the tuned path to split."""
+        return self.path is not None or self.waits_for_engine
 
-    def reuse_budget(self, budget: int | None) -> None:
-        """A budget chosen anew from free memory would change the order of sums and of dropout draws."""
-        if budget and self._options.fast_path and self._options.token_budget is None:
-            self.set_budget(budget)
 
-    def set_budget(self, budget: int) -> None:
-        self._options = replace(self._options, token_budget=budget)
-        if self._path is not None and budget != self.budget:
-            self._path = self._path.with_budget(budget)
+class PathSelector:
+    """Builds the tuned path at a model's first batch, plans each batch's passes, and holds the token budget."""
 
-    def plan(self, batch: Any, *, whole: bool = False) -> tuple[TunedPath, list[ForwardPass]] | None:
-        """None for the plain path. All ranks take the same path, and as many passes as their engine needs."""
-        path, backend = self._path_for(batch), self._backend
-        if self._path is None:
+    def __init__(
+        self,
+        trainer: PublicTrainer,
+        options: TunedPathOptions,
+        backend: Backend,
+        choice: PathChoice | None = None,
+        on_budget_change: Callable[[int], None] | None = None,
+    ) -> None:
+        self._trainer, self._options, self._backend = trainer, options, backend
+        self._on_budget_change = on_budget_change
+        self._is_required = choice is not None and choice.waits_for_engine and choice.joins_batches
+        self._chosen_for = trainer.model if choice and not choice.waits_for_engine else None
+        self._logged_reasons: set[str] = set()
+        self.path = choice.path if choice else None
+
+    @property
+    def is_enabled(self) -> bool:
+        """Whether the user allows the tuned path."""
+        return self._options.fast_path
+
+    def has_tuned_path(self, batch: Any) -> bool:
+        """Tells whether the model takes the tuned path. The first `batch` gives the self-check its text."""
+        if self._chosen_for is not self._trainer.model:
+            self._chosen_for, self.path = self._trainer.model, self._build(batch)
+        if self.path is None and self._is_required:
+            raise InputError(
+                "Without the tuned path, a rank would run its whole share of a step as one batch. "
+                "Add --fast_path false, which keeps to --batch_size."
+            )
+        return self.path is not None
+
+    def plan(
+        self, batch: Any, group_ids: Sequence[int] | None = None, *, single: bool = False
+    ) -> tuple[TunedPath, list[ForwardPass]] | None:
+        """Returns a batch's passes on the tuned path, or None for the plain path.
+
+        All ranks take the same path, and as many passes as their engine needs.
+        """
+        if not self.has_tuned_path(batch) or (path := self.path) is None:
             return None
-        passes = path.split(_on_host(batch), whole=whole) if path else None
-        by_rank = backend.ranks.all_gather(None if passes is None else [one.recomputation for one in passes])
-        if path is None or passes is None or None in by_rank:
+        backend = self._backend
+        passes = path.split(_on_host(batch), group_ids, single=single) if self._supports(path, batch) else None
+        by_rank = backend.ranks.all_gather(None if passes is None else [each.recomputation for each in passes])
+        if passes is None or None in by_rank:
             return None
         if backend.needs_lockstep:
             plans = [max(each) for each in zip_longest(*filter(None, by_rank), fillvalue=path.least)] or [path.least]
             passes += [path.dummy_pass() for _ in plans[len(passes) :]]
-            return path, [replace(one, recomputation=plan) for one, plan in zip(passes, plans, strict=True)]
+            return path, [replace(each, recomputation=plan) for each, plan in zip(passes, plans, strict=True)]
         return path, [path.dummy_pass()] if backend.ranks.size > 1 and not passes else passes
 
-    def has_path(self, batch: Any) -> bool:
-        """The first `batch` gives the self-check its text."""
-        if self._decided_for is not self._trainer.model:
-            self.adopt(self._decide(batch))
-        return self._path is not None
+    def lower_budget(self, budget: int) -> None:
+        """Uses a smaller token budget for the rest of the run."""
+        self._set_budget(budget)
+        if self._on_budget_change is not None:
+            self._on_budget_change(budget)
 
-    def _path_for(self, batch: Any) -> TunedPath | None:
-        if not self.has_path(batch) or self._path is None:
-            return None
-        reason = self._path.unsupported_reason(batch) if isinstance(batch, Mapping) else "the batch is not a mapping"
-        if reason is None:
-            return self._path
-        if reason not in self._announced:
-            self._announced.add(reason)
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the token budget. One chosen anew from free memory would change the order of sums and of dropout."""
+        return {"token_budget": self.path.limits.budget if self.path else None}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes the saved token budget, unless the user gave one."""
+        if (budget := state.get("token_budget")) and self.is_enabled and self._options.token_budget is None:
+            self._set_budget(budget)
+
+    def _set_budget(self, budget: int) -> None:
+        self._options = replace(self._options, token_budget=budget)
+        if self.path is not None and budget != self.path.limits.budget:
+            self.path = self.path.with_budget(budget)
+
+    def _supports(self, path: TunedPath, batch: Any) -> bool:
+        reason = path.unsupported_reason(batch) if isinstance(batch, Mapping) else "the batch is not a mapping"
+        if reason is not None and reason not in self._logged_reasons:
+            self._logged_reasons.add(reason)
             log_plain_path(reason)
-        return None
+        return reason is None
 
-    def probe_loss(self, loader: Any, *, training: bool) -> None:
-        """Tries a user's own `compute_loss`, once."""
+    def _build(self, batch: Any) -> TunedPath | None:
         trainer = self._trainer
-        if self._loss_is_label_mean is None and is_overridden(trainer, "compute_loss") and self.weighs_by_labels():
-            self._loss_is_label_mean = is_mean_over_labels(trainer, loader, training=training)
-
-    def weighs_by_labels(self) -> bool:
-        """Whether each batch's loss is a mean over its labels, to be weighted by their share of the step's.
-        A `compute_loss_func` divides by the step's count itself, and a balance loss is not such a mean."""
-        trainer = self._trainer
-        return (
-            self._backend.stock_steps_reason is None
-            and self._loss_is_label_mean is not False
-            and trainer.compute_loss_func is None
-            and not compat.declares_loss_scale(trainer)
-            and not has_router_aux_loss(trainer.model)
-        )
-
-    def averages_validation_by_labels(self) -> bool:
-        is_users = is_overridden(self._trainer, "prediction_step") or compat.declares_loss_scale(self._trainer)
-        return not is_users and self._loss_is_label_mean is not False
-
-    def reads_batches_alone(self) -> bool:
-        """Whether nothing of the user's, or of the stock step, expects them on the device."""
-        is_users = self.customised_step() or is_overridden(self._trainer, "get_batch_samples")
-        return self._options.fast_path and self.weighs_by_labels() and not is_users
-
-    def customised_step(self) -> str | None:
-        """A method of the user's own that sees each batch."""
-        return next((method for method in STEP_METHODS if is_overridden(self._trainer, method)), None)
-
-    def _decide(self, batch: Any) -> TunedPath | None:
-        trainer = self._trainer
-        if not self._options.fast_path:
+        if not self.is_enabled:
             return None
         if self._backend.stock_steps_reason:
             log_plain_path(self._backend.stock_steps_reason)
@@ -129,7 +125,7 @@ class Router:
             log_plain_path("the trainer has a compute_loss_func")
         elif compat.declares_loss_scale(trainer):
             log_plain_path("the trainer sets loss_is_scaled_for_ga")
-        elif method := self.customised_step():
+        elif method := overridden_step_method(trainer):
             log_plain_path(f"the trainer has its own {method}")
         else:
             vision = trainer.data_collator.vision if isinstance(trainer.data_collator, PaddingCollator) else None
@@ -141,12 +137,12 @@ class Router:
 
 
 def _on_host(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """The training loader leaves it there. Any other batch is read back once."""
+    """The training loader leaves a batch on the host. Any other batch is read back once."""
     return {name: value.cpu() if name in TEXT_INPUTS else value for name, value in batch.items()}
 
 
 def _rows(batch: Any) -> list[list[int]]:
-    """Without their padding."""
+    """Returns the batch's token ids, without their padding."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not isinstance(ids, Tensor) or ids.ndim != 2:
         return []

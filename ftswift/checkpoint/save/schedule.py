@@ -1,4 +1,4 @@
-"""When to save besides the Trainer's intervals, and what a failed save or a signal means for the run."""
+"""When to save besides the Trainer's intervals, and what a failed save or a stop signal means for the run."""
 
 import logging
 import math
@@ -10,94 +10,105 @@ from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from typing_extensions import override
 
 from ftswift.checkpoint.save.saver import SaveFailedError
 from ftswift.checkpoint.save.stop_signals import StopSignals
 from ftswift.storage.checkpoint_list import list_checkpoints
 from ftswift.utils import disk_space
 from ftswift.utils.errors import FtswiftError, TrainingInterrupted
+from ftswift.utils.trainer_protocol import PublicTrainer
+from ftswift_backends.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
 
 class SaveSchedule(TrainerCallback):
+    """Asks for a save on a stop signal, at the last step, at a new best metric, and every `minutes`."""
+
     def __init__(
         self,
-        trainer: Any,
-        run: Path,
+        trainer: PublicTrainer,
+        ranks: Ranks,
+        run_dir: Path,
         size: disk_space.CheckpointSize,
         signals: StopSignals,
         *,
         minutes: float | None,
         last_step: bool,
     ) -> None:
-        self._trainer, self._run, self._size, self._signals = trainer, run, size, signals
+        self._trainer, self._ranks, self._run_dir, self._size, self._signals = trainer, ranks, run_dir, size, signals
         self._minutes, self._saves_last_step = minutes, last_step
-        self._ranks = trainer._backend.ranks
-        self._tried_at = 0.0
-        self._tried_step: int | None = None
+        self._attempted_at = 0.0
+        self._attempted_step: int | None = None
         self._saved_step: int | None = None
-        self._epoch_has_ended = self._postponed = False
+        self._epoch_has_ended = self._is_postponed = False
 
+    @override
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._tried_at = time.monotonic()
-        self._saved_step = self._tried_step = state.global_step or None
+        self._attempted_at = time.monotonic()
+        self._saved_step = self._attempted_step = state.global_step or None
         if self._ranks.is_main_process:
-            disk_space.warn_if_low_space(self._run, self._size, more=self._most_new_checkpoints(args, state))
+            disk_space.warn_if_low_space(self._run_dir, self._size, more=self._max_new_checkpoints(args, state))
 
+    @override
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._epoch_has_ended = False
 
+    @override
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._epoch_has_ended = True
 
+    @override
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._saved_step, self._postponed = state.global_step, False
-        self._note_try()
+        self._saved_step, self._is_postponed = state.global_step, False
+        self._note_attempt()
 
-    def postpone_if_early(self) -> None:
+    def postpone_until_epoch_end(self) -> None:
+        """Holds back a save at an epoch's last step until that epoch's log and validation are done."""
         if self._waits_for_epoch_end() and self._trainer.control.should_save:
-            self._trainer.control.should_save, self._postponed = False, True
+            self._trainer.control.should_save, self._is_postponed = False, True
 
-    def owes_a_save(self) -> bool:
+    def needs_extra_save(self) -> bool:
+        """Tells whether this step must be saved, although the Trainer has not saved it. Every rank must call it."""
         state = self._trainer.state
         if self._waits_for_epoch_end() or self._saved_step == state.global_step:
             return False
         if self._is_last_chance():
             return True
-        overdue = self._minutes and self._ranks.broadcast(time.monotonic() - self._tried_at >= 60 * self._minutes)
+        is_overdue = self._minutes and self._ranks.broadcast(time.monotonic() - self._attempted_at >= 60 * self._minutes)
         is_best = state.best_global_step == state.global_step
-        return self._tried_step != state.global_step and (self._postponed or overdue or is_best)
+        return self._attempted_step != state.global_step and (self._is_postponed or is_overdue or is_best)
 
     @contextmanager
     def surviving_a_failed_save(self) -> Iterator[None]:
+        """Turns a failed save into a warning, unless it was the run's last chance to save."""
         try:
             yield
         except SaveFailedError as failure:
             if self._is_last_chance():
-                raise FtswiftError(f"{failure} Mend that, then resume.") from failure
+                raise FtswiftError(f"{failure} Fix that, then resume.") from failure
             logger.warning("%s Training goes on, and the next save tries again.", failure)
-            self._trainer.control.should_save = self._postponed = False
-            self._note_try()
+            self._trainer.control.should_save = self._is_postponed = False
+            self._note_attempt()
 
-    def stop_if_asked(self) -> None:
-        state, received = self._trainer.state, self._signal()
+    def stop_if_signalled(self) -> None:
+        """Raises `TrainingInterrupted` once any rank has had a stop signal and the step is saved."""
+        state, received = self._trainer.state, self._signal_on_any_rank()
         if received is not None and self._saved_step == state.global_step:
-            self._signals.pass_on()
+            self._signals.call_previous_handler()
             checkpoint = state.last_model_checkpoint
             message = f"Stopped by {received.name} after step {state.global_step}, which is saved in {checkpoint}."
-            raise TrainingInterrupted(
-                f'{message}\nTo go on: train(resume_from_checkpoint="auto")', received, checkpoint
-            )
+            raise TrainingInterrupted(f'{message}\nTo go on: train(resume_from_checkpoint="auto")', received, checkpoint)
 
-    def _signal(self) -> signal.Signals | None:
-        """One that any rank has had."""
-        received = next(filter(None, self._ranks.all_gather(self._signals.received)), None)
+    def _signal_on_any_rank(self) -> signal.Signals | None:
+        received = self._ranks.first_of(self._signals.received)
         self._signals.received = self._signals.received or received
         return received
 
     def _is_last_chance(self) -> bool:
-        return self._signal() is not None or (self._trainer.control.should_training_stop and self._saves_last_step)
+        has_signal = self._signal_on_any_rank() is not None
+        return has_signal or (self._trainer.control.should_training_stop and self._saves_last_step)
 
     def _waits_for_epoch_end(self) -> bool:
         """A run resumed from an epoch's last step never sees that epoch's end, so its validation must come first."""
@@ -106,10 +117,10 @@ class SaveSchedule(TrainerCallback):
         has_work = "epoch" in (args.eval_strategy, args.logging_strategy, args.save_strategy)
         return is_ending and has_work and not self._epoch_has_ended
 
-    def _note_try(self) -> None:
-        self._tried_step, self._tried_at = self._trainer.state.global_step, time.monotonic()
+    def _note_attempt(self) -> None:
+        self._attempted_step, self._attempted_at = self._trainer.state.global_step, time.monotonic()
 
-    def _most_new_checkpoints(self, args: Any, state: Any) -> int:
+    def _max_new_checkpoints(self, args: Any, state: Any) -> int:
         steps_left = state.max_steps - state.global_step
         planned = int(self._saves_last_step)
         if args.save_strategy == "steps" and state.save_steps:
@@ -118,7 +129,6 @@ class SaveSchedule(TrainerCallback):
             planned = min(state.num_train_epochs - int(state.epoch or 0), steps_left)
         if (args.save_total_limit or 0) <= 0:
             return planned
-        kept = max(args.save_total_limit, 2 if args.metric_for_best_model else 1)
-        return min(
-            planned, max(kept + 1 - len(list_checkpoints(self._run)), 1)
-        )  # a new one comes before an old one goes
+        # A new checkpoint is written before an old one is deleted.
+        at_once = max(args.save_total_limit, 2 if args.metric_for_best_model else 1) + 1
+        return min(planned, max(at_once - len(list_checkpoints(self._run_dir)), 1))

@@ -1,0 +1,57 @@
+"""The `Objective` that a training step optimizes, and the `Policy` that it may query."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, Protocol
+
+from torch import Tensor
+
+from ftswift.objectives.batch import StepBatch
+
+LossMetrics = Mapping[str, Tensor]
+"""Values to log, by name. Each is logged as the mean of its elements over the logging interval and all ranks."""
+
+
+class Policy(Protocol):
+    """The model in training, as `Objective.prepare` sees it."""
+
+    def logprobs(self, batch: StepBatch, *, reference: bool = False) -> Tensor:
+        """Returns each label's log-probability as `Objective.loss` gets it, without dropout or gradients.
+
+        With `reference`, the adapter is switched off. Every rank must make the same calls.
+        """
+
+
+class Objective(ABC):
+    """A loss over per-token log-probabilities. Subclass it, and pass an instance as `SwiftOptions(objective=...)`.
+
+    A step's loss is the sum of `loss` over its micro-batches and ranks, divided by the sum of `denominator` over its
+    batches and ranks. So neither the batch size nor the number of devices changes the gradient.
+    """
+
+    needs: ClassVar[Literal["logprobs", "cross_entropy"]] = "logprobs"
+    """What `loss` is given. The labels' summed `cross_entropy` is cheaper to differentiate when the LM head trains."""
+    columns: Sequence[str] = ()
+    """The entries of a batch that are for the objective, not for the model. Each has one item for each row."""
+
+    def prepare(self, batch: StepBatch, policy: Policy) -> StepBatch:
+        """Adds what needs no gradient, such as reference log-probabilities, before the step's first backward pass."""
+        return batch
+
+    def denominator(self, batch: StepBatch) -> int:
+        """Counts what the loss is a mean over: by default the labels, and for a pairwise loss `batch.num_groups`."""
+        return batch.num_labels
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, batch: StepBatch) -> Tensor | tuple[Tensor, LossMetrics]:
+        """Returns the loss summed over a micro-batch of whole groups, and optionally metrics to log.
+
+        `outputs[row, i]` is the log-probability of `batch["labels"][row, i]`: fp32, and 0 outside `batch.label_mask`.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what an exact resume needs, as JSON values. The main process's state is saved."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027 - most objectives have no state
+        """Restores what `state_dict` returned."""

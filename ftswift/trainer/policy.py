@@ -1,0 +1,95 @@
+"""The forward pass of a micro-batch on either path, and the `Policy` that objectives query."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from accelerate.utils import send_to_device
+from peft import PeftModel
+from torch import Tensor, nn
+
+from ftswift.fast.logprobs import padded_logprobs, plain_label_losses
+from ftswift.fast.path import ForwardPass, TunedPath
+from ftswift.fast.self_check import eval_mode
+from ftswift.objectives.batch import StepBatch
+from ftswift.trainer.path_selection import PathSelector
+from ftswift.utils.errors import InputError
+from ftswift.utils.trainer_protocol import PublicTrainer
+from ftswift_backends.base import Backend
+
+
+@dataclass(frozen=True)
+class MicroBatchPlan:
+    """One forward pass over whole groups of a batch."""
+
+    batch: StepBatch
+    rows: list[int]
+    """Empty in a dummy pass."""
+    tuned: tuple[TunedPath, ForwardPass] | None = None
+    """None on the plain path, where one pass takes the whole padded batch."""
+
+    @classmethod
+    def on_tuned_path(cls, batch: StepBatch, path: TunedPath, passes: list[ForwardPass]) -> list[Self]:
+        """Finds the batch's rows in each of the tuned path's passes."""
+        return [
+            cls(batch, batch.rows_grouped_with(each.micro_batch.label_rows) if each.labels else [], (path, each))
+            for each in passes
+        ]
+
+    def patched(self) -> AbstractContextManager[None]:
+        """Puts the tuned path's layers in the model. It must surround the backward pass too."""
+        return nullcontext() if self.tuned is None else self.tuned[0].patched(self.tuned[1])
+
+
+@dataclass(frozen=True)
+class ModelPolicy:
+    """Computes log-probabilities with a Trainer's model, on the tuned path wherever a batch can take it."""
+
+    trainer: PublicTrainer
+    backend: Backend
+    paths: PathSelector
+    model_wrapped: nn.Module
+
+    def split(self, batch: StepBatch, *, single: bool = False) -> list[MicroBatchPlan]:
+        """Splits a batch into micro-batches of whole groups. Every rank must call it."""
+        if (plan := self.paths.plan(batch.inputs, batch.group_ids.tolist(), single=single)) is not None:
+            return MicroBatchPlan.on_tuned_path(batch, *plan)
+        rows = batch.trained_rows()
+        return [MicroBatchPlan(batch, rows)] if rows or self.backend.waits_for_every_pass else []
+
+    def forward(self, module: nn.Module, plan: MicroBatchPlan, needs: str) -> tuple[Tensor, Tensor]:
+        """Returns what an objective `needs` of a micro-batch, and how many of its labels were the likeliest token."""
+        batch, per_token = plan.batch, needs == "logprobs"
+        with self.trainer.accelerator.autocast():
+            if plan.tuned is None:
+                inputs = send_to_device(dict(batch.inputs), self.trainer.args.device)
+                result = plain_label_losses(self.trainer.model, module, inputs, batch.label_mask)
+                label_rows = batch.label_mask.nonzero()[:, 0]
+            else:
+                path, micro_batch = plan.tuned[0], plan.tuned[1].micro_batch
+                wrapper = module if self.backend.waits_for_every_pass else None
+                result = path.tuned_model(micro_batch, wrapper, per_token_grad=per_token)
+                label_rows = micro_batch.label_rows
+        if not (per_token and plan.rows):
+            return result.total, result.correct
+        return padded_logprobs(result.per_token, label_rows, batch.label_mask[plan.rows]), result.correct
+
+    @torch.no_grad()
+    def logprobs(self, batch: StepBatch, *, reference: bool = False) -> Tensor:
+        """Returns each label's log-probability, shaped like `labels`, without dropout or gradients."""
+        model, device = self.trainer.model, self.trainer.args.device
+        if reference and not isinstance(model, PeftModel):
+            raise InputError(
+                "logprobs(reference=True) switches the adapter off, and this model has none. "
+                "Compute the reference's log-probabilities beforehand, and pass them as a column."
+            )
+        plans = self.split(batch)  # first, since it may run the self-check, which must see the adapter
+        logprobs = torch.zeros(batch.label_mask.shape, device=device)
+        with eval_mode(model), model.disable_adapter() if reference else nullcontext():
+            for plan in plans:
+                with plan.patched(), self.backend.forward_only(self.model_wrapped) as module:
+                    outputs, _ = self.forward(module, plan, "logprobs")
+                if plan.rows:
+                    logprobs[plan.rows] = outputs.to(device)
+        return logprobs
