@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from ftswift.evaluation.infer import infer_main
     from ftswift.evaluation.main import eval_main
     from ftswift.export.main import export_main
-    from ftswift.run.lifecycle import sft_main
+    from ftswift.objectives.base import Objective, Policy
+    from ftswift.objectives.batch import StepBatch
+    from ftswift.recipes.sft import sft_main
     from ftswift.trainer.hub_mixin import PushToHubMixin
     from ftswift.trainer.swift_mixin import SwiftMixin
     from ftswift.trainer.trainers import Seq2SeqTrainer, Trainer
@@ -26,9 +28,12 @@ __all__ = [
     "HubOptions",
     "InferArguments",
     "InputError",
+    "Objective",
+    "Policy",
     "PushToHubMixin",
     "Seq2SeqTrainer",
     "SftArguments",
+    "StepBatch",
     "SwiftMixin",
     "SwiftOptions",
     "Trainer",
@@ -47,9 +52,12 @@ _HOMES = {
     "HubOptions": "arguments.hub",
     "InferArguments": "arguments.commands",
     "InputError": "utils.errors",
+    "Objective": "objectives.base",
+    "Policy": "objectives.base",
     "PushToHubMixin": "trainer.hub_mixin",
     "Seq2SeqTrainer": "trainer.trainers",
     "SftArguments": "arguments.commands",
+    "StepBatch": "objectives.batch",
     "SwiftMixin": "trainer.swift_mixin",
     "SwiftOptions": "arguments.trainer",
     "Trainer": "trainer.trainers",
@@ -57,7 +65,7 @@ _HOMES = {
     "eval_main": "evaluation.main",
     "export_main": "export.main",
     "infer_main": "evaluation.infer",
-    "sft_main": "run.lifecycle",
+    "sft_main": "recipes.sft",
 }
 
 

@@ -11,7 +11,7 @@ import tiny
 from ftswift import InputError, SftArguments
 from ftswift.distributed.engines import engine_from_flags, resolve_deepspeed_config, translate_backend_errors
 from ftswift.trainer.bucketing import BucketPadder
-from ftswift.trainer.shares import balance_by_tokens
+from ftswift.trainer.samplers import balance_by_tokens
 from ftswift_backends import choice
 from ftswift_backends.placement import Job, find_job
 
@@ -137,7 +137,7 @@ def test_a_bucket_leaves_the_loss_as_it_was(kind):
     model, batch = tiny.model(kind).eval(), tiny.padded(tiny.token_rows(3))
     buckets = BucketPadder(model, torch.device("cpu"))
 
-    shaped = buckets.with_ready_mask(buckets.padded(batch, 4))
+    shaped = buckets.with_causal_mask(buckets.pad(batch, 4))
 
     assert shaped["input_ids"].shape == (4, 32)
     torch.testing.assert_close(model(**shaped).loss, model(**batch).loss)

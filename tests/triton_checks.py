@@ -96,7 +96,7 @@ def interpret():
         trainer.add_callback(recorder := tiny.StepRecorder())
         loss = trainer.train().training_loss
 
-    assert trainer._router._path.tuned_model.parts.executor.kernels is TRITON
+    assert trainer._step_runner._paths.path.tuned_model.parts.executor.kernels is TRITON
     tiny.assert_same_step((loss, recorder.gradients[0]), expected)
 
 

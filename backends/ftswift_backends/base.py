@@ -1,5 +1,6 @@
 """What the trainer asks of an engine. The answers here are those of plain PyTorch on one device."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from ftswift_backends import host_memory
 from ftswift_backends.ranks import Ranks
+
+logger = logging.getLogger(__name__)
 
 State = dict[str, Any]
 
@@ -89,6 +92,12 @@ class Backend:
         """Takes a model that has its adapter, and returns the one for the Trainer."""
         return model
 
+    def prepare(self, model: nn.Module, accelerator: Any) -> nn.Module | None:
+        """Readies the model for training on this engine, and returns what `wrap` does."""
+        if self.needs_lockstep and self.ranks.size > 1:
+            _disable_layer_drop(model)
+        return self.wrap(model, accelerator)
+
     def wrap(self, model: nn.Module, accelerator: Any) -> nn.Module | None:
         """Runs just before the Trainer makes its optimizer. Returns the engine's own wrapper, if it has one."""
         return None
@@ -126,6 +135,11 @@ class Backend:
     def is_async(self) -> bool:
         """The host queues work for the device, and reading a value waits for all of it."""
         return self.is_lazy or self.device.type != "cpu"
+
+    @property
+    def waits_for_every_pass(self) -> bool:
+        """Whether a pass cannot be skipped or repeated, because the engine or the other ranks wait for it."""
+        return self.ranks.size > 1 or self.needs_lockstep
 
     def host_loader(self, loader: Any) -> Any:
         """A loader whose batches can be read without waiting for the device."""
@@ -192,7 +206,9 @@ class Backend:
         }
         return saved | {"state": state}, scheduler.state_dict()
 
-    def load_optimizer_state(self, model_wrapped: Any, optimizer: Any, scheduler: Any, saved: State, schedule: State) -> None:
+    def load_optimizer_state(
+        self, model_wrapped: Any, optimizer: Any, scheduler: Any, saved: State, schedule: State
+    ) -> None:
         groups = [
             theirs | {key: ours[key] for key in IMPLEMENTATION_SETTINGS if key in ours}
             for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True)
@@ -208,3 +224,11 @@ class Backend:
                         value = self.shard_like(value.to(weight.dtype), weight)
                     optimizer.state[weight][key] = value
         scheduler.load_state_dict(schedule)
+
+
+def _disable_layer_drop(model: nn.Module) -> None:
+    dropping = [module for module in model.modules() if vars(module).get("layerdrop")]
+    for module in dropping:
+        vars(module)["layerdrop"] = 0.0
+    if dropping:
+        logger.warning("LayerDrop is off: every rank must run the same layers.")

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 TRUE_WORDS = ("1", "true", "yes", "on")
+ENGINE_PACKAGES = {"deepspeed": "deepspeed", "xla": "torch_xla", "torchacc": "torchacc"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +71,11 @@ def choose_engine(backend: str | None, deepspeed: str | None, fsdp: bool, fsdp_n
             raise BackendError(f"accelerate is configured for {asked}, but here the flags choose; add {flag}.")
     zero = zero_config.read_config(deepspeed) if deepspeed else None
     return _installed(Engine(kind=kind, shard_over=shard_over, zero=zero, **rest))
+
+
+def is_engine_installed(kind: str | None) -> bool:
+    """Tells whether the package that an engine needs is here. PyTorch's own engines need none."""
+    return kind not in ENGINE_PACKAGES or find_spec(ENGINE_PACKAGES[kind]) is not None
 
 
 def require_fit(engine: Engine, processes: int) -> None:
@@ -150,9 +156,9 @@ def _cleaning_up_after_deepspeed() -> Iterator[None]:
 
 
 def _installed(engine: Engine) -> Engine:
-    if engine.zero is not None and find_spec("deepspeed") is None:
+    if engine.zero is not None and not is_engine_installed("deepspeed"):
         raise BackendError("--deepspeed needs deepspeed. Run: pip install deepspeed  (ftswift's extra 'deepspeed').")
-    if engine.is_xla and find_spec("torch_xla") is None:
+    if engine.is_xla and not is_engine_installed("xla"):
         raise BackendError(
             f"{engine.name} needs torch_xla, which needs its own torch. In a new environment, run: "
             "pip install torch==2.9.0 torch_xla==2.9.0  (ftswift's extra 'xla')."

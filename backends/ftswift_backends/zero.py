@@ -118,7 +118,9 @@ class ZeroBackend(Backend):
         places = [used.index(number) if number in used else 0 for number in range(len(groups))]
         return saved, _regrouped(scheduler.state_dict(), len(used), places)
 
-    def load_optimizer_state(self, model_wrapped: Any, optimizer: Any, scheduler: Any, saved: State, schedule: State) -> None:
+    def load_optimizer_state(
+        self, model_wrapped: Any, optimizer: Any, scheduler: Any, saved: State, schedule: State
+    ) -> None:
         zero = model_wrapped.optimizer
         sample: State = next(iter(saved["state"].values()), {})
         self._make_room(zero, sample)

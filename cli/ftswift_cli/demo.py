@@ -8,7 +8,7 @@ from ftswift.arguments.commands import InferArguments, SftArguments
 from ftswift.arguments.option import option
 from ftswift.data.display import printable
 from ftswift.evaluation.infer import infer_main
-from ftswift.run.lifecycle import sft_main
+from ftswift.recipes.sft import sft_main
 
 SETTINGS = {"batch_size": 8, "num_train_epochs": 3, "learning_rate": 1e-3}
 SHOWN_ANSWER_TOKENS = 24

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from ftswift.arguments.commands import SftArguments
-from ftswift.run.lifecycle import sft_main
+from ftswift.recipes.sft import sft_main
 from ftswift.storage.file_names import LOSS_CURVE
 from ftswift.storage.run_record import RunRecord, has_validation_rows
 from ftswift_cli.console import is_first_rank

@@ -40,6 +40,8 @@ class SwiftOptions(TunedPathOptions, ExtraSaveOptions, LearningRateOptions, Moda
     """
 
     galore_config: GaLoreConfig | None = None
+    objective: Any = None
+    """An `ftswift.Objective` to train on, in place of cross-entropy."""
 
     def __post_init__(self) -> None:
         check_values(self)

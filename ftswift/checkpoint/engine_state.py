@@ -1,7 +1,7 @@
 """Converting between an engine's sharded state and the files that one plain process would write.
 
-Only rank 0 writes a checkpoint, and in one process's format. There is then one rename to make atomic, nothing to convert
-later, and no need for a shared disk. The price is that rank's memory, and a slower save for a large model.
+Only rank 0 writes a checkpoint, and in one process's format. There is then one rename to make atomic, nothing to
+convert later, and no need for a shared disk. The price is that rank's memory, and a slower save for a large model.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Weights out of an engine that holds them in pieces, and back into it."""
+"""Gathering a full state dict from an engine that shards the weights, and loading one back into it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from ftswift_backends.base import Backend, full_shape
 
 
 def gather_full_state_dict(model: nn.Module, backend: Backend) -> StateDict:
-    """What a save writes, in the leader's main memory. The other ranks get nothing."""
+    """Returns the weights that a save writes, in the main process's host memory. The other ranks get none."""
     live = model.state_dict(keep_vars=True)
     if isinstance(model, PeftModel):
         wanted = {id(tensor) for tensor in (*adapter_weights(model), *_adapted_tables(model))}
@@ -22,10 +22,10 @@ def gather_full_state_dict(model: nn.Module, backend: Backend) -> StateDict:
     gathered: dict[int, Tensor | None] = {}
     for name, tensor in live.items():
         if id(tensor) not in gathered:  # tied weights stay one tensor
-            whole = backend.full_tensor(tensor)
-            if whole.shape != full_shape(tensor):
-                raise FtswiftError(f"{backend.name} gave {name} as {list(whole.shape)}, so nothing is saved.")
-            gathered[id(tensor)] = backend.keep_on_main(whole)
+            full = backend.full_tensor(tensor)
+            if full.shape != full_shape(tensor):
+                raise FtswiftError(f"{backend.name} gave {name} as {list(full.shape)}, so nothing is saved.")
+            gathered[id(tensor)] = backend.keep_on_main(full)
     return {name: kept for name, tensor in live.items() if (kept := gathered[id(tensor)]) is not None}
 
 

@@ -82,7 +82,9 @@ class CheckpointManager:
     ) -> None:
         self._trainer, self._hooks, self._backend, self._options = trainer, hooks, backend, options
         self._objective, self._components, self._run = objective, components, run
-        self._writer = replace(writer, record=run.current_record(), source=run.source, vision=run.vision) if run else writer
+        self._writer = (
+            replace(writer, record=run.current_record(), source=run.source, vision=run.vision) if run else writer
+        )
         self.engine_state = EngineState(trainer, backend)
         self._session: _Session | None = None
         self._cached_writer: ModelWriter | None = None
@@ -106,14 +108,23 @@ class CheckpointManager:
         """Locks the run's folder, finds the checkpoint that `request` names, and calls `stock_train` with it."""
         backend, trainer = self._backend, self._trainer
         store = self._run.folder.store if self._run else CheckpointStore(Path(self._hooks.output_dir(trial)))
-        if backend.manages_state and backend.ranks.on_main_process(partial(is_in_engine_format, request, store.run_dir)):
+        if backend.manages_state and backend.ranks.on_main_process(
+            partial(is_in_engine_format, request, store.run_dir)
+        ):
             backend.stock_saves_reason = "the checkpoint to resume is in the engine's own format"
         if backend.stock_saves_reason:
             self._leave_saving_to_the_trainer(request, store)
             return stock_train(request)
         with main_process_logging(backend.ranks), self._open(store, request) as point, ExitStack() as stack:
             resume = ResumeState(
-                trainer, backend, self.engine_state, store, point, self._hooks.load_rng_state, self._objective, self._components
+                trainer,
+                backend,
+                self.engine_state,
+                store,
+                point,
+                self._hooks.load_rng_state,
+                self._objective,
+                self._components,
             )
             if resume.is_finished:
                 output = resume.reopen_finished_run()
@@ -159,7 +170,9 @@ class CheckpointManager:
         else:
             self._session.saver.save(stock_save, lambda: Path(self._hooks.output_dir(trial)))
 
-    def write_model(self, folder: Path, state: StateDict | None, stock_save: Callable[[StateDict | None], None]) -> None:
+    def write_model(
+        self, folder: Path, state: StateDict | None, stock_save: Callable[[StateDict | None], None]
+    ) -> None:
         """Writes the model with its tokenizer and auxiliary files, so that stock libraries load it."""
         trainer = self._trainer
         tokenizer = trainer.data_collator if trainer.processing_class is None else trainer.processing_class
@@ -215,7 +228,9 @@ class CheckpointManager:
                     stack.enter_context(store.open())
             point = ranks.on_main_process(partial(self._choose_resume_point, request, store))
             if point:
-                copy = broadcast_checkpoint(point.folder, ranks, store.run_dir, "resumed", only_weights=point.only_model)
+                copy = broadcast_checkpoint(
+                    point.folder, ranks, store.run_dir, "resumed", only_weights=point.only_model
+                )
                 point = replace(point, saved=replace(point.saved, folder=stack.enter_context(copy)))
             yield point
 
@@ -225,7 +240,9 @@ class CheckpointManager:
         else:
             point = choose_trainer_resume_point(request, store, only_model=self._options.resume_only_model)
         if kept := store.begin(point.folder if point and not point.only_model else None):
-            logger.info("%s holds an earlier run. Of its checkpoints, %s will be kept.", store.run_dir, " and ".join(kept))
+            logger.info(
+                "%s holds an earlier run. Of its checkpoints, %s will be kept.", store.run_dir, " and ".join(kept)
+            )
         return point
 
     def _new_session(self, store: CheckpointStore, resume: ResumeState, signals: StopSignals) -> _Session:
@@ -237,7 +254,16 @@ class CheckpointManager:
             ranks.on_main_process(partial(disk_space.require_space_for_checkpoint, store.run_dir, size))
         return _Session(
             resume,
-            AtomicSaver(trainer, ranks, store, self.engine_state, resume, size, self._write_arguments, self._hooks.push_checkpoint),
+            AtomicSaver(
+                trainer,
+                ranks,
+                store,
+                self.engine_state,
+                resume,
+                size,
+                self._write_arguments,
+                self._hooks.push_checkpoint,
+            ),
             SaveSchedule(trainer, ranks, store.run_dir, size, signals, minutes=options.save_minutes, last_step=saves),
         )
 
@@ -249,7 +275,9 @@ class CheckpointManager:
         return writer
 
     def _write_arguments(self, folder: Path) -> None:
-        self._model_writer().write_arguments(self._trainer.args, folder, self._run.current_record() if self._run else None)
+        self._model_writer().write_arguments(
+            self._trainer.args, folder, self._run.current_record() if self._run else None
+        )
 
     @contextmanager
     def _with_callbacks(self, *callbacks: Any) -> Iterator[None]:

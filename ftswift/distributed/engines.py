@@ -1,4 +1,4 @@
-"""From `sft`'s flags to an engine that can serve them. Imports no torch."""
+"""Choosing the engine that a run's flags ask for, and refusing flags that it cannot serve. Imports no torch."""
 
 import logging
 import os
@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.model import LoraOptions
+from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.utils.errors import InputError, RankError
 from ftswift_backends import zero_config
@@ -20,8 +20,8 @@ from ftswift_backends.ranks import Ranks
 ADAMW = (None, "adamw_torch", "adamw_torch_fused")
 
 
-def engine_from_flags(args: SftArguments, processes: int) -> Engine:
-    """`processes` counts those on all machines."""
+def engine_from_flags(args: TrainArguments, processes: int) -> Engine:
+    """Returns the engine for these flags. `processes` counts those on all machines."""
     engine = choose_engine(
         args.backend,
         args.deepspeed,
@@ -39,16 +39,16 @@ def engine_from_flags(args: SftArguments, processes: int) -> Engine:
     elif engine.kind != "native":
         args.reject_if_given(["ddp_find_unused_parameters", *["ddp_backend"] * engine.is_xla], f"with {engine.name}")
     if processes > 1 or engine.kind != "native":
-        _refuse_mixes(args, engine)
+        _reject_incompatible_flags(args, engine)
     return engine
 
 
-def resolve_deepspeed_config(engine: Engine, args: SftArguments, *, dtype: str, devices: int) -> Engine:
-    """With DeepSpeed's settings completed, once the device has settled the precision."""
+def resolve_deepspeed_config(engine: Engine, args: TrainArguments, *, dtype: str, devices: int) -> Engine:
+    """Fills DeepSpeed's config in from the flags, once the device has settled the precision."""
     if engine.zero is None:
         return engine
     rows, accumulation = args.group(BatchOptions).per_device(devices)
-    rate = "--learning_rate", args.peak_learning_rate()
+    learning_rate = "--learning_rate", args.peak_learning_rate()
     flags: dict[str, tuple[str, Any]] = {
         "train_micro_batch_size_per_gpu": ("--batch_size", rows),
         "gradient_accumulation_steps": ("--gradient_accumulation_steps", accumulation),
@@ -56,13 +56,13 @@ def resolve_deepspeed_config(engine: Engine, args: SftArguments, *, dtype: str, 
         "gradient_clipping": ("--max_grad_norm", args.max_grad_norm),
         **{f"{name}.enabled": (f"--dtype {dtype}", dtype == name) for name in ("bf16", "fp16")},
         "optimizer.type": ("--optim", "AdamW"),
-        "optimizer.params.lr": rate,
+        "optimizer.params.lr": learning_rate,
         "optimizer.params.betas": ("--adam_beta1 with --adam_beta2", [args.adam_beta1, args.adam_beta2]),
         "optimizer.params.eps": ("--adam_epsilon", args.adam_epsilon),
         "optimizer.params.weight_decay": ("--weight_decay", args.weight_decay),
         "scheduler.type": ("--lr_scheduler_type", args.lr_scheduler_type),
         "scheduler.params.warmup_min_lr": ("the warm-up", 0),
-        "scheduler.params.warmup_max_lr": rate,
+        "scheduler.params.warmup_max_lr": learning_rate,
         "scheduler.params.warmup_num_steps": ("--warmup_steps", args.warmup_steps),
         "scheduler.params.total_num_steps": ("--max_steps", args.max_steps),
     }
@@ -71,6 +71,7 @@ def resolve_deepspeed_config(engine: Engine, args: SftArguments, *, dtype: str, 
 
 @contextmanager
 def translate_backend_errors() -> Iterator[None]:
+    """Raises the errors of `ftswift_backends` as ftswift's own."""
     try:
         yield
     except BackendError as error:
@@ -81,6 +82,7 @@ def translate_backend_errors() -> Iterator[None]:
 
 @contextmanager
 def main_process_logging(ranks: Ranks) -> Iterator[None]:
+    """Silences everything but errors on all ranks other than the main process."""
     with ExitStack() as stack:
         for logger in (
             () if ranks.is_main_process else map(logging.getLogger, ("ftswift", "ftswift_hub", "ftswift_backends"))
@@ -90,11 +92,11 @@ def main_process_logging(ranks: Ranks) -> Iterator[None]:
         yield
 
 
-def _refuse_mixes(args: SftArguments, engine: Engine) -> None:
+def _reject_incompatible_flags(args: TrainArguments, engine: Engine) -> None:
     is_ddp = engine.kind == "native"
     modifies_base_weights = args.sft_type == "lora" and args.group(LoraOptions).modifies_base_weights
     other_optimizer = args.optim not in (ADAMW[:2] if engine.is_xla else ADAMW)
-    mixes = {
+    incompatible = {
         "--galore_optim_per_parameter": (args.galore_optim_per_parameter, "it updates before gradients are averaged"),
         "--use_galore": (args.use_galore and not is_ddp, "it needs each gradient whole, as under DDP"),
         "--quantization_bit": (
@@ -106,8 +108,8 @@ def _refuse_mixes(args: SftArguments, engine: Engine) -> None:
             modifies_base_weights and engine.shards_weights,
             "it rewrites the base's weights, which are sharded",
         ),
-        "--new_special_tokens": (args.new_special_tokens and engine.is_zero_3, "the token tables load in shards"),
-        "--use_im_start_end": (args.use_im_start_end and engine.is_zero_3, "the token tables load in shards"),
+        "--new_special_tokens": (args.new_special_tokens and engine.is_zero_3, "the embeddings load in shards"),
+        "--use_im_start_end": (args.use_im_start_end and engine.is_zero_3, "the embeddings load in shards"),
         "--device_map": (args.device_map not in (None, "cpu"), "each rank takes its own device"),
         "--use_cpu": (engine.use_cpu and engine.is_xla, "PJRT_DEVICE=CPU chooses the CPU there"),
         "--dtype fp16": ("fp16" in args.requested_dtypes() and engine.is_xla, "it has no loss scaling"),
@@ -118,6 +120,6 @@ def _refuse_mixes(args: SftArguments, engine: Engine) -> None:
         ),
         "--token_budget": (args.token_budget and engine.is_xla, "the tuned path is off there"),
     }
-    for flag, (is_asked, reason) in mixes.items():
+    for flag, (is_asked, reason) in incompatible.items():
         if is_asked:
             raise InputError(f"{flag} cannot go with {engine.name}: {reason}. Leave one of them out.")

@@ -1,4 +1,4 @@
-"""Running `sft` or `eval` as several ranks, and being one of them."""
+"""Launching a command as several ranks."""
 
 import os
 from collections.abc import Sequence
@@ -17,6 +17,10 @@ TOKEN_VARIABLE = "FTSWIFT_RANK_HUB_TOKEN"
 
 
 def launch_ranks(job: Job, command: str, args: Arguments, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
+    """Runs `ftswift COMMAND` on each of the job's ranks, and returns the result.
+
+    The ranks start `ftswift_cli.rank` even when Python calls this: a rank must print its log, which is the CLI's job.
+    """
     values = [item for value in args.to_dict().values() if isinstance(value, tuple) for item in value]
     if callbacks or any(isinstance(value, InMemoryRows) for value in values):
         what = "Callbacks" if callbacks else "Rows from Python"
@@ -26,5 +30,6 @@ def launch_ranks(job: Job, command: str, args: Arguments, callbacks: Sequence[An
 
 
 def rank_argv(words: Sequence[str]) -> list[str]:
+    """Returns a launched rank's arguments, with the hub token that came through its environment."""
     token = os.environ.pop(TOKEN_VARIABLE, None)
     return [*words, f"--hub_token={token}"] if token else list(words)

@@ -1,4 +1,4 @@
-"""Evaluation by generation in the middle of a run, which goes on as if it had not happened."""
+"""Validation by generation in the middle of a run, which then goes on as if nothing had happened."""
 
 import copy
 import html
@@ -13,7 +13,6 @@ from typing import Any, Self
 import torch
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
-from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.evaluation import EvalDataOptions
 from ftswift.arguments.inference import SamplingOptions
 from ftswift.data.preprocessor import Preprocessor
@@ -22,6 +21,8 @@ from ftswift.evaluation.metrics import Metrics
 from ftswift.evaluation.predictions import DistributedPredictor, Prediction
 from ftswift.generation.generator import Generator, default_max_new_tokens, limit_new_tokens, prompt_ids
 from ftswift.storage.file_names import results_folder
+from ftswift.utils.trainer_protocol import PublicTrainer
+from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -29,77 +30,78 @@ TABLE_COLUMNS, TABLE_ROWS = ["question", "response", "label"], 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generating:
+class GenerationValidation:
+    """Generates and scores the validation answers. The trainer calls it at each validation."""
+
     evaluator: GenerationEvaluator
-    text: Preprocessor
+    preprocessor: Preprocessor
     new_tokens: Sequence[str]
     max_new_tokens: int
     batch_size: int
-    takes_loss: bool
 
     @classmethod
-    def of(
+    def build(
         cls,
-        args: SftArguments,
         evaluator: GenerationEvaluator,
-        text: Preprocessor,
+        preprocessor: Preprocessor,
         new_tokens: Sequence[str],
         *,
-        takes_loss: bool,
+        max_new_tokens: int | None,
+        batch_size: int | None,
+        skip_bad_rows: bool,
     ) -> Self:
+        """Checks that every prompt renders, before the model loads, and fills in the sizes that are not given."""
         lengths: list[int] = []
         evaluator.check_questions(
-            lambda row: lengths.append(len(prompt_ids(row, text))), skip_bad_rows=args.skip_bad_rows
+            lambda row: lengths.append(len(prompt_ids(row, preprocessor))), skip_bad_rows=skip_bad_rows
         )
-        max_new_tokens = args.max_new_tokens or default_max_new_tokens(evaluator.references, text)
-        # Such a batch would be answered row by row, and ranks that share weights must make as many calls.
-        is_uneven = len({limit_new_tokens(length, text, max_new_tokens) for length in lengths}) > 1
+        max_new_tokens = max_new_tokens or default_max_new_tokens(evaluator.references, preprocessor)
+        # Such a batch would be answered row by row, and ranks that shard weights must make as many calls.
+        is_uneven = len({limit_new_tokens(length, preprocessor, max_new_tokens) for length in lengths}) > 1
         return cls(
             evaluator=evaluator,
-            text=text,
+            preprocessor=preprocessor,
             new_tokens=new_tokens,
             max_new_tokens=max_new_tokens,
-            batch_size=1 if is_uneven else args.eval_batch_size or EvalDataOptions().eval_batch_size,
-            takes_loss=takes_loss and not args.skip_loss_eval,
+            batch_size=1 if is_uneven else batch_size or EvalDataOptions().eval_batch_size,
         )
 
-    def evaluate(self, trainer: Any) -> dict[str, float]:
-        """By their names in the log. If the figure that chooses the best has no value, it is the worst there is."""
-        backend = trainer._backend
-        with _undisturbed(trainer.model, backend.device), trainer.accelerator.autocast():
+    def __call__(self, trainer: PublicTrainer, backend: Backend) -> dict[str, float]:
+        """Returns the metrics under their log keys. If the one that picks the best has no value, it is the worst."""
+        with _preserving_training_state(trainer.model, backend.device), trainer.accelerator.autocast():
             sampling = SamplingOptions(max_new_tokens=self.max_new_tokens)
-            generator = Generator(trainer.model, self.text, sampling, None, kept_tokens=self.new_tokens)
+            generator = Generator(trainer.model, self.preprocessor, sampling, None, kept_tokens=self.new_tokens)
             self.evaluator.match_output_format(generator)
-            answerer = DistributedPredictor(
+            predictor = DistributedPredictor(
                 generate=generator.generate,
                 ranks=backend.ranks,
                 batch_size=self.batch_size,
                 needs_lockstep=backend.shards_weights,
             )
-            answers = self.evaluator.predict(answerer)
-        figures = backend.ranks.on_main_process(lambda: self._score_and_record(trainer, answers))
-        known = {name: value for name, value in figures.items() if value is not None}
+            predictions = self.evaluator.predict(predictor)
+        metrics = backend.ranks.on_main_process(lambda: self._score_and_write(trainer, predictions))
+        known = {name: value for name, value in metrics.items() if value is not None}
         if (deciding := trainer.args.metric_for_best_model) in self.evaluator.greater_is_better:
             known.setdefault(deciding, -math.inf if trainer.args.greater_is_better else math.inf)
         return {f"eval_{name}": value for name, value in known.items()}
 
-    def _score_and_record(self, trainer: Any, answers: PredictionSet) -> Metrics:
-        """The run matters more than one evaluation's files."""
+    def _score_and_write(self, trainer: PublicTrainer, predictions: PredictionSet) -> Metrics:
+        """A failure here only warns: the run matters more than one validation's files."""
         step = trainer.state.global_step
         folder = results_folder(Path(trainer.args.output_dir), step)
-        scores = self.evaluator.score(answers, lambda error: logger.warning("%s Training goes on.", error))
+        results = self.evaluator.score(predictions, lambda error: logger.warning("%s Training goes on.", error))
         try:
-            self.evaluator.write_predictions(answers, folder)
-            write_results(scores, folder)
-            _send_tables(trainer, (answers.rows + answers.steps)[:TABLE_ROWS], step)
+            self.evaluator.write_predictions(predictions, folder)
+            write_results(results, folder)
+            _send_tables(trainer, (predictions.rows + predictions.steps)[:TABLE_ROWS], step)
         except OSError as error:
-            logger.warning("The answers of step %d cannot be written (%s); training goes on.", step, error)
-        return scores.metrics
+            logger.warning("The answers of step %d cannot be written (%s); training goes on.", step, error.strerror)
+        return results.metrics
 
 
 @contextmanager
-def _undisturbed(model: Any, device: torch.device) -> Iterator[None]:
-    """A `Generator` seeds the generators, and changes settings that each checkpoint holds."""
+def _preserving_training_state(model: Any, device: torch.device) -> Iterator[None]:
+    """A `Generator` reseeds the random state, and changes settings that each checkpoint holds."""
     settings, was_training = copy.deepcopy(vars(model.generation_config)), model.training
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
@@ -110,7 +112,7 @@ def _undisturbed(model: Any, device: torch.device) -> Iterator[None]:
         model.train(was_training)
 
 
-def _send_tables(trainer: Any, predictions: Sequence[Prediction], step: int) -> None:
+def _send_tables(trainer: PublicTrainer, predictions: Sequence[Prediction], step: int) -> None:
     rows = [[each.question.messages[-1]["content"] or "", each.response, each.label] for each in predictions]
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, TensorBoardCallback) and callback.tb_writer is not None:

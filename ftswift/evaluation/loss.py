@@ -38,7 +38,7 @@ def evaluate_loss(
     )
     overall, overall_results, file_results = TokenStats(), EvalResults(), EvalResults()
     for name, examples in by_file.items():
-        stats = _token_stats(model, preprocessor, examples, ranks).pooled(ranks)
+        stats = _token_stats(model, preprocessor, examples, ranks).all_reduce(ranks)
         overall.add(stats)
         file_results.add(stats.means(f"{name}_") if len(files) > 1 else {}, examples.rows)
     overall_results.add(overall.means(), sum(examples.rows for examples in by_file.values()))
@@ -54,11 +54,11 @@ def _token_stats(model: Any, preprocessor: Preprocessor, examples: Examples, ran
     """Sums this rank's statistics one example at a time: a batch's logits could take more memory than the model."""
     stats, counter, collate = (
         TokenStats(),
-        LabelCounter.of(model, ["labels"]),
+        LabelCounter.for_model(model, ["labels"]),
         PaddingCollator(preprocessor.pad_token_id, preprocessor.vision),
     )
     for index in range(ranks.rank, len(examples), ranks.size):
         batch = to_model_device(model, collate([examples[index]]))
-        with counter.scoring(model, batch, stats):
+        with counter.recording_accuracy(model, batch, stats):
             stats.add_loss(model(**batch, use_cache=False).loss, counter.count(batch) or 0)
     return stats

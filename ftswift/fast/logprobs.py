@@ -11,7 +11,9 @@ from ftswift.fast.transfer import to_device
 from ftswift.models import introspection
 
 
-def plain_label_losses(model: nn.Module, wrapped: nn.Module, inputs: Mapping[str, Any], label_mask: Tensor) -> LabelLoss:
+def plain_label_losses(
+    model: nn.Module, wrapped: nn.Module, inputs: Mapping[str, Any], label_mask: Tensor
+) -> LabelLoss:
     """Runs the model's own forward pass on the padded batch, and returns the labels' cross-entropy in row order."""
     inputs = dict(inputs)
     labels = inputs.pop("labels")

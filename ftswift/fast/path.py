@@ -101,13 +101,13 @@ def log_plain_path(reason: str) -> None:
 
 
 def is_ruled_out(
-    model: nn.Module, options: TunedPathOptions, training_arguments: Any, backend: Backend, longest_row: int
+    model: nn.Module, options: TunedPathOptions, training_args: Any, backend: Backend, longest_row: int
 ) -> bool:
     """By what can be told without running the model. If so, one log line says why."""
     reason = options.fast_path and (
         ("XLA compiles each shape anew, so batches are padded to buckets" if backend.is_lazy else None)
         or introspection.why_not_a_language_model(model)
-        or _why_arguments_forbid(training_arguments)
+        or _why_arguments_forbid(training_args)
         or introspection.why_batch_dependent(model, longest_row)
     )
     if reason:
@@ -118,7 +118,7 @@ def is_ruled_out(
 def build_tuned_path(
     model: nn.Module,
     options: TunedPathOptions,
-    training_arguments: Any,
+    training_args: Any,
     backend: Backend,
     *,
     sample_rows: Sequence[Sequence[int]] = (),
@@ -128,11 +128,11 @@ def build_tuned_path(
 ) -> TunedPath | None:
     """None, and one log line, when the steps must take the plain path. The self-check reads `sample_rows`.
     Layers are compiled unasked if that would pay within `compile_over_steps`."""
-    if is_ruled_out(model, options, training_arguments, backend, longest_row):
+    if is_ruled_out(model, options, training_args, backend, longest_row):
         return None
-    smoothing = training_arguments.label_smoothing_factor
+    smoothing = training_args.label_smoothing_factor
     compiler = choose_compiler(
-        training_arguments, backend.device, introspection.embedding_shape(model)[1], compile_over_steps
+        training_args, backend.device, introspection.embedding_shape(model)[1], compile_over_steps
     )
     verdict = run_self_check(model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler)
     reason = backend.ranks.first_of(None if verdict.parts else verdict.notes[0])
@@ -143,7 +143,7 @@ def build_tuned_path(
     path = _fitted(
         TunedModel(model, verdict.parts, smoothing, vision),
         options,
-        training_arguments,
+        training_args,
         backend,
         min(backend.ranks.all_gather(backend.free_memory())),
         shards=backend.devices if backend.shards_weights else 1,
@@ -159,7 +159,7 @@ def build_tuned_path(
 def forecast_tuned_path(
     model: nn.Module,
     options: TunedPathOptions,
-    training_arguments: Any,
+    training_args: Any,
     backend: Backend,
     free_bytes: int,
     longest_row: int,
@@ -168,18 +168,18 @@ def forecast_tuned_path(
     single_head_call: bool,
 ) -> TunedPath | None:
     """For a model without weights, supposing that it would pass the self-check. It can only cut batches."""
-    if is_ruled_out(model, options, training_arguments, backend, longest_row):
+    if is_ruled_out(model, options, training_args, backend, longest_row):
         return None
     kernel = None if introspection.why_not_packable(model) else attention_kernels_for(backend.device)[0]
     fuses = kernel is not None and not single_head_call
     parts = Optimizations(attention=kernel, label_logits=True, fused_layers=fuses, single_head_call=single_head_call)
-    return _fitted(TunedModel(model, parts), options, training_arguments, backend, free_bytes, shards=shards)
+    return _fitted(TunedModel(model, parts), options, training_args, backend, free_bytes, shards=shards)
 
 
 def _fitted(
     tuned_model: TunedModel,
     options: TunedPathOptions,
-    training_arguments: Any,
+    training_args: Any,
     backend: Backend,
     free_bytes: int,
     *,
@@ -188,13 +188,11 @@ def _fitted(
     model, base, parts = tuned_model.model, introspection.unwrap_peft(tuned_model.model), tuned_model.parts
     all_logits = parts.single_head_call or not parts.label_logits
     activations = ActivationBytes.of(model, backend.device, fused=parts.fused_layers, all_logits=all_logits)
-    always_recomputes = compat.wants_gradient_checkpointing(training_arguments) or compat.has_gradient_checkpointing(
-        base
-    )
+    always_recomputes = compat.wants_gradient_checkpointing(training_args) or compat.has_gradient_checkpointing(base)
     least = most = Recomputation(activations.layers) if always_recomputes else NO_RECOMPUTATION
     if options.gradient_checkpointing is not False and base.supports_gradient_checkpointing:
         most = Recomputation(activations.layers, offloads=backend.device.type != "cpu")
-    is_small = any(kind in training_arguments.optim for kind in ("8bit", "4bit", "adafactor"))
+    is_small = any(kind in training_args.optim for kind in ("8bit", "4bit", "adafactor"))
     small_state = is_small or getattr(options, "galore_config", None) is not None
     room = int(USABLE_SHARE * activation_room(model, free_bytes, shards, small_state=small_state))
     gathers_keys = parts.attention is not None and parts.attention.gathers_keys
@@ -215,11 +213,11 @@ def _savings(path: TunedPath) -> list[str]:
     )
 
 
-def _why_arguments_forbid(training_arguments: Any) -> str | None:
-    if training_arguments.neftune_noise_alpha:
+def _why_arguments_forbid(training_args: Any) -> str | None:
+    if training_args.neftune_noise_alpha:
         return "NEFTune's noise depends on the padded length"
-    if training_arguments.use_liger_kernel:
+    if training_args.use_liger_kernel:
         return "use_liger_kernel is on"
-    if "lomo" in training_arguments.optim:
+    if "lomo" in training_args.optim:
         return "LOMO updates the weights in every backward pass"
     return None

@@ -131,14 +131,20 @@ def _with_what_is_right(parts: Optimizations, wanted: Optimizations, trial: Tria
 
 
 @contextmanager
-def eval_mode_and_forked_rng(model: nn.Module) -> Iterator[None]:
-    """Dropout off; afterwards, the modes and the random state as they were."""
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Turns dropout off for a block, and afterwards puts each module back in its own mode."""
     modes = {module: module.training for module in model.modules()}
-    gpus = list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
     model.eval()
     try:
-        with torch.random.fork_rng(devices=gpus):
-            yield
+        yield
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def eval_mode_and_forked_rng(model: nn.Module) -> Iterator[None]:
+    """Does that, and also leaves torch's random state as it was."""
+    gpus = list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
+    with eval_mode(model), torch.random.fork_rng(devices=gpus):
+        yield

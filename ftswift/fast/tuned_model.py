@@ -128,7 +128,9 @@ class TunedModel(nn.Module):
     def _device(self) -> torch.device:
         return introspection.unwrap_peft(self.model).device
 
-    def _loss(self, slots: Tensor, targets: Tensor, logits: Tensor, head_input: Tensor | None = None, *, per_token_grad: bool) -> LabelLoss:
+    def _loss(
+        self, slots: Tensor, targets: Tensor, logits: Tensor, head_input: Tensor | None = None, *, per_token_grad: bool
+    ) -> LabelLoss:
         base = introspection.unwrap_peft(self.model)
         head, config = base.get_output_embeddings(), base.config.get_text_config()
         states = (logits if head_input is None else head_input).flatten(0, 1)

@@ -1,11 +1,11 @@
-"""How an `sft` run ends: finished now, finished before, or stopped by a signal."""
+"""How a run ends: finished now, finished before, or stopped by a signal."""
 
 import logging
 import shlex
 from typing import Any
 
 from ftswift.arguments.command_line import to_command_line
-from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.train import TrainArguments
 from ftswift.checkpoint.resume.resume_point import AUTO, is_finished
 from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.evaluation.loss_plot import plot_loss
@@ -15,30 +15,30 @@ from ftswift.publishing.push import deliver_pending
 from ftswift.storage.checkpoint_list import SavedCheckpoint, list_checkpoints
 from ftswift.storage.file_names import LOG_FILE, LOSS_CURVE
 from ftswift.storage.lookup import best_checkpoint
-from ftswift.trainer.callbacks.jsonl_logger import write_log
+from ftswift.storage.training_log import complete_log
 from ftswift.utils.errors import FtswiftError, InputError, TrainingInterrupted
 
 logger = logging.getLogger(__name__)
 
 
-def conclude(
-    args: SftArguments, folder: RunFolder, state: dict[str, Any], perf: dict[str, float], publisher: Publisher | None
+def finish_run(
+    args: TrainArguments, folder: RunFolder, state: dict[str, Any], perf: dict[str, float], publisher: Publisher | None
 ) -> dict[str, Any]:
-    """The local results come first, so that a failed push costs none of them."""
+    """Writes the loss curve and the card, pushes, and returns the results. A failed push costs no local result."""
     plot_loss(state["log_history"], folder.path / LOSS_CURVE)
     best = best_checkpoint(folder.path)
-    if best and (fault := SavedCheckpoint.from_folder(best).find_damage(only_weights=True)):
-        news = f"The best checkpoint, {best}, is damaged: {fault}. The last one is kept."
+    if best and (damage := SavedCheckpoint.from_folder(best).find_damage(only_weights=True)):
+        message = f"The best checkpoint, {best}, is damaged: {damage}. The last one is kept."
         if args.load_best_model_at_end:
-            raise FtswiftError(news)
-        logger.warning("%s", news)
+            raise FtswiftError(message)
+        logger.warning("%s", message)
         best = None
     *_, last = (s.folder for s in list_checkpoints(folder.path) if s.folder.name not in folder.store.damaged)
     if publisher is not None:
         publisher.push_result(last, best_is_final=bool(args.load_best_model_at_end))
     else:
-        facts = ModelCardData.from_folders(best or last, best or last, None, {})
-        write_card(folder.path, render_card(facts, None, CardDetails(), has_curve=True))
+        card_data = ModelCardData.from_folders(best or last, best or last, None, {})
+        write_card(folder.path, render_card(card_data, None, CardDetails(), has_curve=True))
         if args.resume_from_checkpoint == AUTO:
             deliver_pending(folder.path, args.push_timeout)
     return {
@@ -53,30 +53,34 @@ def conclude(
     }
 
 
-def conclude_if_finished(
-    args: SftArguments, folder: RunFolder, total_steps: int, publisher: Publisher | None
+def finish_if_complete(
+    args: TrainArguments, folder: RunFolder, total_steps: int, publisher: Publisher | None
 ) -> dict[str, Any] | None:
-    """A scheduler's retry must succeed on a finished run. Naming one to resume is a mistake."""
+    """Returns the results of a run that has no steps left, and None for any other.
+
+    A scheduler's retry with `auto` must succeed on a finished run. Naming one to resume is a mistake.
+    """
     point = folder.resumes_from
     if point is None or point.only_model:
         return None
     state = point.saved.read_state()
     if not is_finished(state, total_steps, args.early_stopping_patience):
-        point.require_state()
+        point.require_optimizer_state()
         return None
     done = state["global_step"]
     limit = "--num_train_epochs or --max_steps" if done >= total_steps else "--early_stopping_patience"
-    news = f"{point.folder} ended its run at step {done} of {total_steps}, so nothing is left to resume."
+    message = f"{point.folder} ended its run at step {done} of {total_steps}, so nothing is left to resume."
     if args.resume_from_checkpoint != AUTO:
-        raise InputError(f"{news} To train on, raise {limit}.")
-    logger.info("%s", news)
-    log = folder.path / LOG_FILE
-    if not log.is_file() or log.read_bytes().count(b"\n") < len(state["log_history"]):
-        write_log(log, state["log_history"])
-    return conclude(args, folder, state, {}, publisher)
+        raise InputError(f"{message} To train on, raise {limit}.")
+    logger.info("%s", message)
+    complete_log(folder.path / LOG_FILE, state["log_history"])
+    return finish_run(args, folder, state, {}, publisher)
 
 
-def with_resume_command(stop: TrainingInterrupted, args: SftArguments, folder: RunFolder) -> TrainingInterrupted:
+def with_resume_command(
+    stop: TrainingInterrupted, command: str, args: TrainArguments, folder: RunFolder
+) -> TrainingInterrupted:
+    """Returns the interruption with the command line that continues the run."""
     words = to_command_line(
         args,
         output_dir=str(folder.path),
@@ -87,7 +91,7 @@ def with_resume_command(stop: TrainingInterrupted, args: SftArguments, folder: R
     )
     how = ", add your --hub_token to" if args.hub_token else ""
     how = " from its weights alone" * args.save_only_model + how
-    news = str(stop).splitlines()[0]
+    message = str(stop).splitlines()[0]
     return TrainingInterrupted(
-        f"{news}\nTo go on{how}:\n  ftswift sft {shlex.join(words)}", stop.signal, stop.checkpoint
+        f"{message}\nTo go on{how}:\n  ftswift {command} {shlex.join(words)}", stop.signal, stop.checkpoint
     )

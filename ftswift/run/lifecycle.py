@@ -1,189 +1,148 @@
-"""`sft_main`. torch is imported only once the flags, files and model name have proved good."""
+"""The life of any run: launch the ranks, check the input, open the folder, then train or plan.
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+torch is imported only once the flags, files and model name have proved good, so most errors come at once.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from ftswift.arguments.commands import SftArguments
-from ftswift.arguments.data import ReaderOptions
-from ftswift.arguments.evaluation import MetricOptions
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.arguments.saving import SaveOptions
-from ftswift.checkpoint.resume.flag_checks import pinned_source, refuse_another_model, refuse_changed_flags
-from ftswift.checkpoint.resume.recorded_flags import (
-    changes,
-    find_record,
-    repeats_warm_start,
-    with_recorded_engine,
-    with_recorded_flags,
-)
+from ftswift.arguments.train import TrainArguments
+from ftswift.checkpoint.resume import flag_checks, recorded_flags
+from ftswift.checkpoint.resume.inherited import InheritedState
 from ftswift.checkpoint.resume.resume_point import AUTO
-from ftswift.checkpoint.resume.start import Start
 from ftswift.checkpoint.run_folder import open_run_folder
-from ftswift.data.conversation_reader import ConversationReader
-from ftswift.data.dataset_splits import DatasetSplits
-from ftswift.data.readers.sources import parse_spec
 from ftswift.distributed.engines import engine_from_flags, main_process_logging, translate_backend_errors
 from ftswift.distributed.launch import launch_ranks
-from ftswift.evaluation.evaluator import GenerationEvaluator
-from ftswift.evaluation.trajectories import read_trajectories
 from ftswift.models.source import locate_model
 from ftswift.publishing.push import open_publisher
 from ftswift.publishing.targets import hubs_for_token, parse_targets
 from ftswift.run.data_setup import load_data, read_data, split_data
+from ftswift.run.inputs import RunInputs, build_evaluator, input_paths, read_new_tokens
+from ftswift.run.recipe import Recipe
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
+from ftswift.utils.garbage_collection import gc_disabled, gc_frozen
 from ftswift.utils.hubs import use_hub_token
-from ftswift.utils.text_files import read_text
 from ftswift_backends.choice import Engine, engine_scope, init_distributed
 from ftswift_backends.placement import Job, find_job, find_place
 from ftswift_backends.ranks import Ranks
 from ftswift_hub.upload_queue import Target
 
 
-def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
-    """Fine-tunes a model. `arguments` may be a command line's words; `callbacks` are `TrainerCallback`s.
-
-    Returns `output_dir`, `last_model_checkpoint`, `best_model_checkpoint` and `best_metric` (None without
-    validation), `global_step`, `log_history`, `perf` (empty if the run had already finished) and `hub_urls`.
-    A signal raises `TrainingInterrupted`, once the step is saved. With several processes, each returns the same.
-    With `dry_run` it returns only `plan`, the text that the command prints.
-    """
-    given = SftArguments.parse(arguments)
-    with translate_backend_errors():
+def run_recipe(
+    recipe: Recipe, arguments: TrainArguments | Sequence[str], callbacks: Sequence[Any] = ()
+) -> dict[str, Any]:
+    """Runs a training method from its arguments or a command line's words, and returns what `sft_main` describes."""
+    given = recipe.arguments.parse(arguments)
+    with given.flags_as_typed(), translate_backend_errors():
         if not (find_job(given.nproc_per_node) or find_place()):
-            given = with_recorded_engine(given)
+            given = recorded_flags.with_recorded_engine(given)
         job = find_job(given.nproc_per_node)
         place = None if job else find_place()
         processes = job.processes * job.nodes if job else place.size if place else 1
         engine = engine_from_flags(given, processes)
-        with _with_token(given):
+        with _using_hub_token(given):
             if given.dry_run:
-                args = with_recorded_flags(given, find_record(given))
-                return {"plan": _plan(args, engine_from_flags(args, processes), processes)}
+                args = _complete_arguments(recipe, given, recorded_flags.find_record(given))
+                return {"plan": _plan(recipe, args, engine_from_flags(args, processes), processes)}
             if job or (engine.zero is not None and place is None):  # DeepSpeed needs a launcher even for one process
-                return launch_ranks(job or Job(processes=1), "sft", given, callbacks)
+                return launch_ranks(job or Job(processes=1), recipe.name, given, callbacks)
             ranks = init_distributed(engine, place)
-            record = ranks.on_main_process(lambda: find_record(given))
-        args = with_recorded_flags(given, record)
-        with _with_token(args), main_process_logging(ranks):
-            engine = engine_from_flags(args, processes)
-            return _check_and_train(given, args, record, engine, ranks, callbacks)
+            record = ranks.on_main_process(lambda: recorded_flags.find_record(given))
+        args = _complete_arguments(recipe, given, record)
+        with _using_hub_token(args), main_process_logging(ranks):
+            return _check_and_train(recipe, given, args, record, engine_from_flags(args, processes), ranks, callbacks)
 
 
-def _targets(args: SftArguments) -> list[Target]:
-    options, strategy = args.group(RepoOptions), args.push_hub_strategy or DEFAULT_STRATEGY
-    return parse_targets(args.hub_model_id, args.use_hf, options, strategy, args.output_dir) if args.push_to_hub else []
-
-
-def _with_token(args: SftArguments) -> AbstractContextManager[None]:
-    read = [args.model or "", args.resume_from_checkpoint or "", *args.dataset, *args.val_dataset]
-    return use_hub_token(args.hub_token, hubs_for_token(_targets(args), read, args.use_hf))
+def _complete_arguments(recipe: Recipe, given: TrainArguments, record: RunRecord | None) -> TrainArguments:
+    if record is not None and not given.resume_only_model:
+        flag_checks.check_same_recipe(record, recipe.name)
+    args = recorded_flags.with_recorded_flags(given, record)
+    if args.streaming and recipe.find_groups:
+        raise InputError(f"--streaming cannot keep the groups of rows that {recipe.name} trains on; leave it out.")
+    return args
 
 
 def _check_and_train(
-    given: SftArguments,
-    args: SftArguments,
-    recorded: RunRecord | None,
+    recipe: Recipe,
+    given: TrainArguments,
+    args: TrainArguments,
+    record: RunRecord | None,
     engine: Engine,
     ranks: Ranks,
     callbacks: Sequence[Any],
 ) -> dict[str, Any]:
-    """`args` are the `given` flags, completed from the `recorded` ones."""
-    read = ranks.main_process_first(lambda: read_data(args, streaming=args.streaming))
-    if ranks.on_main_process(lambda: repeats_warm_start(args, read.files_digest)):
+    """`args` are the `given` flags, completed from the `record` of the run that is resumed."""
+    rows = ranks.main_process_first(lambda: read_data(args, streaming=args.streaming, keep_columns=recipe.columns))
+    if ranks.on_main_process(lambda: recorded_flags.repeats_warm_start(args, rows.files_digest)):
         args = args.replace(resume_from_checkpoint=AUTO, resume_only_model=False)
-    new_tokens, targets, saving = _new_tokens(args.new_special_tokens), _targets(args), args.group(SaveOptions)
-    with open_run_folder(saving, args.model, _inputs(args), ranks, only_model=args.resume_only_model) as folder:
-        source, point = args.group(ModelSourceOptions), folder.resumes_from
-        start = ranks.on_main_process(lambda: Start.at(point, args, read))
-        earlier, only_model = start.record, start.only_model
+    new_tokens, targets, saving = read_new_tokens(args.new_special_tokens), _push_targets(args), args.group(SaveOptions)
+    with open_run_folder(saving, args.model, input_paths(args), ranks, only_model=args.resume_only_model) as folder:
+        inherited = ranks.on_main_process(
+            lambda: InheritedState.read(folder.resumes_from, rows, args.dataset_test_ratio, args.dataset_seed)
+        )
+        model_options, earlier = args.group(ModelSourceOptions), inherited.record
         if earlier is not None:
-            refuse_changed_flags(earlier, args, only_model=only_model)
-            source = pinned_source(earlier, source)
-        rows = split_data(read, args, held_out=start.held_out, trained_before=start.trained)
-        evaluator = ranks.main_process_first(lambda: _assessment(args, rows))
-        located = ranks.main_process_first(lambda: locate_model(source))
+            flag_checks.check_fixed_flags(earlier, args, only_model=inherited.only_model)
+            model_options = flag_checks.pin_model_revision(earlier, model_options)
+        splits = split_data(rows, args, held_out=inherited.held_out_hashes, trained_before=inherited.trained_hashes)
+        evaluator = ranks.main_process_first(lambda: build_evaluator(args, splits))
+        source, publisher = ranks.main_process_first(lambda: locate_model(model_options)), None
         with ranks.together():
-            if ranks.is_main_process and earlier is not None and not (only_model and args.sft_type == "full"):
-                refuse_another_model(earlier, located.identity)
-            publisher = (
-                open_publisher(
-                    targets, folder, located, resume_from=args.resume_from_checkpoint, timeout=args.push_timeout
-                )
-                if targets and ranks.is_main_process
-                else None
-            )
+            if ranks.is_main_process and earlier is not None and not (inherited.only_model and args.sft_type == "full"):
+                flag_checks.check_same_model(earlier, source.identity)
+            if ranks.is_main_process and targets:
+                resume_from, timeout = args.resume_from_checkpoint, args.push_timeout
+                publisher = open_publisher(targets, folder, source, resume_from=resume_from, timeout=timeout)
+        inputs = RunInputs(
+            recipe=recipe,
+            args=args,
+            engine=engine,
+            rows=splits,
+            new_tokens=new_tokens,
+            source=source,
+            evaluator=evaluator,
+            inherited=inherited,
+            resume_notes=recorded_flags.describe_changes(given, args, record),
+        )
+        with gc_disabled():
+            from ftswift.run.training import train
 
-        with _without_collecting():
-            from ftswift.run.training import Inputs, train
-
-        with engine_scope(engine), _collecting_only_new_objects():
-            inputs = Inputs(rows, new_tokens, located, start, evaluator, changes(given, args, recorded))
-            return train(args, inputs, engine, ranks, folder, publisher, callbacks)
+        with engine_scope(engine), gc_frozen():
+            return train(inputs, ranks, folder, publisher, callbacks)
 
 
-def _plan(args: SftArguments, engine: Engine, processes: int) -> str:
+def _plan(recipe: Recipe, args: TrainArguments, engine: Engine, processes: int) -> str:
     init_distributed(engine, None)
-    rows = load_data(args, streaming=args.streaming)
-    inputs = _new_tokens(args.new_special_tokens), locate_model(args.group(ModelSourceOptions)), _assessment(args, rows)
-    with _without_collecting():
+    rows = load_data(args, streaming=args.streaming, keep_columns=recipe.columns)
+    inputs = RunInputs(
+        recipe=recipe,
+        args=args,
+        engine=engine,
+        rows=rows,
+        new_tokens=read_new_tokens(args.new_special_tokens),
+        source=locate_model(args.group(ModelSourceOptions)),
+        evaluator=build_evaluator(args, rows),
+        inherited=InheritedState(),
+    )
+    with gc_disabled():
         from ftswift.run.dry_run.plan import plan_run
         from ftswift.run.dry_run.text import describe_plan
 
     with engine_scope(replace(engine, zero=None)):
-        return describe_plan(plan_run(args, rows, *inputs, engine, processes))
+        return describe_plan(plan_run(inputs, processes))
 
 
-def _assessment(args: SftArguments, rows: DatasetSplits) -> GenerationEvaluator | None:
-    if not (args.predict_with_generate or args.eval_trajectories):
-        return None
-    steps = read_trajectories(args.eval_trajectories, ConversationReader(args.group(ReaderOptions), args.system))
-    return GenerationEvaluator(args.group(MetricOptions), rows.validation if args.predict_with_generate else {}, steps)
+def _push_targets(args: TrainArguments) -> list[Target]:
+    options, strategy = args.group(RepoOptions), args.push_hub_strategy or DEFAULT_STRATEGY
+    return parse_targets(args.hub_model_id, args.use_hf, options, strategy, args.output_dir) if args.push_to_hub else []
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Importing torch and transformers makes no garbage, and looking for it takes a fifth of the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@contextmanager
-def _collecting_only_new_objects() -> Iterator[None]:
-    """Or each full collection would walk all that those imports made."""
-    is_ours = gc.get_freeze_count() == 0
-    if is_ours:
-        gc.freeze()
-    try:
-        yield
-    finally:
-        if is_ours:
-            gc.unfreeze()
-
-
-def _inputs(args: SftArguments) -> list[Path]:
-    named = [Path(name).expanduser() for name in (args.model, *args.additional_saved_files)]
-    return named + [parse_spec(spec)[0] for spec in args.dataset + args.val_dataset + args.eval_trajectories]
-
-
-def _new_tokens(given: Sequence[str]) -> list[str]:
-    tokens = [
-        token
-        for word in given
-        for token in (read_text(Path(word)).split() if word.lower().endswith(".txt") else [word])
-    ]
-    if given and not (tokens and all(token.strip() for token in tokens)):
-        raise InputError("--new_special_tokens has an empty token or file; give tokens such as '<tool>'.")
-    if joined := next((token for token in tokens if ">,<" in token), None):
-        raise InputError(f"--new_special_tokens {joined!r} would be one token; put spaces between them, not commas.")
-    return [*dict.fromkeys(tokens)]
+def _using_hub_token(args: TrainArguments) -> AbstractContextManager[None]:
+    read = [args.model or "", args.resume_from_checkpoint or "", *args.dataset, *args.val_dataset]
+    return use_hub_token(args.hub_token, hubs_for_token(_push_targets(args), read, args.use_hf))

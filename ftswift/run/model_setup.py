@@ -1,4 +1,4 @@
-"""The model of an `sft` run: loaded, and with its trainable parts chosen."""
+"""Loading a run's model, and choosing which of its parts train."""
 
 import logging
 from collections.abc import Sequence
@@ -8,20 +8,20 @@ from typing import Any
 import torch
 import transformers
 
-from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.model import FreezeOptions, LoadOptions, LoraOptions, QuantizationOptions
-from ftswift.checkpoint.resume.start import Start
+from ftswift.arguments.train import TrainArguments
+from ftswift.checkpoint.resume.inherited import InheritedState
 from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.data.images.processor import BOUNDARY_TOKENS
 from ftswift.data.preprocessor import Preprocessor
 from ftswift.models.freezing import apply_freezing
 from ftswift.models.loading import DTYPES, build_meta_model, load_model
 from ftswift.models.lora import attach_lora, describe_trainable, names_embedding_and_head
-from ftswift.models.source import ModelSource
 from ftswift.models.stop_tokens import find_untrained_end_of_turn, stop_at_end_of_turn
 from ftswift.models.vision import parts
 from ftswift.models.vision.projector import load_projector, read_projector
 from ftswift.models.vocabulary import grow_embeddings, init_new_token_embeddings
+from ftswift.run.inputs import RunInputs
 from ftswift.run.vision_setup import trains_projector
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import Backend
@@ -29,80 +29,91 @@ from ftswift_backends.base import Backend
 logger = logging.getLogger(__name__)
 
 
-def prepare_model(
-    args: SftArguments,
-    source: ModelSource,
-    text: Preprocessor,
-    new_tokens: Sequence[str],
-    dtype: str,
-    backend: Backend,
-    start: Start,
-) -> Any:
-    SavedEosToken.from_flag(args.save_eos_token, text.tokenizer)  # which refuses an unknown one before the weights load
-    family, first_stage = text.vision and text.vision.family, args.pretrain_mm_mlp_adapter
-    boundaries = list(BOUNDARY_TOKENS) * args.use_im_start_end
+def prepare_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str, backend: Backend) -> Any:
+    """Loads the weights, adds new tokens, and attaches the adapter or freezes what the flags say."""
+    args, source, new_tokens, inherited = inputs.args, inputs.source, inputs.new_tokens, inputs.inherited
+    SavedEosToken.from_flag(
+        args.save_eos_token, preprocessor.tokenizer
+    )  # which refuses an unknown one before the weights load
+    family, first_stage = preprocessor.vision and preprocessor.vision.family, args.pretrain_mm_mlp_adapter
+    boundary_tokens = list(BOUNDARY_TOKENS) * args.use_im_start_end
     projector = read_projector(first_stage, with_tokens=args.use_im_start_end) if first_stage else None
     weights = replace(args.group(LoadOptions), dtype=_weights_dtype(args, dtype))
     model = load_model(source, weights, backend.loading_device, args.group(QuantizationOptions))
-    stop_at_end_of_turn(model, text.encoder.end_of_turn_ids)
+    stop_at_end_of_turn(model, preprocessor.encoder.end_of_turn_ids)
     # The Trainer would do so too late for cuBLAS, and for the self-check to try the deterministic kernels.
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
-    init_new_token_embeddings(model, text.known_tokens, len(text.tokenizer))
+    init_new_token_embeddings(model, preprocessor.known_tokens, len(preprocessor.tokenizer))
     if family and projector:
-        load_projector(model, family, projector, text.tokenizer.convert_tokens_to_ids(boundaries), backend)
-    model = _with_trained_parts(
-        model, args, text, [*new_tokens, *_end_of_turn_to_train(model, args, text, new_tokens, backend, start)]
+        load_projector(model, family, projector, preprocessor.tokenizer.convert_tokens_to_ids(boundary_tokens), backend)
+    model = _set_trainable_parts(
+        model,
+        args,
+        preprocessor,
+        [*new_tokens, *_end_of_turn_to_train(model, args, preprocessor, new_tokens, backend, inherited)],
     )
     if args.sft_type == "full" or args.tune_mm_mlp_adapter:
-        _warn_of_frozen_end_of_turn(model, text, backend)
+        _warn_of_frozen_end_of_turn(model, preprocessor, backend)
     if family:
         parts.detach_frozen_tower(model, family)
     if warning := backend.dtype_warning(DTYPES[dtype]):
         logger.warning("--dtype %s: %s.", dtype, warning)
-    held = f" over a {args.quantization_bit}-bit base" if args.quantization_bit else ""
-    logger.info("Model: %s, %s%s on %s.", source.identity.name, dtype, held, backend.describe())
+    quantized = f" over a {args.quantization_bit}-bit base" if args.quantization_bit else ""
+    logger.info("Model: %s, %s%s on %s.", source.identity.name, dtype, quantized, backend.describe())
     logger.info("Trainable: %s.", describe_trainable(model))
     return model
 
 
-def outline_model(
-    args: SftArguments, source: ModelSource, text: Preprocessor, new_tokens: Sequence[str], dtype: str
-) -> Any:
-    """The shapes of that model, with no weights read."""
-    SavedEosToken.from_flag(args.save_eos_token, text.tokenizer)
+def prepare_meta_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str) -> Any:
+    """Builds the same model on the meta device, with no weights read."""
+    args, source, new_tokens = inputs.args, inputs.source, inputs.new_tokens
+    SavedEosToken.from_flag(args.save_eos_token, preprocessor.tokenizer)
     if args.pretrain_mm_mlp_adapter:
         read_projector(args.pretrain_mm_mlp_adapter, with_tokens=args.use_im_start_end)
     base = build_meta_model(source, _weights_dtype(args, dtype))
     with torch.device("meta"):
-        grow_embeddings(base, len(text.tokenizer) if len(text.tokenizer) > text.known_tokens else 0)
-        model = _with_trained_parts(base, args, text, new_tokens)
+        grow_embeddings(
+            base, len(preprocessor.tokenizer) if len(preprocessor.tokenizer) > preprocessor.known_tokens else 0
+        )
+        model = _set_trainable_parts(base, args, preprocessor, new_tokens)
     if args.quantization_bit:  # as loading would mark it; PEFT must not see the mark on layers that are plain
         setattr(base, f"is_loaded_in_{args.quantization_bit}bit", True)
     return model
 
 
-def _weights_dtype(args: SftArguments, dtype: str) -> str:
+def _weights_dtype(args: TrainArguments, dtype: str) -> str:
     """Weights that train stay fp32 under autocast: half precision would round small updates away."""
     return "fp32" if args.sft_type == "full" else dtype
 
 
 def _end_of_turn_to_train(
-    model: Any, args: SftArguments, text: Preprocessor, new_tokens: Sequence[str], backend: Backend, start: Start
+    model: Any,
+    args: TrainArguments,
+    preprocessor: Preprocessor,
+    new_tokens: Sequence[str],
+    backend: Backend,
+    inherited: InheritedState,
 ) -> list[str]:
-    """The end-of-turn token, if the base never trained it and LoRA would leave its row frozen."""
+    """Returns the end-of-turn token, if the base never trained it and LoRA would leave its row frozen."""
     embedding_is_adapted, head_is_adapted = names_embedding_and_head(model, args.lora_target_modules)
     head_trains = head_is_adapted or names_embedding_and_head(model, args.lora_modules_to_save)[1]
     if head_trains or args.sft_type == "full" or args.tune_mm_mlp_adapter:
         return []
     token_id = find_untrained_end_of_turn(
-        backend.full_tensor(model.get_output_embeddings().weight), text.encoder.end_of_turn_ids
+        backend.full_tensor(model.get_output_embeddings().weight), preprocessor.encoder.end_of_turn_ids
     )
-    if token_id is None or (token := text.tokenizer.convert_ids_to_tokens(token_id)) in new_tokens:
+    if token_id is None or (token := preprocessor.tokenizer.convert_ids_to_tokens(token_id)) in new_tokens:
         return []
     problem = f"This model never trained {token}, which ends each answer"
-    if start.token_rows is not None and token_id not in start.token_rows and (start.token_rows or not start.only_model):
+    if (
+        inherited.trainable_token_ids is not None
+        and token_id not in inherited.trainable_token_ids
+        and (inherited.trainable_token_ids or not inherited.only_model)
+    ):
         # The saved optimizer state, or the saved rows of other tokens, have no place for it.
-        advice = "a new run on its merged model" if start.token_rows else "a new run with --resume_only_model"
+        advice = (
+            "a new run on its merged model" if inherited.trainable_token_ids else "a new run with --resume_only_model"
+        )
         logger.warning("%s, and this adapter began with its rows frozen. To train them, start %s.", problem, advice)
         return []
     if embedding_is_adapted or not model.get_output_embeddings().weight.numel():
@@ -115,38 +126,40 @@ def _end_of_turn_to_train(
     return [token]
 
 
-def _warn_of_frozen_end_of_turn(model: Any, text: Preprocessor, backend: Backend) -> None:
+def _warn_of_frozen_end_of_turn(model: Any, preprocessor: Preprocessor, backend: Backend) -> None:
     """The user has chosen which parts train, so none is added."""
     head = model.get_output_embeddings()
     if not any(parameter.requires_grad for parameter in head.parameters()) and (
-        find_untrained_end_of_turn(backend.full_tensor(head.weight), text.encoder.end_of_turn_ids) is not None
+        find_untrained_end_of_turn(backend.full_tensor(head.weight), preprocessor.encoder.end_of_turn_ids) is not None
     ):
         logger.warning(
             "This model never trained %s, which ends each answer, and these flags freeze the head: it may never "
             "stop. Let the head train, or use --template_type default.",
-            text.encoder.answers.end_of_turn,
+            preprocessor.encoder.answers.end_of_turn,
         )
 
 
-def _with_trained_parts(model: Any, args: SftArguments, text: Preprocessor, new_tokens: Sequence[str]) -> Any:
-    boundaries = list(BOUNDARY_TOKENS) * args.use_im_start_end
-    token_ids = text.tokenizer.convert_tokens_to_ids([*dict.fromkeys([*new_tokens, *boundaries])])
+def _set_trainable_parts(
+    model: Any, args: TrainArguments, preprocessor: Preprocessor, new_tokens: Sequence[str]
+) -> Any:
+    boundary_tokens = list(BOUNDARY_TOKENS) * args.use_im_start_end
+    token_ids = preprocessor.tokenizer.convert_tokens_to_ids([*dict.fromkeys([*new_tokens, *boundary_tokens])])
     if args.sft_type == "lora":
-        return _with_adapter(model, args, text, token_ids)
-    if text.vision and args.freeze_vit:
-        parts.freeze_tower(model, text.vision.family)
+        return _with_adapter(model, args, preprocessor, token_ids)
+    if preprocessor.vision and args.freeze_vit:
+        parts.freeze_tower(model, preprocessor.vision.family)
     apply_freezing(model, args.group(FreezeOptions))
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
-    if token_ids and not all(table.weight.requires_grad for table in tables):
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    if token_ids and not all(table.weight.requires_grad for table in embeddings):
         raise InputError("--freeze_parameters freezes the rows of --new_special_tokens; keep those trainable.")
     return model
 
 
-def _with_adapter(model: Any, args: SftArguments, text: Preprocessor, token_ids: Sequence[int]) -> Any:
+def _with_adapter(model: Any, args: TrainArguments, preprocessor: Preprocessor, token_ids: Sequence[int]) -> Any:
     options = args.group(LoraOptions)
-    if text.vision is None:
+    if preprocessor.vision is None:
         return attach_lora(model, options, token_ids)
-    family = text.vision.family
+    family = preprocessor.vision.family
     if trains_projector(args) and family.projector not in options.lora_modules_to_save:
         options = replace(options, lora_modules_to_save=(*options.lora_modules_to_save, family.projector))
     excluded = parts.lora_exclude_pattern(model, family, options.lora_target_modules, freeze_vit=args.freeze_vit)

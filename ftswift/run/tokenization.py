@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data.dataset_splits import DatasetSplits
+from ftswift.data.groups import GroupedExamples
 from ftswift.data.pipeline import PreparedData, StreamSettings
 from ftswift.data.preprocessor import load_preprocessor
 from ftswift.models.source import ModelSource
+from ftswift.run.recipe import Recipe
 from ftswift.run.vision_setup import configure_vision_training, resolve_image_settings
 from ftswift_backends.choice import Engine
 
@@ -49,6 +52,11 @@ def prepare_data(
         processes=args.dataset_num_proc,
         streaming=_stream_settings(args) if rows.stream else None,
     )
+
+
+def as_dataset(examples: Any, recipe: Recipe) -> Any:
+    """Returns what the Trainer loads: the examples themselves, or the recipe's groups of them."""
+    return GroupedExamples(examples, recipe.find_groups(examples)) if recipe.find_groups else examples
 
 
 def _stream_settings(args: Arguments) -> StreamSettings:

@@ -1,4 +1,4 @@
-"""From our option groups to transformers' `TrainingArguments`."""
+"""Translating a run's flags into transformers' `TrainingArguments`."""
 
 import math
 import os
@@ -10,7 +10,7 @@ import torch
 from transformers import Seq2SeqTrainingArguments, Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 
-from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.models.quantization import import_bitsandbytes
 from ftswift.optim.building import require_fit_for_galore
@@ -22,27 +22,27 @@ DEFAULT_SAVE_STEPS = {"lora": 50, "full": 200}
 
 
 def build_training_arguments(
-    args: SftArguments,
+    args: TrainArguments,
     *,
     output_dir: Path,
     dtype: str,
     validation_names: Sequence[str],
-    generated: Mapping[str, bool],
+    generation_metrics: Mapping[str, bool],
     backend: Backend,
     devices: int,
     zero: dict[str, Any] | None,
     whole_steps: bool,
 ) -> Any:
-    """With `whole_steps` the Trainer loads each step as one batch, which the tuned path then cuts."""
+    """Builds and checks the arguments. With `whole_steps`, each step is one batch, for the tuned path to split."""
     batches = args.group(BatchOptions)
     rows, accumulation = batches.per_device(devices)
     if whole_steps:
         rows, accumulation = rows * accumulation, 1
     devices_here = backend.devices // backend.ranks.size
     save_steps = args.save_steps or DEFAULT_SAVE_STEPS[args.sft_type]
-    flat = args.to_dict()
+    flags = args.to_dict()
     fields = backend.training_fields()
-    fields |= {o.name: flat[o.name] for o in args.all_options().values() if o.upstream and flat[o.name] is not None}
+    fields |= {o.name: flags[o.name] for o in args.all_options().values() if o.upstream and flags[o.name] is not None}
     fields |= {
         "output_dir": str(output_dir),
         "per_device_train_batch_size": rows * devices_here,
@@ -60,7 +60,7 @@ def build_training_arguments(
         "fp16": dtype == "fp16",
         "deepspeed": zero,
         compat.gradient_checkpointing_field(): bool(args.gradient_checkpointing),
-        **_evaluation_fields(args, validation_names, generated, save_steps),
+        **_evaluation_fields(args, validation_names, generation_metrics, save_steps),
     }
     # Each rank takes its own share of a stream. accelerate would also cut a batch's images to its number of rows.
     fields["accelerator_config"] = {"dispatch_batches": False}
@@ -78,40 +78,41 @@ def build_training_arguments(
     if args.attn_impl == "flex_attention" and backend.device.type == "cpu":
         raise InputError("--attn_impl flex_attention cannot train on a CPU; use sdpa or eager.")
     try:
-        training_arguments = Seq2SeqTrainingArguments(**fields)
-        _try_optimizer_and_schedule(training_arguments)
+        training_args = Seq2SeqTrainingArguments(**fields)
+        _try_optimizer_and_schedule(training_args)
     except (ValueError, ImportError, TypeError) as error:
         raise InputError(f"transformers refuses these flags: {one_line(error)}.") from error
     if args.use_galore:
-        require_fit_for_galore(training_arguments)
-    backend.configure(training_arguments)
-    return training_arguments
+        require_fit_for_galore(training_args)
+    backend.configure(training_args)
+    return training_args
 
 
-def count_steps(training_arguments: Any, rows: int, processes: int) -> int:
-    whole, rest = divmod(rows, training_arguments.per_device_train_batch_size * processes)
-    batches = whole + bool(rest and not training_arguments.dataloader_drop_last)
+def count_steps(training_args: Any, rows: int, processes: int) -> int:
+    """Counts the optimizer steps of a run over `rows` rows, as the Trainer will."""
+    full_batches, rest = divmod(rows, training_args.per_device_train_batch_size * processes)
+    batches = full_batches + bool(rest and not training_args.dataloader_drop_last)
     if not batches:
         raise InputError(f"--dataloader_drop_last leaves none of the {rows} rows; lower --batch_size.")
-    if training_arguments.max_steps > 0:
-        return training_arguments.max_steps
-    steps_in_epoch = math.ceil(batches / training_arguments.gradient_accumulation_steps)
-    return math.ceil(training_arguments.num_train_epochs * steps_in_epoch)
+    if training_args.max_steps > 0:
+        return training_args.max_steps
+    steps_in_epoch = math.ceil(batches / training_args.gradient_accumulation_steps)
+    return math.ceil(training_args.num_train_epochs * steps_in_epoch)
 
 
-def _try_optimizer_and_schedule(training_arguments: Any) -> None:
-    """So that a missing package or setting fails now, and not after the model has loaded."""
-    Trainer.get_optimizer_cls_and_kwargs(training_arguments)
-    stand_in = torch.optim.SGD([torch.zeros(1)], lr=training_arguments.learning_rate)
-    get_scheduler(training_arguments.lr_scheduler_type, stand_in, 1, 10**9, training_arguments.lr_scheduler_kwargs)
+def _try_optimizer_and_schedule(training_args: Any) -> None:
+    """Makes a missing package or setting fail now, and not after the model has loaded."""
+    Trainer.get_optimizer_cls_and_kwargs(training_args)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=training_args.learning_rate)
+    get_scheduler(training_args.lr_scheduler_type, optimizer, 1, 10**9, training_args.lr_scheduler_kwargs)
 
 
 def _evaluation_fields(
-    args: SftArguments, names: Sequence[str], generated: Mapping[str, bool], save_steps: float
+    args: TrainArguments, names: Sequence[str], generation_metrics: Mapping[str, bool], save_steps: float
 ) -> dict[str, Any]:
-    """`names` are the files that get a loss. `generated` tells whether each figure from answers should rise."""
+    """`names` are the validation sets that get a loss. `generation_metrics` maps a metric to `greater_is_better`."""
     scopes = ["", *(f"{name}_" for name in names if len(names) > 1)] if names else []
-    metrics = [*(scope + kind for scope in scopes for kind in ("loss", "acc")), *generated]
+    metrics = [*(scope + kind for scope in scopes for kind in ("loss", "acc")), *generation_metrics]
     if not metrics or args.eval_strategy == "no":
         return {}
     metric = (args.metric_for_best_model or metrics[0]).removeprefix("eval_")
@@ -122,7 +123,11 @@ def _evaluation_fields(
         "eval_strategy": args.eval_strategy or with_saves,
         "eval_steps": args.eval_steps or save_steps,
         "metric_for_best_model": metric,
-        **({"greater_is_better": generated[metric]} if metric in generated and args.greater_is_better is None else {}),
+        **(
+            {"greater_is_better": generation_metrics[metric]}
+            if metric in generation_metrics and args.greater_is_better is None
+            else {}
+        ),
     }
 
 

@@ -1,4 +1,4 @@
-"""Batches in a few fixed shapes, for a device that compiles each shape anew."""
+"""Padding batches to a few fixed shapes, for a device that compiles each shape anew."""
 
 import copy
 from collections.abc import Mapping
@@ -16,18 +16,20 @@ SHORTEST_BUCKET = 32
 
 
 def bucket_for(length: int, limit: int | None) -> int:
-    """The next power of two, but not past the model's last position."""
+    """Returns the next power of two, but not past the model's last position."""
     bucket = max(1 << (length - 1).bit_length(), SHORTEST_BUCKET)
     return min(bucket, limit) if limit and length <= limit else bucket
 
 
 class BucketPadder:
+    """Pads text batches to bucket lengths, and keeps one causal mask for each length on the device."""
+
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
         self._masks: dict[int, Any] = {}
 
-    def padded(self, batch: Any, rows: int) -> Any:
-        """To `rows` rows of a bucket's length. A batch that is not plain text stays as it is."""
+    def pad(self, batch: Any, rows: int) -> Any:
+        """Pads to `rows` rows of a bucket's length. A batch that is not plain text stays as it is."""
         if not self._is_plain_text(batch):
             return batch
         config = introspection.unwrap_peft(self._model).config
@@ -40,8 +42,9 @@ class BucketPadder:
         padded["attention_mask"][:, 0] = 1  # a row with nothing to attend to would give NaN
         return padded
 
-    def with_ready_mask(self, batch: Any) -> Any:
-        """transformers reads a padding mask back from the device. Padding on the right needs none but the causal."""
+    def with_causal_mask(self, batch: Any) -> Any:
+        """Swaps the padding mask, which transformers reads back from the device, for the causal one. That is enough
+        with padding on the right."""
         model = self._model
         if (
             not self._is_plain_text(batch)
@@ -63,7 +66,7 @@ class BucketPadder:
         )
 
     def _causal_mask(self, length: int) -> Tensor | dict[str, Tensor]:
-        """The model's own, with any sliding window; some models have one for each kind of layer."""
+        """Builds the model's own mask, with any sliding window; some models have one for each kind of layer."""
         base = introspection.unwrap_peft(self._model)
         config = copy.deepcopy(base.config)
         config._attn_implementation = "eager"  # for SDPA it would leave a plain causal mask out

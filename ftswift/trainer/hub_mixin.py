@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -14,11 +14,11 @@ from torch.nn import Parameter
 from transformers import TrainerCallback
 
 from ftswift.arguments.hub import HubOptions, RepoOptions
+from ftswift.checkpoint.save.finite_weights import check_weights_are_finite
 from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
 from ftswift.publishing.publisher import ModelToPush, Publisher
 from ftswift.publishing.targets import connect_targets, parse_targets
 from ftswift.storage.file_names import SAVED_MODEL_FOLDER
-from ftswift.trainer.callbacks.divergence import check_weights_are_finite
 from ftswift.utils import compat
 from ftswift.utils.errors import FtswiftError, InputError, TrainingInterrupted
 from ftswift.utils.hubs import use_hub_token
@@ -36,21 +36,28 @@ logger = logging.getLogger(__name__)
 
 
 class PushToHubMixin(_Trainer):
-    """Put it first: `class MyTrainer(PushToHubMixin, SwiftMixin, transformers.Trainer)`. It also works alone.
+    """Pushes a Trainer's checkpoints and model to Hugging Face, ModelScope or both, set by the keyword `hub_options`.
 
-    It adds the keyword `hub_options`. `hub_model_id` may hold several repos, with spaces between.
+    Put it first: `class MyTrainer(PushToHubMixin, SwiftMixin, transformers.Trainer)`. It also works alone.
+    `hub_model_id` may hold several repos, with spaces between.
     """
 
-    def __init__(self, *args: Any, hub_options: HubOptions | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, hub_options: HubOptions | None = None, run_publisher: Publisher | None = None, **kwargs: Any
+    ) -> None:
         # Before the Trainer's own, which calls `init_hf_repo`.
         self._hub_options = hub_options or HubOptions()
         self._publisher: Publisher | None = None
-        self._announced_id: str | None = None
+        self._connected_id: str | None = None
         self._card_details = CardDetails()
         self._latest_checkpoint: Path | None = None
         super().__init__(*args, **kwargs)
-        self.add_callback(_OnTrainBegin(self))
-        self._define_the_best()
+        self.add_callback(_OnTrainBegin(self._begin_pushes))
+        self._default_best_metric()
+        # A run has connected its repos already, and pushes its result itself, after the loss curve and the card.
+        self._pushes_result = run_publisher is None
+        if run_publisher is not None:
+            self._publisher, self.args.push_to_hub = run_publisher, True
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Checks the token and creates the repos, on whichever hubs they are."""
@@ -59,7 +66,7 @@ class PushToHubMixin(_Trainer):
             self._publisher = self._connect(token, private, None)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """With `push_to_hub`, it ends by pushing the result and waiting, and raises if a push has not arrived."""
+        """Trains. With `push_to_hub`, it ends by pushing the result, and raises if a push has not arrived."""
         self._latest_checkpoint = None
         if not self.args.push_to_hub:
             return super().train(*args, **kwargs)
@@ -73,12 +80,14 @@ class PushToHubMixin(_Trainer):
         except BaseException as error:
             self._end_pushes_after(error)
             raise
-        self._push_result()
+        if self._pushes_result:
+            self._push_result()
         return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Saves the model without the hub token, and without touching the folder's README."""
         folder = Path(output_dir or self.args.output_dir)
-        with compat.without_tokens(self.args), _keeping(folder / README, self.args.should_save):
+        with compat.without_tokens(self.args), _preserving_readme(folder / README, self.args.should_save):
             super().save_model(output_dir, _internal_call=True)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
@@ -99,44 +108,44 @@ class PushToHubMixin(_Trainer):
         if not self.is_world_process_zero():
             return None
         publisher = self._publisher
-        if self.hub_model_id not in (None, self._announced_id):  # the stock way to change the repo
+        if self.hub_model_id not in (None, self._connected_id):  # the stock way to change the repo
             self.args.hub_model_id, self._publisher = self.hub_model_id, None
         is_usual = (token, private) == (None, None) and revision in (None, self.args.hub_revision)
         if publisher is None or self._publisher is None or not is_usual:
             if publisher is not None:
                 publisher.stop()
             publisher = self._connect(token, private, revision)
-        self._describe_to(publisher)
+        self._update_card(publisher)
         model = ModelToPush(folder=Path(self.args.output_dir), listed=listed, state=asdict(self.state))
         publisher.push_model(model, commit_message or "End of training")
         if blocking:
-            return _delivered(publisher)
+            return _wait_for_url(publisher)
         pool = ThreadPoolExecutor(1)
-        future = pool.submit(_delivered, publisher)
+        future = pool.submit(_wait_for_url, publisher)
         pool.shutdown(wait=False)
         return future
 
     def create_model_card(self, **details: Any) -> None:
-        """Takes the Trainer's keywords, which later pushes use too. A README of the user's own is left alone."""
+        """Writes the card from the Trainer's keywords, which later pushes use too. A user's README is left alone."""
         self._card_details = replace(self._card_details, **details)
         if self.is_world_process_zero():
             folder = Path(self.args.output_dir)
-            facts = ModelCardData.from_folders(folder, folder, asdict(self.state), self._card_settings())
+            card_data = ModelCardData.from_folders(folder, folder, asdict(self.state), self._card_settings())
             repo = self._publisher.targets[0].repo if self._publisher else None
-            write_card(folder, render_card(facts, repo, self._card_details, has_curve=False))
+            write_card(folder, render_card(card_data, repo, self._card_details, has_curve=False))
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         self._latest_checkpoint = Path(checkpoint_folder)
         if self._publisher is not None:
             self.callback_handler.on_push_begin(self.args, self.state, self.control)
-            self._describe_to(self._publisher)
-            with _training_regardless():
+            self._update_card(self._publisher)
+            with _warning_if_not_queued():
                 self._publisher.push_checkpoint(self._latest_checkpoint)
 
     def _finish_current_push(self) -> None:
         """`train` waits instead, once the run's results are all on disk."""
 
-    def _define_the_best(self) -> None:
+    def _default_best_metric(self) -> None:
         """Without a metric the Trainer keeps no best, and `push_best` would push the last."""
         args = self.args
         if self._strategy() == "push_best" and args.eval_strategy != "no" and not args.metric_for_best_model:
@@ -150,7 +159,7 @@ class PushToHubMixin(_Trainer):
             self.init_hf_repo()
         if self.args.push_to_hub and self._publisher is not None:
             self._publisher.claim_repos(resumes=bool(self.state.global_step))
-            with _training_regardless():
+            with _warning_if_not_queued():
                 self._publisher.start()
             resumed = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
             if self.state.global_step and resumed.is_dir():
@@ -164,7 +173,7 @@ class PushToHubMixin(_Trainer):
         if broadcast_object_list(saves_again)[0]:  # all ranks take part in a save
             self.push_to_hub()
         elif self._publisher is not None:
-            self._describe_to(self._publisher)
+            self._update_card(self._publisher)
             if latest.is_dir():
                 self._publisher.push_result(latest, best_is_final=self.args.load_best_model_at_end)
             else:
@@ -183,7 +192,7 @@ class PushToHubMixin(_Trainer):
             logger.warning("%s", failure)
 
     def _save_at_root(self) -> list[str]:
-        """Aside first, to learn which files are the model's."""
+        """Saves to a subfolder first, to learn which files are the model's."""
         root = Path(self.args.output_dir)
         self.save_model(str(root / SAVED_MODEL_FOLDER), _internal_call=True)
         listed = [name for name in list_relative_files(root / SAVED_MODEL_FOLDER) if name != README]
@@ -198,8 +207,8 @@ class PushToHubMixin(_Trainer):
         targets = self._targets(private, revision)
         with use_hub_token(token or self.args.hub_token, [target.repo.hub for target in targets]):
             publisher = Publisher(Path(self.args.output_dir), connect_targets(targets), self._hub_options.push_timeout)
-        self._announced_id = publisher.targets[0].repo.repo_id
-        self.hub_model_id: str | None = self._announced_id
+        self._connected_id = publisher.targets[0].repo.repo_id
+        self.hub_model_id: str | None = self._connected_id
         return publisher
 
     def _targets(self, private: bool | None, revision: str | None) -> list[Target]:
@@ -217,7 +226,7 @@ class PushToHubMixin(_Trainer):
             or HubOptions(push_hub_strategy=self.args.hub_strategy.value).push_hub_strategy
         )
 
-    def _describe_to(self, publisher: Publisher) -> None:
+    def _update_card(self, publisher: Publisher) -> None:
         publisher.details, publisher.settings = self._card_details, self._card_settings()
 
     def _card_settings(self) -> dict[str, Any]:
@@ -227,20 +236,20 @@ class PushToHubMixin(_Trainer):
 
 
 class _OnTrainBegin(TrainerCallback):
-    def __init__(self, trainer: PushToHubMixin) -> None:
-        self._trainer = trainer
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._trainer._begin_pushes()
+        self._action()
 
 
-def _delivered(publisher: Publisher) -> str:
+def _wait_for_url(publisher: Publisher) -> str:
     publisher.wait()
     return publisher.urls()[0]
 
 
 @contextmanager
-def _training_regardless() -> Iterator[None]:
+def _warning_if_not_queued() -> Iterator[None]:
     try:
         yield
     except (OSError, FtswiftError) as error:
@@ -248,7 +257,7 @@ def _training_regardless() -> Iterator[None]:
 
 
 @contextmanager
-def _keeping(readme: Path, is_writer: bool) -> Iterator[None]:
+def _preserving_readme(readme: Path, is_writer: bool) -> Iterator[None]:
     """PEFT rewrites a README that it finds."""
     before = readme.read_bytes() if is_writer and readme.is_file() else None
     try:

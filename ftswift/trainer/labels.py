@@ -83,7 +83,9 @@ class LabelCounter:
 
     def mask_after(self, batch: Any, kept_items: Callable[[int], int]) -> Any:
         """Masks the labels of a batch's later rows or groups. `kept_items` is given how many the batch has."""
-        if not (isinstance(batch, Mapping) and "labels" in batch) or (GROUP_IDS not in batch and self.targets(batch) is None):
+        if not (isinstance(batch, Mapping) and "labels" in batch) or (
+            GROUP_IDS not in batch and self.targets(batch) is None
+        ):
             return batch
         group_ids = torch.as_tensor(batch.get(GROUP_IDS, range(len(batch["labels"]))))
         sizes = group_ids.unique_consecutive(return_counts=True)[1].tolist()

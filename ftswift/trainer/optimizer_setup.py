@@ -38,10 +38,13 @@ class OptimizerSetup(TrainerCallback):
 
     def create_optimizer(self, model: nn.Module, stock_create: Callable[[], Any], finds_norms_by_class: bool) -> Any:
         """Returns the Trainer's optimizer. One that the user passed in wins."""
-        if self._trainer.optimizer is not None:
-            return stock_create()
-        optimizer = self._build(model, finds_norms_by_class) or stock_create()
-        self._backend.register_optimizer(optimizer)
+        trainer = self._trainer
+        is_new = trainer.optimizer is None
+        if is_new:
+            trainer.optimizer = self._build(model, finds_norms_by_class)
+        optimizer = trainer.optimizer if is_new and trainer.optimizer is not None else stock_create()
+        if is_new:
+            self._backend.register_optimizer(optimizer)
         return optimizer
 
     def create_scheduler(self, stock_create: Callable[[int, Any], Any], total_steps: int, optimizer: Any) -> Any:
@@ -70,7 +73,9 @@ class OptimizerSetup(TrainerCallback):
         if self._backend.stock_steps_reason and not groups.has_rules(model, options, options.galore_config):
             return None
         import_bitsandbytes()
-        optimizer_cls, kwargs = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(trainer.args, model)
+        optimizer_cls, kwargs = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(
+            trainer.args, model
+        )
         if not building.takes_groups(optimizer_cls, kwargs):
             return None
         if options.galore_config is not None:

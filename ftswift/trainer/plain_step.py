@@ -116,10 +116,17 @@ class PlainStep:
         The model, the random state and the logged metrics are left as they were.
         """
         trainer, model = self._trainer, self._trainer.model
-        if self._loss_is_label_mean is not None or not (is_overridden(trainer, "compute_loss") and self.weights_by_labels()):
+        if self._loss_is_label_mean is not None or not (
+            is_overridden(trainer, "compute_loss") and self.weights_by_labels()
+        ):
             return
         is_half = trainer.args.bf16 or trainer.args.fp16 or any(p.element_size() < 4 for p in model.parameters())
-        with rng.preserving_host_rng(), eval_mode_and_forked_rng(model), torch.no_grad(), self._metrics.separate_means():
+        with (
+            rng.preserving_host_rng(),
+            eval_mode_and_forked_rng(model),
+            torch.no_grad(),
+            self._metrics.separate_means(),
+        ):
             model.training = training  # for a loss that asks; every dropout layer is off
             reason = why_not_a_label_mean(loader, self._batch_loss, self._labels.count, half_precision=is_half)
         if reason := self._backend.ranks.first_of(reason):

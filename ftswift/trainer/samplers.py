@@ -29,6 +29,12 @@ def length_sampler(dataset: Any, args: Any, global_batch_size: int, *, by_modali
     return None
 
 
+def same_on_all_ranks(sampler: Any, args: Any, ranks: Ranks) -> Any:
+    """Makes every rank draw the same order, as `ShardingCollator` needs."""
+    uses_global_rng = sampler is not None and args.train_sampling_strategy == "group_by_length"
+    return BroadcastSampler(sampler, ranks) if uses_global_rng and ranks.size > 1 else sampler
+
+
 class ModalitySampler(torch.utils.data.Sampler[int]):
     """Makes steps of rows with images and steps of rows without, each of similar lengths.
 

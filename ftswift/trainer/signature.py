@@ -1,4 +1,4 @@
-"""What a model's forward pass really takes, behind wrappers and replacements."""
+"""Finding the inputs that a model's forward pass really takes, behind wrappers and replacements."""
 
 import inspect
 from collections.abc import Iterator
@@ -12,8 +12,7 @@ SPAN_LABELS = ("start_positions", "end_positions")
 
 
 def input_names(model: nn.Module) -> list[str]:
-    """The named parameters of each `forward`, from the outermost in, for as long as it passes
-    keywords on and no label has turned up."""
+    """Lists the parameters of each `forward`, from the outermost in, until one has a label or takes no `**kwargs`."""
     names: dict[str, None] = {}
     for forward in _forwards(unwrap_peft(model)):
         parameters = inspect.signature(forward).parameters.values()
@@ -25,6 +24,7 @@ def input_names(model: nn.Module) -> list[str]:
 
 
 def label_names(model: nn.Module) -> list[str]:
+    """Lists those of the model's inputs that are labels."""
     return _labels_among(input_names(model))
 
 

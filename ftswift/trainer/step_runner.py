@@ -184,11 +184,15 @@ class StepRunner:
         return mean
 
     def _prepare(self, model: nn.Module, collated: Any, *, training: bool) -> StepBatch:
-        batch = StepBatch.from_collated(collated, self._objective.columns, causal=self._labels.causal, training=training)
+        batch = StepBatch.from_collated(
+            collated, self._objective.columns, causal=self._labels.causal, training=training
+        )
         with torch.no_grad():
             prepared = self._objective.prepare(batch, self._policy(model))
         if not isinstance(prepared, StepBatch):
-            raise InputError(f"{type(self._objective).__name__}.prepare must return a batch, such as batch.with_extras().")
+            raise InputError(
+                f"{type(self._objective).__name__}.prepare must return a batch, such as batch.with_extras()."
+            )
         return prepared
 
     def _split(self, policy: ModelPolicy, batch: Any, *, single: bool) -> list[MicroBatchPlan] | None:

@@ -32,7 +32,7 @@ from ftswift.trainer.overrides import is_overridden
 from ftswift.trainer.path_selection import PathSelector
 from ftswift.trainer.plain_step import PlainStep
 from ftswift.trainer.run_setup import RunSetup
-from ftswift.trainer.samplers import length_sampler
+from ftswift.trainer.samplers import length_sampler, same_on_all_ranks
 from ftswift.trainer.step_runner import StepRunner
 from ftswift.trainer.validation import Validation
 from ftswift.utils import compat
@@ -81,7 +81,7 @@ class SwiftMixin(_Trainer):
         **kwargs: Any,
     ) -> None:
         self._swift_options = options = swift_options or SwiftOptions()
-        run = run_setup or RunSetup()
+        run, self._is_in_run = run_setup or RunSetup(), run_setup is not None
         use_cache = getattr(getattr(model, "config", None), "use_cache", None)  # the Trainer turns it off
         super().__init__(*(() if model is None and not args else (model, *args)), **kwargs)
 
@@ -109,7 +109,7 @@ class SwiftMixin(_Trainer):
         end_token = SavedEosToken.from_flag(options.save_eos_token, self.processing_class)
         self._checkpoint_manager = CheckpointManager(
             self,
-            TrainerHooks(self._get_output_dir, self._load_rng_state, self._push_from_checkpoint),
+            TrainerHooks(self._get_output_dir, self._load_rng_state, self._load_best_model, self._push_from_checkpoint),
             backend,
             options,
             CheckpointWriter(options=options, use_cache=use_cache, end_token=end_token),
@@ -160,10 +160,9 @@ class SwiftMixin(_Trainer):
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
         """Builds the optimizer over parameter groups with their own learning rates, unless one was passed in."""
         stock_create = partial(super().create_optimizer, *(() if model is None else (model,)))
-        self.optimizer: Any = self._optimizer_setup.create_optimizer(
+        return self._optimizer_setup.create_optimizer(
             self.model if model is None else model, stock_create, self._checkpoint_manager.finds_norms_by_class
         )
-        return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Builds a scheduler that keeps the ratios between the groups' learning rates."""
@@ -189,7 +188,8 @@ class SwiftMixin(_Trainer):
         dataset = self.train_dataset if train_dataset is None else train_dataset
         rows = self._train_batch_size * self.accelerator.num_processes
         sampler = length_sampler(dataset, self.args, rows, by_modality=self._swift_options.group_by_modality_length)
-        return super()._get_train_sampler(train_dataset) if sampler is None else sampler
+        sampler = super()._get_train_sampler(train_dataset) if sampler is None else sampler
+        return same_on_all_ranks(sampler, self.args, self._backend.ranks) if self._is_in_run else sampler
 
     def _set_signature_columns_if_needed(self) -> None:
         is_first_call = self._signature_columns is None

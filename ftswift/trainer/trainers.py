@@ -7,8 +7,8 @@ from ftswift.trainer.swift_mixin import SwiftMixin
 
 
 class Trainer(PushToHubMixin, SwiftMixin, transformers.Trainer):
-    """`transformers.Trainer` with `SwiftMixin` and `PushToHubMixin`."""
+    """This is `transformers.Trainer` with `SwiftMixin` and `PushToHubMixin`."""
 
 
 class Seq2SeqTrainer(PushToHubMixin, SwiftMixin, transformers.Seq2SeqTrainer):
-    """`transformers.Seq2SeqTrainer` with `SwiftMixin` and `PushToHubMixin`."""
+    """This is `transformers.Seq2SeqTrainer` with `SwiftMixin` and `PushToHubMixin`."""

@@ -1,20 +1,19 @@
-"""A resume takes each flag that is not given from the run's record."""
+"""Completing a resumed run's flags from its record: each flag that is not given is the run's own."""
 
 from collections.abc import Collection
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.backend import BackendOptions
-from ftswift.arguments.commands import SftArguments
 from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.arguments.hub import PushOptions, PushStrategyOptions, RepoOptions
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.arguments.option import Resume, option_names
 from ftswift.arguments.saving import SaveOptions
-from ftswift.checkpoint.resume.flag_checks import shown
-from ftswift.checkpoint.resume.resume_point import AUTO, named_folder
+from ftswift.arguments.train import TrainArguments
+from ftswift.checkpoint.resume.flag_checks import format_value
+from ftswift.checkpoint.resume.resume_point import AUTO, existing_resume_folder
 from ftswift.checkpoint.run_folder import choose_run_folder
 from ftswift.storage.checkpoint_list import list_checkpoints
 from ftswift.storage.file_names import RECORD_FILE
@@ -23,14 +22,14 @@ from ftswift.storage.lookup import resolve_model_folder, try_read_record
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import is_repo_reference
+from ftswift_backends.choice import is_engine_installed
 from ftswift_hub.origin import find_origin
 
 ENGINE_FLAGS = (*(name for name in option_names(BackendOptions) if name != "local_rank"), "use_cpu", "device_map")
-ENGINE_PACKAGES = {"deepspeed": "deepspeed", "xla": "torch_xla", "torchacc": "torchacc"}
 # A record on a hub may be a stranger's, so it chooses nothing that is sent anywhere or imported.
-OUTWARD_FLAGS = (*option_names(PushOptions, RepoOptions, PushStrategyOptions), "additional_saved_files", "report_to")
+UNTRUSTED_FLAGS = (*option_names(PushOptions, RepoOptions, PushStrategyOptions), "additional_saved_files", "report_to")
 # Giving one of a group replaces the run's choice of any of them.
-RIVALS = (
+ALTERNATIVE_FLAGS = (
     ("num_train_epochs", "max_steps"),
     ("warmup_ratio", "warmup_steps"),
     ("dtype", "bf16", "fp16"),
@@ -39,67 +38,71 @@ RIVALS = (
 )
 
 
-def find_record(given: SftArguments) -> RunRecord | None:
-    """Of the run that `--resume_from_checkpoint` names. Nothing is locked or verified yet."""
+def find_record(given: TrainArguments) -> RunRecord | None:
+    """Returns the record of the run that `--resume_from_checkpoint` names. Nothing is locked or verified yet."""
     request, only_model = given.resume_from_checkpoint, given.resume_only_model
     if not request or (request == AUTO and (only_model or not (given.output_dir or given.model))):
         return None
     if is_repo_reference(request):
-        return _without_outward_flags(RunRecord.read(fetch_model(request) if only_model else fetch_checkpoint(request)))
+        return _without_untrusted_flags(
+            RunRecord.read(fetch_model(request) if only_model else fetch_checkpoint(request))
+        )
     if only_model and (own := _earlier_attempt(given)) and not Path(request).expanduser().is_dir():
         return own  # its own saves have since pushed the parent out
     if request == AUTO:
         folder = choose_run_folder(given.group(SaveOptions), given.model or "", only_model=False)
     else:
-        folder = named_folder(request)
+        folder = existing_resume_folder(request)
     if only_model:
         return try_read_record(resolve_model_folder(folder))
     checkpoints = reversed(list_checkpoints(folder))
     intact = (saved.folder for saved in checkpoints if saved.has_intact_file(RECORD_FILE))
     record = try_read_record(folder) or next(map(RunRecord.read, intact), None)
-    return _without_outward_flags(record) if _came_from_a_hub(folder) else record
+    return _without_untrusted_flags(record) if _came_from_a_hub(folder) else record
 
 
-def with_recorded_flags(given: SftArguments, record: RunRecord | None) -> SftArguments:
-    """Checked as a whole. A warm start is a new run, and takes only what its weights depend on."""
-    args = given.with_defaults(_inherited(given, record)) if record else given
+def with_recorded_flags(given: TrainArguments, record: RunRecord | None) -> TrainArguments:
+    """Returns the completed and checked flags. A warm start is a new run, and takes only what its weights depend on."""
+    args = given.with_defaults(_inherited_flags(given, record)) if record else given
     args.check_all()
     return args
 
 
-def with_recorded_engine(given: SftArguments) -> SftArguments:
-    """The engine's flags come back together, unless one is given, the run had a launcher of its own, or the engine
-    is not installed here: a checkpoint resumes on any."""
+def with_recorded_engine(given: TrainArguments) -> TrainArguments:
+    """Restores the engine's flags, all together.
+
+    It does not if one of them is given, if the run had a launcher of its own, or if the engine is not installed here: a
+    checkpoint resumes on any engine.
+    """
     request = given.resume_from_checkpoint
     if not request or is_repo_reference(request) or given.resume_only_model or given.given & set(ENGINE_FLAGS):
         return given
     record = find_record(given)
     if record is None or (record.devices > 1 and not record.flags.get("nproc_per_node")):
         return given
-    package = ENGINE_PACKAGES.get("deepspeed" if record.flags.get("deepspeed") else record.flags.get("backend") or "")
-    if package and find_spec(package) is None:
+    if not is_engine_installed("deepspeed" if record.flags.get("deepspeed") else record.flags.get("backend")):
         return given
     return given.replace(**_other_than_default(given, record.flags, ENGINE_FLAGS))
 
 
-def changes(given: SftArguments, args: SftArguments, record: RunRecord | None) -> list[str]:
-    """Sentences on what was taken from the record, and on what now differs from it."""
+def describe_changes(given: TrainArguments, args: TrainArguments, record: RunRecord | None) -> list[str]:
+    """Returns sentences on what was taken from the record, and on what now differs from it."""
     if record is None:
         return []
     per_command = args.flags_with(Resume.PER_COMMAND)
     flags = {name: value for name, value in args.to_dict().items() if name not in per_command}
     taken = ", ".join(f"--{name}" for name in _other_than_default(args, flags, flags.keys() - given.given))
     changed = "; ".join(
-        f"--{name} is {shown(now)}, and was {shown(before)}"
+        f"--{name} is {format_value(now)}, and was {format_value(before)}"
         for name, now in flags.items()
-        if not given.resume_only_model and shown(before := record.flags.get(name, now)) != shown(now)
+        if not given.resume_only_model and format_value(before := record.flags.get(name, now)) != format_value(now)
     )
     sentences = {"From the run's record": taken, "Changed since the run began": changed}
     return [f"{opening}: {listed}." for opening, listed in sentences.items() if listed]
 
 
-def repeats_warm_start(args: SftArguments, files_digest: str) -> bool:
-    """Whether `--output_dir` holds the run that this very command began."""
+def repeats_warm_start(args: TrainArguments, files_digest: str) -> bool:
+    """Tells whether `--output_dir` holds the run that this very command began, so that it should be resumed."""
     record = _earlier_attempt(args) if args.resume_only_model else None
     if record is None or record.files_digest != files_digest:
         return False
@@ -109,11 +112,11 @@ def repeats_warm_start(args: SftArguments, files_digest: str) -> bool:
         return False  # the only way on from such a checkpoint, which took its parent's name
     ignored = {*args.flags_with(Resume.PER_COMMAND), *ENGINE_FLAGS}
     flags = {name: value for name, value in args.to_dict().items() if name not in ignored}
-    return all(shown(record.flags.get(name, value)) == shown(value) for name, value in flags.items())
+    return all(format_value(record.flags.get(name, value)) == format_value(value) for name, value in flags.items())
 
 
-def _earlier_attempt(args: SftArguments) -> RunRecord | None:
-    """The record in `--output_dir`, if its run began from the checkpoint or run that `args` name."""
+def _earlier_attempt(args: TrainArguments) -> RunRecord | None:
+    """Returns the record in `--output_dir`, if its run began from the checkpoint or run that `args` name."""
     record = try_read_record(Path(args.output_dir).expanduser()) if args.output_dir else None
     if record is None or record.parent is None:
         return None
@@ -123,11 +126,11 @@ def _earlier_attempt(args: SftArguments) -> RunRecord | None:
     )
 
 
-def _inherited(given: SftArguments, record: RunRecord) -> dict[str, Any]:
-    of_weights = {*option_names(ModelSourceOptions), *given.flags_with(Resume.FIXED_BY_WEIGHTS), "template_type"}
-    names = of_weights if given.resume_only_model else set(given.to_dict())
+def _inherited_flags(given: TrainArguments, record: RunRecord) -> dict[str, Any]:
+    fixed_by_weights = {*option_names(ModelSourceOptions), *given.flags_with(Resume.FIXED_BY_WEIGHTS), "template_type"}
+    names = fixed_by_weights if given.resume_only_model else set(given.to_dict())
     names -= {*given.given, *given.flags_with(Resume.PER_COMMAND), *ENGINE_FLAGS}
-    names -= {name for group in RIVALS if given.given & set(group) for name in group}
+    names -= {name for group in ALTERNATIVE_FLAGS if given.given & set(group) for name in group}
     if given.model and given.model != record.flags.get("model"):
         names -= set(option_names(ModelSourceOptions))
     if not given.fast_path:
@@ -144,22 +147,22 @@ def _inherited(given: SftArguments, record: RunRecord) -> dict[str, Any]:
     return flags
 
 
-def _other_than_default(args: SftArguments, flags: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+def _other_than_default(args: TrainArguments, flags: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
     return {
         name: value
         for name, value in flags.items()
-        if name in names and shown(value) != shown(args.find_option(name).default)
+        if name in names and format_value(value) != format_value(args.find_option(name).default)
     }
 
 
 def _came_from_a_hub(folder: Path) -> bool:
-    """By `hub pull`, `hub sync` or a client's cache: the folder, or the run that it is a checkpoint of."""
+    """Tells whether `hub pull`, `hub sync` or a client's cache made the folder, or the run around it."""
     return folder.is_dir() and any(map(find_origin, (folder, folder.absolute().parent)))
 
 
-def _without_outward_flags(record: RunRecord | None) -> RunRecord | None:
+def _without_untrusted_flags(record: RunRecord | None) -> RunRecord | None:
     if record is None:
         return None
     metrics = [name for name in record.flags.get("eval_metrics", ()) if ":" not in name]
-    kept = {name: value for name, value in record.flags.items() if name not in (*OUTWARD_FLAGS, "eval_metrics")}
+    kept = {name: value for name, value in record.flags.items() if name not in (*UNTRUSTED_FLAGS, "eval_metrics")}
     return replace(record, flags=kept | ({"eval_metrics": metrics} if metrics else {}))

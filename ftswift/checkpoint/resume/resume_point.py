@@ -1,4 +1,4 @@
-"""From `resume_from_checkpoint` to a checkpoint that has been verified."""
+"""Choosing and verifying the checkpoint that `resume_from_checkpoint` names."""
 
 import logging
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.checkpoint.save.store import CheckpointStore
-from ftswift.storage.checkpoint_list import SavedCheckpoint, list_checkpoint_folders
+from ftswift.storage.checkpoint_list import SavedCheckpoint, is_same_run, list_checkpoint_folders, list_checkpoints
 from ftswift.storage.file_names import ENGINE_STATE_FILES, OPTIMIZER_FILE
 from ftswift.storage.hub_checkpoints import fetch_checkpoint, fetch_model
 from ftswift.storage.lookup import contains_model, resolve_model_folder, try_read_record
@@ -20,6 +20,8 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class ResumePoint:
+    """A verified checkpoint to start from, and how much of it to take."""
+
     saved: SavedCheckpoint
     only_model: bool
     repo: str | None = None
@@ -30,10 +32,11 @@ class ResumePoint:
 
     @property
     def folder(self) -> Path:
+        """The checkpoint's folder."""
         return self.saved.folder
 
-    def require_state(self) -> None:
-        """Only a run with steps left needs it."""
+    def require_optimizer_state(self) -> None:
+        """Refuses a checkpoint that has only weights. Only a run with steps left needs more."""
         if not (self.only_model or self.saved.resumable):
             raise InputError(
                 f"{self.folder} has no optimizer state: it was saved with --save_only_model. "
@@ -42,44 +45,60 @@ class ResumePoint:
 
 
 def choose_resume_point(request: str, store: CheckpointStore, *, only_model: bool) -> ResumePoint | None:
-    """`request` is `auto`, a checkpoint, a run's folder or a repo. None means that `auto` found nothing."""
+    """Resolves `auto`, a checkpoint, a run's folder or a repo. Returns None if `auto` finds nothing."""
     if request == AUTO and only_model:
         raise InputError(
             "With --resume_only_model, auto would start afresh at every retry. Name the checkpoint or run."
         )
     if request == AUTO:
-        return _newest_whole(store.run_dir, store) or _parent_of(store.run_dir, store)
+        return _newest_intact(store.run_dir, store) or _parent_of(store.run_dir, store)
     if is_repo_reference(request):
         folder = fetch_model(request) if only_model else fetch_checkpoint(request)
-        if fault := (saved := SavedCheckpoint.from_folder(folder)).find_damage(only_weights=only_model):
+        if damage := (saved := SavedCheckpoint.from_folder(folder)).find_damage(only_weights=only_model):
             raise InputError(
-                f"The checkpoint from {request} is damaged: {fault}. Name another, as in {request}/checkpoint-N."
+                f"The checkpoint from {request} is damaged: {damage}. Name another, as in {request}/checkpoint-N."
             )
         return ResumePoint(saved, only_model, repo=request)
-    folder = resolve_model_folder(named_folder(request)) if only_model else named_folder(request)
+    folder = resolve_model_folder(existing_resume_folder(request)) if only_model else existing_resume_folder(request)
     named = SavedCheckpoint.from_folder(folder)
     # A run's folder may hold a final model and a state file of its own, beside its checkpoints.
-    if not only_model and (point := _newest_whole(folder, store)):
+    if not only_model and (point := _newest_intact(folder, store)):
         return point
     if not (named.is_checkpoint or (only_model and contains_model(folder))):
         raise InputError(f"--resume_from_checkpoint {request} holds no checkpoint. Use auto to start if there is none.")
-    if fault := named.find_damage(only_weights=only_model):
+    if damage := named.find_damage(only_weights=only_model):
         advice = "Name the run's folder, or auto, to fall back on an earlier checkpoint"
-        raise InputError(f"{folder} is damaged: {fault}. {'Name another checkpoint' if only_model else advice}.")
+        raise InputError(f"{folder} is damaged: {damage}. {'Name another checkpoint' if only_model else advice}.")
     newest = [] if only_model else list_checkpoint_folders(store.run_dir)[-1:]
     if folder.resolve().parent == store.run_dir.resolve() and newest and newest[0].folder.name != folder.resolve().name:
         logger.warning("%s is newer, and auto will take it until this run has saved.", newest[0].folder)
     return ResumePoint(named, only_model)
 
 
-def named_folder(request: str) -> Path:
+def choose_trainer_resume_point(request: object, store: CheckpointStore, *, only_model: bool) -> ResumePoint | None:
+    """Resolves the argument of a user's own `train(resume_from_checkpoint=...)`, where True means `output_dir`."""
+    run_dir, earlier = store.run_dir, list_checkpoints(store.run_dir)
+    if not request:
+        if only_model:
+            raise InputError("resume_only_model has no effect without train(resume_from_checkpoint=...).")
+        return None
+    point = choose_resume_point(str(run_dir if request is True else request), store, only_model=only_model)
+    is_from_elsewhere = point and point.folder.absolute().parent.resolve() != run_dir.resolve()
+    # A run that came back from a hub or a copy may find its own checkpoints here.
+    if point and is_from_elsewhere and earlier and not only_model and not is_same_run(earlier[-1], point.saved):
+        raise InputError(f"output_dir {run_dir} holds another run than {point.folder}. Choose another folder.")
+    return point
+
+
+def existing_resume_folder(request: str) -> Path:
+    """Returns the local folder that `--resume_from_checkpoint` names, which must exist."""
     if not (folder := Path(request).expanduser()).is_dir():
         raise InputError(f"--resume_from_checkpoint {request}: no such folder. Name a checkpoint, a run, or auto.")
     return folder
 
 
-def is_engines_own(request: object, run: Path) -> bool:
-    """Whether `train` was asked to resume what the stock Trainer saved under DeepSpeed or FSDP."""
+def is_in_engine_format(request: object, run: Path) -> bool:
+    """Tells whether `train` was asked to resume what the stock Trainer saved under DeepSpeed or FSDP."""
     if not request:
         return False
     named = run if request is True or request == AUTO else Path(str(request))
@@ -88,7 +107,7 @@ def is_engines_own(request: object, run: Path) -> bool:
 
 
 def is_finished(state: dict[str, Any], total_steps: int, patience: int | None) -> bool:
-    """Whether the saved `trainer_state.json` leaves nothing to do for a run of this length and early stopping."""
+    """Tells whether a saved `trainer_state.json` leaves nothing to do, for this length and early stopping."""
     callbacks = [stored for stored in (state.get("stateful_callbacks") or {}).values() if isinstance(stored, dict)]
     waited = max(
         (each.get("attributes", {}).get("early_stopping_patience_counter", 0) for each in callbacks), default=0
@@ -109,7 +128,7 @@ def _parent_of(run: Path, store: CheckpointStore) -> ResumePoint | None:
 
 
 def _own_saves(run: Path) -> list[SavedCheckpoint]:
-    """Without those of the run before, if a warm start has taken the folder over."""
+    """Lists the run's checkpoints, without those of the run before if a warm start has taken the folder over."""
     record = try_read_record(run)
     if record is None or record.parent is None:
         return list_checkpoint_folders(run)
@@ -120,23 +139,23 @@ def _own_saves(run: Path) -> list[SavedCheckpoint]:
     ]
 
 
-def _newest_whole(run: Path, store: CheckpointStore) -> ResumePoint | None:
+def _newest_intact(run: Path, store: CheckpointStore) -> ResumePoint | None:
     skipped: list[tuple[SavedCheckpoint, str]] = []
     point = None
     for saved in reversed(_own_saves(run)):
-        if fault := saved.find_damage() if saved.is_checkpoint else "its save was cut short":
-            skipped.append((saved, fault))
+        if damage := saved.find_damage() if saved.is_checkpoint else "its save was cut short":
+            skipped.append((saved, damage))
         else:
             point = ResumePoint(saved, only_model=False)
             break
     if point is None and any(saved.is_checkpoint for saved, _ in skipped):
-        faults = "; ".join(f"{saved.folder.name}: {fault}" for saved, fault in skipped)
+        damages = "; ".join(f"{saved.folder.name}: {damage}" for saved, damage in skipped)
         raise InputError(
-            f"No checkpoint in {run} is whole ({faults}). Restore one from a copy, keep whole weights with "
+            f"No checkpoint in {run} is whole ({damages}). Restore one from a copy, keep whole weights with "
             "--resume_only_model, or delete them to start again."
         )
-    for saved, fault in skipped:
-        logger.warning("Skipping %s: %s.", saved.folder, fault)
+    for saved, damage in skipped:
+        logger.warning("Skipping %s: %s.", saved.folder, damage)
     if run.resolve() == store.run_dir.resolve():
         store.damaged.update(saved.folder.name for saved, _ in skipped)
     return point

@@ -201,7 +201,11 @@ class ResumeState(TrainerCallback):
         if (name := best_checkpoint_name(read_json(checkpoint / TRAINER_STATE_FILE))) is None:
             return None
         best = checkpoint if name == f"checkpoint-{step}" else checkpoint.absolute().parent / name  # it may be renamed
-        if damage := SavedCheckpoint.from_folder(best).find_damage(only_weights=True) if best.is_dir() else "it is gone":
+        if (
+            damage := SavedCheckpoint.from_folder(best).find_damage(only_weights=True)
+            if best.is_dir()
+            else "it is gone"
+        ):
             logger.warning("The best checkpoint so far, %s, cannot be used: %s.", best, damage)
             return None
         in_run = self._store.run_dir / name

@@ -10,11 +10,12 @@ from ftswift.utils.errors import FtswiftError
 
 @torch.no_grad()
 def check_weights_are_finite(weights: Iterable[torch.Tensor], state: Any, args: Any) -> None:
-    """Raises if a weight has overflowed, as a finite gradient can make it. Saved, it would displace a good checkpoint."""
+    """Raises if a weight has overflowed, even from a finite gradient. Saved, it would displace a good checkpoint."""
     sums = [weight.sum(dtype=torch.float32).cpu() for weight in weights]
     if sums and not torch.stack(sums).isfinite().all():
         raise FtswiftError(
-            f"A weight became NaN or infinite by step {state.global_step}, which is not saved; {divergence_advice(args)}"
+            f"A weight became NaN or infinite by step {state.global_step}, which is not saved; "
+            + divergence_advice(args)
         )
 
 

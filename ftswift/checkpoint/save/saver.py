@@ -1,7 +1,7 @@
 """One atomic save: the Trainer writes to a staging folder, then the store publishes it and rotates old checkpoints.
 
-Saves are synchronous. Hashing overlaps the flush, so a thread would gain little, and `on_save` callbacks can rely on the
-checkpoint.
+Saves are synchronous. Hashing overlaps the flush, so a thread would gain little, and `on_save` callbacks can rely on
+the checkpoint.
 """
 
 from collections.abc import Callable, Iterator

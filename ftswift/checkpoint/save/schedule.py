@@ -76,7 +76,9 @@ class SaveSchedule(TrainerCallback):
             return False
         if self._is_last_chance():
             return True
-        is_overdue = self._minutes and self._ranks.broadcast(time.monotonic() - self._attempted_at >= 60 * self._minutes)
+        is_overdue = self._minutes and self._ranks.broadcast(
+            time.monotonic() - self._attempted_at >= 60 * self._minutes
+        )
         is_best = state.best_global_step == state.global_step
         return self._attempted_step != state.global_step and (self._is_postponed or is_overdue or is_best)
 
@@ -99,7 +101,9 @@ class SaveSchedule(TrainerCallback):
             self._signals.call_previous_handler()
             checkpoint = state.last_model_checkpoint
             message = f"Stopped by {received.name} after step {state.global_step}, which is saved in {checkpoint}."
-            raise TrainingInterrupted(f'{message}\nTo go on: train(resume_from_checkpoint="auto")', received, checkpoint)
+            raise TrainingInterrupted(
+                f'{message}\nTo go on: train(resume_from_checkpoint="auto")', received, checkpoint
+            )
 
     def _signal_on_any_rank(self) -> signal.Signals | None:
         received = self._ranks.first_of(self._signals.received)

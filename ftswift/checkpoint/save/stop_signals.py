@@ -15,38 +15,40 @@ logger = logging.getLogger(__name__)
 
 
 class StopSignals:
+    """Catches SIGTERM, SIGINT and their kin, so that the run can save before it stops."""
+
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
-        self._earlier: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
         self._process = os.getpid()
         self._ctrl_c_seen = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Python lets only the main thread listen. A signal that was being ignored stays so."""
+        """Installs the handlers for a block. Only the main thread can, and a signal that was ignored stays so."""
         if threading.current_thread() is threading.main_thread():
             wanted = [number for number in STOP_SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
-            self._earlier = {number: signal.signal(number, self._receive) for number in wanted}
+            self._previous_handlers = {number: signal.signal(number, self._receive) for number in wanted}
         try:
             yield
         finally:
-            for number, handler in self._earlier.items():
+            for number, handler in self._previous_handlers.items():
                 signal.signal(number, handler)
 
-    def pass_on(self) -> None:
+    def call_previous_handler(self) -> None:
         """Calls the program's own handler, such as a scheduler's that requeues the job."""
-        handler = self._earlier.get(self.received or 0)
+        handler = self._previous_handlers.get(self.received or 0)
         if callable(handler) and handler is not signal.default_int_handler:
             handler(self.received, None)
 
     def raise_again(self) -> None:
-        """For one that came too late to stop anything; it must not be lost."""
+        """Raises again a signal that came too late to stop anything, so that it is not lost."""
         if self.received is not None:
             signal.raise_signal(self.received)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:  # a forked child has no step to finish
-            signal.signal(number, self._earlier[number])
+            signal.signal(number, self._previous_handlers[number])
             signal.raise_signal(number)
             return
         if number == signal.SIGINT:

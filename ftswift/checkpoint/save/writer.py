@@ -1,4 +1,4 @@
-"""What goes into a checkpoint, beside and around the Trainer's own files."""
+"""Writing a model's files: the Trainer's own, completed so that stock libraries and servers load them."""
 
 import json
 from collections.abc import Callable
@@ -38,6 +38,8 @@ TOKENIZER_BYTES_PER_ENTRY = 70
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointWriter:
+    """The settings of a run's saves, which hold for any model that it trains."""
+
     options: ExtraSaveOptions
     use_cache: bool | None = None
     """The model's own setting, which the Trainer turns off for training."""
@@ -47,6 +49,7 @@ class CheckpointWriter:
     end_token: SavedEosToken | None = None
 
     def for_model(self, model: nn.Module, run: Path) -> "ModelWriter":
+        """Finds the files that go beside this model's weights, and returns its writer."""
         base = self.source.folder if self.source else auxiliary_files.find_base_folder(model)
         additional = auxiliary_files.locate_additional_files(self.options.additional_saved_files, base, run)
         copies = auxiliary_files.inherited_files(model, base) | additional
@@ -57,6 +60,8 @@ class CheckpointWriter:
 
 @dataclass(frozen=True)
 class ModelWriter:
+    """Writes one model's weights, config, tokenizer and auxiliary files."""
+
     settings: CheckpointWriter
     model: Any
     copies: dict[str, Path]
@@ -66,7 +71,7 @@ class ModelWriter:
     def write(
         self, args: Any, folder: Path, state: StateDict | None, tokenizer: Any, save: Callable[[StateDict | None], None]
     ) -> None:
-        """`save` is the Trainer's own `_save`."""
+        """Calls the Trainer's own `_save` as `save`, then completes and corrects the files that it wrote."""
         model, use_cache = self.model, self.settings.use_cache
         if state is None and not isinstance(model, PreTrainedModel | PeftModel):
             state = _untied(model.state_dict())
@@ -74,7 +79,7 @@ class ModelWriter:
             compat.without_progress_bars(),
             compat.without_tokens(args),  # the arguments are pickled whole
             nullcontext() if use_cache is None else compat.override_attr(model.config, "use_cache", use_cache),
-            self._without_grown_tables(),
+            self._without_resized_embeddings(),
             self._with_template_defaults(tokenizer),
         ):
             save(state)
@@ -95,19 +100,21 @@ class ModelWriter:
             if isinstance(tokenizer := getattr(tokenizer, "tokenizer", tokenizer), PreTrainedTokenizerBase):
                 self.base_files.restore_tokenizer(folder, type(tokenizer))
 
-    def write_arguments(self, args: Any, folder: Path) -> None:
+    def write_arguments(self, args: Any, folder: Path, record: RunRecord | None) -> None:
+        """Writes `training_args.bin` and `sft_args.json`, without secrets."""
         with compat.without_tokens(args):
             torch.save(args, folder / ARGUMENTS_FILE)
-        if self.settings.record is not None:
-            self.settings.record.write(folder)
+        if record is not None:
+            record.write(folder)
         else:
             plain = without_secrets(args.to_dict())
             (folder / RECORD_FILE).write_text(json.dumps(plain, indent=2, default=str) + "\n", encoding="utf-8")
 
     def size(self, args: Any, tokenizer: Any, *, own_optimizer: bool = False) -> CheckpointSize:
+        """Estimates a checkpoint's bytes on disk."""
         trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
-        held = [*adapter_weights(self.model), *trainable] if isinstance(self.model, PeftModel) else None
-        weights = {storage_id(w): _bytes(w) for w in held or self.model.state_dict(keep_vars=True).values()}
+        saved = [*adapter_weights(self.model), *trainable] if isinstance(self.model, PeftModel) else None
+        weights = {storage_id(w): _bytes(w) for w in saved or self.model.state_dict(keep_vars=True).values()}
         copied = sum(folder_size(path) if path.is_dir() else path.stat().st_size for path in self.copies.values())
         certain = sum(weights.values()) + copied
         moments = 0 if args.save_only_model else 2 * sum(map(_bytes, trainable))
@@ -120,7 +127,7 @@ class ModelWriter:
     def _extra_names(self) -> list[str]:
         return trained_outside_adapters(self.model)
 
-    def _without_grown_tables(self) -> AbstractContextManager[None]:
+    def _without_resized_embeddings(self) -> AbstractContextManager[None]:
         """PEFT saves a grown embedding whole if it has a base to compare with. The new rows are in the adapter."""
         record = self.settings.record
         if (

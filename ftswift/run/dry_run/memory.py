@@ -1,4 +1,4 @@
-"""A run's peak memory on one device, in bytes, by what takes it."""
+"""Estimating a run's peak memory on one device, in bytes, by what takes it."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import psutil
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.train import TrainArguments
 from ftswift.fast.budget import TRAINING_BYTES_PER_PARAMETER, ActivationBytes
 from ftswift.fast.path import TunedPath
 from ftswift.fast.recomputation import Recomputation
 from ftswift.fast.tuned_model import chunk_logits
 from ftswift.models import introspection
-from ftswift.run.dry_run.workload import Work
+from ftswift.run.dry_run.workload import Workload
 from ftswift_backends.base import Backend
 
 # What an allocator holds beyond the live activations, and the libraries' own buffers, as measured on a CPU.
@@ -21,15 +21,16 @@ LIBRARY_BYTES = 150 * 2**20
 CHUNKS_ALIVE = 3
 
 
-def held_bytes(model: Any, args: SftArguments, *, shards: int, state_shards: int) -> dict[str, int]:
-    """What stays from step to step. The optimizer is taken to be AdamW."""
+def estimate_static_memory(model: Any, args: TrainArguments, *, shards: int, state_shards: int) -> dict[str, int]:
+    """Estimates what stays from step to step: weights, gradients and optimizer state, taken to be AdamW's."""
     stored = getattr(model.config, "quantization_config", None) or {}
     bits = stored.get("bits", 4 if stored.get("load_in_4bit") else 8) if stored else args.quantization_bit
     head = model.get_output_embeddings()
     linears = [each.weight for each in model.modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
-    rounded = {id(weight) for weight in linears if bits and not weight.requires_grad}
+    quantized = {id(weight) for weight in linears if bits and not weight.requires_grad}
     weights = sum(
-        weight.numel() * (bits / 8 if id(weight) in rounded else weight.element_size()) for weight in model.parameters()
+        weight.numel() * (bits / 8 if id(weight) in quantized else weight.element_size())
+        for weight in model.parameters()
     )
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     return {
@@ -38,17 +39,19 @@ def held_bytes(model: Any, args: SftArguments, *, shards: int, state_shards: int
     }
 
 
-def estimate_memory(
-    model: Any, path: TunedPath | None, work: Work, backend: Backend, *, recomputes: bool | None
+def estimate_step_memory(
+    model: Any, path: TunedPath | None, workload: Workload, backend: Backend, *, recomputes: bool | None
 ) -> dict[str, int]:
-    """What a step adds. Call it under the run's autocast."""
+    """Estimates what a step adds. Call it under the run's autocast."""
     all_logits = path is None or path.tuned_model.parts.single_head_call
     if path is None:
         plain = ActivationBytes.of(model, backend.device, fused=False, all_logits=True)
-        activations = max(work.passes) * plain.per_token(Recomputation(plain.layers if recomputes else 0))
+        activations = max(workload.passes) * plain.per_token(Recomputation(plain.layers if recomputes else 0))
     else:
-        activations = max(tokens * path.activations.per_token(path.recomputation_for(tokens)) for tokens in work.passes)
-    labels = max(work.passes) * work.labels // work.computed_tokens
+        activations = max(
+            tokens * path.activations.per_token(path.recomputation_for(tokens)) for tokens in workload.passes
+        )
+    labels = max(workload.passes) * workload.labels // workload.computed_tokens
     logits = 0 if all_logits else min(chunk_logits(backend.device), labels * introspection.embedding_shape(model)[0])
     process = psutil.Process().memory_info().rss if backend.device.type == "cpu" else 0
     return {

@@ -1,4 +1,4 @@
-"""A plan as lines for a reader."""
+"""Formatting a run's plan for the terminal."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from ftswift.utils.disk_space import format_size
 
 
 def describe_plan(plan: dict[str, Any]) -> str:
+    """Returns the plan as the lines that `--dry_run` prints."""
     trainable, total, memory = plan["trainable_parameters"], plan["total_parameters"], plan["memory_bytes"]
     several = plan["devices"] > 1
     parts = ", ".join(f"{name} {format_size(size)}" for name, size in memory.items())

@@ -1,0 +1,1 @@
+"""Training methods. Each module names its options, data and objective, and `run/` does the rest."""

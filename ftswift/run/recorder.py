@@ -1,0 +1,78 @@
+"""A run's record, `sft_args.json`, and the other files that the run keeps beside its checkpoints."""
+
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from transformers import TrainerCallback
+
+from ftswift.data.pipeline import PreparedData
+from ftswift.models.weight_files import sample_stored_weights
+from ftswift.run.inputs import RunInputs
+from ftswift.storage.file_names import RECORD_FILE, SKIPPED_FILE
+from ftswift.storage.run_record import RunRecord
+from ftswift.storage.run_rows import write_run_rows
+from ftswift.utils.durable_writes import write_text_atomically
+from ftswift_backends.base import Backend
+
+
+def build_record(
+    inputs: RunInputs, data: PreparedData, backend: Backend, date: datetime, dtype: str, token_budget: int | None
+) -> RunRecord:
+    """Collects the run's flags and what was worked out from them. Every rank must call it."""
+    args, preprocessor, earlier = inputs.args, data.preprocessor, inputs.inherited.resumed_record
+    system, system_share = inputs.rows.train.default_system_prompt(args.system)
+    return RunRecord(
+        recipe=inputs.recipe.name,
+        base_model=inputs.source.identity,
+        run_id=earlier.run_id if earlier else backend.ranks.broadcast(uuid4().hex[:16]),
+        parent=inputs.inherited.parent,
+        dtype=dtype,
+        template_type=preprocessor.template_type,
+        template_date=date.isoformat(),
+        system=system,
+        system_share=system_share,
+        enable_thinking=preprocessor.encoder.template.enable_thinking,
+        token_budget=token_budget,
+        devices=backend.devices,
+        data_digest=data.digest,
+        validation_digest=data.validation_digest,
+        files_digest=inputs.rows.files_digest,
+        holds_out_by_hash=earlier is None or earlier.holds_out_by_hash,
+        dropped_rows=data.examples.dropped,
+        new_tokens=inputs.new_tokens,
+        base_sample=sample_stored_weights(inputs.source.folder) if args.sft_type == "lora" else {},
+        images=preprocessor.vision.settings if preprocessor.vision else None,
+        flags=args.to_dict(),
+    )
+
+
+class RunRecorder(TrainerCallback):
+    """Keeps the run's record up to date, and writes the run's own files."""
+
+    def __init__(self, record: RunRecord, data: PreparedData) -> None:
+        self._record, self._data = record, data
+
+    def current_record(self) -> RunRecord:
+        """Returns the record for a checkpoint. A stream's count of dropped rows grows as it is read."""
+        dropped = 0 if self._data.stream is None else self._data.stream.dropped
+        return replace(self._record, dropped_rows=max(dropped, self._record.dropped_rows))
+
+    def set_token_budget(self, budget: int) -> None:
+        """Notes a lower token budget, so that a resume starts with it."""
+        self._record = replace(self._record, token_budget=budget)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Writes the files only now, so that a refused resume changes nothing."""
+        if state.is_world_process_zero:
+            run_dir = Path(args.output_dir)
+            write_run_rows(run_dir, self._record, self._data.held_out_lines(), self._data.rows.trained)
+            write_text_atomically(run_dir / RECORD_FILE, self._record.to_json())
+        self.on_save(args, state, control)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Rewrites the list of skipped rows, which grows as a stream is read."""
+        if state.is_world_process_zero and (text := self._data.skipped_text()):
+            write_text_atomically(Path(args.output_dir) / SKIPPED_FILE, text)
