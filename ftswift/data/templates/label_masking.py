@@ -59,14 +59,14 @@ class ExampleBuilder:
     def build(self, conversations: Sequence[Conversation]) -> BuildResult:
         """Builds the examples of a batch of rows. Bad rows are listed in the result, and not raised."""
         result, errors = BuildResult(), {}
-        texts_of_row: dict[int, list[RenderedText]] = {}
+        texts_by_row: dict[int, list[RenderedText]] = {}
         adjustments: list[Counter[str]] = [Counter() for _ in conversations]
         for index, row in enumerate(conversations):
             try:
-                texts_of_row[index] = self._render(row, adjustments[index])
+                texts_by_row[index] = self._render(row, adjustments[index])
             except (ChatTemplateError, BadRowError) as error:
                 errors[index] = error
-        for index, tokenized in zip(texts_of_row, self._tokenize(list(texts_of_row.values())), strict=True):
+        for index, tokenized in zip(texts_by_row, self._tokenize(list(texts_by_row.values())), strict=True):
             try:
                 examples = self._mask_labels(conversations[index], tokenized, adjustments[index])
             except (ChatTemplateError, BadRowError) as error:
@@ -118,24 +118,24 @@ class ExampleBuilder:
         if self.encoder.is_encoder_decoder:
             return []
         if row.text is not None:
-            texts_of_row = [RenderedText(row.text, None)]
+            row_texts = [RenderedText(row.text, None)]
         else:
             self._renderer.check(row)
-            texts_of_row = self._renderer.render(row, images, adjustments)
-        for rendered in texts_of_row:
+            row_texts = self._renderer.render(row, images, adjustments)
+        for rendered in row_texts:
             tokens.check_image_token_count(rendered.text, len(rendered.images), self.encoder.vision)
-        if not texts_of_row:
+        if not row_texts:
             adjustments[NO_LABEL] += 1
-        return texts_of_row
+        return row_texts
 
     def _tokenize(self, by_row: Sequence[Sequence[RenderedText]]) -> list[list[tuple[RenderedText, list[int], Any]]]:
         """Returns each text with its ids, and with its encoding if the tokenizer gives offsets."""
-        if not (texts := [rendered.text for texts_of_row in by_row for rendered in texts_of_row]):
+        if not (texts := [rendered.text for row_texts in by_row for rendered in row_texts]):
             return [[] for _ in by_row]
         batch = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         encodings = batch.encodings if getattr(self._tokenizer, "is_fast", False) else [None] * len(texts)
         encoded = zip(batch["input_ids"], encodings, strict=True)
-        return [[(rendered, *next(encoded)) for rendered in texts_of_row] for texts_of_row in by_row]
+        return [[(rendered, *next(encoded)) for rendered in row_texts] for row_texts in by_row]
 
     def _mask_labels(
         self, row: Conversation, tokenized: Sequence[tuple[RenderedText, list[int], Any]], adjustments: Counter[str]
@@ -162,7 +162,7 @@ class ExampleBuilder:
 
     def _seq2seq_examples(self, row: Conversation) -> list[Example]:
         if row.text is not None or any("tool_calls" in message for message in row.messages):
-            raise ChatTemplateError("an encoder-decoder is taught neither plain text nor tool calls")
+            raise ChatTemplateError("an encoder-decoder cannot be trained on plain text or tool calls")
         self._renderer.check(row)
         turns = [turn for turn in self._renderer.trained_turns(row.messages) if turn > 0]
         if any(row.messages[turn].get("reasoning_content") for turn in turns):
