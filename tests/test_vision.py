@@ -256,7 +256,7 @@ def test_what_does_not_fit_is_refused_before_the_weights_load(models, model_fold
         (models("qwen2_vl"), data, ["--max_pixels", 9], "needs 64 for a single token"),
     ]:
         assert message in cli("sft", "--model", model, "--dataset", rows, "--output_dir", "out", *flags, code=2).err
-    assert "--images: the image" in cli("infer", "--model", mute, "--prompt", "?", "--image", "no.png", code=2).err
+    assert "--image: the image" in cli("infer", "--model", mute, "--prompt", "?", "--image", "no.png", code=2).err
     assert "line 2: the chat template shows 0" in cli("infer", "--model", mute, "--val_dataset", data, code=2).err
 
 
