@@ -95,7 +95,7 @@ def steps(run):
 
 def logged(run):
     """What a log says of training, without what depends on the process."""
-    kept = ("global_step", "loss", "acc", "grad_norm", "learning_rate", "eval_loss")
+    kept = ("global_step", "loss", "acc", "grad_norm", "learning_rate", "eval_loss", "margin", "eval_margin")
     entries = tiny.read_lines(Path(run, "logging.jsonl").read_text())
     return [{name: entry[name] for name in kept if name in entry} for entry in entries if "train_loss" not in entry]
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ftswift.data.collation import GROUP_IDS
 from ftswift.models import introspection
 from ftswift.objectives.base import Objective
 from ftswift.objectives.sft import SftObjective
@@ -23,6 +24,15 @@ def choose_objective(given: Any, trainer: PublicTrainer, backend: Backend) -> Ob
     if reason := _unsupported_reason(trainer, backend):
         raise InputError(f"The objective {type(given).__name__} cannot be used here, because {reason}.")
     return given
+
+
+def refuse_grouped_predictions(batch: Any) -> None:
+    """Refuses to predict for groups: accelerate would keep only as many rows of a last batch as it has items."""
+    if GROUP_IDS in batch:
+        raise InputError(
+            "compute_metrics and predict need one row for each item of the data set, and these batches have groups. "
+            "Return metrics from the objective's loss instead."
+        )
 
 
 def _unsupported_reason(trainer: PublicTrainer, backend: Backend) -> str | None:

@@ -22,6 +22,7 @@ from ftswift.objectives.base import Objective
 from ftswift.objectives.batch import StepBatch
 from ftswift.trainer.labels import LabelCounter, TokenStats
 from ftswift.trainer.metrics import TrainingMetrics
+from ftswift.trainer.objective_checks import refuse_grouped_predictions
 from ftswift.trainer.oom_retry import OomRetry
 from ftswift.trainer.optimizer_setup import OptimizerSetup
 from ftswift.trainer.overrides import is_overridden, overridden_step_method
@@ -117,6 +118,8 @@ class StepRunner:
             return self._retry.run(run) if self._retry else run()
 
     def _prepare_step(self, model: nn.Module, batches: Sequence[Any]) -> None:
+        if self._trainer.compute_metrics is not None:  # now, and not at the first validation
+            refuse_grouped_predictions(batches[0])
         self._unprepared = ()
         self._prepared = deque(self._prepare(model, batch, training=True) for batch in batches)
         self._denominator = self._sum_over_ranks([self._count(batch) for batch in self._prepared])

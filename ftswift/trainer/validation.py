@@ -8,6 +8,7 @@ from torch import nn
 from ftswift.models.introspection import why_not_a_language_model
 from ftswift.trainer.labels import LabelCounter, TokenStats
 from ftswift.trainer.metrics import TrainingMetrics
+from ftswift.trainer.objective_checks import refuse_grouped_predictions
 from ftswift.trainer.plain_step import PlainStep
 from ftswift.trainer.step_runner import StepRunner
 from ftswift.utils.trainer_protocol import PublicTrainer
@@ -74,6 +75,8 @@ class Validation:
     ) -> Any:
         """Runs one batch, and returns its loss, logits and labels as `prediction_step` does."""
         steps, stats, counts_labels = self._steps, self._dataset_stats, self._counts_labels()
+        if steps.uses_logprobs and not loss_only:
+            refuse_grouped_predictions(batch)
         if counts_labels:
             batch = self._without_repeated_items(batch)
         with self._metrics.means.recording_extra_losses(model):

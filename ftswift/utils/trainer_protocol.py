@@ -25,6 +25,7 @@ class PublicTrainer(Protocol):
     data_collator: Any
     processing_class: Any
     compute_loss_func: Any
+    compute_metrics: Any
     add_callback: Callable[..., Any]
     pop_callback: Callable[..., Any]
     log: Callable[..., Any]
