@@ -11,7 +11,8 @@ from ftswift.arguments.command_line import parse_command_line
 from ftswift_cli.commands import COMMANDS, find_command, split_command
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+DOCS = sorted(CHECKOUT.glob("docs/*.md"))
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md", *DOCS]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 SHELL_OPERATORS = {"|", ">", "&&", ";", ")", "<("}
 
@@ -85,7 +86,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
 
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in readme] == []
+    assert [page.name for page in DOCS if f"](docs/{page.name}) |" not in readme] == []
 
 
 def test_the_generated_pages_are_current():

@@ -19,6 +19,8 @@ def run(module, function, *args, devices=1, code=0, path=()):
     environment = {
         **os.environ,
         **{"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(devices)},
+        # These tiny models take far longer to compile well than to run.
+        "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
         "PYTHONPATH": os.pathsep.join(map(str, [Path(__file__).parent, *path])),
     }
     program = f"import {module}, ftswift_cli.console as c\nwith c.console(): {module}.{function}(*{args!r})"
