@@ -30,7 +30,7 @@ def _turn_shape(key, role_key, text_key, roles):
     return shape
 
 
-SHAPES = {
+ROW_FORMATS = {
     "messages": _turn_shape("messages", "role", "content", ("user", "assistant")),
     "sharegpt": _turn_shape("conversations", "from", "value", ("human", "gpt")),
     "alpaca": _pair_shape("instruction", "output"),
@@ -85,7 +85,7 @@ def _jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
 
 
-CONTAINERS = {
+FILE_TYPES = {
     "rows.jsonl": _jsonl,
     "array.json": lambda rows: json.dumps(rows).encode(),
     "pretty.json": lambda rows: "".join(json.dumps(row, indent=2) for row in rows).encode("utf-16"),

@@ -77,7 +77,7 @@ def second_start(inputs, out, devices, engine, tuners):
     resume("only-model", tuners[-1], last, "--resume_only_model", "--max_steps", 1, "--learning_rate", 0)
 
 
-class Witness(transformers.TrainerCallback):
+class RunObserver(transformers.TrainerCallback):
     """Notes what the engine made of the model and optimizer, and can kill the last rank before a step."""
 
     def __init__(self, kill_at):
@@ -130,7 +130,7 @@ def _frames():
 
 def sft(words, kill_at=None, callbacks=()):
     """Leaves what this rank saw beside the run's folder."""
-    witness = Witness(kill_at)
+    witness = RunObserver(kill_at)
     result = sft_main(words, callbacks=[witness, *callbacks])
     seen = witness.seen | {"result": result, "imported_deepspeed": "deepspeed" in sys.modules}
     Path(f"{words[words.index('--output_dir') + 1]}.{os.environ.get('RANK', 0)}.json").write_text(json.dumps(seen))
@@ -140,7 +140,7 @@ def seen(run, rank=0):
     return json.loads(Path(f"{run}.{rank}.json").read_text())
 
 
-def figures(run, name="loss"):
+def logged_metric(run, name="loss"):
     """By step, from the run's log."""
     return {entry["global_step"]: entry[name] for entry in runs.logged(run) if name in entry}
 
@@ -154,8 +154,10 @@ def assert_same_weights(actual, expected, tolerance=0.0):
     torch.testing.assert_close(weights(actual), weights(expected), rtol=0, atol=tolerance)
 
 
-def assert_same_course(actual, expected, names=("loss", "grad_norm", "learning_rate", "eval_loss")):
+def assert_same_logs(actual, expected, names=("loss", "grad_norm", "learning_rate", "eval_loss")):
     for name in names:
-        wanted = figures(expected, name)
+        wanted = logged_metric(expected, name)
         assert wanted, name
-        torch.testing.assert_close(figures(actual, name), wanted, rtol=0, atol=1e-3, msg=lambda m, n=name: f"{n}: {m}")
+        torch.testing.assert_close(
+            logged_metric(actual, name), wanted, rtol=0, atol=1e-3, msg=lambda m, n=name: f"{n}: {m}"
+        )

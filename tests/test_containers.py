@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import tiny
-from datafiles import CONTAINERS, SHAPES, read, workbook
+from datafiles import FILE_TYPES, ROW_FORMATS, read, workbook
 from ftswift import InputError
 from ftswift.data.formats.values import MAX_ROW_CHARACTERS
 from ftswift.utils.text_files import CHUNK_SIZE
@@ -41,7 +41,7 @@ TEXTS = st.lists(st.sampled_from(AWKWARD), min_size=1, max_size=4).map("".join).
 PAIRS = st.lists(st.lists(TEXTS, min_size=2, max_size=2), min_size=1, max_size=3)
 CONVERSATIONS = st.lists(st.tuples(st.just("") | TEXTS, PAIRS), min_size=1, max_size=3)
 IN_A_FOLDER = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
-SAMPLE = [SHAPES["messages"]("Be brief.", [["Où?", "Ici."], ["1 - 1", "0"]])] * 2
+SAMPLE = [ROW_FORMATS["messages"]("Be brief.", [["Où?", "Ici."], ["1 - 1", "0"]])] * 2
 
 
 @pytest.fixture(autouse=True)
@@ -56,26 +56,26 @@ def texts(name, content=None, **flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CONTAINERS)
+@pytest.mark.parametrize("name", FILE_TYPES)
 @settings(IN_A_FOLDER, max_examples=12)
 @given(conversations=CONVERSATIONS)
 def test_any_conversation_in_any_shape_and_container_reads_back(name, conversations):
     expected = [tiny.chat(*(text for pair in pairs for text in pair), system=system) for system, pairs in conversations]
 
-    for shape in SHAPES.values():
-        Path(name).write_bytes(CONTAINERS[name]([shape(*conversation) for conversation in conversations]))
+    for shape in ROW_FORMATS.values():
+        Path(name).write_bytes(FILE_TYPES[name]([shape(*conversation) for conversation in conversations]))
 
         assert [row["messages"] for row in read(name)] == expected
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CONTAINERS)
+@pytest.mark.parametrize("name", FILE_TYPES)
 @IN_A_FOLDER
 @given(
     at=st.floats(0, 1), noise=st.binary(max_size=8), removed=st.sampled_from([None, 0, 9, 10**6]), skip=st.booleans()
 )
 def test_any_bytes_give_rows_or_our_own_error(name, at, noise, removed, skip):
-    whole = CONTAINERS[name](SAMPLE)
+    whole = FILE_TYPES[name](SAMPLE)
     start = int(at * len(whole))
     Path(name).write_bytes(whole[:start] + noise + whole[start + (len(noise) if removed is None else removed) :])
 
@@ -88,9 +88,9 @@ def test_any_bytes_give_rows_or_our_own_error(name, at, noise, removed, skip):
         assert all(isinstance(message["content"], str) for row in rows for message in row["messages"])
 
 
-@pytest.mark.parametrize("name", CONTAINERS)
+@pytest.mark.parametrize("name", FILE_TYPES)
 def test_a_container_is_known_without_its_suffix(name):
-    assert texts("data", CONTAINERS[name](SAMPLE)) == [["Be brief.", "Où?", "Ici.", "1 - 1", "0"]] * 2
+    assert texts("data", FILE_TYPES[name](SAMPLE)) == [["Be brief.", "Où?", "Ici.", "1 - 1", "0"]] * 2
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_tab_separated_text_may_lack_quoting():
         ("a.jsonl", "", "is empty"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "save it as xlsx"),
         ("a.xlsx", workbook(A=[["question", "answer"], [], ["a", "#N/A"]]), "sheet A, row 3: cell B3 shows the error"),
-        ("a.gz", CONTAINERS["rows.jsonl.gz"](SAMPLE)[:-9], "damaged gzip"),
+        ("a.gz", FILE_TYPES["rows.jsonl.gz"](SAMPLE)[:-9], "damaged gzip"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
 )
@@ -151,7 +151,7 @@ def test_skipping_finds_the_next_pretty_printed_row_but_never_guesses_inside_an_
 def test_rows_are_read_across_chunks(name):
     pairs = [["é" * length, "\\😀"] for length in (*range(1, 500), 3 * CHUNK_SIZE)]
 
-    assert texts(name, CONTAINERS[name]([{"question": q, "answer": a} for q, a in pairs])) == pairs
+    assert texts(name, FILE_TYPES[name]([{"question": q, "answer": a} for q, a in pairs])) == pairs
 
 
 @pytest.mark.slow
@@ -237,7 +237,7 @@ def test_rows_come_from_python_as_a_list_a_generator_or_a_dataset():
 @pytest.mark.slow
 def test_a_hub_data_set_has_subsets_and_splits(hub):
     def table(word):
-        return CONTAINERS["rows.parquet"]([{"question": word, "answer": "a"}])
+        return FILE_TYPES["rows.parquet"]([{"question": word, "answer": "a"}])
 
     card = b"""---
 configs:

@@ -14,7 +14,7 @@ import ranks
 import runs
 import tiny
 import xla
-from engine_runs import BEST_STEP, RESUMED_STEP, STEPS, TUNERS, assert_same_course, assert_same_weights, seen
+from engine_runs import BEST_STEP, RESUMED_STEP, STEPS, TUNERS, assert_same_logs, assert_same_weights, seen
 
 pytestmark = pytest.mark.slow
 
@@ -73,9 +73,9 @@ def test_the_engine_engaged(engine):
 
 def test_each_step_and_validation_matches_one_process(engine, one_process):
     for tuner in engine.tuners:
-        assert len(engine_runs.figures(engine.out / tuner)) == STEPS
-        assert_same_course(engine.out / tuner, one_process / tuner)
-        assert_same_course(engine.out / tuner, one_process / tuner, names=["acc"])
+        assert len(engine_runs.logged_metric(engine.out / tuner)) == STEPS
+        assert_same_logs(engine.out / tuner, one_process / tuner)
+        assert_same_logs(engine.out / tuner, one_process / tuner, names=["acc"])
 
 
 def test_a_checkpoint_has_the_files_and_tensors_of_one_process(engine, one_process):
@@ -99,7 +99,7 @@ def test_a_killed_run_resumes_to_the_same_weights(engine):
 def test_it_resumes_what_one_process_saved(engine, one_process):
     for tuner in engine.tuners:
         assert len(seen(engine.out / f"{tuner}-from-one")["passes"]) == STEPS - RESUMED_STEP
-        assert_same_course(engine.out / f"{tuner}-from-one", one_process / tuner)
+        assert_same_logs(engine.out / f"{tuner}-from-one", one_process / tuner)
 
 
 def test_one_process_resumes_what_it_saved(engine, one_process, cli):
@@ -107,7 +107,7 @@ def test_one_process_resumes_what_it_saved(engine, one_process, cli):
         saved = engine.out / tuner / f"checkpoint-{RESUMED_STEP}"
         ran = cli("sft", *engine_runs.flags(one_process, tuner, tuner, 1, "--resume_from_checkpoint", saved))
         assert f"at step {RESUMED_STEP} of {STEPS}" in ran.err
-        assert_same_course(tuner, one_process / tuner)
+        assert_same_logs(tuner, one_process / tuner)
 
 
 def test_only_the_weights_can_be_taken(engine):

@@ -82,22 +82,22 @@ def test_tensorboards_table_shows_the_users_text_as_text(run):
 
 def test_eval_gives_the_runs_own_figures_at_any_batch_size_and_keeps_earlier_results(run, cli):
     during = json.loads((run / "eval_results/chkpt_30/metrics.json").read_text())
-    during["loss"] = engine_runs.figures(run, "eval_loss")[30]
+    during["loss"] = engine_runs.logged_metric(run, "eval_loss")[30]
     rows_scored = during.pop("rows")
 
     for number, rows in enumerate((1, 4), start=2):
         words = ["--ckpt_dir", run / "checkpoint-30", *GENERATING[1:], "--batch_size", rows]
-        figures = json.loads(cli("eval", *words).out)
-        assert figures["results_dir"] == str(run / f"eval_results/chkpt_30-{number}")
-        assert {name: figures[name] for name in during} == pytest.approx(during, rel=1e-5)
-        assert figures["rows"].items() >= rows_scored.items()
+        metrics = json.loads(cli("eval", *words).out)
+        assert metrics["results_dir"] == str(run / f"eval_results/chkpt_30-{number}")
+        assert {name: metrics[name] for name in during} == pytest.approx(during, rel=1e-5)
+        assert metrics["rows"].items() >= rows_scored.items()
 
 
 def on_two_ranks(run, words, out):
-    figures = eval_main(
+    metrics = eval_main(
         ["--ckpt_dir", str(run / "checkpoint-30"), "--output_dir", str(out), *words[-5:], "--batch_size=2"]
     )
-    (out / "figures.json").write_text(json.dumps(figures))
+    (out / "figures.json").write_text(json.dumps(metrics))
     for name, engine in {"ddp": [], "fsdp": ["--fsdp"], "zero3": ["--deepspeed", "zero3"]}.items():
         sft_main([*words, "--output_dir", str(out / name), "--batch_size", "4", *engine])
 
@@ -113,7 +113,7 @@ def test_two_ranks_give_one_processes_answers(run, model_folder, dataset, questi
     answers = [[row["response"] for row in predictions(folder / "eval_results/chkpt_30")] for folder in (tmp_path, run)]
     assert answers[0] == answers[1]
     loss = json.loads(Path("figures.json").read_text())["loss"]
-    assert loss == pytest.approx(engine_runs.figures(run, "eval_loss")[30], rel=1e-5)
+    assert loss == pytest.approx(engine_runs.logged_metric(run, "eval_loss")[30], rel=1e-5)
     for name in ("ddp", "fsdp", "zero3"):
         assert predictions(f"{name}/eval_results/chkpt_2") == predictions("one/eval_results/chkpt_2")
 
@@ -140,8 +140,8 @@ def test_episodes_alone_can_validate_a_run_whose_every_action_is_unparsable(sft)
     sft("--max_steps", 1, "--max_new_tokens", 2, *scoring, "--metric_for_best_model", "trajectory_action_mae_parsed")
 
     results = Path("out/eval_results/chkpt_1")
-    figures = json.loads((results / "metrics.json").read_text())
-    assert (figures["trajectory_action_mae"], figures["trajectory_action_mae_parsed"]) == (2, None)
+    metrics = json.loads((results / "metrics.json").read_text())
+    assert (metrics["trajectory_action_mae"], metrics["trajectory_action_mae_parsed"]) == (2, None)
     assert sorted(path.name for path in results.glob("*.png")) == ["trajectory_1_0.png", "trajectory_2_1.png"]
     assert [len(row["messages"]) for row in predictions(results)] == [1, 3, 1, 3]
     assert torch.load("out/checkpoint-1/training_args.bin", weights_only=False).greater_is_better is False
@@ -153,8 +153,8 @@ def test_special_tokens_of_the_true_answers_are_scored_even_as_the_end_token(sft
     sft(*ending, "--max_steps", 25, "--learning_rate", 0.02, "--batch_size", 1, data=data)
 
     scoring = ["--eval_metrics", "action", "exact_match", "--action_dim", 2, "--max_new_tokens", 8]
-    figures = json.loads(cli("eval", "--ckpt_dir", "out", "--val_dataset", data, SEEN, *scoring).out)
-    assert (figures["acc"], figures["action_mae"], figures["exact_match"]) == (1, 0, 1)
+    metrics = json.loads(cli("eval", "--ckpt_dir", "out", "--val_dataset", data, SEEN, *scoring).out)
+    assert (metrics["acc"], metrics["action_mae"], metrics["exact_match"]) == (1, 0, 1)
 
 
 def test_near_the_end_of_a_position_table_each_row_has_its_own_room(cli, dataset):

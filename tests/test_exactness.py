@@ -13,7 +13,7 @@ from ftswift.fast.kernels import onednn
 OTHERS = ["qwen2", "qwen3", "mistral", "phi3", "gpt2", "mixtral", "cohere", "granite"]
 ALL_PARTS_ON = "Tuned path: on (no padding, shared prefixes, label-only logits"
 # Rows in a batch, batches in a step, and options.
-CUTS = {
+SETUPS = {
     "8x1": (8, 1, {}),
     "4x2": (4, 2, {}),
     "1x8": (1, 8, {}),
@@ -33,8 +33,8 @@ def in_a_step(module):
     return module.training and torch.is_grad_enabled()
 
 
-def tuned_step(model, rows, folder, cut="8x1", **overrides):
-    batch, accumulation, options = CUTS[cut]
+def tuned_step(model, rows, folder, setup="8x1", **overrides):
+    batch, accumulation, options = SETUPS[setup]
     arguments = tiny.training_arguments(
         folder, per_device_train_batch_size=batch, gradient_accumulation_steps=accumulation, **overrides
     )
@@ -50,11 +50,11 @@ def test_every_cut_gives_the_padded_batch_result(kind, tuner, prefix, tmp_path, 
     rows = tiny.token_rows(prefix=prefix)
     expected = tiny.plain_step(model, rows)
 
-    for cut in CUTS:
+    for setup in SETUPS:
         caplog.clear()
-        tiny.assert_same_step(tuned_step(model, rows, tmp_path, cut), expected)
-        assert ALL_PARTS_ON in caplog.text, cut
-        assert "Tuned path: off" not in caplog.text, cut
+        tiny.assert_same_step(tuned_step(model, rows, tmp_path, setup), expected)
+        assert ALL_PARTS_ON in caplog.text, setup
+        assert "Tuned path: off" not in caplog.text, setup
 
 
 @pytest.mark.parametrize("prefers", [True, False])
@@ -84,8 +84,8 @@ def test_a_model_that_cannot_be_packed_says_why_and_stays_exact(kind, reason, tm
         rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"][: 2 + n]} for n, row in enumerate(rows)]
     expected = tiny.plain_step(model, rows)
 
-    for cut in ("8x1", "1x8", "small budget"):
-        tiny.assert_same_step(tuned_step(model, rows, tmp_path, cut), expected)
+    for setup in ("8x1", "1x8", "small budget"):
+        tiny.assert_same_step(tuned_step(model, rows, tmp_path, setup), expected)
     assert reason in caplog.text
     assert "logits for every token" not in caplog.text
 
@@ -110,13 +110,13 @@ def test_only_distinct_tokens_and_labelled_logits_are_computed(tmp_path):
     assert sum(seen["last mlp"]) == len(labelled)
 
 
-@pytest.mark.parametrize(("cut", "passes"), [("small budget", 1), ("rows over the budget", 2), ("recomputed", 2)])
-def test_layers_run_again_only_when_memory_or_the_user_asks(cut, passes, tmp_path):
+@pytest.mark.parametrize(("setup", "passes"), [("small budget", 1), ("rows over the budget", 2), ("recomputed", 2)])
+def test_layers_run_again_only_when_memory_or_the_user_asks(setup, passes, tmp_path):
     model, calls = tiny.model("llama"), []
     for module in (model.model.embed_tokens, model.model.layers[0].input_layernorm):
         module.register_forward_hook(lambda module, *_: calls.append(module) if in_a_step(module) else None)
 
-    tuned_step(model, tiny.token_rows(prefix=14), tmp_path, cut)
+    tuned_step(model, tiny.token_rows(prefix=14), tmp_path, setup)
 
     assert calls.count(model.model.layers[0].input_layernorm) == passes * calls.count(model.model.embed_tokens) > 0
 
@@ -141,7 +141,7 @@ def test_other_adapters_stay_exact(lora, tmp_path, caplog):
 
 
 def bytes_kept(model, rows, folder):
-    with tiny.keeping(model) as kept:
+    with tiny.saved_for_backward(model) as kept:
         step = tuned_step(model, rows, folder)
     return step, kept.bytes
 
@@ -184,8 +184,8 @@ def test_fusing_gives_way_to_hooks_too_slight_for_the_self_check(hooked, tmp_pat
     tiny.assert_same_step(tuned_step(model, rows, tmp_path, "8x1"), tiny.plain_step(model.train(), rows))
 
 
-@pytest.mark.parametrize("cut", ["8x1", "1x8"])
-def test_label_smoothing_matches_torch(cut, tmp_path):
+@pytest.mark.parametrize("setup", ["8x1", "1x8"])
+def test_label_smoothing_matches_torch(setup, tmp_path):
     model, rows = tiny.model("llama"), tiny.token_rows(prefix=14)
     batch = tiny.padded(rows)
     logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
@@ -193,17 +193,17 @@ def test_label_smoothing_matches_torch(cut, tmp_path):
     loss.backward()
     expected = loss.item(), tiny.gradients(model)
 
-    tiny.assert_same_step(tuned_step(model, rows, tmp_path, cut, label_smoothing_factor=0.2), expected)
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path, setup, label_smoothing_factor=0.2), expected)
 
 
-@pytest.mark.parametrize("cut", ["8x1", "1x8"])
-def test_rows_with_no_label_add_nothing(cut, tmp_path):
+@pytest.mark.parametrize("setup", ["8x1", "1x8"])
+def test_rows_with_no_label_add_nothing(setup, tmp_path):
     model, rows = tiny.model("llama"), tiny.token_rows()
     for row in rows[2:5]:
         row["labels"] = [-100] * len(row["labels"])
     expected = tiny.plain_step(model, rows)
 
-    tiny.assert_same_step(tuned_step(model, rows, tmp_path, cut), expected)
+    tiny.assert_same_step(tuned_step(model, rows, tmp_path, setup), expected)
 
 
 def test_repeated_rows_and_rows_that_begin_other_rows(tmp_path):

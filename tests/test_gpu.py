@@ -161,7 +161,7 @@ def test_each_method_follows_its_plain_path(tuner, flags, inputs, tmp_path):
     in_a_process("sft", *flags_for("cuda", inputs, tmp_path / "plain", tuner, *plain_flags))
 
     assert ("Tuned path: on," if "zero3" in flags else ALL_PARTS_ON) in log
-    tuned, plain = (engine_runs.figures(tmp_path / name) for name in ("tuned", "plain"))
+    tuned, plain = (engine_runs.logged_metric(tmp_path / name) for name in ("tuned", "plain"))
     assert tuned == pytest.approx(plain, rel=0.02)
     assert tuned[6] < tuned[1]
 

@@ -144,9 +144,9 @@ def test_bf16_keeps_under_45_percent_of_plain_pefts_bytes_for_backward(kind, dro
     path = tuned_path(model, torch.bfloat16, tmp_path)
     (one,) = path.split(ROW)
 
-    with tiny.keeping(model) as plain, torch.autocast("cpu", torch.bfloat16):
+    with tiny.saved_for_backward(model) as plain, torch.autocast("cpu", torch.bfloat16):
         model.get_decoder()(ROW["input_ids"], use_cache=False)
-    with tiny.keeping(model) as tuned, path.patched(one), torch.autocast("cpu", torch.bfloat16):
+    with tiny.saved_for_backward(model) as tuned, path.patched(one), torch.autocast("cpu", torch.bfloat16):
         path.tuned_model(one.micro_batch)
 
     assert 0 < tuned.bytes <= 0.45 * plain.bytes

@@ -11,7 +11,7 @@ import pytest
 
 import ranks
 import runs
-from engine_runs import STEPS, assert_same_course, flags
+from engine_runs import STEPS, assert_same_logs, flags
 from ftswift_backends.launcher import RankFailedError, launch
 from ftswift_backends.placement import Job
 
@@ -80,7 +80,7 @@ def test_two_nodes_with_folders_of_their_own_train_stop_and_resume(one_process, 
         told = [job.communicate(timeout=240)[1] for job in jobs]
     assert [job.returncode for job in jobs] == [0, 0], told
     assert "Resuming from" in told[0]
-    assert_same_course(folders[0] / "out", one_process / "lora")
+    assert_same_logs(folders[0] / "out", one_process / "lora")
     assert not runs.contents(folders[1])
 
 
@@ -96,7 +96,7 @@ def test_results_logs_and_pushes_come_once_and_the_token_is_on_no_ranks_command_
     assert out.count("Checkpoint:") == 1 and err.count(f"step {STEPS}/{STEPS}: loss") == 1
     assert "adapter_model.safetensors" in hubs.hf.repo("me/x").files()
     assert len(hubs.hf.sent("POST .*/commit/")) == 1
-    assert_same_course(tmp_path / "out", one_process / "lora")
+    assert_same_logs(tmp_path / "out", one_process / "lora")
 
 
 def test_bad_data_gets_one_message_whatever_its_name_and_neighbours(one_process, tmp_path):

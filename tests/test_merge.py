@@ -295,7 +295,7 @@ def test_a_qlora_merge_takes_the_trained_values_when_the_original_base_is_too_fa
     assert (trained[1], original[1]) == (True, False)
 
 
-def shown_to_the_model(cli, *words):
+def rendered_prompt(cli, *words):
     seen = []
 
     def note(module, inputs):
@@ -330,8 +330,8 @@ def test_a_merged_template_supplies_the_runs_system_prompt(sft, cli, tmp_path):
     assert prompt("full/checkpoint-1") == prompt("merged")
     for folder in ("merged", "full"):  # ftswift's own prompts stay those of training
         asking = ["infer", "--ckpt_dir", folder, "--prompt", "Hi", "--max_new_tokens", 1]
-        assert shown_to_the_model(cli, *asking) == prompt("merged")
-        assert shown_to_the_model(cli, *asking, "--system", "") == prompt(base, enable_thinking=False)
+        assert rendered_prompt(cli, *asking) == prompt("merged")
+        assert rendered_prompt(cli, *asking, "--system", "") == prompt(base, enable_thinking=False)
 
 
 @pytest.mark.parametrize("earlier", [False, True], ids=["a new folder", "over an earlier export"])

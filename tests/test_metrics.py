@@ -100,18 +100,18 @@ def test_actions_pair_in_order_and_a_broken_or_missing_one_counts_as_two():
 
 
 def test_with_no_parsable_action_there_is_still_a_result():
-    figures = ActionParser(1, ";").score([said("left", "0.5;")])
+    metrics = ActionParser(1, ";").score([said("left", "0.5;")])
 
-    assert (figures["action_mae"], figures["action_mae_parsed"], figures["action_unparsable"]) == (2, None, 1)
+    assert (metrics["action_mae"], metrics["action_mae_parsed"], metrics["action_unparsable"]) == (2, None, 1)
 
 
 def test_a_click_counts_inside_its_box_edges_included():
     box = [10, 20, 30, 40]
     answers = [said(text, "(20, 30)", box=box) for text in ("(30, 20)", "(31, 25)", "[0, 0, 40, 60]", "there")]
 
-    figures = grounding([*answers, said("(0.5, 0.5)", "[0.4, 0.4, 0.6, 0.6]")])
+    metrics = grounding([*answers, said("(0.5, 0.5)", "[0.4, 0.4, 0.6, 0.6]")])
 
-    assert figures == {"grounding_accuracy": 3 / 5, "grounding_unparsable": 1 / 5}
+    assert metrics == {"grounding_accuracy": 3 / 5, "grounding_unparsable": 1 / 5}
 
 
 @pytest.mark.parametrize("score", [grounding, ActionParser(7, "[ea]").score])

@@ -15,7 +15,7 @@ import objectives
 import ranks
 import runs
 import tiny
-from engine_runs import assert_same_course
+from engine_runs import assert_same_logs
 from ftswift import InputError, Objective, SwiftOptions, Trainer
 from ftswift.fast.batching import TokenLimits, split_packed, split_padded
 from ftswift.fast.loss import chunked_cross_entropy
@@ -256,6 +256,4 @@ def test_two_ranks_on_each_engine_match_one_process(tmp_path):
     ranks.run(tmp_path / "job", on_each_engine, tmp_path, deepspeed=True)
 
     for name in ENGINES:
-        assert_same_course(
-            tmp_path / name, tmp_path / "one", ("loss", "grad_norm", "margin", "eval_loss", "eval_margin")
-        )
+        assert_same_logs(tmp_path / name, tmp_path / "one", ("loss", "grad_norm", "margin", "eval_loss", "eval_margin"))

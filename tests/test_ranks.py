@@ -14,7 +14,7 @@ import engine_runs
 import ranks
 import runs
 import tiny
-from engine_runs import STEPS, assert_same_course, assert_same_weights, flags, sft
+from engine_runs import STEPS, assert_same_logs, assert_same_weights, flags, sft
 from ftswift import FtswiftError, InputError, TrainingInterrupted
 
 pytestmark = pytest.mark.slow
@@ -68,7 +68,7 @@ def test_under_srun_the_plain_path_and_rows_over_the_budget_match_one_process(on
     ranks.run(tmp_path / "job", other_settings, one_process, tmp_path, variables=under_srun, deepspeed=True)
 
     for name, tuner in {"plain": "lora", "recomputed": "full", "recomputed-zero": "lora", "plain-zero": "full"}.items():
-        assert_same_course(tmp_path / name, one_process / tuner)
+        assert_same_logs(tmp_path / name, one_process / tuner)
 
 
 GROUPED = ["--lora_lr_ratio", "4", "--lora_modules_to_save", "norm", "--use_dora", "--max_steps", "4"]
@@ -87,7 +87,7 @@ def test_rates_by_group_and_whole_modules_beside_an_adapter_survive_sharding(one
 
     assert any(name.endswith("norm.weight") for name in engine_runs.weights(tmp_path / "one/checkpoint-4"))
     for name in ("fsdp", "zero3", "zero2"):
-        assert_same_course(tmp_path / name, tmp_path / "one")
+        assert_same_logs(tmp_path / name, tmp_path / "one")
         assert_same_weights(tmp_path / name / "checkpoint-4", tmp_path / "one/checkpoint-4", 1e-3)
 
 
@@ -110,7 +110,7 @@ def test_new_tokens_layerdrop_saves_without_state_and_a_save_by_rank_0_alone(one
     sft(flags(one_process, tmp_path / "one", "lora", 1, *NEW_TOKENS))
     printed, _ = ranks.run(tmp_path / "job", corners, one_process, tmp_path, deepspeed=True)
 
-    assert_same_course(tmp_path / "tokens", tmp_path / "one")
+    assert_same_logs(tmp_path / "tokens", tmp_path / "one")
     assert printed.count("LayerDrop is off") == 1
     assert_same_weights(tmp_path / "bare.at-end", tmp_path / "bare/checkpoint-3")
     assert engine_runs.weights(tmp_path / "alone").keys() == engine_runs.weights(tmp_path / "half/checkpoint-1").keys()
@@ -183,8 +183,8 @@ def test_a_users_own_trainer_matches_one_process_and_still_resumes_deepspeeds_fi
         "zero2": ["DeepSpeedEngine", "Parameter"],
     }
     for name in ("ddp", "fsdp", "zero2"):
-        assert_same_course(tmp_path / name, tmp_path / "one")
-        assert_same_course(tmp_path / f"{name}-whole", tmp_path / "one")
+        assert_same_logs(tmp_path / name, tmp_path / "one")
+        assert_same_logs(tmp_path / f"{name}-whole", tmp_path / "one")
     assert printed.count("Checkpoints are the stock Trainer's") == 1
     assert_same_weights(tmp_path / "after-stock/checkpoint-6", tmp_path / "one/checkpoint-6", 1e-3)
 

@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 import ranks
 import runs
 import tiny
-from engine_runs import assert_same_course, assert_same_weights
+from engine_runs import assert_same_logs, assert_same_weights
 from ftswift import InputError, Objective
 from ftswift.arguments.option import option
 from ftswift.arguments.train import TrainArguments
@@ -120,7 +120,7 @@ def test_a_recipe_runs_on_two_ranks_and_pushes(flags, hubs, tmp_path):
     pushing = ["--push_to_hub", "--hub_model_id", "hf:me/ranked"]
     ranks.run(tmp_path / "job", rank, flags, tmp_path / "two", "--batch_size", 2, "--fsdp", *pushing)
 
-    assert_same_course(tmp_path / "two", tmp_path / "one")
+    assert_same_logs(tmp_path / "two", tmp_path / "one")
     saved = (tmp_path / "two/checkpoint-4/adapter_model.safetensors").read_bytes()
     assert runs.steps(tmp_path / "two") == [2, 4]
     assert hubs.hf.repo("me/ranked").files()["adapter_model.safetensors"] == saved

@@ -38,7 +38,7 @@ def run(path, one):
     model = path.tuned_model.model
     model.zero_grad()
     with path.patched(one):
-        with tiny.keeping(model) as kept:
+        with tiny.saved_for_backward(model) as kept:
             loss = path.tuned_model(one.micro_batch).total
         loss.backward()
     return kept.bytes, tiny.gradients(model)
@@ -87,7 +87,7 @@ def test_an_optimizer_with_little_state_leaves_more_room(tmp_path, monkeypatch):
 def test_gradient_checkpointing_reaches_fused_layers(tmp_path):
     def kept(**options):
         model, arguments = deep_model(), tiny.training_arguments(tmp_path)
-        with tiny.keeping(model) as found:
+        with tiny.saved_for_backward(model) as found:
             tiny.trainer_steps(Trainer, model, tiny.token_rows(), arguments, swift_options=SwiftOptions(**options))
         return found.bytes
 
@@ -101,7 +101,7 @@ def test_gradient_checkpointing_reaches_fused_layers(tmp_path):
 def test_the_estimate_for_plain_layers_is_an_upper_one_within_a_factor_of_3(kind, dropout, dtype):
     model = tiny.with_lora(deep_model(kind).unload().to(dtype), lora_dropout=dropout).train()
 
-    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32), tiny.keeping(model) as kept:
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32), tiny.saved_for_backward(model) as kept:
         estimate = ActivationBytes.of(model, CPU, fused=False, all_logits=False).per_token(NO_RECOMPUTATION)
         model.get_decoder()(row_of(199)["input_ids"], use_cache=False)
 

@@ -32,8 +32,8 @@ def asked(rows):
 
 
 def scored(cli, *words):
-    figures = json.loads(cli("eval", *words, *BRIEFLY).out)
-    return figures, tiny.read_lines(Path(figures["results_dir"], "predictions.jsonl").read_text())
+    metrics = json.loads(cli("eval", *words, *BRIEFLY).out)
+    return metrics, tiny.read_lines(Path(metrics["results_dir"], "predictions.jsonl").read_text())
 
 
 def test_a_row_keeps_its_side_when_the_file_grows_or_is_reordered(cli):
@@ -55,11 +55,11 @@ def test_validation_rows_that_were_trained_on_are_left_out_and_counted(sft, cli)
 
     assert "3 of the 5 validation rows in mixed are also training rows" in said
     assert asked(tiny.read_lines(Path("out/val_dataset.jsonl").read_text())) == {8, 9}
-    figures, answers = scored(cli, "--ckpt_dir", "out", "--val_dataset", mixed)
+    metrics, answers = scored(cli, "--ckpt_dir", "out", "--val_dataset", mixed)
     unseen, _ = scored(cli, "--ckpt_dir", "out", "--val_dataset", numbered((8, 9), "unseen.jsonl"))
     logged = json.loads(Path("out/checkpoint-1/trainer_state.json").read_text())["best_metric"]
     assert asked(answers) == {8, 9}
-    assert figures["loss"] == unseen["loss"] == pytest.approx(logged)
+    assert metrics["loss"] == unseen["loss"] == pytest.approx(logged)
 
     warm = ["--resume_from_checkpoint", "out", "--resume_only_model", "--output_dir", "next", "--val_dataset", mixed]
     sft(*warm, data=numbered((9, 20), "more.jsonl"))
@@ -106,10 +106,10 @@ def test_each_figure_comes_with_its_number_of_rows(sft, cli):
     rows = [tiny.chat("sky " * count, "blue") for count in (1, 60, 61, 62)]
     sft("--max_length", 50, "--max_steps", 1)
 
-    figures, _ = scored(cli, "--ckpt_dir", "out", "--val_dataset", tiny.write_rows(Path("long.jsonl"), rows))
+    metrics, _ = scored(cli, "--ckpt_dir", "out", "--val_dataset", tiny.write_rows(Path("long.jsonl"), rows))
 
-    assert figures["rows"] == {"loss": 1, "acc": 1, "exact_match": 4}
-    assert json.loads(Path(figures["results_dir"], "metrics.json").read_text())["rows"] == figures["rows"]
+    assert metrics["rows"] == {"loss": 1, "acc": 1, "exact_match": 4}
+    assert json.loads(Path(metrics["results_dir"], "metrics.json").read_text())["rows"] == metrics["rows"]
 
 
 @pytest.mark.slow
@@ -122,8 +122,8 @@ def test_a_model_that_has_learnt_its_tool_calls_scores_one(sft, cli):
     asking = ["--ckpt_dir", "out", "--max_new_tokens", 40, "--val_dataset"]
 
     assert "Exact match: 2 of 2" in cli("infer", *asking, "calls.jsonl").err
-    figures = json.loads(cli("eval", *asking, "calls.jsonl", "wrong.jsonl", "--allow_val_overlap").out)
-    assert (figures["calls_exact_match"], figures["wrong_exact_match"]) == (1, 0.5)
+    metrics = json.loads(cli("eval", *asking, "calls.jsonl", "wrong.jsonl", "--allow_val_overlap").out)
+    assert (metrics["calls_exact_match"], metrics["wrong_exact_match"]) == (1, 0.5)
 
 
 @pytest.mark.slow

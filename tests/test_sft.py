@@ -70,10 +70,10 @@ def test_the_losses_of_a_run_do_not_depend_on_its_cut_or_path(sft, tuner):
     common = ["--sft_type", tuner, "--logging_steps", 1, "--learning_rate", 3e-3, "--num_train_epochs", 2]
     sft(*common, "--batch_size", 10, "--fast_path", "false", "--output_dir", "plain")
 
-    for index, cut in enumerate(
+    for index, setup in enumerate(
         ["--batch_size 10", "--batch_size 5 --gradient_accumulation_steps 2", "--batch_size 10 --token_budget 16"]
     ):
-        sft(*common, *cut.split(), "--output_dir", index)
+        sft(*common, *setup.split(), "--output_dir", index)
         assert losses(str(index)) == pytest.approx(losses("plain"), rel=1e-4)
     assert len(losses("plain")) == 6
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import tiny
-from datafiles import CONTAINERS, read
+from datafiles import FILE_TYPES, read
 from ftswift import InputError
 from ftswift.arguments.commands import DataArguments
 
@@ -26,7 +26,7 @@ BARE_CALL = {"name": "tide", "arguments": {"Port": "Brest", "at": 2.5}}
 @pytest.fixture
 def rows_of(tmp_path):
     def written_and_read(*rows, name="rows.jsonl", **flags):
-        (tmp_path / name).write_bytes(CONTAINERS[name](list(rows)))
+        (tmp_path / name).write_bytes(FILE_TYPES[name](list(rows)))
         return read(tmp_path / name, **flags)
 
     return written_and_read

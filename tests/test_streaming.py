@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import runs
 import tiny
-from datafiles import CONTAINERS
+from datafiles import FILE_TYPES
 from ftswift import InputError, SftArguments, sft_main
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import row_stream
@@ -21,7 +21,7 @@ from ftswift.run.tokenization import prepare_data
 from test_labels import DATE
 
 ROWS = [{"question": f"What colour is {number}?", "answer": "red"} for number in range(30)]
-SHARDS = {f"train-{n}.jsonl.gz": CONTAINERS["rows.jsonl.gz"](ROWS[n * 10 : n * 10 + 10]) for n in range(3)}
+SHARDS = {f"train-{n}.jsonl.gz": FILE_TYPES["rows.jsonl.gz"](ROWS[n * 10 : n * 10 + 10]) for n in range(3)}
 
 
 @pytest.fixture

@@ -72,7 +72,7 @@ class Watcher(tiny.StepRecorder):
         mlps[-1].register_forward_hook(lambda _, __, output: self.tower_graphs.append(output.requires_grad))
 
 
-CUTS = {
+SETUPS = {
     "lora": [],
     "lora, recomputed": ["--gradient_checkpointing", "--token_budget", 70, "--mm_projector_lr", 0],
     "all weights": ["--sft_type", "full", "--freeze_vit", "false", "--token_budget", 70],
@@ -80,19 +80,19 @@ CUTS = {
 }
 
 
-CASES = [(kind, cut) for kind in FAMILIES for cut in list(CUTS)[1:3]]
+CASES = [(kind, setup) for kind in FAMILIES for setup in list(SETUPS)[1:3]]
 CASES += [("idefics3", "lora"), ("qwen2_vl", "lora"), ("llava", "plain path"), ("qwen2_5_vl", "all weights")]
 
 
-@pytest.mark.parametrize(("kind", "cut"), CASES)
-def test_loss_and_gradients_equal_plain_transformers(models, data, tmp_path, caplog, kind, cut):
+@pytest.mark.parametrize(("kind", "setup"), CASES)
+def test_loss_and_gradients_equal_plain_transformers(models, data, tmp_path, caplog, kind, setup):
     watcher = Watcher()
     with caplog.at_level("INFO", "ftswift"):
-        flags = [*CUTS[cut], "--learning_rate", 0, "--max_grad_norm", 0]
+        flags = [*SETUPS[setup], "--learning_rate", 0, "--max_grad_norm", 0]
         result = train(models(kind), data, tmp_path, *flags, callbacks=[watcher])
 
     plain, (gradients,) = tiny_vlm.load(models(kind)), watcher.gradients
-    if "lora" in cut:
+    if "lora" in setup:
         plain = peft.PeftModel.from_pretrained(plain, result["last_model_checkpoint"], is_trainable=True)
     else:
         for name, weight in plain.named_parameters():
@@ -100,9 +100,9 @@ def test_loss_and_gradients_equal_plain_transformers(models, data, tmp_path, cap
     tiny.assert_same_step((result["log_history"][0]["loss"], gradients), tiny_vlm.plain_step(plain, kind, data))
 
     in_tower = [name for name in gradients if "vis" in name and "merger" not in name]
-    assert bool(in_tower) == any(watcher.tower_graphs) == (cut == "all weights") and watcher.tower_graphs
-    assert any(PROJECTORS.get(kind, "merger") in name for name in gradients) == (cut != "lora")
-    if cut != "plain path":
+    assert bool(in_tower) == any(watcher.tower_graphs) == (setup == "all weights") and watcher.tower_graphs
+    assert any(PROJECTORS.get(kind, "merger") in name for name in gradients) == (setup != "lora")
+    if setup != "plain path":
         assert "Tuned path: on (no padding, shared prefixes, label-only logits" in caplog.text
         assert sum(watcher.logit_rows) < 40
 
@@ -335,7 +335,7 @@ def test_ranks_without_an_image_keep_step_and_match_one_process(models, data, tm
     ranks.run(tmp_path / "job", on_engines, folders, data, 2, deepspeed=True)
 
     for name in ENGINES:
-        engine_runs.assert_same_course(name, f"one-{name}")
+        engine_runs.assert_same_logs(name, f"one-{name}")
     gathered, alone = (torch.load(f"{run}/checkpoint-3/mm_projector.bin") for run in ("zero3", "one-zero3"))
     torch.testing.assert_close(gathered, alone, rtol=0, atol=1e-3)
     assert len(load_file("zero3/checkpoint-3/adapter_model.safetensors")) == len(gathered) == 4

@@ -44,10 +44,10 @@ def test_the_action_recipe(tmp_path, cli):
     clicks = [row | {"box": [0, 0, 1, 1]} for row in tiny.read_lines(Path("run/val_dataset.jsonl").read_text())]
     Path("clicks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in clicks))
     scoring = ["--eval_metrics", "grounding", "action", "--action_dim", 3, "--max_new_tokens", 20, "--batch_size", 3]
-    figures = json.loads(cli("eval", "--ckpt_dir", "run/checkpoint-60", "--val_dataset", "clicks.jsonl", *scoring).out)
-    assert figures["action_mae"] == pytest.approx(after["action_mae"])
-    assert figures["loss"] == pytest.approx(engine_runs.figures("run", "eval_loss")[60], rel=1e-4)
-    assert Path(figures["results_dir"], "grounding.png").read_bytes().startswith(b"\x89PNG")
+    metrics = json.loads(cli("eval", "--ckpt_dir", "run/checkpoint-60", "--val_dataset", "clicks.jsonl", *scoring).out)
+    assert metrics["action_mae"] == pytest.approx(after["action_mae"])
+    assert metrics["loss"] == pytest.approx(engine_runs.logged_metric("run", "eval_loss")[60], rel=1e-4)
+    assert Path(metrics["results_dir"], "grounding.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_gui_recipe(tmp_path, cli):

@@ -7,7 +7,7 @@ import torch
 
 import runs
 import xla
-from engine_runs import STEPS, assert_same_course, assert_same_weights, seen
+from engine_runs import STEPS, assert_same_logs, assert_same_weights, seen
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def test_a_nan_stops_the_run_at_the_next_log_and_recomputing_changes_no_loss(one
 
     assert "NaN or infinite at step" in (tmp_path / "error.txt").read_text()
     assert runs.steps(tmp_path / "nan") == []
-    assert_same_course(tmp_path / "recomputed", one_process / "full")
+    assert_same_logs(tmp_path / "recomputed", one_process / "full")
 
 
 def test_our_side_of_torchacc_runs_over_a_stand_in(one_process, tmp_path):
@@ -42,8 +42,8 @@ def test_our_side_of_torchacc_runs_over_a_stand_in(one_process, tmp_path):
 
     assert "(TorchAcc" in printed
     assert seen(tmp_path / "sharded")["wrapper"] == "XlaFullyShardedDataParallel"
-    assert_same_course(tmp_path / "whole", one_process / "lora")
-    assert_same_course(tmp_path / "sharded", one_process / "full")
+    assert_same_logs(tmp_path / "whole", one_process / "lora")
+    assert_same_logs(tmp_path / "sharded", one_process / "full")
     ours, plain = (run / f"checkpoint-{STEPS}" for run in (tmp_path / "sharded", one_process / "full"))
     assert_same_weights(ours, plain, 1e-3)
     torch.testing.assert_close(

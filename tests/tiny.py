@@ -219,7 +219,7 @@ def trainer_steps(trainer_class, module, rows, arguments, more_callbacks=(), **k
 
 
 @contextmanager
-def keeping(module):
+def saved_for_backward(module):
     """Counts the bytes that training passes keep for backward, weights aside."""
     storages, weights = {}, {weight.data_ptr() for weight in module.parameters()}
 
