@@ -78,7 +78,7 @@ def test_xla_without_torch_xla_says_what_to_install(sft):
 def settings_for(config, **flags):
     args = SftArguments(model="m", dataset="d", deepspeed=json.dumps(config), **flags)
     with translate_backend_errors():
-        return resolve_deepspeed_config(engine_from_flags(args, 2), args, dtype="bf16", devices=2).zero
+        return resolve_deepspeed_config(engine_from_flags(args, 2), args, dtype="bf16", devices=2).deepspeed_config
 
 
 ZERO_2 = {"zero_optimization": {"stage": 2, "overlap_comm": True}}

@@ -18,8 +18,8 @@ import runs
 import tiny
 import triton_checks
 from ftswift import SwiftOptions, Trainer, sft_main
+from ftswift.fast.gradient_checkpointing import Recomputation
 from ftswift.fast.path import build_tuned_path
-from ftswift.fast.recomputation import Recomputation
 from ftswift_backends.base import Backend
 from ftswift_cli.main import main
 

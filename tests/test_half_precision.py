@@ -41,7 +41,7 @@ def tuned_path(model, dtype, folder):
     arguments = tiny.training_arguments(folder)
     with torch.autocast("cpu", dtype):
         path = build_tuned_path(model, SwiftOptions(), arguments, Backend(torch.device("cpu")), sample_rows=[IDS])
-    assert path.tuned_model.parts.attention is BLOCKWISE
+    assert path.tuned_model.optimizations.attention is BLOCKWISE
     assert path.activations.fused_layers == model.config.num_hidden_layers
     return path
 
@@ -150,7 +150,7 @@ def test_bf16_keeps_under_45_percent_of_plain_pefts_bytes_for_backward(kind, dro
         path.tuned_model(one.micro_batch)
 
     assert 0 < tuned.bytes <= 0.45 * plain.bytes
-    assert tuned.bytes == pytest.approx(len(IDS) * path.activations.layers * path.activations.kept, rel=0.05)
+    assert tuned.bytes == pytest.approx(len(IDS) * path.activations.layers * path.activations.saved_per_layer, rel=0.05)
 
 
 def test_dropout_masks_have_the_rate_asked_for_and_no_pattern():

@@ -19,12 +19,12 @@ pytestmark = pytest.mark.slow
 
 FAULTY_RANK = """
 import os, sys, time
-from ftswift_backends.launcher import serve
+from ftswift_backends.launcher import run_rank
 
 def work():
     time.sleep(600) if os.environ["RANK"] == "0" else 1 / 0
 
-sys.exit(serve(work, foreseen=(), orderly=()))
+sys.exit(run_rank(work, expected_errors=(), clean_exit_errors=()))
 """
 
 

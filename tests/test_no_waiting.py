@@ -14,8 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 import runs
 import tiny
 from ftswift import SwiftOptions, Trainer
+from ftswift.fast.autograd_functions import Executor
 from ftswift.fast.batching import TokenLimits
-from ftswift.fast.functions import Executor
 from ftswift.fast.kernels.compiled import BREAK_EVEN_STEPS, choose_compiler
 from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.utils.errors import FtswiftError
@@ -114,8 +114,8 @@ def test_a_pass_over_cudas_kernels_needs_no_value_and_few_launches(kind, dropout
 
     model = tiny.with_lora(tiny.model(kind, num_hidden_layers=layers), lora_dropout=dropout).to("meta", torch.bfloat16)
     savings = dict.fromkeys(["label_logits", "label_mlp", "fused_lora", "fused_layers"], True)
-    parts = Optimizations(attention=attention_varlen.VARLEN, executor=Executor(triton_ops.TRITON), **savings)
-    tuned = TunedModel(model.train(), parts)
+    optimizations = Optimizations(attention=attention_varlen.VARLEN, executor=Executor(triton_ops.TRITON), **savings)
+    tuned = TunedModel(model.train(), optimizations)
     (micro_batch,) = tuned.split(tiny.padded(tiny.token_rows(prefix=14)), TokenLimits(999, 999))
 
     with Counting(), tuned.patched(micro_batch):

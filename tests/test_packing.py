@@ -9,7 +9,7 @@ import tiny
 from ftswift.fast import packing
 from ftswift.fast.batching import TokenLimits, split_packed
 from ftswift.fast.kernels import attention_varlen
-from ftswift.fast.kernels.attention import PER_ROW, TEXTBOOK, AttentionParams
+from ftswift.fast.kernels.attention import EAGER_ATTENTION, PER_ROW, AttentionParams
 from ftswift.fast.kernels.attention_cpu import BLOCKWISE
 from ftswift.fast.kernels.attention_flex import BLOCK, FLEX, block_mask
 from ftswift.fast.kernels.attention_varlen import VARLEN
@@ -65,7 +65,10 @@ def assert_matches_each_row_alone(kernel, rows, params):
 
 @pytest.mark.parametrize(
     ("kernel", "extra"),
-    [(BLOCKWISE, {}), *((k, extra) for k in (PER_ROW, TEXTBOOK) for extra in ({}, {"window": 3}, {"softcap": 1.0}))],
+    [
+        (BLOCKWISE, {}),
+        *((k, extra) for k in (PER_ROW, EAGER_ATTENTION) for extra in ({}, {"window": 3}, {"softcap": 1.0})),
+    ],
     ids=lambda value: getattr(value, "name", str(value)),
 )
 @given(rows=ROWS)

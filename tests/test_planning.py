@@ -12,8 +12,8 @@ import transformers
 import runs
 import tiny
 from ftswift import SwiftOptions, Trainer, sft_main
+from ftswift.fast.gradient_checkpointing import run_checkpointed
 from ftswift.fast.kernels import onednn
-from ftswift.fast.recomputation import checkpointed
 from ftswift.utils.disk_space import folder_size
 from ftswift_backends.base import Backend
 
@@ -132,7 +132,7 @@ class SmallDevice(transformers.TrainerCallback):
     def on_train_begin(self, args, state, control, model, **_):
         def watch(layer, inputs, output):
             if layer.training and output.requires_grad and state.global_step >= self.step:
-                is_recomputed = getattr(layer.forward, "func", None) is checkpointed
+                is_recomputed = getattr(layer.forward, "func", None) is run_checkpointed
                 output.register_hook(lambda gradient: self._allocate(gradient, is_recomputed))
 
         next(m for name, m in model.named_modules() if name.endswith("layers.0")).register_forward_hook(watch)

@@ -17,9 +17,9 @@ import llama_cpp
 import tiny
 import wrong_kernels
 from ftswift import Trainer
-from ftswift.fast.functions import Executor
+from ftswift.fast.autograd_functions import Executor
 from ftswift.fast.kernels.attention_cpu import BLOCKWISE
-from ftswift.fast.trial import Trial
+from ftswift.fast.path_comparison import PathComparison
 from ftswift.fast.tuned_model import Optimizations
 
 pytestmark = pytest.mark.slow
@@ -79,15 +79,17 @@ def test_on_smollm2_in_bf16_the_self_check_tells_right_kernels_from_those_10_per
     right = Optimizations(attention=BLOCKWISE, label_logits=True, label_mlp=True, fused_lora=True, fused_layers=True)
 
     with torch.autocast("cpu", torch.bfloat16):
-        trial = Trial(model, [row["input_ids"] for row in demo_rows(4)], None, 0.0)
+        comparison = PathComparison(model, [row["input_ids"] for row in demo_rows(4)], None, 0.0)
 
-        assert trial.why_wrong(right) is None
+        assert comparison.find_mismatch(right) is None
         for wrong in wrong_kernels.RESULTS:
-            assert "differs from fp32's" in trial.why_wrong(
+            assert "differs from fp32's" in comparison.find_mismatch(
                 replace(right, executor=Executor(wrong_kernels.kernels(*wrong)))
             )
         for result in wrong_kernels.ATTENTION_RESULTS:
-            assert f"its {result} differs" in trial.why_wrong(replace(right, attention=wrong_kernels.Attention(result)))
+            assert f"its {result} differs" in comparison.find_mismatch(
+                replace(right, attention=wrong_kernels.Attention(result))
+            )
 
 
 def test_smollm2_follows_plain_training_and_merges_for_stock_transformers(cli, tmp_path):

@@ -9,8 +9,8 @@ import torch
 import tiny
 from ftswift import GaLoreConfig, SwiftOptions, Trainer
 from ftswift.fast.budget import ActivationBytes
+from ftswift.fast.gradient_checkpointing import NO_RECOMPUTATION, Recomputation
 from ftswift.fast.path import build_tuned_path
-from ftswift.fast.recomputation import NO_RECOMPUTATION, Recomputation
 from ftswift_backends.base import Backend
 
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ def test_a_longer_row_recomputes_more_layers_and_keeps_within_the_room(kind, tmp
         kept, gradients = run(path, one)
         recomputed.append(one.recomputation.layers)
 
-        assert path.room / 5 < kept <= path.room
+        assert path.activation_memory / 5 < kept <= path.activation_memory
         torch.testing.assert_close(gradients, run(path, replace(one, recomputation=NO_RECOMPUTATION))[1])
     assert 0 == recomputed[0] < recomputed[1] < recomputed[2] < recomputed[3]
     assert recomputed[2] < LAYERS
@@ -63,7 +63,7 @@ def test_a_longer_row_recomputes_more_layers_and_keeps_within_the_room(kind, tmp
 def test_inputs_go_to_the_host_only_when_recomputing_every_layer_is_not_enough(tmp_path):
     path = path_of(deep_model(lora_dropout=0.1), tmp_path, token_budget=20)
     assert path.recomputation_for(10**6) == Recomputation(LAYERS)  # a CPU has no other memory
-    path = replace(path, most=Recomputation(LAYERS, offloads=True))
+    path = replace(path, max_recomputation=Recomputation(LAYERS, offload=True))
     (short,), (long,) = path.split(row_of(50)), path.split(row_of(200))
 
     (offloaded, gradients), (on_device, expected) = (
@@ -71,8 +71,8 @@ def test_inputs_go_to_the_host_only_when_recomputing_every_layer_is_not_enough(t
         run(path, replace(long, recomputation=Recomputation(LAYERS))),
     )
 
-    assert long.recomputation.offloads
-    assert not short.recomputation.offloads
+    assert long.recomputation.offload
+    assert not short.recomputation.offload
     assert on_device - offloaded == LAYERS * 200 * path.activations.layer_input
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
 
@@ -81,7 +81,11 @@ def test_an_optimizer_with_little_state_leaves_more_room(tmp_path, monkeypatch):
     model = deep_model().unload().requires_grad_()
     monkeypatch.setattr(Backend, "free_memory", lambda self: 12 * model.num_parameters())
 
-    assert path_of(model, tmp_path).room == 0 < path_of(model, tmp_path, galore_config=GaLoreConfig(rank=4)).room
+    assert (
+        path_of(model, tmp_path).activation_memory
+        == 0
+        < path_of(model, tmp_path, galore_config=GaLoreConfig(rank=4)).activation_memory
+    )
 
 
 def test_gradient_checkpointing_reaches_fused_layers(tmp_path):
@@ -102,7 +106,7 @@ def test_the_estimate_for_plain_layers_is_an_upper_one_within_a_factor_of_3(kind
     model = tiny.with_lora(deep_model(kind).unload().to(dtype), lora_dropout=dropout).train()
 
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32), tiny.saved_for_backward(model) as kept:
-        estimate = ActivationBytes.of(model, CPU, fused=False, all_logits=False).per_token(NO_RECOMPUTATION)
+        estimate = ActivationBytes.estimate(model, CPU, fused=False, all_logits=False).per_token(NO_RECOMPUTATION)
         model.get_decoder()(row_of(199)["input_ids"], use_cache=False)
 
     assert estimate / 3 < kept.bytes / 200 < estimate

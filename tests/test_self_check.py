@@ -35,7 +35,7 @@ def test_right_kernels_pass(kind):
     verdict = verdict_on(bf16_model(kind))
 
     assert not verdict.notes
-    assert verdict.parts.executor.kernels is choice.CPU
+    assert verdict.optimizations.executor.kernels is choice.CPU
 
 
 @pytest.mark.slow
@@ -47,8 +47,8 @@ def test_a_kernel_with_one_result_10_percent_off_is_left_out(wrong, monkeypatch)
 
     (note,) = verdict.notes
     assert note.startswith("no wrong kernels: its ")
-    assert verdict.parts.fused_layers
-    assert verdict.parts.executor.kernels is EAGER
+    assert verdict.optimizations.fused_layers
+    assert verdict.optimizations.executor.kernels is EAGER
 
 
 @pytest.mark.slow
@@ -60,7 +60,7 @@ def test_so_is_such_an_attention_kernel(result, monkeypatch):
 
     (note,) = verdict.notes
     assert note.startswith(f"no wrong attention: its {result} differs")
-    assert verdict.parts.attention is PER_ROW
+    assert verdict.optimizations.attention is PER_ROW
 
 
 def test_the_check_holds_no_fp32_copy_of_the_model():
@@ -120,4 +120,4 @@ def test_without_triton_the_layers_are_fused_over_torchs_operators(monkeypatch):
 
     (note,) = verdict.notes
     assert "Triton is not installed" in note
-    assert verdict.parts.fused_layers
+    assert verdict.optimizations.fused_layers

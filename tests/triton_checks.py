@@ -37,12 +37,12 @@ def cases(kernels, dtype, device):
     def random(*shape):
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    for trains in (False, True):
+    for trainable in (False, True):
         x, grad, residual, weight = random(TOKENS, 72), random(TOKENS, 72), random(TOKENS, 72), random(72)
-        norm, (output, grad_x, grad_weight) = Norm(weight, 1e-5, trains), autograd(norm_formula, grad, x, weight)
+        norm, (output, grad_x, grad_weight) = Norm(weight, 1e-5, trainable), autograd(norm_formula, grad, x, weight)
         yield [kernels.rms_norm(x, norm, dtype)], [output]
-        results = kernels.rms_norm_backward(grad, x, norm, residual if trains else None)
-        yield results, [output, grad_x + trains * residual, grad_weight if trains else None]
+        results = kernels.rms_norm_backward(grad, x, norm, residual if trainable else None)
+        yield results, [output, grad_x + trainable * residual, grad_weight if trainable else None]
 
     angles = random(TOKENS, 12).float().repeat(1, 2)
     cos, sin, x, grad = angles.cos().to(dtype), angles.sin().to(dtype), random(TOKENS, 3, 24), random(TOKENS, 3, 24)
@@ -51,7 +51,7 @@ def cases(kernels, dtype, device):
         output, grad_x, *grad_weight = autograd(formula, grad, x, *(norm or ())[:1])
         yield [kernels.rotary(x, cos, sin, norm)], [output]
         results = kernels.rotary_backward(grad, norm and x, cos, sin, norm)
-        yield results, [grad_x, grad_weight[0] if norm and norm.trains else None]
+        yield results, [grad_x, grad_weight[0] if norm and norm.trainable else None]
 
     gate, up, grad = (3 * random(TOKENS, 1100) for _ in range(3))
     expected = autograd(lambda gate, up: nn.functional.silu(gate) * up, grad, gate, up)
@@ -96,7 +96,7 @@ def interpret():
         trainer.add_callback(recorder := tiny.StepRecorder())
         loss = trainer.train().training_loss
 
-    assert trainer._step_runner._paths.path.tuned_model.parts.executor.kernels is TRITON
+    assert trainer._step_runner._paths.path.tuned_model.optimizations.executor.kernels is TRITON
     tiny.assert_same_step((loss, recorder.gradients[0]), expected)
 
 

@@ -48,7 +48,7 @@ def through_torchacc(inputs, out):
     inputs, out, chosen = Path(inputs), Path(out), ["--backend", "torchacc", "--max_steps", 10]
     sft(flags(inputs, out / "whole", "lora", 1, *chosen))
     training.create_backend = lambda engine, ranks: TorchAccBackend(
-        ranks, shard_over=2
+        ranks, shard_group_size=2
     )  # one process cannot ask for it
     saved = inputs / f"full/checkpoint-{engine_runs.RESUMED_STEP}"
     sft(flags(inputs, out / "sharded", "full", 1, *chosen, "--resume_from_checkpoint", saved))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ftswift_backends import zero_config
 from ftswift_backends.errors import BackendError
-from ftswift_backends.placement import Place
+from ftswift_backends.placement import RankInfo
 from ftswift_backends.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -29,17 +29,17 @@ ENGINE_PACKAGES = {"deepspeed": "deepspeed", "xla": "torch_xla", "torchacc": "to
 class Engine:
     kind: str
     """native, fsdp, deepspeed, xla or torchacc."""
-    shard_over: int | None = 1
+    shard_group_size: int | None = 1
     """The devices that hold one copy of the weights between them; None for all."""
-    zero: dict[str, Any] | None = None
+    deepspeed_config: dict[str, Any] | None = None
     use_cpu: bool = False
-    collectives: str | None = None
+    process_group_backend: str | None = None
     timeout: int = 1800
 
     @property
     def name(self) -> str:
-        if self.zero is not None:
-            return f"DeepSpeed ZeRO-{zero_config.stage_of(self.zero)}"
+        if self.deepspeed_config is not None:
+            return f"DeepSpeed ZeRO-{zero_config.zero_stage(self.deepspeed_config)}"
         return {"native": "DDP", "fsdp": "FSDP2", "xla": "XLA", "torchacc": "TorchAcc"}[self.kind]
 
     @property
@@ -48,29 +48,31 @@ class Engine:
 
     @property
     def shards_weights(self) -> bool:
-        return zero_config.stage_of(self.zero) == 3 if self.zero else self.shard_over != 1
+        return (
+            zero_config.zero_stage(self.deepspeed_config) == 3 if self.deepspeed_config else self.shard_group_size != 1
+        )
 
     @property
     def is_zero_3(self) -> bool:
-        return self.zero is not None and self.shards_weights
+        return self.deepspeed_config is not None and self.shards_weights
 
 
 def choose_engine(backend: str | None, deepspeed: str | None, fsdp: bool, fsdp_num: int | None, **rest: Any) -> Engine:
     if _is_on("USE_TORCHACC") and backend not in (None, "torchacc"):
         raise BackendError(f"USE_TORCHACC and --backend {backend} disagree; give one.")
     kind = backend or ("torchacc" if _is_on("USE_TORCHACC") else "native")
-    shard_over = fsdp_num or (None if fsdp else 1)
+    shard_group_size = fsdp_num or (None if fsdp else 1)
     if fsdp and fsdp_num == 1:
         raise BackendError("--fsdp_num 1 shards nothing, so it cannot go with --fsdp; give one.")
-    if deepspeed and (shard_over != 1 or kind != "native"):
+    if deepspeed and (shard_group_size != 1 or kind != "native"):
         raise BackendError(f"--deepspeed and {'FSDP' if kind == 'native' else kind} are two engines; choose one.")
     if kind == "native":
-        kind = "deepspeed" if deepspeed else "native" if shard_over == 1 else "fsdp"
+        kind = "deepspeed" if deepspeed else "native" if shard_group_size == 1 else "fsdp"
     for asked, flag in (("deepspeed", "--deepspeed"), ("fsdp", "--fsdp")):
         if _is_on(f"ACCELERATE_USE_{asked.upper()}") and kind != asked:
             raise BackendError(f"accelerate is configured for {asked}, but here the flags choose; add {flag}.")
     zero = zero_config.read_config(deepspeed) if deepspeed else None
-    return _installed(Engine(kind=kind, shard_over=shard_over, zero=zero, **rest))
+    return _installed(Engine(kind=kind, shard_group_size=shard_group_size, deepspeed_config=zero, **rest))
 
 
 def is_engine_installed(kind: str | None) -> bool:
@@ -78,54 +80,54 @@ def is_engine_installed(kind: str | None) -> bool:
     return kind not in ENGINE_PACKAGES or find_spec(ENGINE_PACKAGES[kind]) is not None
 
 
-def require_fit(engine: Engine, processes: int) -> None:
+def check_process_count(engine: Engine, processes: int) -> None:
     """`processes` counts those on all machines."""
     if engine.kind == "xla" and processes > 1:
         raise BackendError("--backend xla drives all devices from one process; start it without a launcher.")
     if engine.kind in ("fsdp", "torchacc") and engine.shards_weights and processes == 1:
         raise BackendError("FSDP shards over several processes, and this run has one. Add --nproc_per_node N.")
-    if engine.kind != "xla" and processes % (engine.shard_over or processes):
-        raise BackendError(f"--fsdp_num {engine.shard_over} does not divide the run's {processes} processes.")
+    if engine.kind != "xla" and processes % (engine.shard_group_size or processes):
+        raise BackendError(f"--fsdp_num {engine.shard_group_size} does not divide the run's {processes} processes.")
 
 
-def init_distributed(engine: Engine, place: Place | None) -> Ranks:
+def init_distributed(engine: Engine, rank_info: RankInfo | None) -> Ranks:
     """Must come before transformers is imported. A process group lasts for the process, so that runs can follow."""
     if engine.is_xla:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or each compilation says that GSPMD is deprecated
     elif find_spec("torch_xla") is not None:
         _keep_xla_off()
-    if place is None or (place.size == 1 and engine.zero is None):
+    if rank_info is None or (rank_info.size == 1 and engine.deepspeed_config is None):
         return Ranks()
-    os.environ.update(place.environment())
+    os.environ.update(rank_info.environment())
     os.environ.pop("ACCELERATE_USE_FSDP", None)  # or accelerate would wrap the model a second time
-    _start_process_group(engine, place)
-    return Ranks(place.size, place.rank, place.local_rank, engine.timeout)
+    _start_process_group(engine, rank_info)
+    return Ranks(rank_info.size, rank_info.rank, rank_info.local_rank, engine.timeout)
 
 
 def create_backend(engine: Engine, ranks: Ranks) -> "Backend":
     if engine.kind == "torchacc":
         from ftswift_backends.torchacc import TorchAccBackend
 
-        return TorchAccBackend(ranks, engine.shard_over or ranks.size)
+        return TorchAccBackend(ranks, engine.shard_group_size or ranks.size)
     if engine.kind == "xla":
         from ftswift_backends.xla import start_xla
 
-        return start_xla(engine.shard_over)
+        return start_xla(engine.shard_group_size)
     from ftswift_backends.base import Backend, default_device
     from ftswift_backends.native import DdpBackend, FsdpBackend
     from ftswift_backends.zero import ZeroBackend
 
     device = default_device(use_cpu=engine.use_cpu, index=ranks.local_rank if ranks.size > 1 else None)
-    if engine.zero is not None:
-        return ZeroBackend(device, ranks, zero_config.stage_of(engine.zero))
+    if engine.deepspeed_config is not None:
+        return ZeroBackend(device, ranks, zero_config.zero_stage(engine.deepspeed_config))
     if engine.kind == "fsdp":
-        return FsdpBackend(device, ranks, engine.shard_over)
+        return FsdpBackend(device, ranks, engine.shard_group_size)
     return DdpBackend(device, ranks) if ranks.size > 1 else Backend(device)
 
 
 def engine_scope(engine: Engine) -> AbstractContextManager[None]:
     """Surrounds a run, after the Trainer is imported: that decides for good whether DeepSpeed exists."""
-    return _without_deepspeed() if engine.zero is None else _cleaning_up_after_deepspeed()
+    return _without_deepspeed() if engine.deepspeed_config is None else _cleaning_up_after_deepspeed()
 
 
 @contextmanager
@@ -156,7 +158,7 @@ def _cleaning_up_after_deepspeed() -> Iterator[None]:
 
 
 def _installed(engine: Engine) -> Engine:
-    if engine.zero is not None and not is_engine_installed("deepspeed"):
+    if engine.deepspeed_config is not None and not is_engine_installed("deepspeed"):
         raise BackendError("--deepspeed needs deepspeed. Run: pip install deepspeed  (ftswift's extra 'deepspeed').")
     if engine.is_xla and not is_engine_installed("xla"):
         raise BackendError(
@@ -183,7 +185,7 @@ def _keep_xla_off() -> None:
     os.environ["USE_TORCH_XLA"] = "0"
 
 
-def _start_process_group(engine: Engine, place: Place) -> None:
+def _start_process_group(engine: Engine, rank_info: RankInfo) -> None:
     import torch
 
     from ftswift_backends.base import default_device
@@ -191,22 +193,22 @@ def _start_process_group(engine: Engine, place: Place) -> None:
     if torch.distributed.is_initialized():
         return
     if engine.kind == "torchacc":
-        from ftswift_backends.torchacc import collectives_name
+        from ftswift_backends.torchacc import process_group_backend_name
 
-        collectives = collectives_name()
+        process_group_backend = process_group_backend_name()
     else:
-        device = default_device(use_cpu=engine.use_cpu, index=place.local_rank)
+        device = default_device(use_cpu=engine.use_cpu, index=rank_info.local_rank)
         if device.type != "cpu":
-            if place.local_rank >= (count := torch.accelerator.device_count()):
+            if rank_info.local_rank >= (count := torch.accelerator.device_count()):
                 raise BackendError(
-                    f"Process {place.local_rank} of this machine sees only {count} {device.type} device(s). Start one "
+                    f"Process {rank_info.local_rank} of this machine sees only {count} {device.type} device(s). Start one "
                     "process for each, and let each see all of them (with Slurm, --gpus-per-node)."
                 )
             torch.accelerator.set_device_index(device)
-        collectives = engine.collectives or torch.distributed.get_default_backend_for_device(device)
-        if not torch.distributed.is_backend_available(collectives):
-            raise BackendError(f"--ddp_backend {collectives} is not in this build of torch; leave it out.")
-    torch.distributed.init_process_group(collectives, timeout=timedelta(seconds=engine.timeout))
+        process_group_backend = engine.process_group_backend or torch.distributed.get_default_backend_for_device(device)
+        if not torch.distributed.is_backend_available(process_group_backend):
+            raise BackendError(f"--ddp_backend {process_group_backend} is not in this build of torch; leave it out.")
+    torch.distributed.init_process_group(process_group_backend, timeout=timedelta(seconds=engine.timeout))
 
 
 def _is_on(variable: str) -> bool:

@@ -41,10 +41,10 @@ def _engine_of(trainer: Any, ranks: Ranks) -> Backend:
         return alone
     if trainer.is_deepspeed_enabled:
         return _zero_of(trainer, ranks)
-    from ftswift_backends.native import AcceleratesFsdpBackend, DdpBackend, FsdpBackend
+    from ftswift_backends.native import AccelerateFsdpBackend, DdpBackend, FsdpBackend
 
     if kind == "FSDP" and accelerator.is_fsdp2:
-        return AcceleratesFsdpBackend(args.device, ranks)
+        return AccelerateFsdpBackend(args.device, ranks)
     if not kind.startswith("MULTI_"):
         return _unmanaged(args, f"the engine is {kind}, not DDP, FSDP2 or ZeRO")
     return FsdpBackend(args.device, ranks) if args.fsdp else DdpBackend(args.device, ranks)
@@ -56,7 +56,7 @@ def _zero_of(trainer: Any, ranks: Ranks) -> Backend:
     config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
     if fault := zero_config.why_not_portable(config):
         return _unmanaged(trainer.args, f"DeepSpeed's {fault}")
-    backend = ZeroBackend(trainer.args.device, ranks, zero_config.stage_of(config))
+    backend = ZeroBackend(trainer.args.device, ranks, zero_config.zero_stage(config))
     if block := next((name for name in ("optimizer", "scheduler") if name in config), None):
         backend.stock_saves_reason = f"the {block} block of DeepSpeed's settings replaces the Trainer's own"
     return backend

@@ -49,7 +49,7 @@ class _Report:
 
 
 def launch(job: Job, module: str, words: Sequence[str], environment: Mapping[str, str]) -> Any:
-    """Runs `python -m module words` as each rank, which calls `serve`. Returns their result, or raises their error."""
+    """Runs `python -m module words` as each rank, which calls `run_rank`. Returns their result, or raises their error."""
     if os.name == "nt":
         raise BackendError("On Windows, start the ranks with torchrun: torchrun --nproc_per_node N -m ftswift_cli sft")
     with tempfile.TemporaryDirectory(prefix="ftswift-ranks-") as folder, Path(folder, "log").open("wb") as log:
@@ -67,8 +67,8 @@ def launch(job: Job, module: str, words: Sequence[str], environment: Mapping[str
     return _conclude(job, reports, complaint, failed=bool(torchrun.returncode))
 
 
-def serve(work: Callable[[], Any], *, foreseen: tuple[type, ...], orderly: tuple[type, ...]) -> int:
-    """Runs as one rank, and returns its exit code. `orderly` errors come on all ranks, which then end by themselves."""
+def run_rank(work: Callable[[], Any], *, expected_errors: tuple[type, ...], clean_exit_errors: tuple[type, ...]) -> int:
+    """Runs as one rank, and returns its exit code. `clean_exit_errors` errors come on all ranks, which then end by themselves."""
     os.dup2(1, 2)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_end_with, args=(int(os.environ[LAUNCHER]),), daemon=True).start()
@@ -77,13 +77,13 @@ def serve(work: Callable[[], Any], *, foreseen: tuple[type, ...], orderly: tuple
         result = work()
         report = _Report(rank, time.time(), result)
     except BaseException as error:  # noqa: BLE001 - the launcher raises it
-        is_foreseen = isinstance(error, foreseen)
+        is_foreseen = isinstance(error, expected_errors)
         told = error if is_foreseen else RankFailedError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}")
         report = _Report(rank, time.time(), None, told, not hasattr(error, RELAYED), is_foreseen)
     draft = Path(os.environ[REPORTS], f"{rank}.draft")
     draft.write_bytes(pickle.dumps(report))
     draft.rename(draft.with_suffix(".report"))
-    return int(not isinstance(report.error, (type(None), *orderly)))
+    return int(not isinstance(report.error, (type(None), *clean_exit_errors)))
 
 
 def _conclude(job: Job, reports: list[_Report], complaint: str, *, failed: bool) -> Any:

@@ -27,9 +27,9 @@ class FsdpBackend(Backend):
     name = "FSDP2"
     manages_state = shards_weights = needs_lockstep = True
 
-    def __init__(self, device: torch.device, ranks: Ranks, shard_over: int | None = None) -> None:
+    def __init__(self, device: torch.device, ranks: Ranks, shard_group_size: int | None = None) -> None:
         super().__init__(device, ranks)
-        self._shard_over = shard_over or ranks.size
+        self._shard_group_size = shard_group_size or ranks.size
 
     @property
     def loading_device(self) -> None:
@@ -42,8 +42,10 @@ class FsdpBackend(Backend):
         """Moves a layer at a time from main memory, so the model need not fit on one device."""
         if any(isinstance(module, FSDPModule) for module in model.modules()):
             return model
-        copies = self.ranks.size // self._shard_over
-        sizes = {"copies": copies, "shards": self._shard_over} if copies > 1 else {"shards": self._shard_over}
+        copies = self.ranks.size // self._shard_group_size
+        sizes = (
+            {"copies": copies, "shards": self._shard_group_size} if copies > 1 else {"shards": self._shard_group_size}
+        )
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         # The root keeps the embedding and head, so the loss can call the head as often as it likes.
         for module in (*reversed(repeated_layers(model)), model):
@@ -70,7 +72,7 @@ class FsdpBackend(Backend):
         return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
 
-class AcceleratesFsdpBackend(FsdpBackend):
+class AccelerateFsdpBackend(FsdpBackend):
     """FSDP2 as a user's `fsdp_config` sets it up, which may make the head a unit of its own."""
 
     single_head_call = True

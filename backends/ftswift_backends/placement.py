@@ -17,7 +17,7 @@ DEFAULT_PORT = 29500
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     size: int
     rank: int
     local_rank: int
@@ -45,7 +45,7 @@ def is_launched() -> bool:
     return all(name in os.environ for name in LAUNCHERS[0])
 
 
-def find_place() -> Place | None:
+def find_rank_info() -> RankInfo | None:
     if is_launched():
         return _place(*LAUNCHERS[0])
     if _number("WORLD_SIZE", 1) > 1:
@@ -81,8 +81,8 @@ def find_job(processes: int | None) -> Job | None:
     return Job(processes=processes, nodes=nodes, node_rank=node_rank, address=address, port=port)
 
 
-def _place(size: str, rank: str, local_rank: str) -> Place:
-    return Place(_number(size, 1, least=1), _number(rank, 0), _number(local_rank, 0))
+def _place(size: str, rank: str, local_rank: str) -> RankInfo:
+    return RankInfo(_number(size, 1, least=1), _number(rank, 0), _number(local_rank, 0))
 
 
 def _master_address(members: int) -> str:

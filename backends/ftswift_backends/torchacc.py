@@ -19,7 +19,7 @@ from ftswift_backends.ranks import Ranks
 from ftswift_backends.xla import XlaBackend
 
 
-def collectives_name() -> str:
+def process_group_backend_name() -> str:
     return torchacc.dist.BACKEND_NAME
 
 
@@ -29,16 +29,16 @@ class TorchAccBackend(XlaBackend):
 
     name = "TorchAcc"
 
-    def __init__(self, ranks: Ranks, shard_over: int) -> None:
-        super().__init__(ranks, shard_over)
-        self.shards_weights = self.needs_lockstep = shard_over > 1
+    def __init__(self, ranks: Ranks, shard_group_size: int) -> None:
+        super().__init__(ranks, shard_group_size)
+        self.shards_weights = self.needs_lockstep = shard_group_size > 1
         self._wrapped: Any = None
         self._shards: dict[Tensor, Tensor] = {}
 
     def place(self, model: Any, training_arguments: Any) -> nn.Module:
         config = torchacc.Config()
         config.compute.bf16 = training_arguments.bf16
-        config.dist.fsdp.size = self._shard_over
+        config.dist.fsdp.size = self._shard_group_size
         config.dist.fsdp.flatten_parameters = False  # or the optimizer's groups would merge
         config.dist.fsdp.wrap_layer_cls = {type(layer).__name__ for layer in repeated_layers(model)}
         if not self.shards_weights:
@@ -96,12 +96,12 @@ class TorchAccBackend(XlaBackend):
         shard = self._shards.get(tensor, tensor)
         if (shape := getattr(shard if like is None else like, "_orig_size", None)) is None or not shard.ndim:
             return shard.detach()
-        pieces = self.ranks.all_gather(shard.detach().cpu())[: self._shard_over]
+        pieces = self.ranks.all_gather(shard.detach().cpu())[: self._shard_group_size]
         return torch.cat(pieces)[: shape.numel()].view(shape)
 
     def shard_like(self, value: Tensor, like: Tensor) -> Tensor:
         if hasattr(like, "_orig_size"):
-            piece = value.flatten()[len(like) * (self.ranks.rank % self._shard_over) :][: len(like)]
+            piece = value.flatten()[len(like) * (self.ranks.rank % self._shard_group_size) :][: len(like)]
             value = nn.functional.pad(piece, (0, len(like) - len(piece)))
         return value.to(like.device)
 

@@ -22,27 +22,27 @@ from ftswift_backends.ranks import Ranks
 COPIES, SHARDS = "copies", "shards"
 
 
-def start_xla(shard_over: int | None) -> "XlaBackend":
+def start_xla(shard_group_size: int | None) -> "XlaBackend":
     devices = runtime.global_runtime_device_count()
-    if shard_over != 1 and (devices == 1 or devices % (shard_over or devices)):
+    if shard_group_size != 1 and (devices == 1 or devices % (shard_group_size or devices)):
         raise BackendError(f"XLA has {devices} device(s). FSDP needs several, and --fsdp_num must divide them.")
     if runtime.addressable_runtime_device_count() < devices:
         raise BackendError("--backend xla runs on one host; this job's devices are on several.")
     if devices > 1 and not runtime.is_spmd():
         runtime.use_spmd()
-    return XlaBackend(SINGLE_PROCESS, shard_over or devices)
+    return XlaBackend(SINGLE_PROCESS, shard_group_size or devices)
 
 
 class XlaBackend(Backend):
     name = "XLA"
     manages_state = is_lazy = True
 
-    def __init__(self, ranks: Ranks = SINGLE_PROCESS, shard_over: int = 1) -> None:
+    def __init__(self, ranks: Ranks = SINGLE_PROCESS, shard_group_size: int = 1) -> None:
         super().__init__(torch_xla.device(), ranks)
-        self._shard_over, self._mesh = shard_over, None
+        self._shard_group_size, self._mesh = shard_group_size, None
         if runtime.is_spmd():
             count = runtime.global_runtime_device_count()
-            self._mesh = spmd.Mesh(np.arange(count), (count // shard_over, shard_over), (COPIES, SHARDS))
+            self._mesh = spmd.Mesh(np.arange(count), (count // shard_group_size, shard_group_size), (COPIES, SHARDS))
 
     @property
     def devices(self) -> int:
@@ -53,7 +53,7 @@ class XlaBackend(Backend):
         return None  # so that an adapter draws the same numbers as on a CPU
 
     def describe(self) -> str:
-        sharded = f", sharded over {self._shard_over}" * (self._shard_over > 1)
+        sharded = f", sharded over {self._shard_group_size}" * (self._shard_group_size > 1)
         return f"{self.devices} x {runtime.device_type()} ({self.name}{sharded})"
 
     def preferred_dtype(self) -> torch.dtype:
@@ -131,7 +131,7 @@ class XlaBackend(Backend):
                 vars(module)["_gradient_checkpointing_func"] = checkpoint
 
     def _shard(self, tensor: Tensor) -> Tensor:
-        if self._mesh and self._shard_over > 1 and tensor.ndim and tensor.device.type == "xla":
+        if self._mesh and self._shard_group_size > 1 and tensor.ndim and tensor.device.type == "xla":
             spmd.mark_sharding(tensor, self._mesh, (SHARDS, *[None] * (tensor.ndim - 1)))
         return tensor
 

@@ -36,13 +36,13 @@ def read_config(given: str) -> Config:
     return config
 
 
-def stage_of(config: Config) -> int:
+def zero_stage(config: Config) -> int:
     return at(config, "zero_optimization.stage")
 
 
 def why_not_portable(config: Any) -> str | None:
     """What would keep the engine's state from being gathered and set by parameter."""
-    if stage_of(config) not in (1, 2, 3):
+    if zero_stage(config) not in (1, 2, 3):
         return "zero_optimization.stage is not 1, 2 or 3"
     for part in ("offload_optimizer", "offload_param"):
         if at(config, f"zero_optimization.{part}.device") == "nvme":
@@ -53,7 +53,7 @@ def why_not_portable(config: Any) -> str | None:
     return None
 
 
-def reconciled(config: Config, flags: Mapping[str, tuple[str, Any]]) -> Config:
+def reconcile_with_flags(config: Config, flags: Mapping[str, tuple[str, Any]]) -> Config:
     """`flags` gives, by DeepSpeed's dotted key, the flag that decides it and that flag's value.
 
     The result leaves the optimizer and schedule to the Trainer, and has `auto` wherever the flags decide.

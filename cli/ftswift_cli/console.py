@@ -14,7 +14,7 @@ from typing import Any, TextIO, cast
 from tqdm import tqdm
 
 from ftswift.data.display import printable
-from ftswift_backends.placement import find_place
+from ftswift_backends.placement import find_rank_info
 
 OUR_LOGGERS = ("ftswift", "ftswift_hub", "ftswift_backends")
 
@@ -95,8 +95,8 @@ def console() -> Iterator[None]:
 
 def is_first_rank() -> bool:
     """Says whether this process should print the result, which under an outside launcher every rank gets."""
-    place = find_place()
-    return place is None or place.rank == 0
+    rank_info = find_rank_info()
+    return rank_info is None or rank_info.rank == 0
 
 
 def print_json(value: Any) -> None:

@@ -12,7 +12,7 @@ from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.utils.errors import InputError, RankError
 from ftswift_backends import zero_config
-from ftswift_backends.choice import Engine, choose_engine, require_fit
+from ftswift_backends.choice import Engine, check_process_count, choose_engine
 from ftswift_backends.errors import BackendError
 from ftswift_backends.launcher import RankFailedError
 from ftswift_backends.ranks import Ranks
@@ -28,13 +28,13 @@ def engine_from_flags(args: TrainArguments, processes: int) -> Engine:
         args.fsdp,
         args.fsdp_num,
         use_cpu=args.use_cpu or args.device_map == "cpu",
-        collectives=args.ddp_backend,
+        process_group_backend=args.ddp_backend,
         timeout=args.ddp_timeout,
     )
-    require_fit(engine, processes)
+    check_process_count(engine, processes)
     if args.local_rank is not None and str(args.local_rank) != os.environ.get("LOCAL_RANK"):
         raise InputError("--local_rank is for the deepspeed launcher to add; leave it out.")
-    if processes == 1 and engine.zero is None:
+    if processes == 1 and engine.deepspeed_config is None:
         args.reject_if_given(["ddp_timeout", "ddp_backend", "ddp_find_unused_parameters"], "in one process")
     elif engine.kind != "native":
         args.reject_if_given(["ddp_find_unused_parameters", *["ddp_backend"] * engine.is_xla], f"with {engine.name}")
@@ -45,7 +45,7 @@ def engine_from_flags(args: TrainArguments, processes: int) -> Engine:
 
 def resolve_deepspeed_config(engine: Engine, args: TrainArguments, *, dtype: str, devices: int) -> Engine:
     """Fills DeepSpeed's config in from the flags, once the device has settled the precision."""
-    if engine.zero is None:
+    if engine.deepspeed_config is None:
         return engine
     rows, accumulation = args.group(BatchOptions).per_device(devices)
     learning_rate = "--learning_rate", args.peak_learning_rate()
@@ -66,7 +66,7 @@ def resolve_deepspeed_config(engine: Engine, args: TrainArguments, *, dtype: str
         "scheduler.params.warmup_num_steps": ("--warmup_steps", args.warmup_steps),
         "scheduler.params.total_num_steps": ("--max_steps", args.max_steps),
     }
-    return replace(engine, zero=zero_config.reconciled(engine.zero, flags))
+    return replace(engine, deepspeed_config=zero_config.reconcile_with_flags(engine.deepspeed_config, flags))
 
 
 @contextmanager

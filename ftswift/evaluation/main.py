@@ -34,7 +34,7 @@ from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import is_repo_reference, translate_hub_errors
 from ftswift.utils.paths import require_writable_folder
 from ftswift_backends.choice import Engine, init_distributed
-from ftswift_backends.placement import find_job, find_place
+from ftswift_backends.placement import find_job, find_rank_info
 from ftswift_backends.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -51,13 +51,13 @@ def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
     args = EvalArguments.parse(arguments)
     with args.flags_as_typed(), translate_hub_errors(), translate_backend_errors():
         job = find_job(args.nproc_per_node)
-        place = None if job else find_place()
-        if (job or place) and args.device_map not in (None, "cpu"):
+        rank_info = None if job else find_rank_info()
+        if (job or rank_info) and args.device_map not in (None, "cpu"):
             raise InputError("--device_map cannot go with several processes: each takes its own device.")
         if job:
             return launch_ranks(job, "eval", args)
         ranks = init_distributed(
-            Engine(kind="native", use_cpu=args.device_map == "cpu", timeout=RANKS_WAIT_SECONDS), place
+            Engine(kind="native", use_cpu=args.device_map == "cpu", timeout=RANKS_WAIT_SECONDS), rank_info
         )
         with main_process_logging(ranks):
             return _evaluate(args, ranks)

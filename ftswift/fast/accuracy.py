@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ftswift.fast.attention import PackedCall
 from ftswift.fast.float32 import in_float32, widened
 from ftswift.fast.kernels import eager
-from ftswift.fast.kernels.attention import MASKED_SDPA, TEXTBOOK, AttentionKernel, AttentionParams
+from ftswift.fast.kernels.attention import EAGER_ATTENTION, MASKED_SDPA, AttentionKernel, AttentionParams
 from ftswift.fast.kernels.eager import Kernels
 from ftswift.fast.layers import Forward
 from ftswift.fast.packing import Layout, Row, pack
@@ -91,10 +91,10 @@ def check_attention(kernel: AttentionKernel, inputs: Sequence[Tensor], params: A
             return [output.detach(), *torch.autograd.grad(output, (query, key, value), _noise_like(output))]
 
     # The plain path may be either, and a flash kernel's gradients are further off than eager attention's.
-    tuned, *plain = (run(each, inputs) for each in (kernel, TEXTBOOK, MASKED_SDPA))
+    tuned, *plain = (run(each, inputs) for each in (kernel, EAGER_ATTENTION, MASKED_SDPA))
     rounding = torch.finfo(inputs[0].dtype).eps / 2
     with in_float32(nn.Module(), device):
-        exact = run(TEXTBOOK, widened(inputs))
+        exact = run(EAGER_ATTENTION, widened(inputs))
     names = "output", "queries' gradient", "keys' gradient", "values' gradient"
     return {
         name: Errors(_error(ours, wanted), max(rounding, *(_error(each, wanted) for each in theirs)))
@@ -119,7 +119,7 @@ def check_layer(layer: nn.Module, forward: Forward, x: Tensor, keywords: Mapping
 
     exact_keywords = widened(dict(keywords))
     if call := keywords.get("ftswift_packed"):
-        exact_keywords["ftswift_packed"] = PackedCall(call.layout, TEXTBOOK)
+        exact_keywords["ftswift_packed"] = PackedCall(call.layout, EAGER_ATTENTION)
     dropouts = [module for module in _adapters(layer, "lora_dropout") if drops and isinstance(module, nn.Dropout)]
     with _with_nonzero_b(layer), ExitStack() as stack:
         for dropout in dropouts:
@@ -148,7 +148,7 @@ class RecordingAttention(AttentionKernel):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, params: AttentionParams) -> Tensor:
         self.calls.append(((query, key, value), replace(params, window=None)))
-        return TEXTBOOK.attend(query, key, value, layout, params)
+        return EAGER_ATTENTION.attend(query, key, value, layout, params)
 
 
 def _trial_layout() -> Layout:

@@ -6,12 +6,12 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from ftswift.fast.gradient_checkpointing import Recomputation
 from ftswift.fast.layers import runs_fused
-from ftswift.fast.recomputation import Recomputation
 from ftswift.models import introspection
 from ftswift_backends.base import full_shape
 
-USABLE_SHARE = 0.6
+USABLE_MEMORY_FRACTION = 0.6
 TRAINING_BYTES_PER_PARAMETER = 12  # an fp32 gradient and Adam's two moments
 SMALL_STATE_BYTES_PER_PARAMETER = 6  # with 8-bit moments, or GaLore's or Adafactor's few
 MIN_BUDGET = 128
@@ -24,7 +24,7 @@ class ActivationBytes:
 
     layers: int
     fused_layers: int
-    kept: int
+    saved_per_layer: int
     """By a layer, for the backward pass."""
     layer_input: int
     """All that a recomputed layer keeps."""
@@ -32,7 +32,7 @@ class ActivationBytes:
     """What the layer that is running needs besides, and the logits if all are made at once."""
 
     @classmethod
-    def of(cls, model: nn.Module, device: torch.device, *, fused: bool, all_logits: bool) -> Self:
+    def estimate(cls, model: nn.Module, device: torch.device, *, fused: bool, all_logits: bool) -> Self:
         """Under the present autocast. Exact for `fused` layers, and an upper estimate for others."""
         base, layers = introspection.unwrap_peft(model), introspection.num_layers(model)
         config, (vocabulary, width) = base.config.get_text_config(), introspection.embedding_shape(model)
@@ -46,31 +46,31 @@ class ActivationBytes:
         return cls(
             layers=layers,
             fused_layers=len(fused_layers),
-            kept=(total + (layers - len(fused_layers)) * unfused) // layers,
+            saved_per_layer=(total + (layers - len(fused_layers)) * unfused) // layers,
             layer_input=stream * width,
             working=size * (4 * width + 3 * inner) + all_logits * 4 * FP32_BYTES * vocabulary,
         )
 
     def per_token(self, plan: Recomputation) -> int:
         kept_layers = max(self.layers - plan.layers, 1)  # a recomputed layer keeps its own while its gradient is taken
-        return kept_layers * self.kept + (not plan.offloads) * plan.layers * self.layer_input + self.working
+        return kept_layers * self.saved_per_layer + (not plan.offload) * plan.layers * self.layer_input + self.working
 
-    def least_recomputation(self, tokens: int, room: int) -> Recomputation:
-        """That fits `tokens` in `room` bytes; the most there is, if none does."""
+    def recomputation_to_fit(self, tokens: int, activation_memory: int) -> Recomputation:
+        """That fits `tokens` in `activation_memory` bytes; the most there is, if none does."""
         plans = [Recomputation(layers) for layers in range(self.layers + 1)]
-        plans.append(Recomputation(self.layers, offloads=True))
-        return next((plan for plan in plans if tokens * self.per_token(plan) <= room), plans[-1])
+        plans.append(Recomputation(self.layers, offload=True))
+        return next((plan for plan in plans if tokens * self.per_token(plan) <= activation_memory), plans[-1])
 
 
-def activation_room(model: nn.Module, free_bytes: int, shards: int = 1, *, small_state: bool = False) -> int:
+def memory_for_activations(model: nn.Module, free_bytes: int, shards: int = 1, *, small_state: bool = False) -> int:
     """What is left once the gradients and the optimizer's state exist."""
     trainable = sum(full_shape(weight).numel() for weight in model.parameters() if weight.requires_grad) // shards
     return free_bytes - trainable * (SMALL_STATE_BYTES_PER_PARAMETER if small_state else TRAINING_BYTES_PER_PARAMETER)
 
 
-def choose_token_budget(room: int, bytes_per_token: int) -> int:
+def choose_token_budget(activation_memory: int, bytes_per_token: int) -> int:
     """A power of two, so that a small change in free memory seldom changes the cut."""
-    return 1 << (max(room // bytes_per_token, MIN_BUDGET).bit_length() - 1)
+    return 1 << (max(activation_memory // bytes_per_token, MIN_BUDGET).bit_length() - 1)
 
 
 def _kept_when_fused(layer: Any, size: int, stream: int) -> int:

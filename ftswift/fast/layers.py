@@ -11,7 +11,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from ftswift.fast.attention import attention_params
-from ftswift.fast.functions import Executor, fused_attention, fused_linear, fused_mlp
+from ftswift.fast.autograd_functions import Executor, fused_attention, fused_linear, fused_mlp
 from ftswift.fast.kernels.eager import Norm
 from ftswift.fast.weights import Block, LinearParts, is_hooked, linear_parts
 

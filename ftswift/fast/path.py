@@ -13,11 +13,11 @@ from torch import nn
 from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.data.images.processor import VisionProcessor
 from ftswift.fast.batching import MicroBatch, TokenLimits, unsupported_batch_reason
-from ftswift.fast.budget import USABLE_SHARE, ActivationBytes, activation_room, choose_token_budget
+from ftswift.fast.budget import USABLE_MEMORY_FRACTION, ActivationBytes, choose_token_budget, memory_for_activations
+from ftswift.fast.gradient_checkpointing import NO_RECOMPUTATION, Recomputation
 from ftswift.fast.images import text_inputs
 from ftswift.fast.kernels.choice import attention_kernels_for
 from ftswift.fast.kernels.compiled import choose_compiler
-from ftswift.fast.recomputation import NO_RECOMPUTATION, Recomputation
 from ftswift.fast.self_check import run_self_check
 from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.models import introspection
@@ -45,11 +45,11 @@ class TunedPath:
     tuned_model: TunedModel
     limits: TokenLimits
     activations: ActivationBytes
-    room: int
+    activation_memory: int
     """The bytes that a pass's activations may take."""
-    least: Recomputation
+    min_recomputation: Recomputation
     """What every pass recomputes."""
-    most: Recomputation
+    max_recomputation: Recomputation
     """What a row over the budget may."""
 
     def unsupported_reason(self, batch: Mapping[str, Any]) -> str | None:
@@ -70,13 +70,13 @@ class TunedPath:
 
     def recomputation_for(self, tokens: int) -> Recomputation:
         if tokens <= self.limits.budget:
-            return self.least
-        needed = self.activations.least_recomputation(tokens, self.room)
-        return max(self.least, min(needed, self.most))
+            return self.min_recomputation
+        needed = self.activations.recomputation_to_fit(tokens, self.activation_memory)
+        return max(self.min_recomputation, min(needed, self.max_recomputation))
 
     def with_budget(self, budget: int) -> Self:
-        room = budget * self.activations.per_token(self.least)
-        return replace(self, limits=replace(self.limits, budget=budget), room=room)
+        activation_memory = budget * self.activations.per_token(self.min_recomputation)
+        return replace(self, limits=replace(self.limits, budget=budget), activation_memory=activation_memory)
 
     def smaller_budget(self, failed: ForwardPass) -> int | None:
         """One under which that pass would need less memory, if there is one."""
@@ -88,11 +88,11 @@ class TunedPath:
 
     def dummy_pass(self) -> ForwardPass:
         ids = torch.zeros(1, 3, dtype=torch.long)
-        return replace(self.split({"input_ids": ids, "labels": ids})[0], labels=0, recomputation=self.least)
+        return replace(self.split({"input_ids": ids, "labels": ids})[0], labels=0, recomputation=self.min_recomputation)
 
     def patched(self, one: ForwardPass) -> AbstractContextManager[None]:
         # Layers that always recompute have their own switch for it.
-        further = one.recomputation if one.recomputation > self.least else NO_RECOMPUTATION
+        further = one.recomputation if one.recomputation > self.min_recomputation else NO_RECOMPUTATION
         return self.tuned_model.patched(one.micro_batch, further)
 
 
@@ -135,13 +135,13 @@ def build_tuned_path(
         training_args, backend.device, introspection.embedding_shape(model)[1], compile_over_steps
     )
     verdict = run_self_check(model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler)
-    reason = backend.ranks.first_of(None if verdict.parts else verdict.notes[0])
-    if verdict.parts is None or reason:
+    reason = backend.ranks.first_of(None if verdict.optimizations else verdict.notes[0])
+    if verdict.optimizations is None or reason:
         log_plain_path(str(reason))
         return None
 
     path = _fitted(
-        TunedModel(model, verdict.parts, smoothing, vision),
+        TunedModel(model, verdict.optimizations, smoothing, vision),
         options,
         training_args,
         backend,
@@ -185,28 +185,30 @@ def _fitted(
     *,
     shards: int,
 ) -> TunedPath:
-    model, base, parts = tuned_model.model, introspection.unwrap_peft(tuned_model.model), tuned_model.parts
+    model, base, parts = tuned_model.model, introspection.unwrap_peft(tuned_model.model), tuned_model.optimizations
     all_logits = parts.single_head_call or not parts.label_logits
-    activations = ActivationBytes.of(model, backend.device, fused=parts.fused_layers, all_logits=all_logits)
+    activations = ActivationBytes.estimate(model, backend.device, fused=parts.fused_layers, all_logits=all_logits)
     always_recomputes = compat.wants_gradient_checkpointing(training_args) or compat.has_gradient_checkpointing(base)
-    least = most = Recomputation(activations.layers) if always_recomputes else NO_RECOMPUTATION
+    min_recomputation = max_recomputation = Recomputation(activations.layers) if always_recomputes else NO_RECOMPUTATION
     if options.gradient_checkpointing is not False and base.supports_gradient_checkpointing:
-        most = Recomputation(activations.layers, offloads=backend.device.type != "cpu")
+        max_recomputation = Recomputation(activations.layers, offload=backend.device.type != "cpu")
     is_small = any(kind in training_args.optim for kind in ("8bit", "4bit", "adafactor"))
     small_state = is_small or getattr(options, "galore_config", None) is not None
-    room = int(USABLE_SHARE * activation_room(model, free_bytes, shards, small_state=small_state))
+    activation_memory = int(
+        USABLE_MEMORY_FRACTION * memory_for_activations(model, free_bytes, shards, small_state=small_state)
+    )
     gathers_keys = parts.attention is not None and parts.attention.gathers_keys
     limits = TokenLimits(
-        choose_token_budget(room, activations.per_token(least)),
+        choose_token_budget(activation_memory, activations.per_token(min_recomputation)),
         backend.saturating_tokens,
         GATHERED_KEYS_PER_TOKEN if gathers_keys else None,
     )
-    path = TunedPath(tuned_model, limits, activations, room, least, most)
+    path = TunedPath(tuned_model, limits, activations, activation_memory, min_recomputation, max_recomputation)
     return path if options.token_budget in (None, limits.budget) else path.with_budget(options.token_budget or 0)
 
 
 def _savings(path: TunedPath) -> list[str]:
-    parts = path.tuned_model.parts
+    parts = path.tuned_model.optimizations
     savings = ["no padding", "shared prefixes", "label-only logits"]
     return (
         savings + ["fused layers"] * bool(path.activations.fused_layers) + ["compiled"] * bool(parts.executor.compiler)

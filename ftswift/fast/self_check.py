@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from ftswift.data.images.processor import VisionProcessor
-from ftswift.fast.functions import Executor
-from ftswift.fast.kernels.attention import TEXTBOOK
+from ftswift.fast.autograd_functions import Executor
+from ftswift.fast.kernels.attention import EAGER_ATTENTION
 from ftswift.fast.kernels.choice import attention_kernels_for, fastest_kernels_for
 from ftswift.fast.kernels.compiled import Compiler
 from ftswift.fast.kernels.eager import EAGER
 from ftswift.fast.layers import Fusion, fused_forwards
-from ftswift.fast.trial import Trial
+from ftswift.fast.path_comparison import PathComparison
 from ftswift.fast.tuned_model import Optimizations
 from ftswift.models import introspection
 from ftswift.utils.errors import one_line
@@ -32,7 +32,7 @@ SMALLER_SAVINGS = {
 
 @dataclass(frozen=True)
 class SelfCheckResult:
-    parts: Optimizations | None
+    optimizations: Optimizations | None
     """None when not even re-cut padded batches give the model's own loss."""
     notes: tuple[str, ...] = ()
     """Each saving that is off, and why."""
@@ -50,17 +50,19 @@ def run_self_check(
     """Of sharded weights the whole model's gradient is not checked: it would reach the engine's own buffers."""
     wanted, notes = _wanted_parts(model, backend, compiler)
     with eval_mode_and_forked_rng(model), torch.set_grad_enabled(not backend.shards_weights):
-        trial = Trial(model, rows, vision, smoothing, sharded_over=backend.ranks if backend.shards_weights else None)
-        if trial.fault:
-            return SelfCheckResult(None, (trial.fault,))
-        if trial.why_wrong(wanted) is None:
+        comparison = PathComparison(
+            model, rows, vision, smoothing, sharded_over=backend.ranks if backend.shards_weights else None
+        )
+        if comparison.fault:
+            return SelfCheckResult(None, (comparison.fault,))
+        if comparison.find_mismatch(wanted) is None:
             return SelfCheckResult(wanted, tuple(notes))
-        parts = Optimizations(single_head_call=backend.single_head_call)
-        if fault := trial.why_wrong(parts):
+        optimizations = Optimizations(single_head_call=backend.single_head_call)
+        if fault := comparison.find_mismatch(optimizations):
             return SelfCheckResult(None, (f"the model cannot take re-cut batches ({fault})",))
         if wanted.attention:
-            parts = _with_attention(parts, trial, introspection.unwrap_peft(model).device, notes)
-        return SelfCheckResult(_with_what_is_right(parts, wanted, trial, notes), tuple(notes))
+            optimizations = _with_attention(optimizations, comparison, introspection.unwrap_peft(model).device, notes)
+        return SelfCheckResult(_with_what_is_right(optimizations, wanted, comparison, notes), tuple(notes))
 
 
 def _wanted_parts(model: nn.Module, backend: Backend, compiler: Compiler | None) -> tuple[Optimizations, list[str]]:
@@ -83,7 +85,7 @@ def _wanted_parts(model: nn.Module, backend: Backend, compiler: Compiler | None)
     if compiler and not (fuses and fused_forwards(model, fusion)):
         compiler = None
         notes.append("no torch.compile: no layer of this model can be compiled alone")
-    parts = Optimizations(
+    optimizations = Optimizations(
         attention=None if obstacle else attention_kernels_for(device)[0],
         label_logits=True,
         label_mlp=True,
@@ -92,42 +94,48 @@ def _wanted_parts(model: nn.Module, backend: Backend, compiler: Compiler | None)
         executor=Executor(kernels, compiler),
         single_head_call=backend.single_head_call,
     )
-    return parts, notes
+    return optimizations, notes
 
 
-def _with_attention(parts: Optimizations, trial: Trial, device: torch.device, notes: list[str]) -> Optimizations:
-    if fault := trial.why_wrong(replace(parts, attention=TEXTBOOK)):
+def _with_attention(
+    optimizations: Optimizations, comparison: PathComparison, device: torch.device, notes: list[str]
+) -> Optimizations:
+    if fault := comparison.find_mismatch(replace(optimizations, attention=EAGER_ATTENTION)):
         notes.append(f"no packing or shared prefixes: {fault}")
-        return parts
+        return optimizations
     for kernel in attention_kernels_for(device):
-        if (fault := trial.why_wrong(replace(parts, attention=kernel))) is None:
-            return replace(parts, attention=kernel)
+        if (fault := comparison.find_mismatch(replace(optimizations, attention=kernel))) is None:
+            return replace(optimizations, attention=kernel)
         notes.append(f"no {kernel.name} attention: {fault}")
     notes.append("no packing or shared prefixes")
-    return parts
+    return optimizations
 
 
-def _with_what_is_right(parts: Optimizations, wanted: Optimizations, trial: Trial, notes: list[str]) -> Optimizations:
+def _with_what_is_right(
+    optimizations: Optimizations, wanted: Optimizations, comparison: PathComparison, notes: list[str]
+) -> Optimizations:
     """One change at a time."""
 
     def attempt(instead: str, **change: Any) -> None:
-        nonlocal parts
-        if fault := trial.why_wrong(replace(parts, **change)):
+        nonlocal optimizations
+        if fault := comparison.find_mismatch(replace(optimizations, **change)):
             notes.append(f"{instead}: {fault}")
         else:
-            parts = replace(parts, **change)
+            optimizations = replace(optimizations, **change)
 
     for saving, instead in SMALLER_SAVINGS.items():
-        if getattr(wanted, saving) and (saving != "fused_layers" or (parts.attention and parts.fused_lora)):
+        if getattr(wanted, saving) and (
+            saving != "fused_layers" or (optimizations.attention and optimizations.fused_lora)
+        ):
             attempt(instead, **{saving: True})
     kernels, compiler = wanted.executor.kernels, wanted.executor.compiler
     if kernels is not EAGER:
         attempt(f"no {kernels.name} kernels", executor=Executor(kernels))
-    if compiler and parts.fused_lora:
-        attempt("no torch.compile", executor=replace(parts.executor, compiler=compiler))
+    if compiler and optimizations.fused_lora:
+        attempt("no torch.compile", executor=replace(optimizations.executor, compiler=compiler))
     elif compiler:
         notes.append("no torch.compile")
-    return parts
+    return optimizations
 
 
 @contextmanager

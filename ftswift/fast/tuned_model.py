@@ -12,13 +12,13 @@ from torch.utils.hooks import RemovableHandle
 
 from ftswift.data.images.processor import VisionProcessor
 from ftswift.fast.attention import PackedCall, packed_attention
+from ftswift.fast.autograd_functions import Executor
 from ftswift.fast.batching import Batch, MicroBatch, TokenLimits, split_packed, split_padded
-from ftswift.fast.functions import Executor
+from ftswift.fast.gradient_checkpointing import NO_RECOMPUTATION, Recomputation, recomputing
 from ftswift.fast.images import split_with_images
 from ftswift.fast.kernels.attention import AttentionKernel
 from ftswift.fast.layers import Fusion, fused_forwards, through_head
 from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
-from ftswift.fast.recomputation import NO_RECOMPUTATION, Recomputation, recomputing
 from ftswift.fast.transfer import to_device
 from ftswift.models import introspection
 from ftswift.utils import compat
@@ -50,11 +50,15 @@ class TunedModel(nn.Module):
     """Wraps a language model, with or without an adapter, and leaves it as it was between steps."""
 
     def __init__(
-        self, model: nn.Module, parts: Optimizations, smoothing: float = 0.0, vision: VisionProcessor | None = None
+        self,
+        model: nn.Module,
+        optimizations: Optimizations,
+        smoothing: float = 0.0,
+        vision: VisionProcessor | None = None,
     ) -> None:
         super().__init__()
         self.model = model
-        self.parts = parts
+        self.optimizations = optimizations
         self.smoothing = smoothing
         self.vision = vision
 
@@ -66,7 +70,7 @@ class TunedModel(nn.Module):
         return split_with_images(batch, split_text, self.vision, introspection.unwrap_peft(self.model))
 
     def _split_text(self, batch: Batch, limits: TokenLimits, group_ids: Sequence[int] | None) -> list[MicroBatch]:
-        if self.parts.attention is not None:
+        if self.optimizations.attention is not None:
             return split_packed(batch, limits, group_ids)
         has_decoder = introspection.unwrap_peft(self.model).config.is_encoder_decoder
         decoder_inputs = partial(introspection.make_decoder_input_ids, self.model) if has_decoder else None
@@ -78,10 +82,10 @@ class TunedModel(nn.Module):
         with ExitStack() as stack:
             if micro_batch.layout is not None:
                 stack.enter_context(packed_attention(introspection.unwrap_peft(self.model).config.get_text_config()))
-            parts, device = self.parts, self._device
-            slots = to_device(micro_batch.label_slots.unique(), device) if parts.label_mlp else None
-            fusion = Fusion(executor=parts.executor, whole_layers=parts.fused_layers, last_slots=slots)
-            forwards = fused_forwards(self.model, fusion) if parts.fused_lora else {}
+            optimizations, device = self.optimizations, self._device
+            slots = to_device(micro_batch.label_slots.unique(), device) if optimizations.label_mlp else None
+            fusion = Fusion(executor=optimizations.executor, whole_layers=optimizations.fused_layers, last_slots=slots)
+            forwards = fused_forwards(self.model, fusion) if optimizations.fused_lora else {}
             stack.enter_context(recomputing(self.model, forwards, recomputation))
             if slots is not None and (mlp := introspection.last_mlp(self.model)) is not None:
                 stack.enter_context(_only_at(mlp, slots))
@@ -99,15 +103,15 @@ class TunedModel(nn.Module):
         device = self._device
         inputs: dict[str, Any] = {name: to_device(tensor, device) for name, tensor in micro_batch.inputs.items()}
         slots, targets = to_device(micro_batch.label_slots, device), to_device(micro_batch.targets, device)
-        if micro_batch.layout is not None and self.parts.attention is not None:
-            inputs["ftswift_packed"] = PackedCall(micro_batch.layout, self.parts.attention)
+        if micro_batch.layout is not None and self.optimizations.attention is not None:
+            inputs["ftswift_packed"] = PackedCall(micro_batch.layout, self.optimizations.attention)
             # Given no mask, transformers reads the positions back from the device, to look for packed rows.
             inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"], dtype=torch.bool))
         with ExitStack() as stack:
             head, head_inputs, losses = base.get_output_embeddings(), [], []
-            if self.parts.label_logits and self.parts.single_head_call:
+            if self.optimizations.label_logits and self.optimizations.single_head_call:
                 stack.enter_context(_narrowed(head, slots))
-            elif self.parts.label_logits:
+            elif self.optimizations.label_logits:
                 head_inputs = stack.enter_context(_intercepted(head))
 
             def take_loss(_: nn.Module, __: Any, output: Any) -> dict[str, Tensor]:
@@ -134,13 +138,15 @@ class TunedModel(nn.Module):
         base = introspection.unwrap_peft(self.model)
         head, config = base.get_output_embeddings(), base.config.get_text_config()
         states = (logits if head_input is None else head_input).flatten(0, 1)
-        if not (self.parts.label_logits and self.parts.single_head_call):
+        if not (self.optimizations.label_logits and self.optimizations.single_head_call):
             states = states.index_select(0, slots.to(states.device))
 
         def logits_of(rows: Tensor) -> Tensor:
             if head_input is None:
                 return rows.clone()
-            made = through_head(head, self.parts.executor, rows) if self.parts.fused_lora else head(rows)
+            made = (
+                through_head(head, self.optimizations.executor, rows) if self.optimizations.fused_lora else head(rows)
+            )
             return introspection.postprocess_logits(made, config)
 
         return chunked_cross_entropy(
@@ -149,14 +155,14 @@ class TunedModel(nn.Module):
             logits_of,
             parameters=[] if head_input is None else [p for p in head.parameters() if p.requires_grad],
             smoothing=self.smoothing,
-            chunk_rows=max(MIN_CHUNK_ROWS, chunk_logits(states.device) // logits.shape[-1]),
-            kernels=self.parts.executor.kernels,
+            chunk_rows=max(MIN_CHUNK_ROWS, max_logits_per_chunk(states.device) // logits.shape[-1]),
+            kernels=self.optimizations.executor.kernels,
             in_fp16=introspection.compute_dtype(self.model, states.device) == torch.float16,
             per_token_grad=per_token_grad,
         )
 
 
-def chunk_logits(device: torch.device) -> int:
+def max_logits_per_chunk(device: torch.device) -> int:
     return CPU_CHUNK_LOGITS if device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
 
 

@@ -29,7 +29,7 @@ from ftswift.utils.errors import InputError
 from ftswift.utils.garbage_collection import gc_disabled, gc_frozen
 from ftswift.utils.hubs import use_hub_token
 from ftswift_backends.choice import Engine, engine_scope, init_distributed
-from ftswift_backends.placement import Job, find_job, find_place
+from ftswift_backends.placement import Job, find_job, find_rank_info
 from ftswift_backends.ranks import Ranks
 from ftswift_hub.upload_queue import Target
 
@@ -40,19 +40,21 @@ def run_recipe(
     """Runs a training method from its arguments or a command line's words, and returns what `sft_main` describes."""
     given = recipe.arguments.parse(arguments)
     with given.flags_as_typed(), translate_backend_errors():
-        if not (find_job(given.nproc_per_node) or find_place()):
+        if not (find_job(given.nproc_per_node) or find_rank_info()):
             given = recorded_flags.with_recorded_engine(given)
         job = find_job(given.nproc_per_node)
-        place = None if job else find_place()
-        processes = job.processes * job.nodes if job else place.size if place else 1
+        rank_info = None if job else find_rank_info()
+        processes = job.processes * job.nodes if job else rank_info.size if rank_info else 1
         engine = engine_from_flags(given, processes)
         with _using_hub_token(given):
             if given.dry_run:
                 args = _complete_arguments(recipe, given, recorded_flags.find_record(given))
                 return {"plan": _plan(recipe, args, engine_from_flags(args, processes), processes)}
-            if job or (engine.zero is not None and place is None):  # DeepSpeed needs a launcher even for one process
+            if job or (
+                engine.deepspeed_config is not None and rank_info is None
+            ):  # DeepSpeed needs a launcher even for one process
                 return launch_ranks(job or Job(processes=1), recipe.name, given, callbacks)
-            ranks = init_distributed(engine, place)
+            ranks = init_distributed(engine, rank_info)
             record = ranks.on_main_process(lambda: recorded_flags.find_record(given))
         args = _complete_arguments(recipe, given, record)
         with _using_hub_token(args), main_process_logging(ranks):
@@ -134,7 +136,7 @@ def _plan(recipe: Recipe, args: TrainArguments, engine: Engine, processes: int) 
         from ftswift.run.dry_run.plan import plan_run
         from ftswift.run.dry_run.text import describe_plan
 
-    with engine_scope(replace(engine, zero=None)):
+    with engine_scope(replace(engine, deepspeed_config=None)):
         return describe_plan(plan_run(inputs, processes))
 
 

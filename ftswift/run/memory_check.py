@@ -3,8 +3,8 @@
 from typing import Any
 
 from ftswift.arguments.train import TrainArguments
-from ftswift.fast.budget import USABLE_SHARE, ActivationBytes, activation_room
-from ftswift.fast.recomputation import Recomputation
+from ftswift.fast.budget import USABLE_MEMORY_FRACTION, ActivationBytes, memory_for_activations
+from ftswift.fast.gradient_checkpointing import Recomputation
 from ftswift.trainer.path_selection import PathChoice
 from ftswift.utils.disk_space import format_size
 from ftswift.utils.errors import InputError
@@ -22,19 +22,19 @@ def check_longest_row_fits(
     Every rank calls it, under the run's autocast.
     """
     if choice.path is not None:
-        activations, plan, rows = choice.path.activations, choice.path.most, 1
+        activations, plan, rows = choice.path.activations, choice.path.max_recomputation, 1
     else:
         is_tuned = choice.waits_for_engine
-        activations = ActivationBytes.of(model, backend.device, fused=is_tuned, all_logits=not is_tuned)
+        activations = ActivationBytes.estimate(model, backend.device, fused=is_tuned, all_logits=not is_tuned)
         recomputes = is_tuned if args.gradient_checkpointing is None else args.gradient_checkpointing
-        plan = Recomputation(activations.layers * recomputes, offloads=recomputes and is_tuned)
+        plan = Recomputation(activations.layers * recomputes, offload=recomputes and is_tuned)
         rows = 1 if is_tuned else batch_size
     per_token = rows * activations.per_token(plan) * (1 if activations.fused_layers else UNFUSED_ESTIMATE_FRACTION)
     free = min(backend.ranks.all_gather(backend.free_memory()))
     has_unsharded_adam = not (args.optim or args.use_galore or backend.manages_state)
-    available = activation_room(model, free) if has_unsharded_adam else free
+    available = memory_for_activations(model, free) if has_unsharded_adam else free
     if tokens * per_token > available:
-        fitting = int(USABLE_SHARE * available / per_token)
+        fitting = int(USABLE_MEMORY_FRACTION * available / per_token)
         advice = f"Give --max_length {fitting}, which drops longer rows" if fitting > 0 else "Use a smaller model"
         if not plan.layers:
             advice += ", or save memory with --gradient_checkpointing true"

@@ -71,7 +71,9 @@ def train(
         generation_metrics=evaluator.greater_is_better if evaluator else {},
         backend=backend,
         devices=backend.devices,
-        zero=resolve_deepspeed_config(inputs.engine, args, dtype=dtype, devices=backend.devices).zero,
+        deepspeed_config=resolve_deepspeed_config(
+            inputs.engine, args, dtype=dtype, devices=backend.devices
+        ).deepspeed_config,
     )
     training_args = build_arguments(whole_steps=args.galore_optim_per_parameter)
     total_steps = args.max_steps if args.streaming else count_steps(training_args, len(train_dataset), ranks.size)

@@ -13,7 +13,7 @@ from transformers.integrations import get_available_reporting_integrations
 from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.models.quantization import import_bitsandbytes
-from ftswift.optim.building import require_fit_for_galore
+from ftswift.optim.factory import check_galore_optimizer
 from ftswift.utils import compat
 from ftswift.utils.errors import InputError, one_line, require_extra
 from ftswift_backends.base import Backend
@@ -30,7 +30,7 @@ def build_training_arguments(
     generation_metrics: Mapping[str, bool],
     backend: Backend,
     devices: int,
-    zero: dict[str, Any] | None,
+    deepspeed_config: dict[str, Any] | None,
     whole_steps: bool,
 ) -> Any:
     """Builds and checks the arguments. With `whole_steps`, each step is one batch, for the tuned path to split."""
@@ -58,7 +58,7 @@ def build_training_arguments(
         "use_cpu": backend.device.type == "cpu",
         "bf16": dtype == "bf16",
         "fp16": dtype == "fp16",
-        "deepspeed": zero,
+        "deepspeed": deepspeed_config,
         compat.gradient_checkpointing_field(): bool(args.gradient_checkpointing),
         **_evaluation_fields(args, validation_names, generation_metrics, save_steps),
     }
@@ -83,7 +83,7 @@ def build_training_arguments(
     except (ValueError, ImportError, TypeError) as error:
         raise InputError(f"transformers refuses these flags: {one_line(error)}.") from error
     if args.use_galore:
-        require_fit_for_galore(training_args)
+        check_galore_optimizer(training_args)
     backend.configure(training_args)
     return training_args
 

@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from ftswift.arguments.trainer import SwiftOptions
 from ftswift.models.quantization import import_bitsandbytes
-from ftswift.optim import building, groups, parts
+from ftswift.optim import factory, groups, parameter_selection
 from ftswift.optim.galore import GaLore
 from ftswift.utils.errors import InputError
 from ftswift.utils.trainer_protocol import PublicTrainer
@@ -52,7 +52,9 @@ class OptimizerSetup(TrainerCallback):
         trainer = self._trainer
         is_new, scheduler = trainer.lr_scheduler is None, stock_create(total_steps, optimizer)
         if is_new:
-            building.keep_ratios(scheduler, (optimizer or trainer.optimizer).param_groups, trainer.args.learning_rate)
+            factory.preserve_lr_ratios(
+                scheduler, (optimizer or trainer.optimizer).param_groups, trainer.args.learning_rate
+            )
         return scheduler
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -65,38 +67,38 @@ class OptimizerSetup(TrainerCallback):
         if asked and not any(layer is self._built for layer in layers):
             raise InputError(f"{asked[0]} has no effect on an optimizer that brings its own groups; give only one.")
         if state.is_world_process_zero and getattr(optimizer, "param_groups", None):
-            logger.info("Parameter groups:\n%s", groups.table(self._backend.parameter_groups(optimizer)))
+            logger.info("Parameter groups:\n%s", groups.format_groups(self._backend.parameter_groups(optimizer)))
 
     def _build(self, model: nn.Module, finds_norms_by_class: bool) -> Any:
         """Returns None where the stock Trainer must build it."""
         trainer, options = self._trainer, self._options
-        if self._backend.stock_steps_reason and not groups.has_rules(model, options, options.galore_config):
+        if self._backend.stock_steps_reason and not groups.has_custom_groups(model, options, options.galore_config):
             return None
         import_bitsandbytes()
         optimizer_cls, kwargs = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(
             trainer.args, model
         )
-        if not building.takes_groups(optimizer_cls, kwargs):
+        if not factory.accepts_param_groups(optimizer_cls, kwargs):
             return None
         if options.galore_config is not None:
             self._check_galore(layerwise=options.galore_config.optim_per_parameter)
-        decayed = set(trainer.get_decay_parameter_names(model))
+        decay_names = set(trainer.get_decay_parameter_names(model))
         if finds_norms_by_class:
-            decayed -= parts.norms(model)
+            decay_names -= parameter_selection.norm_parameters(model)
         parameter_groups = groups.parameter_groups(
             model,
-            rate=kwargs.get("lr", trainer.args.learning_rate),
-            decay=trainer.args.weight_decay,
-            decayed=decayed,
-            rates=options,
+            lr=kwargs.get("lr", trainer.args.learning_rate),
+            weight_decay=trainer.args.weight_decay,
+            decay_names=decay_names,
+            lr_options=options,
             galore=options.galore_config,
         )
-        self._built = building.build_optimizer(model, parameter_groups, optimizer_cls, kwargs)
+        self._built = factory.build_optimizer(model, parameter_groups, optimizer_cls, kwargs)
         return self._built
 
     def _check_galore(self, *, layerwise: bool) -> None:
         args, backend = self._trainer.args, self._backend
-        building.require_fit_for_galore(args)
+        factory.check_galore_optimizer(args)
         if self._trainer.optimizer_cls_and_kwargs is not None:
             raise InputError("GaLore cannot run over optimizer_cls_and_kwargs; choose the optimizer with optim.")
         if backend.stock_steps_reason or backend.manages_state:

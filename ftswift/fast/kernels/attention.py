@@ -149,5 +149,5 @@ def _head_major(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
 
 
 PER_ROW = PerRowAttention()
-TEXTBOOK = MaskedAttention("textbook", uses_sdpa=False)
+EAGER_ATTENTION = MaskedAttention("textbook", uses_sdpa=False)
 MASKED_SDPA = MaskedAttention("masked SDPA", uses_sdpa=True)

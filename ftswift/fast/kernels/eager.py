@@ -16,7 +16,7 @@ HASH_ROUNDS = ((16, 0x7FEB352D), (15, 0x846CA68B - 2**32))
 class Norm(NamedTuple):
     weight: Tensor
     eps: float
-    trains: bool
+    trainable: bool
 
 
 def matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, onto: Tensor | None = None) -> Tensor:
@@ -40,7 +40,7 @@ def rms_norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The output, the gradient of x plus `grad_residual`, and the weight's gradient if it trains."""
     (unit, inverse_rms), dtype, grad = _normalized(x, norm.eps), grad.dtype, grad.float()
-    grad_weight = (grad * unit).flatten(0, -2).sum(0) if norm.trains else None
+    grad_weight = (grad * unit).flatten(0, -2).sum(0) if norm.trainable else None
     along = torch.linalg.vecdot(grad.mul_(norm.weight), unit).unsqueeze(-1)
     grad_x = grad.addcmul_(unit, along, value=-1 / x.shape[-1]).mul_(inverse_rms)
     if grad_residual is not None:

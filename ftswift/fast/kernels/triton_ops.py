@@ -23,10 +23,10 @@ def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
 def rms_norm_backward(
     grad: Tensor, x: Tensor, norm: Norm, grad_residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    rows = WEIGHT_GRAD_ROWS if norm.trains else 1
+    rows = WEIGHT_GRAD_ROWS if norm.trainable else 1
     programs = -(-len(x) // rows)
     out, grad_x = grad.new_empty(x.shape), x.new_empty(x.shape)
-    partial_sums = x.new_empty(programs, x.shape[1], dtype=torch.float32) if norm.trains else None
+    partial_sums = x.new_empty(programs, x.shape[1], dtype=torch.float32) if norm.trainable else None
     inputs = grad.contiguous(), x.contiguous(), norm.weight, _contiguous(grad_residual)
     outputs = out, grad_x, partial_sums
     _launch(jit.rms_norm_backward, (programs,), *inputs, *outputs, len(x), norm.eps, ROWS=rows, **_whole_row(x))
@@ -42,8 +42,8 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, norm: Norm | None) -> Tensor:
 def rotary_backward(
     grad: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, norm: Norm | None
 ) -> tuple[Tensor, Tensor | None]:
-    grad_x, (weight, eps, trains) = grad.new_empty(grad.shape), norm or (None, 0.0, False)
-    partial_sums = grad.new_empty(cos.shape, dtype=torch.float32) if trains else None
+    grad_x, (weight, eps, trainable) = grad.new_empty(grad.shape), norm or (None, 0.0, False)
+    partial_sums = grad.new_empty(cos.shape, dtype=torch.float32) if trainable else None
     inputs = grad.contiguous(), _contiguous(x), cos.contiguous(), sin.contiguous(), weight
     _launch(jit.rotary_backward, (len(grad),), *inputs, grad_x, partial_sums, eps, **_heads(grad))
     return grad_x, None if partial_sums is None else partial_sums.sum(0)

@@ -8,9 +8,9 @@ from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.train import TrainArguments
 from ftswift.fast.budget import TRAINING_BYTES_PER_PARAMETER, ActivationBytes
+from ftswift.fast.gradient_checkpointing import Recomputation
 from ftswift.fast.path import TunedPath
-from ftswift.fast.recomputation import Recomputation
-from ftswift.fast.tuned_model import chunk_logits
+from ftswift.fast.tuned_model import max_logits_per_chunk
 from ftswift.models import introspection
 from ftswift.run.dry_run.workload import Workload
 from ftswift_backends.base import Backend
@@ -43,16 +43,18 @@ def estimate_step_memory(
     model: Any, path: TunedPath | None, workload: Workload, backend: Backend, *, recomputes: bool | None
 ) -> dict[str, int]:
     """Estimates what a step adds. Call it under the run's autocast."""
-    all_logits = path is None or path.tuned_model.parts.single_head_call
+    all_logits = path is None or path.tuned_model.optimizations.single_head_call
     if path is None:
-        plain = ActivationBytes.of(model, backend.device, fused=False, all_logits=True)
+        plain = ActivationBytes.estimate(model, backend.device, fused=False, all_logits=True)
         activations = max(workload.passes) * plain.per_token(Recomputation(plain.layers if recomputes else 0))
     else:
         activations = max(
             tokens * path.activations.per_token(path.recomputation_for(tokens)) for tokens in workload.passes
         )
     labels = max(workload.passes) * workload.labels // workload.computed_tokens
-    logits = 0 if all_logits else min(chunk_logits(backend.device), labels * introspection.embedding_shape(model)[0])
+    logits = (
+        0 if all_logits else min(max_logits_per_chunk(backend.device), labels * introspection.embedding_shape(model)[0])
+    )
     process = psutil.Process().memory_info().rss if backend.device.type == "cpu" else 0
     return {
         "activations": int(ALLOCATOR_FACTOR * activations) + 4 * CHUNKS_ALIVE * logits,

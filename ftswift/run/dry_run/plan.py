@@ -44,7 +44,7 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
         validation_names=[] if args.skip_loss_eval else list(data.validation),
         generation_metrics=evaluator.greater_is_better if evaluator else {},
         backend=backend,
-        zero=None,
+        deepspeed_config=None,
         whole_steps=args.galore_optim_per_parameter,
         devices=devices,
     )
@@ -52,11 +52,13 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
     model = prepare_meta_model(inputs, data.preprocessor, dtype)
     options = args.swift_options()
     # Called only for its refusals.
-    parameter_groups(model, rate=1, decay=0, decayed=(), rates=options, galore=options.galore_config)
+    parameter_groups(model, lr=1, weight_decay=0, decay_names=(), lr_options=options, galore=options.galore_config)
     data.show("the run's folder")
 
-    shards = devices if engine.is_zero_3 else engine.shard_over or devices
-    static_bytes = estimate_static_memory(model, args, shards=shards, state_shards=devices if engine.zero else shards)
+    shards = devices if engine.is_zero_3 else engine.shard_group_size or devices
+    static_bytes = estimate_static_memory(
+        model, args, shards=shards, state_shards=devices if engine.deepspeed_config else shards
+    )
     autocast = torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32")
     with autocast:
         free = backend.free_memory() - static_bytes["weights"]

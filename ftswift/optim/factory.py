@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ftswift.optim import parts
+from ftswift.optim import parameter_selection
 from ftswift.optim.galore import GaLore
 from ftswift.optim.groups import Group
 from ftswift.utils.errors import InputError
@@ -15,26 +15,26 @@ GALORE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bn
 OWN_GROUPS = {"params", "model", "optimizer_dict"}
 
 
-def takes_groups(kind: Any, settings: dict[str, Any]) -> bool:
+def accepts_param_groups(kind: Any, settings: dict[str, Any]) -> bool:
     """Some of transformers' optimizers sort the parameters by themselves."""
     return isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and not OWN_GROUPS & settings.keys()
 
 
-def require_fit_for_galore(training_arguments: Any) -> None:
+def check_galore_optimizer(training_arguments: Any) -> None:
     if training_arguments.optim not in GALORE_OPTIMIZERS:
         raise InputError("GaLore runs over --optim adamw_torch, adamw_8bit or adafactor; choose one of those.")
 
 
 def build_optimizer(model: nn.Module, groups: Sequence[Group], kind: Any, settings: dict[str, Any]) -> Any:
-    in_32_bits = parts.embeddings(model) if settings.get("optim_bits") == 8 else []
+    in_32_bits = parameter_selection.embeddings(model) if settings.get("optim_bits") == 8 else []
     if any("galore" in group for group in groups):
         return GaLore(groups, kind, settings, in_32_bits=in_32_bits)
     return (_with_32_bits_for(in_32_bits, kind) if in_32_bits else kind)(groups, **settings)
 
 
-def keep_ratios(schedule: Any, groups: Sequence[Group], rate: float) -> None:
+def preserve_lr_ratios(schedule: Any, groups: Sequence[Group], learning_rate: float) -> None:
     """Schedules that follow a metric have absolute limits, at which the groups' rates would meet."""
-    if not rate or len({group["lr"] for group in groups}) == 1 or not hasattr(schedule, "min_lrs"):
+    if not learning_rate or len({group["lr"] for group in groups}) == 1 or not hasattr(schedule, "min_lrs"):
         return
     schedule.eps = 0.0
     for group in groups:
@@ -42,7 +42,7 @@ def keep_ratios(schedule: Any, groups: Sequence[Group], rate: float) -> None:
     for name in ("min_lrs", "max_lrs"):
         if hasattr(schedule, name):
             limits = zip(getattr(schedule, name), groups, strict=True)
-            setattr(schedule, name, [limit * group["lr"] / rate for limit, group in limits])
+            setattr(schedule, name, [limit * group["lr"] / learning_rate for limit, group in limits])
 
 
 def _with_32_bits_for(weights: Collection[Tensor], kind: Any) -> Any:

@@ -20,7 +20,7 @@ from ftswift_backends.layers import repeated_layers
 class Recomputation:
     layers: int = 0
     """How many decoder layers, from the first: their turn in the backward pass comes when most memory is free."""
-    offloads: bool = False
+    offload: bool = False
 
 
 NO_RECOMPUTATION = Recomputation()
@@ -38,9 +38,9 @@ def recomputing(model: nn.Module, forwards: Mapping[nn.Module, Forward], plan: R
         for layer in forwards
         if vars(layer).get("gradient_checkpointing")
     }
-    checkpoints |= dict.fromkeys(planned, _offloaded if plan.offloads else partial(checkpoint, use_reentrant=False))
+    checkpoints |= dict.fromkeys(planned, _offloaded if plan.offload else partial(checkpoint, use_reentrant=False))
     wrapped = {
-        layer: partial(checkpointed, layer, function, forwards.get(layer, layer.forward))
+        layer: partial(run_checkpointed, layer, function, forwards.get(layer, layer.forward))
         for layer, function in checkpoints.items()
     }
     with patched_forwards({**forwards, **wrapped}), ExitStack() as stack:
@@ -50,7 +50,9 @@ def recomputing(model: nn.Module, forwards: Mapping[nn.Module, Forward], plan: R
         yield
 
 
-def checkpointed(layer: nn.Module, function: Callable[..., Any], forward: Forward, *inputs: Any, **given: Any) -> Any:
+def run_checkpointed(
+    layer: nn.Module, function: Callable[..., Any], forward: Forward, *inputs: Any, **given: Any
+) -> Any:
     if not (layer.training and torch.is_grad_enabled()):
         return forward(*inputs, **given)
     return function(partial(forward, **given), *inputs)

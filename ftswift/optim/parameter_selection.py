@@ -43,7 +43,7 @@ def new_parameters(model: nn.Module, names: Collection[str]) -> set[str]:
     return (found & set(names)) - set(matching(names, VISION_TOWERS + PROJECTORS))
 
 
-def norms(model: nn.Module) -> set[str]:
+def norm_parameters(model: nn.Module) -> set[str]:
     """By class, since the Trainer knows them only by their usual names."""
     kinds = [module for module in model.modules() if "Norm" in type(module).__name__ and not list(module.children())]
     return set(_inside(model, kinds))

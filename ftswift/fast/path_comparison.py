@@ -16,10 +16,10 @@ from ftswift.data.collation import PaddingCollator
 from ftswift.data.images.processor import VisionProcessor
 from ftswift.data.templates.encoder import IGNORE_INDEX, Example
 from ftswift.fast import accuracy
+from ftswift.fast.autograd_functions import Executor
 from ftswift.fast.batching import TokenLimits
 from ftswift.fast.float32 import in_float32, uses_tf32
-from ftswift.fast.functions import Executor
-from ftswift.fast.kernels.attention import TEXTBOOK, AttentionKernel
+from ftswift.fast.kernels.attention import EAGER_ATTENTION, AttentionKernel
 from ftswift.fast.layers import Fusion, fused_forwards, is_compilable
 from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.models import introspection
@@ -45,7 +45,7 @@ class _Outcome:
     gradient: Tensor
 
 
-class Trial:
+class PathComparison:
     """Make it, and ask it, with dropout off and under the run's autocast."""
 
     def __init__(
@@ -77,38 +77,40 @@ class Trial:
         except Exception as error:  # noqa: BLE001 - the real batch will show whether the model works at all
             self.fault = f"the model rejects a plain batch of tokens ({one_line(error, 100)})"
 
-    def why_wrong(self, parts: Optimizations) -> str | None:
+    def find_mismatch(self, optimizations: Optimizations) -> str | None:
         checks: list[Callable[[Optimizations], str | None]] = [self._check_whole_model]
         # In fp32 on a CPU the whole model's check is exact, and the project's tests run those very kernels.
-        if self._rounds or self._base.device.type != "cpu" or parts.executor.compiler:
+        if self._rounds or self._base.device.type != "cpu" or optimizations.executor.compiler:
             checks = [self._check_loss, self._check_attention, self._check_layers, *checks]
-        return next(filter(None, (self._fault_by(check, parts) for check in checks)), None)
+        return next(filter(None, (self._fault_by(check, optimizations) for check in checks)), None)
 
-    def _fault_by(self, check: Callable[[Optimizations], str | None], parts: Optimizations) -> str | None:
+    def _fault_by(self, check: Callable[[Optimizations], str | None], optimizations: Optimizations) -> str | None:
         torch.clear_autocast_cache()  # before torch 2.11, a cast that was cached without gradients stays without
         try:
-            fault = check(parts)
+            fault = check(optimizations)
         except Exception as error:  # an unknown architecture or device can fail in any way
             logger.debug("The self-check failed.", exc_info=True)
             fault = one_line(error, 100)
         # Each pass gathers sharded weights, so every rank must go on to the same trials.
         return self._sharded_over.first_of(fault) if self._sharded_over else fault
 
-    def _check_whole_model(self, parts: Optimizations) -> str | None:
-        tuned, (for_loss, for_gradient) = self._run_tuned(parts), self._tolerances
-        layout_alone = _unfused(parts, TEXTBOOK if parts.attention else None)
+    def _check_whole_model(self, optimizations: Optimizations) -> str | None:
+        tuned, (for_loss, for_gradient) = self._run_tuned(optimizations), self._tolerances
+        layout_alone = _unfused(optimizations, EAGER_ATTENTION if optimizations.attention else None)
         return (
             _difference("loss", tuned.losses, self._plain.losses, for_loss)
             or _difference("gradient", tuned.gradient, self._plain.gradient, for_gradient)
             or (self._check_layout(layout_alone) if self._rounds else None)
         )
 
-    def _check_layout(self, parts: Optimizations) -> str | None:
+    def _check_layout(self, optimizations: Optimizations) -> str | None:
         """Packing and the labels' logits again, in fp32, where a slight leak between rows shows."""
         if self._widened_losses is None:
             return None
         with torch.no_grad(), in_float32(self._model, self._base.device), compat.without_amp_wrapper(self._model):
-            return _difference("loss", self._run_tuned(parts).losses, self._widened_losses, WIDENED_LOSS_TOLERANCE)
+            return _difference(
+                "loss", self._run_tuned(optimizations).losses, self._widened_losses, WIDENED_LOSS_TOLERANCE
+            )
 
     @cached_property
     def _widened_losses(self) -> Tensor | None:
@@ -133,14 +135,14 @@ class Trial:
                 return None
             return None if mode.has_rounded else self._outcome(self._losses(logits), output.loss).losses
 
-    def _check_loss(self, parts: Optimizations) -> str | None:
+    def _check_loss(self, optimizations: Optimizations) -> str | None:
         logits = self._logits.to(self._dtype)
         return accuracy.first_fault(
-            [accuracy.check_loss(parts.executor.kernels, logits, self._targets, self._smoothing)]
+            [accuracy.check_loss(optimizations.executor.kernels, logits, self._targets, self._smoothing)]
         )
 
-    def _check_attention(self, parts: Optimizations) -> str | None:
-        if (kernel := parts.attention) is None or kernel is TEXTBOOK:
+    def _check_attention(self, optimizations: Optimizations) -> str | None:
+        if (kernel := optimizations.attention) is None or kernel is EAGER_ATTENTION:
             return None
         with torch.no_grad():
             self._run_tuned(Optimizations(attention=(recorder := accuracy.RecordingAttention())))
@@ -152,11 +154,13 @@ class Trial:
                 return fault
         return None
 
-    def _check_layers(self, parts: Optimizations) -> str | None:
+    def _check_layers(self, optimizations: Optimizations) -> str | None:
         """Each is checked inside the model's own pass, where its input is real and sharded weights are whole."""
-        if not parts.fused_lora:
+        if not optimizations.fused_lora:
             return None
-        fusion = Fusion(executor=parts.executor, whole_layers=parts.fused_layers, dropout_seed=accuracy.DROPOUT_SEED)
+        fusion = Fusion(
+            executor=optimizations.executor, whole_layers=optimizations.fused_layers, dropout_seed=accuracy.DROPOUT_SEED
+        )
         forwards = fused_forwards(self._base.get_decoder(), fusion)
         reports: dict[type, list[accuracy.Report]] = {type(layer): [] for layer in forwards}
 
@@ -175,7 +179,7 @@ class Trial:
                 for layer in accuracy.spread_sample([layer for layer in forwards if type(layer) is kind])
             }
             if hooks:
-                self._run_tuned(replace(_unfused(parts, parts.attention), label_mlp=False))
+                self._run_tuned(replace(_unfused(optimizations, optimizations.attention), label_mlp=False))
         return next(filter(None, map(accuracy.first_fault, reports.values())), None)
 
     @torch.no_grad()
@@ -203,8 +207,8 @@ class Trial:
     def _losses(self, logits: Tensor) -> Tensor:
         return nn.functional.cross_entropy(logits.float(), self._targets, reduction="none")
 
-    def _run_tuned(self, parts: Optimizations) -> _Outcome:
-        tuned = TunedModel(self._model, parts, vision=self._vision)
+    def _run_tuned(self, optimizations: Optimizations) -> _Outcome:
+        tuned = TunedModel(self._model, optimizations, vision=self._vision)
         (micro_batch,) = tuned.split(self._host_batch, TokenLimits(sys.maxsize, sys.maxsize))
         with tuned.patched(micro_batch):
             loss = tuned(micro_batch)
@@ -220,8 +224,8 @@ class Trial:
         return _Outcome(losses, torch.cat([torch.zeros(1), *flat]))
 
 
-def _unfused(parts: Optimizations, attention: AttentionKernel | None) -> Optimizations:
-    return replace(parts, attention=attention, fused_lora=False, fused_layers=False, executor=Executor())
+def _unfused(optimizations: Optimizations, attention: AttentionKernel | None) -> Optimizations:
+    return replace(optimizations, attention=attention, fused_lora=False, fused_layers=False, executor=Executor())
 
 
 def _difference(name: str, tuned: Tensor, plain: Tensor, tolerance: float) -> str | None:
