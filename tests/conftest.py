@@ -29,6 +29,16 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
+# They start first, so that neither worker is left alone with one at the end.
+LONGEST_FILES = ("engines", "real_models", "installed", "xla", "resume", "launcher", "ranks", "pushing", "triton")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    order = {f"test_{name}": place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
+
+
 def pytest_collection_finish():
     # Each Trainer run starts with a full collection, which would walk all of torch's objects again.
     gc.freeze()
