@@ -35,7 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             print("Interrupted.", file=sys.stderr)
             return SIGNALLED + signal.SIGINT
         except OSError as error:
-            print(f"error: {one_line(error)}. Check the disk's space and permissions.", file=sys.stderr)
+            print(
+                f"error: Reading or writing failed ({one_line(error)}). Check the disk's space and permissions.",
+                file=sys.stderr,
+            )
             return FAILED
     return 0
 

@@ -171,7 +171,7 @@ def load_tokenizer(source: ModelSource, folder: Path | None = None) -> Any:
 def _load(loader: Any, folder: Path, source: ModelSource, what: str) -> Any:
     try:
         return loader.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
-    except (OSError, ValueError, ImportError, KeyError, TypeError) as error:
+    except Exception as error:  # damaged files raise all kinds, and tokenizers a plain Exception
         name = source.identity.name
         if "trust_remote_code" in str(error):
             raise InputError(f"{name} comes with its own code. Read it, then add --trust_remote_code.") from error

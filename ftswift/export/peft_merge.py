@@ -47,7 +47,12 @@ def merge_through_peft(
     except InputError:
         raise
     except (ValueError, NotImplementedError, AttributeError, RuntimeError) as error:
-        raise InputError(f"The adapter in {adapter.folder} cannot be merged: {one_line(error, 200)}.") from error
+        has_sentence = str(error) and not isinstance(error, AttributeError)
+        detail = f" ({one_line(error, 200)})" if has_sentence else ""
+        raise InputError(
+            f"The adapter in {adapter.folder} cannot be merged: PEFT cannot fold it into this base model{detail}. "
+            "Use it as an adapter."
+        ) from error
     rounding = RoundingStats()
     for name, merged in _samples(model).items():
         if name in before and before[name].shape == merged.shape and not before[name].equal(merged):

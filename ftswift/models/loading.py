@@ -8,7 +8,7 @@ import transformers
 from safetensors import SafetensorError
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
-from ftswift.models.load_errors import describe_load_error
+from ftswift.models.load_errors import describe_load_error, is_shape_mismatch
 from ftswift.models.quantization import build_bnb_config, disable_cpu_weight_repacking, import_bitsandbytes
 from ftswift.models.source import ModelSource
 from ftswift.models.vision.families import get_vision_family
@@ -59,7 +59,9 @@ def load_model(
                 output_loading_info=True,
                 **quantization_kwargs,
             )
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, RuntimeError) and not is_shape_mismatch(error):
+            raise  # such as running out of memory, which is no fault of the files
         raise InputError(
             f"{name} cannot be loaded: {describe_load_error(error)}. Check --model, --attn_impl and --device_map."
         ) from error
@@ -78,8 +80,13 @@ def build_meta_model(source: ModelSource, dtype: str) -> Any:
     trust = {"trust_remote_code": source.trust_remote_code}
     loader, config = get_auto_model_class(source), transformers.AutoConfig.from_pretrained(source.folder, **trust)
     import_bitsandbytes()
-    with torch.device("meta"):
-        return loader.from_config(config, dtype=DTYPES[dtype], **trust)
+    try:
+        with torch.device("meta"):
+            return loader.from_config(config, dtype=DTYPES[dtype], **trust)
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{source.identity.name} cannot be loaded: {describe_load_error(error)}. Check --model."
+        ) from error
 
 
 def get_auto_model_class(source: ModelSource) -> Any:

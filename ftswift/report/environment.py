@@ -63,7 +63,7 @@ def _devices() -> dict[str, str]:
         if torch.backends.mps.is_available():
             devices["mps"] = "available"
     except (ImportError, OSError, RuntimeError) as error:  # a broken install is what a report may be about
-        return {"cpu": host, "torch": f"failed: {one_line(error)}"}
+        return {"cpu": host, "torch": f"is installed, but loading it failed: {one_line(error)}"}
     return devices
 
 

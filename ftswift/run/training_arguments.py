@@ -80,8 +80,12 @@ def build_training_arguments(
     try:
         training_args = Seq2SeqTrainingArguments(**fields)
         _try_optimizer_and_schedule(training_args)
-    except (ValueError, ImportError, TypeError) as error:
+    except (ValueError, ImportError) as error:
         raise InputError(f"transformers refuses these flags: {one_line(error)}.") from error
+    except TypeError as error:
+        raise InputError(
+            f"transformers refuses these flags: a setting is unknown, missing or of the wrong type ({one_line(error)})."
+        ) from error
     if args.use_galore:
         check_galore_optimizer(training_args)
     backend.configure(training_args)

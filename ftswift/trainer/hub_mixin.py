@@ -20,7 +20,7 @@ from ftswift.publishing.publisher import ModelToPush, Publisher
 from ftswift.publishing.targets import connect_targets, parse_targets
 from ftswift.storage.file_names import SAVED_MODEL_FOLDER
 from ftswift.utils import compat
-from ftswift.utils.errors import FtswiftError, InputError, TrainingInterrupted
+from ftswift.utils.errors import FtswiftError, InputError, TrainingInterrupted, one_line
 from ftswift.utils.hubs import use_hub_token
 from ftswift.utils.secrets import without_secrets
 from ftswift_hub.base import list_relative_files
@@ -253,7 +253,9 @@ def _warning_if_not_queued() -> Iterator[None]:
     try:
         yield
     except (OSError, FtswiftError) as error:
-        logger.warning("A push could not be queued (%s). Training goes on, and the next save tries again.", error)
+        logger.warning(
+            "A push could not be queued (%s). Training goes on, and the next save tries again.", one_line(error, 1000)
+        )
 
 
 @contextmanager

@@ -28,7 +28,7 @@ def why_not_a_label_mean(
     try:
         return _compare(loader.dataset, loader.collate_fn, batch_loss, count_labels, tolerance)
     except Exception as error:  # noqa: BLE001 - a user's loss can fail in any way on rows that it did not expect
-        return f"could not be tried on two rows ({one_line(error, 100)})"
+        return f"could not be tried on two rows (it raised {type(error).__name__}: {one_line(error, 100)})"
 
 
 def _compare(

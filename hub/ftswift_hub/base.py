@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
 from typing import Protocol
 
@@ -133,3 +134,23 @@ def first_line(error: BaseException | str, token: str | None = None) -> str:
     text = re.sub(r"\[Errno -?\d+\] ", "", text)
     lines = re.sub(r"(https?://[^\s?'\"]+)\?[^\s'\"]+", r"\1", text).strip().splitlines()
     return "".join(filter(str.isprintable, lines[0]))[:300].rstrip(".") if lines else type(error).__name__
+
+
+def describe_network_error(error: BaseException, token: str | None = None) -> str:
+    """Returns why a request failed. Clients wrap the socket's error in layers of reprs, so this looks beneath them."""
+    for cause in _causes(error):
+        if isinstance(cause, OSError) and isinstance(cause.errno, int) and cause.strerror:
+            return first_line(cause.strerror, token)
+        if isinstance(cause, TimeoutError):
+            return "no answer in time"
+        if isinstance(cause, ConnectionError | HTTPException):
+            return "the connection was lost"
+    return first_line(getattr(error, "message", None) or error, token)
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain

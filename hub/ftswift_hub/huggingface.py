@@ -28,6 +28,7 @@ from ftswift_hub.base import (
     Repo,
     RepoUnavailableError,
     Snapshot,
+    describe_network_error,
     first_line,
     list_relative_files,
 )
@@ -247,7 +248,7 @@ class HuggingFaceHub(Hub):
         if isinstance(error, errors.FileMetadataError):
             return HubRefusedError(f"{self._api.endpoint} does not serve files as {self.title} does. Check HF_ENDPOINT")
         if _is_network_failure(error) or (writing and type(error) is RuntimeError):  # the latter is Xet's
-            return HubUnreachableError(f"{self.title} cannot be reached ({first_line(error, self.token)})")
+            return HubUnreachableError(f"{self.title} cannot be reached ({describe_network_error(error, self.token)})")
         if isinstance(error, errors.HfHubHTTPError):
             status = error.response.status_code
             if status in (408, 409, 412, 429) or status >= 500:

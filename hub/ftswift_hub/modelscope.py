@@ -27,6 +27,7 @@ from ftswift_hub.base import (
     Repo,
     RepoUnavailableError,
     Snapshot,
+    describe_network_error,
     first_line,
     list_relative_files,
 )
@@ -210,6 +211,8 @@ class ModelScopeHub(Hub):
             status = getattr(error, "status_code", None)
             reason = first_line(getattr(error, "message", None) or error, self.token)
             if not isinstance(error, errors.APIError) or error.retryable or status in (408, 429) or _is_busy(error):
+                if not isinstance(error, errors.APIError):
+                    reason = describe_network_error(error, self.token)
                 pause = getattr(error, "retry_after", None)
                 raise HubUnreachableError(f"{self.title} failed ({reason})", pause) from None
             if reading is None and isinstance(error, errors.AuthenticationError):

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from http.client import HTTPException
 from typing import TypeVar
 
-from ftswift_hub.base import HubUnreachableError, first_line
+from ftswift_hub.base import HubUnreachableError, describe_network_error, first_line
 
 PROBE_SECONDS = 4.0
 Result = TypeVar("Result")
@@ -48,5 +48,5 @@ def _probe(url: str) -> str | None:
     except urllib.error.URLError as error:
         return first_line(error.reason)
     except (OSError, HTTPException, ValueError) as error:
-        return first_line(error)
+        return describe_network_error(error)
     return None

@@ -65,7 +65,9 @@ class UploadWorker:
                         last_output = first_line(line, self._token)  # the clients' own output is never shown in full
             crashes += process.returncode != STALLED_EXIT_CODE
             if crashes >= MAX_CRASHES and not self._stopping and self.refusal is None:
-                self._handle_event({"refused": f"the uploader keeps failing ({last_output or process.returncode})"})
+                detail = f"; its last output was: {last_output}" if last_output else ""
+                reason = f"the upload process keeps failing (exit code {process.returncode}{detail})"
+                self._handle_event({"refused": reason})
 
     def _launch(self) -> subprocess.Popen[str] | None:
         settings = {
