@@ -1,4 +1,4 @@
-"""Conversations written in each shape and container, by other code than that which reads them."""
+"""Conversations written in each row format and file type, by other code than that which reads them."""
 
 import csv
 import gzip

@@ -211,11 +211,11 @@ def test_a_new_recipe_adds_a_group_whose_flags_a_resume_must_repeat():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_lists_every_flag_under_a_heading(command, cli):
-    shown = cli(command, "--help").out
+    output = cli(command, "--help").out
 
-    assert all(f"--{name}" in shown for name in COMMANDS[command].all_options())
-    assert "\nModel:\n  --model TEXT" in shown
-    assert cli("help", command).out == shown
+    assert all(f"--{name}" in output for name in COMMANDS[command].all_options())
+    assert "\nModel:\n  --model TEXT" in output
+    assert cli("help", command).out == output
 
 
 @pytest.mark.parametrize(
@@ -239,9 +239,9 @@ def test_rows_print_as_utf8_under_an_ascii_locale(tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.chat("你好", "é")])
     environment = os.environ | {"LC_ALL": "C", "PYTHONIOENCODING": "ascii", "PYTHONUTF8": "0"}
 
-    shown = subprocess.check_output([sys.executable, "-m", "ftswift_cli", "data", rows], env=environment)
+    output = subprocess.check_output([sys.executable, "-m", "ftswift_cli", "data", rows], env=environment)
 
-    assert json.loads(shown.decode()) == {"messages": tiny.chat("你好", "é")}
+    assert json.loads(output.decode()) == {"messages": tiny.chat("你好", "é")}
 
 
 @pytest.mark.slow

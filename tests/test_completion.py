@@ -30,10 +30,10 @@ COMPLETED = {
 
 
 def read_until(terminal, pattern):
-    shown = ""
-    while not (found := re.search(pattern, shown)):
-        assert select.select([terminal], [], [], 60)[0], shown
-        shown += os.read(terminal, 4096).decode(errors="replace")
+    output = ""
+    while not (found := re.search(pattern, output)):
+        assert select.select([terminal], [], [], 60)[0], output
+        output += os.read(terminal, 4096).decode(errors="replace")
     return found
 
 

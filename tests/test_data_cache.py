@@ -106,10 +106,10 @@ def test_a_damaged_entry_is_made_again(how):
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(monkeypatch, cli):
     monkeypatch.setenv("FTSWIFT_CACHE", "rows.jsonl/cache")
 
-    shown = cli("data", "rows.jsonl")
+    output = cli("data", "rows.jsonl")
 
-    assert [row["messages"] for row in tiny.read_lines(shown.out)] == ROWS[:5]
-    assert "Set FTSWIFT_CACHE" in shown.err
+    assert [row["messages"] for row in tiny.read_lines(output.out)] == ROWS[:5]
+    assert "Set FTSWIFT_CACHE" in output.err
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import chat_templates as templates
 import runs
 import tiny
 from ftswift import sft_main
-from test_labelling import TOOLS, calls
+from test_label_masking import TOOLS, calls
 from test_labels import trained
 
 THOUGHTS = [f"<think>\nhm {number}\n</think>\n\nSo {number}" for number in (1, 2)]
@@ -165,7 +165,7 @@ def test_reasoning_that_has_no_place_is_a_bad_row_until_it_is_in_the_answer(cli,
         ([*tiny.chat("a"), calls("<|im_end|>")], "the assistant's text has <|im_end|>"),
     ],
 )
-def test_a_turn_mark_inside_a_turn_is_a_bad_row(cli, messages, cause):
+def test_a_turn_marker_inside_a_turn_is_a_bad_row(cli, messages, cause):
     model = tiny.save(Path("model"), "llama", templates.CHATML_TOOLS)
     rows = [{"messages": tiny.chat("[INST] is not this template's", THOUGHTS[0])}, {"messages": messages}]
 

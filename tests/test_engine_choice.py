@@ -1,4 +1,4 @@
-"""What is decided before any process starts: refusals, DeepSpeed's settings, places and shares."""
+"""What is decided before any process starts: refusals, DeepSpeed's settings, and each rank's node and rows."""
 
 import json
 
@@ -115,7 +115,7 @@ def test_a_conflict_with_a_flag_is_named(more, message):
         settings_for(ZERO_2 | more)
 
 
-def test_under_srun_each_nodes_launcher_finds_its_place(monkeypatch):
+def test_under_srun_each_nodes_launcher_finds_its_node_rank(monkeypatch):
     slurm = {"STEP_NUM_TASKS": "3", "STEP_NUM_NODES": "3", "NODEID": "2", "STEP_NODELIST": "gpu[07-08,11],big1"}
     for name, value in slurm.items():
         monkeypatch.setenv(f"SLURM_{name}", value)

@@ -19,8 +19,8 @@ from engine_runs import BEST_STEP, RESUMED_STEP, STEPS, TUNERS, assert_same_logs
 pytestmark = pytest.mark.slow
 
 ROWS = tiny.VOCABULARY
-BUDGET = ["--token_budget", "100"]  # which cuts the ranks' shares into different numbers of passes
-# For each: its flags, and what proves that it engaged.
+BUDGET = ["--token_budget", "100"]  # which gives the ranks different numbers of micro-batches
+# For each: its flags, and what proves that it is in use.
 ON_RANKS = {
     "ddp": ([], {"wrapper": "DistributedDataParallel", "rows_held": ROWS, "imported_deepspeed": False}),
     "fsdp": (["--fsdp"], {"rows_held": ROWS // 2, "imported_deepspeed": False}),
@@ -59,7 +59,7 @@ def engine(request, one_process, tmp_path_factory):
     return Engine(name, out, tuners, printed)
 
 
-def test_the_engine_engaged(engine):
+def test_the_engine_is_in_use(engine):
     for tuner in engine.tuners:
         saw = seen(engine.out / tuner)
         if engine.name in ON_RANKS:

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 HOSTILE = "<script>alert(1)</script> **bold** & [x](y)\n\n# sun"
 LEARNING = ["--max_steps", 30, "--save_steps", 15, "--learning_rate", 0.02, "--batch_size", 8, "--lora_dropout", 0.1]
-SEEN = "--allow_val_overlap"  # a tiny model can answer only what it was taught
+SEEN = "--allow_val_overlap"  # a tiny model can answer only what it was trained on
 GENERATING = ["--predict_with_generate", "--max_new_tokens", 6, "--eval_metrics", "exact_match", "rouge"]
 
 
@@ -44,7 +44,7 @@ def predictions(folder):
     return tiny.read_lines(Path(folder, "predictions.jsonl").read_text())
 
 
-def test_a_runs_answers_and_figures_are_those_of_stock_peft_one_row_at_a_time(run, model_folder, questions):
+def test_a_runs_answers_and_metrics_are_those_of_stock_peft_one_row_at_a_time(run, model_folder, questions):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
     base = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
     model, expected = PeftModel.from_pretrained(base, run / "checkpoint-30"), []
@@ -80,7 +80,7 @@ def test_tensorboards_table_shows_the_users_text_as_text(run):
     assert "**bold**" in markdown_to_safe_html(table)
 
 
-def test_eval_gives_the_runs_own_figures_at_any_batch_size_and_keeps_earlier_results(run, cli):
+def test_eval_gives_the_runs_own_metrics_at_any_batch_size_and_keeps_earlier_results(run, cli):
     during = json.loads((run / "eval_results/chkpt_30/metrics.json").read_text())
     during["loss"] = engine_runs.logged_metric(run, "eval_loss")[30]
     rows_scored = during.pop("rows")
@@ -97,7 +97,7 @@ def on_two_ranks(run, words, out):
     metrics = eval_main(
         ["--ckpt_dir", str(run / "checkpoint-30"), "--output_dir", str(out), *words[-5:], "--batch_size=2"]
     )
-    (out / "figures.json").write_text(json.dumps(metrics))
+    (out / "returned.json").write_text(json.dumps(metrics))
     for name, engine in {"ddp": [], "fsdp": ["--fsdp"], "zero3": ["--deepspeed", "zero3"]}.items():
         sft_main([*words, "--output_dir", str(out / name), "--batch_size", "4", *engine])
 
@@ -112,7 +112,7 @@ def test_two_ranks_give_one_processes_answers(run, model_folder, dataset, questi
     assert predictions("eval_results/chkpt_30")[0]["messages"]
     answers = [[row["response"] for row in predictions(folder / "eval_results/chkpt_30")] for folder in (tmp_path, run)]
     assert answers[0] == answers[1]
-    loss = json.loads(Path("figures.json").read_text())["loss"]
+    loss = json.loads(Path("returned.json").read_text())["loss"]
     assert loss == pytest.approx(engine_runs.logged_metric(run, "eval_loss")[30], rel=1e-5)
     for name in ("ddp", "fsdp", "zero3"):
         assert predictions(f"{name}/eval_results/chkpt_2") == predictions("one/eval_results/chkpt_2")
@@ -170,7 +170,9 @@ def test_near_the_end_of_a_position_table_each_row_has_its_own_room(cli, dataset
     assert predictions("eval_results/chkpt_0") == predictions("eval_results/chkpt_0-2")
 
 
-def test_a_metric_that_fails_late_costs_no_other_figure_and_a_files_name_turns_no_direction(sft, dataset, cli):
+def test_a_metric_that_fails_late_costs_no_other_metric_and_a_files_name_does_not_set_greater_is_better(
+    sft, dataset, cli
+):
     Path("late.py").write_text("acc = lambda said, true: 1\nfails = lambda said, true: 1 / (said == true)\n")
     files = [tiny.write_rows(Path(name), tiny.colour_rows()[:2]) for name in ("a.jsonl", "error_cases.jsonl")]
     scoring = ["--val_dataset", *files, SEEN, "--predict_with_generate", "--max_new_tokens", 2, "--max_steps", 1]

@@ -45,7 +45,7 @@ def tuned_step(model, rows, folder, setup="8x1", **overrides):
 @pytest.mark.parametrize("prefix", [0, 14])
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 @pytest.mark.parametrize("kind", ["llama", "gemma2", *(pytest.param(kind, marks=pytest.mark.slow) for kind in OTHERS)])
-def test_every_cut_gives_the_padded_batch_result(kind, tuner, prefix, tmp_path, caplog):
+def test_every_micro_batching_gives_the_padded_batch_result(kind, tuner, prefix, tmp_path, caplog):
     model = tiny.with_lora(tiny.model(kind)) if tuner == "lora" else tiny.model(kind)
     rows = tiny.token_rows(prefix=prefix)
     expected = tiny.plain_step(model, rows)
@@ -58,7 +58,7 @@ def test_every_cut_gives_the_padded_batch_result(kind, tuner, prefix, tmp_path, 
 
 
 @pytest.mark.parametrize("prefers", [True, False])
-def test_either_library_of_products_gives_the_same_result(prefers, tmp_path, caplog, monkeypatch):
+def test_either_matmul_library_gives_the_same_result(prefers, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(onednn, "prefers_onednn", lambda: prefers and torch.backends.mkldnn.is_available())
     model, rows = tiny.with_lora(tiny.model("qwen2")), tiny.token_rows(prefix=14)
     for name, weight in model.named_parameters():
@@ -214,7 +214,7 @@ def test_repeated_rows_and_rows_that_begin_other_rows(tmp_path):
     tiny.assert_same_step(tuned_step(model, rows, tmp_path), expected)
 
 
-def test_a_balance_loss_keeps_the_users_cut(tmp_path, caplog):
+def test_a_load_balancing_loss_keeps_the_users_micro_batches(tmp_path, caplog):
     model, rows = tiny.model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5), tiny.token_rows()
     arguments = tiny.training_arguments(tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=2)
     (expected,) = tiny.trainer_steps(transformers.Trainer, model, rows, arguments)

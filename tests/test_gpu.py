@@ -191,7 +191,7 @@ def test_fsdp2_on_one_rank_gives_the_plain_gradients(device, tmp_path, caplog):
     tiny.assert_same_step((loss, whole), expected, tolerance=0.08)
 
 
-def test_the_logged_memory_is_the_devices_own_figure(device, inputs, tmp_path):
+def test_the_logged_memory_is_what_the_device_reports(device, inputs, tmp_path):
     result = run_on(device, inputs, tmp_path / "out", "lora")
 
     logged = [entry["memory(GiB)"] * 2**30 for entry in result["log_history"] if "loss" in entry][-1]

@@ -139,7 +139,7 @@ def test_so_is_that_over_a_4_bit_base(tmp_path):
 @pytest.mark.parametrize("dropout", [0.0, 0.05])
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
 def test_bf16_keeps_under_45_percent_of_plain_pefts_bytes_for_backward(kind, dropout, tmp_path):
-    """Of the decoder alone: plain logits would flatter the figure."""
+    """Of the decoder alone: plain logits would flatter the ratio."""
     model = adapted(stored(kind, torch.bfloat16, depth=28), dropout).train()
     path = tuned_path(model, torch.bfloat16, tmp_path)
     (one,) = path.split(ROW)

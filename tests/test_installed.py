@@ -83,9 +83,9 @@ def test_a_wheel_and_a_git_address_install_the_same_typed_packages(from_wheel, f
 def test_the_demo_runs_from_a_wheel_and_shows_a_gain(from_wheel, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    shown, _ = run(from_wheel, "ftswift demo")
+    output, _ = run(from_wheel, "ftswift demo")
 
-    before, after = map(int, re.search(r"(\d) of 6 before, (\d) of 6 after", shown).groups())
+    before, after = map(int, re.search(r"(\d) of 6 before, (\d) of 6 after", output).groups())
     assert before == 0
     assert after >= 3
 

@@ -130,7 +130,7 @@ def test_a_template_that_trains_otherwise_than_it_serves_is_reported(caplog):
     assert "differently than at inference" in caplog.text
 
 
-def test_a_last_answer_that_only_the_next_turn_would_end_is_taught_to_stop():
+def test_a_last_answer_that_only_the_next_turn_would_end_is_trained_to_stop():
     tokenizer = tiny.tokenizer(templates.GLM)
 
     (example,) = labelled(
@@ -169,7 +169,7 @@ def test_padding_with_the_eos_token_leaves_its_labels():
     assert batch["attention_mask"].sum(1).tolist() == [len(example["input_ids"]) for example in examples]
 
 
-def test_a_row_cut_mid_answer_gets_no_eos(caplog):
+def test_a_row_truncated_mid_answer_gets_no_eos(caplog):
     tokenizer, messages = tiny.tokenizer(), tiny.chat("a", "1 2 3 4 5 6 7 8 9")
     whole = tokenizer.apply_chat_template(messages)["input_ids"]
 
@@ -180,7 +180,7 @@ def test_a_row_cut_mid_answer_gets_no_eos(caplog):
     assert "1 cut on the right" in caplog.text
 
 
-def test_a_row_cut_on_the_left_keeps_its_bos_and_its_answer():
+def test_a_row_truncated_on_the_left_keeps_its_bos_and_its_answer():
     tokenizer = tiny.tokenizer(templates.LLAMA3)
 
     (example,) = encode(tokenizer, tiny.chat("1 2 3 4 5 6 7 8 9", "blue"), max_length=12, truncation_strategy="left")

@@ -112,12 +112,12 @@ def test_gradients_do_not_depend_on_accumulation_even_in_a_short_last_step(
 def test_label_smoothing_on_the_plain_path_does_not_depend_on_accumulation(tmp_path):
     model, rows = tiny.model("llama"), tiny.token_rows()
     whole = tiny.training_arguments(tmp_path, label_smoothing_factor=0.2)
-    cut = tiny.training_arguments(
+    accumulating = tiny.training_arguments(
         tmp_path, label_smoothing_factor=0.2, per_device_train_batch_size=1, gradient_accumulation_steps=8
     )
     (expected,) = tiny.trainer_steps(transformers.Trainer, model, rows, whole)
 
-    (step,) = tiny.trainer_steps(Trainer, model, rows, cut, swift_options=SwiftOptions(fast_path=False))
+    (step,) = tiny.trainer_steps(Trainer, model, rows, accumulating, swift_options=SwiftOptions(fast_path=False))
 
     tiny.assert_same_step(step, expected)
 

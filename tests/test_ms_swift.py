@@ -65,6 +65,6 @@ def test_what_is_not_offered_gets_one_line(words, message, cli):
 def test_export_says_that_quant_bits_does_not_quantize_the_result(sft, cli):
     sft()
 
-    shown = cli("export", "--ckpt_dir", "out", "--merge_lora", "--quant_bits", 8, "--verify", "false").err
+    output = cli("export", "--ckpt_dir", "out", "--merge_lora", "--quant_bits", 8, "--verify", "false").err
 
-    assert "The merged weights are not quantized" in shown
+    assert "The merged weights are not quantized" in output

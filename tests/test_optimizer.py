@@ -59,7 +59,7 @@ def test_a_ratio_of_1_is_plain_lora(tmp_path):
     )
 
 
-def test_module_rates_compose_and_norms_and_biases_do_not_decay(tmp_path):
+def test_module_learning_rates_compose_and_norms_and_biases_do_not_decay(tmp_path):
     named = {"vit_lr": 1, "mm_projector_lr": 2, "learning_rate_new_params": 3}
     found = settings_by_name(WithExtras(), tmp_path, **named, module_lr=["layers.*.mlp=4", "layers.1=5"])
 

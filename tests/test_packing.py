@@ -192,7 +192,7 @@ def test_changing_one_row_leaves_its_neighbours_unchanged(kernel):
 
 
 @given(rows=ROWS, budget=st.integers(1, 60), target=st.integers(1, 60))
-def test_a_cut_keeps_every_label_with_its_own_context_and_within_the_budget(rows, budget, target):
+def test_micro_batching_keeps_every_label_with_its_own_context_and_within_the_budget(rows, budget, target):
     found = []
     for part in split_packed(all_labelled(rows), TokenLimits(budget, target)):
         assert part.tokens <= budget or len(set(part.label_rows.tolist())) == 1

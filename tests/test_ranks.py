@@ -45,7 +45,7 @@ def stop_and_resume(inputs, out):
     sft(flags(inputs, out / "stopped", "lora", 2, *DRAWING, "--resume_from_checkpoint", "auto"))
 
 
-def test_a_signal_to_one_rank_saves_all_and_the_run_resumes_with_its_draws(one_process, tmp_path):
+def test_a_signal_to_one_rank_saves_all_and_the_run_resumes_with_its_rng_state(one_process, tmp_path):
     ranks.run(tmp_path / "job", stop_and_resume, one_process, tmp_path)
 
     assert runs.steps(tmp_path / "stopped") == [3, 4, 6, 7, 9, 10]
@@ -81,7 +81,7 @@ def with_groups(inputs, out):
     sft(flags(inputs, out / "zero2", "lora", 2, *resuming, *GROUPED))
 
 
-def test_rates_by_group_and_whole_modules_beside_an_adapter_survive_sharding(one_process, tmp_path):
+def test_learning_rates_by_group_and_whole_modules_beside_an_adapter_survive_sharding(one_process, tmp_path):
     sft(flags(one_process, tmp_path / "one", "lora", 1, "--fast_path", "false", *GROUPED))
     ranks.run(tmp_path / "job", with_groups, one_process, tmp_path, deepspeed=True)
 

@@ -1,4 +1,4 @@
-"""What a pass keeps for backward against what the budget expects, and how much a long row recomputes."""
+"""Gradient checkpointing: the activations saved for backward against the estimate, and which layers recompute."""
 
 import random
 from dataclasses import replace
@@ -46,7 +46,7 @@ def run(path, one):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_longer_row_recomputes_more_layers_and_keeps_within_the_room(kind, tmp_path):
+def test_a_longer_row_recomputes_more_layers_and_keeps_within_memory(kind, tmp_path):
     path, recomputed = path_of(deep_model(kind, lora_dropout=0.1), tmp_path, token_budget=50), []
 
     for tokens in (50, 60, 100, 150):
@@ -77,7 +77,7 @@ def test_inputs_go_to_the_host_only_when_recomputing_every_layer_is_not_enough(t
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
 
 
-def test_an_optimizer_with_little_state_leaves_more_room(tmp_path, monkeypatch):
+def test_an_optimizer_with_little_state_leaves_more_memory(tmp_path, monkeypatch):
     model = deep_model().unload().requires_grad_()
     monkeypatch.setattr(Backend, "free_memory", lambda self: 12 * model.num_parameters())
 

@@ -59,14 +59,14 @@ def test_a_resumed_run_is_the_same_run(settings, kill, tmp_path):
     settings = {"save_steps": kill, "logging_steps": 3, **settings}
     whole = runs.trained(tmp_path / "whole", **settings)
 
-    runs.killed_at(kill + 1, tmp_path / "cut", **settings)
-    runs.killed_at(11, tmp_path / "cut", resume="auto", **settings | {"save_steps": kill + 2})
-    resumed = runs.trained(tmp_path / "cut", resume="auto", **settings)
+    runs.killed_at(kill + 1, tmp_path / "interrupted", **settings)
+    runs.killed_at(11, tmp_path / "interrupted", resume="auto", **settings | {"save_steps": kill + 2})
+    resumed = runs.trained(tmp_path / "interrupted", resume="auto", **settings)
 
     runs.assert_identical(resumed, whole)
-    assert runs.logged(tmp_path / "cut") == runs.logged(tmp_path / "whole")
+    assert runs.logged(tmp_path / "interrupted") == runs.logged(tmp_path / "whole")
     assert resumed.state.best_metric == whole.state.best_metric
-    assert resumed.state.last_model_checkpoint == str(tmp_path / "cut/checkpoint-12")
+    assert resumed.state.last_model_checkpoint == str(tmp_path / "interrupted/checkpoint-12")
 
 
 @pytest.mark.slow
@@ -90,7 +90,7 @@ def test_every_trained_weight_comes_back(build, safetensors, tmp_path):
     runs.assert_identical(runs.trained(tmp_path, build(), resume=True, **settings), whole)
 
 
-def test_resuming_skips_to_its_place_and_measures_only_its_own_steps(tmp_path):
+def test_resuming_skips_to_its_position_and_measures_only_its_own_steps(tmp_path):
     class Rows(torch.utils.data.Dataset):
         def __init__(self):
             self.rows, self.reads = tiny.token_rows(13), 0
@@ -128,13 +128,13 @@ def test_checkpoints_pass_between_the_stock_trainer_and_ours(model, tmp_path):
     stock = {"kind": transformers.Trainer, "gradient_accumulation_steps": 1, "num_train_epochs": 2}
     ours = {**stock, "kind": runs.MyTrainer, "options": {"fast_path": False}}
     whole = runs.trained(tmp_path / "whole", model, **stock)
-    runs.killed_at(7, tmp_path / "cut", model, **stock)
-    runs.damage(tmp_path / "cut/checkpoint-6/optimizer.pt", "truncated")
-    (tmp_path / "cut/checkpoint-7").mkdir()
+    runs.killed_at(7, tmp_path / "interrupted", model, **stock)
+    runs.damage(tmp_path / "interrupted/checkpoint-6/optimizer.pt", "truncated")
+    (tmp_path / "interrupted/checkpoint-7").mkdir()
 
-    runs.killed_at(10, tmp_path / "cut", model, resume="auto", **ours)
+    runs.killed_at(10, tmp_path / "interrupted", model, resume="auto", **ours)
 
-    runs.assert_identical(runs.trained(tmp_path / "cut", model, resume=True, **stock), whole)
+    runs.assert_identical(runs.trained(tmp_path / "interrupted", model, resume=True, **stock), whole)
 
 
 @pytest.mark.parametrize("kind", [runs.MyTrainer, transformers.Trainer], ids=["ours", "stock"])
@@ -330,7 +330,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 4, 6, 8])
-def test_data_without_a_length_resumes_in_any_pass(step, tmp_path):
+def test_data_without_a_length_resumes_in_any_epoch(step, tmp_path):
     settings = {"rows": Stream(), "max_steps": 10, "save_steps": step}
     whole = runs.trained(tmp_path / "whole", **settings)
     runs.killed_at(step + 1, tmp_path / "run", **settings)

@@ -1,4 +1,4 @@
-"""Which checkpoints stay, whatever the file system says about their times."""
+"""Checkpoint rotation: which checkpoints stay, whatever the file system says about their times."""
 
 import os
 import tempfile

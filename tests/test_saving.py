@@ -73,7 +73,7 @@ def test_an_adapters_checkpoint_describes_its_base_and_lists_every_file(sft, bas
     ]
 
 
-def test_a_whole_models_checkpoint_takes_files_along(sft, base):
+def test_a_full_checkpoint_copies_the_auxiliary_files(sft, base):
     Path("notes.md").write_text("mine")
 
     sft("--model", base, "--sft_type", "full", "--additional_saved_files", "assets", "notes.md")
@@ -133,11 +133,11 @@ def test_a_modelscope_model_is_saved_resumed_and_opened_by_modelscope(tmp_path):
     (base / "vocab.txt").write_text("words")
     whole = runs.trained(tmp_path / "whole", Model.from_pretrained(str(base), device="cpu"))
 
-    resumed = runs.trained(tmp_path / "cut", Wrapper(str(base)), resume=tmp_path / "whole/checkpoint-6")
+    resumed = runs.trained(tmp_path / "interrupted", Wrapper(str(base)), resume=tmp_path / "whole/checkpoint-6")
 
     runs.assert_identical(resumed, whole)
-    assert (tmp_path / "cut/checkpoint-12/vocab.txt").read_text() == "words"
-    opened = Model.from_pretrained(str(tmp_path / "cut/checkpoint-12"), device="cpu")
+    assert (tmp_path / "interrupted/checkpoint-12/vocab.txt").read_text() == "words"
+    opened = Model.from_pretrained(str(tmp_path / "interrupted/checkpoint-12"), device="cpu")
     torch.testing.assert_close(opened.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
 
 
@@ -222,7 +222,7 @@ def test_a_checkpoint_that_is_being_uploaded_outlives_the_limit(tmp_path):
     assert (seen["busy"], runs.steps(tmp_path)) == ([1, 2], [3])
 
 
-def test_the_clock_saves(tmp_path):
+def test_save_minutes_saves_by_the_clock(tmp_path):
     for name, minutes in (("often", 1e-9), ("never", 600)):
         runs.trained(tmp_path / name, options={"save_minutes": minutes}, save_strategy="no", max_steps=3)
 

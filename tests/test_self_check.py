@@ -104,7 +104,7 @@ def test_kernels_that_do_not_build_cost_one_line_and_no_accuracy(tmp_path, caplo
 
 
 @pytest.mark.parametrize(("has_flash", "first"), [(True, VARLEN), (False, FLEX)], ids=["H100", "T4"])
-def test_each_card_tries_its_own_attention_first(has_flash, first, monkeypatch):
+def test_each_gpu_tries_its_own_attention_first(has_flash, first, monkeypatch):
     monkeypatch.setattr(choice, "has_flash_attention", lambda device: has_flash)
 
     kernels = choice.attention_kernels_for(CUDA)

@@ -66,7 +66,7 @@ def test_defaults_and_flags_reach_the_trainer(model_folder, dataset, tmp_path, m
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tuner", ["lora", "full"])
-def test_the_losses_of_a_run_do_not_depend_on_its_cut_or_path(sft, tuner):
+def test_the_losses_of_a_run_do_not_depend_on_its_micro_batches_or_path(sft, tuner):
     common = ["--sft_type", tuner, "--logging_steps", 1, "--learning_rate", 3e-3, "--num_train_epochs", 2]
     sft(*common, "--batch_size", 10, "--fast_path", "false", "--output_dir", "plain")
 
@@ -194,7 +194,7 @@ def test_overwriting_never_deletes_what_the_run_reads(sft):
     assert "would delete out/val_dataset.jsonl" in refused.err
 
 
-def test_rows_that_are_dropped_are_counted_aloud(sft):
+def test_rows_that_are_dropped_are_counted_in_the_log(sft):
     lengths = [len(ids) for ids in tiny.tokenizer().apply_chat_template(tiny.colour_rows())["input_ids"]]
     limit = sorted(lengths)[12]
 

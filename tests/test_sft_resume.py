@@ -144,7 +144,7 @@ def test_a_resume_that_would_be_another_run_is_refused_and_changes_nothing(sft, 
     assert runs.contents(out) == before
 
 
-def test_a_run_with_no_whole_checkpoint_is_not_started_over(sft, out):
+def test_a_run_with_no_intact_checkpoint_is_not_started_over(sft, out):
     for step in (5, 6):
         (out / f"checkpoint-{step}/optimizer.pt").unlink()
 

@@ -108,7 +108,7 @@ def test_a_hub_that_is_down_throughout_leaves_the_results_and_a_command(hub, wor
     ],
     ids=["throttled", "5xx", "dropped mid-file", "landed unseen", "accepted and lost", "busy"],
 )
-def test_a_passing_fault_ends_in_the_right_bytes_and_one_commit(fault, commits_sent, hub, cli, model_folder):
+def test_a_transient_fault_ends_in_the_right_bytes_and_one_commit(fault, commits_sent, hub, cli, model_folder):
     hub.faults.append(active := Fault(**fault))
 
     cli("hub", "push", model_folder, f"{hub.name}:x")

@@ -217,7 +217,7 @@ def test_max_pixels_bounds_an_image_in_training_in_answers_and_after_export(mode
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_a_cut_keeps_each_image_whole_or_drops_it(models, data, cli, side):
+def test_truncation_keeps_each_image_whole_or_drops_it(models, data, cli, side):
     row = tiny.read_lines(data.read_text())[3]
     row["images"] = [str(data.with_name(name)) for name in row["images"]]
     Path("row.jsonl").write_text(json.dumps(row))
@@ -226,8 +226,8 @@ def test_a_cut_keeps_each_image_whole_or_drops_it(models, data, cli, side):
     sizes = dict(zip(row["images"], (whole["image_grid_thw"].prod(1) // 4).tolist(), strict=True))
     length = whole["input_ids"].shape[1]
     for limit in range(length - 24, length, 3) if side == "right" else range(14, length, 7):
-        cutting = ["--max_length", limit, "--truncation_strategy", side, "--train_on", "all"]
-        example = json.loads(cli("data", "row.jsonl", "--model", models("qwen2_vl"), "--tokens", *cutting).out)
+        truncation = ["--max_length", limit, "--truncation_strategy", side, "--train_on", "all"]
+        example = json.loads(cli("data", "row.jsonl", "--model", models("qwen2_vl"), "--tokens", *truncation).out)
         ids, images = example["input_ids"], example.get("images", [])
         assert len(ids) <= limit and made.image_token_id not in example["labels"]
         assert ids.count(made.image_token_id) == sum(sizes[image] for image in images)
@@ -266,7 +266,7 @@ def test_a_stream_a_plain_template_and_four_bits_take_images(models, data, tmp_p
     train(models("qwen2_vl"), data, tmp_path / "streamed", *ordered, "--streaming", rows=2)
     engine_runs.assert_same_weights(tmp_path / "streamed/checkpoint-3", tmp_path / "listed/checkpoint-3")
 
-    log = train(models("llava"), data, tmp_path / "rounded", "--quantization_bit", 4, "--max_steps", 3)["log_history"]
+    log = train(models("llava"), data, tmp_path / "quantized", "--quantization_bit", 4, "--max_steps", 3)["log_history"]
     assert log[2]["loss"] < log[0]["loss"]
 
 

@@ -1,4 +1,4 @@
-"""What both hubs share: repos, commits, large files, and faults to order."""
+"""What both hubs share: repos, commits, large files, and injected faults."""
 
 import hashlib
 import json

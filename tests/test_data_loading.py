@@ -1,4 +1,4 @@
-"""Files become the rows that they hold, or one clear error."""
+"""Loading data: encodings, bad rows, warnings, sampling and the validation split."""
 
 import json
 from pathlib import Path

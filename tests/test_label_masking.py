@@ -1,4 +1,4 @@
-"""Tool calls, the choice of turns, thinking and plain text."""
+"""Label masking for tool calls, the choice of turns, thinking and plain text."""
 
 import json
 from pathlib import Path

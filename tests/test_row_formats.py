@@ -1,4 +1,4 @@
-"""Each shape of row gives the conversation that it means, and an unclear one is refused."""
+"""Each row format gives the conversation that it means, and an unclear row is refused."""
 
 import json
 
@@ -145,7 +145,7 @@ def test_keys_that_are_null_or_false_are_absent(rows_of):
     assert rows_of({"messages": tiny.chat("a", "b"), **spare}) == [{"messages": tiny.chat("a", "b")}]
 
 
-def test_a_mistyped_key_is_not_taken_for_another_shape(rows_of):
+def test_a_mistyped_key_is_not_taken_for_another_format(rows_of):
     good, mistyped = {"instruction": "a", "input": "b", "output": "c"}, {"instrution": "a", "input": "b", "output": "c"}
 
     for rows in ([good, mistyped], [mistyped, good]):

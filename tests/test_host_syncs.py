@@ -1,4 +1,4 @@
-"""What lets the host run ahead of a GPU: no value is read back, and nothing compiles again."""
+"""A step has no host-device synchronization and no recompilation, so the host can run ahead of a GPU."""
 
 from contextlib import nullcontext
 

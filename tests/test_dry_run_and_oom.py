@@ -83,9 +83,9 @@ def test_a_plan_follows_the_engine_and_the_precision_without_launching(sft):
         assert size(sharded, part) == pytest.approx(size(alone, part) / 4, rel=0.01)
     zero3 = plan("--sft_type", "full", "--nproc_per_node", 4, "--deepspeed", "zero3")
     assert size(zero3, "weights SIZE") == size(sharded, "weights SIZE")
-    rounded, lora = plan("--quantization_bit", 4), plan()
-    assert size(rounded, "weights SIZE") < size(lora, "weights SIZE")
-    assert size(rounded, "activations SIZE") == size(lora, "activations SIZE")
+    quantized, lora = plan("--quantization_bit", 4), plan()
+    assert size(quantized, "weights SIZE") < size(lora, "weights SIZE")
+    assert size(quantized, "activations SIZE") == size(lora, "activations SIZE")
     assert "Tuned path: off" in plan("--quantization_bit", 8)
     assert size(plan("--fast_path", "false", "--batch_size", 16), "activations SIZE") > size(plan(), "activations SIZE")
 
@@ -155,7 +155,7 @@ def uneven_step(tmp_path, model, rows, device, batch=8, **options):
     return trainer.state.log_history[0], recorder.gradients[0]
 
 
-@pytest.mark.parametrize(("batch", "tokens"), [(8, 60), (2, 48), (8, 15)], ids=["cut", "accumulated", "recomputed"])
+@pytest.mark.parametrize(("batch", "tokens"), [(8, 60), (2, 48), (8, 15)], ids=["split", "accumulated", "recomputed"])
 def test_a_step_that_runs_out_of_memory_gives_the_same_gradients(batch, tokens, tmp_path):
     model, rows = (
         tiny.with_lora(tiny.model("llama")),

@@ -1,4 +1,4 @@
-"""Scores are over rows that the model has not trained on, and answers get the prompt that it was trained with."""
+"""Metrics are computed on rows that the model has not trained on, with the prompt that it was trained with."""
 
 import json
 from itertools import islice
@@ -17,7 +17,7 @@ from ftswift.data import row_stream
 from ftswift.models.source import locate_model
 from ftswift.run.data_setup import load_data
 from ftswift.run.tokenization import prepare_data
-from test_labelling import TOOLS, calls
+from test_label_masking import TOOLS, calls
 from test_labels import DATE
 
 BRIEFLY = ["--max_new_tokens", 1]
@@ -102,7 +102,7 @@ def test_each_run_in_a_folder_is_scored_on_its_own_validation_rows(sft, cli):
 
 
 @pytest.mark.slow
-def test_each_figure_comes_with_its_number_of_rows(sft, cli):
+def test_each_metric_comes_with_its_number_of_rows(sft, cli):
     rows = [tiny.chat("sky " * count, "blue") for count in (1, 60, 61, 62)]
     sft("--max_length", 50, "--max_steps", 1)
 

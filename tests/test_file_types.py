@@ -1,4 +1,4 @@
-"""Every container gives the rows that it holds, however it was saved, or one clear error."""
+"""Every file type gives the rows that it holds, however it was saved, or one clear error."""
 
 import datetime
 import gzip
@@ -59,7 +59,7 @@ def texts(name, content=None, **flags):
 @pytest.mark.parametrize("name", FILE_TYPES)
 @settings(IN_A_FOLDER, max_examples=12)
 @given(conversations=CONVERSATIONS)
-def test_any_conversation_in_any_shape_and_container_reads_back(name, conversations):
+def test_any_conversation_in_any_row_format_and_file_type_reads_back(name, conversations):
     expected = [tiny.chat(*(text for pair in pairs for text in pair), system=system) for system, pairs in conversations]
 
     for shape in ROW_FORMATS.values():
@@ -89,7 +89,7 @@ def test_any_bytes_give_rows_or_our_own_error(name, at, noise, removed, skip):
 
 
 @pytest.mark.parametrize("name", FILE_TYPES)
-def test_a_container_is_known_without_its_suffix(name):
+def test_a_file_type_is_detected_without_its_suffix(name):
     assert texts("data", FILE_TYPES[name](SAMPLE)) == [["Be brief.", "Où?", "Ici.", "1 - 1", "0"]] * 2
 
 
