@@ -1,4 +1,4 @@
-"""Time one workload. The workers take turns step by step, so that a machine's slow minutes hit them all."""
+"""Time one workload. The workers take turns step by step, so that drift in the machine's speed affects all alike."""
 
 import sys
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def compare(
     interpreters: dict[str, Path],
     folder: Path,
 ) -> Comparison:
-    """Give each setting in `plan` a warm-up step (step 0), then its number of timed steps."""
+    """Gives each setting in `plan` a warm-up step (step 0), then its number of timed steps."""
     folder.mkdir()
     data = folder / source.name
     rows, last_only = copy_rows(source, data), source.stem in LAST_ANSWER_ONLY
@@ -62,7 +62,7 @@ def compare(
                         _take_step(run, worker, f"{source.stem}, step {due}")
                 if step == steps:
                     worker.close()  # its memory goes to those that remain
-                if step > 0 and run.setting.tool == OURS:  # the share that matters most gets both sides
+                if step > 0 and run.setting.tool == OURS:  # time the floor both before and after ftswift's step
                     floors.append(time_floor(model, **size))
             if step > 0:
                 result.tokens.append(tokens)

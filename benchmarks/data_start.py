@@ -33,7 +33,9 @@ WARM_UP_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Start:
+class StartResult:
+    """The time and peak memory up to a tool's first step."""
+
     seconds: float
     data_seconds: float = 0.0
     peak_gib: float = 0.0
@@ -41,6 +43,7 @@ class Start:
 
 
 def write_rows(rows: list[Messages], count: int, path: Path) -> Path:
+    """Repeats the rows up to `count`, numbering each so that no two are equal."""
     with path.open("w", encoding="utf-8") as file:
         for number, (system, first, *rest) in enumerate(islice(cycle(rows), count)):
             numbered = first | {"content": f"{number}. {first['content']}"}
@@ -48,10 +51,10 @@ def write_rows(rows: list[Messages], count: int, path: Path) -> Path:
     return path
 
 
-def start(
+def time_start(
     tool: str, python: Path, model: Path, data: Path, patience: float = float("inf"), workers: bool = True
-) -> Start:
-    """A tool's second start on one file finds its first one's cache."""
+) -> StartResult:
+    """Runs a tool up to its first step, or for `patience` seconds. A second start on one file uses the cache."""
     folder, cache = Path(tempfile.mkdtemp(dir=data.parent)), data.with_suffix(f".{tool}")
     options = {} if tool == OURS or not workers else {"dataset_num_proc": len(os.sched_getaffinity(0))}
     job = {
@@ -71,8 +74,8 @@ def start(
     try:
         while process.poll() is None:
             if time.time() - began > patience:
-                return Start(time.time() - began, stopped=True)
-            peak = max(peak, shared_out_gib(process.pid))
+                return StartResult(time.time() - began, stopped=True)
+            peak = max(peak, process_tree_gib(process.pid))
             time.sleep(0.5)
     finally:
         with contextlib.suppress(ProcessLookupError):
@@ -81,11 +84,11 @@ def start(
     if not (folder / "report").exists():
         sys.exit(f"{tool} ended before its first step:\n{(folder / 'log').read_text()[-3000:]}")
     report = json.loads((folder / "report").read_text())
-    return Start(report["at"] - began, report["data"], max(peak, report["peak_gib"]))
+    return StartResult(report["at"] - began, report["data"], max(peak, report["peak_gib"]))
 
 
-def shared_out_gib(pid: int) -> float:
-    """Of a process and its workers, with each shared page counted once."""
+def process_tree_gib(pid: int) -> float:
+    """Returns the memory of a process and its workers, counting each shared page once."""
     try:
         parent = psutil.Process(pid)
         return sum(each.memory_full_info().pss for each in (parent, *parent.children(recursive=True))) / 2**30
@@ -93,7 +96,8 @@ def shared_out_gib(pid: int) -> float:
         return 0.0
 
 
-def cells(rows: int, name: str, result: Start) -> list[str]:
+def table_row(rows: int, name: str, result: StartResult) -> list[str]:
+    """Formats one result as table cells."""
     if result.stopped:
         return [f"{rows:,}", name, f"over {result.seconds:.0f} (stopped)", "", ""]
     data = f"{result.data_seconds:.2f}" if result.data_seconds else ""
@@ -101,6 +105,7 @@ def cells(rows: int, name: str, result: Start) -> list[str]:
 
 
 def main() -> None:
+    """Times each tool's start at each data size, and prints the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("data", type=Path, help='JSONL of {"messages": [...]} rows')
@@ -123,13 +128,15 @@ def main() -> None:
         rows = copy_rows(args.data, scratch / "given.jsonl")
         few = write_rows(rows, WARM_UP_ROWS, scratch / "few.jsonl")
         for tool, python in pythons.items():  # so that no timed start reads its packages from a cold disk
-            start(tool, python, model, few)
+            time_start(tool, python, model, few)
         for count in args.rows:
             data = write_rows(rows, count, scratch / f"{count}.jsonl")
-            first, second = (start(OURS, pythons[OURS], model, data) for _ in range(2))
-            table += [cells(count, OURS, first), cells(count, f"{OURS}, second start", second)]
+            first, second = (time_start(OURS, pythons[OURS], model, data) for _ in range(2))
+            table += [table_row(count, OURS, first), table_row(count, f"{OURS}, second start", second)]
             for tool in args.peers:
-                table.append(cells(count, tool, start(tool, pythons[tool], model, data, args.patience * first.seconds)))
+                table.append(
+                    table_row(count, tool, time_start(tool, pythons[tool], model, data, args.patience * first.seconds))
+                )
             print(f"{count:,} rows done", file=sys.stderr)
     print(describe_machine(), end="\n\n")
     print(format_table(["rows", "tool", "s to the first step", "of which data", "peak GiB"], table))

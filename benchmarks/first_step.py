@@ -18,10 +18,14 @@ from worker import TRAINERS, Job
 
 
 class FirstStep(TrainerCallback):
+    """Writes the report and exits the process as the first step begins."""
+
     def __init__(self, report: Path) -> None:
         self._report, self._data_seconds = report, 0.0
 
     def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a function so that its time counts as data preparation."""
+
         def run(*args: Any, **keywords: Any) -> Any:
             started = time.perf_counter()
             result = function(*args, **keywords)
@@ -31,11 +35,13 @@ class FirstStep(TrainerCallback):
         return run
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Writes the report and exits."""
         self._report.write_text(json.dumps({"at": time.time(), "data": self._data_seconds, "peak_gib": peak_gib()}))
         os._exit(0)
 
 
 def main() -> None:
+    """Runs the job that the command line describes."""
     job, first_step = Job(**json.loads(sys.argv[1])), FirstStep(Path(sys.argv[2]))
     del sys.argv[1:]  # the tools read the command line too
     with ExitStack() as stack:

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 @torch.no_grad()
 def time_floor(model: PreTrainedModel, *, distinct_tokens: int, label_tokens: int) -> float:
+    """Returns the seconds that the frozen weights' matrix products take for one step."""
     layers = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.Linear)]
     products = [(layer.weight, distinct_tokens) for layer in layers]
     products.append((model.get_output_embeddings().weight, label_tokens))
@@ -46,5 +47,5 @@ def _by_default(rows: torch.Tensor, weight: torch.Tensor, result: torch.Tensor) 
 
 
 def _by_onednn(rows: torch.Tensor, weight: torch.Tensor, result: torch.Tensor) -> None:
-    """It cannot write into a given tensor."""
+    """Ignores `result`, since oneDNN cannot write into a given tensor."""
     torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")

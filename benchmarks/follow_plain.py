@@ -20,23 +20,28 @@ from ftswift import SftArguments, sft_main
 from settings import ROWS_PER_STEP
 from workload import MODEL, encode_step
 
-RATE = 1e-3
+LEARNING_RATE = 1e-3
 Gradients = dict[str, torch.Tensor]
 
 
-def gradients_of(model: torch.nn.Module) -> Gradients:
+def copy_gradients(model: torch.nn.Module) -> Gradients:
+    """Returns a copy of each trainable parameter's gradient."""
     return {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 class Recorder(TrainerCallback):
+    """Records each step's gradients."""
+
     def __init__(self) -> None:
         self.gradients: list[Gradients] = []
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        self.gradients.append(gradients_of(model))
+        """Copies the gradients before the update."""
+        self.gradients.append(copy_gradients(model))
 
 
 def tuned_steps(data: Path, steps: int) -> list[tuple[float, Gradients]]:
+    """Returns each step's loss and gradients under `ftswift sft`."""
     recorder = Recorder()
     with tempfile.TemporaryDirectory() as folder:
         arguments = SftArguments(
@@ -46,7 +51,7 @@ def tuned_steps(data: Path, steps: int) -> list[tuple[float, Gradients]]:
             dtype="fp32",
             batch_size=ROWS_PER_STEP,
             max_steps=steps,
-            learning_rate=RATE,
+            learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
             train_sampler_random=False,
             logging_steps=1,
@@ -56,29 +61,34 @@ def tuned_steps(data: Path, steps: int) -> list[tuple[float, Gradients]]:
 
 
 def plain_steps(data: Path, steps: int) -> list[tuple[float, Gradients]]:
+    """Returns each step's loss and gradients under plain transformers and PEFT."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     set_seed(42)
     model = get_peft_model(base, LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, betas=(0.9, 0.95), weight_decay=0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.1)
     conversations = [json.loads(line)["messages"] for line in data.read_bytes().splitlines()]
     results = []
     for step in range(steps):
         rows, total = encode_step(tokenizer, conversations, step), 0.0
         count = sum(len(answer) for row in rows for answer in row.answers)
         for row in rows:
-            labels = [token if any(at in span for span in row.answers) else -100 for at, token in enumerate(row.tokens)]
+            labels = [
+                token if any(position in span for span in row.answers) else -100
+                for position, token in enumerate(row.tokens)
+            ]
             loss = model(torch.tensor([row.tokens]), labels=torch.tensor([labels]), num_items_in_batch=count).loss
             loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        results.append((total, gradients_of(model)))
+        results.append((total, copy_gradients(model)))
         optimizer.step()
         optimizer.zero_grad()
     return results
 
 
 def main() -> None:
+    """Runs both sides and prints the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help='a JSONL file of {"messages": [...]} rows')
     parser.add_argument("--steps", type=int, default=4, help="default: 4")
@@ -86,7 +96,9 @@ def main() -> None:
     print("| step | ftswift's loss | plain loss | largest gradient difference |\n| --- | --- | --- | --- |")
     pairs = zip(tuned_steps(args.data, args.steps), plain_steps(args.data, args.steps), strict=True)
     for step, ((loss, ours), (plain_loss, plain)) in enumerate(pairs, start=1):
-        worst = max((ours[name] - wanted).norm() / wanted.norm() for name, wanted in plain.items() if wanted.any())
+        worst = max(
+            (ours[name] - expected).norm() / expected.norm() for name, expected in plain.items() if expected.any()
+        )
         print(f"| {step} | {loss:.6f} | {plain_loss:.6f} | {worst:.1e} |")
 
 

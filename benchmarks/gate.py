@@ -23,10 +23,12 @@ class StepGate(TrainerCallback):
         self._started = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        """Reports the versions and the number of trainable parameters."""
         trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         self._report_and_wait({"versions": self._versions, "trainable": trainable})
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        """Reports the step's time, loss and peak memory."""
         seconds = time.perf_counter() - self._started
         if "loss" in logs:
             self._report_and_wait({"seconds": seconds, "loss": float(logs["loss"]), "peak_gib": peak_gib()})
@@ -39,5 +41,6 @@ class StepGate(TrainerCallback):
 
 
 def peak_gib() -> float:
+    """Returns this process's peak resident memory."""
     # Not getrusage: its peak survives exec, so it would start at the driver's size.
     return int(re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) / 2**20

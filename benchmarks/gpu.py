@@ -42,6 +42,7 @@ TRIED_LENGTHS = [2048 * n for n in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)]
 
 
 def random_model(size: str, tokenizer: Any, folder: Path) -> Any:
+    """Builds a Qwen3 of this size with random weights, and saves it to `folder`."""
     smaller = {"vocab_size": len(tokenizer), "head_dim": 8} if size == "tiny" else {}
     tokens = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     config = transformers.Qwen3Config(**QWEN3 | SHAPES[size] | smaller | tokens, tie_word_embeddings=size != "8B")
@@ -53,8 +54,8 @@ def random_model(size: str, tokenizer: Any, folder: Path) -> Any:
     return model
 
 
-def joined(dialogues: list[Messages], tokenizer: Any, tokens: int, count: int) -> list[Messages]:
-    """Rows of whole dialogues, each just under that many tokens."""
+def join_dialogues(dialogues: list[Messages], tokenizer: Any, tokens: int, count: int) -> list[Messages]:
+    """Joins complete dialogues into `count` rows, each just under `tokens` long."""
     sized = cycle([(each[1:], len(tokenizer.apply_chat_template(each, return_dict=False))) for each in dialogues])
     rows = []
     for _ in range(count):
@@ -69,7 +70,7 @@ def joined(dialogues: list[Messages], tokenizer: Any, tokens: int, count: int) -
 
 
 def write_workload(path: Path, conversations: list[Messages], tokenizer: Any) -> list[Row]:
-    """As messages for ftswift, and beside them as tokens and labels for the peers."""
+    """Writes the rows as messages for ftswift, and beside them as tokens and labels for the other tools."""
     rows = [encode_row(tokenizer, messages) for messages in conversations]
     path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations))
     path.with_suffix(".tokens").write_text(json.dumps([{"input_ids": r.tokens, "labels": r.labels} for r in rows]))
@@ -77,14 +78,14 @@ def write_workload(path: Path, conversations: list[Messages], tokenizer: Any) ->
 
 
 def run_worker(folder: Path, **job: Any) -> list[dict[str, Any]]:
-    """A result for each data file that it finished."""
+    """Runs one tool in its own process, and returns a result for each data file that it finished."""
     (results := folder / "results.jsonl").write_text("")
     job |= {"results": str(results), "started": time.time(), "output_dir": tempfile.mkdtemp(dir=folder)}
     environment = os.environ | {name: value for name, value in ENVIRONMENT.items() if name != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, Path(__file__).with_name("gpu_worker.py").resolve(), json.dumps(job)]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
     notes = {line for line in done.stderr.splitlines() if "Tuned path" in line}
-    # At once, since a machine may not last until the table.
+    # Printed at once, so that an interrupted run keeps what it measured.
     print(
         f"{job['tool']}:",
         *notes,
@@ -97,12 +98,17 @@ def run_worker(folder: Path, **job: Any) -> list[dict[str, Any]]:
 
 
 def floor_seconds(model: Any, rows: list[Row]) -> float:
-    steps = [count_tokens(rows[at : at + STEP_ROWS]) for at in range(WARM_UP_STEPS * STEP_ROWS, len(rows), STEP_ROWS)]
+    """Times the frozen weights' matrix products for the mean timed step."""
+    steps = [
+        count_tokens(rows[first_row : first_row + STEP_ROWS])
+        for first_row in range(WARM_UP_STEPS * STEP_ROWS, len(rows), STEP_ROWS)
+    ]
     tokens = {kind: round(fmean(step[kind] for step in steps)) for kind in ("distinct", "labels")}
     return min(time_floor(model, distinct_tokens=tokens["distinct"], label_tokens=tokens["labels"]) for _ in range(3))
 
 
 def compare(size: str, files: dict[Path, list[Row]], args: Any, tokenizer: Any, folder: Path) -> list[list[str]]:
+    """Runs every tool and tuner on one model size, and returns the table's rows."""
     model = random_model(size, tokenizer, folder / size)
     floors = {file: floor_seconds(model, rows) for file, rows in files.items()}
     del model
@@ -111,14 +117,14 @@ def compare(size: str, files: dict[Path, list[Row]], args: Any, tokenizer: Any, 
     for tuner in (each for each in TUNERS[size] if each in args.tuners):
         job = {"model": str(folder / size), "quantized": tuner == "QLoRA", "data": list(map(str, files))}
         results = {tool: run_worker(folder, tool=tool, **job) for tool in args.tools}
-        for (place, file), tool in product(enumerate(files), args.tools):
-            ours, theirs = (results[name][place : place + 1] for name in (args.tools[0], tool))
-            figures = _figures(theirs[0], ours[0], floors[file]) if ours and theirs else ["**failed**", *[""] * 6]
-            table.append([f"{size} {tuner}", file.stem, tool, *figures])
+        for (index, file), tool in product(enumerate(files), args.tools):
+            ours, theirs = (results[name][index : index + 1] for name in (args.tools[0], tool))
+            cells = _result_cells(theirs[0], ours[0], floors[file]) if ours and theirs else ["**failed**", *[""] * 6]
+            table.append([f"{size} {tuner}", file.stem, tool, *cells])
     return table
 
 
-def _figures(result: dict[str, Any], ours: dict[str, Any], floor: float) -> list[str]:
+def _result_cells(result: dict[str, Any], ours: dict[str, Any], floor: float) -> list[str]:
     seconds, start = result["seconds"], result["first_step_seconds"]
     speed = f"{seconds:.4f}", f"{seconds / ours['seconds']:.2f}", f"{floor / seconds:.0%}"
     return [
@@ -131,16 +137,18 @@ def _figures(result: dict[str, Any], ours: dict[str, Any], floor: float) -> list
 
 
 def longest_rows(size: str, dialogues: list[Messages], args: Any, tokenizer: Any, folder: Path) -> list[list[str]]:
+    """Finds the longest row that each tool trains with QLoRA in 24 GiB."""
     lengths = [512, 1024] if size == "tiny" else TRIED_LENGTHS
     files = [folder / f"{length}.jsonl" for length in lengths]
     for file, length in zip(files, lengths, strict=True):
-        write_workload(file, joined(dialogues, tokenizer, length, 1), tokenizer)
+        write_workload(file, join_dialogues(dialogues, tokenizer, length, 1), tokenizer)
     job = {"model": str(folder / size), "quantized": True, "data": list(map(str, files)), "memory": SMALL_CARD_BYTES}
     fitted = {tool: len(run_worker(folder, tool=tool, **job)) for tool in ("ftswift", "Unsloth") if tool in args.tools}
     return [[tool, f"{lengths[count - 1]:,}" if count else "none"] for tool, count in fitted.items()]
 
 
 def main() -> None:
+    """Runs the comparison and prints its tables."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data_dir", type=Path, required=True, help="holds <workload>.jsonl")
     parser.add_argument("--tokenizer", required=True, help="a folder, or a model's name")
@@ -164,15 +172,15 @@ def main() -> None:
         for name in args.workloads:
             count = STEP_ROWS * (WARM_UP_STEPS + (LONG_STEPS if name == "long" else args.steps))
             if name == "long":
-                rows = joined(dialogues, tokenizer, LONG_ROW, count)
+                rows = join_dialogues(dialogues, tokenizer, LONG_ROW, count)
             else:
                 rows = list(islice(cycle(copy_rows(args.data_dir / f"{name}.jsonl", folder / "copy")), count))
             files[folder / f"{name}.jsonl"] = write_workload(folder / f"{name}.jsonl", rows, tokenizer)
         header = ["model", "workload", "tool", "setting", "s a step", f"times {args.tools[0]}'s", "floor's share"]
         header += ["peak GiB", "first loss", "s to the first step"]
         for size in args.sizes:
-            its_files = {file: rows for file, rows in files.items() if (size, file.stem) != ("8B", "long")}
-            print(format_table(header, compare(size, its_files, args, tokenizer, folder)), end="\n\n", flush=True)
+            files_for_size = {file: rows for file, rows in files.items() if (size, file.stem) != ("8B", "long")}
+            print(format_table(header, compare(size, files_for_size, args, tokenizer, folder)), end="\n\n", flush=True)
         if args.longest_row:
             table = longest_rows(args.sizes[-1], dialogues, args, tokenizer, folder)
             print(format_table(["tool", "longest row in 24 GiB"], table))

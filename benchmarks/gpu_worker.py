@@ -15,24 +15,28 @@ from typing import Any
 import torch
 
 STEP_ROWS, WARM_UP_STEPS = 16, 3
-RANK, ALPHA, RATE = 8, 32, 1e-4
+RANK, ALPHA, LEARNING_RATE = 8, 32, 1e-4
 LINEAR_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 Job = dict[str, Any]
 
 
 def train_ftswift(job: Job, data: Path, rows: int, clock: Any, *, flags: tuple[str, ...] = ()) -> str:
+    """Trains with ftswift, and returns a name for the setting."""
     from ftswift import sft_main
 
     words = ["--model", job["model"], "--dataset", data, "--output_dir", tempfile.mkdtemp(dir=job["output_dir"])]
     words += ["--batch_size", rows, "--train_sampler_random", "false", "--dtype", "bf16", "--report_to", "none"]
-    words += ["--lora_rank", RANK, "--lora_alpha", ALPHA, "--lora_dropout", 0, "--learning_rate", RATE, *flags]
+    words += ["--lora_rank", RANK, "--lora_alpha", ALPHA, "--lora_dropout", 0, "--learning_rate", LEARNING_RATE, *flags]
     sft_main([str(word) for word in words + ["--quantization_bit", 4] * job["quantized"]], callbacks=[clock])
     return " ".join(flags) or "defaults"
 
 
 def train_unsloth(job: Job, data: Path, rows: int, clock: Any, *, batch_rows: int) -> str:
-    """It drops padding by itself. Under a memory limit it gets its own offloading recomputation."""
+    """Trains with Unsloth, which drops padding by itself, and returns a name for the setting.
+
+    Under a memory limit it uses its own offloading gradient checkpointing.
+    """
     from unsloth import FastLanguageModel
 
     recomputes = "unsloth" if job.get("memory") else False
@@ -52,6 +56,7 @@ def train_unsloth(job: Job, data: Path, rows: int, clock: Any, *, batch_rows: in
 
 
 def train_trl(job: Job, data: Path, rows: int, clock: Any, *, batch_rows: int) -> str:
+    """Trains with TRL and Liger, without padding, and returns a name for the setting."""
     import peft
     import transformers
 
@@ -85,7 +90,12 @@ def _train_with_trl(
         job["output_dir"],
         per_device_train_batch_size=batch_rows,
         gradient_accumulation_steps=rows // batch_rows,
-        **{"num_train_epochs": 1, "learning_rate": RATE, "train_sampling_strategy": "sequential", "max_length": None},
+        **{
+            "num_train_epochs": 1,
+            "learning_rate": LEARNING_RATE,
+            "train_sampling_strategy": "sequential",
+            "max_length": None,
+        },
         **{"bf16": True, "use_cpu": not torch.cuda.is_available(), "optim": "adamw_torch_fused", "report_to": "none"},
         **{"logging_steps": 5, "logging_first_step": True, "logging_nan_inf_filter": False, "save_strategy": "no"},
         **settings,
@@ -95,16 +105,16 @@ def _train_with_trl(
     return f"{batch_rows} x {rows // batch_rows}"
 
 
-def _varlen_attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **given: Any) -> tuple[Any, None]:
+def _varlen_attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **kwargs: Any) -> tuple[Any, None]:
     """The FlashAttention that torch ships, for a host without the flash-attn package."""
-    positions = given["position_ids"]
+    positions = kwargs["position_ids"]
     if not hasattr(positions, "rows"):  # once for all layers
         starts = (positions[0] == 0).nonzero().flatten()
         offsets = torch.cat([starts, starts.new_full((1,), positions.shape[1])]).int()
         positions.rows = offsets, offsets, *[int(offsets.diff().max())] * 2
     tensors = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
     results = torch.ops.aten._flash_attention_forward(
-        *tensors, *positions.rows, 0.0, True, False, scale=given["scaling"]
+        *tensors, *positions.rows, 0.0, True, False, scale=kwargs["scaling"]
     )
     return results[0].unsqueeze(0), None
 
@@ -132,6 +142,7 @@ TOOLS = {
 
 
 def new_clock() -> Any:
+    """Returns a callback that records step times and losses."""
     from transformers import TrainerCallback
 
     class Clock(TrainerCallback):
@@ -161,12 +172,13 @@ def _free_memory() -> None:
 
 
 def main(job: Job) -> None:
+    """Trains on each of the job's data files, and appends the results to its results file."""
     if job["tool"] == "Unsloth":
         import unsloth  # noqa: F401
     on_gpu, ballast = torch.cuda.is_available(), torch.empty(0, dtype=torch.uint8)
-    if on_gpu and job.get("memory"):  # taken, and not only forbidden, so that a tool which asks sees a small card
+    if on_gpu and job.get("memory"):  # allocated, not just capped, so that a tool which checks sees a small GPU
         ballast = torch.empty(torch.cuda.mem_get_info()[1] - job["memory"], dtype=torch.uint8, device="cuda")
-    for place, data in enumerate(map(Path, job["data"])):
+    for index, data in enumerate(map(Path, job["data"])):
         _free_memory()
         setting = TOOLS[job["tool"]](job, data, min(STEP_ROWS, len(_token_rows(data))), clock := new_clock())
         last = max(clock.times)
@@ -174,7 +186,7 @@ def main(job: Job) -> None:
             "setting": setting,
             "seconds": last > WARM_UP_STEPS
             and (clock.times[last] - clock.times[WARM_UP_STEPS]) / (last - WARM_UP_STEPS),
-            "first_step_seconds": 0 if place else clock.times[1] - job["started"],
+            "first_step_seconds": 0 if index else clock.times[1] - job["started"],
             "peak_gib": (torch.cuda.max_memory_allocated() - len(ballast)) / 2**30 if on_gpu else float("nan"),
             "loss": clock.losses[0],
         }

@@ -29,7 +29,8 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 SEEDS = torch.arange(len(PROJECTIONS), dtype=torch.int32) * 10**7
 
 
-def kept_bytes(model: Any, forward: Callable[[], Any]) -> int:
+def saved_bytes(model: Any, forward: Callable[[], Any]) -> int:
+    """Returns the bytes that `forward` saves for the backward pass, apart from the weights."""
     storages, weights = {}, {weight.data_ptr() for weight in model.parameters()}
 
     def keep(tensor: Tensor) -> Tensor:
@@ -42,12 +43,13 @@ def kept_bytes(model: Any, forward: Callable[[], Any]) -> int:
 
 
 def gradient(model: Any, loss: Tensor) -> Tensor:
+    """Returns the gradient of all trainable parameters as one vector."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     return torch.cat([each.flatten() for each in torch.autograd.grad(loss, trained)])
 
 
 def plain_gradient(model: Any, ids: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of a copy, which drops what the tuned path drops under `SEEDS`."""
+    """Returns plain PEFT's gradient on a copy of the model, under the dropout masks that `SEEDS` give."""
     model = copy.deepcopy(model).float() if dtype == torch.float32 else copy.deepcopy(model)
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Dropout):
@@ -61,6 +63,7 @@ def plain_gradient(model: Any, ids: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def measure(ids: Tensor, dropout: float, folder: str) -> list[str]:
+    """Returns the table's row for one dropout probability."""
     torch.manual_seed(0)
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
     model = get_peft_model(
@@ -72,12 +75,12 @@ def measure(ids: Tensor, dropout: float, folder: str) -> list[str]:
     arguments, backend = transformers.TrainingArguments(folder, use_cpu=True), Backend(torch.device("cpu"))
     with torch.autocast("cpu", torch.bfloat16):
         path = build_tuned_path(model, SwiftOptions(), arguments, backend, sample_rows=ids.tolist())
-    (one,) = path.split({"input_ids": ids, "labels": ids})
-    plain_bytes = kept_bytes(model, lambda: model.get_decoder()(ids, use_cache=False))
-    with path.patched(one), mock.patch.object(layers, "draw_seeds", lambda *_: SEEDS):
-        tuned_bytes = kept_bytes(model, lambda: path.tuned_model(one.micro_batch))
+    (forward_pass,) = path.split({"input_ids": ids, "labels": ids})
+    plain_bytes = saved_bytes(model, lambda: model.get_decoder()(ids, use_cache=False))
+    with path.patched(forward_pass), mock.patch.object(layers, "draw_seeds", lambda *_: SEEDS):
+        tuned_bytes = saved_bytes(model, lambda: path.tuned_model(forward_pass.micro_batch))
         with torch.autocast("cpu", torch.bfloat16):
-            loss = path.tuned_model(one.micro_batch).total / one.labels
+            loss = path.tuned_model(forward_pass.micro_batch).total / forward_pass.labels
         tuned = gradient(model, loss)
     exact, plain = (plain_gradient(model, ids, dtype) for dtype in (torch.float32, torch.bfloat16))
     errors = [f"{(each - exact).norm() / exact.norm():.2%}" for each in (tuned, plain)]
@@ -86,6 +89,7 @@ def measure(ids: Tensor, dropout: float, folder: str) -> list[str]:
 
 
 def main() -> None:
+    """Measures with and without dropout, and prints the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("dataset", type=Path, help="its first row is used")
     messages = json.loads(parser.parse_args().dataset.read_text().splitlines()[0])["messages"]

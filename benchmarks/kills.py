@@ -35,17 +35,22 @@ OUTCOMES = ("bit-identical", "resume crashed", "other weights")
 
 
 class Reporter(transformers.TrainerCallback):
+    """Tells the parent process when each step begins and ends."""
+
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Reports the step that begins."""
         self._pipe.send(("begins", state.global_step + 1))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Reports the step that ended."""
         self._pipe.send(("ends", state.global_step))
 
 
 def train(name: str, folder: Path, pipe: Connection) -> None:
+    """Trains or resumes the run in `folder`, and writes its final weights there."""
     with Path(os.devnull).open("w") as nowhere:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(nowhere.fileno(), stream.fileno())
@@ -66,13 +71,15 @@ def train(name: str, folder: Path, pipe: Connection) -> None:
         save_total_limit=2,
         use_cpu=True,
     )
-    kind = ftswift.Trainer if name == "ftswift" else transformers.Trainer
-    trainer = kind(model, arguments, train_dataset=rows, callbacks=[Reporter(pipe)])
+    trainer_cls = ftswift.Trainer if name == "ftswift" else transformers.Trainer
+    trainer = trainer_cls(model, arguments, train_dataset=rows, callbacks=[Reporter(pipe)])
     trainer.train("auto" if name == "ftswift" else get_last_checkpoint(arguments.output_dir))
     (folder / "weights").write_bytes(b"".join(weight.numpy().tobytes() for weight in model.state_dict().values()))
 
 
 class Job:
+    """A training run in a child process."""
+
     def __init__(self, name: str, folder: Path) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["ftswift.trainer.trainers", "transformers.models.llama.modeling_llama"])
@@ -82,6 +89,7 @@ class Job:
         theirs.close()
 
     def kill_after(self, event: tuple[str, int], seconds: float) -> None:
+        """Kills the run that many seconds after it reports `event`."""
         while self.events.recv() != event:
             pass
         time.sleep(seconds)
@@ -89,12 +97,13 @@ class Job:
         self.process.join()
 
     def succeeds(self) -> bool:
+        """Waits for the run, and tells whether it ended without an error."""
         self.process.join()
         return self.process.exitcode == 0
 
 
-def time_whole_run(name: str, folder: Path) -> tuple[float, float]:
-    """The seconds that a save takes, and the run."""
+def time_uninterrupted_run(name: str, folder: Path) -> tuple[float, float]:
+    """Returns the seconds that a save takes, and that the run takes."""
     job = Job(name, folder)
     stamps = [(job.events.recv(), time.perf_counter()) for _ in range(2 * STEPS)]
     if not job.succeeds():
@@ -106,7 +115,8 @@ def time_whole_run(name: str, folder: Path) -> tuple[float, float]:
 
 
 def score(name: str, kills: int, scratch: Path) -> Counter[str]:
-    save_seconds, run_seconds = time_whole_run(name, scratch / name)
+    """Kills and resumes `kills` runs, and counts each outcome."""
+    save_seconds, run_seconds = time_uninterrupted_run(name, scratch / name)
     expected, rng, outcomes = (scratch / name / "weights").read_bytes(), random.Random(0), Counter[str]()
     for index in range(kills):
         folder, share, step = scratch / "trial", rng.random(), rng.randrange(SAVE_STEPS, STEPS + 1, SAVE_STEPS)
@@ -122,6 +132,7 @@ def score(name: str, kills: int, scratch: Path) -> Counter[str]:
 
 
 def main() -> int:
+    """Prints the table, and returns 1 unless every ftswift run ended bit-identical."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=100, help="for each trainer (default: 100)")
     kills = parser.parse_args().kills

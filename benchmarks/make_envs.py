@@ -15,10 +15,12 @@ TORCH = "torch==2.13.0"
 
 
 def interpreter(envs: Path, peer: Peer) -> Path:
+    """Returns the path of a peer's Python."""
     return envs / peer.folder / "bin" / "python"
 
 
 def install(envs: Path, peer: Peer) -> None:
+    """Creates a peer's environment if it is missing, and installs the pinned versions."""
     python = interpreter(envs, peer)
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", envs / peer.folder], check=True)
@@ -38,6 +40,7 @@ def drop_media_packages(python: Path) -> None:
 
 
 def main() -> None:
+    """Installs the chosen peers."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--envs", type=Path, default=DEFAULT_ENVS, help="default: benchmarks/.envs")
     parser.add_argument("--tools", nargs="+", choices=list(PEERS), default=list(PEERS))

@@ -31,7 +31,7 @@ GIB = 2**30
 
 
 def build(folder: Path, layers: int) -> None:
-    """In a process of its own, since a child starts with its parent's peak."""
+    """Saves a random base and adapter. Run it in its own process, since a child inherits its parent's peak memory."""
     import peft
     import torch
     import transformers
@@ -51,7 +51,7 @@ def build(folder: Path, layers: int) -> None:
 
 
 def measure(command: list[str | Path], target: Path) -> tuple[float, float, float]:
-    """Seconds, seconds with a flush, and peak GiB."""
+    """Runs a merge, and returns its seconds, its seconds with a flush, and its peak GiB."""
     os.sync()
     started = time.perf_counter()
     process = subprocess.Popen([sys.executable, *command, target], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -66,6 +66,7 @@ def measure(command: list[str | Path], target: Path) -> tuple[float, float, floa
 
 
 def compare(folder: Path, layers: int, repeats: int) -> None:
+    """Prints both tools' rows for a model with this many layers."""
     builder = get_context("spawn").Process(target=build, args=(folder, layers))
     builder.start()
     builder.join()
@@ -82,6 +83,7 @@ def compare(folder: Path, layers: int, repeats: int) -> None:
 
 
 def main() -> None:
+    """Prints the table for both model sizes."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--folder", type=Path, help="where to write; needs 9 GiB (default: the temporary folder)")
     parser.add_argument("--repeats", type=int, default=5, help="default: 5")

@@ -3,7 +3,7 @@
     python benchmarks/methods.py FILE
 
 Each is `sft` in a process of its own, on the same rows, 8 a step, with an eighth of the file held out. Each method
-takes turns with a LoRA run, one step at a time, so that a machine's slow minutes hit both.
+takes turns with a LoRA run, one step at a time, so that drift in the machine's speed affects both alike.
 QLoRA needs the `quant` extra.
 """
 
@@ -37,6 +37,8 @@ HEADER = ["method", "loss before", "after", "s a step", "times LoRA's", "first s
 
 @dataclass(frozen=True)
 class Result:
+    """One method's validation losses, step times and memory."""
+
     loss_before: float
     loss_after: float
     seconds: list[float]
@@ -45,22 +47,25 @@ class Result:
 
 
 class Turns(TrainerCallback):
-    """Between `on_step_begin`s, only this process works."""
+    """Times each step, and lets only one process compute at a time."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe, self._started = pipe, 0.0
         self.seconds: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
+        """Waits for this process's turn."""
         self._pipe.send(None)
         self._pipe.recv()
         self._started = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        """Records the step's time."""
         self.seconds.append(time.perf_counter() - self._started)
 
 
 def train(flags: str, data: Path, steps: int, pipe: Connection) -> None:
+    """Trains with one method's flags, and sends its `Result` through the pipe."""
     turns = Turns(pipe)
     with tempfile.TemporaryDirectory() as folder:
         shared = f"--use_hf --batch_size {ROWS_PER_STEP} --max_steps {steps} --dataset_test_ratio 0.125 --eval_on_start"
@@ -72,6 +77,7 @@ def train(flags: str, data: Path, steps: int, pipe: Connection) -> None:
 
 
 def train_in_turns(names: list[str], data: Path, steps: int) -> list[Result]:
+    """Trains several methods in alternating steps, and returns their results."""
     context, pipes, processes = get_context("spawn"), [], []
     with ExitStack() as running:
         for name in names:
@@ -93,6 +99,7 @@ def train_in_turns(names: list[str], data: Path, steps: int) -> list[Result]:
 
 
 def table_row(name: str, result: Result, lora: Result) -> list[str]:
+    """Formats a method's result, with its step time relative to LoRA's."""
     step = median(result.seconds)
     return [
         name,
@@ -107,6 +114,7 @@ def table_row(name: str, result: Result, lora: Result) -> list[str]:
 
 
 def main() -> None:
+    """Compares each method with LoRA, and prints the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help='a JSONL file of {"messages": [...]} rows')
     parser.add_argument("--steps", type=int, default=12, help="default: 12")

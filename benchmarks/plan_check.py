@@ -21,6 +21,7 @@ UNITS = {"K": 2**-20, "M": 2**-10, "G": 1}
 
 
 def sft(*flags: object) -> str:
+    """Runs `ftswift sft` with these flags, and returns its stdout."""
     command = [sys.executable, "-m", "ftswift_cli", "sft", "--model", f"hf:{MODEL}", *map(str, flags)]
     ended = subprocess.run(command, capture_output=True, text=True)
     if ended.returncode:
@@ -29,6 +30,7 @@ def sft(*flags: object) -> str:
 
 
 def main() -> None:
+    """Prints the estimate and the measured peak for each data file."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, nargs="+")
     parser.add_argument("--steps", type=int, default=4)

@@ -23,6 +23,7 @@ from transformers import TrainerCallback
 from ftswift import SftArguments, sft_main
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.models.source import locate_model
+from ftswift.storage.file_names import QUEUE_FOLDER
 from ftswift_hub.upload_queue import UploadQueue
 from settings import ROWS_PER_STEP
 from tables import describe_machine, mean_and_range
@@ -34,7 +35,7 @@ TESTS = Path(__file__).resolve().parent.parent / "tests"
 
 
 def serve(name: str, pipe: Connection) -> None:
-    """In a process of its own and at the lowest priority: a real hub takes none of this machine's time."""
+    """Serves a slow loopback hub, at the lowest priority, since a real hub takes none of this machine's time."""
     os.nice(19)
     sys.path.insert(0, str(TESTS))
     import loopback
@@ -47,27 +48,27 @@ def serve(name: str, pipe: Connection) -> None:
 
 
 class Stretches(TrainerCallback):
-    """After one to warm up, they go off, on, on, off, so that a steady drift cancels."""
+    """Times stretches of steps. After a warm-up, pushes go off, on, on, off, so that a steady drift cancels."""
 
     def __init__(self) -> None:
         self.seconds: dict[bool, list[float]] = {False: [], True: []}
         self._started = 0.0
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Between stretches, records the time, waits for the upload queue, and switches pushing."""
         stretch, step = divmod(state.global_step, STRETCH_STEPS)
         if step:
             return
         if stretch > 1:
             self.seconds[args.push_to_hub].append((time.perf_counter() - self._started) / STRETCH_STEPS)
-        while any(
-            upload_queue.pending() for upload_queue in UploadQueue.list_in(Path(args.output_dir, "_ftswift_uploads"))
-        ):
+        while any(upload_queue.pending() for upload_queue in UploadQueue.list_in(Path(args.output_dir, QUEUE_FOLDER))):
             time.sleep(0.2)
         args.push_to_hub = stretch % 4 in (2, 3) or not stretch
         self._started = time.perf_counter()
 
 
 def measure(name: str, model: str, data: Path, stretches: int) -> str:
+    """Trains against one hub, and returns its row of the table."""
     context = get_context("spawn")
     ours, theirs = context.Pipe()
     context.Process(target=serve, args=(name, theirs), daemon=True).start()
@@ -99,6 +100,7 @@ def measure(name: str, model: str, data: Path, stretches: int) -> str:
 
 
 def main() -> None:
+    """Prints the table for the chosen hubs."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help='a JSONL file of {"messages": [...]} rows')
     parser.add_argument("--hubs", nargs="+", choices=["hf", "ms"], default=["hf", "ms"])

@@ -7,6 +7,8 @@ from settings import Setting
 
 @dataclass
 class Run:
+    """One setting's measurements on one workload."""
+
     setting: Setting
     versions: dict[str, str] = field(default_factory=dict)
     trainable: int = 0
@@ -18,6 +20,8 @@ class Run:
 
 @dataclass
 class Comparison:
+    """All settings' runs on one workload, with the reference losses and the floor."""
+
     workload: str
     reference_losses: dict[str, float]
     runs: list[Run]

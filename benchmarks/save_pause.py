@@ -27,7 +27,7 @@ WARM_UP_SAVES = 2  # from the third on, each save also deletes one
 
 
 class TakingTurns(transformers.TrainerCallback):
-    """Each trainer has a thread, and only one runs at a time."""
+    """Times the pause for each save. Each trainer has a thread, and only one runs at a time."""
 
     def __init__(self, flushes: bool) -> None:
         self.turn, self.other = threading.Semaphore(0), self
@@ -35,10 +35,12 @@ class TakingTurns(transformers.TrainerCallback):
         self._flushes, self._started = flushes, 0.0
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Starts the clock, once earlier writes have reached the disk."""
         os.sync()
         self._started = time.perf_counter()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Flushes the stock Trainer's checkpoint to disk."""
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         for path in [*folder.iterdir(), folder, folder.parent] if self._flushes else []:
             descriptor = os.open(path, os.O_RDONLY)
@@ -46,16 +48,19 @@ class TakingTurns(transformers.TrainerCallback):
             os.close(descriptor)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Stops the clock, and hands the turn to the other trainer."""
         if state.global_step:
             self.pauses.append(time.perf_counter() - self._started)
             self.other.turn.release()
         self.turn.acquire()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Lets the other trainer finish."""
         self.other.turn.release()
 
 
-def build(kind: Any, tuner: str, folder: Path, saves: int, turns: TakingTurns) -> Any:
+def build(trainer_cls: Any, tuner: str, folder: Path, saves: int, turns: TakingTurns) -> Any:
+    """Builds a trainer that saves after every step."""
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     if tuner == "LoRA":
         model = get_peft_model(model, LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
@@ -73,12 +78,13 @@ def build(kind: Any, tuner: str, folder: Path, saves: int, turns: TakingTurns) -
     )
     row = {"input_ids": list(range(100, 108)), "labels": list(range(100, 108))}
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    trainer = kind(model, arguments, train_dataset=[row] * 100, processing_class=tokenizer, callbacks=[turns])
+    trainer = trainer_cls(model, arguments, train_dataset=[row] * 100, processing_class=tokenizer, callbacks=[turns])
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
 
 def compare(tuner: str, folder: Path, saves: int) -> str:
+    """Runs both trainers in turns, and returns the table's row."""
     ours, stock = TakingTurns(flushes=False), TakingTurns(flushes=True)
     ours.other, stock.other = stock, ours
     trainers = [
@@ -98,6 +104,7 @@ def compare(tuner: str, folder: Path, saves: int) -> str:
 
 
 def main() -> None:
+    """Prints the table for LoRA and full training."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--folder", type=Path, default=Path(), help="on the disk to measure; needs 10 GiB")
     parser.add_argument("--saves", type=int, default=9, help="timed saves (default: 9)")

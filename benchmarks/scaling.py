@@ -33,25 +33,31 @@ LONG_RUN, STRETCH = 2000, 400
 
 
 def resident_mib() -> float:
+    """Returns this process's resident memory."""
     return psutil.Process().memory_info().rss / 2**20
 
 
 class Watch(TrainerCallback):
+    """Records the time and resident memory after each step."""
+
     def __init__(self) -> None:
         self.times: list[float] = []
         self.resident: list[float] = []
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """Resets the process's peak memory, and records the starting point."""
         gc.collect()
         Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
         self.on_step_end()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        """Records the time and memory."""
         self.times.append(time.perf_counter())
         self.resident.append(resident_mib())
 
 
 def train(*, vocabulary: int, width: int, layers: int, batch: int, steps: int, longest: int) -> dict[str, Any]:
+    """Trains a random Llama, and returns its step times, its resident memory and the peak that training added."""
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=vocabulary,
@@ -76,24 +82,29 @@ def train(*, vocabulary: int, width: int, layers: int, batch: int, steps: int, l
     return {"seconds": seconds, "resident": watch.resident[1:], "added": peak_gib() * 1024 - watch.resident[0]}
 
 
-def alone(function: Callable[..., Any], **keywords: Any) -> Any:
+def in_new_process(function: Callable[..., Any], **keywords: Any) -> Any:
+    """Calls a function in a fresh process, so that it starts with no peak memory of ours."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(function, kwds=keywords)
 
 
 def by_vocabulary() -> str:
+    """Returns the table of memory and step time by vocabulary size."""
     rows = []
     for size in VOCABULARIES:
-        run = alone(train, vocabulary=size, width=256, layers=2, batch=8, steps=3, longest=256)
+        run = in_new_process(train, vocabulary=size, width=256, layers=2, batch=8, steps=3, longest=256)
         rows.append([f"{size:,}", f"{run['added']:.0f}", f"{median(run['seconds']):.2f}"])
     return format_table(["vocabulary", "MiB that training adds to the model", "s a step"], rows)
 
 
 def by_batch() -> str:
+    """Returns the table of step time and memory by batch size."""
     seconds: dict[int, list[float]] = {batch: [] for batch in BATCHES}
     added = {}
     for batch in (*BATCHES, *reversed(BATCHES)):  # there and back, so that a drift cancels
-        run = alone(train, vocabulary=8000, width=256, layers=4, batch=batch, steps=1 + 160 // batch, longest=256)
+        run = in_new_process(
+            train, vocabulary=8000, width=256, layers=4, batch=batch, steps=1 + 160 // batch, longest=256
+        )
         seconds[batch] += run["seconds"][1:]
         added[batch] = run["added"]
     step = {batch: median(times) for batch, times in seconds.items()}
@@ -102,7 +113,8 @@ def by_batch() -> str:
 
 
 def by_step() -> str:
-    run = alone(train, vocabulary=1000, width=64, layers=2, batch=8, steps=LONG_RUN, longest=64)
+    """Returns the table of step time and memory over a long run."""
+    run = in_new_process(train, vocabulary=1000, width=64, layers=2, batch=8, steps=LONG_RUN, longest=64)
     rows = [
         [
             f"{start + 1} to {start + STRETCH}",

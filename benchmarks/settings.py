@@ -13,6 +13,8 @@ OURS = "ftswift"
 
 @dataclass(frozen=True, kw_only=True)
 class Peer:
+    """A tool that ftswift is compared with, and the versions in its environment."""
+
     folder: str  # its virtual environment, under --envs
     package: str
     version: str
@@ -29,6 +31,8 @@ PEERS = {
 
 @dataclass(frozen=True)
 class Setting:
+    """One way to run a tool. `fastest` marks the tool's fastest one."""
+
     tool: str
     name: str
     options: dict[str, Any]
@@ -36,10 +40,11 @@ class Setting:
 
     @property
     def label(self) -> str:
+        """The tool and the setting, as the tables name them."""
         return f"{self.tool} {self.name}"
 
 
-def _cut(rows: int) -> dict[str, int]:
+def _micro_batches(rows: int) -> dict[str, int]:
     return {"per_device_train_batch_size": rows, "gradient_accumulation_steps": ROWS_PER_STEP // rows}
 
 
@@ -53,20 +58,20 @@ _FACTORY_KEEP = {"disable_gradient_checkpointing": True}
 # or not, and has no option against it.
 SETTINGS = [
     Setting(OURS, "defaults", {}, fastest=True),
-    Setting("ms-swift", "1x8", _cut(1) | _SWIFT_KEEP, fastest=True),
-    Setting("trl", "1x8", _cut(1) | _TRL_KEEP, fastest=True),
-    Setting("llama-factory", "1x8", _cut(1) | _FACTORY_KEEP, fastest=True),
-    Setting("ms-swift", "defaults", _cut(1)),
-    Setting("trl", "defaults", _cut(8)),
-    Setting("llama-factory", "defaults", _cut(8)),
+    Setting("ms-swift", "1x8", _micro_batches(1) | _SWIFT_KEEP, fastest=True),
+    Setting("trl", "1x8", _micro_batches(1) | _TRL_KEEP, fastest=True),
+    Setting("llama-factory", "1x8", _micro_batches(1) | _FACTORY_KEEP, fastest=True),
+    Setting("ms-swift", "defaults", _micro_batches(1)),
+    Setting("trl", "defaults", _micro_batches(8)),
+    Setting("llama-factory", "defaults", _micro_batches(8)),
     # The other candidates for "fastest".
-    Setting("ms-swift", "2x4", _cut(2) | _SWIFT_KEEP),
-    Setting("trl", "2x4", _cut(2) | _TRL_KEEP),
-    Setting("llama-factory", "2x4", _cut(2) | _FACTORY_KEEP),
-    Setting("ms-swift", "8x1", _cut(8) | _SWIFT_KEEP),
-    Setting("trl", "8x1", _cut(8) | _TRL_KEEP),
-    Setting("llama-factory", "8x1", _cut(8) | _FACTORY_KEEP),
-    Setting("trl", "padding-free", _cut(8) | _TRL_KEEP | {"padding_free": True, "max_length": None}),
+    Setting("ms-swift", "2x4", _micro_batches(2) | _SWIFT_KEEP),
+    Setting("trl", "2x4", _micro_batches(2) | _TRL_KEEP),
+    Setting("llama-factory", "2x4", _micro_batches(2) | _FACTORY_KEEP),
+    Setting("ms-swift", "8x1", _micro_batches(8) | _SWIFT_KEEP),
+    Setting("trl", "8x1", _micro_batches(8) | _TRL_KEEP),
+    Setting("llama-factory", "8x1", _micro_batches(8) | _FACTORY_KEEP),
+    Setting("trl", "padding-free", _micro_batches(8) | _TRL_KEEP | {"padding_free": True, "max_length": None}),
 ]
 
 

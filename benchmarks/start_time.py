@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from data_start import start
+from data_start import time_start
 from make_envs import DEFAULT_ENVS, interpreter
 from settings import OURS, PEERS
 from tables import describe_machine, format_table, mean_and_range
@@ -26,12 +26,14 @@ IMPORTS = "import gc, os; gc.disable(); import peft; from transformers import Tr
 
 
 def time_imports() -> float:
+    """Times a process that only imports transformers' Trainer and PEFT."""
     began = time.time()
     subprocess.run([sys.executable, "-c", IMPORTS], check=True)
     return time.time() - began
 
 
 def main() -> None:
+    """Times the tools' starts in turns, and prints the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help='JSONL of {"messages": [...]} rows')
     parser.add_argument("--repeats", type=int, default=3)
@@ -48,7 +50,7 @@ def main() -> None:
         for repeat in range(1 + args.repeats):  # the first warms the disk's cache
             data = Path(shutil.copy(scratch / "rows.jsonl", scratch / f"{repeat}.jsonl"))
             for tool, python in pythons.items():
-                seconds[tool].append(start(tool, python, model, data, workers=False).seconds)
+                seconds[tool].append(time_start(tool, python, model, data, workers=False).seconds)
             seconds["imports alone"].append(time_imports())
     ours = fmean(seconds[OURS][1:])
     rows = [[tool, mean_and_range(times[1:]), f"{ours / fmean(times[1:]):.2f}"] for tool, times in seconds.items()]

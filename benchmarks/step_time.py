@@ -29,12 +29,14 @@ from trees import DERIVED, file_of, source_of
 
 
 def positive(text: str) -> int:
+    """Parses a flag's value as a positive integer."""
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is below 1")
     return int(text)
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Parses the command line, and checks that the environments and data files exist."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     tools = [OURS, *PEERS]
@@ -67,6 +69,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> int:
+    """Runs each workload and prints its table. Returns 1 if a comparison is unsound."""
     args = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # end the workers, as Ctrl-C does
     # These import torch, which --help and a mistyped flag should not wait for.

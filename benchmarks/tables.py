@@ -1,4 +1,4 @@
-"""Results as Markdown."""
+"""Formats results as Markdown."""
 
 import math
 import os
@@ -24,6 +24,7 @@ each assistant turn through its end-of-turn token; "answers + newline" also labe
 
 
 def describe_machine() -> str:
+    """Names the processor, cores, memory and Python version."""
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
         f"{names[0] if names else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
@@ -51,6 +52,7 @@ def problems(comparison: Comparison) -> list[str]:
 
 
 def format_comparison(comparison: Comparison) -> str:
+    """Formats one workload's section: its size, table, headline ratio and warnings."""
     runs = [run for run in comparison.runs if run.error is None]
     ours = next((run for run in runs if run.setting.tool == OURS), None)
     header = ["tool and setting", "steps", "s a step (range)", f"time / {OURS}'s", "floor / time"]
@@ -83,6 +85,7 @@ def format_comparison(comparison: Comparison) -> str:
 
 
 def format_versions(comparisons: list[Comparison]) -> str:
+    """Formats the table of each tool's versions."""
     runs = {run.setting.tool: run for each in comparisons for run in each.runs if run.versions}
     rows = [[tool, *run.versions.values(), f"{run.trainable:,}"] for tool, run in runs.items()]
     return format_table(["tool", "version", "torch", "transformers", "peft", "trained weights"], rows)
@@ -103,9 +106,11 @@ def _ratio(above: list[float], below: list[float]) -> float:
 
 
 def mean_and_range(values: list[float]) -> str:
+    """Formats values as "mean (min to max)"."""
     spread = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
     return f"{fmean(values):.2f}{spread}"
 
 
 def format_table(header: list[str], rows: list[list[str]]) -> str:
+    """Formats a Markdown table."""
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])

@@ -9,12 +9,12 @@ OPENINGS = ("You work for a high-street bank.", "This is the help desk of a card
 
 
 def one_row_a_turn(rows: list[Messages]) -> list[Messages]:
-    """Each row ends at an answer, and only that answer is trained."""
-    return [row[: at + 1] for row in rows for at, message in enumerate(row) if message["role"] == "assistant"]
+    """Splits each dialogue into one row for each answer, ending at that answer."""
+    return [row[: index + 1] for row in rows for index, message in enumerate(row) if message["role"] == "assistant"]
 
 
 def several_prompts(rows: list[Messages]) -> list[Messages]:
-    """Rows take turns among long system prompts that differ from their first word."""
+    """Gives the rows, in turn, long system prompts that differ from their first word."""
     return [
         [system | {"content": f"{OPENINGS[index % len(OPENINGS)]} {system['content']}"}, *rest]
         for index, (system, *rest) in enumerate(rows)
@@ -29,10 +29,12 @@ LAST_ANSWER_ONLY = {"turns"}
 
 
 def source_of(folder: Path, workload: str) -> Path:
+    """Returns the data file that a workload is read or derived from."""
     return folder / f"{DERIVED[workload][0] if workload in DERIVED else workload}.jsonl"
 
 
 def file_of(folder: Path, workload: str, scratch: Path) -> Path:
+    """Returns a workload's data file, writing it to `scratch` if it is derived."""
     source = source_of(folder, workload)
     if workload not in DERIVED:
         return source

@@ -27,6 +27,8 @@ MARKED_CHATML = (
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """What a worker is to train, as the driver passes it on the command line."""
+
     tool: str
     model: str
     data: str
@@ -52,6 +54,7 @@ def _peer_options(job: Job) -> dict[str, Any]:
 
 
 def train_ftswift(job: Job, gate: StepGate) -> None:
+    """Trains through ftswift's public `sft_main`."""
     from ftswift import SftArguments, sft_main
 
     options = _loop_options(job) | {
@@ -69,6 +72,7 @@ def train_ftswift(job: Job, gate: StepGate) -> None:
 
 
 def train_trl(job: Job, gate: StepGate) -> None:
+    """Trains through TRL's `SFTTrainer`."""
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoTokenizer
@@ -96,6 +100,7 @@ def train_trl(job: Job, gate: StepGate) -> None:
 
 
 def train_ms_swift(job: Job, gate: StepGate) -> None:
+    """Trains through ms-swift's `sft_main`."""
     from swift import SftArguments, sft_main
     from swift.callbacks import callbacks_map
 
@@ -124,6 +129,7 @@ def train_ms_swift(job: Job, gate: StepGate) -> None:
 
 
 def train_llama_factory(job: Job, gate: StepGate) -> None:
+    """Trains through LLaMA-Factory's `run_exp`."""
     from llamafactory.train.tuner import run_exp
 
     roles = {f"{role}_tag": role for role in ("system", "user", "assistant")}
@@ -162,6 +168,7 @@ TRAINERS = {
 
 
 def main() -> None:
+    """Runs the job that the command line describes."""
     job = Job(**json.loads(sys.argv[1]))
     reports = os.fdopen(int(sys.argv[2]), "w")  # a pipe of its own: the tools print to stdout
     del sys.argv[1:]  # the tools read the command line too

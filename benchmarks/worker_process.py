@@ -32,10 +32,12 @@ ENVIRONMENT = {
 
 
 class WorkerError(Exception):
-    pass
+    """A worker ended early, or the machine ran out of memory."""
 
 
 class WorkerProcess:
+    """A tool's training process, which takes one step each time that it is asked."""
+
     def __init__(
         self, setting: Setting, *, python: Path, model: Path, data: Path, steps: int, folder: Path, last_only: bool
     ) -> None:
@@ -68,11 +70,13 @@ class WorkerProcess:
         os.close(write_end)
 
     def step(self) -> dict[str, Any]:
+        """Lets the worker take one step, and returns its report."""
         with contextlib.suppress(BrokenPipeError):  # receive() says why it has gone
             self._process.stdin.write(b"\n")
         return self.receive()
 
     def receive(self) -> dict[str, Any]:
+        """Waits for the worker's next report."""
         while not select.select([self._reports], [], [], 0.25)[0]:
             if self._process.poll() is not None:  # its children may still hold the pipe open
                 raise self._ended()
@@ -85,6 +89,7 @@ class WorkerProcess:
         return json.loads(line)
 
     def close(self) -> None:
+        """Kills the worker and its child processes."""
         if self._reports.closed:
             return
         with contextlib.suppress(ProcessLookupError):

@@ -21,11 +21,14 @@ Messages = list[dict[str, str]]
 
 @dataclass(frozen=True)
 class Row:
+    """A tokenized conversation and the positions of its answers."""
+
     tokens: list[int]
     answers: list[range]  # each assistant turn's positions, up to and including its end-of-turn token
 
     @property
     def labels(self) -> list[int]:
+        """The tokens of the answers, with -100 elsewhere."""
         labelled = {position for answer in self.answers for position in answer}
         return [token if position in labelled else -100 for position, token in enumerate(self.tokens)]
 
@@ -55,11 +58,14 @@ def copy_rows(source: Path, target: Path) -> list[Messages]:
 def encode_step(
     tokenizer: PreTrainedTokenizerBase, rows: list[Messages], step: int, last_only: bool = False
 ) -> list[Row]:
+    """Tokenizes the rows of one step. `last_only` labels only each row's last answer."""
     encoded = [encode_row(tokenizer, row) for row in rows[step * ROWS_PER_STEP : (step + 1) * ROWS_PER_STEP]]
     return [Row(row.tokens, row.answers[-1:]) for row in encoded] if last_only else encoded
 
 
 def encode_row(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> Row:
+    """Tokenizes a conversation and finds its answers, independently of ftswift."""
+
     def render(turns: Messages, **options: Any) -> list[int]:
         return tokenizer.apply_chat_template(turns, return_dict=False, **options)
 

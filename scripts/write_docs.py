@@ -20,7 +20,7 @@ CODE = rf"ftswift (?:{'|'.join(COMMANDS)})\b(?: --\w+ true)?|--\w+(?: [a-z0-9]+_
 
 
 def pages() -> dict[Path, str]:
-    """Each page as it should be. What precedes the mark is written by hand."""
+    """Returns each generated page's text as it should be. The part before the mark is written by hand."""
     generated = {DOCS / "flags.md": _flag_reference(), DOCS / "ms-swift.md": _ms_swift_tables()}
     return {
         page: page.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "".join(f"\n{block}\n" for block in blocks)
@@ -29,7 +29,7 @@ def pages() -> dict[Path, str]:
 
 
 def ms_swift_flags() -> dict[str, dict[str, list[str]]]:
-    """By command and version."""
+    """Returns ms-swift's flag names, by command and version."""
     lists = tomllib.loads((HERE / "ms_swift_flags.toml").read_text(encoding="utf-8"))
     return {command: {version: names.split() for version, names in each.items()} for command, each in lists.items()}
 

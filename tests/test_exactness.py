@@ -87,7 +87,7 @@ def test_a_model_that_cannot_be_packed_says_why_and_stays_exact(kind, reason, tm
     for setup in ("8x1", "1x8", "small budget"):
         tiny.assert_same_step(tuned_step(model, rows, tmp_path, setup), expected)
     assert reason in caplog.text
-    assert "logits for every token" not in caplog.text
+    assert "Logits are computed for every token" not in caplog.text
 
 
 def test_only_distinct_tokens_and_labelled_logits_are_computed(tmp_path):
@@ -267,7 +267,11 @@ class AddsItsOwnLoss(transformers.LlamaForCausalLM):
 
 @pytest.mark.parametrize(
     ("model_class", "verdict"),
-    [(MixesNeighbours, "no packing"), (SharpensLogits, "logits for every token"), (AddsItsOwnLoss, "loss of its own")],
+    [
+        (MixesNeighbours, "Packing is off"),
+        (SharpensLogits, "Logits are computed for every token"),
+        (AddsItsOwnLoss, "loss of its own"),
+    ],
 )
 def test_the_self_check_guards_an_unknown_architecture(model_class, verdict, tmp_path, caplog):
     model, rows = model_class(tiny.model("llama").config), tiny.token_rows(prefix=14)

@@ -177,7 +177,7 @@ def test_sft_prints_its_groups(sft):
     lines = sft("--lora_lr_ratio", 16).err.partition("Parameter groups:\n")[2].splitlines()
 
     assert [line.split() for line in lines[:3]] == [
-        ["group", "tensors", "parameters", "rate", "decay"],
+        ["group", "tensors", "parameters", "lr", "weight_decay"],
         ["default", "14", "3,840", "0.0001", "0.1"],
         ["LoRA", "B", "14", "3,584", "0.0016", "0.1"],
     ]

@@ -83,11 +83,11 @@ def test_on_smollm2_in_bf16_the_self_check_tells_right_kernels_from_those_10_per
 
         assert comparison.find_mismatch(right) is None
         for wrong in wrong_kernels.RESULTS:
-            assert "differs from fp32's" in comparison.find_mismatch(
+            assert "differs from the fp32 reference" in comparison.find_mismatch(
                 replace(right, executor=Executor(wrong_kernels.kernels(*wrong)))
             )
         for result in wrong_kernels.ATTENTION_RESULTS:
-            assert f"its {result} differs" in comparison.find_mismatch(
+            assert f"the {result} differs" in comparison.find_mismatch(
                 replace(right, attention=wrong_kernels.Attention(result))
             )
 

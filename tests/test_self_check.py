@@ -46,7 +46,8 @@ def test_a_kernel_with_one_result_10_percent_off_is_left_out(wrong, monkeypatch)
     verdict = verdict_on(bf16_model())
 
     (note,) = verdict.notes
-    assert note.startswith("no wrong kernels: its ")
+    assert note.startswith("The wrong kernels are off: the ")
+    assert "differs from the fp32 reference" in note
     assert verdict.optimizations.fused_layers
     assert verdict.optimizations.executor.kernels is EAGER
 
@@ -59,7 +60,7 @@ def test_so_is_such_an_attention_kernel(result, monkeypatch):
     verdict = verdict_on(bf16_model())
 
     (note,) = verdict.notes
-    assert note.startswith(f"no wrong attention: its {result} differs")
+    assert note.startswith(f"The wrong attention kernel is off: the {result} differs")
     assert verdict.optimizations.attention is PER_ROW
 
 
@@ -97,10 +98,25 @@ def test_kernels_that_do_not_build_cost_one_line_and_no_accuracy(tmp_path, caplo
     (step,) = tiny.trainer_steps(Trainer, model, rows, tiny.training_arguments(tmp_path, bf16=True))
 
     (line,) = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
-    assert "no varlen attention" in line
-    assert "no Triton kernels: " in line
-    assert "Failed to find C compiler" in line
+    assert "The varlen attention kernel is off: the self-check could not run it on this model and device." in line
+    assert "The Triton kernels are off: no C or C++ compiler was found" in line
     tiny.assert_same_step(step, expected, tolerance=0.08)
+
+
+def test_a_model_that_reads_its_own_mask_is_padded_and_the_raw_error_goes_to_the_debug_log(caplog):
+    def slice_mask(module, args, kwargs):
+        if kwargs["attention_mask"] is not None:
+            kwargs["attention_mask"][:, :1]
+
+    caplog.set_level(logging.DEBUG, "ftswift")
+    model = bf16_model()
+    model.get_decoder().layers[0].self_attn.register_forward_pre_hook(slice_mask, with_kwargs=True)
+
+    verdict = verdict_on(model)
+
+    assert verdict.notes == ("Packing is off: this model builds its own attention mask",)
+    assert verdict.optimizations.attention is None
+    assert "not subscriptable" in caplog.text
 
 
 @pytest.mark.parametrize(("has_flash", "first"), [(True, VARLEN), (False, FLEX)], ids=["H100", "T4"])

@@ -166,7 +166,7 @@ def test_a_models_folder_is_refused_as_the_output(sft, model_folder):
 
 
 def test_a_state_space_model_trains_with_the_default_adapter(sft, tmp_path):
-    assert "no packing" in sft("--model", tiny.save(tmp_path / "mamba", "mamba")).err
+    assert "Packing is off" in sft("--model", tiny.save(tmp_path / "mamba", "mamba")).err
 
 
 def test_a_run_is_replaced_only_on_request_and_other_files_stay(sft):

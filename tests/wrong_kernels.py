@@ -20,7 +20,7 @@ RESULTS = [
     ("cross_entropy", 0),
     ("cross_entropy", 2),
 ]
-ATTENTION_RESULTS = ["output", "queries' gradient", "keys' gradient", "values' gradient"]
+ATTENTION_RESULTS = ["output", "query gradient", "key gradient", "value gradient"]
 
 
 def _spoiled(results, place):

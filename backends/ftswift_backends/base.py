@@ -1,4 +1,4 @@
-"""What the trainer asks of an engine. The answers here are those of plain PyTorch on one device."""
+"""The interface between the trainer and a training engine, implemented for plain PyTorch on one device."""
 
 import logging
 import os
@@ -17,11 +17,12 @@ logger = logging.getLogger(__name__)
 State = dict[str, Any]
 
 SINGLE_PROCESS = Ranks()
-# How an optimizer computes, not what: each device keeps its own.
+# These choose how an optimizer computes and not its result, so a resumed run keeps its own device's values.
 IMPLEMENTATION_SETTINGS = ("fused", "foreach", "capturable")
 
 
 def default_device(*, use_cpu: bool = False, index: int | None = None) -> torch.device:
+    """Returns the accelerator that torch finds, or the CPU."""
     accelerator = None if use_cpu else torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return torch.device("cpu")
@@ -29,22 +30,27 @@ def default_device(*, use_cpu: bool = False, index: int | None = None) -> torch.
 
 
 def full_shape(tensor: Tensor) -> torch.Size:
-    """ZeRO-3 leaves a parameter empty between its uses."""
+    """Returns a tensor's unsharded shape, also for a ZeRO-3 parameter, which is empty between its uses."""
     return getattr(tensor, "ds_shape", tensor.shape)
 
 
 class Backend:
+    """Runs training with plain PyTorch on one device, and is the base class of every other engine.
+
+    It is a class and not a protocol because most engines share most of these methods.
+    """
+
     name = "PyTorch"
     manages_state = False
-    """Weights and optimizer state must be read with `whole` and `optimizer_state`, and set with their opposites."""
+    """Whether state must go through `full_tensor`, `assign`, `optimizer_state` and `load_optimizer_state`."""
     shards_weights = False
-    """A weight is whole only while its module runs."""
+    """Whether a weight is gathered only while its module runs."""
     single_head_call = False
-    """Each call of the output head gathers its weight, so all ranks must make as many."""
+    """Whether each call of the LM head gathers its weight, so that all ranks must call it equally often."""
     needs_lockstep = False
-    """Each backward pass talks to the other ranks, so all must make as many."""
+    """Whether each backward pass communicates with the other ranks, so that all must run equally many."""
     is_lazy = False
-    """Each new shape costs a compilation, and reading a value stalls the device."""
+    """Whether each new shape costs a compilation, and reading a value stalls the device, as under XLA."""
 
     def __init__(self, device: torch.device, ranks: Ranks = SINGLE_PROCESS) -> None:
         self.device, self.ranks = device, ranks
@@ -55,41 +61,47 @@ class Backend:
 
     @property
     def devices(self) -> int:
-        """How many share a step's rows."""
+        """The number of devices that share a step's rows."""
         return self.ranks.size
 
     @property
     def loading_device(self) -> torch.device | None:
-        """Where `from_pretrained` should put the weights; None leaves that to `place` or the engine."""
+        """The device for `from_pretrained` to load onto, or None to leave that to `place` or the engine."""
         return self.device
 
     def describe(self) -> str:
+        """Names the devices and the engine, for the log."""
         return self.device.type if self.name == Backend.name else f"{self.devices} x {self.device.type} ({self.name})"
 
     def preferred_dtype(self) -> torch.dtype:
-        """What `--dtype auto` computes in."""
+        """Returns the dtype that `--dtype auto` computes in.
+
+        It is fp32 on every CPU. bf16 may be faster on one with AMX, but that has not been measured, and a run's numbers
+        would then depend on the machine.
+        """
         if self.device.type != "cuda":
             return torch.float32
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
     def dtype_warning(self, dtype: torch.dtype) -> str | None:
+        """Returns why this dtype is a poor choice on the device, or None."""
         if self.device.type == "cpu" and dtype != torch.float32:
             return "half precision is several times slower than fp32 on a CPU without hardware for it"
         return None
 
     def training_fields(self) -> dict[str, Any]:
-        """Defaults for the `TrainingArguments` that ftswift builds."""
+        """Returns this engine's defaults for the `TrainingArguments` that ftswift builds."""
         return {}
 
-    def configure(self, training_arguments: Any) -> None:
-        """Adjusts those arguments before a model loads."""
+    def configure(self, training_args: Any) -> None:
+        """Adjusts the `TrainingArguments` before a model loads."""
         # With several GPUs in view the Trainer would pick nn.DataParallel and multiply the batch.
-        training_arguments._n_gpu = min(training_arguments.n_gpu, 1)
+        training_args._n_gpu = min(training_args.n_gpu, 1)
         if self.device.type != "cuda":
-            training_arguments.dataloader_pin_memory = False
+            training_args.dataloader_pin_memory = False
 
-    def place(self, model: Any, training_arguments: Any) -> nn.Module:
-        """Takes a model that has its adapter, and returns the one for the Trainer."""
+    def place(self, model: Any, training_args: Any) -> nn.Module:
+        """Moves or shards a model that already has its adapter, and returns the model for the Trainer."""
         return model
 
     def prepare(self, model: nn.Module, accelerator: Any) -> nn.Module | None:
@@ -103,10 +115,10 @@ class Backend:
         return None
 
     def register_optimizer(self, optimizer: Any) -> None:
-        """Sees a new optimizer before the engine changes it."""
+        """Records what the engine needs of a new optimizer, before the engine changes it."""
 
     def parameter_groups(self, optimizer: Any) -> list[dict[str, Any]]:
-        """With the model's own parameters."""
+        """Returns the optimizer's groups with the model's own parameters, not the engine's flattened ones."""
         return optimizer.param_groups
 
     # Memory
@@ -117,14 +129,14 @@ class Backend:
         return 512 if self.device.type == "cpu" else 16384
 
     def free_memory(self) -> int:
-        """Bytes that this process can still take on the device."""
+        """Returns the bytes that this process can still allocate on the device."""
         if self.device.type != "cuda":
             return host_memory.available() // (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self.devices > 1 else 1)
-        unclaimed, _ = torch.cuda.mem_get_info(self.device)
-        return unclaimed + torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        device_free, _ = torch.cuda.mem_get_info(self.device)
+        return device_free + torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
 
     def peak_memory(self) -> int:
-        """The most bytes reserved on the device so far; the process's peak where the device reports none."""
+        """Returns the peak bytes reserved on the device, or the process's peak if the device reports none."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_reserved(self.device)
         return host_memory.process_peak()
@@ -133,7 +145,7 @@ class Backend:
 
     @property
     def is_async(self) -> bool:
-        """The host queues work for the device, and reading a value waits for all of it."""
+        """Whether the host queues work for the device, so that reading a value waits for all of it."""
         return self.is_lazy or self.device.type != "cpu"
 
     @property
@@ -142,7 +154,7 @@ class Backend:
         return self.ranks.size > 1 or self.needs_lockstep
 
     def host_loader(self, loader: Any) -> Any:
-        """A loader whose batches can be read without waiting for the device."""
+        """Returns a data loader whose batches can be read without waiting for the device."""
         return loader
 
     def shard_batch(self, inputs: Any) -> None:
@@ -169,20 +181,21 @@ class Backend:
         return None
 
     def end_step(self) -> None:
-        """After the update, and before any log, validation or save."""
+        """Runs after the optimizer's update, and before any log, validation or save."""
 
     # State. With `manages_state`, every rank must make these calls.
 
     def full_tensor(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
-        """A weight, or state that is laid out `like` a weight, as one process would hold it."""
+        """Returns a weight unsharded, or optimizer state that is sharded `like` a weight."""
         return tensor.detach()
 
     def shard_like(self, value: Tensor, like: Tensor) -> Tensor:
-        """The opposite: a whole tensor, laid out as that weight is."""
+        """Shards a full tensor in the same way as the weight `like`, on its device."""
         return value.to(like.device, copy=True)
 
     @torch.no_grad()
     def assign(self, weight: Tensor, value: Tensor) -> None:
+        """Sets a weight, which may be sharded, from a full tensor."""
         weight.copy_(self.shard_like(value.to(weight.dtype), weight))
 
     @contextmanager
@@ -190,11 +203,12 @@ class Backend:
         """Surrounds a series of `assign` calls."""
         yield
 
-    def keep_on_main(self, whole: Tensor) -> Tensor | None:
-        return whole.cpu() if self.ranks.is_main_process else None
+    def keep_on_main(self, tensor: Tensor) -> Tensor | None:
+        """Returns a full tensor on the CPU in the main process, and None on other ranks."""
+        return tensor.cpu() if self.ranks.is_main_process else None
 
     def optimizer_state(self, model_wrapped: Any, optimizer: Any, scheduler: Any) -> tuple[State, State]:
-        """The optimizer's and the schedule's, as one process would save them. Only the leader's has the tensors."""
+        """Returns the optimizer and scheduler state in one process's format. Only rank 0 gets the tensors."""
         saved = optimizer.state_dict()
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         state = {
@@ -207,28 +221,29 @@ class Backend:
         return saved | {"state": state}, scheduler.state_dict()
 
     def load_optimizer_state(
-        self, model_wrapped: Any, optimizer: Any, scheduler: Any, saved: State, schedule: State
+        self, model_wrapped: Any, optimizer: Any, scheduler: Any, saved: State, scheduler_state: State
     ) -> None:
+        """Loads optimizer and scheduler state that is in one process's format, and shards it as the engine needs."""
         groups = [
-            theirs | {key: ours[key] for key in IMPLEMENTATION_SETTINGS if key in ours}
-            for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True)
+            saved_group | {key: group[key] for key in IMPLEMENTATION_SETTINGS if key in group}
+            for saved_group, group in zip(saved["param_groups"], optimizer.param_groups, strict=True)
         ]
         optimizer.load_state_dict({"state": {}, "param_groups": groups})
-        for theirs, ours in zip(groups, optimizer.param_groups, strict=True):
-            for index, weight in zip(theirs["params"], ours["params"], strict=True):
-                counts_on = weight.device if ours.get("fused") or ours.get("capturable") else "cpu"
+        for saved_group, group in zip(groups, optimizer.param_groups, strict=True):
+            for index, weight in zip(saved_group["params"], group["params"], strict=True):
+                step_device = weight.device if group.get("fused") or group.get("capturable") else "cpu"
                 for key, value in saved["state"].get(index, {}).items():
                     if isinstance(value, Tensor) and key == "step":
-                        value = value.to(counts_on, copy=True)
+                        value = value.to(step_device, copy=True)
                     elif isinstance(value, Tensor):
                         value = self.shard_like(value.to(weight.dtype), weight)
                     optimizer.state[weight][key] = value
-        scheduler.load_state_dict(schedule)
+        scheduler.load_state_dict(scheduler_state)
 
 
 def _disable_layer_drop(model: nn.Module) -> None:
-    dropping = [module for module in model.modules() if vars(module).get("layerdrop")]
-    for module in dropping:
+    modules = [module for module in model.modules() if vars(module).get("layerdrop")]
+    for module in modules:
         vars(module)["layerdrop"] = 0.0
-    if dropping:
+    if modules:
         logger.warning("LayerDrop is off: every rank must run the same layers.")

@@ -1,4 +1,4 @@
-"""Which engine was asked for, and starting it. torch is imported only once that is known to be possible."""
+"""Chooses the engine that the flags ask for, and starts it. torch is imported only after the choice is checked."""
 
 import logging
 import os
@@ -27,10 +27,12 @@ ENGINE_PACKAGES = {"deepspeed": "deepspeed", "xla": "torch_xla", "torchacc": "to
 
 @dataclass(frozen=True, kw_only=True)
 class Engine:
+    """The choice of a training engine and its settings, from which a `Backend` is created."""
+
     kind: str
-    """native, fsdp, deepspeed, xla or torchacc."""
+    """One of native, fsdp, deepspeed, xla and torchacc."""
     shard_group_size: int | None = 1
-    """The devices that hold one copy of the weights between them; None for all."""
+    """How many devices hold one copy of the weights between them, or None for all."""
     deepspeed_config: dict[str, Any] | None = None
     use_cpu: bool = False
     process_group_backend: str | None = None
@@ -38,29 +40,36 @@ class Engine:
 
     @property
     def name(self) -> str:
+        """The engine's name in messages."""
         if self.deepspeed_config is not None:
             return f"DeepSpeed ZeRO-{zero_config.zero_stage(self.deepspeed_config)}"
         return {"native": "DDP", "fsdp": "FSDP2", "xla": "XLA", "torchacc": "TorchAcc"}[self.kind]
 
     @property
     def is_xla(self) -> bool:
+        """Whether the engine runs on torch_xla."""
         return self.kind in ("xla", "torchacc")
 
     @property
     def shards_weights(self) -> bool:
+        """Whether the weights themselves are sharded, as under FSDP and ZeRO-3."""
         return (
             zero_config.zero_stage(self.deepspeed_config) == 3 if self.deepspeed_config else self.shard_group_size != 1
         )
 
     @property
     def is_zero_3(self) -> bool:
+        """Whether the engine is DeepSpeed's ZeRO-3."""
         return self.deepspeed_config is not None and self.shards_weights
 
 
-def choose_engine(backend: str | None, deepspeed: str | None, fsdp: bool, fsdp_num: int | None, **rest: Any) -> Engine:
-    if _is_on("USE_TORCHACC") and backend not in (None, "torchacc"):
+def choose_engine(
+    backend: str | None, deepspeed: str | None, fsdp: bool, fsdp_num: int | None, **kwargs: Any
+) -> Engine:
+    """Returns the engine that the flags and the environment ask for, and refuses a contradiction."""
+    if _env_flag("USE_TORCHACC") and backend not in (None, "torchacc"):
         raise BackendError(f"USE_TORCHACC and --backend {backend} disagree; give one.")
-    kind = backend or ("torchacc" if _is_on("USE_TORCHACC") else "native")
+    kind = backend or ("torchacc" if _env_flag("USE_TORCHACC") else "native")
     shard_group_size = fsdp_num or (None if fsdp else 1)
     if fsdp and fsdp_num == 1:
         raise BackendError("--fsdp_num 1 shards nothing, so it cannot go with --fsdp; give one.")
@@ -68,11 +77,13 @@ def choose_engine(backend: str | None, deepspeed: str | None, fsdp: bool, fsdp_n
         raise BackendError(f"--deepspeed and {'FSDP' if kind == 'native' else kind} are two engines; choose one.")
     if kind == "native":
         kind = "deepspeed" if deepspeed else "native" if shard_group_size == 1 else "fsdp"
-    for asked, flag in (("deepspeed", "--deepspeed"), ("fsdp", "--fsdp")):
-        if _is_on(f"ACCELERATE_USE_{asked.upper()}") and kind != asked:
-            raise BackendError(f"accelerate is configured for {asked}, but here the flags choose; add {flag}.")
-    zero = zero_config.read_config(deepspeed) if deepspeed else None
-    return _installed(Engine(kind=kind, shard_group_size=shard_group_size, deepspeed_config=zero, **rest))
+    for engine_kind, flag in (("deepspeed", "--deepspeed"), ("fsdp", "--fsdp")):
+        if _env_flag(f"ACCELERATE_USE_{engine_kind.upper()}") and kind != engine_kind:
+            raise BackendError(f"accelerate is configured for {engine_kind}, but here the flags choose; add {flag}.")
+    deepspeed_config = zero_config.read_config(deepspeed) if deepspeed else None
+    return _check_installed(
+        Engine(kind=kind, shard_group_size=shard_group_size, deepspeed_config=deepspeed_config, **kwargs)
+    )
 
 
 def is_engine_installed(kind: str | None) -> bool:
@@ -81,7 +92,7 @@ def is_engine_installed(kind: str | None) -> bool:
 
 
 def check_process_count(engine: Engine, processes: int) -> None:
-    """`processes` counts those on all machines."""
+    """Refuses a number of processes, counted over all machines, that the engine cannot run with."""
     if engine.kind == "xla" and processes > 1:
         raise BackendError("--backend xla drives all devices from one process; start it without a launcher.")
     if engine.kind in ("fsdp", "torchacc") and engine.shards_weights and processes == 1:
@@ -91,11 +102,14 @@ def check_process_count(engine: Engine, processes: int) -> None:
 
 
 def init_distributed(engine: Engine, rank_info: RankInfo | None) -> Ranks:
-    """Must come before transformers is imported. A process group lasts for the process, so that runs can follow."""
+    """Joins the process group, if the run needs one, and returns the ranks.
+
+    Call it before transformers is imported. The group lasts as long as the process, so that further runs can follow.
+    """
     if engine.is_xla:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or each compilation says that GSPMD is deprecated
     elif find_spec("torch_xla") is not None:
-        _keep_xla_off()
+        _disable_xla()
     if rank_info is None or (rank_info.size == 1 and engine.deepspeed_config is None):
         return Ranks()
     os.environ.update(rank_info.environment())
@@ -105,6 +119,7 @@ def init_distributed(engine: Engine, rank_info: RankInfo | None) -> Ranks:
 
 
 def create_backend(engine: Engine, ranks: Ranks) -> "Backend":
+    """Creates the engine's backend, and imports only the libraries that it needs."""
     if engine.kind == "torchacc":
         from ftswift_backends.torchacc import TorchAccBackend
 
@@ -126,13 +141,16 @@ def create_backend(engine: Engine, ranks: Ranks) -> "Backend":
 
 
 def engine_scope(engine: Engine) -> AbstractContextManager[None]:
-    """Surrounds a run, after the Trainer is imported: that decides for good whether DeepSpeed exists."""
+    """Hides DeepSpeed from a run that does not use it, and cleans up after one that does.
+
+    Enter it after the Trainer is imported, since that import decides for good whether DeepSpeed exists.
+    """
     return _without_deepspeed() if engine.deepspeed_config is None else _cleaning_up_after_deepspeed()
 
 
 @contextmanager
 def _without_deepspeed() -> Iterator[None]:
-    """accelerate imports it wherever it is installed, which takes seconds and fails without a CUDA compiler."""
+    """Keeps accelerate from importing DeepSpeed, which takes seconds and fails without a CUDA compiler."""
     modules: dict[str, Any] = sys.modules
     modules.setdefault("deepspeed", None)  # Python's mark for a module that is not to be found
     try:
@@ -144,7 +162,7 @@ def _without_deepspeed() -> Iterator[None]:
 
 @contextmanager
 def _cleaning_up_after_deepspeed() -> Iterator[None]:
-    """transformers leaves it on for every later model and Trainer in the process."""
+    """Turns DeepSpeed off afterwards: transformers leaves it on for every later model and Trainer in the process."""
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     try:
@@ -157,7 +175,7 @@ def _cleaning_up_after_deepspeed() -> Iterator[None]:
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
 
 
-def _installed(engine: Engine) -> Engine:
+def _check_installed(engine: Engine) -> Engine:
     if engine.deepspeed_config is not None and not is_engine_installed("deepspeed"):
         raise BackendError("--deepspeed needs deepspeed. Run: pip install deepspeed  (ftswift's extra 'deepspeed').")
     if engine.is_xla and not is_engine_installed("xla"):
@@ -172,14 +190,17 @@ def _installed(engine: Engine) -> Engine:
 
 
 def has_torchacc() -> bool:
-    """Importing it changes torch. The package of that name on PyPI is an unrelated placeholder."""
+    """Tells whether the real TorchAcc is installed, and not the unrelated PyPI package of that name.
+
+    It looks at files, because importing TorchAcc changes torch.
+    """
     spec = find_spec("torchacc")
     folders = spec.submodule_search_locations if spec else None
     return any(os.path.isfile(f"{folder}/accelerate.py") for folder in folders or ())  # noqa: PTH113
 
 
-def _keep_xla_off() -> None:
-    """transformers and accelerate take the XLA device wherever torch_xla is installed."""
+def _disable_xla() -> None:
+    """Keeps transformers and accelerate from taking the XLA device, as they do wherever torch_xla is installed."""
     if "accelerate" in sys.modules and os.environ.get("USE_TORCH_XLA", "1").lower() in TRUE_WORDS:
         raise BackendError("transformers has already chosen XLA. Add --backend xla, or set USE_TORCH_XLA=0.")
     os.environ["USE_TORCH_XLA"] = "0"
@@ -201,8 +222,8 @@ def _start_process_group(engine: Engine, rank_info: RankInfo) -> None:
         if device.type != "cpu":
             if rank_info.local_rank >= (count := torch.accelerator.device_count()):
                 raise BackendError(
-                    f"Process {rank_info.local_rank} of this machine sees only {count} {device.type} device(s). Start one "
-                    "process for each, and let each see all of them (with Slurm, --gpus-per-node)."
+                    f"Process {rank_info.local_rank} of this machine sees only {count} {device.type} device(s). "
+                    "Start one process for each, and let each see all of them (with Slurm, --gpus-per-node)."
                 )
             torch.accelerator.set_device_index(device)
         process_group_backend = engine.process_group_backend or torch.distributed.get_default_backend_for_device(device)
@@ -211,5 +232,5 @@ def _start_process_group(engine: Engine, rank_info: RankInfo) -> None:
     torch.distributed.init_process_group(process_group_backend, timeout=timedelta(seconds=engine.timeout))
 
 
-def _is_on(variable: str) -> bool:
+def _env_flag(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() in TRUE_WORDS

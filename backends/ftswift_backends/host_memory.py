@@ -1,4 +1,4 @@
-"""Main memory, as this process may use it."""
+"""Measures the host memory that this process has used, and can still use."""
 
 import sys
 from pathlib import Path
@@ -9,6 +9,7 @@ CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory
 
 
 def available() -> int:
+    """Returns the bytes that this process can still allocate, within any container limit."""
     free = psutil.virtual_memory().available
     # In a container psutil reports the host's memory, not the container's limit.
     for file in map(Path, CGROUP_LIMIT_FILES):
@@ -18,6 +19,7 @@ def available() -> int:
 
 
 def process_peak() -> int:
+    """Returns this process's peak resident memory, in bytes."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     if sys.platform == "linux":

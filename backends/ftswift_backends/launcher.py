@@ -1,7 +1,7 @@
-"""Starting a job's ranks with torchrun, and learning how they ended.
+"""Starts a job's ranks with torchrun, and collects their result or error.
 
-torchrun answers a signal by killing its ranks after 30 s, and a failure with pages of its own. So it runs with the
-stop signals blocked and its stderr in a file; signals go straight to the ranks, and each reports through a file.
+On a signal torchrun kills its ranks after 30 s, and on a failure it prints pages of its own. So it runs with the stop
+signals blocked and its stderr in a file. Signals go straight to the ranks, and each rank reports through a file.
 """
 
 import os
@@ -27,7 +27,7 @@ from ftswift_backends.errors import BackendError
 from ftswift_backends.placement import LOOPBACK, Job
 from ftswift_backends.ranks import RELAYED
 
-REPORTS, LAUNCHER = "FTSWIFT_REPORTS", "FTSWIFT_LAUNCHER"
+REPORTS_VARIABLE, LAUNCHER_PID_VARIABLE = "FTSWIFT_REPORTS", "FTSWIFT_LAUNCHER"
 STOP_SIGNALS = tuple(
     signal.Signals[name] for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGINT") if hasattr(signal, name)
 )
@@ -35,7 +35,7 @@ FIRST_FAILURE = re.compile(r"failed \(exitcode: (?P<code>-?\d+)\) local_rank: (?
 
 
 class RankFailedError(Exception):
-    """A rank ended with an error that nobody foresaw, or without a word."""
+    """A rank ended with an unexpected error, or died without reporting."""
 
 
 @dataclass(frozen=True)
@@ -44,69 +44,85 @@ class _Report:
     time: float
     result: Any = None
     error: BaseException | None = None
-    is_own: bool = True
-    is_foreseen: bool = True
+    is_original: bool = True
+    is_expected: bool = True
 
 
-def launch(job: Job, module: str, words: Sequence[str], environment: Mapping[str, str]) -> Any:
-    """Runs `python -m module words` as each rank, which calls `run_rank`. Returns their result, or raises their error."""
+def launch(job: Job, module: str, arguments: Sequence[str], environment: Mapping[str, str]) -> Any:
+    """Runs `python -m module arguments` on each rank, and returns their result or raises their error.
+
+    The module must call `run_rank`.
+    """
     if os.name == "nt":
         raise BackendError("On Windows, start the ranks with torchrun: torchrun --nproc_per_node N -m ftswift_cli sft")
     with tempfile.TemporaryDirectory(prefix="ftswift-ranks-") as folder, Path(folder, "log").open("wb") as log:
-        settings = _environment(job) | dict(environment) | {REPORTS: folder, LAUNCHER: str(os.getpid())}
-        with _blocked():
+        rank_environment = (
+            _environment(job) | dict(environment) | {REPORTS_VARIABLE: folder, LAUNCHER_PID_VARIABLE: str(os.getpid())}
+        )
+        with _stop_signals_blocked():
             # torchrun reads each word as a template.
-            command = [*_torchrun(job), "--module", module, *(word.replace("$", "$$") for word in words)]
-            torchrun = subprocess.Popen(command, env=settings, stdin=subprocess.DEVNULL, stdout=2, stderr=log)
-        with _forwarding(torchrun) as received:
+            command = [
+                *_torchrun_command(job),
+                "--module",
+                module,
+                *(argument.replace("$", "$$") for argument in arguments),
+            ]
+            torchrun = subprocess.Popen(command, env=rank_environment, stdin=subprocess.DEVNULL, stdout=2, stderr=log)
+        with _forwarding_signals(torchrun) as received:
             torchrun.wait()
         reports = [pickle.loads(file.read_bytes()) for file in Path(folder).glob("*.report")]
-        complaint = Path(folder, "log").read_text(errors="replace")
-    if received and torchrun.returncode and not any(report.is_foreseen for report in reports):
+        torchrun_log = Path(folder, "log").read_text(errors="replace")
+    if received and torchrun.returncode and not any(report.is_expected for report in reports):
         signal.raise_signal(received[0])  # it came before training began, so there was nothing to save
-    return _conclude(job, reports, complaint, failed=bool(torchrun.returncode))
+    return _result_or_raise(job, reports, torchrun_log, failed=bool(torchrun.returncode))
 
 
 def run_rank(work: Callable[[], Any], *, expected_errors: tuple[type, ...], clean_exit_errors: tuple[type, ...]) -> int:
-    """Runs as one rank, and returns its exit code. `clean_exit_errors` errors come on all ranks, which then end by themselves."""
+    """Runs `work` as one launched rank, reports its outcome to the launcher, and returns the exit code.
+
+    `expected_errors` are reported as they are, and others with their traceback. `clean_exit_errors` are raised on all
+    ranks alike, so they exit with 0 and torchrun kills none.
+    """
     os.dup2(1, 2)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    threading.Thread(target=_end_with, args=(int(os.environ[LAUNCHER]),), daemon=True).start()
+    threading.Thread(target=_exit_with_launcher, args=(int(os.environ[LAUNCHER_PID_VARIABLE]),), daemon=True).start()
     rank = int(os.environ["RANK"])
     try:
         result = work()
         report = _Report(rank, time.time(), result)
     except BaseException as error:  # noqa: BLE001 - the launcher raises it
-        is_foreseen = isinstance(error, expected_errors)
-        told = error if is_foreseen else RankFailedError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}")
-        report = _Report(rank, time.time(), None, told, not hasattr(error, RELAYED), is_foreseen)
-    draft = Path(os.environ[REPORTS], f"{rank}.draft")
-    draft.write_bytes(pickle.dumps(report))
-    draft.rename(draft.with_suffix(".report"))
+        is_expected = isinstance(error, expected_errors)
+        reported = error if is_expected else RankFailedError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}")
+        report = _Report(rank, time.time(), None, reported, not hasattr(error, RELAYED), is_expected)
+    temporary = Path(os.environ[REPORTS_VARIABLE], f"{rank}.draft")
+    temporary.write_bytes(pickle.dumps(report))
+    temporary.rename(temporary.with_suffix(".report"))
     return int(not isinstance(report.error, (type(None), *clean_exit_errors)))
 
 
-def _conclude(job: Job, reports: list[_Report], complaint: str, *, failed: bool) -> Any:
-    if first := FIRST_FAILURE.search(complaint):
+def _result_or_raise(job: Job, reports: list[_Report], torchrun_log: str, *, failed: bool) -> Any:
+    if first := FIRST_FAILURE.search(torchrun_log):
         rank, code = job.node_rank * job.processes + int(first["rank"]), int(first["code"])
         if rank not in {report.rank for report in reports}:
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
             advice = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
             raise RankFailedError(f"Rank {rank} {how}, so all were stopped.{advice}")
-    errors = sorted((r for r in reports if r.error is not None), key=lambda report: (not report.is_own, report.time))
+    errors = sorted(
+        (r for r in reports if r.error is not None), key=lambda report: (not report.is_original, report.time)
+    )
     if errors and errors[0].error is not None:
         raise errors[0].error
     if failed or not reports:
-        last_words = complaint.strip().rpartition("\n")[2]
-        raise RankFailedError(f"torchrun failed ({last_words}). Check MASTER_ADDR, MASTER_PORT and NNODES.")
+        last_line = torchrun_log.strip().rpartition("\n")[2]
+        raise RankFailedError(f"torchrun failed ({last_line}). Check MASTER_ADDR, MASTER_PORT and NNODES.")
     return min(reports, key=lambda report: report.rank).result
 
 
-def _torchrun(job: Job) -> list[str]:
+def _torchrun_command(job: Job) -> list[str]:
     flags = {"nproc-per-node": job.processes, "nnodes": job.nodes, "node-rank": job.node_rank}
-    words = [f"--{name}={value}" for name, value in flags.items()]
-    meeting = [f"--master-addr={job.address}", f"--master-port={job.port or _free_port()}"]
-    return [sys.executable, "-m", "torch.distributed.run", *words, *meeting]
+    arguments = [f"--{name}={value}" for name, value in flags.items()]
+    rendezvous = [f"--master-addr={job.address}", f"--master-port={job.port or _free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", *arguments, *rendezvous]
 
 
 def _environment(job: Job) -> dict[str, str]:
@@ -126,7 +142,7 @@ def _free_port() -> int:
 
 
 @contextmanager
-def _blocked() -> Iterator[None]:
+def _stop_signals_blocked() -> Iterator[None]:
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -135,7 +151,7 @@ def _blocked() -> Iterator[None]:
 
 
 @contextmanager
-def _forwarding(torchrun: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+def _forwarding_signals(torchrun: subprocess.Popen[bytes]) -> Iterator[list[int]]:
     received: list[int] = []
 
     def forward(number: int, _: Any) -> None:
@@ -147,20 +163,20 @@ def _forwarding(torchrun: subprocess.Popen[bytes]) -> Iterator[list[int]]:
             if not ranks:
                 torchrun.kill()
 
-    may_listen = threading.current_thread() is threading.main_thread()
-    wanted = [
-        number for number in STOP_SIGNALS if may_listen and signal.getsignal(number) not in (signal.SIG_IGN, None)
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    handled = [
+        number for number in STOP_SIGNALS if is_main_thread and signal.getsignal(number) not in (signal.SIG_IGN, None)
     ]
-    earlier = {number: signal.signal(number, forward) for number in wanted}
+    previous = {number: signal.signal(number, forward) for number in handled}
     try:
         yield received
     finally:
-        for number, handler in earlier.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
 
 
-def _end_with(launcher: int) -> None:
-    """An orphan would train on and keep the run's folder locked."""
+def _exit_with_launcher(launcher: int) -> None:
+    """Exits when the launcher does: an orphaned rank would keep training, with the run's folder locked."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(launcher)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:

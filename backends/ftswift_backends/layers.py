@@ -1,10 +1,10 @@
-"""The parts of a model that are sharded as units."""
+"""Finds the layers of a model that are sharded or checkpointed as units."""
 
 from torch import nn
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
-    """The blocks that transformers names, or else the members of the outermost lists."""
+    """Returns the layers in transformers' `_no_split_modules`, or else the members of the outermost module lists."""
     names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     return _outermost(model, names) or _outermost(model, set())
 

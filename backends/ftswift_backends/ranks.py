@@ -1,4 +1,7 @@
-"""The processes of a run, and how they agree. All of it goes over gloo, so none of it waits for a device."""
+"""Collective calls between the processes of a run.
+
+They use a gloo group of their own, so they wait for no device, and a Python object needs no tensor on one.
+"""
 
 import pickle
 from collections.abc import Callable, Iterator
@@ -16,7 +19,7 @@ RELAYED = "relayed_from_rank"
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must call each method, in the same order. Alone, they cost nothing."""
+    """The processes of a run. Every rank must call each method, in the same order; in one process they cost nothing."""
 
     size: int = 1
     rank: int = 0
@@ -25,6 +28,7 @@ class Ranks:
 
     @property
     def is_main_process(self) -> bool:
+        """Whether this is rank 0, which logs, saves and pushes."""
         return self.rank == 0
 
     @property
@@ -33,7 +37,7 @@ class Ranks:
         return self.rank - self.local_rank
 
     def all_gather(self, value: Value) -> list[Value]:
-        """Each rank's, on every rank."""
+        """Returns every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -42,10 +46,10 @@ class Ranks:
 
     def first_of(self, value: Value | None) -> Value | None:
         """Returns, on every rank, the value of the lowest rank that has one."""
-        return next((each for each in self.all_gather(value) if each is not None), None)
+        return next((gathered for gathered in self.all_gather(value) if gathered is not None), None)
 
     def gather_to_main(self, value: Value) -> list[Value]:
-        """Each rank's on the leader, and none elsewhere."""
+        """Returns every rank's value in the main process, and an empty list elsewhere."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -53,20 +57,20 @@ class Ranks:
         return values if self.is_main_process else []
 
     def broadcast(self, value: Value) -> Value:
-        """The leader's, on every rank."""
+        """Returns the main process's value, on every rank."""
         if self.size == 1:
             return value
-        box = [value if self.is_main_process else None]
-        _distributed().broadcast_object_list(box, src=0, group=self._group)
-        return value if self.is_main_process else cast(Value, box[0])
+        objects = [value if self.is_main_process else None]
+        _distributed().broadcast_object_list(objects, src=0, group=self._group)
+        return value if self.is_main_process else cast(Value, objects[0])
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """An error on one rank is raised on all. The block must not wait for other ranks."""
+        """Raises on all ranks an error that the block raises on any. The block must not wait for other ranks."""
         try:
             yield
         except Exception as error:
-            self.all_gather(_portable(error) if self.size > 1 else None)
+            self.all_gather(_picklable(error) if self.size > 1 else None)
             raise
         for rank, relayed in enumerate(self.all_gather(cast(Exception | None, None))):
             if relayed is not None:
@@ -74,13 +78,16 @@ class Ranks:
                 raise relayed
 
     def on_main_process(self, work: Callable[[], Value]) -> Value:
-        """Runs on the leader alone. All get its result, or its error."""
+        """Runs `work` in the main process only, and gives its result or its error to every rank."""
         with self.together():
             result = work() if self.is_main_process else None
         return cast(Value, self.broadcast(result))
 
     def main_process_first(self, work: Callable[[], Value]) -> Value:
-        """The leader, then each machine's first rank, then the rest: one fills a cache, and the others read it."""
+        """Runs `work` in the main process, then on each machine's first rank, then on the rest.
+
+        So one process fills a cache, and the others read it.
+        """
         own_turn = 0 if self.is_main_process else 1 if self.local_rank == 0 else 2
         for turn in range(3):
             with self.together():
@@ -90,7 +97,7 @@ class Ranks:
 
     @property
     def _group(self) -> Any:
-        return _gloo_beside(_distributed().group.WORLD, self.timeout)
+        return _gloo_group(_distributed().group.WORLD, self.timeout)
 
 
 def _distributed() -> Any:
@@ -100,11 +107,11 @@ def _distributed() -> Any:
 
 
 @cache
-def _gloo_beside(world: Any, timeout: int) -> Any:
+def _gloo_group(world: Any, timeout: int) -> Any:
     return _distributed().new_group(backend="gloo", timeout=timedelta(seconds=timeout))
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable(error: Exception) -> Exception:
     try:
         return pickle.loads(pickle.dumps(error))
     except (pickle.PickleError, TypeError, AttributeError):

@@ -1,4 +1,4 @@
-"""torch_xla, with one process for all devices (SPMD)."""
+"""The torch_xla engine, with one process for all devices (SPMD)."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as runtime
 from torch import Tensor, nn
 from torch_xla.utils.checkpoint import checkpoint
+from typing_extensions import override
 
 from ftswift_backends import host_memory
 from ftswift_backends.base import SINGLE_PROCESS, Backend
@@ -23,6 +24,7 @@ COPIES, SHARDS = "copies", "shards"
 
 
 def start_xla(shard_group_size: int | None) -> "XlaBackend":
+    """Checks XLA's devices, turns SPMD on if there are several, and returns the backend."""
     devices = runtime.global_runtime_device_count()
     if shard_group_size != 1 and (devices == 1 or devices % (shard_group_size or devices)):
         raise BackendError(f"XLA has {devices} device(s). FSDP needs several, and --fsdp_num must divide them.")
@@ -34,6 +36,8 @@ def start_xla(shard_group_size: int | None) -> "XlaBackend":
 
 
 class XlaBackend(Backend):
+    """Runs training on XLA devices, optionally sharding the weights over groups of `shard_group_size`."""
+
     name = "XLA"
     manages_state = is_lazy = True
 
@@ -45,25 +49,31 @@ class XlaBackend(Backend):
             self._mesh = spmd.Mesh(np.arange(count), (count // shard_group_size, shard_group_size), (COPIES, SHARDS))
 
     @property
+    @override
     def devices(self) -> int:
         return int(self._mesh.size()) if self._mesh else self.ranks.size
 
     @property
+    @override
     def loading_device(self) -> None:
         return None  # so that an adapter draws the same numbers as on a CPU
 
+    @override
     def describe(self) -> str:
         sharded = f", sharded over {self._shard_group_size}" * (self._shard_group_size > 1)
         return f"{self.devices} x {runtime.device_type()} ({self.name}{sharded})"
 
+    @override
     def preferred_dtype(self) -> torch.dtype:
         return torch.float32 if runtime.device_type() == "CPU" else torch.bfloat16
 
+    @override
     def training_fields(self) -> dict[str, Any]:
         return {"optim": "adamw_torch"}  # the default is fused, for which XLA has no kernel
 
-    def place(self, model: Any, training_arguments: Any) -> nn.Module:
-        """`to` alone would give each user of a tied weight its own copy."""
+    @override
+    def place(self, model: Any, training_args: Any) -> nn.Module:
+        """Moves and shards each weight once: `to` alone would give each user of a tied weight its own copy."""
         moved = {
             weight: nn.Parameter(self._shard(weight.detach().to(self.device)), weight.requires_grad)
             for weight in model.parameters()
@@ -73,59 +83,69 @@ class XlaBackend(Backend):
                 module.register_parameter(name, moved[weight])
         return model.to(self.device)
 
+    @override
     def wrap(self, model: nn.Module, accelerator: Any) -> nn.Module | None:
-        self._recompute_with_xla(model)
+        self._use_xla_checkpointing(model)
         return None
 
+    @override
     def peak_memory(self) -> int:
         if self._mesh or runtime.device_type() == "CPU":
             return host_memory.process_peak()
         return xm.get_memory_info(self.device)["peak_bytes_used"]
 
+    @override
     def host_loader(self, loader: Any) -> Any:
         return _HostLoader(loader.dataloader, self.device) if hasattr(loader, "dataloader") else loader
 
+    @override
     def shard_batch(self, inputs: Any) -> None:
         for tensor in inputs.values() if self._mesh and isinstance(inputs, Mapping) else ():
             if isinstance(tensor, Tensor) and tensor.ndim and len(tensor) % self.devices == 0:
                 spmd.mark_sharding(tensor, self._mesh, ((COPIES, SHARDS), *[None] * (tensor.ndim - 1)))
 
+    @override
     @contextmanager
     def accumulate(self, model: nn.Module, accelerator: Any, *, last: bool) -> Iterator[None]:
         with self.forward_only(model):
             yield
 
+    @override
     @contextmanager
     def forward_only(self, model: nn.Module) -> Iterator[nn.Module]:
-        """A pass is a graph of its own, so that it compiles once for each shape, whatever comes around it."""
+        """Makes the pass a graph of its own, so that it compiles once for each shape, whatever surrounds it."""
         torch_xla.sync()
         yield model
         torch_xla.sync()
 
+    @override
     def clip_gradients(self, accelerator: Any, max_norm: float) -> Tensor | None:
         torch_xla.sync()  # or the update would compile again for each state of the running sums
         return None
 
+    @override
     def end_step(self) -> None:
         torch_xla.sync()
 
-    def keep_on_main(self, whole: Tensor) -> Tensor | None:
+    @override
+    def keep_on_main(self, tensor: Tensor) -> Tensor | None:
         """Joins a sharded tensor in main memory: `cpu` would compile a program to do so, at every call."""
-        if not (self._mesh and "devices=" in _sharding_of(whole)):
-            return super().keep_on_main(whole)
-        joined = torch.empty(whole.shape, dtype=whole.dtype)
-        for shard in spmd.XLAShardedTensor(whole).local_shards:
-            if shard.indices is ...:  # a weight that was just loaded is whole on each device until the next step
+        if not (self._mesh and "devices=" in _sharding_spec(tensor)):
+            return super().keep_on_main(tensor)
+        joined = torch.empty(tensor.shape, dtype=tensor.dtype)
+        for shard in spmd.XLAShardedTensor(tensor).local_shards:
+            if shard.indices is ...:  # a weight that was just loaded is unsharded on each device until the next step
                 return shard.data
-            place = tuple(shard.indices)
-            joined[place] = shard.data[tuple(slice(size) for size in joined[place].shape)]  # without its padding
+            region = tuple(shard.indices)
+            joined[region] = shard.data[tuple(slice(size) for size in joined[region].shape)]  # without its padding
         return joined
 
+    @override
     def shard_like(self, value: Tensor, like: Tensor) -> Tensor:
         return self._shard(value.to(like.device))
 
-    def _recompute_with_xla(self, model: nn.Module) -> None:
-        """torch's own way does not know the device, and the compiler would merge the two passes again."""
+    def _use_xla_checkpointing(self, model: nn.Module) -> None:
+        """Swaps in XLA's gradient checkpointing: torch's does not know the device, and the compiler would undo it."""
         for module in model.modules():
             if getattr(module, "gradient_checkpointing", False):
                 vars(module)["_gradient_checkpointing_func"] = checkpoint
@@ -136,13 +156,13 @@ class XlaBackend(Backend):
         return tensor
 
 
-def _sharding_of(tensor: Tensor) -> str:
+def _sharding_spec(tensor: Tensor) -> str:
     return spmd.XLAShardedTensor(tensor).sharding_spec if tensor.device.type == "xla" else ""
 
 
 @dataclass(frozen=True)
 class _HostLoader:
-    """Has what accelerate expects of its own wrapper, which would send each batch to the device first."""
+    """Stands in for accelerate's loader wrapper, which would send each batch to the device first."""
 
     dataloader: Any
     device: torch.device

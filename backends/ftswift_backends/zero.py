@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO. Its state is read and set by parameter, so none of its own checkpoint files is written."""
+"""The DeepSpeed ZeRO engine. Its state is read and set per parameter, so it writes no checkpoint files of its own."""
 
 import os
 import shutil
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.integrations import deepspeed as integration
+from typing_extensions import override
 
 from ftswift_backends.base import IMPLEMENTATION_SETTINGS, Backend, State, full_shape
 from ftswift_backends.ranks import Ranks
@@ -19,6 +20,8 @@ LOSS_SCALE = "loss_scale"
 
 
 class ZeroBackend(Backend):
+    """Runs training under DeepSpeed ZeRO stage 1, 2 or 3."""
+
     manages_state = needs_lockstep = True
 
     def __init__(self, device: torch.device, ranks: Ranks, stage: int) -> None:
@@ -28,59 +31,69 @@ class ZeroBackend(Backend):
         self._groups: list[tuple[dict[str, Any], list[Tensor]]] = []
 
     @property
+    @override
     def loading_device(self) -> torch.device | None:
         return None if self.shards_weights else self.device
 
-    def configure(self, training_arguments: Any) -> None:
+    @override
+    def configure(self, training_args: Any) -> None:
         import deepspeed
 
-        super().configure(training_arguments)
+        super().configure(training_args)
         if shutil.which("ninja") is None:  # DeepSpeed compiles with the one that it installed beside Python
             os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
 
+    @override
     def register_optimizer(self, optimizer: Any) -> None:
-        """DeepSpeed drops empty groups, and puts one flat tensor in place of each other's parameters."""
+        """Records the groups, since DeepSpeed drops empty ones and flattens the parameters of the rest."""
         self._groups = [(group, list(group["params"])) for group in optimizer.param_groups]
 
+    @override
     def parameter_groups(self, optimizer: Any) -> list[dict[str, Any]]:
         return [group | {"params": weights} for group, weights in self._groups] or optimizer.param_groups
 
+    @override
     @contextmanager
     def accumulate(self, model: nn.Module, accelerator: Any, *, last: bool) -> Iterator[None]:
-        """Where this flag is on, the backward pass also clips and updates."""
-        gradients = accelerator.gradient_state
-        ends_step = gradients.sync_gradients
-        gradients._set_sync_gradients(ends_step and last)
+        """Leaves accelerate's sync flag on only for a step's last pass: with it, backward also clips and updates."""
+        gradient_state = accelerator.gradient_state
+        ends_step = gradient_state.sync_gradients
+        gradient_state._set_sync_gradients(ends_step and last)
         try:
             yield
         finally:
-            gradients._set_sync_gradients(ends_step)
+            gradient_state._set_sync_gradients(ends_step)
 
+    @override
     def backward(self, loss: Tensor, accelerator: Any) -> None:
         accelerator.backward(loss, scale_wrt_gas=False)
 
+    @override
     def gradient_norm(self, model_wrapped: Any, reported: Tensor | float | None) -> Tensor:
         was_applied = model_wrapped.was_step_applied()
         return torch.tensor(float(model_wrapped.get_global_grad_norm() or 0) if was_applied else torch.inf)
 
+    @override
     def full_tensor(self, tensor: Tensor, like: Tensor | None = None) -> Tensor:
         import deepspeed
 
-        if _has_master(tensor) and (self.shards_weights or tensor.dtype != torch.float32):
+        if _has_fp32_master(tensor) and (self.shards_weights or tensor.dtype != torch.float32):
             return deepspeed.utils.safe_get_full_fp32_param(tensor).detach()
         with deepspeed.zero.GatheredParameters([tensor], enabled=_is_partitioned(tensor)):
             return tensor.detach().clone() if _is_partitioned(tensor) else tensor.detach()
 
+    @override
     @torch.no_grad()
     def assign(self, weight: Tensor, value: Tensor) -> None:
         import deepspeed
 
         with deepspeed.zero.GatheredParameters([weight], modifier_rank=0, enabled=_is_partitioned(weight)):
             weight.data.copy_(value)
-        if _has_master(weight):
-            self._set(weight, value, None)
+        if _has_fp32_master(weight):
+            self._set_master_or_state(weight, value, None)
 
+    @override
     @contextmanager
     def loading_weights(self, model_wrapped: Any, accelerator: Any) -> Iterator[None]:
         import deepspeed
@@ -93,70 +106,76 @@ class ZeroBackend(Backend):
         finally:
             integration.set_hf_deepspeed_config(accelerator.state.deepspeed_plugin.hf_ds_config)
 
+    @override
     def optimizer_state(self, model_wrapped: Any, optimizer: Any, scheduler: Any) -> tuple[State, State]:
         from deepspeed.utils import safe_get_full_optimizer_state
 
         zero = model_wrapped.optimizer
-        sample: State = next(iter(zero.optimizer.state.values()), {})
+        sample_state: State = next(iter(zero.optimizer.state.values()), {})
         self._link_state(zero)
         first_used = next(group for group, weights in self._groups if weights)
         state: dict[int, State] = {}
         groups = []
         for group, weights in self._groups:
             indices = list(range(len(state), len(state) + len(weights)))
-            rates = {} if weights else {key: first_used[key] for key in ("lr", "initial_lr") if key in first_used}
-            groups.append(group | rates | {"params": indices})
+            learning_rates = (
+                {} if weights else {key: first_used[key] for key in ("lr", "initial_lr") if key in first_used}
+            )
+            groups.append(group | learning_rates | {"params": indices})
             for index, weight in zip(indices, weights, strict=True):
                 state[index] = {
                     key: self.keep_on_main(safe_get_full_optimizer_state(weight, key).clone())
                     if _is_elementwise(value)
                     else torch.tensor(float(value))
-                    for key, value in sample.items()
+                    for key, value in sample_state.items()
                 }
-        saved = {"state": state if sample else {}, "param_groups": groups, LOSS_SCALE: float(zero.loss_scale)}
+        saved = {"state": state if sample_state else {}, "param_groups": groups, LOSS_SCALE: float(zero.loss_scale)}
         used = self._used_groups()
-        places = [used.index(number) if number in used else 0 for number in range(len(groups))]
-        return saved, _regrouped(scheduler.state_dict(), len(used), places)
+        group_indices = [used.index(number) if number in used else 0 for number in range(len(groups))]
+        return saved, _select_groups(scheduler.state_dict(), len(used), group_indices)
 
+    @override
     def load_optimizer_state(
-        self, model_wrapped: Any, optimizer: Any, scheduler: Any, saved: State, schedule: State
+        self, model_wrapped: Any, optimizer: Any, scheduler: Any, saved: State, scheduler_state: State
     ) -> None:
         zero = model_wrapped.optimizer
-        sample: State = next(iter(saved["state"].values()), {})
-        self._make_room(zero, sample)
-        for theirs, (group, weights) in zip(saved["param_groups"], self._groups, strict=True):
-            group.update({k: v for k, v in theirs.items() if k not in ("params", *IMPLEMENTATION_SETTINGS)})
-            for index, weight in zip(theirs["params"], weights, strict=True):
+        sample_state: State = next(iter(saved["state"].values()), {})
+        self._allocate_state(zero, sample_state)
+        for saved_group, (group, weights) in zip(saved["param_groups"], self._groups, strict=True):
+            group.update({k: v for k, v in saved_group.items() if k not in ("params", *IMPLEMENTATION_SETTINGS)})
+            for index, weight in zip(saved_group["params"], weights, strict=True):
                 for key, value in saved["state"].get(index, {}).items():
                     if _is_elementwise(value):
-                        self._set(weight, value, key)
+                        self._set_master_or_state(weight, value, key)
         if model_wrapped.fp16_enabled() and LOSS_SCALE in saved:
             zero.loss_scaler.cur_scale = saved[LOSS_SCALE]
-        scheduler.load_state_dict(_regrouped(schedule, len(self._groups), self._used_groups()))
+        scheduler.load_state_dict(_select_groups(scheduler_state, len(self._groups), self._used_groups()))
 
     def _used_groups(self) -> list[int]:
         return [number for number, (_, weights) in enumerate(self._groups) if weights]
 
-    def _make_room(self, zero: Any, sample: State) -> None:
-        """An optimizer has no state before its first step."""
+    def _allocate_state(self, zero: Any, sample_state: State) -> None:
+        """Creates the state to load into, since an optimizer has none before its first step."""
         inner = zero.optimizer
-        held = [flat for group in inner.param_groups for flat in group["params"]]
-        for flat in zero.fp32_partitioned_groups_flat if self.shards_weights else held:
-            counts_on = flat.device if inner.param_groups[0].get("fused") else "cpu"
+        flat_params = [flat for group in inner.param_groups for flat in group["params"]]
+        for flat in zero.fp32_partitioned_groups_flat if self.shards_weights else flat_params:
+            step_device = flat.device if inner.param_groups[0].get("fused") else "cpu"
             inner.state[flat] = {
-                key: torch.zeros_like(flat) if _is_elementwise(value) else torch.tensor(float(value), device=counts_on)
-                for key, value in sample.items()
+                key: torch.zeros_like(flat)
+                if _is_elementwise(value)
+                else torch.tensor(float(value), device=step_device)
+                for key, value in sample_state.items()
             }
         self._link_state(zero)
 
     def _link_state(self, zero: Any) -> None:
-        """ZeRO-1 and -2 point each parameter at its state once, when only the first group has any."""
+        """Links each parameter to its state again: ZeRO-1 and -2 do so once, when only the first group has any."""
         if not self.shards_weights:
             zero._hp_optimizer_states_linked = False
             zero._lazy_init_hp_params_optimizer_state()
 
-    def _set(self, weight: Tensor, value: Tensor, key: str | None) -> None:
-        """The fp32 master of a weight, or with `key` its optimizer state."""
+    def _set_master_or_state(self, weight: Tensor, value: Tensor, key: str | None) -> None:
+        """Sets a weight's fp32 master copy, or with `key` that entry of its optimizer state."""
         from deepspeed import utils
 
         if value.shape != full_shape(weight):
@@ -178,7 +197,7 @@ def _is_partitioned(tensor: Tensor) -> bool:
     return hasattr(tensor, "ds_id")
 
 
-def _has_master(tensor: Tensor) -> bool:
+def _has_fp32_master(tensor: Tensor) -> bool:
     return tensor.requires_grad and (hasattr(tensor, "_z3_optimizer") or hasattr(tensor, "_hp_mapping"))
 
 
@@ -186,9 +205,9 @@ def _is_elementwise(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0
 
 
-def _regrouped(schedule: State, groups: int, places: list[int]) -> State:
-    """A schedule keeps lists with an entry for each group."""
+def _select_groups(scheduler_state: State, groups: int, group_indices: list[int]) -> State:
+    """Picks `group_indices` from each list in a scheduler's state that has one entry per group."""
     return {
-        key: [value[place] for place in places] if isinstance(value, list) and len(value) == groups else value
-        for key, value in schedule.items()
+        key: [value[index] for index in group_indices] if isinstance(value, list) and len(value) == groups else value
+        for key, value in scheduler_state.items()
     }

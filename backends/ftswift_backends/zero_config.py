@@ -1,4 +1,4 @@
-"""DeepSpeed's settings: our presets, and a user's JSON held against the flags."""
+"""DeepSpeed's config: our presets, and a user's JSON checked against the flags."""
 
 import copy
 import json
@@ -15,60 +15,63 @@ Config = dict[str, Any]
 
 AUTO = "auto"
 PRESETS = ("zero1", "zero2", "zero3", "zero2-offload", "zero3-offload")
-SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+SCHEDULERS = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 # The Trainer fills these in, and DeepSpeed has wrong defaults for them where they are absent.
 FROM_FLAGS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
 
 
-def read_config(given: str) -> Config:
-    name = given.lower().removeprefix("default-").replace("_", "-")
-    if name in PRESETS and not Path(given).is_file():
+def read_config(spec: str) -> Config:
+    """Returns the config for a `--deepspeed` value: a preset's name, a JSON file, or inline JSON."""
+    name = spec.lower().removeprefix("default-").replace("_", "-")
+    if name in PRESETS and not Path(spec).is_file():
         return _preset(int(name[4]), offload=name.endswith("offload"))
-    inline = given.lstrip().startswith("{")
-    if not inline and not Path(given).expanduser().is_file():
-        raise BackendError(f"--deepspeed is {given!r}; name a JSON file, or one of {', '.join(PRESETS)}.")
+    inline = spec.lstrip().startswith("{")
+    if not inline and not Path(spec).expanduser().is_file():
+        raise BackendError(f"--deepspeed is {spec!r}; name a JSON file, or one of {', '.join(PRESETS)}.")
     try:
-        config = json.loads(given if inline else Path(given).expanduser().read_bytes())
+        config = json.loads(spec if inline else Path(spec).expanduser().read_bytes())
     except ValueError as error:
-        raise BackendError(f"--deepspeed {given} is not valid JSON ({error}); mend it.") from error
-    if fault := why_not_portable(config):
-        raise BackendError(f"--deepspeed {given}: {fault}. Change that, or use one of {', '.join(PRESETS)}.")
+        raise BackendError(f"--deepspeed {spec} is not valid JSON ({error}); correct it.") from error
+    if reason := why_not_portable(config):
+        raise BackendError(f"--deepspeed {spec}: {reason}. Change that, or use one of {', '.join(PRESETS)}.")
     return config
 
 
 def zero_stage(config: Config) -> int:
-    return at(config, "zero_optimization.stage")
+    """Returns the config's ZeRO stage."""
+    return _lookup(config, "zero_optimization.stage")
 
 
 def why_not_portable(config: Any) -> str | None:
-    """What would keep the engine's state from being gathered and set by parameter."""
+    """Returns what would keep the engine's state from being gathered and set per parameter, or None."""
     if zero_stage(config) not in (1, 2, 3):
         return "zero_optimization.stage is not 1, 2 or 3"
     for part in ("offload_optimizer", "offload_param"):
-        if at(config, f"zero_optimization.{part}.device") == "nvme":
+        if _lookup(config, f"zero_optimization.{part}.device") == "nvme":
             return f"zero_optimization.{part} goes to NVMe, where checkpoints cannot reach it"
     for key in ("tensor_parallel.autotp_size", "sequence_parallel_size", "zero_optimization.mics_shard_size"):
-        if isinstance(size := at(config, key), int) and size > 1:
+        if isinstance(size := _lookup(config, key), int) and size > 1:
             return f"{key} splits the model in another way than ZeRO"
     return None
 
 
 def reconcile_with_flags(config: Config, flags: Mapping[str, tuple[str, Any]]) -> Config:
-    """`flags` gives, by DeepSpeed's dotted key, the flag that decides it and that flag's value.
+    """Refuses a config that contradicts the flags, and returns a copy with `auto` wherever the flags decide.
 
-    The result leaves the optimizer and schedule to the Trainer, and has `auto` wherever the flags decide.
+    `flags` maps DeepSpeed's dotted key to the flag that decides it and that flag's value. The copy leaves the optimizer
+    and scheduler to the Trainer.
     """
-    for key, (flag, wanted) in flags.items():
-        found = at(config, key)
-        meant = SCHEDULES.get(found, found) if key == "scheduler.type" else found
-        if found not in (None, AUTO) and not _is_same(meant, wanted):
+    for key, (flag, expected) in flags.items():
+        found = _lookup(config, key)
+        normalized = SCHEDULERS.get(found, found) if key == "scheduler.type" else found
+        if found not in (None, AUTO) and not _is_same(normalized, expected):
             raise BackendError(
-                f"--deepspeed has {key} = {json.dumps(found)}, but {flag} gives {json.dumps(wanted)}. "
-                f"Make them agree, or {_way_out(key)}."
+                f"--deepspeed has {key} = {json.dumps(found)}, but {flag} gives {json.dumps(expected)}. "
+                f"Make them agree, or {_suggested_fix(key)}."
             )
     config = copy.deepcopy(config)
     for block in ("optimizer", "scheduler"):
-        for name, value in (at(config, f"{block}.params") or {}).items():
+        for name, value in (_lookup(config, f"{block}.params") or {}).items():
             if f"{block}.params.{name}" not in flags and value != AUTO:
                 raise BackendError(
                     f"--deepspeed has {block}.params.{name}, but the {block} is ftswift's own. Remove that block."
@@ -79,17 +82,19 @@ def reconcile_with_flags(config: Config, flags: Mapping[str, tuple[str, Any]]) -
     return {"zero_force_ds_cpu_optimizer": False} | config | dict.fromkeys(FROM_FLAGS, AUTO) | precisions
 
 
-def at(config: Any, key: str) -> Any:
+def _lookup(config: Any, key: str) -> Any:
     for part in key.split("."):
         config = config.get(part) if isinstance(config, dict) else None
     return config
 
 
-def _is_same(found: Any, wanted: Any) -> bool:
-    return found.lower() == wanted.lower() if isinstance(found, str) and isinstance(wanted, str) else found == wanted
+def _is_same(found: Any, expected: Any) -> bool:
+    return (
+        found.lower() == expected.lower() if isinstance(found, str) and isinstance(expected, str) else found == expected
+    )
 
 
-def _way_out(key: str) -> str:
+def _suggested_fix(key: str) -> str:
     block = key.partition(".")[0]
     return f"remove the {block} block" if key.endswith(".type") else f'write "{AUTO}" there'
 
@@ -100,7 +105,7 @@ def _preset(stage: int, *, offload: bool) -> Config:
         sizes = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
         zero |= dict.fromkeys(sizes, AUTO)
     else:
-        # DeepSpeed allocates a bucket whole, and its default is 2 GB.
+        # DeepSpeed allocates each bucket in full, and its default is 2 GB.
         zero |= {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}
     if offload:
         zero |= {part: {"device": "cpu"} for part in ("offload_optimizer", "offload_param")[: stage - 1]}

@@ -1,4 +1,4 @@
-"""What a token's activations take, how many fit in memory, and what a longer row must recompute."""
+"""Estimates activation memory: bytes per token, the token budget, and how many layers a longer row must recompute."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,68 +13,79 @@ from ftswift_backends.base import full_shape
 
 USABLE_MEMORY_FRACTION = 0.6
 TRAINING_BYTES_PER_PARAMETER = 12  # an fp32 gradient and Adam's two moments
-SMALL_STATE_BYTES_PER_PARAMETER = 6  # with 8-bit moments, or GaLore's or Adafactor's few
-MIN_BUDGET = 128
+SMALL_STATE_BYTES_PER_PARAMETER = 6  # with 8-bit moments, GaLore or Adafactor
+MIN_TOKEN_BUDGET = 128
 FP32_BYTES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class ActivationBytes:
-    """For each token."""
+    """The activation memory of a forward and backward pass, in bytes per token."""
 
     layers: int
     fused_layers: int
     saved_per_layer: int
-    """By a layer, for the backward pass."""
+    """What one layer saves for the backward pass."""
     layer_input: int
-    """All that a recomputed layer keeps."""
-    working: int
-    """What the layer that is running needs besides, and the logits if all are made at once."""
+    """All that a layer saves under gradient checkpointing."""
+    workspace: int
+    """The temporaries of the layer that is running, and the logits if all are computed at once."""
 
     @classmethod
     def estimate(cls, model: nn.Module, device: torch.device, *, fused: bool, all_logits: bool) -> Self:
-        """Under the present autocast. Exact for `fused` layers, and an upper estimate for others."""
+        """Estimates the sizes under the current autocast: exactly for fused layers, and from above for others."""
         base, layers = introspection.unwrap_peft(model), introspection.num_layers(model)
-        config, (vocabulary, width) = base.config.get_text_config(), introspection.embedding_shape(model)
-        size, stream = introspection.compute_dtype(model, device).itemsize, base.dtype.itemsize
-        inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-        inner = (inner if isinstance(inner, int) else 4 * width) * (getattr(config, "num_experts_per_tok", None) or 1)
+        config, (vocab_size, hidden_size) = base.config.get_text_config(), introspection.embedding_shape(model)
+        compute_bytes, residual_bytes = introspection.compute_dtype(model, device).itemsize, base.dtype.itemsize
+        intermediate_size = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+        intermediate_size = (intermediate_size if isinstance(intermediate_size, int) else 4 * hidden_size) * (
+            getattr(config, "num_experts_per_tok", None) or 1
+        )
         # In half precision, norms keep fp32 copies, and so do fp32 adapters without autocast.
-        unfused = size * (18 * width + 6 * inner) + (size < FP32_BYTES) * (32 * width + 2 * inner)
-        fused_layers = [each for each in model.modules() if fused and runs_fused(each, base.dtype, device)]
-        total = sum(_kept_when_fused(layer, size, stream) for layer in fused_layers)
+        unfused = compute_bytes * (18 * hidden_size + 6 * intermediate_size) + (compute_bytes < FP32_BYTES) * (
+            32 * hidden_size + 2 * intermediate_size
+        )
+        fused_layers = [module for module in model.modules() if fused and runs_fused(module, base.dtype, device)]
+        total = sum(_saved_by_fused_layer(layer, compute_bytes, residual_bytes) for layer in fused_layers)
         return cls(
             layers=layers,
             fused_layers=len(fused_layers),
             saved_per_layer=(total + (layers - len(fused_layers)) * unfused) // layers,
-            layer_input=stream * width,
-            working=size * (4 * width + 3 * inner) + all_logits * 4 * FP32_BYTES * vocabulary,
+            layer_input=residual_bytes * hidden_size,
+            workspace=compute_bytes * (4 * hidden_size + 3 * intermediate_size)
+            + all_logits * 4 * FP32_BYTES * vocab_size,
         )
 
     def per_token(self, plan: Recomputation) -> int:
-        kept_layers = max(self.layers - plan.layers, 1)  # a recomputed layer keeps its own while its gradient is taken
-        return kept_layers * self.saved_per_layer + (not plan.offload) * plan.layers * self.layer_input + self.working
+        """Returns the peak bytes per token when the layers in `plan` are recomputed."""
+        # A recomputed layer holds its activations too, while its gradient is computed.
+        saving_layers = max(self.layers - plan.layers, 1)
+        return (
+            saving_layers * self.saved_per_layer + (not plan.offload) * plan.layers * self.layer_input + self.workspace
+        )
 
     def recomputation_to_fit(self, tokens: int, activation_memory: int) -> Recomputation:
-        """That fits `tokens` in `activation_memory` bytes; the most there is, if none does."""
+        """Returns the least recomputation that fits `tokens` in `activation_memory` bytes, or the most if none does."""
         plans = [Recomputation(layers) for layers in range(self.layers + 1)]
         plans.append(Recomputation(self.layers, offload=True))
         return next((plan for plan in plans if tokens * self.per_token(plan) <= activation_memory), plans[-1])
 
 
 def memory_for_activations(model: nn.Module, free_bytes: int, shards: int = 1, *, small_state: bool = False) -> int:
-    """What is left once the gradients and the optimizer's state exist."""
+    """Returns the bytes that are left once the gradients and the optimizer state exist."""
     trainable = sum(full_shape(weight).numel() for weight in model.parameters() if weight.requires_grad) // shards
     return free_bytes - trainable * (SMALL_STATE_BYTES_PER_PARAMETER if small_state else TRAINING_BYTES_PER_PARAMETER)
 
 
 def choose_token_budget(activation_memory: int, bytes_per_token: int) -> int:
-    """A power of two, so that a small change in free memory seldom changes the cut."""
-    return 1 << (max(activation_memory // bytes_per_token, MIN_BUDGET).bit_length() - 1)
+    """Returns how many tokens fit, rounded down to a power of two so that free memory seldom changes the split."""
+    return 1 << (max(activation_memory // bytes_per_token, MIN_TOKEN_BUDGET).bit_length() - 1)
 
 
-def _kept_when_fused(layer: Any, size: int, stream: int) -> int:
-    """The layer's input and the MLP's; the query, key, value and attention's output; the gate and up."""
+def _saved_by_fused_layer(layer: Any, compute_bytes: int, residual_bytes: int) -> int:
+    """Counts the inputs of the layer and the MLP; the query, key, value and attention output; and the gate and up."""
     attention = layer.self_attn
-    queries, keys = attention.q_proj.out_features, attention.k_proj.out_features
-    return 2 * stream * attention.q_proj.in_features + 2 * size * (queries + keys + layer.mlp.up_proj.out_features)
+    query_size, key_size = attention.q_proj.out_features, attention.k_proj.out_features
+    return 2 * residual_bytes * attention.q_proj.in_features + 2 * compute_bytes * (
+        query_size + key_size + layer.mlp.up_proj.out_features
+    )

@@ -1,4 +1,4 @@
-"""Gradient checkpointing of some of a model's layers for one pass, with their inputs on the host if need be."""
+"""Gradient checkpointing of some of a model's layers for one pass, optionally offloading their inputs to the host."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -18,18 +18,25 @@ from ftswift_backends.layers import repeated_layers
 
 @dataclass(frozen=True, order=True)
 class Recomputation:
+    """How much gradient checkpointing a pass uses. A greater value needs less memory."""
+
     layers: int = 0
-    """How many decoder layers, from the first: their turn in the backward pass comes when most memory is free."""
+    """How many decoder layers are recomputed, from the first: their backward pass runs when most memory is free."""
     offload: bool = False
+    """Whether those layers' inputs are kept in host memory."""
 
 
 NO_RECOMPUTATION = Recomputation()
 
 
 @contextmanager
-def recomputing(model: nn.Module, forwards: Mapping[nn.Module, Forward], plan: Recomputation) -> Iterator[None]:
-    """Puts `forwards` in place, checkpointed where `plan` or the layer's own switch asks. Any layer of a vision tower
-    comes before the decoder's, and is recomputed with them."""
+def checkpointed_forwards(
+    model: nn.Module, forwards: Mapping[nn.Module, Forward], plan: Recomputation
+) -> Iterator[None]:
+    """Patches `forwards` in, under gradient checkpointing where `plan` or the layer's own setting asks for it.
+
+    The layers of a vision tower come before the decoder's, and are recomputed whenever any of those is.
+    """
     layers = repeated_layers(model) if plan.layers else []
     planned = layers[: max(len(layers) - introspection.num_layers(model), 0) + plan.layers]
     # transformers' own checkpointing may be part of the forward pass that a fused one replaces.
@@ -38,7 +45,9 @@ def recomputing(model: nn.Module, forwards: Mapping[nn.Module, Forward], plan: R
         for layer in forwards
         if vars(layer).get("gradient_checkpointing")
     }
-    checkpoints |= dict.fromkeys(planned, _offloaded if plan.offload else partial(checkpoint, use_reentrant=False))
+    checkpoints |= dict.fromkeys(
+        planned, _checkpoint_with_offload if plan.offload else partial(checkpoint, use_reentrant=False)
+    )
     wrapped = {
         layer: partial(run_checkpointed, layer, function, forwards.get(layer, layer.forward))
         for layer, function in checkpoints.items()
@@ -51,15 +60,16 @@ def recomputing(model: nn.Module, forwards: Mapping[nn.Module, Forward], plan: R
 
 
 def run_checkpointed(
-    layer: nn.Module, function: Callable[..., Any], forward: Forward, *inputs: Any, **given: Any
+    layer: nn.Module, checkpoint_function: Callable[..., Any], forward: Forward, *inputs: Any, **kwargs: Any
 ) -> Any:
+    """Runs `forward` under gradient checkpointing in training, and directly otherwise."""
     if not (layer.training and torch.is_grad_enabled()):
-        return forward(*inputs, **given)
-    return function(partial(forward, **given), *inputs)
+        return forward(*inputs, **kwargs)
+    return checkpoint_function(partial(forward, **kwargs), *inputs)
 
 
-def _offloaded(forward: Forward, *inputs: Any) -> Any:
-    """Both copies are queued behind the device's work, in order, so the host waits for neither."""
+def _checkpoint_with_offload(forward: Forward, *inputs: Any) -> Any:
+    """Keeps the inputs on the host. Both copies queue behind the device's work, so the host waits for neither."""
     with torch.autograd.graph.saved_tensors_hooks(_to_host, _to_device):
         return checkpoint(forward, *inputs, use_reentrant=False)
 

@@ -1,7 +1,10 @@
-"""Linear layers that read one input, with or without LoRA, forward and backward: y = x W' + b + s (dropout(x) A') B'.
+"""The forward and backward passes of linear layers that share one input x, with or without LoRA.
 
-The products are summed in place. PEFT's own passes make five more tensors of a layer's input or output size, only to
-scale and add them, and keep a copy of x for each adapter."""
+y = x W^T + bias + scale * (dropout(x) A^T) B^T, where dropout(x) A^T is called `lora_hidden`.
+
+The products are summed in place. PEFT makes five more tensors of a layer's input or output size, only to scale and add
+them, and saves a copy of x for each adapter.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,102 +19,113 @@ LinearGrads = list[Tensor | None]
 
 
 class Lora(NamedTuple):
+    """One layer's LoRA adapter: A is (rank, in features) and B is (out features, rank)."""
+
     a: Tensor
     b: Tensor
     scale: float
-    """With dropout's 1 / (1 - p)."""
+    """It includes dropout's factor 1 / (1 - p)."""
     dropout: float
     seed: Tensor | None
 
 
 class Linear(NamedTuple):
-    """Its tensors have the dtype of the products."""
+    """One linear layer, with its tensors cast to the dtype of the matrix products."""
 
     weight: Tensor
     bias: Tensor | None
     lora: Lora | None
-    trains_weight: bool
-    trains_bias: bool
+    weight_needs_grad: bool
+    bias_needs_grad: bool
 
 
 def forward(kernels: Kernels, layers: Sequence[Linear], x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """Each layer's output, and x A' for each stack of adapters, which the backward pass needs."""
+    """Returns each layer's output, and each adapter stack's `lora_hidden` for the backward pass."""
     outputs: dict[int, Tensor] = {}
-    reduced = []
-    for stack in _stacks(layers):
-        reduced.append(kernels.matmul(_dropped(kernels, x, stack), _stacked_a(stack).T))
-        for (index, lora), part in zip(stack.items(), _by_adapter(reduced[-1], stack, 1), strict=True):
-            outputs[index] = kernels.matmul(part, lora.b.T, alpha=lora.scale)
-    # The large product comes last: it hides the read of the sum so far, and the sum is rounded once.
-    results = [kernels.matmul(x, layer.weight.T, onto=outputs.get(index)) for index, layer in enumerate(layers)]
-    return [y if layer.bias is None else y.add_(layer.bias) for y, layer in zip(results, layers, strict=True)], reduced
-
-
-def reduced_backward(kernels: Kernels, layers: Sequence[Linear], grads: Sequence[Tensor]) -> list[Tensor]:
-    """The gradient of x A', for each stack."""
+    lora_hidden = []
+    for stack in _adapter_stacks(layers):
+        lora_hidden.append(kernels.matmul(_apply_dropout(kernels, x, stack), _stacked_a(stack).T))
+        for (index, lora), adapter_hidden in zip(
+            stack.items(), _split_by_adapter(lora_hidden[-1], stack, 1), strict=True
+        ):
+            outputs[index] = kernels.matmul(adapter_hidden, lora.b.T, alpha=lora.scale)
+    # The large product comes last: it hides the cost of reading the partial sum, and the sum is rounded once.
+    # Frozen weights are not stacked as the A matrices are. That would save three launches a layer, but views of one
+    # tensor would break saving, sharding and 4-bit layers.
+    results = [kernels.matmul(x, layer.weight.T, add_to=outputs.get(index)) for index, layer in enumerate(layers)]
     return [
-        _joined([kernels.matmul(grads[index], lora.b, alpha=lora.scale) for index, lora in stack.items()], 1)
-        for stack in _stacks(layers)
+        y if layer.bias is None else y.add_(layer.bias) for y, layer in zip(results, layers, strict=True)
+    ], lora_hidden
+
+
+def lora_hidden_backward(kernels: Kernels, layers: Sequence[Linear], grads: Sequence[Tensor]) -> list[Tensor]:
+    """Returns the gradient of each adapter stack's `lora_hidden`."""
+    return [
+        _concat([kernels.matmul(grads[index], lora.b, alpha=lora.scale) for index, lora in stack.items()], 1)
+        for stack in _adapter_stacks(layers)
     ]
 
 
 def input_backward(
-    kernels: Kernels, layers: Sequence[Linear], grads: Sequence[Tensor], grad_reduced: Sequence[Tensor]
+    kernels: Kernels, layers: Sequence[Linear], grads: Sequence[Tensor], grad_lora_hidden: Sequence[Tensor]
 ) -> Tensor:
-    """The gradient of x. It does not need x, so a kernel after it can make x again in the same launch."""
-    total = None
-    for stack, grad in zip(_stacks(layers), grad_reduced, strict=True):
+    """Returns the gradient of x. It does not need x, so the next kernel can recompute x in the same launch."""
+    grad_x = None
+    for stack, grad in zip(_adapter_stacks(layers), grad_lora_hidden, strict=True):
         first = next(iter(stack.values()))
         if first.dropout:
-            total = kernels.dropout(kernels.matmul(grad, first.a), first.seed, first.dropout, total)
+            grad_x = kernels.dropout(kernels.matmul(grad, first.a), first.seed, first.dropout, grad_x)
         else:
-            total = kernels.matmul(grad, _stacked_a(stack), onto=total)
+            grad_x = kernels.matmul(grad, _stacked_a(stack), add_to=grad_x)
     for layer, grad in zip(layers, grads, strict=True):
-        total = kernels.matmul(grad, layer.weight, onto=total)
-    assert total is not None
-    return total
+        grad_x = kernels.matmul(grad, layer.weight, add_to=grad_x)
+    assert grad_x is not None
+    return grad_x
 
 
 def weights_backward(
     kernels: Kernels,
     layers: Sequence[Linear],
     x: Tensor,
-    reduced: Sequence[Tensor],
+    lora_hidden: Sequence[Tensor],
     grads: Sequence[Tensor],
-    grad_reduced: Sequence[Tensor],
+    grad_lora_hidden: Sequence[Tensor],
 ) -> list[LinearGrads]:
+    """Returns each layer's gradients for its weight, bias, A and B, with None for what is absent or frozen."""
     results: list[LinearGrads] = [
-        [kernels.matmul(grad.T, x) if layer.trains_weight else None, grad.sum(0) if layer.trains_bias else None]
+        [kernels.matmul(grad.T, x) if layer.weight_needs_grad else None, grad.sum(0) if layer.bias_needs_grad else None]
         + [None] * 2
         for layer, grad in zip(layers, grads, strict=True)
     ]
-    for stack, value, grad in zip(_stacks(layers), reduced, grad_reduced, strict=True):
-        grads_a = _by_adapter(kernels.matmul(grad.T, _dropped(kernels, x, stack)), stack, 0)
-        for (index, lora), grad_a, part in zip(stack.items(), grads_a, _by_adapter(value, stack, 1), strict=True):
-            results[index][2:] = grad_a, kernels.matmul(grads[index].T, part, alpha=lora.scale)
+    for stack, stack_hidden, grad in zip(_adapter_stacks(layers), lora_hidden, grad_lora_hidden, strict=True):
+        grads_a = _split_by_adapter(kernels.matmul(grad.T, _apply_dropout(kernels, x, stack)), stack, 0)
+        for (index, lora), grad_a, adapter_hidden in zip(
+            stack.items(), grads_a, _split_by_adapter(stack_hidden, stack, 1), strict=True
+        ):
+            results[index][2:] = grad_a, kernels.matmul(grads[index].T, adapter_hidden, alpha=lora.scale)
     return results
 
 
-def _stacks(layers: Sequence[Linear]) -> list[dict[int, Lora]]:
-    """Adapters by their layer's index. Their A matrices are stacked, to read x once, unless each has its own mask."""
+def _adapter_stacks(layers: Sequence[Linear]) -> list[dict[int, Lora]]:
+    """Groups adapters, keyed by layer index, so that x is read once. With dropout, each needs a stack of its own."""
     adapters = {index: layer.lora for index, layer in enumerate(layers) if layer.lora is not None}
     if any(lora.dropout for lora in adapters.values()):
         return [{index: lora} for index, lora in adapters.items()]
     return [adapters] if adapters else []
 
 
-def _dropped(kernels: Kernels, x: Tensor, stack: dict[int, Lora]) -> Tensor:
+def _apply_dropout(kernels: Kernels, x: Tensor, stack: dict[int, Lora]) -> Tensor:
     lora = next(iter(stack.values()))
     return kernels.dropout(x, lora.seed, lora.dropout) if lora.dropout else x
 
 
 def _stacked_a(stack: dict[int, Lora]) -> Tensor:
-    return _joined([lora.a for lora in stack.values()], 0)
+    return _concat([lora.a for lora in stack.values()], 0)
 
 
-def _by_adapter(stacked: Tensor, stack: dict[int, Lora], dim: int) -> Sequence[Tensor]:
+def _split_by_adapter(stacked: Tensor, stack: dict[int, Lora], dim: int) -> Sequence[Tensor]:
     return stacked.split_with_sizes([len(lora.a) for lora in stack.values()], dim) if len(stack) > 1 else (stacked,)
 
 
-def _joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
+def _concat(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tuple(tensors), dim)

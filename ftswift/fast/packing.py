@@ -1,8 +1,8 @@
-"""Rows laid end to end, each shared prefix once.
+"""Packs rows end to end into one sequence, in which each shared prefix appears once.
 
-Sorted rows are the leaves of their prefix tree in depth-first order, so a row adds only the tokens that
-follow what it shares with the row before it. In that layout, the tokens that may attend to a given token
-are one unbroken run: itself, up to `visible_until` it.
+A "slot" is a position in that sequence. Sorted rows are the leaves of their prefix tree in depth-first order, so a row
+adds only the tokens after the prefix that it shares with the row before it. The tokens that may attend to slot i are
+then one unbroken range, from i up to `visible_until[i]`, so one number per token describes the whole mask.
 """
 
 from collections.abc import Sequence
@@ -24,8 +24,10 @@ BLOCK_KEYS = 112
 
 @dataclass(frozen=True, order=True)
 class Row:
+    """One row of a batch with its labels. Rows sort by their token ids."""
+
     ids: tuple[int, ...]
-    """Up to the last token that predicts a label: what follows cannot affect the loss."""
+    """The tokens up to the last one that predicts a label: later ones cannot affect the loss."""
     label_positions: tuple[int, ...]
     targets: tuple[int, ...]
     index: int
@@ -33,7 +35,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Segment:
-    """The slots that one row adds."""
+    """The range of slots that one row adds to the packed sequence."""
 
     start: int
     stop: int
@@ -43,7 +45,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class KVBlock:
-    """A run of keys, and the queries that read it. Both begin at one slot, so the only mask is the causal one."""
+    """A range of keys and the queries that attend to it. Both start at one slot, so a causal mask is enough."""
 
     queries: slice
     keys: slice
@@ -51,52 +53,57 @@ class KVBlock:
 
 @dataclass(frozen=True)
 class Layout:
-    """On the host, so that reading it never waits for the device."""
+    """The prefix tree of a packed sequence. It is kept on the host, so reading it never waits for the device."""
 
     segments: tuple[Segment, ...]
     visible_until: torch.Tensor
     cache: dict[Any, Any] = field(default_factory=dict)
     """What a kernel builds for one layer and reuses in the others."""
 
-    def on(self, name: str, device: torch.device) -> torch.Tensor:
-        """The tensor of that name, copied to the device once for all layers."""
+    def on_device(self, name: str, device: torch.device) -> torch.Tensor:
+        """Returns the tensor attribute `name`, copied to the device once for all layers."""
         if (name, device) not in self.cache:
             self.cache[name, device] = to_device(getattr(self, name), device)
         return self.cache[name, device]
 
     @property
     def tokens(self) -> int:
+        """The length of the packed sequence."""
         return self.segments[-1].stop
 
     @cached_property
     def longest_row(self) -> int:
+        """The length of the longest row, with its shared prefix."""
         return max(len(segment.path) for segment in self.segments)
 
     @cached_property
     def shares_prefixes(self) -> bool:
+        """Whether any slot belongs to more than one row."""
         return len(self.paths) > self.tokens
 
     @cached_property
     def paths(self) -> torch.Tensor:
-        """Every row's slots, end to end."""
+        """The slots of every row, concatenated."""
         return torch.cat([segment.path for segment in self.segments])
 
     @property
     def key_offsets(self) -> torch.Tensor:
-        """Where each row begins in `paths`, and where the last one ends."""
+        """The offset of each row in `paths`, followed by the end of the last."""
         return torch.tensor([0, *accumulate(len(segment.path) for segment in self.segments)], dtype=torch.int32)
 
     @property
     def query_offsets(self) -> torch.Tensor:
+        """The first slot of each segment, followed by the end of the last."""
         return torch.tensor([0, *(segment.stop for segment in self.segments)], dtype=torch.int32)
 
     @property
     def positions(self) -> torch.Tensor:
-        """Each slot's place in its row."""
-        return torch.cat([torch.arange(len(each.path))[each.start - each.stop :] for each in self.segments])
+        """The position of each slot within its row."""
+        return torch.cat([torch.arange(len(segment.path))[segment.start - segment.stop :] for segment in self.segments])
 
     @cached_property
     def kv_blocks(self) -> list[KVBlock]:
+        """The keys in blocks of about `BLOCK_KEYS`, each with the queries that attend to it."""
         blocks, start = [], 0
         limits, counts = self.visible_until.unique_consecutive(return_counts=True)
         for limit, count in zip(limits.tolist(), counts.tolist(), strict=True):
@@ -109,6 +116,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Pack:
+    """A packed sequence: `input_ids` and `position_ids` are (1, tokens), and `label_slots` is (labels,)."""
+
     input_ids: torch.Tensor
     position_ids: torch.Tensor
     label_slots: torch.Tensor
@@ -116,12 +125,13 @@ class Pack:
 
 
 def shared_length(previous: Row, row: Row) -> int:
+    """Returns the length of two rows' common prefix, or 0 if it is too short to be worth sharing."""
     length = common_prefix_length(previous.ids, row.ids)
     return length if length >= MIN_SHARED_TOKENS else 0
 
 
 def pack(rows: Sequence[Row]) -> Pack:
-    """`rows` must be sorted."""
+    """Packs sorted rows into one sequence."""
     ids: list[int] = []
     positions: list[int] = []
     label_slots: list[int] = []

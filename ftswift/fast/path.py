@@ -1,4 +1,4 @@
-"""Deciding how a model's steps are run, and saying so."""
+"""Decides whether a model takes the tuned path, sizes its token budget, and logs the result."""
 
 import logging
 import sys
@@ -26,22 +26,24 @@ from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
 
-# One layer's gathered keys and values, and their gradients, then take about what two layers keep.
+# At this limit, one layer's gathered keys and values and their gradients take about as much as two layers save.
 GATHERED_KEYS_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
 class ForwardPass:
-    """One forward and backward pass."""
+    """The plan for one micro-batch's forward and backward pass."""
 
     micro_batch: MicroBatch
     labels: int
-    """Those that count. None do in a pass that only keeps step with the other ranks."""
+    """How many labels count towards the loss: 0 in a dummy pass that only keeps this rank in step with the others."""
     recomputation: Recomputation = NO_RECOMPUTATION
 
 
 @dataclass(frozen=True)
 class TunedPath:
+    """A model on the tuned path, with the memory limits by which its batches are split into passes."""
+
     tuned_model: TunedModel
     limits: TokenLimits
     activations: ActivationBytes
@@ -50,60 +52,73 @@ class TunedPath:
     min_recomputation: Recomputation
     """What every pass recomputes."""
     max_recomputation: Recomputation
-    """What a row over the budget may."""
+    """The most that a row over the budget may recompute."""
 
     def unsupported_reason(self, batch: Mapping[str, Any]) -> str | None:
+        """Returns why this batch must take the plain path, or None."""
         model = self.tuned_model.model
         batch = text_inputs(batch) if self.tuned_model.vision else batch
-        unsuitable = unsupported_batch_reason(
+        reason = unsupported_batch_reason(
             batch, is_encoder_decoder=introspection.unwrap_peft(model).config.is_encoder_decoder
         )
-        return unsuitable or introspection.why_length_dependent(model, batch["input_ids"].shape[1])
+        return reason or introspection.why_length_dependent(model, batch["input_ids"].shape[1])
 
     def split(
         self, batch: Mapping[str, Any], group_ids: Sequence[int] | None = None, *, single: bool = False
     ) -> list[ForwardPass]:
         """Plans a batch's passes. A `single` pass that is over the budget recomputes its activations."""
         limits = TokenLimits(sys.maxsize, sys.maxsize) if single else self.limits
-        parts = self.tuned_model.split(batch, limits, group_ids)
-        return [ForwardPass(part, len(part.targets), self.recomputation_for(part.tokens)) for part in parts]
+        micro_batches = self.tuned_model.split(batch, limits, group_ids)
+        return [
+            ForwardPass(micro_batch, len(micro_batch.targets), self.recomputation_for(micro_batch.tokens))
+            for micro_batch in micro_batches
+        ]
 
     def recomputation_for(self, tokens: int) -> Recomputation:
+        """Returns the gradient checkpointing that a pass of this many tokens needs."""
         if tokens <= self.limits.budget:
             return self.min_recomputation
         needed = self.activations.recomputation_to_fit(tokens, self.activation_memory)
         return max(self.min_recomputation, min(needed, self.max_recomputation))
 
     def with_budget(self, budget: int) -> Self:
+        """Returns a copy with another token budget, and the activation memory that goes with it."""
         activation_memory = budget * self.activations.per_token(self.min_recomputation)
         return replace(self, limits=replace(self.limits, budget=budget), activation_memory=activation_memory)
 
     def smaller_budget(self, failed: ForwardPass) -> int | None:
-        """One under which that pass would need less memory, if there is one."""
-        tokens, has_rows = failed.micro_batch.tokens, failed.micro_batch.groups > 1
+        """Returns a token budget under which the failed pass would need less memory, or None if there is none."""
+        tokens, is_splittable = failed.micro_batch.tokens, failed.micro_batch.groups > 1
         budget = min(self.limits.budget, tokens) // 2
-        while budget and not has_rows and self.with_budget(budget).recomputation_for(tokens) <= failed.recomputation:
+        while (
+            budget and not is_splittable and self.with_budget(budget).recomputation_for(tokens) <= failed.recomputation
+        ):
             budget //= 2
         return budget or None
 
     def dummy_pass(self) -> ForwardPass:
+        """Returns a tiny pass with no labels that count, for a rank that has fewer micro-batches than the others."""
         ids = torch.zeros(1, 3, dtype=torch.long)
         return replace(self.split({"input_ids": ids, "labels": ids})[0], labels=0, recomputation=self.min_recomputation)
 
-    def patched(self, one: ForwardPass) -> AbstractContextManager[None]:
-        # Layers that always recompute have their own switch for it.
-        further = one.recomputation if one.recomputation > self.min_recomputation else NO_RECOMPUTATION
-        return self.tuned_model.patched(one.micro_batch, further)
+    def patched(self, forward_pass: ForwardPass) -> AbstractContextManager[None]:
+        """Patches the model for this pass. The block must cover the backward pass too."""
+        # The minimum is transformers' own gradient checkpointing, which is already on.
+        recomputation = (
+            forward_pass.recomputation if forward_pass.recomputation > self.min_recomputation else NO_RECOMPUTATION
+        )
+        return self.tuned_model.patched(forward_pass.micro_batch, recomputation)
 
 
 def log_plain_path(reason: str) -> None:
+    """Logs why the tuned path is off."""
     logger.warning("Tuned path: off, because %s.", reason)
 
 
 def is_ruled_out(
     model: nn.Module, options: TunedPathOptions, training_args: Any, backend: Backend, longest_row: int
 ) -> bool:
-    """By what can be told without running the model. If so, one log line says why."""
+    """Tells whether the tuned path is off for a reason that is known without running the model, and logs it."""
     reason = options.fast_path and (
         ("XLA compiles each shape anew, so batches are padded to buckets" if backend.is_lazy else None)
         or introspection.why_not_a_language_model(model)
@@ -126,22 +141,24 @@ def build_tuned_path(
     vision: VisionProcessor | None = None,
     compile_over_steps: int = 0,
 ) -> TunedPath | None:
-    """None, and one log line, when the steps must take the plain path. The self-check reads `sample_rows`.
-    Layers are compiled unasked if that would pay within `compile_over_steps`."""
+    """Runs the self-check on `sample_rows` and returns the tuned path, or logs why not and returns None.
+
+    Without `torch_compile`, layers are still compiled if that would pay off within `compile_over_steps`.
+    """
     if is_ruled_out(model, options, training_args, backend, longest_row):
         return None
     smoothing = training_args.label_smoothing_factor
     compiler = choose_compiler(
         training_args, backend.device, introspection.embedding_shape(model)[1], compile_over_steps
     )
-    verdict = run_self_check(model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler)
-    reason = backend.ranks.first_of(None if verdict.optimizations else verdict.notes[0])
-    if verdict.optimizations is None or reason:
+    result = run_self_check(model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler)
+    reason = backend.ranks.first_of(None if result.optimizations else result.notes[0])
+    if result.optimizations is None or reason:
         log_plain_path(str(reason))
         return None
 
-    path = _fitted(
-        TunedModel(model, verdict.optimizations, smoothing, vision),
+    path = _fit_to_memory(
+        TunedModel(model, result.optimizations, smoothing, vision),
         options,
         training_args,
         backend,
@@ -149,10 +166,10 @@ def build_tuned_path(
         shards=backend.devices if backend.shards_weights else 1,
     )
     budget = path.limits.budget
-    if verdict.notes:
-        logger.warning("Tuned path: on, with a budget of %d tokens, but %s.", budget, "; ".join(verdict.notes))
+    if result.notes:
+        logger.warning("Tuned path: on, with a budget of %d tokens. %s.", budget, ". ".join(result.notes))
     else:
-        logger.info("Tuned path: on (%s, budget %d tokens).", ", ".join(_savings(path)), budget)
+        logger.info("Tuned path: on (%s, budget %d tokens).", ", ".join(_optimization_names(path)), budget)
     return path
 
 
@@ -167,16 +184,18 @@ def forecast_tuned_path(
     shards: int,
     single_head_call: bool,
 ) -> TunedPath | None:
-    """For a model without weights, supposing that it would pass the self-check. It can only cut batches."""
+    """Returns the path that a model without weights would get if it passed the self-check, to plan batches with."""
     if is_ruled_out(model, options, training_args, backend, longest_row):
         return None
     kernel = None if introspection.why_not_packable(model) else attention_kernels_for(backend.device)[0]
-    fuses = kernel is not None and not single_head_call
-    parts = Optimizations(attention=kernel, label_logits=True, fused_layers=fuses, single_head_call=single_head_call)
-    return _fitted(TunedModel(model, parts), options, training_args, backend, free_bytes, shards=shards)
+    can_fuse = kernel is not None and not single_head_call
+    optimizations = Optimizations(
+        attention=kernel, label_logits=True, fused_layers=can_fuse, single_head_call=single_head_call
+    )
+    return _fit_to_memory(TunedModel(model, optimizations), options, training_args, backend, free_bytes, shards=shards)
 
 
-def _fitted(
+def _fit_to_memory(
     tuned_model: TunedModel,
     options: TunedPathOptions,
     training_args: Any,
@@ -185,19 +204,25 @@ def _fitted(
     *,
     shards: int,
 ) -> TunedPath:
-    model, base, parts = tuned_model.model, introspection.unwrap_peft(tuned_model.model), tuned_model.optimizations
-    all_logits = parts.single_head_call or not parts.label_logits
-    activations = ActivationBytes.estimate(model, backend.device, fused=parts.fused_layers, all_logits=all_logits)
+    model, base, optimizations = (
+        tuned_model.model,
+        introspection.unwrap_peft(tuned_model.model),
+        tuned_model.optimizations,
+    )
+    all_logits = optimizations.single_head_call or not optimizations.label_logits
+    activations = ActivationBytes.estimate(
+        model, backend.device, fused=optimizations.fused_layers, all_logits=all_logits
+    )
     always_recomputes = compat.wants_gradient_checkpointing(training_args) or compat.has_gradient_checkpointing(base)
     min_recomputation = max_recomputation = Recomputation(activations.layers) if always_recomputes else NO_RECOMPUTATION
     if options.gradient_checkpointing is not False and base.supports_gradient_checkpointing:
         max_recomputation = Recomputation(activations.layers, offload=backend.device.type != "cpu")
-    is_small = any(kind in training_args.optim for kind in ("8bit", "4bit", "adafactor"))
-    small_state = is_small or getattr(options, "galore_config", None) is not None
+    has_small_state = any(name in training_args.optim for name in ("8bit", "4bit", "adafactor"))
+    small_state = has_small_state or getattr(options, "galore_config", None) is not None
     activation_memory = int(
         USABLE_MEMORY_FRACTION * memory_for_activations(model, free_bytes, shards, small_state=small_state)
     )
-    gathers_keys = parts.attention is not None and parts.attention.gathers_keys
+    gathers_keys = optimizations.attention is not None and optimizations.attention.gathers_keys
     limits = TokenLimits(
         choose_token_budget(activation_memory, activations.per_token(min_recomputation)),
         backend.saturating_tokens,
@@ -207,11 +232,13 @@ def _fitted(
     return path if options.token_budget in (None, limits.budget) else path.with_budget(options.token_budget or 0)
 
 
-def _savings(path: TunedPath) -> list[str]:
-    parts = path.tuned_model.optimizations
-    savings = ["no padding", "shared prefixes", "label-only logits"]
+def _optimization_names(path: TunedPath) -> list[str]:
+    optimizations = path.tuned_model.optimizations
+    names = ["no padding", "shared prefixes", "label-only logits"]
     return (
-        savings + ["fused layers"] * bool(path.activations.fused_layers) + ["compiled"] * bool(parts.executor.compiler)
+        names
+        + ["fused layers"] * bool(path.activations.fused_layers)
+        + ["compiled"] * bool(optimizations.executor.compiler)
     )
 
 

@@ -1,5 +1,6 @@
-"""Which savings and kernels a model can take on this device: each is tried on a few short rows."""
+"""The self-check: finds the optimizations and kernels that are correct for a model on this device."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,24 +19,27 @@ from ftswift.fast.layers import Fusion, fused_forwards
 from ftswift.fast.path_comparison import PathComparison
 from ftswift.fast.tuned_model import Optimizations
 from ftswift.models import introspection
-from ftswift.utils.errors import one_line
 from ftswift_backends.base import Backend
 
-# Each saving, and what runs without it.
-SMALLER_SAVINGS = {
-    "label_logits": "logits for every token",
-    "label_mlp": "the last MLP for every token",
-    "fused_lora": "PEFT's own LoRA layers",
-    "fused_layers": "the model's own decoder layers",
+logger = logging.getLogger(__name__)
+
+# The optimizations that are tried one by one, each with the words that tell the user it is off.
+FALLBACKS = {
+    "label_logits": "Logits are computed for every token",
+    "label_mlp": "The last MLP runs on every token",
+    "fused_lora": "Fused LoRA layers are off",
+    "fused_layers": "Fused decoder layers are off",
 }
 
 
 @dataclass(frozen=True)
 class SelfCheckResult:
+    """The optimizations that passed the self-check, and notes on those that did not."""
+
     optimizations: Optimizations | None
-    """None when not even re-cut padded batches give the model's own loss."""
+    """None if even padded micro-batches do not give the model's own loss. The only note then says why."""
     notes: tuple[str, ...] = ()
-    """Each saving that is off, and why."""
+    """For each optimization that is off, a sentence without its full stop that says why."""
 
 
 def run_self_check(
@@ -47,94 +51,100 @@ def run_self_check(
     smoothing: float = 0.0,
     compiler: Compiler | None = None,
 ) -> SelfCheckResult:
-    """Of sharded weights the whole model's gradient is not checked: it would reach the engine's own buffers."""
-    wanted, notes = _wanted_parts(model, backend, compiler)
+    """Compares the tuned path with the plain one on a few short `rows`, and keeps the optimizations that match.
+
+    With sharded weights, the whole model's gradient is not compared: it would end up in the engine's own buffers.
+    """
+    candidate, notes = _candidate_optimizations(model, backend, compiler)
     with eval_mode_and_forked_rng(model), torch.set_grad_enabled(not backend.shards_weights):
         comparison = PathComparison(
             model, rows, vision, smoothing, sharded_over=backend.ranks if backend.shards_weights else None
         )
-        if comparison.fault:
-            return SelfCheckResult(None, (comparison.fault,))
-        if comparison.find_mismatch(wanted) is None:
-            return SelfCheckResult(wanted, tuple(notes))
+        if comparison.unsupported_reason:
+            return SelfCheckResult(None, (comparison.unsupported_reason,))
+        if comparison.find_mismatch(candidate) is None:
+            return SelfCheckResult(candidate, tuple(notes))
         optimizations = Optimizations(single_head_call=backend.single_head_call)
-        if fault := comparison.find_mismatch(optimizations):
-            return SelfCheckResult(None, (f"the model cannot take re-cut batches ({fault})",))
-        if wanted.attention:
-            optimizations = _with_attention(optimizations, comparison, introspection.unwrap_peft(model).device, notes)
-        return SelfCheckResult(_with_what_is_right(optimizations, wanted, comparison, notes), tuple(notes))
+        if mismatch := comparison.find_mismatch(optimizations):
+            return SelfCheckResult(None, (f"this model's batches cannot be split: {mismatch}",))
+        if candidate.attention:
+            optimizations = _choose_attention(optimizations, comparison, introspection.unwrap_peft(model).device, notes)
+        return SelfCheckResult(_add_passing_optimizations(optimizations, candidate, comparison, notes), tuple(notes))
 
 
-def _wanted_parts(model: nn.Module, backend: Backend, compiler: Compiler | None) -> tuple[Optimizations, list[str]]:
-    """All that cannot be ruled out without running the model, and notes on the rest."""
-    device, obstacle, fuses = (
+def _candidate_optimizations(
+    model: nn.Module, backend: Backend, compiler: Compiler | None
+) -> tuple[Optimizations, list[str]]:
+    """Returns every optimization that cannot be ruled out without running the model, and notes on the rest."""
+    device, why_not_packable, can_fuse = (
         introspection.unwrap_peft(model).device,
         introspection.why_not_packable(model),
         not backend.single_head_call,
     )
-    notes = [f"no packing or shared prefixes: {obstacle}"] if obstacle else []
-    if not fuses:
-        instead = SMALLER_SAVINGS["fused_lora"]
-        notes.append(f"all labels' logits at once, and {instead}: {backend.name} gathers weights at each call")
+    notes = [f"Packing is off: {why_not_packable}"] if why_not_packable else []
+    if not can_fuse:
+        notes.append(f"The chunked loss and fused layers are off: {backend.name} gathers weights at each call")
     try:
         kernels = fastest_kernels_for(device)
     except ImportError as error:
         kernels = EAGER
-        notes.append(f"torch's own operators: {one_line(error, 100)}")
-    fusion = Fusion(executor=Executor(kernels, compiler), whole_layers=not obstacle)
-    if compiler and not (fuses and fused_forwards(model, fusion)):
+        logger.debug("The Triton kernels cannot be imported.", exc_info=True)
+        cause = "is not installed" if error.name == "triton" else "is installed but cannot be imported"
+        notes.append(f"The Triton kernels are off: Triton {cause}")
+    fusion = Fusion(executor=Executor(kernels, compiler), decoder_layers=not why_not_packable)
+    if compiler and not (can_fuse and fused_forwards(model, fusion)):
         compiler = None
-        notes.append("no torch.compile: no layer of this model can be compiled alone")
+        notes.append("torch.compile is off: no layer of this model can be compiled alone")
     optimizations = Optimizations(
-        attention=None if obstacle else attention_kernels_for(device)[0],
+        attention=None if why_not_packable else attention_kernels_for(device)[0],
         label_logits=True,
         label_mlp=True,
-        fused_lora=fuses,
-        fused_layers=fuses and not obstacle,
+        fused_lora=can_fuse,
+        fused_layers=can_fuse and not why_not_packable,
         executor=Executor(kernels, compiler),
         single_head_call=backend.single_head_call,
     )
     return optimizations, notes
 
 
-def _with_attention(
+def _choose_attention(
     optimizations: Optimizations, comparison: PathComparison, device: torch.device, notes: list[str]
 ) -> Optimizations:
-    if fault := comparison.find_mismatch(replace(optimizations, attention=EAGER_ATTENTION)):
-        notes.append(f"no packing or shared prefixes: {fault}")
+    if mismatch := comparison.find_mismatch(replace(optimizations, attention=EAGER_ATTENTION)):
+        notes.append(f"Packing is off: {mismatch}")
         return optimizations
     for kernel in attention_kernels_for(device):
-        if (fault := comparison.find_mismatch(replace(optimizations, attention=kernel))) is None:
+        if (mismatch := comparison.find_mismatch(replace(optimizations, attention=kernel))) is None:
             return replace(optimizations, attention=kernel)
-        notes.append(f"no {kernel.name} attention: {fault}")
-    notes.append("no packing or shared prefixes")
+        notes.append(f"The {kernel.name} attention kernel is off: {mismatch}")
+    notes.append("Packing is off: no attention kernel passed the self-check")
     return optimizations
 
 
-def _with_what_is_right(
-    optimizations: Optimizations, wanted: Optimizations, comparison: PathComparison, notes: list[str]
+def _add_passing_optimizations(
+    optimizations: Optimizations, candidate: Optimizations, comparison: PathComparison, notes: list[str]
 ) -> Optimizations:
-    """One change at a time."""
+    """Adds the candidate's other optimizations one at a time, keeping each that matches the plain path."""
 
-    def attempt(instead: str, **change: Any) -> None:
+    def attempt(fallback: str, **change: Any) -> None:
         nonlocal optimizations
-        if fault := comparison.find_mismatch(replace(optimizations, **change)):
-            notes.append(f"{instead}: {fault}")
+        if mismatch := comparison.find_mismatch(replace(optimizations, **change)):
+            notes.append(f"{fallback}: {mismatch}")
         else:
             optimizations = replace(optimizations, **change)
 
-    for saving, instead in SMALLER_SAVINGS.items():
-        if getattr(wanted, saving) and (
-            saving != "fused_layers" or (optimizations.attention and optimizations.fused_lora)
+    for name, fallback in FALLBACKS.items():
+        if getattr(candidate, name) and (
+            name != "fused_layers" or (optimizations.attention and optimizations.fused_lora)
         ):
-            attempt(instead, **{saving: True})
-    kernels, compiler = wanted.executor.kernels, wanted.executor.compiler
+            attempt(fallback, **{name: True})
+    kernels, compiler = candidate.executor.kernels, candidate.executor.compiler
     if kernels is not EAGER:
-        attempt(f"no {kernels.name} kernels", executor=Executor(kernels))
+        attempt(f"The {kernels.name} kernels are off", executor=Executor(kernels))
     if compiler and optimizations.fused_lora:
-        attempt("no torch.compile", executor=replace(optimizations.executor, compiler=compiler))
+        attempt("torch.compile is off", executor=replace(optimizations.executor, compiler=compiler))
     elif compiler:
-        notes.append("no torch.compile")
+        notes.append("torch.compile is off: it needs fused layers")
     return optimizations
 
 
@@ -152,7 +162,7 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def eval_mode_and_forked_rng(model: nn.Module) -> Iterator[None]:
-    """Does that, and also leaves torch's random state as it was."""
+    """Turns dropout off for a block, and afterwards restores each module's mode and torch's random state."""
     gpus = list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
     with eval_mode(model), torch.random.fork_rng(devices=gpus):
         yield

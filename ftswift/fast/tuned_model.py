@@ -1,4 +1,4 @@
-"""The tuned path's one entry point: a micro-batch in, its loss out."""
+"""Runs a model on the tuned path: a micro-batch goes in, and its labels' losses come out."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,10 +14,10 @@ from ftswift.data.images.processor import VisionProcessor
 from ftswift.fast.attention import PackedCall, packed_attention
 from ftswift.fast.autograd_functions import Executor
 from ftswift.fast.batching import Batch, MicroBatch, TokenLimits, split_packed, split_padded
-from ftswift.fast.gradient_checkpointing import NO_RECOMPUTATION, Recomputation, recomputing
+from ftswift.fast.gradient_checkpointing import NO_RECOMPUTATION, Recomputation, checkpointed_forwards
 from ftswift.fast.images import split_with_images
 from ftswift.fast.kernels.attention import AttentionKernel
-from ftswift.fast.layers import Fusion, fused_forwards, through_head
+from ftswift.fast.layers import Fusion, fused_forwards, run_lm_head
 from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
 from ftswift.fast.transfer import to_device
 from ftswift.models import introspection
@@ -31,23 +31,29 @@ MIN_CHUNK_ROWS = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizations:
-    """Which savings a model can take."""
+    """The parts of the tuned path that are switched on for a model."""
 
     attention: AttentionKernel | None = None
-    """Packs rows and shares their prefixes; None pads them."""
+    """The kernel for packed rows with shared prefixes, or None to pad the rows."""
     label_logits: bool = False
+    """Computes logits only at labelled positions."""
     label_mlp: bool = False
+    """Runs the last layer's MLP only at labelled positions."""
     fused_lora: bool = False
+    """Fuses single LoRA layers."""
     fused_layers: bool = False
-    """Needs `fused_lora` and an `attention` kernel."""
+    """Fuses entire decoder layers. It needs `fused_lora` and an `attention` kernel."""
     executor: Executor = field(default_factory=Executor)
-    """What runs the fused layers and the loss."""
+    """Runs the fused layers and the loss."""
     single_head_call: bool = False
-    """The model itself runs the head, on all labelled positions at once, in place of the loss a chunk at a time."""
+    """The model calls its LM head once, on all labelled positions, instead of the loss calling it for each chunk."""
 
 
 class TunedModel(nn.Module):
-    """Wraps a language model, with or without an adapter, and leaves it as it was between steps."""
+    """Runs a language model, with or without an adapter, under a set of `Optimizations`.
+
+    The model is patched only for the length of a micro-batch, so saves, generation and callbacks see a stock model.
+    """
 
     def __init__(
         self,
@@ -72,23 +78,28 @@ class TunedModel(nn.Module):
     def _split_text(self, batch: Batch, limits: TokenLimits, group_ids: Sequence[int] | None) -> list[MicroBatch]:
         if self.optimizations.attention is not None:
             return split_packed(batch, limits, group_ids)
-        has_decoder = introspection.unwrap_peft(self.model).config.is_encoder_decoder
-        decoder_inputs = partial(introspection.make_decoder_input_ids, self.model) if has_decoder else None
+        is_encoder_decoder = introspection.unwrap_peft(self.model).config.is_encoder_decoder
+        decoder_inputs = partial(introspection.make_decoder_input_ids, self.model) if is_encoder_decoder else None
         return split_padded(batch, limits, decoder_inputs, group_ids)
 
     @contextmanager
     def patched(self, micro_batch: MicroBatch, recomputation: Recomputation = NO_RECOMPUTATION) -> Iterator[None]:
-        """Must surround the backward pass too: recomputation runs the layers again there."""
+        """Switches this model's attention, fuses its layers and hooks its last MLP, within the block.
+
+        The block must cover the backward pass too, where gradient checkpointing runs the layers again.
+        """
         with ExitStack() as stack:
             if micro_batch.layout is not None:
                 stack.enter_context(packed_attention(introspection.unwrap_peft(self.model).config.get_text_config()))
             optimizations, device = self.optimizations, self._device
             slots = to_device(micro_batch.label_slots.unique(), device) if optimizations.label_mlp else None
-            fusion = Fusion(executor=optimizations.executor, whole_layers=optimizations.fused_layers, last_slots=slots)
+            fusion = Fusion(
+                executor=optimizations.executor, decoder_layers=optimizations.fused_layers, last_slots=slots
+            )
             forwards = fused_forwards(self.model, fusion) if optimizations.fused_lora else {}
-            stack.enter_context(recomputing(self.model, forwards, recomputation))
+            stack.enter_context(checkpointed_forwards(self.model, forwards, recomputation))
             if slots is not None and (mlp := introspection.last_mlp(self.model)) is not None:
-                stack.enter_context(_only_at(mlp, slots))
+                stack.enter_context(_compute_only_at(mlp, slots))
             yield
 
     def forward(
@@ -110,9 +121,9 @@ class TunedModel(nn.Module):
         with ExitStack() as stack:
             head, head_inputs, losses = base.get_output_embeddings(), [], []
             if self.optimizations.label_logits and self.optimizations.single_head_call:
-                stack.enter_context(_narrowed(head, slots))
+                stack.enter_context(_select_positions(head, slots))
             elif self.optimizations.label_logits:
-                head_inputs = stack.enter_context(_intercepted(head))
+                head_inputs = stack.enter_context(_capture_head_input(head))
 
             def take_loss(_: nn.Module, __: Any, output: Any) -> dict[str, Tensor]:
                 stack.close()
@@ -121,9 +132,9 @@ class TunedModel(nn.Module):
 
             with (
                 self.model.register_forward_hook(take_loss, prepend=True),
-                compat.uncompiled(self.model, wrapped) as called,
+                compat.uncompiled(self.model, wrapped) as module_to_call,
             ):
-                output = called(**inputs, use_cache=False)
+                output = module_to_call(**inputs, use_cache=False)
         if per_token_grad:
             return replace(losses[0], total=output["loss"].sum(), per_token=output["loss"])
         return replace(losses[0], total=output["loss"])
@@ -141,18 +152,18 @@ class TunedModel(nn.Module):
         if not (self.optimizations.label_logits and self.optimizations.single_head_call):
             states = states.index_select(0, slots.to(states.device))
 
-        def logits_of(rows: Tensor) -> Tensor:
+        def compute_logits(rows: Tensor) -> Tensor:
             if head_input is None:
                 return rows.clone()
-            made = (
-                through_head(head, self.optimizations.executor, rows) if self.optimizations.fused_lora else head(rows)
+            raw_logits = (
+                run_lm_head(head, self.optimizations.executor, rows) if self.optimizations.fused_lora else head(rows)
             )
-            return introspection.postprocess_logits(made, config)
+            return introspection.postprocess_logits(raw_logits, config)
 
         return chunked_cross_entropy(
             states,
             targets,
-            logits_of,
+            compute_logits,
             parameters=[] if head_input is None else [p for p in head.parameters() if p.requires_grad],
             smoothing=self.smoothing,
             chunk_rows=max(MIN_CHUNK_ROWS, max_logits_per_chunk(states.device) // logits.shape[-1]),
@@ -163,43 +174,48 @@ class TunedModel(nn.Module):
 
 
 def max_logits_per_chunk(device: torch.device) -> int:
+    """Returns how many logits the chunked loss computes at once on this device."""
     return CPU_CHUNK_LOGITS if device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
 
 
-def _narrowed(module: nn.Module, slots: Tensor) -> RemovableHandle:
-    """Gives a position-wise module those positions alone."""
+def _select_positions(module: nn.Module, slots: Tensor) -> RemovableHandle:
+    """Hooks a position-wise module so that its input is only the positions in `slots`."""
 
-    def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return (inputs[0].flatten(0, 1).index_select(0, slots.to(inputs[0].device)).unsqueeze(0), *inputs[1:])
 
-    return module.register_forward_pre_hook(narrow)
+    return module.register_forward_pre_hook(select)
 
 
 @contextmanager
-def _intercepted(head: nn.Module) -> Iterator[list[Tensor]]:
-    """Collects what the model feeds its head, and gives the head no tokens in its place."""
-    collected: list[Tensor] = []
+def _capture_head_input(head: nn.Module) -> Iterator[list[Tensor]]:
+    """Captures the LM head's input, and gives the head an empty one instead."""
+    captured: list[Tensor] = []
 
-    def divert(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
-        collected.append(inputs[0])
+    def capture(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+        captured.append(inputs[0])
         return (inputs[0][:, :0],)
 
-    with head.register_forward_pre_hook(divert):
-        yield collected
+    with head.register_forward_pre_hook(capture):
+        yield captured
 
 
 @contextmanager
-def _only_at(module: nn.Module, slots: Tensor) -> Iterator[None]:
+def _compute_only_at(module: nn.Module, slots: Tensor) -> Iterator[None]:
     """Makes a position-wise module compute `slots` alone, and return zeros elsewhere."""
     shape = torch.Size()
 
-    def measure(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def record_shape(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         nonlocal shape
         shape = inputs[0].shape[:2]
 
-    def widen(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        whole = output.new_zeros(shape.numel(), output.shape[-1])
-        return whole.index_copy(0, slots.to(output.device), output[0]).unflatten(0, shape)
+    def scatter(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        full_output = output.new_zeros(shape.numel(), output.shape[-1])
+        return full_output.index_copy(0, slots.to(output.device), output[0]).unflatten(0, shape)
 
-    with module.register_forward_pre_hook(measure), _narrowed(module, slots), module.register_forward_hook(widen):
+    with (
+        module.register_forward_pre_hook(record_shape),
+        _select_positions(module, slots),
+        module.register_forward_hook(scatter),
+    ):
         yield

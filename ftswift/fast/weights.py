@@ -1,4 +1,4 @@
-"""From a model's linear layers and norms to the tensors that the fused functions compute with."""
+"""Reads a model's linear layers and norms into the tensors that the fused functions compute with."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,15 +22,18 @@ class LinearParts(NamedTuple):
     scale: float = 1.0
     dropout: float = 0.0
     compute_dtype: torch.dtype | None = None
-    """A 4-bit layer's."""
+    """Set only for a 4-bit layer."""
 
     def computes_in(self, dtype: torch.dtype) -> bool:
-        """Whether all the layer's products have that dtype, without autocast."""
+        """Tells whether all of the layer's matrix products have this dtype, without autocast."""
         return (self.compute_dtype or self.weight.dtype) == dtype and (self.a is None or self.a.dtype == dtype)
 
 
 def linear_parts(layer: Any) -> LinearParts | None:
-    """Of an `nn.Linear` or a 4-bit layer, with one plain LoRA adapter or none. None if more would run in it."""
+    """Returns the parameters of an `nn.Linear` or 4-bit layer that has one plain LoRA adapter or none.
+
+    Returns None for any other layer, and for one in which more would run, such as a hook or DoRA.
+    """
     is_adapted = isinstance(layer, lora.LoraLayer)
     base = layer._modules["base_layer"] if is_adapted else layer
     is_4bit = _is_named(base, "bitsandbytes.nn.modules", "Linear4bit")
@@ -45,61 +48,67 @@ def linear_parts(layer: Any) -> LinearParts | None:
     is_stock = type(layer) is lora.Linear or _is_named(layer, "peft.tuners.lora.bnb", "Linear4bit")
     if not is_stock or layer.merged or layer.disable_adapters or layer.lora_variant:
         return None
-    names, tables = layer.active_adapters, layer._modules
-    if len(names) != 1 or (name := names[0]) not in tables["lora_A"]:
+    names, submodules = layer.active_adapters, layer._modules
+    if len(names) != 1 or (name := names[0]) not in submodules["lora_A"]:
         return None
-    down, up, dropout = tables["lora_A"][name], tables["lora_B"][name], tables["lora_dropout"][name]
-    if not (type(down) is type(up) is nn.Linear and type(dropout) in (nn.Identity, nn.Dropout)) or up.bias is not None:
+    lora_a, lora_b, dropout = submodules["lora_A"][name], submodules["lora_B"][name], submodules["lora_dropout"][name]
+    if (
+        not (type(lora_a) is type(lora_b) is nn.Linear and type(dropout) in (nn.Identity, nn.Dropout))
+        or lora_b.bias is not None
+    ):
         return None
     probability = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
-    if probability == 1 or is_hooked(down) or is_hooked(up) or is_hooked(dropout):
+    if probability == 1 or is_hooked(lora_a) or is_hooked(lora_b) or is_hooked(dropout):
         return None
-    return LinearParts(weight, bias, down.weight, up.weight, layer.scaling[name], probability, compute_dtype)
+    return LinearParts(weight, bias, lora_a.weight, lora_b.weight, layer.scaling[name], probability, compute_dtype)
 
 
 def is_hooked(module: nn.Module) -> bool:
+    """Tells whether a module has a hook, or a replaced forward method."""
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
     return "forward" in vars(module) or any(hooks)
 
 
-def _is_named(module: nn.Module, package: str, name: str) -> bool:
-    """For a class of a package that need not be installed."""
-    return type(module).__name__ == name and type(module).__module__ == package
+def _is_named(module: nn.Module, module_name: str, name: str) -> bool:
+    """Checks a class by name, since its package need not be installed."""
+    return type(module).__name__ == name and type(module).__module__ == module_name
 
 
 class Block(NamedTuple):
-    """What one autograd function reads of the model."""
+    """The parameters that one autograd function reads."""
 
     linears: Sequence[LinearParts]
     norms: Sequence[Norm]
     dtype: torch.dtype
-    """Of the products."""
+    """The dtype of the matrix products."""
     seeds: Sequence[Tensor | None]
-    """For each linear layer's dropout."""
+    """The dropout seed of each linear layer."""
 
     def trainable(self) -> list[Tensor | None]:
-        """In the order of `WeightGrads`, with None for what is absent or frozen."""
+        """Returns the parameters in the order of `WeightGrads`, with None for any that is absent or frozen."""
         tensors = [tensor for parts in self.linears for tensor in parts[:4]] + [norm.weight for norm in self.norms]
         return [tensor if isinstance(tensor, Tensor) and tensor.requires_grad else None for tensor in tensors]
 
     def weights(self) -> Weights:
-        """Cast and dequantized. Each pass makes them again, so the allocator gives every layer the same memory."""
+        """Casts and dequantizes the weights. Each pass does so again, so that all layers reuse the same memory."""
         adapters = iter(
-            _cast_together([each for parts in self.linears for each in parts[2:4] if each is not None], self.dtype)
+            _cast_together(
+                [matrix for parts in self.linears for matrix in parts[2:4] if matrix is not None], self.dtype
+            )
         )
         linears = []
         for parts, seed in zip(self.linears, self.seeds, strict=True):
             weight, bias, adapter = parts.weight, parts.bias, None
             if parts.a is not None:
                 adapter = Lora(next(adapters), next(adapters), parts.scale / (1 - parts.dropout), parts.dropout, seed)
-            trains = weight.requires_grad, bias is not None and bias.requires_grad
-            weight = (_dequantized(weight) if parts.compute_dtype else weight).to(self.dtype)
-            linears.append(Linear(weight, None if bias is None else bias.to(self.dtype), adapter, *trains))
+            requires_grad = weight.requires_grad, bias is not None and bias.requires_grad
+            weight = (_dequantize(weight) if parts.compute_dtype else weight).to(self.dtype)
+            linears.append(Linear(weight, None if bias is None else bias.to(self.dtype), adapter, *requires_grad))
         return Weights(tuple(linears), tuple(self.norms))
 
 
 def _cast_together(tensors: list[Any], dtype: torch.dtype) -> list[Tensor]:
-    """In one launch."""
+    """Casts all the tensors in one kernel launch."""
     if all(tensor.dtype == dtype for tensor in tensors):
         return tensors
     copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
@@ -107,7 +116,7 @@ def _cast_together(tensors: list[Any], dtype: torch.dtype) -> list[Tensor]:
     return copies
 
 
-def _dequantized(weight: Any) -> Tensor:
+def _dequantize(weight: Any) -> Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
     return dequantize_4bit(weight.data.view(-1, 1), weight.quant_state)

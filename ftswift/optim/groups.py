@@ -1,4 +1,4 @@
-"""The one function that sorts trainable parameters into an optimizer's groups."""
+"""Sorts trainable parameters into optimizer groups, by learning rate, weight decay and GaLore settings."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,13 +11,13 @@ from ftswift.optim import parameter_selection
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import full_shape
 
-LORA_PLUS_EMBEDDING_RATE = 1e-6
+LORA_PLUS_EMBEDDING_LR = 1e-6
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class _Treatment:
+class _GroupSettings:
     labels: tuple[str, ...]
     lr: float
     weight_decay: float
@@ -27,7 +27,7 @@ class _Treatment:
     def name(self) -> str:
         return ", ".join(self.labels + ("no decay",) * (not self.weight_decay)) or "default"
 
-    def but(self, label: str, **changes: Any) -> "_Treatment":
+    def with_rule(self, label: str, **changes: Any) -> "_GroupSettings":
         return replace(self, labels=(*self.labels, label), **changes)
 
 
@@ -39,40 +39,53 @@ def parameter_groups(
     decay_names: Collection[str],
     lr_options: LearningRateOptions,
     galore: GaLoreConfig | None,
-) -> list[Group]:
-    """Each trainable parameter is in exactly one. The first has the plain rate, if any does, since that is logged."""
+) -> list[ParamGroup]:
+    """Returns groups that hold each trainable parameter exactly once.
+
+    The first group has the base learning rate `lr`, if any does, since the Trainer logs that group's.
+    """
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if not has_custom_groups(model, lr_options, galore):
-        # The stock Trainer's two, even if one is empty, so that each can resume the other's checkpoints.
+        # The stock Trainer's two groups, even if one is empty, so that each Trainer can resume the other's checkpoints.
         return [
             {"name": name, "params": [p for n, p in trainable.items() if (n in decay_names) == decays], "lr": lr}
             | {"weight_decay": weight_decay * decays}
             for name, decays in (("default", True), ("no decay", False))
         ]
-    treatments = _models_own(model, trainable, lr, weight_decay) or {
-        name: _Treatment((), lr, weight_decay * (name in decay_names)) for name in trainable
+    settings_by_name = _settings_from_model(model, trainable, lr, weight_decay) or {
+        name: _GroupSettings((), lr, weight_decay * (name in decay_names)) for name in trainable
     }
-    module_rates = module_learning_rates(model, trainable, lr_options)
-    for name, (label, own_rate) in module_rates.items():
-        treatments[name] = treatments[name].but(label, lr=own_rate)
-    _apply_lora_plus(treatments, lr_options, module_rates.keys())
+    module_lrs = module_learning_rates(model, trainable, lr_options)
+    for name, (label, module_lr) in module_lrs.items():
+        settings_by_name[name] = settings_by_name[name].with_rule(label, lr=module_lr)
+    _apply_lora_plus(settings_by_name, lr_options, module_lrs.keys())
     if galore is not None:
-        settings = {"galore": (galore.rank, galore.update_proj_gap, galore.scale, galore.proj_type)}
+        galore_settings = {"galore": (galore.rank, galore.update_proj_gap, galore.scale, galore.proj_type)}
         for name in parameter_selection.galore_targets(model, trainable, galore):
-            treatments[name] = treatments[name].but("GaLore", extra={**treatments[name].extra, **settings})
-    groups: dict[str, Group] = {}
-    for name, each in treatments.items():
-        blank = {**each.extra, "name": each.name, "params": [], "lr": each.lr, "weight_decay": each.weight_decay}
-        groups.setdefault(repr(each), blank)["params"].append(trainable[name])
+            settings_by_name[name] = settings_by_name[name].with_rule(
+                "GaLore", extra={**settings_by_name[name].extra, **galore_settings}
+            )
+    groups: dict[str, ParamGroup] = {}
+    for name, group_settings in settings_by_name.items():
+        empty_group = {
+            **group_settings.extra,
+            "name": group_settings.name,
+            "params": [],
+            "lr": group_settings.lr,
+            "weight_decay": group_settings.weight_decay,
+        }
+        groups.setdefault(repr(group_settings), empty_group)["params"].append(trainable[name])
     return sorted(groups.values(), key=lambda group: group["lr"] != lr)
 
 
 def has_custom_groups(model: nn.Module, lr_options: LearningRateOptions, galore: GaLoreConfig | None) -> bool:
+    """Tells whether an option or the model asks for other groups than the stock Trainer's two."""
     return bool(lr_options.learning_rate_flags() or galore or hasattr(model, "create_optimizer_param_groups"))
 
 
 def format_groups(groups: Sequence[Mapping[str, Any]]) -> str:
-    rows = [("group", "tensors", "parameters", "rate", "decay")]
+    """Formats the non-empty groups as a table for the log."""
+    rows = [("group", "tensors", "parameters", "lr", "weight_decay")]
     for number, group in enumerate(groups, start=1):
         if tensors := group["params"]:
             lr, size = (
@@ -87,51 +100,52 @@ def format_groups(groups: Sequence[Mapping[str, Any]]) -> str:
     )
 
 
-def _models_own(
+def _settings_from_model(
     model: Any, trainable: Mapping[str, nn.Parameter], lr: float, weight_decay: float
-) -> dict[str, _Treatment]:
+) -> dict[str, _GroupSettings]:
     if not hasattr(model, "create_optimizer_param_groups"):
         return {}
     names = {id(parameter): name for name, parameter in trainable.items()}
-    treatments: dict[str, _Treatment] = {}
+    settings_by_name: dict[str, _GroupSettings] = {}
     for number, group in enumerate(model.create_optimizer_param_groups(lr, weight_decay), start=1):
         extra = dict(group)
-        given = extra.pop("params")
+        params = extra.pop("params")
         label = str(extra.pop("name", f"the model's group {number}"))
-        treatment = _Treatment((label,), extra.pop("lr", lr), extra.pop("weight_decay", weight_decay), extra)
-        for entry in [given] if isinstance(given, nn.Parameter) else given:
+        group_settings = _GroupSettings((label,), extra.pop("lr", lr), extra.pop("weight_decay", weight_decay), extra)
+        for entry in [params] if isinstance(params, nn.Parameter) else params:
             if (name := names.get(id(entry[1] if isinstance(entry, tuple) else entry))) is None:
                 continue  # frozen
-            if treatments.setdefault(name, treatment) is not treatment:
+            if settings_by_name.setdefault(name, group_settings) is not group_settings:
                 raise InputError(f"The model's create_optimizer_param_groups puts {name} in two groups.")
-    if missing := trainable.keys() - treatments.keys():
+    if missing := trainable.keys() - settings_by_name.keys():
         raise InputError(f"The model's create_optimizer_param_groups leaves out {min(missing)}. Add it, or freeze it.")
-    return treatments
+    return settings_by_name
 
 
 def module_learning_rates(
     model: nn.Module, names: Collection[str], lr_options: LearningRateOptions
 ) -> dict[str, tuple[str, float]]:
-    named_cases = {
+    """Maps each parameter that a per-module flag matches to its group label and learning rate. The last match wins."""
+    lr_flags = {
         "vit_lr": ("vision tower", parameter_selection.vision_tower),
         "mm_projector_lr": ("projector", parameter_selection.projector),
         "learning_rate_new_params": ("new parameters", parameter_selection.new_parameters),
     }
     rules: list[tuple[str, str, float, Iterable[str]]] = [
         (flag, label, lr, find(model, names))
-        for flag, (label, find) in named_cases.items()
+        for flag, (label, find) in lr_flags.items()
         if (lr := getattr(lr_options, flag)) is not None
     ]
     rules += [
-        (f"module_lr {it}", it, lr, parameter_selection.matching(names, [it]))
-        for it, lr in lr_options.module_learning_rates()
+        (f"module_lr {pattern}", pattern, lr, parameter_selection.matching(names, [pattern]))
+        for pattern, lr in lr_options.module_learning_rates()
     ]
     chosen: dict[str, tuple[str, float]] = {}
     for flag, label, lr, matched in reversed(rules):
         if not (matched := set(matched)):
             raise InputError(
-                f"--{flag} matches no trainable parameter. Their names are like {min(names)}, and a tied head has "
-                "its embedding's."
+                f"--{flag} matches no trainable parameter. Their names are like {min(names)}, and a tied LM head "
+                "has its embedding's name."
             )
         if matched <= chosen.keys():
             raise InputError(f"--{flag} has no effect: a later --module_lr takes all that it matches. Put it last.")
@@ -140,20 +154,25 @@ def module_learning_rates(
 
 
 def _apply_lora_plus(
-    treatments: dict[str, _Treatment], lr_options: LearningRateOptions, have_own_rate: Collection[str]
+    settings_by_name: dict[str, _GroupSettings], lr_options: LearningRateOptions, has_module_lr: Collection[str]
 ) -> None:
-    ratio, embedding_rate = lr_options.lora_lr_ratio, lr_options.lora_embedding_lr
-    embeddings = parameter_selection.matching(treatments, ["lora_embedding_[AB]"])
+    ratio, embedding_lr = lr_options.lora_lr_ratio, lr_options.lora_embedding_lr
+    embeddings = parameter_selection.matching(settings_by_name, ["lora_embedding_[AB]"])
     # DoRA's magnitudes go with B, as in PEFT's and the authors' optimizers.
-    faster = parameter_selection.matching(treatments, ["lora_B", "lora_magnitude_vector"])
-    if ratio is not None and not faster:
+    lora_b_names = parameter_selection.matching(settings_by_name, ["lora_B", "lora_magnitude_vector"])
+    if ratio is not None and not lora_b_names:
         raise InputError("--lora_lr_ratio has no effect: no LoRA layer trains. Leave it out.")
-    if embedding_rate is not None and not embeddings:
+    if embedding_lr is not None and not embeddings:
         raise InputError("--lora_embedding_lr has no effect: the embedding is not in --lora_target_modules.")
-    if embedding_rate is None and ratio not in (None, 1):
-        embedding_rate = LORA_PLUS_EMBEDDING_RATE
-        embeddings = [name for name in embeddings if name not in have_own_rate]
+    if embedding_lr is None and ratio not in (None, 1):
+        embedding_lr = LORA_PLUS_EMBEDDING_LR
+        embeddings = [name for name in embeddings if name not in has_module_lr]
     if ratio is not None:
-        treatments |= {name: treatments[name].but("LoRA B", lr=treatments[name].lr * ratio) for name in faster}
-    if embedding_rate is not None:
-        treatments |= {name: treatments[name].but("LoRA embedding", lr=embedding_rate) for name in embeddings}
+        settings_by_name |= {
+            name: settings_by_name[name].with_rule("LoRA B", lr=settings_by_name[name].lr * ratio)
+            for name in lora_b_names
+        }
+    if embedding_lr is not None:
+        settings_by_name |= {
+            name: settings_by_name[name].with_rule("LoRA embedding", lr=embedding_lr) for name in embeddings
+        }

@@ -50,9 +50,8 @@ def run_recipe(
             if given.dry_run:
                 args = _complete_arguments(recipe, given, recorded_flags.find_record(given))
                 return {"plan": _plan(recipe, args, engine_from_flags(args, processes), processes)}
-            if job or (
-                engine.deepspeed_config is not None and rank_info is None
-            ):  # DeepSpeed needs a launcher even for one process
+            # DeepSpeed needs a launcher even for one process.
+            if job or (engine.deepspeed_config is not None and rank_info is None):
                 return launch_ranks(job or Job(processes=1), recipe.name, given, callbacks)
             ranks = init_distributed(engine, rank_info)
             record = ranks.on_main_process(lambda: recorded_flags.find_record(given))

@@ -83,9 +83,8 @@ class PathSelector:
         if passes is None or None in by_rank:
             return None
         if backend.needs_lockstep:
-            plans = [max(each) for each in zip_longest(*filter(None, by_rank), fillvalue=path.min_recomputation)] or [
-                path.min_recomputation
-            ]
+            minimum = path.min_recomputation
+            plans = [max(each) for each in zip_longest(*filter(None, by_rank), fillvalue=minimum)] or [minimum]
             passes += [path.dummy_pass() for _ in plans[len(passes) :]]
             return path, [replace(each, recomputation=plan) for each, plan in zip(passes, plans, strict=True)]
         return path, [path.dummy_pass()] if backend.ranks.size > 1 and not passes else passes

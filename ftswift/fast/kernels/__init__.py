@@ -1,1 +1,1 @@
-"""What computes beneath the fused layers, the attention and the loss. `choice.py` lists each device's."""
+"""The kernels under the fused layers, the attention and the loss. `choice.py` lists those of each device."""

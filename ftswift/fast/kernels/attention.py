@@ -1,6 +1,7 @@
-"""What an attention kernel for a pack is, and those that run anywhere.
+"""The interface of an attention kernel for packed rows, and the kernels that run on any device.
 
-Queries are (tokens, heads, size), and so is the output. Keys and values may have fewer heads."""
+Queries and outputs are (tokens, heads, head size). Keys and values may have fewer heads.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from typing_extensions import override
 
 from ftswift.fast.packing import Layout
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionParams:
+    """One layer's attention settings: score scale, sliding window, soft cap and dropout."""
+
     scale: float
     window: int | None = None
     softcap: float | None = None
@@ -22,42 +26,45 @@ class AttentionParams:
 
     @property
     def is_plain(self) -> bool:
+        """Whether this is causal attention with no window, soft cap or dropout."""
         return not (self.window or self.softcap or self.dropout)
 
 
 class AttentionKernel:
-    """A subclass defines `attend`, which autograd differentiates."""
+    """Computes attention over a packed `Layout`. A subclass defines `attend`, which autograd differentiates."""
 
     name: str
     gathers_keys = False
-    """Each row reads a copy of its prefix's keys and values."""
+    """Whether each row reads its own copy of its prefix's keys and values."""
 
     def for_inputs(self, query: Tensor, value: Tensor, params: AttentionParams) -> "AttentionKernel":
-        """This kernel, or the next best if it cannot take them."""
+        """Returns this kernel, or the next best one if it does not support these inputs."""
         return self
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, params: AttentionParams) -> Tensor:
+        """Returns the attention output, with a gradient."""
         raise NotImplementedError
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, params: AttentionParams
     ) -> Sequence[Tensor]:
-        """For a caller with a backward pass of its own: the output, then whatever else `backward` needs."""
+        """Returns the output, followed by whatever else `backward` needs, for a caller with its own backward pass."""
         return (self.attend(query, key, value, layout, params),)
 
     def backward(
         self, grad: Tensor, inputs: Sequence[Tensor], results: Sequence[Tensor], layout: Layout, params: AttentionParams
     ) -> Sequence[Tensor]:
-        """The gradients of the query, key and value that `forward` made `results` from."""
-        query, key, value = (each.detach().requires_grad_() for each in inputs)
+        """Returns the gradients of the query, key and value in `inputs`, given what `forward` returned for them."""
+        query, key, value = (tensor.detach().requires_grad_() for tensor in inputs)
         with torch.enable_grad():
             output = self.attend(query, key, value, layout, params)
         return torch.autograd.grad(output, (query, key, value), grad)
 
 
 class FlashKernel(AttentionKernel):
-    """A subclass defines `forward` and `backward` instead."""
+    """A kernel with an explicit backward pass. A subclass defines `forward` and `backward` instead of `attend`."""
 
+    @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, params: AttentionParams) -> Tensor:
         return _FlashFunction.apply(self, layout, params, query, key, value)
 
@@ -78,54 +85,56 @@ class _FlashFunction(torch.autograd.Function):
 
 
 class PerRowAttention(AttentionKernel):
-    """One call of SDPA for each row."""
+    """Calls SDPA once for each row."""
 
     name = "per-row"
 
+    @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, params: AttentionParams) -> Tensor:
         sizes = [segment.stop - segment.start for segment in layout.segments]
-        paths = layout.on("paths", query.device).split([len(segment.path) for segment in layout.segments])
+        paths = layout.on_device("paths", query.device).split([len(segment.path) for segment in layout.segments])
         outputs = []
         for path, queries, keys, values in zip(
-            paths, *(each.split(sizes) for each in (query, key, value)), strict=True
+            paths, *(tensor.split(sizes) for tensor in (query, key, value)), strict=True
         ):
             if len(path) == len(queries) and params.is_plain:
                 outputs.append(_sdpa(queries, keys, values, params, is_causal=True))
             else:
                 # Recomputed, so that neither a copy of the prefix nor a matrix of scores is kept for each row.
-                outputs.append(checkpoint(_one_row, queries, key, value, path, params, use_reentrant=False))
+                outputs.append(checkpoint(_attend_one_row, queries, key, value, path, params, use_reentrant=False))
         return torch.cat(outputs)
 
 
 class MaskedAttention(AttentionKernel):
-    """The self-check's references: transformers' eager attention or SDPA, under a tokens x tokens mask."""
+    """The self-check's reference: eager attention or SDPA as in transformers, with a (tokens, tokens) mask."""
 
     def __init__(self, name: str, *, uses_sdpa: bool) -> None:
         self.name, self._uses_sdpa = name, uses_sdpa
 
+    @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, params: AttentionParams) -> Tensor:
-        slots, positions = torch.arange(len(query), device=query.device), layout.on("positions", query.device)
-        visible = (slots <= slots[:, None]) & (slots[:, None] < layout.on("visible_until", query.device))
+        slots, positions = torch.arange(len(query), device=query.device), layout.on_device("positions", query.device)
+        visible = (slots <= slots[:, None]) & (slots[:, None] < layout.on_device("visible_until", query.device))
         if params.window:
             visible &= positions[:, None] - positions < params.window
-        return (_masked if self._uses_sdpa else _by_scores)(query, key, value, visible, params)
+        return (_masked_attention if self._uses_sdpa else _eager_attention)(query, key, value, visible, params)
 
 
-def _one_row(queries: Tensor, key: Tensor, value: Tensor, path: Tensor, params: AttentionParams) -> Tensor:
+def _attend_one_row(queries: Tensor, key: Tensor, value: Tensor, path: Tensor, params: AttentionParams) -> Tensor:
     keys, values = key.index_select(0, path), value.index_select(0, path)
     positions = torch.arange(len(path), device=key.device)
     distance = positions[-len(queries) :, None] - positions
     visible = (distance >= 0) & (distance < (params.window or len(positions)))
-    return _masked(queries, keys, values, visible, params)
+    return _masked_attention(queries, keys, values, visible, params)
 
 
-def _masked(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, params: AttentionParams) -> Tensor:
+def _masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, params: AttentionParams) -> Tensor:
     if params.softcap is None:
         return _sdpa(query, key, value, params, attn_mask=visible)
-    return _by_scores(query, key, value, visible, params)
+    return _eager_attention(query, key, value, visible, params)
 
 
-def _by_scores(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, params: AttentionParams) -> Tensor:
+def _eager_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, params: AttentionParams) -> Tensor:
     query, key, value = _head_major(query, key, value)
     scores = query @ key.mT * params.scale
     if params.softcap:
@@ -143,11 +152,11 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, **
 
 
 def _head_major(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """(1, heads, tokens, size), with a key and a value for each head."""
-    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
-    return [each.transpose(0, 1).unsqueeze(0) for each in (query, key, value)]
+    """Returns each as (1, heads, tokens, head size), with keys and values repeated for every query head."""
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    return [tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value)]
 
 
 PER_ROW = PerRowAttention()
-EAGER_ATTENTION = MaskedAttention("textbook", uses_sdpa=False)
+EAGER_ATTENTION = MaskedAttention("eager", uses_sdpa=False)
 MASKED_SDPA = MaskedAttention("masked SDPA", uses_sdpa=True)

@@ -1,42 +1,50 @@
-"""Attention over a pack on a CPU, with no mask and no copy of a prefix."""
+"""Packed attention on a CPU, with no mask and no copy of a shared prefix."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from ftswift.fast.kernels.attention import PER_ROW, AttentionKernel, AttentionParams, FlashKernel
-from ftswift.fast.kernels.onednn import product_dtype
+from ftswift.fast.kernels.onednn import cpu_matmul_dtype
 from ftswift.fast.packing import Layout
 
 
 class BlockwiseAttention(FlashKernel):
-    """torch's flash kernel on each block of keys, joined by log-sum-exp. Given the joined output and log-sum-exp, its
-    backward pass on one block is that block's exact share of each gradient. The public SDPA function does not return
-    the log-sum-exp, so this calls the operators beneath it."""
+    """Runs torch's flash kernel on each block of keys, and merges the results by their log-sum-exp.
+
+    Given the merged output and log-sum-exp, the backward pass on one block yields exactly that block's share of each
+    gradient. The public SDPA function does not return the log-sum-exp, so this calls the operators under it.
+    """
 
     name = "blockwise"
 
+    @override
     def for_inputs(self, query: Tensor, value: Tensor, params: AttentionParams) -> AttentionKernel:
         return self if params.is_plain and value.shape[-1] == query.shape[-1] else PER_ROW
 
+    @override
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, params: AttentionParams
     ) -> Sequence[Tensor]:
-        precision = torch.promote_types(query.dtype, torch.float32)
-        output = query.new_zeros(query.shape, dtype=precision)
-        logsumexp = query.new_full(query.shape[:2], -torch.inf, dtype=precision)
-        q, k, v, joined, joined_logsumexp = _head_major(*_for_products(query, key, value), output, logsumexp)
+        sum_dtype = torch.promote_types(query.dtype, torch.float32)
+        output = query.new_zeros(query.shape, dtype=sum_dtype)
+        logsumexp = query.new_full(query.shape[:2], -torch.inf, dtype=sum_dtype)
+        q, k, v, merged, merged_logsumexp = _head_major(*_to_matmul_dtype(query, key, value), output, logsumexp)
         for block in layout.kv_blocks:
             rows, columns = block.queries, block.keys
-            part, part_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            block_output, block_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 q[:, :, rows], k[:, :, columns], v[:, :, columns], 0.0, True, scale=params.scale
             )
-            so_far = joined_logsumexp[:, :, rows]
-            joined[:, :, rows].lerp_(part.to(precision), (part_logsumexp - so_far).sigmoid_().unsqueeze(-1))
-            torch.logaddexp(so_far, part_logsumexp, out=so_far)
+            running_logsumexp = merged_logsumexp[:, :, rows]
+            merged[:, :, rows].lerp_(
+                block_output.to(sum_dtype), (block_logsumexp - running_logsumexp).sigmoid_().unsqueeze(-1)
+            )
+            torch.logaddexp(running_logsumexp, block_logsumexp, out=running_logsumexp)
         return output.to(query.dtype), logsumexp
 
+    @override
     def backward(
         self, grad: Tensor, inputs: Sequence[Tensor], results: Sequence[Tensor], layout: Layout, params: AttentionParams
     ) -> Sequence[Tensor]:
@@ -48,7 +56,7 @@ class BlockwiseAttention(FlashKernel):
             value.new_empty(key.shape),
         )
         grad, q, k, v, output, logsumexp, grad_q, grad_k, grad_v = _head_major(
-            *_for_products(grad, *inputs, results[0]), results[1], *grads
+            *_to_matmul_dtype(grad, *inputs, results[0]), results[1], *grads
         )
         for block in layout.kv_blocks:
             rows, columns = block.queries, block.keys
@@ -69,8 +77,8 @@ class BlockwiseAttention(FlashKernel):
         return grads[0].to(query.dtype), *grads[1:]
 
 
-def _for_products(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.to(product_dtype(tensor.dtype)) for tensor in tensors]
+def _to_matmul_dtype(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.to(cpu_matmul_dtype(tensor.dtype)) for tensor in tensors]
 
 
 def _head_major(*tensors: Tensor) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Each device's kernels, fastest first. The self-check takes the first that is right."""
+"""Lists each device's kernels, fastest first. The self-check takes the first that passes."""
 
 from importlib.util import find_spec
 
@@ -15,16 +15,17 @@ CPU = Kernels(name="CPU", matmul=onednn.matmul)
 
 
 def attention_kernels_for(device: torch.device) -> tuple[AttentionKernel, ...]:
+    """Returns the attention kernels to try on this device, fastest first."""
     if device.type == "cuda":
         return (VARLEN, FLEX, PER_ROW) if has_flash_attention(device) else (FLEX, PER_ROW)
     return (BLOCKWISE, PER_ROW) if device.type == "cpu" else (PER_ROW,)
 
 
 def fastest_kernels_for(device: torch.device) -> Kernels:
-    """`EAGER` is the only other choice. Raises if CUDA's cannot be imported."""
+    """Returns the device's fastest kernels, whose fallback is `EAGER`. Raises ImportError on CUDA without Triton."""
     if device.type == "cuda":
         if find_spec("triton") is None:
-            raise ModuleNotFoundError("Triton is not installed")
+            raise ModuleNotFoundError("Triton is not installed", name="triton")
         from ftswift.fast.kernels.triton_ops import TRITON
 
         return TRITON

@@ -1,4 +1,4 @@
-"""Matrix products on a CPU, by the library that is faster on this processor."""
+"""Matrix products on a CPU, through oneDNN or torch's default library, whichever is faster on this processor."""
 
 import logging
 import os
@@ -13,35 +13,39 @@ from ftswift.fast.kernels import eager
 
 logger = logging.getLogger(__name__)
 
-# oneDNN and torch each keep 1024 compiled products. Every pack has a length of its own, so over a run
+# oneDNN and torch each cache 1024 compiled products. Every micro-batch has its own length, so over a run
 # those would take 600 MiB and never be used again. A pass needs about 30.
 CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 _onednn_failed = False
 
 
-def matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, onto: Tensor | None = None) -> Tensor:
+def matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, add_to: Tensor | None = None) -> Tensor:
+    """Computes `eager.matmul` in the dtype and with the library that are fastest on this processor."""
     global _onednn_failed
-    if a.dtype != product_dtype(a.dtype):
-        return matmul(a.float(), b.float(), alpha=alpha, onto=None if onto is None else onto.float()).to(a.dtype)
+    if a.dtype != cpu_matmul_dtype(a.dtype):
+        return matmul(a.float(), b.float(), alpha=alpha, add_to=None if add_to is None else add_to.float()).to(a.dtype)
     if a.dtype == torch.float32 and a.numel() and prefers_onednn() and not _onednn_failed:
         try:
-            product = _product(a.detach(), b.detach())
+            product = _onednn_matmul(a.detach(), b.detach())
         except RuntimeError as error:
             if "primitive" not in str(error):
                 raise
-            _onednn_failed = True  # once it has had no memory for its code, it fails at every new shape
-            logger.warning(
-                "oneDNN failed (%s), most likely for lack of memory. Going on more slowly without it.", error
-            )
+            _onednn_failed = True  # after one failed allocation for its code, it fails at every new shape
+            logger.debug("oneDNN could not create a kernel.", exc_info=True)
+            logger.warning("oneDNN failed, most likely for lack of memory. Training continues more slowly without it.")
         else:
-            if onto is not None:
-                return onto.add_(product, alpha=alpha)
+            if add_to is not None:
+                return add_to.add_(product, alpha=alpha)
             return product if alpha == 1 else product.mul_(alpha)
-    return eager.matmul(a, b, alpha=alpha, onto=onto)
+    return eager.matmul(a, b, alpha=alpha, add_to=add_to)
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """oneDNN copies a left factor that is transposed, so the smaller one goes there."""
+def _onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Puts the smaller factor on the left if that one is transposed, since oneDNN then copies it.
+
+    Frozen weights are not prepacked: both passes would need a packed copy, which doubles their memory to gain at most
+    4%.
+    """
     if a.stride(1) != 1 and a.numel() > b.numel():
         return torch.ops.mkldnn._linear_pointwise(b.T, a, None, "none", [], "").T
     return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
@@ -49,16 +53,16 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 @cache
 def prefers_onednn() -> bool:
-    """torch multiplies fp32 with MKL, which on AMD's AVX-512 processors runs at under half of oneDNN's rate.
+    """Tells whether this is an AMD processor with AVX-512, where torch's MKL runs at under half of oneDNN's speed.
 
-    Decided by the processor and not by a timing, so that a resumed run rounds as it did before.
+    The processor decides, not a timing, so that a resumed run rounds as it did before.
     """
     is_amd = "AuthenticAMD" in _processor()
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
-def product_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Without instructions for half precision, torch's products in it take 3 to 40 times as long as in fp32."""
+def cpu_matmul_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype to multiply in. Without hardware support, half precision is 3 to 40 times slower than fp32."""
     return dtype if dtype == torch.bfloat16 and "bf16" in _processor() else torch.promote_types(dtype, torch.float32)
 
 
@@ -69,6 +73,6 @@ def _processor() -> str:
 
 
 def limit_caches() -> None:
-    """Both read their size on first use. torch's half-precision products go through them too."""
+    """Shrinks both kernel caches, which read their size on first use and also serve half-precision products."""
     for name, size in CACHE_SIZES.items():
         os.environ.setdefault(name, size)

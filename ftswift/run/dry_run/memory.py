@@ -52,9 +52,8 @@ def estimate_step_memory(
             tokens * path.activations.per_token(path.recomputation_for(tokens)) for tokens in workload.passes
         )
     labels = max(workload.passes) * workload.labels // workload.computed_tokens
-    logits = (
-        0 if all_logits else min(max_logits_per_chunk(backend.device), labels * introspection.embedding_shape(model)[0])
-    )
+    label_logits = labels * introspection.embedding_shape(model)[0]
+    logits = 0 if all_logits else min(max_logits_per_chunk(backend.device), label_logits)
     process = psutil.Process().memory_info().rss if backend.device.type == "cpu" else 0
     return {
         "activations": int(ALLOCATOR_FACTOR * activations) + 4 * CHUNKS_ALIVE * logits,
