@@ -27,6 +27,8 @@ CELLS, CELL_EDGE = 4, 64
 
 @dataclass
 class PointerOutput(ModelOutput):
+    """The language model's output, with the pointer head's."""
+
     loss: Tensor | None = None
     logits: Tensor | None = None
     cell_scores: Tensor | None = None

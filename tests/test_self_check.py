@@ -16,6 +16,7 @@ from ftswift.fast.kernels.attention_flex import FLEX
 from ftswift.fast.kernels.attention_varlen import VARLEN
 from ftswift.fast.kernels.eager import EAGER
 from ftswift_backends.base import Backend
+from ftswift_cli.console import console
 
 CUDA = torch.device("cuda", 0)
 
@@ -101,6 +102,16 @@ def test_kernels_that_do_not_build_cost_one_line_and_no_accuracy(tmp_path, caplo
     assert "The varlen attention kernel is off: the self-check could not run it on this model and device." in line
     assert "The Triton kernels are off: no C or C++ compiler was found" in line
     tiny.assert_same_step(step, expected, tolerance=0.08)
+
+
+def test_a_command_prints_a_failed_checks_traceback_only_when_asked(monkeypatch, capsys):
+    monkeypatch.setattr(self_check, "fastest_kernels_for", lambda _: replace(EAGER, swiglu=lambda *_, **__: 1 / 0))
+    for debug in ("0", "1"):
+        monkeypatch.setenv("FTSWIFT_DEBUG", debug)
+        with console():
+            verdict_on(bf16_model())
+
+        assert ("ZeroDivisionError" in capsys.readouterr().err) == (debug == "1")
 
 
 def test_a_model_that_reads_its_own_mask_is_padded_and_the_raw_error_goes_to_the_debug_log(caplog):

@@ -22,7 +22,7 @@ OUR_LOGGERS = ("ftswift", "ftswift_hub", "ftswift_backends")
 class _TqdmHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        tqdm.write(prefix + self.format(record), file=sys.stderr)
 
 
 class _PipeSafeStream:
@@ -81,7 +81,7 @@ def console() -> Iterator[None]:
     before = {logger: (logger.level, logger.propagate) for logger in map(logging.getLogger, OUR_LOGGERS)}
     for logger in before:
         logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+        logger.setLevel(logging.DEBUG if os.environ.get("FTSWIFT_DEBUG") == "1" else logging.INFO)
         logger.propagate = False
     try:
         with redirect_stderr(cast(TextIO, _PipeSafeStream(sys.stderr))):

@@ -27,6 +27,7 @@ class PaddingCollator:
     """Loads the rows' images. It does so here, so that the work falls to the data loader's workers."""
 
     def __call__(self, items: Sequence[Item]) -> dict[str, Any]:
+        """Returns `input_ids`, `attention_mask` and `labels` as (rows, length) tensors, with any image inputs."""
         groups = [as_group(item) for item in items]
         examples = [example for group in groups for example in group]
         ids = [example["input_ids"] for example in examples]
@@ -53,6 +54,7 @@ class DropLastCollator:
     batch_size: int
 
     def __call__(self, items: Sequence[Item]) -> Any:
+        """Collates the items that fill whole batches."""
         return self.collate(items[: len(items) - len(items) % self.batch_size])
 
 

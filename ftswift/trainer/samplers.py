@@ -97,6 +97,7 @@ class ShardingCollator:
     """Keeps the user's batches. With None the tuned path splits the step anew, and the ranks get equal tokens."""
 
     def __call__(self, items: Sequence[Item]) -> Any:
+        """Collates this rank's items."""
         if self.batch_size is not None:
             shard = items[self.rank * self.batch_size :][: self.batch_size]
         else:
