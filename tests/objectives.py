@@ -15,7 +15,7 @@ class Weighted(Objective):
     columns = ("weight",)
 
     def loss(self, outputs, batch):
-        weights = torch.as_tensor(batch["weight"]).unsqueeze(1)
+        weights = batch["weight"].unsqueeze(1)
         return (weights * outputs.square() * torch.arange(outputs.shape[1])).sum()
 
 

@@ -12,6 +12,7 @@ import transformers
 
 import tiny
 from ftswift import ExportArguments, InferArguments, InputError, SftArguments
+from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.commands import DataArguments
 from ftswift.arguments.option import Resume, option
 from ftswift.arguments.train import TrainArguments
@@ -62,7 +63,8 @@ RESUME_RULES = {
 
 
 def test_spellings_of_a_flag():
-    args = SftArguments.parse(
+    args = as_arguments(
+        SftArguments,
         [
             *(
                 "--model=m",
@@ -78,7 +80,7 @@ def test_spellings_of_a_flag():
             ),
             *("--group_by_length", "--fast_path", "False", "--torch_dtype", "bfloat16", "--save_total_limit", "-1"),
             *("--system", "--be brief, 100%"),
-        ]
+        ],
     )
 
     assert (args.model, args.dataset, args.sft_type, args.learning_rate) == ("m", ("a", "b", "c#5"), "lora", 2e-4)
@@ -106,7 +108,7 @@ def test_python_keywords_take_paths_and_aliases():
 def test_a_config_file_is_typed_by_its_options_and_flags_override_it(text, tmp_path):
     (tmp_path / "run").write_text(text, encoding="utf-8-sig")
 
-    args = SftArguments.parse([*REQUIRED, "--lora_rank", "16", "--config", str(tmp_path / "run")])
+    args = as_arguments(SftArguments, [*REQUIRED, "--lora_rank", "16", "--config", str(tmp_path / "run")])
 
     assert (args.learning_rate, args.save_strategy, args.system, args.lora_rank) == (1e-4, "no", "007", 16)
     assert args.lr_scheduler_kwargs == {"min_lr": 1e-6}
@@ -132,7 +134,7 @@ def test_a_config_file_is_typed_by_its_options_and_flags_override_it(text, tmp_p
 )
 def test_a_flag_that_cannot_take_effect_is_refused(flags, message):
     with pytest.raises(InputError, match=message):
-        SftArguments.parse(REQUIRED + flags.split())
+        as_arguments(SftArguments, REQUIRED + flags.split())
 
 
 @pytest.mark.parametrize(
@@ -201,12 +203,12 @@ def test_a_new_recipe_adds_a_group_whose_flags_a_resume_must_repeat():
     class PreferenceArguments(TrainArguments):
         option_groups = (*TrainArguments.option_groups, PreferenceOptions)
 
-    args = PreferenceArguments.parse([*REQUIRED, "--beta", "0.5", "--lora_rank", "4"])
+    args = as_arguments(PreferenceArguments, [*REQUIRED, "--beta", "0.5", "--lora_rank", "4"])
 
     assert (args.beta, args.lora_rank) == (0.5, 4)
     assert "beta" in PreferenceArguments.flags_with(Resume.FIXED)
     with pytest.raises(InputError, match="--lora_rank has no effect"):
-        PreferenceArguments.parse([*REQUIRED, "--sft_type", "full", "--lora_rank", "4"])
+        as_arguments(PreferenceArguments, [*REQUIRED, "--sft_type", "full", "--lora_rank", "4"])
 
 
 @pytest.mark.parametrize("command", COMMANDS)

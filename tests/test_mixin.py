@@ -250,6 +250,19 @@ def test_a_trainer_that_prepares_its_own_inputs_gets_real_batches(tmp_path):
     tiny.assert_same_step(tiny.trainer_steps(Relabels, model, rows, tiny.training_arguments(tmp_path))[0], expected)
 
 
+def test_a_subclasses_loss_context_surrounds_the_tuned_paths_forward_pass(tmp_path):
+    class InBf16(Trainer):
+        def compute_loss_context_manager(self):
+            return torch.autocast("cpu", torch.bfloat16)
+
+    model, seen = tiny.model("llama"), []
+    model.model.norm.register_forward_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
+
+    tiny.trainer_steps(InBf16, model, tiny.token_rows(), tiny.training_arguments(tmp_path))
+
+    assert seen[-1]
+
+
 def test_a_left_padded_batch_takes_the_plain_path(tmp_path, caplog):
     model, rows = tiny.model("gpt2"), tiny.token_rows()
     batch = {name: tensor.flip(1) for name, tensor in tiny.padded(rows).items()}

@@ -6,6 +6,7 @@ import pytest
 
 import write_docs
 from ftswift import ExportArguments, InferArguments, InputError, SftArguments
+from ftswift.arguments.command_line import as_arguments
 
 ARGUMENTS = {"sft": SftArguments, "export": ExportArguments, "infer": InferArguments}
 
@@ -40,7 +41,7 @@ def test_older_names_set_our_options():
         "--deepspeed_config_path default-zero2 --template_type AUTO --dtype AUTO"
     )
 
-    args = SftArguments.parse(flags.split())
+    args = as_arguments(SftArguments, flags.split())
 
     assert (args.dataset, args.val_dataset, args.dataset_num_proc) == (("a", "b"), ("v",), 3)
     assert (args.check_model, args.save_safetensors, args.save_only_model) == (False, False, True)

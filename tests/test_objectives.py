@@ -16,9 +16,10 @@ import ranks
 import runs
 import tiny
 from engine_runs import assert_same_logs
-from ftswift import InputError, Objective, SwiftOptions, Trainer
+from ftswift import InputError, Objective, StepBatch, SwiftOptions, Trainer
 from ftswift.fast.batching import TokenLimits, split_packed, split_padded
 from ftswift.fast.loss import chunked_cross_entropy
+from ftswift.trainer.objective_checks import checked_prepare
 from objectives import Pairwise, Weighted, pairs, weighted_rows
 
 SMALL = {"token_budget": 60}
@@ -141,6 +142,55 @@ def test_a_step_that_ran_out_of_memory_runs_again_with_the_same_gradients_and_me
     assert log["margin"] == pytest.approx(objectives.plain_margins(model, items).mean().item(), rel=1e-4)
 
 
+@pytest.mark.parametrize("options", [SMALL, {"fast_path": False}], ids=["tuned", "plain"])
+def test_prepare_may_mask_labels_and_the_denominator_may_be_fractional(options, tmp_path):
+    def mask_the_start(self, batch, policy):
+        batch["labels"][:, :10] = -100
+        return batch
+
+    model, rows = tiny.model("llama"), weighted_rows(5)
+    masked = [row | {"labels": [-100] * 10 + row["labels"][10:]} for row in rows]
+    labels, weights = sum(label != -100 for row in masked for label in row["labels"]), sum(r["weight"] for r in rows)
+    expected = objectives.plain_step(
+        model, lambda *given: objectives.plain_weighted_loss(*given) * labels / weights, masked
+    )
+    objective = changed(prepare=mask_the_start, denominator=lambda self, batch: batch["weight"].sum())
+
+    tiny.assert_same_step(objectives.first_step(tmp_path, model, objective, rows, options=options), expected)
+
+
+def test_the_reference_pass_leaves_frozen_parts_of_the_adapter_frozen(tmp_path):
+    model = tiny.with_lora(tiny.model("llama"))
+    trainable = {
+        name for name, weight in model.named_parameters() if weight.requires_grad_("lora_B" in name).requires_grad
+    }
+
+    objectives.trainer(tmp_path, model, Pairwise(), pairs(2), options={"fast_path": False}).evaluate(pairs(2))
+
+    assert {name for name, weight in model.named_parameters() if weight.requires_grad} == trainable
+
+
+@pytest.mark.parametrize(
+    ("adapter", "message"),
+    [({"init_lora_weights": "pissa"}, "has changed the base model's weights"), ({"bias": "all"}, "would drift")],
+)
+def test_a_base_that_is_not_the_starting_model_is_no_reference(adapter, message, tmp_path):
+    model = tiny.with_lora(tiny.model("qwen2"), **adapter)
+
+    with pytest.raises(InputError, match=message):
+        objectives.trainer(tmp_path, model, Pairwise(), pairs(2), options={"fast_path": False}).train()
+
+
+def test_a_batch_with_scattered_groups_or_lost_images_is_refused():
+    batch = tiny.padded(tiny.token_rows(4)) | {"pixel_values": torch.ones(1, 3)}
+    selecting = changed(prepare=lambda self, batch, policy: batch.select([0]))
+
+    with pytest.raises(InputError, match="rows of a group lie apart"):
+        StepBatch.from_collated(batch | {"group_ids": torch.tensor([3, 1, 0, 3])}, causal=True)
+    with pytest.raises(InputError, match="without pixel_values"):
+        checked_prepare(selecting, StepBatch.from_collated(batch, causal=True), None)
+
+
 class Drifting(Objective):
     """Has a state, and draws random numbers as it prepares."""
 
@@ -191,6 +241,11 @@ def changed(**methods):
         (changed(prepare=lambda self, batch, policy: None), {}, "Changed.prepare must return a batch"),
         (changed(prepare=lambda self, batch, _: batch.with_extras(a=[1])), {}, "'a' must be .* each of the 8 rows"),
         (changed(prepare=Pairwise.prepare, reference=True), {}, "switches the adapter off, and this model has none"),
+        (changed(prepare=lambda self, batch, _: batch.with_extras(labels=batch["labels"])), {}, "Change it in place"),
+        (changed(loss=lambda self, outputs, batch: batch["reward"]), {}, "has no 'reward', only input_ids"),
+        (changed(loss=lambda self, outputs, batch: outputs.sum().detach()), {}, "would train nothing"),
+        (changed(loss=lambda self, outputs, batch: (outputs.sum(), {"a": "b"})), {}, "a dict of tensors or numbers"),
+        (changed(denominator=lambda self, batch: None), {}, "denominator must return one finite number"),
         (changed(state_dict=lambda self: {"a": torch.ones(1)}), {}, "state_dict holds a Tensor"),
     ],
 )
@@ -214,6 +269,10 @@ def test_a_compute_loss_is_never_skipped_in_silence_not_even_one_of_ours(tmp_pat
     assert loss == pytest.approx(2 * tiny.plain_step(model, rows)[0])
     with pytest.raises(InputError, match="its own compute_loss, which would not be called"):
         OwnLoss(model, tiny.training_arguments(tmp_path), swift_options=SwiftOptions(objective=Weighted()))
+    trainer = objectives.trainer(tmp_path, model, Weighted(), weighted_rows())
+    trainer.compute_loss_func = lambda *_, **__: None  # as a subclass's constructor may
+    with pytest.raises(InputError, match="compute_loss_func, which would not be called"):
+        trainer.train()
 
 
 def test_the_example_starts_at_ln_2_and_learns_its_preference(model_folder, tmp_path):

@@ -38,7 +38,7 @@ class Ranking(Objective):
         return batch.num_groups
 
     def loss(self, outputs, batch):
-        margins = (outputs.sum(1) * torch.tensor(batch["sign"])).view(-1, 2).sum(1)
+        margins = (outputs.sum(1) * batch["sign"]).view(-1, 2).sum(1)
         return -logsigmoid(self.beta * margins).sum()
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ftswift.arguments.command_line import help_text
+from ftswift.arguments.command_line import as_arguments, help_text
 from ftswift.data.display import printable
 from ftswift.utils.errors import FtswiftError, InputError, RankError, TrainingInterrupted, one_line
 from ftswift.utils.hubs import translate_hub_errors
@@ -68,6 +68,6 @@ def _dispatch(words: list[str]) -> None:
     if "-h" in flags or "--help" in flags:
         print(help_text(command.ARGUMENTS, f"ftswift {name}", COMMANDS[name]))
     else:
-        args = command.ARGUMENTS.parse(flags)
+        args = as_arguments(command.ARGUMENTS, flags)
         with args.flags_as_typed(), translate_hub_errors():
             command.run(args)

@@ -135,10 +135,3 @@ class Arguments:
     def _read(cls, values: Mapping[str, Any], where: str) -> dict[str, Any]:
         options, keys = cls.all_options(), cls._main_names(values, where)
         return {name: options[name].read(values[key]) for name, key in keys.items() if values[key] is not None}
-
-    @classmethod
-    def parse(cls, arguments: Self | Sequence[str]) -> Self:
-        """Parses a command line's words. An instance of this class is returned as it is."""
-        from ftswift.arguments.command_line import parse_command_line
-
-        return cls(**parse_command_line(cls, arguments)) if isinstance(arguments, Sequence) else arguments

@@ -7,14 +7,14 @@ in transformers breaks no user.
 import argparse
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
+from ftswift.arguments.base import Arguments
 from ftswift.arguments.option import FALSE_WORDS, TRUE_WORDS, Option, list_options
 from ftswift.arguments.spelling import respelled_errors
 from ftswift.utils.errors import InputError
 
-if TYPE_CHECKING:
-    from ftswift.arguments.base import Arguments
+CommandArguments = TypeVar("CommandArguments", bound=Arguments)
 
 METAVARS = {bool: "BOOL", int: "N", float: "X", str: "TEXT", tuple: "NAME", dict: "JSON"}
 
@@ -24,7 +24,12 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. --help lists the flags.")
 
 
-def parse_command_line(arguments: "type[Arguments]", words: Sequence[str]) -> dict[str, Any]:
+def as_arguments(kind: type[CommandArguments], given: CommandArguments | Sequence[str]) -> CommandArguments:
+    """Returns `given` itself, or the arguments that it spells as a command line's words."""
+    return kind(**parse_command_line(kind, given)) if isinstance(given, Sequence) else given
+
+
+def parse_command_line(arguments: type[Arguments], words: Sequence[str]) -> dict[str, Any]:
     """Returns the keywords that a command line's words give, each under the name that was typed."""
     canonical = [_canonical(arguments, word) for word in words]
     spellings = {
@@ -43,7 +48,7 @@ def parse_command_line(arguments: "type[Arguments]", words: Sequence[str]) -> di
     return {spellings.get(name, name): value for name, value in vars(values).items()}
 
 
-def help_text(arguments: "type[Arguments]", command: str, description: str) -> str:
+def help_text(arguments: type[Arguments], command: str, description: str) -> str:
     """Returns a command's `--help` page."""
     parser = _parser(arguments, command)
     parser.description = description
@@ -52,13 +57,13 @@ def help_text(arguments: "type[Arguments]", command: str, description: str) -> s
     return parser.format_help()
 
 
-def usage(arguments: "type[Arguments]", command: str) -> str:
+def usage(arguments: type[Arguments], command: str) -> str:
     """Returns a command's usage line."""
     operands = [arguments.positional[1]] if arguments.positional else []
     return " ".join([command, *operands, *["[--flag VALUE]..."] * bool(arguments.option_groups)])
 
 
-def sections(arguments: "type[Arguments]") -> dict[str, list[Option]]:
+def sections(arguments: type[Arguments]) -> dict[str, list[Option]]:
     """Returns the options by their heading in `--help`. Groups whose docstrings begin alike share one."""
     by_title: dict[str, list[Option]] = {}
     for group in arguments.option_groups:
@@ -79,7 +84,7 @@ def describe(option: Option) -> str:
     return " ".join(parts)
 
 
-def to_command_line(arguments: "Arguments", **changes: Any) -> list[str]:
+def to_command_line(arguments: Arguments, **changes: Any) -> list[str]:
     """Returns the words that give these arguments again, without secrets. A change to None leaves a flag out."""
     given = {name: value for name, value in arguments.to_dict().items() if name in arguments.given}
     words = []
@@ -94,7 +99,7 @@ def to_command_line(arguments: "Arguments", **changes: Any) -> list[str]:
     return words
 
 
-def _positional_start(arguments: "type[Arguments]", words: Sequence[str]) -> int | None:
+def _positional_start(arguments: type[Arguments], words: Sequence[str]) -> int | None:
     """Finds the positional argument: first, or after booleans only, as in `checkpoints --verify out`."""
     booleans = {f"--{option.name}" for option in arguments.all_options().values() if option.kind is bool}
     for index, word in enumerate(words):
@@ -104,14 +109,14 @@ def _positional_start(arguments: "type[Arguments]", words: Sequence[str]) -> int
     return None
 
 
-def _canonical(arguments: "type[Arguments]", word: str) -> str:
+def _canonical(arguments: type[Arguments], word: str) -> str:
     flag, equals, value = word.partition("=")
     if not flag.startswith("--") or " " in flag or flag == "--config":
         return word
     return f"--{arguments.find_option(flag[2:]).name}{equals}{value}"
 
 
-def _parser(arguments: "type[Arguments]", command: str) -> argparse.ArgumentParser:
+def _parser(arguments: type[Arguments], command: str) -> argparse.ArgumentParser:
     parser = _Parser(prog=command, add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.add_argument(
         "--config", metavar="FILE", help="A YAML or JSON file of these flags; the command line overrides it."

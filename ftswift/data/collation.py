@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.images.processor import VisionProcessor
-from ftswift.data.templates.encoder import IGNORE_INDEX, Example
+from ftswift.data.templates.encoder import Example
 
 GROUP_IDS, COLUMNS = "group_ids", "columns"
 
@@ -19,7 +20,8 @@ Item = Example | Sequence[Example]
 class PaddingCollator:
     """Pads on the right and masks by position, never by id: the pad token may also end answers.
 
-    Groups are flattened, and numbered in `group_ids`. Extra columns become lists under `columns`.
+    Groups are flattened, and numbered in `group_ids`. Extra columns go under `columns`: numbers as a tensor, and
+    anything else as a list.
     """
 
     pad_token_id: int
@@ -42,7 +44,7 @@ class PaddingCollator:
         if len(examples) > len(groups):
             batch[GROUP_IDS] = torch.tensor([number for number, group in enumerate(groups) for _ in group])
         if names := examples[0].get("columns"):
-            batch[COLUMNS] = {name: [example["columns"][name] for example in examples] for name in names}
+            batch[COLUMNS] = {name: _column([example["columns"][name] for example in examples]) for name in names}
         return batch
 
 
@@ -67,3 +69,8 @@ def pad(rows: Sequence[Sequence[int]], filler: int, side: str = "right") -> torc
     """Pads rows of token ids to a (rows, longest) tensor."""
     tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
     return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side=side)
+
+
+def _column(values: list[Any]) -> Any:
+    is_numeric = all(isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63) for value in values)
+    return torch.tensor(values) if is_numeric else values

@@ -6,7 +6,8 @@ from itertools import groupby
 from statistics import median
 from typing import Any, TextIO
 
-from ftswift.data.templates.encoder import IGNORE_INDEX, ChatEncoder, Example
+from ftswift.data.constants import IGNORE_INDEX
+from ftswift.data.templates.encoder import ChatEncoder, Example
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

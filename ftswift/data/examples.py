@@ -18,8 +18,9 @@ from tqdm import tqdm
 
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, BadRows
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.rows import Rows, parse_cached_row
-from ftswift.data.templates.encoder import IGNORE_INDEX, Example, serialize_for_digest
+from ftswift.data.templates.encoder import Example, serialize_for_digest
 from ftswift.data.templates.label_masking import BuildResult, ExampleBuilder, count_dropped
 from ftswift.data.workers import map_in_order, usable_cores
 

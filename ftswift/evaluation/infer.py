@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from ftswift.arguments.base import Arguments
+from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.commands import InferArguments
 from ftswift.arguments.data import DatasetOptions, PromptOptions, ReaderOptions
 from ftswift.arguments.inference import InferInputOptions, SamplingOptions
@@ -39,7 +40,7 @@ def infer_main(arguments: InferArguments | Sequence[str]) -> list[dict[str, Any]
     Returns a dict for each question: its `messages`, the model's `response`, and the file's own answer as `label` (None
     if it has none).
     """
-    args = InferArguments.parse(arguments)
+    args = as_arguments(InferArguments, arguments)
     with args.flags_as_typed():
         return list(generate_results(args))
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.data import DatasetOptions, ReaderOptions
 from ftswift.arguments.eval_commands import EvalArguments
 from ftswift.arguments.evaluation import MetricOptions
@@ -48,7 +49,7 @@ def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
     Returns each metric by name (None where it has nothing to average), how many `rows` each covers, and the
     `results_dir` that it wrote.
     """
-    args = EvalArguments.parse(arguments)
+    args = as_arguments(EvalArguments, arguments)
     with args.flags_as_typed(), translate_hub_errors(), translate_backend_errors():
         job = find_job(args.nproc_per_node)
         rank_info = None if job else find_rank_info()

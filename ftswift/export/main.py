@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.commands import ExportArguments
 from ftswift.arguments.export import ExportOutputOptions, MergeOptions
 from ftswift.arguments.hub import RepoOptions
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
     """Merges an adapter into its base model, converts to GGUF, pushes, or all three. Returns the result's folder."""
-    args = ExportArguments.parse(arguments)
+    args = as_arguments(ExportArguments, arguments)
     with args.flags_as_typed():
         return _export(args)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ftswift.data.templates.encoder import IGNORE_INDEX
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift.fast.packing import Layout, Row, pack, shared_length
 
 Batch = Mapping[str, torch.Tensor]

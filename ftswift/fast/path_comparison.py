@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ftswift.data.collation import PaddingCollator
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.images.processor import VisionProcessor
-from ftswift.data.templates.encoder import IGNORE_INDEX, Example
+from ftswift.data.templates.encoder import Example
 from ftswift.fast import accuracy
 from ftswift.fast.attention import OWN_MASK_REASON, MaskPlaceholder, UnsupportedAttentionError
 from ftswift.fast.autograd_functions import Executor

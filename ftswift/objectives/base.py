@@ -16,7 +16,7 @@ class Policy(Protocol):
     """The model in training, as `Objective.prepare` sees it."""
 
     def logprobs(self, batch: StepBatch, *, reference: bool = False) -> Tensor:
-        """Returns each label's log-probability as `Objective.loss` gets it, without dropout or gradients.
+        """Returns each label's log-probability, shaped like `labels` and on the host, without dropout or gradients.
 
         With `reference`, the adapter is switched off. Every rank must make the same calls.
         """
@@ -30,7 +30,7 @@ class Objective(ABC):
     """
 
     needs: ClassVar[Literal["logprobs", "cross_entropy"]] = "logprobs"
-    """What `loss` is given. The labels' summed `cross_entropy` is cheaper to differentiate when the LM head trains."""
+    """What `loss` is given. Only SFT's objective takes the summed `cross_entropy`, whose gradient is cheaper."""
     columns: Sequence[str] = ()
     """The entries of a batch that are for the objective, not for the model. Each has one item for each row."""
 
@@ -38,7 +38,7 @@ class Objective(ABC):
         """Adds what needs no gradient, such as reference log-probabilities, before the step's first backward pass."""
         return batch
 
-    def denominator(self, batch: StepBatch) -> int:
+    def denominator(self, batch: StepBatch) -> float:
         """Counts what the loss is a mean over: by default the labels, and for a pairwise loss `batch.num_groups`."""
         return batch.num_labels
 

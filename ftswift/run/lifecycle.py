@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.arguments.saving import SaveOptions
@@ -38,7 +39,7 @@ def run_recipe(
     recipe: Recipe, arguments: TrainArguments | Sequence[str], callbacks: Sequence[Any] = ()
 ) -> dict[str, Any]:
     """Runs a training method from its arguments or a command line's words, and returns what `sft_main` describes."""
-    given = recipe.arguments.parse(arguments)
+    given = as_arguments(recipe.arguments, arguments)
     with given.flags_as_typed(), translate_backend_errors():
         if not (find_job(given.nproc_per_node) or find_rank_info()):
             given = recorded_flags.with_recorded_engine(given)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.masking_utils import create_masks_for_generate
 
-from ftswift.data.templates.encoder import IGNORE_INDEX
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift.fast.batching import unsupported_batch_reason
 from ftswift.models import introspection
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ftswift.data.collation import GROUP_IDS
-from ftswift.data.templates.encoder import IGNORE_INDEX
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift_backends.ranks import Ranks
 
 
@@ -19,11 +19,11 @@ class TokenStats:
     """Running sums for a mean loss and a token accuracy. They stay on the device until they are read."""
 
     loss: Any = 0.0
-    loss_count: int = 0
+    loss_count: float = 0
     correct: Any = 0
     labels: Any = 0
 
-    def add_loss(self, mean: Tensor, count: int) -> None:
+    def add_loss(self, mean: Tensor, count: float) -> None:
         """Adds a loss that is a mean over `count` labels or groups."""
         if count:
             self.loss = self.loss + mean.detach().float() * count

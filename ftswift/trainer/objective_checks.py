@@ -1,10 +1,17 @@
-"""Choosing a Trainer's objective, and refusing whatever would be ignored beside it."""
+"""Checking an objective: what it returns, and that nothing beside it would be ignored."""
 
+import math
+from collections.abc import Mapping
+from numbers import Real
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from ftswift.data.collation import GROUP_IDS
 from ftswift.models import introspection
-from ftswift.objectives.base import Objective
+from ftswift.objectives.base import LossMetrics, Objective, Policy
+from ftswift.objectives.batch import StepBatch
 from ftswift.objectives.sft import SftObjective
 from ftswift.trainer.overrides import overridden_step_method
 from ftswift.utils import compat
@@ -21,9 +28,53 @@ def choose_objective(given: Any, trainer: PublicTrainer, backend: Backend) -> Ob
         raise InputError("objective must be an instance of a subclass of ftswift.Objective, over log-probabilities.")
     if isinstance(given.columns, str):
         raise InputError(f"{type(given).__name__}.columns must be a list of names, such as [{given.columns!r}].")
-    if reason := _unsupported_reason(trainer, backend):
-        raise InputError(f"The objective {type(given).__name__} cannot be used here, because {reason}.")
+    check_trainer_supports(given, trainer, backend)
     return given
+
+
+def check_trainer_supports(objective: Objective, trainer: PublicTrainer, backend: Backend) -> None:
+    """Refuses a trainer whose model, engine or own code cannot go with an objective over log-probabilities."""
+    if objective.needs == "logprobs" and (reason := _unsupported_reason(trainer, backend)):
+        raise InputError(f"The objective {type(objective).__name__} cannot be used here, because {reason}.")
+
+
+def checked_prepare(objective: Objective, batch: StepBatch, policy: Policy) -> StepBatch:
+    """Calls `prepare` without gradients, and refuses a result that is no batch or has lost a model input."""
+    name = type(objective).__name__
+    with torch.no_grad():
+        prepared = objective.prepare(batch, policy)
+    if not isinstance(prepared, StepBatch):
+        raise InputError(f"{name}.prepare must return a batch, such as batch.with_extras(...).")
+    if lost := batch.inputs.keys() - prepared.inputs.keys():
+        raise InputError(f"{name}.prepare returned a batch without {min(lost)}. To leave a row out, mask its labels.")
+    return prepared
+
+
+def checked_denominator(objective: Objective, batch: StepBatch) -> float:
+    """Calls `denominator` on the groups that have a label, and refuses anything but a finite number of at least 0."""
+    if not (rows := batch.trained_rows()):
+        return 0
+    count: Any = objective.denominator(batch.select(rows))
+    count = count.item() if isinstance(count, Tensor) and count.numel() == 1 else count
+    if not (isinstance(count, Real) and 0 <= float(count) < math.inf):
+        raise InputError(f"{type(objective).__name__}.denominator must return one finite number of at least 0.")
+    return float(count)
+
+
+def checked_loss(objective: Objective, outputs: Tensor, batch: StepBatch) -> tuple[Tensor, LossMetrics]:
+    """Calls `loss`, and returns the loss and its metrics. A loss that could not train the model is refused."""
+    name, result = type(objective).__name__, objective.loss(outputs, batch)
+    loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(loss, Tensor) or loss.ndim:
+        raise InputError(f"{name}.loss must return one number as a tensor, and optionally a dict of metrics.")
+    if not (isinstance(metrics, Mapping) and all(isinstance(value, Tensor | Real) for value in metrics.values())):
+        raise InputError(f"The metrics that {name}.loss returns must be a dict of tensors or numbers.")
+    if outputs.requires_grad and not loss.requires_grad:
+        raise InputError(
+            f"{name}.loss has no gradient, so it would train nothing. Compute it from outputs with torch operations; "
+            "for a micro-batch that should not count, return outputs.sum() * 0."
+        )
+    return loss, metrics
 
 
 def refuse_grouped_predictions(batch: Any) -> None:

@@ -51,7 +51,7 @@ class PlainStep:
         num_items_in_batch: Any,
         batch_size: int,
         batch: Any,
-        step_labels: int | None,
+        step_labels: float | None,
     ) -> Tensor:
         """Runs one batch's forward and backward pass. `step_labels` counts the step's labels over all ranks."""
         trainer, backend = self._trainer, self._backend

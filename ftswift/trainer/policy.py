@@ -6,15 +6,14 @@ from typing import Self
 
 import torch
 from accelerate.utils import send_to_device
-from peft import PeftModel
 from torch import Tensor, nn
 
 from ftswift.fast.logprobs import padded_logprobs, plain_label_losses
 from ftswift.fast.path import ForwardPass, TunedPath
 from ftswift.fast.self_check import eval_mode
+from ftswift.models.reference import as_reference_model
 from ftswift.objectives.batch import StepBatch
 from ftswift.trainer.path_selection import PathSelector
-from ftswift.utils.errors import InputError
 from ftswift.utils.trainer_protocol import PublicTrainer
 from ftswift_backends.base import Backend
 
@@ -61,7 +60,7 @@ class ModelPolicy:
     def forward(self, module: nn.Module, plan: MicroBatchPlan, needs: str) -> tuple[Tensor, Tensor]:
         """Returns what an objective `needs` of a micro-batch, and how many of its labels were the likeliest token."""
         batch, per_token = plan.batch, needs == "logprobs"
-        with self.trainer.accelerator.autocast():
+        with self.trainer.compute_loss_context_manager(), self.trainer.accelerator.autocast():
             if plan.tuned is None:
                 inputs = send_to_device(dict(batch.inputs), self.trainer.args.device)
                 result = plain_label_losses(self.trainer.model, module, inputs, batch.label_mask)
@@ -77,19 +76,14 @@ class ModelPolicy:
 
     @torch.no_grad()
     def logprobs(self, batch: StepBatch, *, reference: bool = False) -> Tensor:
-        """Returns each label's log-probability, shaped like `labels`, without dropout or gradients."""
-        model, device = self.trainer.model, self.trainer.args.device
-        if reference and not isinstance(model, PeftModel):
-            raise InputError(
-                "logprobs(reference=True) switches the adapter off, and this model has none. "
-                "Compute the reference's log-probabilities beforehand, and pass them as a column."
-            )
+        """Returns each label's log-probability, shaped like `labels` and on the host, without dropout or gradients."""
+        model = self.trainer.model
         plans = self.split(batch)  # first, since it may run the self-check, which must see the adapter
-        logprobs = torch.zeros(batch.label_mask.shape, device=device)
-        with eval_mode(model), model.disable_adapter() if reference else nullcontext():
+        logprobs = torch.zeros(batch.label_mask.shape)
+        with eval_mode(model), as_reference_model(model) if reference else nullcontext():
             for plan in plans:
                 with plan.patched(), self.backend.forward_only(self.model_wrapped) as module:
                     outputs, _ = self.forward(module, plan, "logprobs")
                 if plan.rows:
-                    logprobs[plan.rows] = outputs.to(device)
+                    logprobs[plan.rows] = outputs.cpu()
         return logprobs

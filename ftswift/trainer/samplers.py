@@ -9,7 +9,8 @@ import torch
 from transformers.trainer_pt_utils import LengthGroupedSampler, get_length_grouped_indices
 
 from ftswift.data.collation import Item, as_group
-from ftswift.data.templates.encoder import IGNORE_INDEX, Example
+from ftswift.data.constants import IGNORE_INDEX
+from ftswift.data.templates.encoder import Example
 from ftswift.utils.errors import InputError
 from ftswift_backends.ranks import Ranks
 

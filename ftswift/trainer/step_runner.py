@@ -22,18 +22,23 @@ from ftswift.objectives.base import Objective
 from ftswift.objectives.batch import StepBatch
 from ftswift.trainer.labels import LabelCounter, TokenStats
 from ftswift.trainer.metrics import TrainingMetrics
-from ftswift.trainer.objective_checks import refuse_grouped_predictions
+from ftswift.trainer.objective_checks import (
+    check_trainer_supports,
+    checked_denominator,
+    checked_loss,
+    checked_prepare,
+    refuse_grouped_predictions,
+)
 from ftswift.trainer.oom_retry import OomRetry
 from ftswift.trainer.optimizer_setup import OptimizerSetup
 from ftswift.trainer.overrides import is_overridden, overridden_step_method
 from ftswift.trainer.path_selection import PathSelector
 from ftswift.trainer.plain_step import PlainStep
 from ftswift.trainer.policy import MicroBatchPlan, ModelPolicy
-from ftswift.utils.errors import InputError
 from ftswift.utils.trainer_protocol import PublicTrainer
 from ftswift_backends.base import Backend
 
-PlainStepCall = Callable[[Any, int | None], Tensor]
+PlainStepCall = Callable[[Any, float | None], Tensor]
 """Runs a batch through the stock `training_step`, given the step's labels over all ranks."""
 
 
@@ -63,7 +68,7 @@ class StepRunner:
         # The state of the current step.
         self._unprepared: Sequence[Any] = ()
         self._prepared: deque[StepBatch] = deque()
-        self._denominator: int | None = None
+        self._denominator: float | None = None
         self._retry: OomRetry | None = None
 
     @property
@@ -81,8 +86,13 @@ class StepRunner:
         """Whether the stock step may need the Trainer's own `num_items_in_batch` for the current step."""
         return not self.uses_logprobs and (self._denominator is None or not self._keeps_batches_on_host())
 
+    def check_objective(self) -> None:
+        """Checks the trainer again, since a subclass may have changed it after the mixin's constructor."""
+        check_trainer_supports(self._objective, self._trainer, self._backend)
+
     def begin_training(self, model: nn.Module, loader: Any) -> None:
         """Sets up for a call of `train`, once the engine has wrapped the model."""
+        self.check_objective()
         backend = self._backend
         # Any other engine replaces parameters as it runs.
         is_stable = backend.stock_steps_reason is None and not backend.manages_state
@@ -122,7 +132,9 @@ class StepRunner:
             refuse_grouped_predictions(batches[0])
         self._unprepared = ()
         self._prepared = deque(self._prepare(model, batch, training=True) for batch in batches)
-        self._denominator = self._sum_over_ranks([self._count(batch) for batch in self._prepared])
+        self._denominator = self._sum_over_ranks(
+            [checked_denominator(self._objective, batch) for batch in self._prepared]
+        )
 
     def _forward_backward(self, model: nn.Module, batch: Any, plain_step: PlainStepCall) -> Tensor:
         trainer, backend, policy = self._trainer, self._backend, self._policy(model)
@@ -131,7 +143,8 @@ class StepRunner:
             if micro_batches is None or self._denominator is None:
                 return plain_step(batch, self._denominator)
             self._enter_training_mode(model)
-            scale = backend.ranks.size / (self._denominator or 1)  # the engines average over the ranks
+            # The engines average over the ranks.
+            scale = backend.ranks.size / self._denominator if self._denominator else 0.0
             total = torch.zeros((), device=trainer.args.device)
             for micro_batch in micro_batches:
                 with (
@@ -154,13 +167,11 @@ class StepRunner:
             return outputs.sum().to(device) * 0
         batch = micro_batch.batch.select(micro_batch.rows)
         stats.add_accuracy(correct, batch.num_labels)
-        result = self._objective.loss(outputs.to(device), batch.to(device) if self.uses_logprobs else batch)
-        loss, metrics = result if isinstance(result, tuple) else (result, {})
-        if not isinstance(loss, Tensor) or loss.ndim:
-            raise InputError(f"{type(self._objective).__name__}.loss must return one number as a tensor: a sum.")
+        loss, metrics = checked_loss(
+            self._objective, outputs.to(device), batch.to(device) if self.uses_logprobs else batch
+        )
         self._metrics.means.record_elements(metrics)
-        # A loss that uses none of its rows still needs a backward pass.
-        return loss if loss.requires_grad or not outputs.requires_grad else loss + outputs.sum().to(device) * 0
+        return loss
 
     def clip_gradients(self) -> Tensor | None:
         """Clips the gradients and returns their norm, or returns None to leave that to the Trainer."""
@@ -182,21 +193,15 @@ class StepRunner:
         for micro_batch in micro_batches:
             with micro_batch.patched(), self._backend.forward_only(model) as module:
                 total += self._loss(policy, module, micro_batch, stats)
-        count = self._count(micro_batches[0].batch) if micro_batches else 0
-        stats.add_loss(mean := total / (count or 1), count)
+        count = checked_denominator(self._objective, micro_batches[0].batch) if micro_batches else 0
+        stats.add_loss(mean := total / count if count else total * 0, count)
         return mean
 
     def _prepare(self, model: nn.Module, collated: Any, *, training: bool) -> StepBatch:
         batch = StepBatch.from_collated(
             collated, self._objective.columns, causal=self._labels.causal, training=training
         )
-        with torch.no_grad():
-            prepared = self._objective.prepare(batch, self._policy(model))
-        if not isinstance(prepared, StepBatch):
-            raise InputError(
-                f"{type(self._objective).__name__}.prepare must return a batch, such as batch.with_extras()."
-            )
-        return prepared
+        return checked_prepare(self._objective, batch, self._policy(model))
 
     def _split(self, policy: ModelPolicy, batch: Any, *, single: bool) -> list[MicroBatchPlan] | None:
         """Returns None for an SFT batch that needs the stock step."""
@@ -206,11 +211,7 @@ class StepRunner:
             return None
         return MicroBatchPlan.on_tuned_path(StepBatch.from_collated(batch, causal=self._labels.causal), *plan)
 
-    def _count(self, batch: StepBatch) -> int:
-        rows = batch.trained_rows()
-        return int(self._objective.denominator(batch.select(rows))) if rows else 0
-
-    def _sum_over_ranks(self, counts: list[Any]) -> int | None:
+    def _sum_over_ranks(self, counts: list[Any]) -> float | None:
         """Returns None if any batch on any rank could not be counted."""
         counts = [count for of_rank in self._backend.ranks.all_gather(counts) for count in of_rank]
         return None if None in counts else sum(counts)

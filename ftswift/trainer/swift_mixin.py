@@ -109,7 +109,13 @@ class SwiftMixin(_Trainer):
         end_token = SavedEosToken.from_flag(options.save_eos_token, self.processing_class)
         self._checkpoint_manager = CheckpointManager(
             self,
-            TrainerHooks(self._get_output_dir, self._load_rng_state, self._load_best_model, self._push_from_checkpoint),
+            # Looked up at each call, as the Trainer does, so that a method replaced on the instance is honoured.
+            TrainerHooks(
+                output_dir=lambda trial: self._get_output_dir(trial),
+                load_rng_state=lambda checkpoint: self._load_rng_state(checkpoint),
+                load_best_model=lambda: self._load_best_model(),
+                push_checkpoint=lambda checkpoint: self._push_from_checkpoint(checkpoint),
+            ),
             backend,
             options,
             CheckpointWriter(options=options, use_cache=use_cache, end_token=end_token),

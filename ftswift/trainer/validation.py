@@ -55,6 +55,7 @@ class Validation:
     def run_loop(self, stock_loop: Callable[[], Any], dataloader: Any, prefix: str) -> Any:
         """Runs over one data set, and adds to the loop's metrics."""
         ranks = self._backend.ranks
+        self._steps.check_objective()
         self._plain_step.probe_custom_loss(dataloader, training=False)
         self._dataset_stats = TokenStats()
         with self._metrics.separate_means() as recorded:

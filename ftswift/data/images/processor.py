@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ftswift.arguments.vision import ImageSettings
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.images.references import open_image
-from ftswift.data.templates.encoder import IGNORE_INDEX
 from ftswift.models.vision.families import VisionFamily
 from ftswift.utils.errors import InputError
 from ftswift.utils.json_files import read_json

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ftswift.data.bad_rows import BadRowError
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.conversation import Conversation, count_image_placeholders
 from ftswift.data.formats.attachments import describe_placeholder_mismatch
 from ftswift.data.images.references import ImageError, upright_size
-from ftswift.data.templates.encoder import IGNORE_INDEX, Example
+from ftswift.data.templates.encoder import Example
 from ftswift.data.templates.token_ranges import Range
 from ftswift.models.vision.families import VISION_MODEL_ADVICE
 from ftswift.utils.errors import one_line

@@ -16,8 +16,6 @@ from ftswift.data.templates.tool_call_spans import CallFinder
 if TYPE_CHECKING:
     from ftswift.data.images.processor import VisionProcessor
 
-IGNORE_INDEX = -100
-
 
 class Example(TypedDict):
     """An example is one tokenized sequence, with `IGNORE_INDEX` for the labels that are masked.

@@ -10,11 +10,12 @@ from typing import Any
 
 from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data.bad_rows import BadRowError
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.conversation import Conversation
 from ftswift.data.images import tokens
 from ftswift.data.templates import token_ranges
 from ftswift.data.templates.chat_template import ChatTemplateError, adds_bos
-from ftswift.data.templates.encoder import IGNORE_INDEX, ChatEncoder, Example
+from ftswift.data.templates.encoder import ChatEncoder, Example
 from ftswift.data.templates.rendering import NO_PLACE_FOR_REASONING, SPLIT, ConversationRenderer, RenderedText
 from ftswift.utils.errors import InputError
 

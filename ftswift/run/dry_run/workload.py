@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ftswift.data.collation import GROUP_IDS, Item, PaddingCollator, as_group
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.images.processor import VisionProcessor
-from ftswift.data.templates.encoder import IGNORE_INDEX, Example
+from ftswift.data.templates.encoder import Example
 from ftswift.fast.path import TunedPath
 
 SAMPLED_ROWS = 2048

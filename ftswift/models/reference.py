@@ -1,0 +1,42 @@
+"""Using a PEFT model's frozen base as the reference model of a preference or RL loss."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from peft import PeftModel
+from torch import nn
+
+from ftswift.utils.errors import InputError
+
+# These initializations move part of each weight into the adapter, or change it.
+BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+@contextmanager
+def as_reference_model(model: nn.Module) -> Iterator[None]:
+    """Switches the adapter off for a block. It refuses a model that would not then be the unchanged base."""
+    if reason := _why_no_reference(model):
+        raise InputError(
+            f"logprobs(reference=True) switches the adapter off, and {reason}. "
+            "Compute the reference's log-probabilities beforehand, and pass them as a column."
+        )
+    peft_model: PeftModel = model
+    requires_grad = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        with peft_model.disable_adapter():
+            yield
+    finally:
+        for parameter, before in requires_grad:  # PEFT makes the whole adapter trainable as it switches it back on
+            parameter.requires_grad_(before)
+
+
+def _why_no_reference(model: nn.Module) -> str | None:
+    if not isinstance(model, PeftModel):
+        return "this model has none"
+    for config in model.peft_config.values():
+        if str(init := getattr(config, "init_lora_weights", "")).lower().startswith(BASE_CHANGING_INITS):
+            return f"init_lora_weights={init!r} has changed the base model's weights"
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and not model.peft_config.keys() & name.split("."):
+            return f"{name} trains outside it, so the reference would drift"
+    return None
