@@ -227,6 +227,7 @@ def test_help_lists_every_flag_under_a_heading(command, cli):
         *[("sft --modle x", 2), ("sft --model ./none --dataset {}", 2)],
     ],
 )
+@pytest.mark.slow
 def test_help_reading_and_early_errors_import_no_torch(words, code, dataset):
     script = (
         "import sys; from ftswift_cli.main import main; code = main(sys.argv[1:]); "

@@ -47,6 +47,7 @@ class Counting(transformers.TrainerCallback):
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_a_plan_needs_no_weights_and_agrees_with_its_run(flags, cli, model_folder, dataset):
     shutil.copytree(model_folder, "outline", ignore=shutil.ignore_patterns("*.safetensors"))
     Path("outline/model.safetensors").write_text("not weights")
@@ -112,6 +113,7 @@ def test_a_plans_disk_covers_the_saves_of_each_new_best(sft, dataset):
 
 
 @pytest.mark.parametrize("flags", [[], ["--fast_path", "false"]], ids=["tuned", "plain"])
+@pytest.mark.slow
 def test_a_row_too_long_for_memory_is_refused_before_step_1_with_a_limit_that_works(flags, sft, tmp_path, monkeypatch):
     monkeypatch.setattr(Backend, "free_memory", lambda self: 2**19)
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.chat("sky?", "blue"), tiny.chat("Count.", "1 " * 110)])

@@ -66,6 +66,7 @@ def test_sync_sends_what_differs_and_deletes_only_when_told(source, destination,
     assert len(repo.messages) == 2
 
 
+@pytest.mark.slow
 def test_sync_between_a_folder_and_a_data_set(hub, cli):
     for name, body in {"a.jsonl": b"{}", ".env": b"secret", "back/old.txt": b"x", "back/.git/HEAD": b"x"}.items():
         path = Path(name if name.startswith("back") else f"rows/{name}")

@@ -133,6 +133,7 @@ def test_tables_adapted_apart_are_both_written_and_untied(case, tied, cli, tmp_p
     assert ("lm_head.weight" in load_file("merged/model.safetensors")) is not tied
 
 
+@pytest.mark.slow
 def test_no_training_setting_reaches_a_merged_model(sft, cli, model_folder):
     sft("--gradient_checkpointing", "--attn_impl", "eager", "--new_special_tokens", "<a>", "--max_steps", 1)
     path = Path("out/checkpoint-1/tokenizer_config.json")
@@ -355,6 +356,7 @@ def test_a_file_that_appears_during_the_merge_stays(earlier, cli, tmp_path, monk
 
 
 @pytest.mark.parametrize("flags", [[], ["--quantization_bit", 4], ["--init_lora_weights", "pissa"]], ids=str)
+@pytest.mark.slow
 def test_only_the_base_that_was_trained_on_is_taken(flags, sft, cli, model_folder):
     sft("--learning_rate", 0.01, *flags)
     shutil.copytree(model_folder, "copy")

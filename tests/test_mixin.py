@@ -165,6 +165,7 @@ OTHER_LOSSES = {
 
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("name", OTHER_LOSSES)
+@pytest.mark.slow
 def test_a_loss_that_is_no_mean_over_labels_keeps_the_stock_scaling(name, bf16, tmp_path, caplog):
     class Stock(transformers.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):

@@ -19,7 +19,7 @@ def test_each_flag_is_taken_or_explained_by_name(command, version):
     assert len(theirs) > 100
     for name in set(theirs) - set(arguments.all_options()):
         with pytest.raises(InputError, match=f"^--{name} is not offered: "):
-            arguments.parse([f"--{name}", "1"])
+            as_arguments(arguments, [f"--{name}", "1"])
 
 
 @pytest.mark.parametrize("arguments", ARGUMENTS.values())

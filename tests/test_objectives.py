@@ -32,9 +32,12 @@ CASES = {
     "plain": ("llama", True, {"fast_path": False}),
     "plain-encoder-decoder": ("t5", False, {"fast_path": False}),
 }
+QUICK = ("packed-lora", "packed-full", "padded", "plain")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [case if case in QUICK else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+)
 def test_an_objectives_gradients_are_those_of_plain_transformers(case, tmp_path, caplog):
     kind, is_lora, options = CASES[case]
     model = tiny.with_lora(tiny.model(kind)) if is_lora else tiny.model(kind)

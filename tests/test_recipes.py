@@ -92,6 +92,7 @@ def plain_first_loss(model_folder):
     return -logsigmoid(0.3 * margins).mean().item()
 
 
+@pytest.mark.slow
 def test_a_recipe_trains_plans_resumes_and_reports(flags, model_folder, cli, tmp_path):
     plan = rank(flags, tmp_path / "planned", "--dry_run")["plan"]
     result = rank(flags, tmp_path / "whole")

@@ -112,6 +112,7 @@ def test_resuming_skips_to_its_position_and_measures_only_its_own_steps(tmp_path
     assert perf["tokens_per_second"] / perf["steps_per_second"] == pytest.approx(tokens / 2)
 
 
+@pytest.mark.slow
 def test_the_token_budget_is_kept_when_free_memory_has_changed(tmp_path, monkeypatch):
     settings = {"rows": tiny.token_rows(40), "per_device_train_batch_size": 20, "save_steps": 1}
     whole = runs.trained(tmp_path, **settings)
@@ -156,6 +157,7 @@ def test_checkpoints_pass_between_the_stock_trainer_and_ours(model, tmp_path):
         ({"model": lambda: tiny.with_lora(tiny.model("llama", initializer_range=0.3))}, "another base model", None),
     ],
 )
+@pytest.mark.slow
 def test_a_difference_is_named_and_nothing_changes(change, ours, stock, kind, first_saves, tmp_path):
     run = shutil.copytree(first_saves[kind], tmp_path / "run")
     before, message = runs.contents(run), ours if kind is runs.MyTrainer else stock
@@ -262,6 +264,7 @@ class BestAtStepTwo(runs.MyTrainer):
 
 
 @pytest.mark.parametrize("when", ["while training", "before resuming"])
+@pytest.mark.slow
 def test_a_best_that_cannot_be_loaded_is_an_error(when, tmp_path):
     settings = {"kind": BestAtStepTwo, "load_best_model_at_end": True, "max_steps": 6, **BEST, "save_steps": 2}
     spoil = runs.At({4: lambda: runs.damage(tmp_path / "checkpoint-2/adapter_model.safetensors", "altered")})

@@ -66,6 +66,7 @@ def test_rotation_keeps_the_newest_saves_the_protected_and_all_else(stock, histo
 
 
 @pytest.mark.parametrize("ours", [True, False], ids=["with a manifest", "stock"])
+@pytest.mark.slow
 def test_a_restarted_runs_checkpoints_outlive_a_higher_step(ours, tmp_path):
     save(CheckpointStore(tmp_path), 500) if ours else stock_checkpoint(tmp_path, 500, 2**32)
 
@@ -74,6 +75,7 @@ def test_a_restarted_runs_checkpoints_outlive_a_higher_step(ours, tmp_path):
     assert runs.steps(tmp_path) == [3, 6, 500]
 
 
+@pytest.mark.slow
 def test_auto_resumes_the_last_save_whatever_its_step_and_time(tmp_path):
     runs.killed_at(6, tmp_path)
     runs.killed_at(4, tmp_path, save_steps=4)  # started over

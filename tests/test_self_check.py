@@ -65,6 +65,7 @@ def test_so_is_such_an_attention_kernel(result, monkeypatch):
     assert verdict.optimizations.attention is PER_ROW
 
 
+@pytest.mark.slow
 def test_the_check_holds_no_fp32_copy_of_the_model():
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -104,6 +105,7 @@ def test_kernels_that_do_not_build_cost_one_line_and_no_accuracy(tmp_path, caplo
     tiny.assert_same_step(step, expected, tolerance=0.08)
 
 
+@pytest.mark.slow
 def test_a_command_prints_a_failed_checks_traceback_only_when_asked(monkeypatch, capsys):
     monkeypatch.setattr(self_check, "fastest_kernels_for", lambda _: replace(EAGER, swiglu=lambda *_, **__: 1 / 0))
     for debug in ("0", "1"):

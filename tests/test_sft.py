@@ -78,6 +78,7 @@ def test_the_losses_of_a_run_do_not_depend_on_its_micro_batches_or_path(sft, tun
     assert len(losses("plain")) == 6
 
 
+@pytest.mark.slow
 def test_row_order_flags(model_folder, dataset, tmp_path):
     class Order(transformers.TrainerCallback):
         def on_train_begin(self, args, state, control, train_dataloader, **_):
@@ -134,6 +135,7 @@ def test_early_stopping_saves_the_last_step_and_a_moved_run_still_knows_its_best
 
 
 @pytest.mark.parametrize("strategy", ["no", "epoch"])
+@pytest.mark.slow
 def test_the_last_step_is_saved_under_any_strategy(sft, strategy):
     sft("--save_strategy", strategy, "--batch_size", 2, "--max_steps", 3)
 
@@ -169,6 +171,7 @@ def test_a_state_space_model_trains_with_the_default_adapter(sft, tmp_path):
     assert "Packing is off" in sft("--model", tiny.save(tmp_path / "mamba", "mamba")).err
 
 
+@pytest.mark.slow
 def test_a_run_is_replaced_only_on_request_and_other_files_stay(sft):
     sft()
     kept = [Path("out/notes.txt"), Path("out/checkpoint-2-merged/config.json"), Path("out/images/mine.png")]

@@ -69,6 +69,7 @@ def test_damage_to_any_file_falls_back_and_ends_the_same(how, sft, finished, out
         assert runs.logged(out) == runs.logged(finished)
 
 
+@pytest.mark.slow
 def test_a_copied_run_resumes_with_its_budget_and_a_lost_log_is_rebuilt(sft, finished, out):
     shutil.rmtree(out / "checkpoint-6")
     runs.damage(out / "logging.jsonl", "truncated")
@@ -105,6 +106,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(cli, dataset):
     assert f"Today: {began:%d %b %Y}" not in fresh.err
 
 
+@pytest.mark.slow
 def test_one_command_line_starts_continues_and_then_does_nothing(cli, model_folder, dataset, finished):
     command = ["sft", "--model", model_folder, "--dataset", dataset, *RUN, "--token_budget", 50, *AUTO]
     for step in (2, 5):  # before the first save, and after it
@@ -136,6 +138,7 @@ def test_one_command_line_starts_continues_and_then_does_nothing(cli, model_fold
         ("--resume_from_checkpoint out/images", "holds no checkpoint"),
     ],
 )
+@pytest.mark.slow
 def test_a_resume_that_would_be_another_run_is_refused_and_changes_nothing(sft, out, flags, message, model_folder):
     shutil.copytree(model_folder, "other")
     before = runs.contents(out)
@@ -144,6 +147,7 @@ def test_a_resume_that_would_be_another_run_is_refused_and_changes_nothing(sft, 
     assert runs.contents(out) == before
 
 
+@pytest.mark.slow
 def test_a_run_with_no_intact_checkpoint_is_not_started_over(sft, out):
     for step in (5, 6):
         (out / f"checkpoint-{step}/optimizer.pt").unlink()

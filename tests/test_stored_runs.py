@@ -38,6 +38,7 @@ def stored(cli, tmp_path):
 
 
 @pytest.mark.parametrize("keeps_its_rows", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_it_resumes_with_its_optimizer_limits_and_validation_rows_and_the_corrected_labels(cli, stored, keeps_its_rows):
     if not keeps_its_rows:  # as when only a checkpoint was kept
         Path("thinking/val_dataset.jsonl").unlink()
