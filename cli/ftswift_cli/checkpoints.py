@@ -11,12 +11,18 @@ HEADER = ("step", "time", "size", "metric", "best", "state")
 
 
 def run(args: CheckpointsArguments) -> None:
-    """Prints a table of the run's checkpoints, and with `--verify` fails if one is damaged."""
+    """Prints a table of the run's checkpoints, and with `--verify` fails if one is damaged or unreadable."""
     entries = summarize_checkpoints(args.ckpt_dir, verify=args.verify)
     rows = [HEADER, *map(_cells, entries)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(printable("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))
+    if args.verify and (unreadable := sum(entry.unreadable for entry in entries)):
+        damaged = sum(entry.damaged for entry in entries)
+        raise FtswiftError(
+            f"Unreadable, so not verified: {unreadable} of {len(entries)}. Check the files' owner and permissions."
+            + f" Damaged: {damaged}." * bool(damaged)
+        )
     if args.verify and (damaged := sum(entry.damaged for entry in entries)):
         raise FtswiftError(
             f"Damaged: {damaged} of {len(entries)}. --resume_from_checkpoint auto takes the newest intact one."

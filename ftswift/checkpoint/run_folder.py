@@ -143,6 +143,8 @@ def inspect_run_folder(
             f"--output_dir {path} already holds a run. Choose another folder, continue it with "
             "--resume_from_checkpoint auto, or replace it with --overwrite_output_dir."
         )
+    if unreadable := next((saved.unreadable for saved in list_checkpoints(path) if saved.unreadable), None):
+        raise unreadable
     replaced = _run_entries(path)
     for name in (VAL_DATASET_FILE, LOG_FILE):
         if (path / name).exists() and path / name not in replaced:

@@ -11,6 +11,7 @@ from ftswift.storage.lock import lock_folder
 from ftswift.utils.durable_writes import flush_file, flush_folder
 from ftswift.utils.errors import FtswiftError
 from ftswift.utils.json_files import read_json
+from ftswift.utils.permissions import apply_umask
 from ftswift_hub.base import list_relative_files
 from ftswift_hub.file_hashes import LocalFile
 
@@ -43,6 +44,7 @@ def atomic_output_folder(target: Path, *, overwrite: bool, is_private: bool) -> 
             _delete_or_restore(displaced, target)
             draft.mkdir()
             yield draft
+            apply_umask(list(draft.rglob("*.safetensors")))
             _write_file_list(draft, is_private)
             if target.exists():
                 target.rename(displaced)  # first, so that nothing can arrive after the check

@@ -1,6 +1,7 @@
 """Explains why a library could not load a model's files."""
 
 import json
+import re
 
 from safetensors import SafetensorError
 
@@ -13,6 +14,8 @@ def describe_load_error(error: Exception, limit: int = 300) -> str:
         return f"one of its files is not valid JSON, at line {error.lineno}"
     if isinstance(error, UnicodeDecodeError):
         return "one of its files is not UTF-8 text"
+    if native := re.search(r"([^:]*) \(os error \d+\)", str(error)):  # from safetensors or tokenizers
+        return f"one of its files cannot be read ({native[1].strip()})"
     if isinstance(error, SafetensorError):
         return f"a file of its weights is damaged ({one_line(error, limit)})"
     if isinstance(error, KeyError):

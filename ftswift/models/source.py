@@ -14,6 +14,7 @@ from ftswift.storage.file_names import SETTINGS_SUFFIXES
 from ftswift.storage.model_identity import ModelIdentity
 from ftswift.utils.errors import FtswiftError, InputError
 from ftswift.utils.hubs import HUB_ID
+from ftswift.utils.permissions import require_readable
 from ftswift_hub.origin import describe_outdated
 
 logger = logging.getLogger(__name__)
@@ -35,10 +36,12 @@ class ModelSource:
     snapshot: ftswift_hub.Snapshot | None = None
 
     def fetch_weights(self) -> None:
-        """Downloads the weights, if the model is on a hub."""
+        """Downloads the weights, if the model is on a hub, and checks that they can be read."""
         if self.snapshot is not None:
             with _translate_hub_errors():
                 _download(self.snapshot, _weight_files(self.snapshot))
+        for file in self.folder.glob("model*.safetensors"):
+            require_readable(file)
 
     def fetch_files(self, names: Sequence[str]) -> None:
         """Downloads those of the named files and folders that the repo has."""
@@ -97,6 +100,7 @@ def _local_model(folder: Path, options: ModelSourceOptions) -> ModelSource:
     if not folder.is_dir():
         advice = f", or write hf:{folder} or ms:{folder} for a hub repo" if HUB_ID.fullmatch(str(folder)) else ""
         raise InputError(f"The model {folder} is not a folder on this machine. Check --model{advice}.")
+    require_readable(folder / "config.json")
     if not (folder / "config.json").is_file():
         advice = "Name a transformers model's folder; a run or an adapter goes to --ckpt_dir of infer or export"
         raise InputError(f"The model {folder} has no config.json. {advice}.")

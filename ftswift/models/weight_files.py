@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ftswift.utils.errors import InputError
+from ftswift.utils.permissions import require_readable
 
 DTYPE_CODES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -66,6 +67,7 @@ class StoredWeights(dict[str, StoredTensor]):
         """Lists the tensors in safetensors or `.bin` files."""
         found = cls()
         for path in files:
+            require_readable(path)
             try:
                 found.update(_list_safetensors(path) if path.suffix == ".safetensors" else _list_pickle(path))
             except OSError as error:

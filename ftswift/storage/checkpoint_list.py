@@ -20,6 +20,7 @@ from ftswift.storage.file_names import (
 from ftswift.storage.manifest import DamageError, Manifest
 from ftswift.utils.errors import InputError
 from ftswift.utils.json_files import read_json
+from ftswift.utils.permissions import UnreadableError, reading
 
 
 @dataclass(frozen=True)
@@ -30,24 +31,32 @@ class SavedCheckpoint:
     manifest: Manifest | None = None
     manifest_damage: str | None = None
     """Set when ftswift wrote this checkpoint and its manifest is gone or damaged."""
+    unreadable: UnreadableError | None = None
+    """Set when the folder or its manifest cannot be read, so that nothing is known of it."""
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
-        """Reads the folder's manifest, if it should have one. A damaged manifest is recorded, not raised."""
-        if not any((folder / name).exists() for name in (MANIFEST_FILE, RESUME_STATE_FILE)):
-            return cls(folder)
+        """Reads the folder's manifest, if it should have one. A damaged or unreadable one is recorded, not raised."""
         try:
-            return cls(folder, Manifest.read(folder))
+            with reading(folder):
+                is_ours = any((folder / name).exists() for name in (MANIFEST_FILE, RESUME_STATE_FILE))
+            return cls(folder, Manifest.read(folder) if is_ours else None)
         except DamageError as damage:
             return cls(folder, manifest_damage=str(damage))
+        except UnreadableError as error:
+            return cls(folder, unreadable=error)
 
     @property
     def is_checkpoint(self) -> bool:
         """Says whether the folder is a finished save.
 
-        The stock Trainer writes its state file last, so a save that was cut short has none.
+        The stock Trainer writes its state file last, so a save that was cut short has none. A folder that cannot be
+        read counts, or a resume would pass over it.
         """
-        return bool(self.manifest or self.manifest_damage) or (self.folder / TRAINER_STATE_FILE).is_file()
+        return (
+            bool(self.manifest or self.manifest_damage or self.unreadable)
+            or (self.folder / TRAINER_STATE_FILE).is_file()
+        )
 
     @property
     def step(self) -> int | None:
@@ -77,6 +86,8 @@ class SavedCheckpoint:
         """Reads `trainer_state.json`, or returns None if it is missing or damaged."""
         try:
             return self.read_state()
+        except UnreadableError:
+            raise
         except InputError:
             return None  # `find_damage` reports it
 
@@ -93,8 +104,11 @@ class SavedCheckpoint:
     def find_damage(self, *, hashes: bool = True, only_weights: bool = False) -> str | None:
         """Describes the checkpoint's first damage, or returns None.
 
-        Without `hashes`, only names and sizes are compared.
+        Without `hashes`, only names and sizes are compared. A file that cannot be read is not damaged, and raises
+        `UnreadableError`.
         """
+        if self.unreadable:
+            raise self.unreadable
         try:
             if self.manifest:
                 names = [n for n in self.manifest.files if not only_weights or WEIGHTS_NAME.fullmatch(PurePath(n).name)]

@@ -10,6 +10,7 @@ from ftswift.storage.file_names import TRAINER_STATE_FILE
 from ftswift.storage.lookup import best_checkpoint
 from ftswift.utils.disk_space import folder_size
 from ftswift.utils.errors import InputError
+from ftswift.utils.permissions import UnreadableError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,7 @@ class CheckpointSummary:
     best: bool
     state: str
     damaged: bool
+    unreadable: bool = False
 
 
 def summarize_checkpoints(location: str, *, verify: bool) -> list[CheckpointSummary]:
@@ -35,11 +37,30 @@ def summarize_checkpoints(location: str, *, verify: bool) -> list[CheckpointSumm
         found = [only]
     if not found:
         raise InputError(f"{location} holds no checkpoint. Name a run's --output_dir or one of its checkpoints.")
-    best = best_checkpoint(found[0].folder.parent)
+    try:
+        best = best_checkpoint(found[0].folder.parent)
+    except UnreadableError:
+        best = None  # that checkpoint's own row says why
     return [_summarize(saved, saved.folder == best, verify) for saved in found]
 
 
 def _summarize(saved: SavedCheckpoint, best: bool, verify: bool) -> CheckpointSummary:
+    try:
+        return _summarize_readable(saved, best, verify)
+    except UnreadableError as error:
+        return CheckpointSummary(
+            step=saved.step,
+            time=datetime.fromtimestamp(saved.time),
+            size=sum(entry["size"] for entry in saved.manifest.files.values()) if saved.manifest else 0,
+            metric=None,
+            best=best,
+            state=f"unreadable: {error.path.name} ({error.reason})",
+            damaged=False,
+            unreadable=True,
+        )
+
+
+def _summarize_readable(saved: SavedCheckpoint, best: bool, verify: bool) -> CheckpointSummary:
     damage = saved.find_damage(hashes=verify) if saved.is_checkpoint else f"{TRAINER_STATE_FILE} is missing"
     notes = [
         "verified" if verify and saved.manifest else "ok",

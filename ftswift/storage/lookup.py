@@ -11,6 +11,7 @@ from ftswift.storage.hub_checkpoints import fetch_model
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import is_repo_reference
+from ftswift.utils.permissions import UnreadableError, reading
 from ftswift_hub import choose_hub
 
 
@@ -67,11 +68,12 @@ class Checkpoint:
 
 def contains_model(folder: Path) -> bool:
     """Says whether the folder has a model's or an adapter's config."""
-    return (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file()
+    with reading(folder):
+        return (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file()
 
 
 def best_checkpoint(run: Path) -> Path | None:
-    """Returns the run's best checkpoint, as the newest readable Trainer state names it."""
+    """Returns the run's best checkpoint, as the newest intact Trainer state names it."""
     checkpoints = list_checkpoints(run)
     state = next(filter(None, (saved.try_read_state() for saved in reversed(checkpoints))), {})
     return next((saved.folder for saved in checkpoints if saved.folder.name == best_checkpoint_name(state)), None)
@@ -93,6 +95,8 @@ def try_read_record(folder: Path) -> RunRecord | None:
     """
     try:
         return RunRecord.read(folder)
+    except UnreadableError:
+        raise
     except InputError:
         return None
 
@@ -111,6 +115,7 @@ def find_checkpoint(location: str) -> Checkpoint:
         raise InputError(f"--ckpt_dir {location} holds no checkpoint. Name a run's --output_dir or a checkpoint in it.")
     if not contains_model(folder) and (named := sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))):
         raise InputError(f"{folder} holds named adapters. Choose one, as in --ckpt_dir {named[0].parent}.")
-    if (saved := SavedCheckpoint.from_folder(folder)).manifest and (damage := saved.find_damage(only_weights=True)):
+    saved = SavedCheckpoint.from_folder(folder)
+    if (saved.manifest or saved.unreadable) and (damage := saved.find_damage(only_weights=True)):
         raise InputError(f"{folder} is damaged: {damage}. ftswift checkpoints --verify shows which others are intact.")
     return Checkpoint(folder, RunRecord.read(folder))

@@ -10,7 +10,8 @@ from typing import Any, Self
 import xxhash
 
 from ftswift.storage.file_names import MANIFEST_FILE
-from ftswift.utils.errors import InputError, one_line
+from ftswift.utils.errors import InputError
+from ftswift.utils.permissions import reading, require_readable
 
 FORMAT_VERSION = 1
 HASH = "xxh3_128"
@@ -45,14 +46,17 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Reads a checkpoint's manifest, or raises `DamageError`."""
+        """Reads a checkpoint's manifest, or raises `DamageError` or `UnreadableError`."""
         try:
-            content = json.loads((folder / MANIFEST_FILE).read_bytes())
-            intact = content.pop("checksum") == _checksum(content)
-        except FileNotFoundError as error:
+            with reading(folder / MANIFEST_FILE):
+                text = (folder / MANIFEST_FILE).read_bytes()
+        except OSError as error:
             raise DamageError(f"{MANIFEST_FILE} is missing") from error
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DamageError(f"{MANIFEST_FILE} cannot be read") from error
+        try:
+            content = json.loads(text)
+            intact = content.pop("checksum") == _checksum(content)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamageError(f"{MANIFEST_FILE} is not a valid manifest") from error
         if not intact:
             raise DamageError(f"{MANIFEST_FILE} has changed")
         if content.pop("format_version") > FORMAT_VERSION:
@@ -62,17 +66,22 @@ class Manifest:
         return cls(**content)
 
     def check(self, folder: Path, names: Iterable[str], *, hashes: bool) -> None:
-        """Raises `DamageError` if one of these files is missing or has another size, or with `hashes` another hash."""
+        """Raises `DamageError` if one of these files is missing or has another size, or with `hashes` another hash.
+
+        One that cannot be read raises `UnreadableError`.
+        """
         names = list(names)
         for name in names:
+            require_readable(folder / name)
             if not (folder / name).is_file():
                 raise DamageError(f"{name} is missing")
             if (size := (folder / name).stat().st_size) != self.files[name]["size"]:
                 raise DamageError(f"{name} has {size} bytes, not {self.files[name]['size']}")
         try:
-            found = hash_files(folder, names if hashes else [])
-        except OSError as error:
-            raise DamageError(f"a file cannot be read ({one_line(error)})") from error
+            with reading(folder):
+                found = hash_files(folder, names if hashes else [])
+        except FileNotFoundError as error:
+            raise DamageError(f"{Path(error.filename).name} is missing") from error
         if changed := [name for name, entry in found.items() if entry != self.files[name]]:
             raise DamageError(f"{changed[0]} has changed")
 

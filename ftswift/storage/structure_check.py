@@ -16,6 +16,7 @@ from ftswift.storage.file_names import (
     WEIGHTS_NAME,
 )
 from ftswift.storage.manifest import DamageError
+from ftswift.utils.permissions import UnreadableError, reading, require_readable
 
 STATE_KEYS: dict[str, type | tuple[type, ...]] = {
     "global_step": int,
@@ -39,12 +40,16 @@ def check(folder: Path, *, contents: bool, only_weights: bool) -> None:
         needed += [folder / TRAINER_STATE_FILE, *(optimizer_state if any(map(Path.exists, optimizer_state)) else [])]
     for path in needed:
         name = path.relative_to(folder).as_posix()
+        require_readable(path)
         if not path.is_file():
             raise DamageError(f"{name} is missing")
         try:
-            _open(path, contents)
+            with reading(path):
+                _open(path, contents)
+        except UnreadableError:
+            raise
         except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, SafetensorError) as error:
-            raise DamageError(f"{name} cannot be read") from error
+            raise DamageError(f"{name} cannot be parsed") from error
 
 
 def _open(path: Path, contents: bool) -> None:

@@ -6,14 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.utils.errors import InputError
+from ftswift.utils.permissions import reading
 
 
 def read_json(path: Path, advice: str = "use another checkpoint") -> dict[str, Any]:
     """Reads a file that holds one JSON object. An `InputError` says what is wrong with it, and ends with `advice`."""
     try:
-        content = json.loads(path.read_bytes())
+        with reading(path):
+            text = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}); {advice}.") from error
+    try:
+        content = json.loads(text)
     except ValueError as error:
         where = f" at line {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
         raise InputError(f"{path} cannot be read (it is not valid JSON{where}); {advice}.") from error

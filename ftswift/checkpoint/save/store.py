@@ -27,6 +27,7 @@ from ftswift.storage.lock import lock_folder
 from ftswift.storage.manifest import Manifest, hash_files, list_checkpoint_files
 from ftswift.utils import durable_writes
 from ftswift.utils.errors import one_line
+from ftswift.utils.permissions import UnreadableError, apply_umask
 
 logger = logging.getLogger(__name__)
 
@@ -82,10 +83,13 @@ class CheckpointStore:
         earlier_run = [saved for saved in checkpoints if saved.folder.name not in self._kept]
         if not earlier_run:
             return []
-        last = next(
-            (saved for saved in reversed(earlier_run) if not saved.find_damage(only_weights=True)), earlier_run[-1]
-        )
-        wanted = (last.folder.name, best_checkpoint_name(last.try_read_state() or {}))
+        try:
+            last = next(
+                (saved for saved in reversed(earlier_run) if not saved.find_damage(only_weights=True)), earlier_run[-1]
+            )
+            wanted = [last.folder.name, best_checkpoint_name(last.try_read_state() or {})]
+        except UnreadableError:  # then any of them may be the best or the last intact one
+            wanted = [saved.folder.name for saved in earlier_run]
         names = [saved.folder.name for saved in earlier_run if saved.folder.name in wanted]
         self._kept.update(names)
         return names
@@ -127,9 +131,11 @@ class CheckpointStore:
         return target
 
     def copy_in(self, checkpoint: Path, name: str) -> None:
-        """Copies another run's checkpoint into this run, unchanged."""
+        """Copies another run's checkpoint into this run, with the modes of new files."""
         with self.staging() as staging:
-            staged = shutil.copytree(checkpoint, staging / name)
+            staged = shutil.copytree(checkpoint, staging / name, copy_function=shutil.copyfile)
+            for folder in (staged, *filter(Path.is_dir, staged.rglob("*"))):
+                shutil.copymode(staging, folder)
             for file in staged.rglob("*"):
                 durable_writes.flush_file(file) if file.is_file() else durable_writes.flush_folder(file)
             durable_writes.flush_folder(staged)
@@ -138,8 +144,10 @@ class CheckpointStore:
 
     def rotate(self, limit: int | None, protected: Collection[str]) -> None:
         """Deletes the checkpoints over `limit` that `rotation.py` picks. A failure only warns."""
-        names = [saved.folder.name for saved in list_checkpoints(self.run_dir) if not saved.folder.is_symlink()]
-        names = [name for name in names if name not in self._kept]
+        ours = (
+            saved for saved in list_checkpoints(self.run_dir) if not (saved.folder.is_symlink() or saved.unreadable)
+        )
+        names = [saved.folder.name for saved in ours if saved.folder.name not in self._kept]
         try:
             for name in checkpoints_to_delete(names, limit, protected=protected, damaged=self.damaged):
                 self._move_out(name, "removing")
@@ -166,7 +174,7 @@ class CheckpointStore:
 
     def _free_name(self, target: Path) -> None:
         is_foreign = target.name in {*self._kept, *self._foreign_folders} or target.is_file()
-        if is_foreign and os.path.lexists(target):
+        if os.path.lexists(target) and (is_foreign or SavedCheckpoint.from_folder(target).unreadable):
             self.set_aside(target.name)
         self._kept.discard(target.name)
         self._foreign_folders.pop(target.name, None)
@@ -209,6 +217,7 @@ class CheckpointStore:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Lists the folder's files in its manifest, and flushes everything to disk. Hashing overlaps the flush."""
     names = list_checkpoint_files(folder)
+    apply_umask(folder / name for name in names if name.endswith(".safetensors"))
     with ThreadPoolExecutor(FLUSH_THREADS) as pool:
         flushes = [pool.submit(durable_writes.flush_file, folder / name) for name in names]
         text = replace(manifest, files=hash_files(folder, names)).to_json()

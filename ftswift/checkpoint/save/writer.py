@@ -25,11 +25,12 @@ from ftswift.data.templates.serving_defaults import with_serving_defaults
 from ftswift.models import pissa
 from ftswift.models.source import ModelSource
 from ftswift.models.vision.projector import write_projector
-from ftswift.storage.file_names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE
+from ftswift.storage.file_names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE, WEIGHTS_NAME
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils import compat
 from ftswift.utils.disk_space import CheckpointSize, folder_size
 from ftswift.utils.json_files import read_json
+from ftswift.utils.permissions import apply_umask
 from ftswift.utils.secrets import without_secrets
 from ftswift_backends.base import full_shape
 
@@ -91,6 +92,9 @@ class ModelWriter:
             self._write_vision_files(folder, self.settings.vision)
         if not self.settings.options.save_safetensors:
             self._convert_to_bin(folder)
+        adapters = [adapter_folder(folder, name) for name in model.peft_config] if isinstance(model, PeftModel) else []
+        written = (file for place in {folder, *adapters} for file in place.glob("*.safetensors"))
+        apply_umask(file for file in written if WEIGHTS_NAME.fullmatch(file.name))
         auxiliary_files.write_configuration(folder, model, self.base_configuration, self.settings.record)
         auxiliary_files.copy_files(self.copies, folder)
         if self.settings.end_token is not None:
