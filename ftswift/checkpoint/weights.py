@@ -138,7 +138,7 @@ def _load_full_model(model: nn.Module, folder: Path) -> tuple[set[str], set[str]
         # Some models, such as mixtures of experts, are saved under their original names. Only this maps them back.
         with compat.without_progress_bars():
             converted, report = type(model).from_pretrained(
-                folder, config=model.config, dtype=model.dtype, output_loading_info=True, use_kernels=False
+                folder.absolute(), config=model.config, dtype=model.dtype, output_loading_info=True, use_kernels=False
             )
         if report["missing_keys"] or report["unexpected_keys"]:
             return set(report["missing_keys"]), set(report["unexpected_keys"])

@@ -170,7 +170,8 @@ def load_tokenizer(source: ModelSource, folder: Path | None = None) -> Any:
 
 def _load(loader: Any, folder: Path, source: ModelSource, what: str) -> Any:
     try:
-        return loader.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+        # transformers takes a relative path that has gone for a hub id.
+        return loader.from_pretrained(folder.absolute(), trust_remote_code=source.trust_remote_code)
     except Exception as error:  # damaged files raise all kinds, and tokenizers a plain Exception
         name = source.identity.name
         if "trust_remote_code" in str(error):

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,8 @@ from ftswift.data.dataset_splits import read_datasets, report_skipped_rows
 from ftswift.data.images.references import ImageError, open_image, to_image_reference
 from ftswift.evaluation.predictions import Prediction
 from ftswift.models.source import locate_model
-from ftswift.storage.lookup import find_checkpoint
+from ftswift.storage.holds import hold_checkpoint
+from ftswift.storage.lookup import Checkpoint, open_checkpoint
 from ftswift.storage.run_rows import require_validation_file
 from ftswift.utils.errors import InputError
 from ftswift.utils.paths import require_writable_folder
@@ -48,9 +49,10 @@ def infer_main(arguments: InferArguments | Sequence[str]) -> list[dict[str, Any]
 def generate_results(args: InferArguments) -> Iterator[dict[str, Any]]:
     """Yields the result for each question as its batch is generated, and writes it to `--result_path`."""
     options = args.group(InferInputOptions)
-    rows = list(map(_to_prediction, _read_questions(args)))
-    result_path = _check_result_path(options.result_path) if options.result_path else None
-    generator = build_generator(args, [row.question for row in rows], as_saved=args.load_dataset_config)
+    with _open_checkpoint(args) as checkpoint:
+        rows = list(map(_to_prediction, _read_questions(args, checkpoint)))
+        result_path = _check_result_path(options.result_path) if options.result_path else None
+        generator = generator_for(args, checkpoint, [row.question for row in rows], as_saved=args.load_dataset_config)
     if "max_new_tokens" not in args.given:
         generator.fit_max_new_tokens(row.full_label for row in rows)
     matches = []
@@ -75,33 +77,43 @@ def generate_results(args: InferArguments) -> Iterator[dict[str, Any]]:
         logger.info("Exact match: %d of %d (%.1f%%).", sum(matches), len(matches), 100 * sum(matches) / len(matches))
 
 
-def build_generator(args: Arguments, questions: Sequence[Conversation] = (), *, as_saved: bool = False) -> "Generator":
-    """Loads the generator that the flags of `infer` or `eval` describe.
+def build_generator(args: InferArguments) -> "Generator":
+    """Loads the generator for a prompt or a chat. Once it is loaded, a live run may delete its checkpoint."""
+    with _open_checkpoint(args) as checkpoint:
+        return generator_for(args, checkpoint)
+
+
+def generator_for(
+    args: Arguments, checkpoint: Checkpoint | None, questions: Sequence[Conversation] = (), *, as_saved: bool = False
+) -> "Generator":
+    """Loads an open checkpoint, or else `--model`, as the flags of `infer` or `eval` describe.
 
     `questions` are checked before the weights load.
     """
     if images := _given_images(args) if isinstance(args, InferArguments) else []:
         questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")]
-    checkpoint = find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None
-    given = args.group(ModelSourceOptions)
+    given, quantization = args.group(ModelSourceOptions), args.group(QuantizationOptions)
     source = locate_model(checkpoint.weights_source(given) if checkpoint else given)
-    quantization = args.group(QuantizationOptions)
     quantization = checkpoint.quantization(quantization) if checkpoint else quantization
+    with hold_checkpoint(source.folder):  # --model may name a live run's checkpoint too
+        from ftswift.generation.loading import load_generator
 
-    from ftswift.generation.loading import load_generator
+        return load_generator(
+            source,
+            checkpoint,
+            args.group(LoadOptions),
+            quantization,
+            args.group(PromptOptions),
+            args.group(SamplingOptions),
+            max_pixels=args.max_pixels,
+            images=images,
+            questions=questions,
+            as_saved=as_saved,
+        )
 
-    return load_generator(
-        source,
-        checkpoint,
-        args.group(LoadOptions),
-        quantization,
-        args.group(PromptOptions),
-        args.group(SamplingOptions),
-        max_pixels=args.max_pixels,
-        images=images,
-        questions=questions,
-        as_saved=as_saved,
-    )
+
+def _open_checkpoint(args: InferArguments) -> AbstractContextManager[Checkpoint | None]:
+    return open_checkpoint(args.ckpt_dir) if args.ckpt_dir else nullcontext()
 
 
 def _given_images(args: InferArguments) -> list[str]:
@@ -114,12 +126,10 @@ def _given_images(args: InferArguments) -> list[str]:
     return references
 
 
-def _read_questions(args: InferArguments) -> list[Conversation]:
+def _read_questions(args: InferArguments, checkpoint: Checkpoint | None) -> list[Conversation]:
     if args.prompt is not None:
         return [Conversation(({"role": "user", "content": args.prompt},), "--prompt")]
-    specs = (
-        [str(require_validation_file(find_checkpoint(args.ckpt_dir)))] if args.load_dataset_config else args.val_dataset
-    )
+    specs = [str(require_validation_file(checkpoint))] if checkpoint and args.load_dataset_config else args.val_dataset
     if not specs:
         raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
     reader = ConversationReader(args.group(ReaderOptions), need_answers=False)

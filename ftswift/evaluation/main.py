@@ -4,6 +4,7 @@ checked.
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -23,13 +24,13 @@ from ftswift.data.validation_split import remove_trained_rows
 from ftswift.distributed.engines import main_process_logging, translate_backend_errors
 from ftswift.distributed.launch import launch_ranks
 from ftswift.evaluation.evaluator import GenerationEvaluator, write_results
-from ftswift.evaluation.infer import build_generator
+from ftswift.evaluation.infer import generator_for
 from ftswift.evaluation.metrics import EvalResults
 from ftswift.evaluation.predictions import DistributedPredictor
 from ftswift.evaluation.trajectories import read_trajectories
 from ftswift.storage.checkpoint_list import SavedCheckpoint
 from ftswift.storage.file_names import CHECKPOINT_NAME, results_folder
-from ftswift.storage.lookup import Checkpoint, find_checkpoint
+from ftswift.storage.lookup import Checkpoint, open_checkpoint
 from ftswift.storage.run_rows import read_trained_row_hashes, require_validation_file
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import is_repo_reference, translate_hub_errors
@@ -65,14 +66,17 @@ def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
 
 
 def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
-    checkpoint = ranks.main_process_first(lambda: find_checkpoint(args.ckpt_dir) if args.ckpt_dir else None)
-    files, steps = ranks.main_process_first(lambda: _read_data(args, checkpoint))
-    evaluator = GenerationEvaluator(args.group(MetricOptions), files, steps)
-    folder = ranks.on_main_process(lambda: _new_results_folder(args, checkpoint))
-    questions = () if args.skip_bad_rows else evaluator.questions
-    generator = ranks.main_process_first(
-        lambda: build_generator(args, questions, as_saved=_uses_saved_validation_set(args))
-    )
+    with ExitStack() as held:
+        checkpoint = _open_on_every_rank(args.ckpt_dir, ranks, held) if args.ckpt_dir else None
+        files, steps = ranks.main_process_first(lambda: _read_data(args, checkpoint))
+        evaluator = GenerationEvaluator(args.group(MetricOptions), files, steps)
+        folder = ranks.on_main_process(lambda: _new_results_folder(args, checkpoint))
+        questions = () if args.skip_bad_rows else evaluator.questions
+        generator = ranks.main_process_first(
+            lambda: generator_for(args, checkpoint, questions, as_saved=_uses_saved_validation_set(args))
+        )
+        with ranks.together():
+            held.close()
 
     from ftswift.evaluation.loss import evaluate_loss
     from ftswift.generation.generator import prompt_ids
@@ -97,6 +101,15 @@ def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
         return {**results.as_dict(), "results_dir": str(folder)}
 
     return ranks.on_main_process(score_and_write)
+
+
+def _open_on_every_rank(location: str, ranks: Ranks, held: ExitStack) -> Checkpoint:
+    """Lets the main process choose, since a live run's best may change before another rank looks."""
+    chosen = ranks.on_main_process(lambda: held.enter_context(open_checkpoint(location)))
+    same = location if is_repo_reference(location) else str(chosen.folder)
+    return ranks.main_process_first(
+        lambda: chosen if ranks.is_main_process else held.enter_context(open_checkpoint(same))
+    )
 
 
 def _uses_saved_validation_set(args: EvalArguments) -> bool:

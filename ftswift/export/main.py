@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from ftswift.arguments.command_line import as_arguments
@@ -17,7 +18,8 @@ from ftswift.publishing.publisher import ModelToPush
 from ftswift.publishing.push import push_model
 from ftswift.publishing.targets import connect_targets, hubs_for_token, parse_targets, refuse_other_runs
 from ftswift.storage.checkpoint_list import enclosing_checkpoint
-from ftswift.storage.lookup import Checkpoint, find_checkpoint
+from ftswift.storage.holds import hold_checkpoint
+from ftswift.storage.lookup import Checkpoint, open_checkpoint
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import is_repo_reference, use_hub_token
 from ftswift.utils.paths import require_writable_folder
@@ -35,8 +37,8 @@ def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
 def _export(args: ExportArguments) -> Path:
     repos, options = args.hub_model_id, args.group(RepoOptions)
     targets = parse_targets(repos, args.use_hf, options, None, args.output_dir) if args.push_to_hub else []
-    with use_hub_token(args.hub_token, hubs_for_token(targets, [args.ckpt_dir, args.model or ""], args.use_hf)):
-        checkpoint = find_checkpoint(args.ckpt_dir)
+    hubs = hubs_for_token(targets, [args.ckpt_dir, args.model or ""], args.use_hf)
+    with use_hub_token(args.hub_token, hubs), open_checkpoint(args.ckpt_dir) as checkpoint, ExitStack() as stack:
         is_private = is_private_run(checkpoint.folder) or is_private_source(args.ckpt_dir)
         targets = keep_targets_private(targets, is_private)
         if not args.writes_files():
@@ -44,6 +46,7 @@ def _export(args: ExportArguments) -> Path:
         else:
             quantization = _check_merge(args, checkpoint)
             source = locate_model(checkpoint.weights_source(args.group(ModelSourceOptions)))
+            stack.enter_context(hold_checkpoint(source.folder))  # the base may be a live run's checkpoint too
             result, targets = _result_folder(args, checkpoint, source.folder), connect_targets(targets)
             refuse_other_runs(targets, [checkpoint.record.run_id] if checkpoint.record else [])
 

@@ -126,11 +126,12 @@ def load_adapter(model: Any, adapter: SavedAdapter) -> Any:
 
     grow_embeddings(model, adapter.required_vocab_size(model))
     heads = adapter.added_heads(model)
+    folder = str(adapter.folder.absolute())  # PEFT takes a relative path that has gone for a hub id
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys|.*tie_word_embeddings=True")
-            adapted = PeftModel.from_pretrained(model, str(adapter.folder))
-            report = adapted.load_adapter(str(adapter.folder), "default")  # only this call says what it left out
+            adapted = PeftModel.from_pretrained(model, folder)
+            report = adapted.load_adapter(folder, "default")  # only this call says what it left out
         extra = {name: stored.read() for name, stored in adapter.extra.items()}
         unused = [name for name in report.unexpected_keys if not _is_duplicate(name, adapter.tensors)]
         unused += adapted.load_state_dict(extra, strict=False).unexpected_keys

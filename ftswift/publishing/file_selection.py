@@ -4,6 +4,7 @@ import logging
 import mmap
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ftswift.models.remote_code import find_remote_code_files
 from ftswift.publishing.privacy import strip_local_paths
 from ftswift.storage import file_names
 from ftswift.storage.checkpoint_list import SavedCheckpoint, contains_run
+from ftswift.storage.holds import hold_run
 from ftswift.storage.lookup import contains_model
 from ftswift.utils.errors import InputError
 from ftswift.utils.secrets import LOOKS_LIKE_A_TOKEN
@@ -110,13 +112,15 @@ def join_first_names(files: Sequence[str]) -> str:
     return ", ".join(files[:5]) + ", ..." * (len(files) > 5)
 
 
-def folder_files(folder: Path) -> dict[str, Content]:
+def folder_files(folder: Path, held: ExitStack) -> dict[str, Content]:
     """Returns the files for a copy of a folder.
 
-    Of each run in it, those are its checkpoints and what a push puts at a repo's root.
+    Of each run in it, those are its checkpoints and what a push puts at a repo's root. A live run keeps those
+    checkpoints until `held` closes.
     """
     files: dict[str, Content]
     if contains_run(folder):
+        held.enter_context(hold_run(folder))
         files = strip_local_paths(model_files(folder))
         for entry in folder.iterdir():
             is_named = file_names.CHECKPOINT_NAME.fullmatch(entry.name) or entry.name == file_names.LAST_CHECKPOINT
@@ -130,7 +134,7 @@ def folder_files(folder: Path) -> dict[str, Content]:
         if entry.is_file():
             files[entry.name] = entry
         elif entry.is_dir() and not entry.is_symlink() and not NEVER_UPLOADED.fullmatch(entry.name):
-            files |= {f"{entry.name}/{name}": content for name, content in folder_files(entry).items()}
+            files |= {f"{entry.name}/{name}": content for name, content in folder_files(entry, held).items()}
     files = {
         name: content
         for name, content in files.items()

@@ -3,7 +3,7 @@
 import logging
 import os
 import tempfile
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -14,6 +14,7 @@ from ftswift.publishing.privacy import is_private_repo, is_private_run, warn_if_
 from ftswift.publishing.targets import connect_targets
 from ftswift.storage.checkpoint_list import contains_run, enclosing_checkpoint
 from ftswift.storage.file_names import LOCK_FILE, RECORD_FILE
+from ftswift.storage.holds import hold_checkpoint
 from ftswift.storage.lock import lock_folder
 from ftswift.storage.lookup import Checkpoint
 from ftswift.storage.run_record import RunRecord
@@ -65,7 +66,8 @@ def sync(args: HubSyncArguments) -> Changes:
                 "A sync to a repo copies whole repos or local folders; leave out the path after owner/name."
             )
         origin = source[0] if source else Path(args.operands[0]).expanduser()
-        return _sync_to_repo(origin, destination[0], args.group(SyncOptions), args.push_timeout)
+        with ExitStack() as held:
+            return _sync_to_repo(origin, destination[0], args.group(SyncOptions), args.push_timeout, held)
 
 
 def _copy_to_folder(
@@ -127,12 +129,12 @@ def _compare_with_folder(repo: Repo, subfolder: str, folder: Path) -> tuple[dict
     return files, Changes.between(files, local, same)
 
 
-def _sync_to_repo(source: Repo | Path, repo: Repo, options: SyncOptions, timeout: float) -> Changes:
+def _sync_to_repo(source: Repo | Path, repo: Repo, options: SyncOptions, timeout: float, held: ExitStack) -> Changes:
     hub, private = open_hub(repo.hub), options.hub_private_repo
     if isinstance(source, Path):
-        if not source.is_dir():
+        if not (source.is_dir() and held.enter_context(hold_checkpoint(source))):
             raise InputError(f"{source}: no such folder. Write a repo as hf:owner/name or ms:owner/name.")
-        local = file_selection.named_files(source, options.include) | file_selection.folder_files(source)
+        local = file_selection.named_files(source, options.include) | file_selection.folder_files(source, held)
         if contains_run(source):
             file_selection.report_left_out(source, local)
         local = file_selection.drop_private_files(local, source, known_tokens([hub.token]))

@@ -14,9 +14,10 @@ from ftswift.publishing import file_selection
 from ftswift.publishing.privacy import is_private_run, is_private_source, keep_targets_private
 from ftswift.publishing.publisher import ModelToPush, Publisher
 from ftswift.publishing.targets import connect_targets, parse_targets
-from ftswift.storage.checkpoint_list import list_checkpoints
+from ftswift.storage.checkpoint_list import SavedCheckpoint, list_checkpoints
 from ftswift.storage.file_names import QUEUE_FOLDER, RECORD_FILE
-from ftswift.storage.lookup import contains_model, find_checkpoint
+from ftswift.storage.holds import hold_run
+from ftswift.storage.lookup import contains_model, find_checkpoint, open_checkpoint
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import translate_hub_errors, use_hub_token
@@ -53,9 +54,9 @@ def push_folder(args: HubPushArguments) -> list[str]:
     targets = [_with_run_settings(target, folder, queued) for target in named] or [each.target for each in queued]
     with use_hub_token(args.hub_token, [target.repo.hub for target in targets]):
         if not is_run:
-            find_checkpoint(location)  # refuses damaged weights
-            file_selection.report_left_out(folder, file_selection.model_files(folder))
-            return push_model(ModelToPush(folder=folder), connect_targets(targets), args.push_timeout)
+            with open_checkpoint(location):  # refuses damaged weights
+                file_selection.report_left_out(folder, file_selection.model_files(folder))
+                return push_model(ModelToPush(folder=folder), connect_targets(targets), args.push_timeout)
         # What a run queued is what it meant to push, and a repo may have had newer things from elsewhere since.
         waiting = (
             [] if named or args.push_hub_strategy else [each.target for each in queued if _is_current(each, folder)]
@@ -67,7 +68,8 @@ def push_folder(args: HubPushArguments) -> list[str]:
             to_queue
         )  # a waiting repo's upload process checks it, so that one refusal holds up no other
         for target in to_queue:
-            _queue_run(Publisher(folder, [target], args.push_timeout), root)
+            with hold_run(folder) as checkpoints:  # until the queue has its own links to the files
+                _queue_run(Publisher(folder, [target], args.push_timeout), checkpoints, root)
         publisher = Publisher(folder, [*waiting, *to_queue], args.push_timeout)
         publisher.wait()
         return publisher.urls()
@@ -153,9 +155,8 @@ def _is_current(upload_queue: UploadQueue, run: Path) -> bool:
     return all(datetime.fromisoformat(saved_at) <= queued_at for saved_at in saves)
 
 
-def _queue_run(publisher: Publisher, root: ModelToPush | None) -> None:
+def _queue_run(publisher: Publisher, checkpoints: list[SavedCheckpoint], root: ModelToPush | None) -> None:
     run, strategy = publisher.folder, publisher.targets[0].strategy
-    checkpoints = list_checkpoints(run)
     earlier = checkpoints[-1].manifest.kept if checkpoints and checkpoints[-1].manifest else ()
     checkpoints = [saved for saved in checkpoints if saved.folder.name not in earlier]
     resumable = {"checkpoint": checkpoints[-1:], "all_checkpoints": checkpoints}.get(strategy or "", [])

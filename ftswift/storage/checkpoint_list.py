@@ -1,5 +1,6 @@
 """Listing a run's checkpoints in the order in which they were saved, and checking each for damage."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -124,8 +125,20 @@ class SavedCheckpoint:
 
 def list_checkpoint_folders(run: Path) -> list[SavedCheckpoint]:
     """Returns every folder that is named like a checkpoint, finished or not, oldest first."""
-    folders = [path for path in run.glob("checkpoint-*") if CHECKPOINT_NAME.fullmatch(path.name) and path.is_dir()]
-    return sort_by_save_order([SavedCheckpoint.from_folder(folder) for folder in folders])
+    while True:
+        named = [path for path in run.glob("checkpoint-*") if CHECKPOINT_NAME.fullmatch(path.name)]
+        try:
+            return sort_by_save_order([SavedCheckpoint.from_folder(path) for path in named if _is_folder(path)])
+        except FileNotFoundError:
+            if all(map(os.path.lexists, named)):
+                raise
+            # A live run has just rotated one out, so it has also saved one that is not in this listing.
+
+
+def _is_folder(path: Path) -> bool:
+    """Says whether the path is a folder, and raises if it is gone."""
+    path.lstat()
+    return path.is_dir()
 
 
 def list_checkpoints(run: Path) -> list[SavedCheckpoint]:

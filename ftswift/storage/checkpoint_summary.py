@@ -7,6 +7,7 @@ from typing import Any
 
 from ftswift.storage.checkpoint_list import SavedCheckpoint, list_checkpoint_folders
 from ftswift.storage.file_names import TRAINER_STATE_FILE
+from ftswift.storage.holds import hold_checkpoint
 from ftswift.storage.lookup import best_checkpoint
 from ftswift.utils.disk_space import folder_size
 from ftswift.utils.errors import InputError
@@ -41,7 +42,12 @@ def summarize_checkpoints(location: str, *, verify: bool) -> list[CheckpointSumm
         best = best_checkpoint(found[0].folder.parent)
     except UnreadableError:
         best = None  # that checkpoint's own row says why
-    return [_summarize(saved, saved.folder == best, verify) for saved in found]
+    summaries = []
+    for saved in found:
+        with hold_checkpoint(saved.folder) as is_there:
+            if is_there:  # or else a live run has just rotated it out
+                summaries.append(_summarize(saved, saved.folder == best, verify))
+    return summaries
 
 
 def _summarize(saved: SavedCheckpoint, best: bool, verify: bool) -> CheckpointSummary:

@@ -1,5 +1,7 @@
 """Resolving `--ckpt_dir` to one checkpoint and the base model that it needs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -7,6 +9,7 @@ from ftswift.arguments.model import ModelSourceOptions, QuantizationOptions
 from ftswift.storage import foreign_adapters
 from ftswift.storage.checkpoint_list import SavedCheckpoint, best_checkpoint_name, list_checkpoints
 from ftswift.storage.file_names import ADAPTER_CONFIG
+from ftswift.storage.holds import hold_checkpoint
 from ftswift.storage.hub_checkpoints import fetch_model
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
@@ -102,16 +105,29 @@ def try_read_record(folder: Path) -> RunRecord | None:
 
 
 def find_checkpoint(location: str) -> Checkpoint:
-    """Resolves `--ckpt_dir` to a checkpoint, downloading it if need be.
+    """Resolves `--ckpt_dir` as `open_checkpoint` does, for a caller that has no need to hold the checkpoint."""
+    with open_checkpoint(location) as checkpoint:
+        return checkpoint
+
+
+@contextmanager
+def open_checkpoint(location: str) -> Iterator[Checkpoint]:
+    """Resolves `--ckpt_dir` to a checkpoint, downloading it if need be, and holds it against a live run's rotation.
 
     Only the weights are verified: the rest may be edited, or deleted to save space.
     """
-    folder = fetch_model(location) if is_repo_reference(location) else Path(location).expanduser()
-    if not folder.is_dir():
-        raise InputError(f"--ckpt_dir {location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
-    if (chosen := resolve_model_folder(folder)) != folder:
-        folder = chosen
-    elif not contains_model(folder):
+    named = fetch_model(location) if is_repo_reference(location) else Path(location).expanduser()
+    while named.is_dir():
+        folder = resolve_model_folder(named)
+        with hold_checkpoint(folder) as is_there:
+            if is_there:  # or else the run has just saved a newer one
+                yield _verify(folder, location, is_chosen=folder != named)
+                return
+    raise InputError(f"--ckpt_dir {location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
+
+
+def _verify(folder: Path, location: str, *, is_chosen: bool) -> Checkpoint:
+    if not (is_chosen or contains_model(folder)):
         raise InputError(f"--ckpt_dir {location} holds no checkpoint. Name a run's --output_dir or a checkpoint in it.")
     if not contains_model(folder) and (named := sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))):
         raise InputError(f"{folder} holds named adapters. Choose one, as in --ckpt_dir {named[0].parent}.")

@@ -23,6 +23,7 @@ from ftswift.storage.checkpoint_list import (
     list_checkpoints,
 )
 from ftswift.storage.file_names import MANIFEST_FILE, SCRATCH_FOLDER, unused_path
+from ftswift.storage.holds import unless_held
 from ftswift.storage.lock import lock_folder
 from ftswift.storage.manifest import Manifest, hash_files, list_checkpoint_files
 from ftswift.utils import durable_writes
@@ -143,14 +144,21 @@ class CheckpointStore:
             self._move_in(staged)
 
     def rotate(self, limit: int | None, protected: Collection[str]) -> None:
-        """Deletes the checkpoints over `limit` that `rotation.py` picks. A failure only warns."""
+        """Deletes the checkpoints over `limit` that `rotation.py` picks. A failure only warns.
+
+        One that another command is reading stays until the next rotation.
+        """
         ours = (
             saved for saved in list_checkpoints(self.run_dir) if not (saved.folder.is_symlink() or saved.unreadable)
         )
         names = [saved.folder.name for saved in ours if saved.folder.name not in self._kept]
         try:
             for name in checkpoints_to_delete(names, limit, protected=protected, damaged=self.damaged):
-                self._move_out(name, "removing")
+                with unless_held(self.run_dir / name) as is_free:
+                    if is_free:
+                        self._move_out(name, "removing")
+                    else:
+                        logger.info("%s stays for now, since another command is reading it.", name)
             self._clear_scratch()
         except OSError as error:
             # The new checkpoint is safe, and the next rotation tries again.
