@@ -274,7 +274,7 @@ def test_a_best_that_cannot_be_loaded_is_an_error(when, tmp_path):
     with pytest.raises(FtswiftError, match="The best checkpoint"):
         runs.trained(tmp_path, resume="auto", callbacks=[spoil], **settings)
 
-    assert 6 in runs.steps(tmp_path)
+    assert max(runs.steps(tmp_path)) == (6 if when == "while training" else 4)
 
 
 def test_only_the_model_can_be_saved_and_only_the_model_resumed(tmp_path):

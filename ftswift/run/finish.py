@@ -66,6 +66,8 @@ def finish_if_complete(
     state = point.saved.read_state()
     if not is_finished(state, total_steps, args.early_stopping_patience):
         point.require_optimizer_state()
+        if args.load_best_model_at_end:
+            point.require_best()
         return None
     done = state["global_step"]
     limit = "--num_train_epochs or --max_steps" if done >= total_steps else "--early_stopping_patience"

@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.checkpoint.save.store import CheckpointStore
-from ftswift.storage.checkpoint_list import SavedCheckpoint, is_same_run, list_checkpoint_folders, list_checkpoints
+from ftswift.storage.checkpoint_list import (
+    SavedCheckpoint,
+    best_checkpoint_name,
+    is_same_run,
+    list_checkpoint_folders,
+    list_checkpoints,
+)
 from ftswift.storage.file_names import ENGINE_STATE_FILES, OPTIMIZER_FILE
 from ftswift.storage.hub_checkpoints import fetch_checkpoint, fetch_model
 from ftswift.storage.lookup import contains_model, resolve_model_folder, try_read_record
@@ -41,6 +47,28 @@ class ResumePoint:
             raise InputError(
                 f"{self.folder} has no optimizer state: it was saved with --save_only_model. "
                 "Name it, and add --resume_only_model to keep its weights and start the schedule again."
+            )
+
+    def find_best(self) -> tuple[Path, str | None] | None:
+        """Returns the run's best checkpoint so far and any damage to it, or None if the run has none.
+
+        It lies beside the resumed one, which may itself have been renamed.
+        """
+        state = self.saved.read_state()
+        if (name := best_checkpoint_name(state)) is None:
+            return None
+        best = self.folder if name == f"checkpoint-{state['global_step']}" else self.folder.absolute().parent / name
+        return best, SavedCheckpoint.from_folder(best).find_damage(only_weights=True) if best.is_dir() else "it is gone"
+
+    def require_best(self) -> None:
+        """Refuses a run that is to end by loading its best checkpoint, if that could then be impossible."""
+        found = self.find_best()
+        if found is None and (step := self.saved.read_state().get("best_global_step")):
+            found = self.folder.parent / f"checkpoint-{step}", "it is gone"  # an earlier resume lost it
+        if found and found[1] and not self.validation_corrected:
+            raise InputError(
+                f"The best checkpoint so far, {found[0]}, cannot be used: {found[1]}. Put it there, or resume with "
+                "--load_best_model_at_end false."
             )
 
 

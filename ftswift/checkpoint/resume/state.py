@@ -4,7 +4,6 @@ import json
 import logging
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from ftswift.checkpoint.resume import rng, trainer_checks
 from ftswift.checkpoint.resume.resume_point import ResumePoint, is_finished
 from ftswift.checkpoint.save.store import CheckpointStore
 from ftswift.checkpoint.weights import reject_unsafe_pickles
-from ftswift.storage.checkpoint_list import SavedCheckpoint, best_checkpoint_name
+from ftswift.storage.checkpoint_list import best_checkpoint_name
 from ftswift.storage.file_names import LOG_FILE, RESUME_STATE_FILE, TRAINER_STATE_FILE
 from ftswift.storage.lookup import try_read_record
 from ftswift.storage.training_log import complete_log
@@ -118,7 +117,7 @@ class ResumeState(TrainerCallback):
         self.load_model(self.checkpoint)
         trainer.state = TrainerState.load_from_json(str(self.checkpoint / TRAINER_STATE_FILE))
         trainer.state.last_model_checkpoint = str(self.checkpoint)
-        self._restore_best(trainer.state, self.checkpoint)
+        self._restore_best(trainer.state)
         if self._backend.ranks.is_main_process and (log := self._store.run_dir / LOG_FILE).is_file():
             complete_log(log, trainer.state.log_history)
         logger.info("%s ends a finished run, so there is nothing to train.", self.checkpoint)
@@ -140,7 +139,7 @@ class ResumeState(TrainerCallback):
         if self.checkpoint is None:
             return
         logger.info("Resuming from %s, at step %d of %d.", self.checkpoint, state.global_step, state.max_steps)
-        self._restore_best(state, self.checkpoint)
+        self._restore_best(state)
         self._restore_callbacks(state)
         if self._point and self._point.validation_corrected:  # the next validation sets a score to beat
             state.best_metric = None
@@ -189,25 +188,24 @@ class ResumeState(TrainerCallback):
         self.is_finished = is_finished(state, total, stoppers[0].early_stopping_patience if stoppers else None)
         if not self.is_finished:
             point.require_optimizer_state()
+            if trainer.args.load_best_model_at_end:
+                self._backend.ranks.on_main_process(point.require_best)
         if not self.is_finished and total != state["max_steps"]:
             logger.warning("The run now has %d steps, not %d; its schedule follows suit.", total, state["max_steps"])
 
-    def _restore_best(self, state: Any, checkpoint: Path) -> None:
-        find_best = partial(self._find_best, state.global_step, checkpoint)
-        state.best_model_checkpoint = self._backend.ranks.on_main_process(find_best)
+    def _restore_best(self, state: Any) -> None:
+        state.best_model_checkpoint = self._backend.ranks.on_main_process(self._find_best)
 
-    def _find_best(self, step: int, checkpoint: Path) -> str | None:
-        """The best checkpoint is beside the resumed one. A run that goes on in another folder gets a copy of it."""
-        if (name := best_checkpoint_name(read_json(checkpoint / TRAINER_STATE_FILE))) is None:
+    def _find_best(self) -> str | None:
+        """A run that goes on in another folder gets a copy of its best checkpoint."""
+        assert self._point is not None
+        if (found := self._point.find_best()) is None:
             return None
-        best = checkpoint if name == f"checkpoint-{step}" else checkpoint.absolute().parent / name  # it may be renamed
-        if (
-            damage := SavedCheckpoint.from_folder(best).find_damage(only_weights=True)
-            if best.is_dir()
-            else "it is gone"
-        ):
+        best, damage = found
+        if damage:
             logger.warning("The best checkpoint so far, %s, cannot be used: %s.", best, damage)
             return None
+        name = str(best_checkpoint_name(self._point.saved.read_state()))
         in_run = self._store.run_dir / name
         if in_run.resolve() != best.resolve():
             self._store.copy_in(best, name)
