@@ -207,3 +207,28 @@ def test_machines_that_disagree_are_all_told(one_process, tmp_path):
     ranks.run(tmp_path / "job", disagreeing, one_process, tmp_path, variables=two_machines)
 
     assert not (tmp_path / "run").exists() and not (tmp_path / "empty").exists()
+
+
+BF16 = ["--dtype", "bf16", "--lora_modules_to_save", "norm", "--max_steps", 3]
+BF16_ENGINES = {"ddp": [], "fsdp": ["--fsdp"], "zero2": ["--deepspeed", "zero2"], "zero3": ["--deepspeed", "zero3"]}
+
+
+def in_bf16(inputs, out):
+    for name, engine in BF16_ENGINES.items():
+        sft(flags(inputs, out / name, "lora", 2, *BF16, *engine))
+    collectives = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
+    assert collectives.options._timeout.total_seconds() == 1800  # not the day that a download may take
+
+
+def test_each_engine_trains_an_adapter_and_whole_modules_in_bf16(one_process, tmp_path):
+    sft(flags(one_process, tmp_path / "one", "lora", 1, *BF16, "--fast_path", "false"))
+
+    ranks.run(tmp_path / "job", in_bf16, one_process, tmp_path, deepspeed=True)
+
+    for name in BF16_ENGINES:
+        for metric in ("loss", "grad_norm", "eval_loss"):
+            actual, expected = (engine_runs.logged_metric(tmp_path / run, metric) for run in (name, "one"))
+            assert actual == pytest.approx(expected, rel=0.05), (name, metric)
+        assert {weight.dtype for weight in engine_runs.weights(tmp_path / name / "checkpoint-3").values()} == {
+            torch.float32
+        }

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ftswift_backends import host_memory
 from ftswift_backends.ranks import Ranks
+from ftswift_backends.state_sharding import StateSharding
 
 logger = logging.getLogger(__name__)
 
@@ -130,10 +131,19 @@ class Backend:
 
     def free_memory(self) -> int:
         """Returns the bytes that this process can still allocate on the device."""
-        if self.device.type != "cuda":
+        return self.free_memory_on(self.device)
+
+    def free_memory_on(self, device: torch.device) -> int:
+        """Returns the same for any device, such as another that `device_map` has put layers on."""
+        if device.type != "cuda":
             return host_memory.available() // (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self.devices > 1 else 1)
-        device_free, _ = torch.cuda.mem_get_info(self.device)
-        return device_free + torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        device_free, _ = torch.cuda.mem_get_info(device)
+        return device_free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+    @property
+    def state_sharding(self) -> StateSharding:
+        """How the engine divides gradients and optimizer state among the devices."""
+        return StateSharding()
 
     def peak_memory(self) -> int:
         """Returns the peak bytes reserved on the device, or the process's peak if the device reports none."""

@@ -15,6 +15,7 @@ from ftswift_backends import zero_config
 from ftswift_backends.errors import BackendError
 from ftswift_backends.placement import RankInfo
 from ftswift_backends.ranks import Ranks
+from ftswift_backends.state_sharding import StateSharding
 
 if TYPE_CHECKING:
     from ftswift_backends.base import Backend
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 TRUE_WORDS = ("1", "true", "yes", "on")
+COLLECTIVE_TIMEOUT = 1800
 ENGINE_PACKAGES = {"deepspeed": "deepspeed", "xla": "torch_xla", "torchacc": "torchacc"}
 
 
@@ -36,7 +38,10 @@ class Engine:
     deepspeed_config: dict[str, Any] | None = None
     use_cpu: bool = False
     process_group_backend: str | None = None
-    timeout: int = 1800
+    timeout: int = COLLECTIVE_TIMEOUT
+    """The seconds that a rank waits on the host, as for the main process's downloads."""
+    collective_timeout: int = COLLECTIVE_TIMEOUT
+    """The seconds that it waits in the engine's own collectives, where a long wait means that a rank hangs."""
 
     @property
     def name(self) -> str:
@@ -56,6 +61,13 @@ class Engine:
         return (
             zero_config.zero_stage(self.deepspeed_config) == 3 if self.deepspeed_config else self.shard_group_size != 1
         )
+
+    def state_sharding(self, devices: int) -> StateSharding:
+        """Returns how the engine would divide gradients and optimizer state among that many devices."""
+        if self.deepspeed_config is not None:
+            return StateSharding.for_zero(self.deepspeed_config, devices)
+        shards = self.shard_group_size or devices
+        return StateSharding(gradients=shards, optimizer=shards)
 
     @property
     def is_zero_3(self) -> bool:
@@ -134,7 +146,7 @@ def create_backend(engine: Engine, ranks: Ranks) -> "Backend":
 
     device = default_device(use_cpu=engine.use_cpu, index=ranks.local_rank if ranks.size > 1 else None)
     if engine.deepspeed_config is not None:
-        return ZeroBackend(device, ranks, zero_config.zero_stage(engine.deepspeed_config))
+        return ZeroBackend(device, ranks, engine.deepspeed_config)
     if engine.kind == "fsdp":
         return FsdpBackend(device, ranks, engine.shard_group_size)
     return DdpBackend(device, ranks) if ranks.size > 1 else Backend(device)
@@ -229,7 +241,7 @@ def _start_process_group(engine: Engine, rank_info: RankInfo) -> None:
         process_group_backend = engine.process_group_backend or torch.distributed.get_default_backend_for_device(device)
         if not torch.distributed.is_backend_available(process_group_backend):
             raise BackendError(f"--ddp_backend {process_group_backend} is not in this build of torch; leave it out.")
-    torch.distributed.init_process_group(process_group_backend, timeout=timedelta(seconds=engine.timeout))
+    torch.distributed.init_process_group(process_group_backend, timeout=timedelta(seconds=engine.collective_timeout))
 
 
 def _env_flag(variable: str) -> bool:

@@ -59,7 +59,7 @@ def _detect_zero(trainer: Any, ranks: Ranks) -> Backend:
     config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
     if reason := zero_config.why_not_portable(config):
         return _stock_backend(trainer.args, f"DeepSpeed's {reason}")
-    backend = ZeroBackend(trainer.args.device, ranks, zero_config.zero_stage(config))
+    backend = ZeroBackend(trainer.args.device, ranks, config)
     if block := next((name for name in ("optimizer", "scheduler") if name in config), None):
         backend.stock_saves_reason = f"the {block} block of DeepSpeed's settings replaces the Trainer's own"
     return backend

@@ -14,6 +14,7 @@ from typing_extensions import override
 from ftswift_backends.base import Backend
 from ftswift_backends.layers import repeated_layers
 from ftswift_backends.ranks import Ranks
+from ftswift_backends.state_sharding import StateSharding
 
 
 class DdpBackend(Backend):
@@ -31,6 +32,11 @@ class FsdpBackend(Backend):
     def __init__(self, device: torch.device, ranks: Ranks, shard_group_size: int | None = None) -> None:
         super().__init__(device, ranks)
         self._shard_group_size = shard_group_size or ranks.size
+
+    @property
+    @override
+    def state_sharding(self) -> StateSharding:
+        return StateSharding(gradients=self._shard_group_size, optimizer=self._shard_group_size)
 
     @property
     @override

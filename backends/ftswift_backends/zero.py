@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from transformers.integrations import deepspeed as integration
 from typing_extensions import override
 
+from ftswift_backends import zero_config
 from ftswift_backends.base import IMPLEMENTATION_SETTINGS, Backend, State, full_shape
 from ftswift_backends.ranks import Ranks
+from ftswift_backends.state_sharding import StateSharding
 
 LOSS_SCALE = "loss_scale"
 
@@ -24,11 +26,17 @@ class ZeroBackend(Backend):
 
     manages_state = needs_lockstep = True
 
-    def __init__(self, device: torch.device, ranks: Ranks, stage: int) -> None:
+    def __init__(self, device: torch.device, ranks: Ranks, config: zero_config.Config) -> None:
         super().__init__(device, ranks)
+        stage, self._config = zero_config.zero_stage(config), config
         self.name = f"DeepSpeed ZeRO-{stage}"
         self.shards_weights = self.single_head_call = stage == 3
         self._groups: list[tuple[dict[str, Any], list[Tensor]]] = []
+
+    @property
+    @override
+    def state_sharding(self) -> StateSharding:
+        return StateSharding.for_zero(self._config, self.devices)
 
     @property
     @override
@@ -43,6 +51,17 @@ class ZeroBackend(Backend):
         if shutil.which("ninja") is None:  # DeepSpeed compiles with the one that it installed beside Python
             os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+
+    def wrap(self, model: nn.Module, accelerator: Any) -> None:
+        """Gives an adapter the dtype of a base that ZeRO-3 partitioned as it loaded.
+
+        DeepSpeed casts any other model itself. It runs without autocast, and keeps fp32 master weights.
+        """
+        weights = [weight for weight in model.parameters() if weight.is_floating_point()]
+        if dtype := next((weight.dtype for weight in weights if _is_partitioned(weight)), None):
+            for weight in weights:
+                if not _is_partitioned(weight):
+                    weight.data = weight.data.to(dtype)
 
     @override
     def register_optimizer(self, optimizer: Any) -> None:

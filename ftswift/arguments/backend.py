@@ -33,7 +33,11 @@ class BackendOptions:
         resume=Resume.FREE,
     )
     ddp_timeout: int = option(
-        86400, "Seconds that a rank waits for the others.", minimum=1, upstream=True, resume=Resume.FREE
+        86400,
+        "Seconds that a rank waits for the others. Unless it is given, a step's collectives wait only 1800.",
+        minimum=1,
+        upstream=True,
+        resume=Resume.FREE,
     )
     ddp_backend: str | None = option(
         None, "torch.distributed's backend; the device's usual one if unset.", resume=Resume.FREE

@@ -12,7 +12,7 @@ from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.utils.errors import InputError, RankError
 from ftswift_backends import zero_config
-from ftswift_backends.choice import Engine, check_process_count, choose_engine
+from ftswift_backends.choice import COLLECTIVE_TIMEOUT, Engine, check_process_count, choose_engine
 from ftswift_backends.errors import BackendError
 from ftswift_backends.launcher import RankFailedError
 from ftswift_backends.ranks import Ranks
@@ -30,6 +30,7 @@ def engine_from_flags(args: TrainArguments, processes: int) -> Engine:
         use_cpu=args.use_cpu or args.device_map == "cpu",
         process_group_backend=args.ddp_backend,
         timeout=args.ddp_timeout,
+        collective_timeout=args.ddp_timeout if "ddp_timeout" in args.given else COLLECTIVE_TIMEOUT,
     )
     check_process_count(engine, processes)
     if args.local_rank is not None and str(args.local_rank) != os.environ.get("LOCAL_RANK"):

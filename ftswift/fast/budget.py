@@ -1,5 +1,6 @@
 """Estimates activation memory: bytes per token, the token budget, and how many layers a longer row must recompute."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,13 +10,12 @@ from torch import nn
 from ftswift.fast.gradient_checkpointing import Recomputation
 from ftswift.fast.layers import runs_fused
 from ftswift.models import introspection
-from ftswift_backends.base import full_shape
+from ftswift_backends.base import Backend, full_shape
+from ftswift_backends.state_sharding import ADAM_BYTES, FP32_BYTES, StateSharding
 
 USABLE_MEMORY_FRACTION = 0.6
-TRAINING_BYTES_PER_PARAMETER = 12  # an fp32 gradient and Adam's two moments
-SMALL_STATE_BYTES_PER_PARAMETER = 6  # with 8-bit moments, GaLore or Adafactor
+SMALL_OPTIMIZER_BYTES = 2  # for each parameter, with 8-bit moments, GaLore or Adafactor
 MIN_TOKEN_BUDGET = 128
-FP32_BYTES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,10 +71,26 @@ class ActivationBytes:
         return next((plan for plan in plans if tokens * self.per_token(plan) <= activation_memory), plans[-1])
 
 
-def memory_for_activations(model: nn.Module, free_bytes: int, shards: int = 1, *, small_state: bool = False) -> int:
-    """Returns the bytes that are left once the gradients and the optimizer state exist."""
-    trainable = sum(full_shape(weight).numel() for weight in model.parameters() if weight.requires_grad) // shards
-    return free_bytes - trainable * (SMALL_STATE_BYTES_PER_PARAMETER if small_state else TRAINING_BYTES_PER_PARAMETER)
+def free_memory_by_device(model: nn.Module, backend: Backend) -> dict[torch.device, int]:
+    """Returns the free bytes on each device that the model runs on. Every rank must call it, and gets the least."""
+    devices = {weight.device for weight in model.parameters() if weight.device.type == backend.device.type}
+    if len(devices) > 1:  # by `device_map`, in one process
+        return {device: backend.free_memory_on(device) for device in devices}
+    return {backend.device: min(backend.ranks.all_gather(backend.free_memory()))}
+
+
+def memory_for_activations(
+    model: nn.Module, free: Mapping[torch.device, int], sharding: StateSharding, *, small_state: bool = False
+) -> int:
+    """Returns the bytes left on the fullest device once it holds its share of the gradients and optimizer state."""
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer_bytes = SMALL_OPTIMIZER_BYTES if small_state else ADAM_BYTES
+
+    def state_bytes(device: torch.device) -> int:
+        count = sum(full_shape(weight).numel() for weight in trainable if len(free) == 1 or weight.device == device)
+        return int(count * sharding.bytes_per_parameter(device.type, optimizer_bytes))
+
+    return min(free_bytes - state_bytes(device) for device, free_bytes in free.items())
 
 
 def choose_token_budget(activation_memory: int, bytes_per_token: int) -> int:

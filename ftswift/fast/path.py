@@ -13,7 +13,13 @@ from torch import nn
 from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.data.images.processor import VisionProcessor
 from ftswift.fast.batching import MicroBatch, TokenLimits, unsupported_batch_reason
-from ftswift.fast.budget import USABLE_MEMORY_FRACTION, ActivationBytes, choose_token_budget, memory_for_activations
+from ftswift.fast.budget import (
+    USABLE_MEMORY_FRACTION,
+    ActivationBytes,
+    choose_token_budget,
+    free_memory_by_device,
+    memory_for_activations,
+)
 from ftswift.fast.gradient_checkpointing import NO_RECOMPUTATION, Recomputation
 from ftswift.fast.images import text_inputs
 from ftswift.fast.kernels.choice import attention_kernels_for
@@ -23,6 +29,7 @@ from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.models import introspection
 from ftswift.utils import compat
 from ftswift_backends.base import Backend
+from ftswift_backends.state_sharding import StateSharding
 
 logger = logging.getLogger(__name__)
 
@@ -162,8 +169,8 @@ def build_tuned_path(
         options,
         training_args,
         backend,
-        min(backend.ranks.all_gather(backend.free_memory())),
-        shards=backend.devices if backend.shards_weights else 1,
+        free_memory_by_device(model, backend),
+        backend.state_sharding,
     )
     budget = path.limits.budget
     if result.notes:
@@ -181,7 +188,7 @@ def forecast_tuned_path(
     free_bytes: int,
     longest_row: int,
     *,
-    shards: int,
+    sharding: StateSharding,
     single_head_call: bool,
 ) -> TunedPath | None:
     """Returns the path that a model without weights would get if it passed the self-check, to plan batches with."""
@@ -192,7 +199,9 @@ def forecast_tuned_path(
     optimizations = Optimizations(
         attention=kernel, label_logits=True, fused_layers=can_fuse, single_head_call=single_head_call
     )
-    return _fit_to_memory(TunedModel(model, optimizations), options, training_args, backend, free_bytes, shards=shards)
+    return _fit_to_memory(
+        TunedModel(model, optimizations), options, training_args, backend, {backend.device: free_bytes}, sharding
+    )
 
 
 def _fit_to_memory(
@@ -200,9 +209,8 @@ def _fit_to_memory(
     options: TunedPathOptions,
     training_args: Any,
     backend: Backend,
-    free_bytes: int,
-    *,
-    shards: int,
+    free: Mapping[torch.device, int],
+    sharding: StateSharding,
 ) -> TunedPath:
     model, base, optimizations = (
         tuned_model.model,
@@ -220,7 +228,7 @@ def _fit_to_memory(
     has_small_state = any(name in training_args.optim for name in ("8bit", "4bit", "adafactor"))
     small_state = has_small_state or getattr(options, "galore_config", None) is not None
     activation_memory = int(
-        USABLE_MEMORY_FRACTION * memory_for_activations(model, free_bytes, shards, small_state=small_state)
+        USABLE_MEMORY_FRACTION * memory_for_activations(model, free, sharding, small_state=small_state)
     )
     gathers_keys = optimizations.attention is not None and optimizations.attention.gathers_keys
     limits = TokenLimits(

@@ -124,6 +124,19 @@ def _quantization_kwargs(source: ModelSource, dtype: str, options: QuantizationO
     return {"quantization_config": build_bnb_config(options, DTYPES[compute_dtype])}
 
 
+def check_device_map_for_training(text: str | None) -> None:
+    """Refuses a map that leaves out the first accelerator, to which the Trainer would move the model or its inputs."""
+    device_map = _parse_device_map(text)
+    names = device_map.values() if isinstance(device_map, dict) else ()
+    devices = [device for name in names if name != "disk" and (device := torch.device(name)).type != "cpu"]
+    if devices and all(device.index for device in devices):
+        indices = ",".join(str(index) for index in sorted({device.index for device in devices}))
+        raise InputError(
+            f"--device_map leaves out {devices[0].type}:0, which transformers always trains on. To choose other GPUs, "
+            f"set CUDA_VISIBLE_DEVICES={indices}, under which they are numbered from 0."
+        )
+
+
 def _parse_device_map(text: str | None) -> Any:
     if text is None or text in ("auto", "balanced", "balanced_low_0", "sequential"):
         return text

@@ -64,9 +64,8 @@ def push_folder(args: HubPushArguments) -> list[str]:
         to_queue = [target for target in targets if target not in waiting]
         to_queue = [replace(t, strategy=args.push_hub_strategy or t.strategy or DEFAULT_STRATEGY) for t in to_queue]
         root = _root_model(folder) if to_queue else None
-        to_queue = connect_targets(
-            to_queue
-        )  # a waiting repo's upload process checks it, so that one refusal holds up no other
+        # A waiting repo's upload process checks it, so that one refusal holds up no other.
+        to_queue = connect_targets(to_queue)
         for target in to_queue:
             with hold_run(folder) as checkpoints:  # until the queue has its own links to the files
                 _queue_run(Publisher(folder, [target], args.push_timeout), checkpoints, root)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ftswift.arguments.train import TrainArguments
-from ftswift.fast.budget import USABLE_MEMORY_FRACTION, ActivationBytes, memory_for_activations
+from ftswift.fast.budget import USABLE_MEMORY_FRACTION, ActivationBytes, free_memory_by_device, memory_for_activations
 from ftswift.fast.gradient_checkpointing import Recomputation
 from ftswift.trainer.path_selection import PathChoice
 from ftswift.utils.disk_space import format_size
@@ -30,9 +30,11 @@ def check_longest_row_fits(
         plan = Recomputation(activations.layers * recomputes, offload=recomputes and is_tuned)
         rows = 1 if is_tuned else batch_size
     per_token = rows * activations.per_token(plan) * (1 if activations.fused_layers else UNFUSED_ESTIMATE_FRACTION)
-    free = min(backend.ranks.all_gather(backend.free_memory()))
+    free = free_memory_by_device(model, backend)
     has_unsharded_adam = not (args.optim or args.use_galore or backend.manages_state)
-    available = memory_for_activations(model, free) if has_unsharded_adam else free
+    available = (
+        memory_for_activations(model, free, backend.state_sharding) if has_unsharded_adam else min(free.values())
+    )
     if tokens * per_token > available:
         fitting = int(USABLE_MEMORY_FRACTION * available / per_token)
         advice = f"Give --max_length {fitting}, which drops longer rows" if fitting > 0 else "Use a smaller model"

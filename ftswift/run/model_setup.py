@@ -32,9 +32,7 @@ logger = logging.getLogger(__name__)
 def prepare_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str, backend: Backend) -> Any:
     """Loads the weights, adds new tokens, and attaches the adapter or freezes what the flags say."""
     args, source, new_tokens, inherited = inputs.args, inputs.source, inputs.new_tokens, inputs.inherited
-    SavedEosToken.from_flag(
-        args.save_eos_token, preprocessor.tokenizer
-    )  # which refuses an unknown one before the weights load
+    SavedEosToken.from_flag(args.save_eos_token, preprocessor.tokenizer)  # refuses an unknown token early
     family, first_stage = preprocessor.vision and preprocessor.vision.family, args.pretrain_mm_mlp_adapter
     boundary_tokens = list(BOUNDARY_TOKENS) * args.use_im_start_end
     projector = read_projector(first_stage, with_tokens=args.use_im_start_end) if first_stage else None

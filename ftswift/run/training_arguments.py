@@ -12,6 +12,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.trainer import BatchOptions
+from ftswift.models.loading import check_device_map_for_training
 from ftswift.models.quantization import import_bitsandbytes
 from ftswift.optim.factory import check_galore_optimizer
 from ftswift.utils import compat
@@ -34,6 +35,7 @@ def build_training_arguments(
     whole_steps: bool,
 ) -> Any:
     """Builds and checks the arguments. With `whole_steps`, each step is one batch, for the tuned path to split."""
+    check_device_map_for_training(args.device_map)
     batches = args.group(BatchOptions)
     rows, accumulation = batches.per_device(devices)
     if whole_steps:

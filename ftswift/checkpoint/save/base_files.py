@@ -164,9 +164,8 @@ def _edited_tokenizer(original: Files, before: Files, after: Files) -> Files:
 def _with_tokenizer_class(content: bytes, kind: type) -> bytes:
     """Adds `tokenizer_class`. A base may leave that to its model type, which an adapter's folder does not have."""
     settings = json.loads(content)
-    name = (
-        "PreTrainedTokenizerFast" if kind.__name__ == "TokenizersBackend" else kind.__name__
-    )  # as both versions know it
+    # transformers 4 and 5 both know the old name.
+    name = "PreTrainedTokenizerFast" if kind.__name__ == "TokenizersBackend" else kind.__name__
     if (settings.get("tokenizer_class") or "").removesuffix("Fast") == name.removesuffix("Fast"):
         return content
     return _to_json(settings | {"tokenizer_class": name})

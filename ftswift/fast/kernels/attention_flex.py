@@ -49,9 +49,8 @@ def block_mask(layout: Layout, window: int | None, device: torch.device) -> Any:
     from torch.nn.attention.flex_attention import BlockMask
 
     length = _padded_length(layout)
-    visible_until = torch.cat(
-        [layout.visible_until, torch.arange(layout.tokens, length) + 1]
-    )  # padding sees only itself
+    # Padding sees only itself.
+    visible_until = torch.cat([layout.visible_until, torch.arange(layout.tokens, length) + 1])
     positions = nn.functional.pad(layout.positions, (0, length - layout.tokens))
     min_until, max_until = visible_until.view(-1, BLOCK).aminmax(dim=1)
     min_position, max_position = positions.view(-1, BLOCK).aminmax(dim=1)

@@ -7,7 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.train import TrainArguments
-from ftswift.fast.budget import TRAINING_BYTES_PER_PARAMETER, ActivationBytes
+from ftswift.fast.budget import ActivationBytes
 from ftswift.fast.gradient_checkpointing import Recomputation
 from ftswift.fast.path import TunedPath
 from ftswift.fast.tuned_model import max_logits_per_chunk
@@ -21,7 +21,9 @@ LIBRARY_BYTES = 150 * 2**20
 CHUNKS_ALIVE = 3
 
 
-def estimate_static_memory(model: Any, args: TrainArguments, *, shards: int, state_shards: int) -> dict[str, int]:
+def estimate_static_memory(
+    model: Any, args: TrainArguments, *, shards: int, state_bytes_per_parameter: float
+) -> dict[str, int]:
     """Estimates what stays from step to step: weights, gradients and optimizer state, taken to be AdamW's."""
     stored = getattr(model.config, "quantization_config", None) or {}
     bits = stored.get("bits", 4 if stored.get("load_in_4bit") else 8) if stored else args.quantization_bit
@@ -35,7 +37,7 @@ def estimate_static_memory(model: Any, args: TrainArguments, *, shards: int, sta
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     return {
         "weights": int(weights / shards),
-        "gradients and optimizer": TRAINING_BYTES_PER_PARAMETER * trainable // state_shards,
+        "gradients and optimizer": int(trainable * state_bytes_per_parameter),
     }
 
 

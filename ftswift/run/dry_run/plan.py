@@ -56,8 +56,9 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
     data.show("the run's folder")
 
     shards = devices if engine.is_zero_3 else engine.shard_group_size or devices
+    sharding = engine.state_sharding(devices)
     static_bytes = estimate_static_memory(
-        model, args, shards=shards, state_shards=devices if engine.deepspeed_config else shards
+        model, args, shards=shards, state_bytes_per_parameter=sharding.bytes_per_parameter(backend.device.type)
     )
     autocast = torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32")
     with autocast:
@@ -69,7 +70,7 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
             backend,
             free,
             data.longest_row,
-            shards=shards,
+            sharding=sharding,
             single_head_call=engine.is_zero_3,
         )
     batch_size = training_args.per_device_train_batch_size // backend.devices
