@@ -17,6 +17,7 @@ from ftswift.data.formats.messages import (
 )
 from ftswift.data.formats.tools import parse_tools
 from ftswift.data.formats.values import (
+    MAX_CONVERSATION_BYTES,
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
     is_blank,
@@ -171,12 +172,13 @@ class RowParser:
             raise BadRowError(f"the row has no assistant turn{weighted}, so there is nothing to learn; add the answer")
         if not roles - {"assistant"}:
             raise BadRowError("the row has no user turn; add the question")
-        if sum(len(message["content"] or "") for message in messages) > MAX_ROW_CHARACTERS:
-            raise BadRowError(TOO_LARGE)
         tools = row.get("tools") or (row.get("functions") if any("tool_calls" in m for m in messages) else None)
-        return add_attachments(
-            Conversation(tuple(messages), origin, parse_tools(tools) or ()), row, images, self._folder
-        )
+        conversation = Conversation(tuple(messages), origin, parse_tools(tools) or ())
+        if (size := _text_bytes(conversation)) > MAX_CONVERSATION_BYTES:
+            raise BadRowError(
+                f"the conversation has {size:,} bytes of text, past the limit of {MAX_CONVERSATION_BYTES:,}; split it"
+            )
+        return add_attachments(conversation, row, images, self._folder)
 
     def _rename_columns(self, row: dict[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
         if not (names := self._columns.keys() & row.keys()):
@@ -237,6 +239,12 @@ class RowParser:
         if reasoning := to_text(row.get("reasoning_content"), "the reasoning"):
             messages[-1]["reasoning_content"] = reasoning
         return messages
+
+
+def _text_bytes(conversation: Conversation) -> int:
+    """Measures in UTF-8 all that a template may render: turns, reasoning, calls and tools."""
+    parts = [*(part for message in conversation.messages for part in message.values()), *conversation.tools]
+    return len("".join(map(str, filter(None, parts))).encode(errors="surrogatepass"))
 
 
 def _has_pair(keys: set[str]) -> bool:

@@ -14,6 +14,8 @@ from typing import Any
 from ftswift.data.bad_rows import BadRowError
 
 MAX_ROW_CHARACTERS = 32_000_000
+MAX_CONVERSATION_BYTES = 4_000_000
+"""About a million tokens. A conversation is tokenized whole, which takes some 200 bytes of memory for each of these."""
 MAX_NESTING = 64
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters; split it"
 TOO_DEEP = f"the row is nested too deeply, past the limit of {MAX_NESTING} levels; flatten it"

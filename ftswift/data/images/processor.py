@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ftswift.arguments.vision import ImageSettings
 from ftswift.data.constants import IGNORE_INDEX
-from ftswift.data.images.references import open_image
+from ftswift.data.images.references import MAX_IMAGE_PIXELS, open_image
 from ftswift.models.vision.families import VisionFamily
 from ftswift.utils.errors import InputError
 from ftswift.utils.json_files import read_json
@@ -82,7 +82,12 @@ class VisionProcessor:
 
     def image_token_ids(self, size: tuple[int, int]) -> list[int]:
         """Returns the token ids for an image of this (width, height)."""
-        size = (DUMMY_IMAGE_EDGE, DUMMY_IMAGE_EDGE) if self.family.sizing == "fixed" else size
+        if self.family.sizing == "fixed":
+            # CLIP's processor scales the short side to its own size before it crops, which makes a thin image huge.
+            edge = self.image_processor.size.get("shortest_edge") or 0
+            if edge**2 * max(size) > MAX_IMAGE_PIXELS * min(size):
+                raise ValueError(f"it would enlarge {size[0]:,} x {size[1]:,} past {MAX_IMAGE_PIXELS:,} pixels")
+            size = (DUMMY_IMAGE_EDGE, DUMMY_IMAGE_EDGE)
         if size not in self._ids_by_size:
             ids = self._token_ids(PIL.Image.new("RGB", size))
             if self.settings.use_im_start_end:

@@ -5,10 +5,11 @@ import io
 import os
 import re
 import struct
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import IO, TYPE_CHECKING, Any, cast
 
 import xxhash
 
@@ -25,6 +26,9 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/\s]{40,}={0,2}\s*")
 ORIENTATION_TAG, QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 TIFF_SIZE_TAGS = (0x0100, 0x0101)
+MAX_IMAGE_PIXELS = 8192 * 8192
+"""Enough for a 64-megapixel photograph. Decoding takes up to 12 bytes a pixel, in each worker."""
+PAST_PIXEL_LIMIT = f"past the limit of {MAX_IMAGE_PIXELS:,} pixels (8,192 x 8,192); scale it down"
 
 
 class ImageError(InputError):
@@ -36,7 +40,9 @@ def to_image_reference(value: Any, folder: Path) -> str:
     if isinstance(value, Mapping):
         value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), None)
     if hasattr(value, "getbands"):
-        _upright_rgb(value).save(encoded := io.BytesIO(), "PNG")
+        if value.width * value.height > MAX_IMAGE_PIXELS:
+            raise BadRowError(f"an image is {value.width:,} x {value.height:,}, {PAST_PIXEL_LIMIT}")
+        _upright_rgb(value.copy()).save(encoded := io.BytesIO(), "PNG")
         value = encoded.getvalue()
     if isinstance(value, bytes):
         return f"{DATA_URL_PREFIX};base64,{base64.b64encode(value).decode()}"
@@ -68,7 +74,8 @@ def upright_size(reference: str) -> tuple[int, int]:
 
 def content_hash(reference: str) -> str:
     """Hashes an image's bytes."""
-    return xxhash.xxh3_64_hexdigest(_read_bytes(reference))
+    with _open_bytes(reference) as file:
+        return xxhash.xxh3_64_hexdigest(file.read())
 
 
 def file_stamp(reference: str) -> tuple[int, int, int] | None:
@@ -79,13 +86,13 @@ def file_stamp(reference: str) -> tuple[int, int, int] | None:
     return status.st_size, status.st_mtime_ns, status.st_mode
 
 
-def _read_bytes(reference: str) -> bytes:
+def _open_bytes(reference: str) -> IO[bytes]:
     if not reference.startswith(DATA_URL_PREFIX) and file_stamp(reference) is None:
         raise ImageError(f"{_describe(reference)} is missing; check the path (a row's starts at its file's folder)")
     try:
         if reference.startswith(DATA_URL_PREFIX):
-            return base64.b64decode(reference.partition(",")[2])
-        return Path(reference).read_bytes()
+            return io.BytesIO(base64.b64decode(reference.partition(",")[2]))
+        return Path(reference).open("rb")
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else "its base64 is not valid"
         raise ImageError(f"{_describe(reference)} cannot be read ({reason}); replace it") from error
@@ -95,20 +102,29 @@ def _read_bytes(reference: str) -> bytes:
 def _open(reference: str) -> Iterator["Image"]:
     from PIL import Image, UnidentifiedImageError  # rows of text need neither
 
-    content = io.BytesIO(_read_bytes(reference))
     try:
-        with Image.open(content, formats=FORMATS) as image:
+        with _open_bytes(reference) as file:
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):  # ours is lower
+                image = Image.open(file, formats=FORMATS)
+            if image.width * image.height > MAX_IMAGE_PIXELS:  # only the header has been read
+                raise ImageError(f"{_describe(reference)} is {image.width:,} x {image.height:,}, {PAST_PIXEL_LIMIT}")
             yield image
+    except ImageError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"{_describe(reference)} is {PAST_PIXEL_LIMIT}") from error
     except UnidentifiedImageError as error:
         raise ImageError(f"{_describe(reference)} is broken, or none of {', '.join(FORMATS)}; replace it") from error
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
         raise ImageError(f"{_describe(reference)} is broken ({one_line(error, 120)}); replace it") from error
 
 
 def _upright_rgb(image: "Image") -> "Image":
+    """Works in place where it can, since each copy takes 4 bytes a pixel."""
     from PIL import Image, ImageOps
 
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # 16 bits, which a plain conversion would clip to white
         image = image.convert("I").point(lambda value: value / 257)
     elif image.mode == "F":
@@ -117,8 +133,10 @@ def _upright_rgb(image: "Image") -> "Image":
             raise ValueError("its values are floating-point, and not all between 0 and 1")
         image = image.point(lambda value: value * 255)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", layer.size, "white")
+        image.paste(layer, mask=layer)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _describe(reference: str) -> str:

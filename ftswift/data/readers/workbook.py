@@ -14,8 +14,9 @@ from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.formats.row_parser import RowParser
-from ftswift.data.formats.values import to_text
+from ftswift.data.formats.values import TOO_LARGE, to_text
 from ftswift.data.readers.tables import HEADER_SEARCH_ROWS, Cells, find_header, raise_no_header, read_table_rows
+from ftswift.data.readers.workbook_limits import HUGE_TEXT_MARK, without_huge_texts
 from ftswift.utils.errors import InputError
 
 ESCAPED_SPACE = re.compile("_x(000[9AD])_")
@@ -27,7 +28,7 @@ def read_workbook_rows(
 ) -> Iterator[tuple[str, Any]]:
     """Yields each row's origin and the row, from the named sheet or else the one visible sheet with a header."""
     with _as_input_error(name), warnings.catch_warnings(action="ignore", category=UserWarning):  # about styles
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        book = openpyxl.load_workbook(without_huge_texts(file, name), read_only=True, data_only=True)
     with closing(book):
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         if sheet_name is not None:
@@ -98,6 +99,8 @@ def _cell_text(cell: Any) -> str | BadRowError:
     value = cell.value
     if cell.data_type == "e":
         return BadRowError(f"cell {cell.coordinate} shows the error {value}; fix its formula")
+    if isinstance(value, str) and HUGE_TEXT_MARK in value:
+        return BadRowError(TOO_LARGE)
     if isinstance(value, str):
         return ESCAPED_SPACE.sub(lambda escape: chr(int(escape[1], 16)), value).replace("\r\n", "\n")
     if isinstance(value, bool):
@@ -122,5 +125,7 @@ def _format_number(value: float, number_format: str) -> str:
 def _as_input_error(name: str) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:  # the zip and XML readers under openpyxl raise a dozen kinds
         raise InputError(f"{name} is a damaged workbook, or another zip file. Save it as xlsx or CSV.") from error

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,8 +12,9 @@ from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.conversation import Conversation
+from ftswift.data.formats.values import MAX_CONVERSATION_BYTES
 from ftswift.data.images import tokens
-from ftswift.data.templates import token_ranges
+from ftswift.data.templates import long_documents, token_ranges
 from ftswift.data.templates.chat_template import ChatTemplateError, adds_bos
 from ftswift.data.templates.encoder import ChatEncoder, Example
 from ftswift.data.templates.rendering import NO_PLACE_FOR_REASONING, SPLIT, ConversationRenderer, RenderedText
@@ -105,6 +106,10 @@ class ExampleBuilder:
     def _tokenizer(self) -> Any:
         return self.encoder.template.tokenizer
 
+    @property
+    def _has_offsets(self) -> bool:
+        return getattr(self._tokenizer, "is_fast", False)
+
     @cached_property
     def _bos(self) -> list[int]:
         return [self._tokenizer.bos_token_id] if adds_bos(self._tokenizer) else []
@@ -130,13 +135,24 @@ class ExampleBuilder:
         return row_texts
 
     def _tokenize(self, by_row: Sequence[Sequence[RenderedText]]) -> list[list[tuple[RenderedText, list[int], Any]]]:
-        """Returns each text with its ids, and with its encoding if the tokenizer gives offsets."""
-        if not (texts := [rendered.text for row_texts in by_row for rendered in row_texts]):
-            return [[] for _ in by_row]
-        batch = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        encodings = batch.encodings if getattr(self._tokenizer, "is_fast", False) else [None] * len(texts)
-        encoded = zip(batch["input_ids"], encodings, strict=True)
-        return [[(rendered, *next(encoded)) for rendered in row_texts] for row_texts in by_row]
+        """Returns each text with its ids, and with its encoding if the tokenizer gives offsets.
+
+        A long document gets neither, and is left to `_mask_labels`.
+        """
+        texts = [rendered.text for row_texts in by_row for rendered in row_texts if not self._needs_windows(rendered)]
+        encoded: Iterator[tuple[list[int], Any]] = iter(())
+        if texts:
+            batch = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+            encoded = zip(
+                batch["input_ids"], batch.encodings if self._has_offsets else [None] * len(texts), strict=True
+            )
+        return [
+            [(each, [], None) if self._needs_windows(each) else (each, *next(encoded)) for each in row_texts]
+            for row_texts in by_row
+        ]
+
+    def _needs_windows(self, rendered: RenderedText) -> bool:
+        return rendered.trained is None and len(rendered.text) > MAX_CONVERSATION_BYTES // 4 and self._has_offsets
 
     def _mask_labels(
         self, row: Conversation, tokenized: Sequence[tuple[RenderedText, list[int], Any]], adjustments: Counter[str]
@@ -145,6 +161,8 @@ class ExampleBuilder:
             return [fitted for pair in self._seq2seq_examples(row) if (fitted := self._fit(pair, adjustments))]
         examples: list[Example] = []
         for rendered, ids, encoding in tokenized:
+            if self._needs_windows(rendered):
+                ids = long_documents.tokenize_in_windows(rendered.text, self._tokenizer)
             if rendered.trained is None:
                 examples += self._split_document(ids)
                 continue
