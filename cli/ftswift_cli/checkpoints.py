@@ -1,10 +1,10 @@
 """`ftswift checkpoints`."""
 
 from ftswift.arguments.commands import CheckpointsArguments
-from ftswift.data.display import printable
 from ftswift.storage.checkpoint_summary import CheckpointSummary, summarize_checkpoints
 from ftswift.utils.disk_space import format_size
 from ftswift.utils.errors import FtswiftError
+from ftswift_cli.console import print_table
 
 ARGUMENTS = CheckpointsArguments
 HEADER = ("step", "time", "size", "metric", "best", "state")
@@ -13,10 +13,7 @@ HEADER = ("step", "time", "size", "metric", "best", "state")
 def run(args: CheckpointsArguments) -> None:
     """Prints a table of the run's checkpoints, and with `--verify` fails if one is damaged or unreadable."""
     entries = summarize_checkpoints(args.ckpt_dir, verify=args.verify)
-    rows = [HEADER, *map(_cells, entries)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(printable("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()))
+    print_table([HEADER, *map(_cells, entries)])
     if args.verify and (unreadable := sum(entry.unreadable for entry in entries)):
         damaged = sum(entry.damaged for entry in entries)
         raise FtswiftError(

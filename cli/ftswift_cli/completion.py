@@ -9,6 +9,7 @@ from ftswift.arguments.base import Arguments
 from ftswift.arguments.option import Option, option
 from ftswift.utils.errors import InputError
 from ftswift_cli.commands import COMMANDS, find_command
+from ftswift_cli.console import echo
 
 SHELLS = ("bash", "zsh")
 
@@ -39,7 +40,7 @@ def run(args: CompletionArguments) -> None:
     """Prints the completion script for the shell."""
     cases = "".join(f'        {pattern}) echo "{" ".join(words)}" ;;\n' for pattern, words in _completions())
     script = resources.files("ftswift_cli").joinpath(f"completion.{args.shell}").read_text(encoding="utf-8")
-    print(script.replace("        # OFFERS\n", cases), end="")
+    echo(script.replace("        # OFFERS\n", cases), end="")
 
 
 def _completions() -> list[tuple[str, list[str]]]:

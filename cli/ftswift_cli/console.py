@@ -1,4 +1,7 @@
-"""The command's output: results go to stdout, and the library's log to stderr."""
+"""The command's output: results go to stdout, and the library's log to stderr.
+
+Only this module may print, so that no path, prompt or row reaches the terminal with its control characters.
+"""
 
 import errno
 import io
@@ -6,14 +9,14 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
-from ftswift.data.display import printable
+from ftswift.utils.escaping import printable, printable_json
 from ftswift_backends.placement import find_rank_info
 
 OUR_LOGGERS = ("ftswift", "ftswift_hub", "ftswift_backends")
@@ -22,7 +25,8 @@ OUR_LOGGERS = ("ftswift", "ftswift_hub", "ftswift_backends")
 class _TqdmHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + self.format(record), file=sys.stderr)
+        text = self.format(record)  # a styled record has escaped its own text, and then coloured it
+        tqdm.write(prefix + (text if getattr(record, "styled", False) else printable(text)), file=sys.stderr)
 
 
 class _PipeSafeStream:
@@ -99,9 +103,24 @@ def is_first_rank() -> bool:
     return rank_info is None or rank_info.rank == 0
 
 
+def echo(
+    value: object = "", *, file: TextIO | None = None, end: str = "\n", flush: bool = False, styled: bool = False
+) -> None:
+    """Prints a value with its control characters escaped. `styled` text was escaped before it was coloured."""
+    print(value if styled else printable(str(value)), file=file, end=end, flush=flush)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Prints rows in aligned columns."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
 def print_json(value: Any) -> None:
     """Prints a value as one line of JSON."""
-    print(json.dumps(value, ensure_ascii=False))
+    print(printable_json(json.dumps(value, ensure_ascii=False)))
 
 
 def print_piece(text: str) -> None:

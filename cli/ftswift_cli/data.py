@@ -11,7 +11,7 @@ from ftswift.data.dataset_splits import DatasetSplits, report_skipped_rows
 from ftswift.data.row_warnings import warn_about_suspect_rows
 from ftswift.models.source import locate_model
 from ftswift.run.data_setup import load_data
-from ftswift_cli.console import print_json
+from ftswift_cli.console import echo, print_json
 
 logger = logging.getLogger("ftswift")
 
@@ -29,7 +29,7 @@ def run(args: DataArguments) -> None:
         sys.stdout.flush()
         report_skipped_rows(rows.skipped)
         warn_about_suspect_rows(rows)
-    logger.info("Read %s.", display.printable("; ".join(dict.fromkeys(rows.all_rows.descriptions))))
+    logger.info("Read %s.", "; ".join(dict.fromkeys(rows.all_rows.descriptions)))
 
 
 def _show_tokens(args: DataArguments, rows: DatasetSplits) -> None:
@@ -43,11 +43,11 @@ def _show_tokens(args: DataArguments, rows: DatasetSplits) -> None:
         if args.tokens:
             print_json(example)
         else:
-            print(f"--- row {number}, {len(example['input_ids'])} tokens")
-            print(display.format_example(data.preprocessor.encoder, example, colour=colour))
+            echo(f"--- row {number}, {len(example['input_ids'])} tokens")
+            echo(display.format_example(data.preprocessor.encoder, example, colour=colour), styled=True)
     if not args.tokens:
         statistics = display.format_length_statistics(data.examples.lengths, data.examples.label_counts)
-        print(f"--- {statistics}; {display.legend(colour=colour)}")
+        echo(f"--- {statistics}; {display.legend(colour=colour)}", styled=True)
     sys.stdout.flush()
     report_skipped_rows(data.skipped)
     warn_about_suspect_rows(rows, data.preprocessor.control_tokens)

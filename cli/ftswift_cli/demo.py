@@ -6,9 +6,9 @@ from importlib import resources
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.commands import InferArguments, SftArguments
 from ftswift.arguments.option import option
-from ftswift.data.display import printable
 from ftswift.evaluation.infer import infer_main
 from ftswift.recipes.sft import sft_main
+from ftswift_cli.console import echo
 
 SETTINGS = {"batch_size": 8, "num_train_epochs": 3, "learning_rate": 1e-3}
 SHOWN_ANSWER_TOKENS = 24
@@ -40,11 +40,11 @@ def run(args: DemoArguments) -> None:
         questions = {"val_dataset": data / "test.jsonl", "max_new_tokens": SHOWN_ANSWER_TOKENS}
         before = infer_main(InferArguments(model=args.model, **questions))
         after = infer_main(InferArguments(ckpt_dir=run_folder, **questions))
-    print("Requests that were not in the training data:")
+    echo("Requests that were not in the training data:")
     for old, new in zip(before, after, strict=True):
-        print(f"\n{old['messages'][-1]['content']}")
-        print(f"  before: {printable(' '.join(old['response'].split()))[:90]}")
-        print(f"  after:  {printable(' '.join(new['response'].split()))}")
+        echo(f"\n{old['messages'][-1]['content']}")
+        echo(f"  before: {' '.join(old['response'].split())[:90]}")
+        echo(f"  after:  {' '.join(new['response'].split())}")
     right = [sum(row["response"] == row["label"] for row in rows) for rows in (before, after)]
-    print(f"\nExactly right: {right[0]} of {len(before)} before, {right[1]} of {len(after)} after.")
-    print(f"The run is in {run_folder}; chat with it through ftswift infer --ckpt_dir.")
+    echo(f"\nExactly right: {right[0]} of {len(before)} before, {right[1]} of {len(after)} after.")
+    echo(f"The run is in {run_folder}; chat with it through ftswift infer --ckpt_dir.")

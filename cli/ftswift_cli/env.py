@@ -1,8 +1,8 @@
 """`ftswift env`."""
 
 from ftswift.arguments.base import Arguments
-from ftswift.data.display import printable
 from ftswift.report.environment import describe_environment
+from ftswift_cli.console import echo
 
 
 class EnvArguments(Arguments):
@@ -18,6 +18,6 @@ def run(args: EnvArguments) -> None:
     """Prints this machine's versions, devices, backends and hub logins."""
     for title, facts in describe_environment().items():
         if facts:
-            print(title)
+            echo(title)
         for name, value in facts.items():
-            print(f"  {name:22}{printable(value)}")
+            echo(f"  {name:22}{value}")

@@ -2,10 +2,11 @@
 
 from ftswift.arguments.commands import ExportArguments
 from ftswift.export.main import export_main
+from ftswift_cli.console import echo
 
 ARGUMENTS = ExportArguments
 
 
 def run(args: ExportArguments) -> None:
     """Exports the checkpoint, and prints the result's folder."""
-    print(export_main(args))
+    echo(export_main(args))

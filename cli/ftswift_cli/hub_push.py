@@ -2,10 +2,11 @@
 
 from ftswift.arguments.hub_commands import HubPushArguments
 from ftswift.publishing.push import push_folder
+from ftswift_cli.console import echo
 
 ARGUMENTS = HubPushArguments
 
 
 def run(args: HubPushArguments) -> None:
     """Pushes the folder, and prints each repo's URL."""
-    print("\n".join(push_folder(args)))
+    echo("\n".join(push_folder(args)))

@@ -3,9 +3,9 @@
 import shlex
 
 from ftswift.arguments.hub_commands import HubStatusArguments
-from ftswift.data.display import printable
 from ftswift.publishing.push import queue_status
 from ftswift.utils.disk_space import format_size
+from ftswift_cli.console import echo
 
 ARGUMENTS = HubStatusArguments
 
@@ -21,6 +21,6 @@ def run(args: HubStatusArguments) -> None:
             f"  pending:   {pending}",
             *([f"  error:     {status.error}"] if status.error else []),
         ]
-        print("\n".join(map(printable, lines)))
+        echo("\n".join(lines))
     if any(status.pending for status in statuses):
-        print(f"To finish: ftswift hub push {shlex.quote(args.operands[0])}")
+        echo(f"To finish: ftswift hub push {shlex.quote(args.operands[0])}")

@@ -3,8 +3,8 @@
 import sys
 
 from ftswift.arguments.hub_commands import HubSyncArguments
-from ftswift.data.display import printable
 from ftswift.publishing.pull_and_sync import sync
+from ftswift_cli.console import echo
 
 ARGUMENTS = HubSyncArguments
 
@@ -15,8 +15,8 @@ def run(args: HubSyncArguments) -> None:
     listed = {"add": changes.added, "update": changes.updated, "delete": changes.extra if args.delete else []}
     for action, names in listed.items():
         for name in names:
-            print(f"{action:7}{printable(name)}")
+            echo(f"{action:7}{name}")
     counts = ", ".join(f"{len(names)} to {action}" for action, names in listed.items())
     kept = f" Files that only the destination has: {len(changes.extra)}."
     ending = "Dry run, so nothing was changed" if args.dry_run else "Done"
-    print(f"{ending}: {counts}.{kept if changes.extra and not args.delete else ''}", file=sys.stderr)
+    echo(f"{ending}: {counts}.{kept if changes.extra and not args.delete else ''}", file=sys.stderr)

@@ -5,7 +5,7 @@ import sys
 from ftswift.arguments.commands import InferArguments
 from ftswift.data.conversation import Conversation, Message
 from ftswift.evaluation.infer import build_generator, generate_results
-from ftswift_cli.console import print_json, print_piece
+from ftswift_cli.console import echo, print_json, print_piece
 
 ARGUMENTS = InferArguments
 
@@ -14,7 +14,7 @@ def run(args: InferArguments) -> None:
     """Answers `--prompt` or a file, or else starts a chat."""
     if args.prompt is not None:
         build_generator(args).stream(Conversation(({"role": "user", "content": args.prompt},), "--prompt"), print_piece)
-        print()
+        echo()
     elif args.val_dataset or args.load_dataset_config:
         for result in generate_results(args):
             if not args.result_path:
@@ -25,10 +25,10 @@ def run(args: InferArguments) -> None:
 
 def _chat(args: InferArguments) -> None:
     generator = build_generator(args)
-    print('Type a message. "clear" forgets the conversation; "exit" or Ctrl-D ends it.', file=sys.stderr)
+    echo('Type a message. "clear" forgets the conversation; "exit" or Ctrl-D ends it.', file=sys.stderr)
     history: list[Message] = []
     while True:
-        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        echo("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
         line = sys.stdin.readline()
         if not line or line.strip() in ("exit", "quit"):
             return
@@ -38,4 +38,4 @@ def _chat(args: InferArguments) -> None:
             history.append({"role": "user", "content": line.strip()})
             answer = generator.stream(Conversation(tuple(history), "The conversation"), print_piece)
             history.append({"role": "assistant", "content": answer})
-            print(flush=True)
+            echo(flush=True)

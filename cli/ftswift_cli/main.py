@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ftswift.arguments.command_line import as_arguments, help_text
-from ftswift.data.display import printable
 from ftswift.utils.errors import FtswiftError, InputError, RankError, TrainingInterrupted, one_line
 from ftswift.utils.hubs import translate_hub_errors
 from ftswift_cli.commands import COMMANDS, find_command, split_command
-from ftswift_cli.console import console, discard, pipe_safe_stdout
+from ftswift_cli.console import console, discard, echo, pipe_safe_stdout
 
 BAD_INPUT, FAILED, SIGNALLED = 2, 1, 128
 
@@ -23,19 +22,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             with _stop_on_broken_pipe() if words[:1] in (["data"], ["infer"]) else pipe_safe_stdout():
                 _dispatch(words)
         except TrainingInterrupted as stop:
-            print(stop, file=sys.stderr)
+            echo(stop, file=sys.stderr)
             return SIGNALLED + stop.signal
         except RankError as error:
-            print("error: " + "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
+            echo(f"error: {error}", file=sys.stderr)
             return FAILED
         except FtswiftError as error:
-            print(f"error: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+            echo(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
             return BAD_INPUT if isinstance(error, InputError) else FAILED
         except KeyboardInterrupt:
-            print("Interrupted.", file=sys.stderr)
+            echo("Interrupted.", file=sys.stderr)
             return SIGNALLED + signal.SIGINT
         except OSError as error:
-            print(
+            echo(
                 f"error: Reading or writing failed ({one_line(error)}). Check the disk's space and permissions.",
                 file=sys.stderr,
             )
@@ -57,16 +56,16 @@ def _dispatch(words: list[str]) -> None:
     name, flags = split_command(words)
     if name in ("-h", "--help"):
         listing = "\n".join(f"  {command:13}{summary}" for command, summary in COMMANDS.items())
-        print(f"usage: ftswift COMMAND [--flag VALUE]...\n\n{listing}\n\nftswift COMMAND --help lists its flags.")
+        echo(f"usage: ftswift COMMAND [--flag VALUE]...\n\n{listing}\n\nftswift COMMAND --help lists its flags.")
         return
     if name == "--version":
         from importlib.metadata import version
 
-        print(f"ftswift {version('ftswift')}")
+        echo(f"ftswift {version('ftswift')}")
         return
     command = find_command(name)
     if "-h" in flags or "--help" in flags:
-        print(help_text(command.ARGUMENTS, f"ftswift {name}", COMMANDS[name]))
+        echo(help_text(command.ARGUMENTS, f"ftswift {name}", COMMANDS[name]))
     else:
         args = as_arguments(command.ARGUMENTS, flags)
         with args.flags_as_typed(), translate_hub_errors():

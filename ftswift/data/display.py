@@ -8,18 +8,12 @@ from typing import Any, TextIO
 
 from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.templates.encoder import ChatEncoder, Example
-
-CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from ftswift.utils.escaping import printable
 
 
 def use_colour(stream: TextIO) -> bool:
     """Tells whether to colour output on this stream, following `NO_COLOR` and `FORCE_COLOR`."""
     return not os.environ.get("NO_COLOR") and (bool(os.environ.get("FORCE_COLOR")) or stream.isatty())
-
-
-def printable(text: str) -> str:
-    """Escapes control characters, so that text from data or from a model cannot drive the terminal."""
-    return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
 
 
 def legend(*, colour: bool) -> str:

@@ -17,6 +17,7 @@ from ftswift.data.examples import Examples, tokenize
 from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.templates.encoder import serialize_for_digest
 from ftswift.data.templates.label_masking import ExampleBuilder
+from ftswift.utils.escaping import printable
 
 logger = logging.getLogger(__name__)
 
@@ -134,11 +135,9 @@ class PreparedData:
         """Logs what was read, the first example with its labels, and length statistics."""
         colour, is_streaming = display.use_colour(sys.stderr), self.stream is not None
         description = "; ".join(self.rows.train.descriptions)
-        logger.info(
-            "%s %s.", "Streaming, having checked the first" if is_streaming else "Read", display.printable(description)
-        )
+        logger.info("%s %s.", "Streaming, having checked the first" if is_streaming else "Read", printable(description))
         warn_about_skipped(self.skipped, skipped_file)
         row = display.format_example(self.preprocessor.encoder, self.examples[0], colour=colour, brief=True)
-        logger.info("First row (%s):\n  %s", display.legend(colour=colour), row)
+        logger.info("First row (%s):\n  %s", display.legend(colour=colour), row, extra={"styled": True})
         statistics = display.format_length_statistics(self.examples.lengths, self.examples.label_counts)
         logger.info("%s: %s.", "Their tokens" if is_streaming else "Data", statistics)

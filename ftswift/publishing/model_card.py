@@ -11,6 +11,7 @@ import yaml
 from ftswift.storage.file_names import ADAPTER_CONFIG, LOSS_CURVE, RECORD_FILE, TRAINER_STATE_FILE
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.durable_writes import write_text_atomically
+from ftswift.utils.escaping import printable
 from ftswift.utils.hubs import HUB_ID
 from ftswift.utils.json_files import read_json
 from ftswift_hub import Repo, split_hub_prefix
@@ -229,10 +230,14 @@ def _table(heading: str, rows: Mapping[str, Any]) -> str:
 
 def _escape(value: Any) -> str:
     """Escapes Markdown and HTML, so that the value shows as text."""
-    return re.sub(r"([\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(str(value).split()))
+    return re.sub(r"([\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", _one_line(str(value)))
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
 
 
 def _code(text: str) -> str:
-    text = " ".join(text.split())
+    text = _one_line(text)
     mark = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{mark} {text} {mark}" if "`" in text else f"`{text}`"
