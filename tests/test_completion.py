@@ -25,6 +25,8 @@ COMPLETED = {
     "infer --lora_ra": "infer --lora_ra",
     "sft --dataset tr": "sft --dataset train.xlsx",
     "data tr": "data train.xlsx",
+    "cac": "cache",
+    "cache --cl": "cache --clear",
     "completion z": "completion zsh",
 }
 

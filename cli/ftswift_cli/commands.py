@@ -13,6 +13,7 @@ COMMANDS = {
     "eval": "Score a model or checkpoint by its loss and its answers.",
     "export": "Merge an adapter into its base model, convert to GGUF, push to a hub.",
     "data": "Show a data file as training will see it.",
+    "cache": "Show the data cache, or clear it.",
     "checkpoints": "List a run's checkpoints, and verify them.",
     "report": "Write one HTML page of one or several runs.",
     "hub push": "Finish a run's pushes, or push a run or model to repos.",

@@ -1,10 +1,10 @@
 """Options of `export`."""
 
-import re
 from dataclasses import dataclass
 
 from ftswift.arguments.model import DTYPE_SYNONYMS, DTYPES
 from ftswift.arguments.option import option
+from ftswift.utils.disk_space import parse_size
 from ftswift.utils.errors import InputError, require_extra
 
 
@@ -58,6 +58,4 @@ class MergeOptions:
     @property
     def shard_bytes(self) -> int:
         """Returns `--max_shard_size` in bytes, or 0 if it cannot be parsed."""
-        if match := re.fullmatch(r"(\d+\.?\d*) ?([KMGT])(I?)B?", self.max_shard_size.upper()):
-            return int(float(match[1]) * (1024 if match[3] else 1000) ** (1 + "KMGT".index(match[2])))
-        return 0
+        return parse_size(self.max_shard_size) or 0

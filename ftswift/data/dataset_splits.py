@@ -118,7 +118,7 @@ def report_skipped_rows(rows: Sequence[BadRow]) -> None:
 
     def write(folder: Path) -> dict[str, Any]:
         (folder / SKIPPED_FILE).write_text(format_skipped_rows(rows), encoding="utf-8")
-        return {}
+        return {"description": f"a list of {len(rows):,} skipped rows"}
 
     if rows:
         warn_about_skipped(rows, cache.get_or_build(None, write).folder / SKIPPED_FILE)

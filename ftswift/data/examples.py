@@ -111,6 +111,8 @@ def _write_examples(
             bar.update(batch.rows)
     bad.raise_unless_skipped(any_good=any_good)
     return {
+        "description": f"tokens of {sum(sizes):,} examples, from {rows.descriptions[0]}"
+        + ", ..." * (len(rows.parts) > 1),
         "batches": sizes,
         "digest": digest.hexdigest(),
         "rows": rows_used,

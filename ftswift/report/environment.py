@@ -20,7 +20,8 @@ PACKAGES = (
     *("modelscope-hub", "numpy", "pyarrow", "bitsandbytes", "deepspeed", "torch_xla", "triton", "gguf"),
 )
 VARIABLES = (
-    *("USE_HF", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET", "FTSWIFT_CACHE", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"),
+    *("USE_HF", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET", "FTSWIFT_CACHE", "FTSWIFT_CACHE_SIZE"),
+    *("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"),
     *("NPROC_PER_NODE", "NNODES", "NODE_RANK", "PJRT_DEVICE", "USE_TORCHACC", "USE_TORCH_XLA"),
 )
 ADDRESSES = ("HF_ENDPOINT", "MODELSCOPE_ENDPOINT")

@@ -1,6 +1,7 @@
 """Checking that a run's checkpoints fit on the disk."""
 
 import logging
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,13 @@ def format_size(size: float) -> str:
         if size < 1024 or unit == "GiB":
             break
     return f"{size:.1f} {unit}"
+
+
+def parse_size(text: str) -> int | None:
+    """Returns the bytes of a size such as 5GB or 500MiB, or None if it is not one."""
+    if match := re.fullmatch(r"(\d+\.?\d*) ?([KMGT])(I?)B?", text.upper()):
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** (1 + "KMGT".index(match[2])))
+    return None
 
 
 def require_free_space(folder: Path, needed: int, what: str) -> None:

@@ -43,7 +43,8 @@ def check_images(rows: Rows, *, skip_bad_rows: bool) -> Rows:
         )
         errors = (error for batch in batches for error in batch)
         progress = tqdm(errors, "Checking images", len(image_rows), leave=False, unit="row", delay=2, disable=None)
-        return {"errors": [(int(indices[index]), *error) for index, error in enumerate(progress) if error]}
+        found = [(int(indices[index]), *error) for index, error in enumerate(progress) if error]
+        return {"errors": found, "description": f"the check of the images of {rows.descriptions[0]}"}
 
     bad, kept = BadRows(skip=skip_bad_rows), np.ones(len(rows), dtype=bool)
     for row_index, origin, cause in cache.get_or_build(
