@@ -7,7 +7,7 @@ os.environ |= {
     "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",
     "TPU_SKIP_MDS_QUERY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_XET": "1",  # the loopback hub does not speak it
+    "HF_HUB_DISABLE_XET": "1",  # only the `xet` fixture turns it on
     "LOCAL_KERNELS": "kernels-community/quantization-bitsandbytes=/nowhere",  # or importing bitsandbytes fetches it
     "CUDA_VISIBLE_DEVICES": "",
 }
@@ -96,9 +96,27 @@ def hubs(tmp_path_factory, monkeypatch):
         yield Hubs(hf, ms, home)
 
 
+@pytest.fixture
+def xet_on(monkeypatch):
+    monkeypatch.delenv("HF_HUB_DISABLE_XET")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+
+
+@pytest.fixture
+def xet(hubs, xet_on, monkeypatch):
+    """Puts a Hugging Face that takes large files only over Xet in place of the one in `hubs`."""
+    with loopback.serving(loopback.HuggingFaceWithXet) as hubs.hf:
+        monkeypatch.setenv("HF_ENDPOINT", hubs.hf.url)
+        monkeypatch.setenv("HF_XET_DATA_DEFAULT_CAS_ENDPOINT", hubs.hf.url)
+        monkeypatch.setenv("HF_XET_CACHE", str(hubs.home / "hf/xet"))
+        monkeypatch.setenv("HF_XET_CLIENT_RETRY_BASE_DELAY", "10ms")
+        yield hubs.hf
+
+
 @pytest.fixture(params=["hf", "ms"])
 def hub(request, hubs):
-    return getattr(hubs, request.param)
+    """Each hub in turn. A test can also ask for "xet", by indirect parametrization."""
+    return request.getfixturevalue("xet") if request.param == "xet" else getattr(hubs, request.param)
 
 
 @pytest.fixture(scope="session")

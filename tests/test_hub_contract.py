@@ -1,6 +1,6 @@
 """What both hubs must do, through their real clients.
 
-It runs against loopback servers. `FTSWIFT_LIVE_HUBS="hf ms"` points it at the live hubs with your tokens, where it
+It runs against loopback servers. `FTSWIFT_LIVE_HUBS="hf xet ms"` points it at the live hubs with your tokens, where it
 leaves private repos named ftswift-contract-*.
 """
 
@@ -21,13 +21,16 @@ from ftswift_hub.upload_queue import Target
 LIVE = os.environ.get("FTSWIFT_LIVE_HUBS", "").split()
 
 
-@pytest.fixture(params=LIVE or ["hf", "ms"])
+@pytest.fixture(params=LIVE or ["hf", "xet", "ms"])
 def client(request, monkeypatch):
+    """`hf` is Hugging Face over LFS, and `xet` the same over Xet."""
     if LIVE:
         monkeypatch.delenv("MODELSCOPE_ENDPOINT")
     else:
         request.getfixturevalue("hubs")
-    return open_hub(request.param)
+    if request.param == "xet":
+        request.getfixturevalue("xet_on" if LIVE else "xet")
+    return open_hub("ms" if request.param == "ms" else "hf")
 
 
 def new_repo(client, kind="model"):

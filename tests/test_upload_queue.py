@@ -18,7 +18,8 @@ from ftswift_hub.upload_queue import Target, UploadQueue
 from loopback import Fault
 from test_pushing import WEIGHTS, inside, weights
 
-COMMIT = "POST .*/commit/"
+COMMIT, UPLOAD = "POST .*/commit/", "PUT /blobs|POST /v1/xorbs/"
+every_transfer = pytest.mark.parametrize("hub", ["hf", "xet", "ms"], indirect=True)
 
 
 @pytest.fixture
@@ -96,12 +97,13 @@ def test_a_hub_that_is_down_throughout_leaves_the_results_and_a_command(hub, wor
 
 
 @pytest.mark.slow
+@every_transfer
 @pytest.mark.parametrize(
     ("fault", "commits_sent"),
     [
         ({"on": COMMIT, "status": 429, "headers": {"Retry-After": "3"}}, 2),
         ({"on": COMMIT, "status": 502, "times": 2}, 3),
-        ({"on": "PUT /blobs", "drops": "midway", "times": 2}, 1),
+        ({"on": UPLOAD, "drops": "midway", "times": 2}, 1),
         ({"on": COMMIT, "drops": "after"}, 1),
         ({"on": COMMIT, "ignores": True}, 2),
         ({"on": COMMIT, "status": 409, "message": "commit lock busy, please try again"}, 2),
@@ -136,6 +138,7 @@ def test_a_refusal_is_not_retried_and_stays_queued(status, shown, hub, words, cl
 
 
 @pytest.mark.slow
+@every_transfer
 def test_a_hub_that_never_answers_ends_in_the_timeout(hub, cli, model_folder):
     release = threading.Event()
     hub.faults.append(Fault(COMMIT, before=release.wait))
@@ -149,9 +152,10 @@ def test_a_hub_that_never_answers_ends_in_the_timeout(hub, cli, model_folder):
 
 
 @pytest.mark.slow
+@every_transfer
 def test_a_kill_in_the_middle_of_an_upload_is_finished_by_one_command(hub, words, cli):
     uploading, release = threading.Event(), threading.Event()
-    hub.faults.append(Fault("PUT /blobs", drops="midway", before=lambda: (uploading.set(), release.wait())))
+    hub.faults.append(Fault(UPLOAD, drops="midway", before=lambda: (uploading.set(), release.wait())))
     trainer = runs.start(main, ["sft", *words, "--hub_model_id", f"{hub.name}:x", "--hub_strategy", "checkpoint"])
     assert uploading.wait(120)
     until(lambda: "Step 6" in pending())

@@ -10,7 +10,10 @@ from typing import Protocol
 TITLES = {"hf": "Hugging Face", "ms": "ModelScope"}
 
 ProgressLogger = Callable[[str, str, float], None]
-"""Called with the stage (`checked`, `hashed`, `sent` or `worked`), a file's name, and how far it has come."""
+"""Called with the stage (`checked`, `hashed`, `worked` or `sent`), a file's name, and how many bytes it has come.
+
+The stage `storing` says that so many bytes have all been sent, and that the hub's answer is awaited.
+"""
 
 
 class HubError(Exception):
@@ -76,6 +79,8 @@ class Hub(Protocol):
     name: str
     title: str
     token_variable: str
+    min_storing_seconds: float
+    """How long an upload waits for the answer to a large file, however small it is and whatever the timeout."""
 
     @property
     def token(self) -> str | None:
@@ -121,6 +126,16 @@ class Hub(Protocol):
         self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: ProgressLogger
     ) -> None:
         """Uploads and deletes files in one atomic commit, unless the hub limits the files in one."""
+
+    def configure_upload_process(self) -> None:
+        """Changes the client's process-wide settings, for a process that does its own waiting and retrying."""
+
+
+def report_upload(progress: ProgressLogger, name: str, size: int, position: int) -> None:
+    """Reports how far a client has read a file that it is uploading."""
+    progress("sent", name, position)
+    if position == size:
+        progress("storing", name, size)
 
 
 def list_relative_files(folder: Path) -> tuple[str, ...]:

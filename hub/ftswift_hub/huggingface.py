@@ -2,21 +2,24 @@
 
 import os
 import re
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
+from huggingface_hub.utils._http import default_client_factory
 from huggingface_hub.utils._runtime import is_xet_available
 from typing_extensions import override
 
+from ftswift_hub import xet
 from ftswift_hub.base import (
     TITLES,
     Hub,
@@ -31,6 +34,7 @@ from ftswift_hub.base import (
     describe_network_error,
     first_line,
     list_relative_files,
+    report_upload,
 )
 from ftswift_hub.file_hashes import WatchedFile
 from ftswift_hub.tokens import clean_token
@@ -39,6 +43,7 @@ LISTING_SECONDS = 15
 WATCHED_FROM_BYTES = 2**20
 DOWNLOAD_THREADS = 8
 NO_SUCH_ROUTE = (403, 404, 405, 501)
+TRANSIENT = (408, 409, 412, 429)
 Result = TypeVar("Result")
 
 
@@ -48,6 +53,7 @@ class HuggingFaceHub(Hub):
     name = "hf"
     title = TITLES[name]
     token_variable = "HF_TOKEN"
+    min_storing_seconds = 0.0
 
     def __init__(self, token: str | None = None) -> None:
         # The client reads these two only when it is imported.
@@ -203,9 +209,10 @@ class HuggingFaceHub(Hub):
         self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: ProgressLogger
     ) -> None:
         with self._translated_errors(repo.repo_id, repo.revision, writing=True), ExitStack() as stack:
-            if is_xet_available():
-                stack.enter_context(_report_cpu_time(partial(progress, "worked", "")))
             additions = [self._addition(name, path, progress, stack) for name, path in adds.items()]
+            if is_xet_available():
+                headers = build_hf_headers(token=self.token)
+                xet.upload_large_files(self._api.endpoint, headers, repo, additions, progress)
             # The client's threads would share one handle for equal files, such as the root's and a checkpoint's.
             opened = [each for each in additions if isinstance(each.path_or_fileobj, WatchedFile)]
             copies = Counter(each.upload_info.sha256 for each in opened)
@@ -220,13 +227,18 @@ class HuggingFaceHub(Hub):
                 revision=repo.revision,
             )
 
+    @override
+    def configure_upload_process(self) -> None:
+        os.environ.update(xet.UPLOAD_SETTINGS)
+        huggingface_hub.set_client_factory(_client_that_raises_rate_limits)
+
     def _addition(self, name: str, path: Path, progress: ProgressLogger, stack: ExitStack) -> CommitOperationAdd:
         if is_xet_available() or path.stat().st_size < WATCHED_FROM_BYTES:  # Xet reads files by itself
             return CommitOperationAdd(name, path)
         file = stack.enter_context(WatchedFile(path, partial(progress, "worked", name)))
         addition = CommitOperationAdd(name, file)
         _ = addition.upload_info.sha256  # read now, so that later reads are the upload's
-        file.on_read = partial(progress, "sent", name)
+        file.on_read = partial(report_upload, progress, name, addition.upload_info.size)
         return addition
 
     @contextmanager
@@ -247,19 +259,16 @@ class HuggingFaceHub(Hub):
             error = error.__cause__  # the client calls every failed download a lost connection
         if isinstance(error, errors.FileMetadataError):
             return HubRefusedError(f"{self._api.endpoint} does not serve files as {self.title} does. Check HF_ENDPOINT")
+        if isinstance(error, errors.HfHubHTTPError):
+            status, reason = error.response.status_code, _server_message(error)
+            if failure := self._status_error(status, reason, _requested_pause(error.response), writing):
+                return failure
+        elif answer := xet.status_in(error):
+            status, reason = answer[0], f"{answer[1]}, from its Xet storage"
+            unserved = f"{self.title} lists a file of {repo_id}, but does not serve it (HTTP {status} {reason})"
+            return self._status_error(status, reason, None, writing) or RepoUnavailableError(unserved)
         if _is_network_failure(error) or (writing and type(error) is RuntimeError):  # the latter is Xet's
             return HubUnreachableError(f"{self.title} cannot be reached ({describe_network_error(error, self.token)})")
-        if isinstance(error, errors.HfHubHTTPError):
-            status = error.response.status_code
-            if status in (408, 409, 412, 429) or status >= 500:
-                pause = error.response.headers.get("Retry-After", "")
-                message = f"{self.title} answered with HTTP {status}"
-                return HubUnreachableError(message, float(pause) if pause.isdecimal() else None)
-            if writing and status == 401:
-                return HubRefusedError(f"{self.title} refused the token. Check --hub_token or {self.token_variable}")
-            if writing:
-                reason = first_line(error.server_message or "no reason given", self.token)
-                return HubRefusedError(f"{self.title} refused with HTTP {status} ({reason})")
         if isinstance(error, errors.RevisionNotFoundError):
             return RepoUnavailableError(f"{repo_id} has no revision {revision!r} on {self.title}")
         if isinstance(error, errors.GatedRepoError):
@@ -278,6 +287,19 @@ class HuggingFaceHub(Hub):
             return HubRefusedError(f"{self.title} refused: {first_line(' '.join(str(error).split()), self.token)}")
         return None
 
+    def _status_error(self, status: int, reason: str | None, pause: float | None, writing: bool) -> HubError | None:
+        """Returns the error for an HTTP status, or None for a refused read, whose message depends on what was read."""
+        detail = f" ({first_line(reason, self.token)})" if reason else ""
+        if status in TRANSIENT or status >= 500:
+            wait = f", and asks to wait {pause:.0f} s" if pause else ""
+            return HubUnreachableError(f"{self.title} answered with HTTP {status}{detail}{wait}", pause)
+        if not writing:
+            return None
+        if status == 401:
+            advice = f"Check --hub_token or {self.token_variable}"
+            return HubRefusedError(f"{self.title} refused the token{detail}. {advice}")
+        return HubRefusedError(f"{self.title} refused with HTTP {status}{detail or ' (no reason given)'}")
+
 
 def _in_threads(call: Callable[[str], Result], names: Sequence[str]) -> list[Result]:
     pool = ThreadPoolExecutor(DOWNLOAD_THREADS)
@@ -287,27 +309,38 @@ def _in_threads(call: Callable[[str], Result], names: Sequence[str]) -> list[Res
         pool.shutdown(cancel_futures=True)
 
 
-@contextmanager
-def _report_cpu_time(report: Callable[[float], None]) -> Iterator[None]:
-    """Reports processor time as progress: Xet reports none itself, but hashes and compresses as it sends."""
-    done, started = threading.Event(), time.process_time()
+def _client_that_raises_rate_limits() -> Any:
+    """Returns an HTTP client on which a 429 is an error. The stock one waits in silence, which looks like a hang."""
 
-    def watch() -> None:
-        before = started
-        while not done.wait(5):
-            if (now := time.process_time()) - before > 0.05:
-                report(now - started)
-            before = now
+    def check(response: Any) -> None:
+        if response.status_code == 429:
+            response.read()
+            hf_raise_for_status(response)
 
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
+    client = default_client_factory()
+    client.event_hooks["response"].append(check)
+    return client
+
+
+def _server_message(error: errors.HfHubHTTPError) -> str | None:
+    # `whoami` wraps the error in one without the message.
+    return error.server_message or getattr(error.__cause__, "server_message", None)
+
+
+def _requested_pause(response: Any) -> float | None:
+    """Returns the seconds that the hub asks to wait: the longer of `Retry-After` and a spent `RateLimit`'s reset."""
+    pauses: list[float] = []
+    if (limit := parse_ratelimit_headers(response.headers)) and not limit.remaining:
+        pauses.append(limit.reset_in_seconds + 1)  # it is rounded down
+    if (retry_after := response.headers.get("Retry-After", "")).isdecimal():
+        pauses.append(float(retry_after))
+    elif date := parsedate_tz(retry_after):
+        pauses.append(max(mktime_tz(date) - time.time(), 0))
+    return max(pauses, default=None)
 
 
 def _is_network_failure(error: BaseException) -> bool:
-    if isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError | ConnectionError):
+    if isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError | ConnectionError | TimeoutError):
         return True
     # Matched by name: huggingface_hub 1.x raises httpx's class, 2.x that of httpx2.
     return any(base.__name__ == "TransportError" for base in type(error).__mro__)

@@ -30,9 +30,10 @@ from ftswift_hub.base import (
     describe_network_error,
     first_line,
     list_relative_files,
+    report_upload,
 )
 from ftswift_hub.file_hashes import LocalFile, WatchedFile
-from ftswift_hub.reachability import require_reachable
+from ftswift_hub.reachability import PROBE_SECONDS, call_with_timeout
 from ftswift_hub.tokens import clean_token
 
 DEFAULT_REVISION = "master"
@@ -55,6 +56,7 @@ class ModelScopeHub(Hub):
     name = "ms"
     title = TITLES[name]
     token_variable = "MODELSCOPE_API_TOKEN"
+    min_storing_seconds = 3600.0  # as its client does: a file is one request, which can only be sent again whole
 
     def __init__(self, token: str | None = None) -> None:
         # A new config reads the environment now; the client's shared one keeps its first reading.
@@ -183,6 +185,10 @@ class ModelScopeHub(Hub):
                 part = actions[start : start + MAX_ACTIONS_PER_COMMIT]
                 self._api.legacy.create_commit(repo.repo_id, repo.kind, part, message, revision)
 
+    @override
+    def configure_upload_process(self) -> None:
+        """Changes nothing: the calls of a push report a rate limit at once, and wait long enough."""
+
     def _content(self, repo: Repo, name: str, path: Path, progress: ProgressLogger) -> dict[str, Any]:
         file, base_name = LocalFile(path, partial(progress, "worked", name)), PurePosixPath(name).name
         is_large = file.size > LARGE_FROM_BYTES or (file.size > 0 and name.endswith(LARGE_SUFFIXES))
@@ -190,13 +196,14 @@ class ModelScopeHub(Hub):
             return {"size": file.size, "content": base64.b64encode(path.read_bytes()).decode(), "encoding": "base64"}
         wanted = self._api.legacy.validate_blobs(repo.repo_id, repo.kind, [{"oid": file.sha256, "size": file.size}])
         if address := wanted.get(file.sha256):  # or else the hub holds it already
-            with WatchedFile(path, partial(progress, "sent", name)) as stream:
+            with WatchedFile(path, partial(report_upload, progress, name, file.size)) as stream:
                 self._api.legacy.upload_blob(address, stream, file.size)
         return {"type": "lfs", "size": file.size, "sha256": file.sha256}
 
     def _require_reachable(self) -> None:
         """Fails within seconds in an outage. The client alone retries a dead endpoint for over a minute."""
-        require_reachable(str(self._config.endpoint), self.title)
+        if reason := call_with_timeout(PROBE_SECONDS, self.title, partial(_probe, str(self._config.endpoint))):
+            raise HubUnreachableError(f"{self.title} cannot be reached ({reason})")
 
     @contextmanager
     def _translated_errors(self, reading: Repo | None) -> Iterator[None]:
@@ -217,7 +224,7 @@ class ModelScopeHub(Hub):
                 raise HubUnreachableError(f"{self.title} failed ({reason})", pause) from None
             if reading is None and isinstance(error, errors.AuthenticationError):
                 advice = f"Check --hub_token or {self.token_variable}"
-                raise HubRefusedError(f"{self.title} refused the token. {advice}") from None
+                raise HubRefusedError(f"{self.title} refused the token ({reason}). {advice}") from None
             if reading is None:
                 raise HubRefusedError(f"{self.title} refused with HTTP {status} ({reason})") from None
             if isinstance(error, errors.AuthenticationError | errors.PermissionDeniedError):
@@ -225,6 +232,18 @@ class ModelScopeHub(Hub):
                 raise RepoUnavailableError(f"{self.title} refused access to {reading.repo_id} ({advice})") from None
             place = f"{reading.repo_id} at {reading.revision or DEFAULT_REVISION!r}"
             raise RepoUnavailableError(f"{place} was not found on {self.title}") from None
+
+
+def _probe(url: str) -> str | None:
+    """Returns why `url` gives no usable answer, if it gives none. Sends no token.
+
+    It uses the client's HTTP library, so that both trust the same certificates and take the same proxy.
+    """
+    try:
+        with requests.get(url, timeout=2 * PROBE_SECONDS, stream=True) as response:
+            return f"HTTP {response.status_code}" if response.status_code >= 500 else None
+    except (OSError, ValueError) as error:  # requests' own errors are among these
+        return describe_network_error(error)
 
 
 def _is_busy(error: errors.APIError) -> bool:

@@ -10,6 +10,7 @@ from ftswift_hub.upload_queue import Push, UploadQueue
 
 IDLE_SECONDS = 0.2
 MAX_BACKOFF_SECONDS = 60.0
+MAX_REQUESTED_PAUSE_SECONDS = 3600.0
 
 
 def send_with_retries(upload_queue: UploadQueue, send: Callable[[Push], None], report: Callable[..., None]) -> None:
@@ -30,5 +31,5 @@ def send_with_retries(upload_queue: UploadQueue, send: Callable[[Push], None], r
                 return
             report(retrying=str(error))
             backoff = min(2.0 ** min(failures, 10), MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
-            time.sleep(max(backoff, error.retry_after or 0))
+            time.sleep(max(backoff, min(error.retry_after or 0, MAX_REQUESTED_PAUSE_SECONDS)))
             failures += 1

@@ -16,6 +16,7 @@ from typing import Any
 from filelock import FileLock
 
 from ftswift_hub.choice import open_hub
+from ftswift_hub.progress import storing_seconds
 from ftswift_hub.push_attempt import PushSender
 from ftswift_hub.repo_setup import prepare_repo
 from ftswift_hub.retry import IDLE_SECONDS, send_with_retries
@@ -23,20 +24,23 @@ from ftswift_hub.upload_queue import Push, UploadQueue
 
 REPORT_MARK = "ftswift:"
 STALLED_EXIT_CODE = 75
-REPORT_SECONDS = 0.25
 
 
 class Uploader:
     """Sends one queue's pushes, and reports their progress to the parent."""
 
-    def __init__(self, upload_queue: UploadQueue, token: str | None, stall_seconds: float) -> None:
-        self._queue, self._stall_seconds = upload_queue, stall_seconds
+    def __init__(
+        self, upload_queue: UploadQueue, token: str | None, stall_seconds: float, seconds_per_byte: float
+    ) -> None:
+        self._queue, self._stall_seconds, self._seconds_per_byte = upload_queue, stall_seconds, seconds_per_byte
         self._hub = open_hub(upload_queue.target.repo.hub, token)
+        self._hub.configure_upload_process()
         self._is_prepared = False
         self._current: tuple[int, PushSender] | None = None
-        self._reached: dict[tuple[str, str], float] = {}
-        self._active_at: float | None = None
-        self._reported_at = 0.0
+        self._activity: tuple[float, float] | None = None
+        """During an attempt: when it last moved, and the bytes that the hub is storing since."""
+        self._unreported: dict[tuple[str, str], float] = {}
+        self._reporting = threading.Lock()
 
     def run(self) -> None:
         """Sends pushes until the hub refuses one."""
@@ -45,14 +49,27 @@ class Uploader:
     def watch(self, parent: int) -> None:
         """Ends this process when its parent has died, or when a call hangs: Hugging Face's have no time limit."""
         while os.getppid() == parent:
-            if (active_at := self._active_at) is not None and time.monotonic() - active_at > self._stall_seconds:
-                _report(retrying=f"{self._hub.title} gave no answer in {self._stall_seconds:.0f} s")
-                os._exit(STALLED_EXIT_CODE)
+            self._report_progress()
+            if (activity := self._activity) is not None:
+                moved_at, storing = activity
+                if time.monotonic() - moved_at > (limit := self._silence_limit(storing)):
+                    _report(retrying=f"{self._hub.title} gave no answer in {limit:.0f} s")
+                    os._exit(STALLED_EXIT_CODE)
             time.sleep(IDLE_SECONDS)
         os._exit(1)
 
+    def _silence_limit(self, storing: float) -> float:
+        """Returns how long a call may be silent before it counts as hung, while the hub stores so many bytes."""
+        if not storing:
+            return self._stall_seconds
+        return max(
+            self._stall_seconds + storing_seconds(storing, self._seconds_per_byte), self._hub.min_storing_seconds
+        )
+
     def _send(self, push: Push) -> None:
-        self._active_at = time.monotonic()
+        identity = (push.folder / "files").stat().st_mtime_ns
+        _report(attempt=identity)
+        self._activity = (time.monotonic(), 0)
         try:
             target = self._queue.target
             if not self._is_prepared:
@@ -60,12 +77,13 @@ class Uploader:
                 if target != self._queue.target:
                     self._queue.write_target(target)
                 self._is_prepared = True
-            identity = (push.folder / "files").stat().st_mtime_ns
             if self._current is None or self._current[0] != identity:
-                self._current, self._reached = (identity, PushSender(self._hub, target, self._on_progress, _notify)), {}
+                self._current = (identity, PushSender(self._hub, target, self._on_progress, _notify))
             self._current[1].attempt(push, lambda total: _report(total=total))
         finally:
-            self._active_at = None
+            with self._reporting:
+                self._activity = None
+            self._report_progress()
         self._current = None
         with suppress(OSError):  # removing the push is what frees space on a full disk
             self._queue.record_delivery(push)
@@ -73,13 +91,18 @@ class Uploader:
         self._queue.remove(push)
 
     def _on_progress(self, stage: str, name: str, amount: float) -> None:
-        """Records progress. Only getting further than any earlier attempt counts."""
-        self._active_at = now = time.monotonic()
-        if amount > self._reached.get((stage, name), 0):
-            self._reached[stage, name] = amount
-            if now - self._reported_at > REPORT_SECONDS:
-                self._reported_at = now
-                _report(sent=sum(done for (kind, _), done in list(self._reached.items()) if kind == "sent"))
+        with self._reporting:
+            if self._activity is not None:  # a client's thread may outlive a failed attempt
+                self._activity = (time.monotonic(), amount if stage == "storing" else 0)
+                self._unreported.pop((stage, name), None)  # so that the latest is reported last
+                self._unreported[stage, name] = amount
+
+    def _report_progress(self) -> None:
+        """Tells the parent where each file stands. Only the parent knows how far earlier processes came."""
+        with self._reporting:
+            for (stage, name), amount in self._unreported.items():
+                _report(progress=(stage, name, amount))
+            self._unreported.clear()
 
 
 def _notify(notice: str) -> None:
@@ -96,7 +119,7 @@ def main() -> None:
     if hasattr(os, "nice"):
         os.nice(10)  # training comes first
     upload_queue = UploadQueue(Path(settings["queue"]))
-    uploader = Uploader(upload_queue, settings["token"], settings["stall_seconds"])
+    uploader = Uploader(upload_queue, settings["token"], settings["stall_seconds"], settings["seconds_per_byte"])
     threading.Thread(target=uploader.watch, args=(settings["parent"],), daemon=True).start()
     with FileLock(upload_queue.folder / "sending.lock"):
         uploader.run()

@@ -13,6 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ftswift_hub.base import first_line
+from ftswift_hub.progress import ProgressClock
 from ftswift_hub.upload_process import REPORT_MARK, STALLED_EXIT_CODE
 from ftswift_hub.upload_queue import UploadQueue
 
@@ -30,8 +31,7 @@ class UploadWorker:
         self.upload_queue, self._token, self.timeout = upload_queue, token, timeout
         self.refusal: str | None = None
         self.last_error: str | None = None
-        self.last_progress_at = time.monotonic()
-        self.sent = self.total = 0
+        self.clock, self.total = ProgressClock(timeout), 0
         self._process: subprocess.Popen[str] | None = None
         self._supervisor: threading.Thread | None = None
         self._stopping = False
@@ -75,6 +75,7 @@ class UploadWorker:
             "token": self._token,
             "parent": os.getpid(),
             "stall_seconds": min(max(self.timeout / 2, MIN_STALL_SECONDS), MAX_STALL_SECONDS),
+            "seconds_per_byte": self.clock.seconds_per_byte,
         }
         with self._launching:
             if self._stopping:
@@ -94,14 +95,19 @@ class UploadWorker:
             return process
 
     def _handle_event(self, event: dict[str, Any]) -> None:
-        if "sent" in event or "delivered" in event:
-            self.last_progress_at = time.monotonic()
-        self.sent, self.total = event.get("sent", self.sent), event.get("total", self.total)
         repo = self.upload_queue.target.repo if event.keys() & {"delivered", "retrying", "refused"} else None
-        if "delivered" in event:
-            self.last_error, self.sent, self.total = None, 0, 0
+        if "progress" in event:
+            self.clock.record(*event["progress"])
+        elif "attempt" in event:
+            self.clock.start_attempt(event["attempt"])
+        elif "total" in event:
+            self.total = event["total"]
+        elif "delivered" in event:
+            self.clock.finish_push()
+            self.last_error, self.total = None, 0
             logger.info("Pushed to %s: %s.", repo, event["delivered"])
         elif "retrying" in event:
+            self.clock.end_attempt()
             if self.last_error is None:
                 logger.warning("The push to %s waits, and will be tried again: %s.", repo, event["retrying"])
             self.last_error = event["retrying"]
@@ -121,17 +127,18 @@ def wait_for_uploads(workers: Sequence[UploadWorker]) -> list[str]:
     failures, left = [], {worker: len(worker.upload_queue.pending()) for worker in waiting}
     try:
         for worker in waiting:
-            worker.last_progress_at = time.monotonic()
+            worker.clock.restart()
             worker.start()
         with tqdm(desc="Pushing", unit="B", unit_scale=True, disable=None if waiting else True, leave=False) as bar:
             while waiting:
                 time.sleep(POLL_SECONDS)
                 bar.total = sum(worker.total for worker in waiting)
-                bar.update(min(sum(worker.sent for worker in waiting), bar.total) - bar.n)
+                bar.update(min(sum(worker.clock.sent for worker in waiting), bar.total) - bar.n)
                 for worker in list(waiting):
                     if (count := len(worker.upload_queue.pending())) < left[worker]:  # perhaps by another process
-                        left[worker], worker.last_progress_at = count, time.monotonic()
-                    if not count or worker.refusal or time.monotonic() - worker.last_progress_at > worker.timeout:
+                        left[worker] = count
+                        worker.clock.restart()
+                    if not count or worker.refusal or worker.clock.has_expired():
                         waiting.remove(worker)
                         failures += [_failure(worker, count)] if count else []
     finally:
@@ -141,6 +148,8 @@ def wait_for_uploads(workers: Sequence[UploadWorker]) -> list[str]:
 
 
 def _failure(worker: UploadWorker, count: int) -> str:
-    stalled = f"no progress in {worker.timeout:g} s" + (f" ({worker.last_error})" if worker.last_error else "")
+    unanswered = "a file was sent in full, and the hub has not answered" if worker.clock.is_storing else None
+    cause = worker.last_error or unanswered
+    stalled = f"no progress in {worker.timeout:g} s" + (f" ({cause})" if cause else "")
     pushes = "1 push" if count == 1 else f"{count} pushes"
     return f"{pushes} did not reach {worker.upload_queue.target.repo}: {worker.refusal or stalled}"

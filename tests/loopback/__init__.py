@@ -3,5 +3,6 @@
 from loopback.huggingface import HuggingFace
 from loopback.modelscope import ModelScope
 from loopback.server import USER, Fault, serving
+from loopback.xet import HuggingFaceWithXet
 
-__all__ = ["USER", "Fault", "HuggingFace", "ModelScope", "serving"]
+__all__ = ["USER", "Fault", "HuggingFace", "HuggingFaceWithXet", "ModelScope", "serving"]

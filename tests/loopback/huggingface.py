@@ -1,4 +1,4 @@
-"""Hugging Face's routes, with LFS and without Xet."""
+"""Hugging Face's routes, with large files over LFS."""
 
 import base64
 import fnmatch

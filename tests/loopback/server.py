@@ -27,6 +27,8 @@ class Fault:
     before: Callable | None = None
     drops: str | None = None
     """The connection: "midway" through the body, or "after" the request has taken effect."""
+    midway: Callable | None = None
+    """Called when half of the body has been read."""
     ignores: bool = False
     """Answers a commit with success, and changes nothing."""
 
@@ -76,13 +78,15 @@ class Repository:
 
 class Hub(ThreadingHTTPServer):
     name = branch = token = ""
+    bytes_per_second = None
+    """The speed of the link to it, which all requests share."""
     daemon_threads = True
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.faults, self.requests, self.downloaded = {}, {}, [], [], set()
-        self.lock = threading.Lock()
+        self.lock, self._link = threading.Lock(), threading.Lock()
 
     def seed(self, repo_id, files, *, private=False, kind="models", branch=None):
         repo = self.repos.setdefault((kind, repo_id), Repository(private, self.branch))
@@ -95,6 +99,16 @@ class Hub(ThreadingHTTPServer):
 
     def go_down(self):
         self.faults.append(Fault(".*", float("inf"), 503))
+
+    def receive(self, stream, size):
+        if self.bytes_per_second is None:
+            return stream.read(size)
+        body = bytearray()
+        while block := stream.read(min(size - len(body), 2**15)):
+            body += block
+            with self._link:
+                time.sleep(len(block) / self.bytes_per_second)
+        return bytes(body)
 
     def sent(self, pattern):
         return [request for request in self.requests if re.search(pattern, f"{request.method} {request.path}")]
@@ -137,7 +151,11 @@ class _Handler(BaseHTTPRequestHandler):
             line = f"{self.command} {unquote(url.path)}"
             fault = next((fault for fault in hub.faults if fault.times and re.search(fault.on, line)), Fault(""))
             fault.times -= 1
-        body = self.rfile.read(length // 2 if fault.drops == "midway" else length)
+        body = hub.receive(self.rfile, length // 2)
+        if fault.midway:
+            fault.midway()
+        if fault.drops != "midway":
+            body += hub.receive(self.rfile, length - len(body))
         request = Request(self.command, unquote(url.path), dict(parse_qsl(url.query)), self.headers, body, time.time())
         request.ignored = fault.ignores
         hub.requests.append(request)
@@ -181,8 +199,10 @@ def sha256(body):
 
 
 @contextmanager
-def serving(kind):
+def serving(kind, tls=None):
     with kind() as hub:
+        if tls:
+            hub.socket, hub.url = tls.wrap_socket(hub.socket, server_side=True), hub.url.replace("http", "https")
         threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield hub
