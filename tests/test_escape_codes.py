@@ -1,6 +1,8 @@
 """Control characters in a path, a flag or a row are shown as text, on the terminal and in the card."""
 
+import io
 import json
+import logging
 import re
 import shutil
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 
 import tiny
 from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card
+from ftswift_cli.console import console
 
 CODES = "\x1b]0;title\x07\x1b[31m\x9b2J\x7f"
 SHOWN = r"\x1b]0;title\x07\x1b[31m\x9b2J\x7f"
@@ -40,6 +43,17 @@ def test_no_command_on_a_run_prints_them(cli, hubs, model_folder, dataset, caplo
     cards = [path.read_text() for path in Path().rglob("README.md")]
     assert any(f"`rows{SHOWN}`" in card for card in cards)
     assert not CONTROL.search("".join(cards))
+
+
+def test_another_librarys_log_does_not_print_them():
+    library = logging.getLogger("a_library")
+    library.addHandler(handler := logging.StreamHandler(log := io.StringIO()))
+
+    with console():
+        library.warning("\x1b[1mLOAD REPORT\x1b[0m from: %s", "model\x1b]0;title\x07")
+
+    library.removeHandler(handler)
+    assert log.getvalue() == "LOAD REPORT from: model\\x1b]0;title\\x07\n"
 
 
 def test_json_escapes_them_and_keeps_its_value(cli):

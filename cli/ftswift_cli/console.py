@@ -8,6 +8,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -20,6 +21,15 @@ from ftswift.utils.escaping import printable, printable_json
 from ftswift_backends.placement import find_rank_info
 
 OUR_LOGGERS = ("ftswift", "ftswift_hub", "ftswift_backends")
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class _EscapingRecord(logging.LogRecord):
+    """Escapes other libraries' messages, which name our paths and go to their own handlers. They lose their colours."""
+
+    def getMessage(self) -> str:
+        text = super().getMessage()
+        return text if str(self.name).partition(".")[0] in OUR_LOGGERS else printable(COLOUR_CODE.sub("", text))
 
 
 class _TqdmHandler(logging.Handler):
@@ -81,7 +91,8 @@ def console() -> Iterator[None]:
         if isinstance(stream, io.TextIOWrapper):
             # A file or pipe gets UTF-8 under any locale; a terminal gets what it can show.
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
-    handler = _TqdmHandler()
+    handler, record_factory = _TqdmHandler(), logging.getLogRecordFactory()
+    logging.setLogRecordFactory(_EscapingRecord)
     before = {logger: (logger.level, logger.propagate) for logger in map(logging.getLogger, OUR_LOGGERS)}
     for logger in before:
         logger.addHandler(handler)
@@ -91,6 +102,7 @@ def console() -> Iterator[None]:
         with redirect_stderr(cast(TextIO, _PipeSafeStream(sys.stderr))):
             yield
     finally:
+        logging.setLogRecordFactory(record_factory)
         for logger, (level, propagate) in before.items():
             logger.removeHandler(handler)
             logger.setLevel(level)
