@@ -70,20 +70,20 @@ def document():
 def test_a_long_document_is_tokenized_in_windows_to_the_ids_of_the_whole(cli, model_folder, small_windows, monkeypatch):
     tokenizer = tiny.tokenizer()
     whole = [*tokenizer(document(), add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
-    monkeypatch.setattr(label_masking, "MAX_CONVERSATION_BYTES", 1600)
+    monkeypatch.setattr(label_masking, "CHARACTERS_AT_ONCE", 400)
     lengths, call = [], type(tokenizer).__call__
 
     def recorded(self, text, **options):
-        lengths.extend(map(len, [text] if isinstance(text, str) else text))
+        lengths.append(len("".join(text)))
         return call(self, text, **options)
 
     monkeypatch.setattr(type(tokenizer), "__call__", recorded)
-    rows = write({"text": "Short."}, {"text": document()}, {"text": "Short."})
+    rows = write(short := {"text": "Short. " * 40}, short, {"text": document()}, short)
 
-    first, *pieces, last = tiny.read_lines(cli("data", rows, "--model", model_folder, "--tokens").out)
+    first, second, *pieces, last = tiny.read_lines(cli("data", rows, "--model", model_folder, "--tokens").out)
 
     assert [token for piece in pieces for token in piece["input_ids"][1:]][-len(whole) + 1 :] == whole[1:]
-    assert first == last
+    assert first == second == last
     assert max(lengths) == 400
 
 

@@ -3,16 +3,16 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.conversation import Conversation
-from ftswift.data.formats.values import MAX_CONVERSATION_BYTES
 from ftswift.data.images import tokens
 from ftswift.data.templates import long_documents, token_ranges
 from ftswift.data.templates.chat_template import ChatTemplateError, adds_bos
@@ -26,6 +26,8 @@ TOO_LONG, NO_LABEL = "dropped as too long", "dropped with no label left"
 TEMPLATE_ADVICE = "change the row, or choose another --template_type"
 DEFAULT_TEXT_LENGTH = 2048
 """The length at which plain text is split for a model that names no context length."""
+CHARACTERS_AT_ONCE = 1_000_000
+"""The most text that the tokenizer gets in one call, unless a single conversation has more."""
 
 
 @dataclass
@@ -68,7 +70,8 @@ class ExampleBuilder:
                 texts_by_row[index] = self._render(row, adjustments[index])
             except (ChatTemplateError, BadRowError) as error:
                 errors[index] = error
-        for index, tokenized in zip(texts_by_row, self._tokenize(list(texts_by_row.values())), strict=True):
+        by_row = chain.from_iterable(map(self._tokenize, _bounded_groups(texts_by_row.values())))
+        for index, tokenized in zip(texts_by_row, by_row, strict=True):
             try:
                 examples = self._mask_labels(conversations[index], tokenized, adjustments[index])
             except (ChatTemplateError, BadRowError) as error:
@@ -152,7 +155,7 @@ class ExampleBuilder:
         ]
 
     def _needs_windows(self, rendered: RenderedText) -> bool:
-        return rendered.trained is None and len(rendered.text) > MAX_CONVERSATION_BYTES // 4 and self._has_offsets
+        return rendered.trained is None and len(rendered.text) > CHARACTERS_AT_ONCE and self._has_offsets
 
     def _mask_labels(
         self, row: Conversation, tokenized: Sequence[tuple[RenderedText, list[int], Any]], adjustments: Counter[str]
@@ -248,3 +251,17 @@ class ExampleBuilder:
         if len(images) < len(spans):
             adjustments["that lost an image to the cut"] += 1
         return Example(input_ids=ids, labels=labels, images=images) if images else Example(input_ids=ids, labels=labels)
+
+
+def _bounded_groups(by_row: Iterable[list[RenderedText]]) -> Iterator[list[list[RenderedText]]]:
+    """Groups rows' texts up to `CHARACTERS_AT_ONCE`, since a stream's batch is bounded only in rows."""
+    group: list[list[RenderedText]] = []
+    size = 0
+    for row_texts in by_row:
+        length = sum(len(rendered.text) for rendered in row_texts)
+        if group and size + length > CHARACTERS_AT_ONCE:
+            yield group
+            group, size = [], 0
+        group.append(row_texts)
+        size += length
+    yield group
