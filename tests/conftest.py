@@ -30,7 +30,18 @@ settings.load_profile("seeded")
 
 
 # They start first, so that neither worker is left alone with one at the end.
-LONGEST_FILES = ("engines", "real_models", "installed", "xla", "resume", "launcher", "ranks", "pushing", "triton")
+LONGEST_FILES = (
+    "engines",
+    "real_models",
+    "installed",
+    "xla",
+    "resume",
+    "launcher",
+    "sharded",
+    "ranks",
+    "pushing",
+    "triton",
+)
 
 
 @pytest.hookimpl(trylast=True)

@@ -57,10 +57,10 @@ def flags(inputs, output, tuner="lora", devices=2, *more):
 
 
 def first_start(inputs, out, devices, engine, tuners):
-    """Whole runs, then one whose last rank is killed between two saves."""
+    """Whole runs that save in the background, then one whose last rank is killed between two saves."""
     inputs, out = Path(inputs), Path(out)
     for tuner in tuners:
-        sft(flags(inputs, out / tuner, tuner, devices, *engine))
+        sft(flags(inputs, out / tuner, tuner, devices, *engine, "--async_save"))
     sft(flags(inputs, out / "killed", tuners[0], devices, *engine), kill_at=RESUMED_STEP + 1)
 
 

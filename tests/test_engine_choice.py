@@ -31,7 +31,7 @@ def with_xla(monkeypatch):
         ("--deepspeed zero3 --sft_type full --use_galore", {}, "--use_galore cannot go with DeepSpeed ZeRO-3"),
         (f"{TWO} --sft_type full --use_galore --galore_optim_per_parameter", {}, "per_parameter cannot go with DDP"),
         ("--backend xla --quantization_bit 4", {}, "--quantization_bit cannot go with XLA"),
-        (f"{TWO} --fsdp --quantization_bit 4", {}, "--quantization_bit cannot go with FSDP2"),
+        (f"{TWO} --fsdp --quantization_bit 8", {}, "--quantization_bit 8 cannot go with FSDP2"),
         ("--deepspeed zero2 --optim adamw_8bit", {}, "--optim adamw_8bit cannot go with DeepSpeed ZeRO-2"),
         (f"{TWO} --device_map auto", {}, "--device_map cannot go with DDP"),
         (f"{TWO} --deepspeed zero2 --fsdp", {}, "two engines"),

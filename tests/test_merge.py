@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import runs
 import tiny
 from ftswift import ExportArguments, export_main
-from ftswift.export.shards import write_shards
+from ftswift.models.weight_writer import write_safetensors
 from ftswift_backends import host_memory
 
 IDS = torch.randint(4, tiny.VOCABULARY - 1, (2, 20), generator=torch.Generator().manual_seed(0))
@@ -342,11 +342,11 @@ def test_a_file_that_appears_during_the_merge_stays(earlier, cli, tmp_path, monk
         export(cli, "--verify", "false")
 
     def write_and_intrude(*args):
-        write_shards(*args)
+        write_safetensors(*args)
         Path("merged").mkdir(exist_ok=True)
         Path("merged/notes.txt").write_text("mine")
 
-    monkeypatch.setattr("ftswift.export.merge.write_shards", write_and_intrude)
+    monkeypatch.setattr("ftswift.export.merge.write_safetensors", write_and_intrude)
     said = export(cli, "--verify", "false", *["--overwrite_output_dir"] * earlier, code=1)
 
     assert Path("merged/notes.txt").read_text() == "mine"

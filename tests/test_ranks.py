@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -232,3 +233,31 @@ def test_each_engine_trains_an_adapter_and_whole_modules_in_bf16(one_process, tm
         assert {weight.dtype for weight in engine_runs.weights(tmp_path / name / "checkpoint-3").values()} == {
             torch.float32
         }
+
+
+QLORA = ["--quantization_bit", 4, "--max_steps", 6]
+QLORA_ENGINES = {
+    "fsdp": ["--fsdp"],
+    "fsdp-plain": ["--fsdp", "--fast_path", "false"],
+    "zero3": ["--deepspeed", "zero3"],
+}
+
+
+def with_qlora(inputs, out):
+    for name, engine in QLORA_ENGINES.items():
+        sft(flags(inputs, out / name, "lora", 2, *QLORA, *engine))
+        resumed = ["--resume_from_checkpoint", out / "one/checkpoint-3"]
+        sft(flags(inputs, out / f"{name}-from-one", "lora", 2, *QLORA, *engine, *resumed))
+
+
+def test_qlora_over_sharded_weights_matches_one_process(one_process, tmp_path):
+    inputs = shutil.copytree(one_process, tmp_path / "inputs", ignore=shutil.ignore_patterns("model", "lora*", "full*"))
+    tiny.save(inputs / "model", "llama", hidden_size=64, intermediate_size=128)  # whole blocks of 64
+    sft(flags(inputs, tmp_path / "one", "lora", 1, *QLORA, "--fast_path", "false"))
+
+    printed, _ = ranks.run(tmp_path / "job", with_qlora, inputs, tmp_path, deepspeed=True)
+
+    assert "label-only logits, fused layers" in printed
+    for name in QLORA_ENGINES:
+        for run in (name, f"{name}-from-one"):
+            engine_runs.assert_same_logs(tmp_path / run, tmp_path / "one")

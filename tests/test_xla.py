@@ -7,7 +7,8 @@ import torch
 
 import runs
 import xla
-from engine_runs import STEPS, assert_same_logs, assert_same_weights, seen
+from engine_runs import STEPS, assert_same_logs, assert_same_weights, flags, seen, sft
+from ftswift.models.consolidation import consolidate
 
 pytestmark = pytest.mark.slow
 
@@ -28,12 +29,17 @@ def test_after_warm_up_nothing_compiles_and_only_logs_read_from_the_device(one_p
     assert all(entry["memory(GiB)"] > 0.1 and entry["tokens/s"] > 0 for entry in logs)
 
 
-def test_a_nan_stops_the_run_at_the_next_log_and_recomputing_changes_no_loss(one_process, tmp_path):
+def test_a_nan_stops_the_run_at_the_next_log_and_recomputing_and_shards_change_no_loss(one_process, tmp_path):
+    sft(flags(one_process, tmp_path / "given", "full", 1, "--checkpoint_format", "sharded"))
+
     xla.run("xla_runs", "diverging", str(one_process), str(tmp_path))
 
     assert "NaN or infinite at step" in (tmp_path / "error.txt").read_text()
     assert runs.steps(tmp_path / "nan") == []
     assert_same_logs(tmp_path / "recomputed", one_process / "full")
+    assert_same_logs(tmp_path / "shards", one_process / "full")
+    consolidate(tmp_path / f"shards/checkpoint-{STEPS}", tmp_path / "plain")
+    assert_same_weights(tmp_path / "plain", one_process / f"full/checkpoint-{STEPS}", 1e-3)
 
 
 def test_our_side_of_torchacc_runs_over_a_stand_in(one_process, tmp_path):

@@ -39,6 +39,8 @@ def diverging(inputs, out):
     except FtswiftError as error:
         Path(out, "error.txt").write_text(str(error))
     sft(flags(Path(inputs), Path(out, "recomputed"), "full", 1, "--backend", "xla", "--gradient_checkpointing"))
+    sharded = ["--backend", "xla", "--checkpoint_format", "sharded", "--resume_from_checkpoint"]
+    sft(flags(Path(inputs), Path(out, "shards"), "full", 1, *sharded, Path(out, "given/checkpoint-6")))
 
 
 def through_torchacc(inputs, out):

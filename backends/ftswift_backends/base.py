@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -11,11 +11,14 @@ from torch import Tensor, nn
 
 from ftswift_backends import host_memory
 from ftswift_backends.ranks import Ranks
+from ftswift_backends.shards import LocalShard, ShardReader
 from ftswift_backends.state_sharding import StateSharding
 
 logger = logging.getLogger(__name__)
 
 State = dict[str, Any]
+LoadLayer = Callable[[nn.Module], None]
+"""Reads the weights of a module that were left unread when the model loaded."""
 
 SINGLE_PROCESS = Ranks()
 # These choose how an optimizer computes and not its result, so a resumed run keeps its own device's values.
@@ -46,6 +49,8 @@ class Backend:
     """Whether state must go through `full_tensor`, `assign`, `optimizer_state` and `load_optimizer_state`."""
     shards_weights = False
     """Whether a weight is gathered only while its module runs."""
+    loads_by_layer = False
+    """Whether `place` reads each layer's weights just before it shards them, so that no rank holds them all."""
     single_head_call = False
     """Whether each call of the LM head gathers its weight, so that all ranks must call it equally often."""
     needs_lockstep = False
@@ -101,7 +106,7 @@ class Backend:
         if self.device.type != "cuda":
             training_args.dataloader_pin_memory = False
 
-    def place(self, model: Any, training_args: Any) -> nn.Module:
+    def place(self, model: Any, training_args: Any, load_layer: LoadLayer) -> nn.Module:
         """Moves or shards a model that already has its adapter, and returns the model for the Trainer."""
         return model
 
@@ -210,20 +215,46 @@ class Backend:
 
     @contextmanager
     def loading_weights(self, model_wrapped: Any, accelerator: Any) -> Iterator[None]:
-        """Surrounds a series of `assign` calls."""
+        """Surrounds a series of `assign` or `load_shard` calls."""
         yield
 
-    def keep_on_main(self, tensor: Tensor) -> Tensor | None:
-        """Returns a full tensor on the CPU in the main process, and None on other ranks."""
-        return tensor.cpu() if self.ranks.is_main_process else None
+    def shard_to_save(self, tensor: Tensor, like: Tensor | None = None) -> LocalShard:
+        """Returns this rank's part of a weight, or of optimizer state. The ranks' parts cover it exactly once."""
+        return LocalShard.whole(tensor).part(self.ranks.rank, self.ranks.size)
 
-    def optimizer_state(self, model_wrapped: Any, optimizer: Any, scheduler: Any) -> tuple[State, State]:
-        """Returns the optimizer and scheduler state in one process's format. Only rank 0 gets the tensors."""
+    @torch.no_grad()
+    def load_shard(self, tensor: Tensor, stored: ShardReader) -> None:
+        """Sets a weight, or optimizer state, and reads only as much of it as this rank holds."""
+        if tensor.is_contiguous():
+            stored.read_shard(LocalShard.whole(tensor))
+        else:
+            tensor.copy_(stored.read())
+
+    def share_loaded_shards(self, model_wrapped: Any) -> None:
+        """Runs after all weights have been through `load_shard`."""
+
+    def keep_on_main(self, tensor: Tensor) -> Tensor | None:
+        """Returns a copy of a full tensor on the CPU in the main process, and None on other ranks."""
+        return tensor.to("cpu", copy=True) if self.ranks.is_main_process else None
+
+    def optimizer_state(
+        self, model_wrapped: Any, optimizer: Any, scheduler: Any, *, sharded: bool = False
+    ) -> tuple[State, State]:
+        """Returns the optimizer and scheduler state in one process's format.
+
+        Only rank 0 gets the tensors; with `sharded`, each rank gets a `LocalShard` of each but the scalars.
+        """
+
+        def collect(value: Tensor, weight: Tensor) -> LocalShard | Tensor | None:
+            if sharded and value.ndim:
+                return self.shard_to_save(value, weight)
+            return self.keep_on_main(self.full_tensor(value, weight))
+
         saved = optimizer.state_dict()
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         state = {
             index: {
-                key: self.keep_on_main(self.full_tensor(value, weights[index])) if isinstance(value, Tensor) else value
+                key: collect(value, weights[index]) if isinstance(value, Tensor) else value
                 for key, value in entry.items()
             }
             for index, entry in sorted(saved["state"].items())
@@ -247,6 +278,8 @@ class Backend:
                         value = value.to(step_device, copy=True)
                     elif isinstance(value, Tensor):
                         value = self.shard_like(value.to(weight.dtype), weight)
+                    elif isinstance(stored := value, ShardReader):
+                        self.load_shard(value := torch.zeros_like(weight), stored)
                     optimizer.state[weight][key] = value
         scheduler.load_state_dict(scheduler_state)
 

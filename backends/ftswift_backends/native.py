@@ -11,9 +11,10 @@ from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forwar
 from torch.distributed.tensor import DTensor, distribute_tensor
 from typing_extensions import override
 
-from ftswift_backends.base import Backend
+from ftswift_backends.base import Backend, LoadLayer
 from ftswift_backends.layers import repeated_layers
 from ftswift_backends.ranks import Ranks
+from ftswift_backends.shards import LocalShard, ShardReader
 from ftswift_backends.state_sharding import StateSharding
 
 
@@ -27,7 +28,7 @@ class FsdpBackend(Backend):
     """FSDP2, applied with torch's `fully_shard`: accelerate would give a CPU run DDP, and has no shard groups."""
 
     name = "FSDP2"
-    manages_state = shards_weights = needs_lockstep = True
+    manages_state = shards_weights = loads_by_layer = needs_lockstep = True
 
     def __init__(self, device: torch.device, ranks: Ranks, shard_group_size: int | None = None) -> None:
         super().__init__(device, ranks)
@@ -44,10 +45,10 @@ class FsdpBackend(Backend):
         return None
 
     @override
-    def place(self, model: Any, training_args: Any) -> nn.Module:
-        return self._shard(model)
+    def place(self, model: Any, training_args: Any, load_layer: LoadLayer) -> nn.Module:
+        return self._shard(model, load_layer)
 
-    def _shard(self, model: Any) -> nn.Module:
+    def _shard(self, model: Any, load_layer: LoadLayer = lambda module: None) -> nn.Module:
         """Moves a layer at a time from main memory, so the model need not fit on one device."""
         if any(isinstance(module, FSDPModule) for module in model.modules()):
             return model
@@ -60,6 +61,7 @@ class FsdpBackend(Backend):
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         # The root keeps the embedding and LM head, so the loss can call the head once for each chunk.
         for module in (*reversed(repeated_layers(model)), model):
+            load_layer(module)
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
         if hasattr(model, "generate"):
             register_fsdp_forward_method(model, "generate")
@@ -86,6 +88,21 @@ class FsdpBackend(Backend):
             return value
         return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
+    @override
+    def shard_to_save(self, tensor: Tensor, like: Tensor | None = None) -> LocalShard:
+        if not isinstance(tensor, DTensor):
+            return super().shard_to_save(tensor)
+        mesh = tensor.device_mesh
+        copies = (mesh.get_local_rank(0), mesh.size(0)) if mesh.ndim > 1 else (0, 1)
+        return _local_rows(tensor).part(*copies)
+
+    @override
+    def load_shard(self, tensor: Tensor, stored: ShardReader) -> None:
+        if isinstance(tensor, DTensor):
+            stored.read_shard(_local_rows(tensor))
+        else:
+            super().load_shard(tensor, stored)
+
 
 class AccelerateFsdpBackend(FsdpBackend):
     """FSDP2 as a user's `fsdp_config` sets it up, which may make the LM head a unit of its own."""
@@ -99,6 +116,16 @@ class AccelerateFsdpBackend(FsdpBackend):
     @override
     def forward_only(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
         return _resharding(model)
+
+
+def _local_rows(tensor: Any) -> LocalShard:
+    """FSDP2 deals out a weight's rows as `torch.chunk` does, over the mesh's last dimension."""
+    mesh = tensor.device_mesh
+    if not tensor.placements[-1].is_shard(0):
+        raise RuntimeError(f"A weight is sharded as {tensor.placements}, and only whole rows can be saved in shards.")
+    rows = -(-len(tensor) // mesh.size(-1))
+    start = mesh.get_local_rank(mesh.ndim - 1) * rows * tensor.shape[1:].numel()
+    return LocalShard(tensor.shape, start, tensor.detach().to_local().view(-1))
 
 
 @contextmanager

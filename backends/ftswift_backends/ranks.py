@@ -6,7 +6,7 @@ They use a gloo group of their own, so they wait for no device, and a Python obj
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar, cast
@@ -25,6 +25,8 @@ class Ranks:
     rank: int = 0
     local_rank: int = 0
     timeout: int = 1800
+    channel: int = 0
+    """Calls on different channels are independent, so each thread needs its own."""
 
     @property
     def is_main_process(self) -> bool:
@@ -35,6 +37,13 @@ class Ranks:
     def node(self) -> int:
         """The first rank on this machine."""
         return self.rank - self.local_rank
+
+    def for_background_thread(self) -> "Ranks":
+        """Returns the same ranks for one other thread to use. Call it in the main thread, which creates the group."""
+        ranks = replace(self, channel=self.channel + 1)
+        if self.size > 1:
+            _gloo_group(_distributed().group.WORLD, ranks.timeout, ranks.channel)
+        return ranks
 
     def all_gather(self, value: Value) -> list[Value]:
         """Returns every rank's value, on every rank."""
@@ -97,7 +106,7 @@ class Ranks:
 
     @property
     def _group(self) -> Any:
-        return _gloo_group(_distributed().group.WORLD, self.timeout)
+        return _gloo_group(_distributed().group.WORLD, self.timeout, self.channel)
 
 
 def _distributed() -> Any:
@@ -107,7 +116,7 @@ def _distributed() -> Any:
 
 
 @cache
-def _gloo_group(world: Any, timeout: int) -> Any:
+def _gloo_group(world: Any, timeout: int, channel: int) -> Any:
     return _distributed().new_group(backend="gloo", timeout=timedelta(seconds=timeout))
 
 

@@ -15,6 +15,7 @@ from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 from typing_extensions import override
 
 from ftswift_backends import host_memory
+from ftswift_backends.base import LoadLayer
 from ftswift_backends.layers import repeated_layers
 from ftswift_backends.ranks import Ranks
 from ftswift_backends.xla import XlaBackend
@@ -41,14 +42,14 @@ class TorchAccBackend(XlaBackend):
         self._shards: dict[Tensor, Tensor] = {}
 
     @override
-    def place(self, model: Any, training_args: Any) -> nn.Module:
+    def place(self, model: Any, training_args: Any, load_layer: LoadLayer) -> nn.Module:
         config = torchacc.Config()
         config.compute.bf16 = training_args.bf16
         config.dist.fsdp.size = self._shard_group_size
         config.dist.fsdp.flatten_parameters = False  # or the optimizer's groups would merge
         config.dist.fsdp.wrap_layer_cls = {type(layer).__name__ for layer in repeated_layers(model)}
         if not self.shards_weights:
-            self._wrapped = torchacc.accelerate(super().place(model, training_args), config=config)
+            self._wrapped = torchacc.accelerate(super().place(model, training_args, load_layer), config=config)
             return model
         meta_parameters = {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
         meta_model = copy.deepcopy(model, dict(meta_parameters))

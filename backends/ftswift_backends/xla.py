@@ -16,9 +16,10 @@ from torch_xla.utils.checkpoint import checkpoint
 from typing_extensions import override
 
 from ftswift_backends import host_memory
-from ftswift_backends.base import SINGLE_PROCESS, Backend
+from ftswift_backends.base import SINGLE_PROCESS, Backend, LoadLayer
 from ftswift_backends.errors import BackendError
 from ftswift_backends.ranks import Ranks
+from ftswift_backends.shards import LocalShard, ShardReader
 
 COPIES, SHARDS = "copies", "shards"
 
@@ -72,7 +73,7 @@ class XlaBackend(Backend):
         return {"optim": "adamw_torch"}  # the default is fused, for which XLA has no kernel
 
     @override
-    def place(self, model: Any, training_args: Any) -> nn.Module:
+    def place(self, model: Any, training_args: Any, load_layer: LoadLayer) -> nn.Module:
         """Moves and shards each weight once: `to` alone would give each user of a tied weight its own copy."""
         moved = {
             weight: nn.Parameter(self._shard(weight.detach().to(self.device)), weight.requires_grad)
@@ -139,6 +140,17 @@ class XlaBackend(Backend):
             region = tuple(shard.indices)
             joined[region] = shard.data[tuple(slice(size) for size in joined[region].shape)]  # without its padding
         return joined
+
+    @override
+    def shard_to_save(self, tensor: Tensor, like: Tensor | None = None) -> LocalShard:
+        """Gives the main process all of it: a part of an XLA tensor cannot be read without compiling."""
+        full = self.full_tensor(tensor, like)
+        joined = self.keep_on_main(full)
+        return LocalShard(full.shape, 0, torch.empty(0, dtype=full.dtype) if joined is None else joined.reshape(-1))
+
+    @override
+    def load_shard(self, tensor: Tensor, stored: ShardReader) -> None:
+        self.assign(tensor, stored.read())
 
     @override
     def shard_like(self, value: Tensor, like: Tensor) -> Tensor:

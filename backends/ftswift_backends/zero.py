@@ -16,6 +16,7 @@ from typing_extensions import override
 from ftswift_backends import zero_config
 from ftswift_backends.base import IMPLEMENTATION_SETTINGS, Backend, State, full_shape
 from ftswift_backends.ranks import Ranks
+from ftswift_backends.shards import LocalShard, ShardReader
 from ftswift_backends.state_sharding import StateSharding
 
 LOSS_SCALE = "loss_scale"
@@ -126,8 +127,44 @@ class ZeroBackend(Backend):
             integration.set_hf_deepspeed_config(accelerator.state.deepspeed_plugin.hf_ds_config)
 
     @override
-    def optimizer_state(self, model_wrapped: Any, optimizer: Any, scheduler: Any) -> tuple[State, State]:
+    def shard_to_save(self, tensor: Any, like: Tensor | None = None) -> LocalShard:
+        if _has_fp32_master(tensor):
+            return self._local_master_or_state(tensor, None)
+        if _has_plain_partition(tensor):
+            return self._partition(tensor, tensor.ds_tensor)
+        return super().shard_to_save(self.full_tensor(tensor))
+
+    @override
+    @torch.no_grad()
+    def load_shard(self, tensor: Any, stored: ShardReader) -> None:
+        partition = self._partition(tensor, tensor.ds_tensor) if _has_plain_partition(tensor) else None
+        if _has_fp32_master(tensor):
+            stored.read_shard(master := self._local_master_or_state(tensor, None))
+            if partition is not None:
+                partition.values.copy_(master.values)
+        elif partition is not None:
+            stored.read_shard(partition)
+        else:
+            self.assign(tensor, stored.read())
+
+    @override
+    def share_loaded_shards(self, model_wrapped: Any) -> None:
+        """Under ZeRO-1 and -2 a rank has read only its own master weights, and needs all for its model."""
+        import deepspeed
+
+        if not self.shards_weights and isinstance(model_wrapped, deepspeed.DeepSpeedEngine):
+            model_wrapped.optimizer.update_lp_params()
+
+    @override
+    def optimizer_state(
+        self, model_wrapped: Any, optimizer: Any, scheduler: Any, *, sharded: bool = False
+    ) -> tuple[State, State]:
         from deepspeed.utils import safe_get_full_optimizer_state
+
+        def collect(weight: Tensor, key: str) -> LocalShard | Tensor | None:
+            if sharded:
+                return self._local_master_or_state(weight, key)
+            return self.keep_on_main(safe_get_full_optimizer_state(weight, key))
 
         zero = model_wrapped.optimizer
         sample_state: State = next(iter(zero.optimizer.state.values()), {})
@@ -143,9 +180,7 @@ class ZeroBackend(Backend):
             groups.append(group | learning_rates | {"params": indices})
             for index, weight in zip(indices, weights, strict=True):
                 state[index] = {
-                    key: self.keep_on_main(safe_get_full_optimizer_state(weight, key).clone())
-                    if _is_elementwise(value)
-                    else torch.tensor(float(value))
+                    key: collect(weight, key) if _is_elementwise(value) else torch.tensor(float(value))
                     for key, value in sample_state.items()
                 }
         saved = {"state": state if sample_state else {}, "param_groups": groups, LOSS_SCALE: float(zero.loss_scale)}
@@ -164,7 +199,9 @@ class ZeroBackend(Backend):
             group.update({k: v for k, v in saved_group.items() if k not in ("params", *IMPLEMENTATION_SETTINGS)})
             for index, weight in zip(saved_group["params"], weights, strict=True):
                 for key, value in saved["state"].get(index, {}).items():
-                    if _is_elementwise(value):
+                    if isinstance(value, ShardReader):
+                        value.read_shard(self._local_master_or_state(weight, key))
+                    elif _is_elementwise(value):
                         self._set_master_or_state(weight, value, key)
         if model_wrapped.fp16_enabled() and LOSS_SCALE in saved:
             zero.loss_scaler.cur_scale = saved[LOSS_SCALE]
@@ -193,6 +230,20 @@ class ZeroBackend(Backend):
             zero._hp_optimizer_states_linked = False
             zero._lazy_init_hp_params_optimizer_state()
 
+    def _local_master_or_state(self, weight: Any, key: str | None) -> LocalShard:
+        """Returns a view of this rank's part of a weight's fp32 master copy, or of that entry of its state."""
+        if self.shards_weights:
+            # DeepSpeed's public getter would copy an offloaded partition to the device.
+            partition, _ = weight._z3_optimizer._get_fp32_opt_state_partition(weight, True, key)
+            return self._partition(weight, partition)
+        if (mapping := weight._hp_mapping) is None:
+            return LocalShard(weight.shape, 0, torch.empty(0))
+        return LocalShard(weight.shape, mapping.lp_fragment_address.start, mapping.get_hp_fragment(key).detach())
+
+    def _partition(self, weight: Tensor, padded: Tensor) -> LocalShard:
+        shape, start = full_shape(weight), len(padded) * self.ranks.rank
+        return LocalShard(shape, start, padded.detach()[: max(shape.numel() - start, 0)])
+
     def _set_master_or_state(self, weight: Tensor, value: Tensor, key: str | None) -> None:
         """Sets a weight's fp32 master copy, or with `key` that entry of its optimizer state."""
         from deepspeed import utils
@@ -216,12 +267,17 @@ def _is_partitioned(tensor: Tensor) -> bool:
     return hasattr(tensor, "ds_id")
 
 
+def _has_plain_partition(tensor: Any) -> bool:
+    """ZeRO++ may keep a frozen weight's partition quantized."""
+    return _is_partitioned(tensor) and tensor.ds_tensor.dtype == tensor.dtype
+
+
 def _has_fp32_master(tensor: Tensor) -> bool:
     return tensor.requires_grad and (hasattr(tensor, "_z3_optimizer") or hasattr(tensor, "_hp_mapping"))
 
 
 def _is_elementwise(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0
+    return isinstance(value, ShardReader) or (isinstance(value, Tensor) and value.ndim > 0)
 
 
 def _select_groups(scheduler_state: State, groups: int, group_indices: list[int]) -> State:

@@ -23,6 +23,8 @@ def run(args: SftArguments) -> None:
     echo(f"Checkpoint: {result['last_model_checkpoint']}")
     if result["best_model_checkpoint"]:
         echo(f"Best:       {result['best_model_checkpoint']} (score {result['best_metric']:.4f})")
+    if result["final_model"]:
+        echo(f"Model:      {result['final_model']}")
     echo(f"Loss curve: {Path(result['output_dir']) / LOSS_CURVE}")
     for url in result["hub_urls"]:
         echo(f"Pushed to:  {url}")

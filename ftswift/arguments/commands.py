@@ -99,7 +99,9 @@ class ExportArguments(Arguments):
         check_quantization(self)
         if not self.writes_files():
             if not self.push_to_hub:
-                raise InputError("There is nothing to export; add --merge_lora true, --to_gguf or --push_to_hub true.")
+                raise InputError(
+                    "There is nothing to export; add --merge_lora true, --to_hf, --to_gguf or --push_to_hub true."
+                )
             self.reject_merge_flags("without --merge_lora")
             self.reject_if_given(
                 ["output_dir", "overwrite_output_dir", "model", "model_revision"], "without --merge_lora"
@@ -107,7 +109,7 @@ class ExportArguments(Arguments):
 
     def writes_files(self) -> bool:
         """Says whether the export writes a folder, and does not just push the checkpoint."""
-        return bool(self.merge_lora or self.to_gguf or self.to_ollama)
+        return bool(self.merge_lora or self.to_hf or self.to_gguf or self.to_ollama)
 
     def reject_merge_flags(self, reason: str) -> None:
         """Raises if a flag that only affects a merge was given."""

@@ -13,9 +13,12 @@ class ExportOutputOptions:
     """Result."""
 
     output_dir: str | None = option(
-        None, "A new folder; <checkpoint>-merged (or -gguf, for a full model) if unset.", aliases=["ollama_output_dir"]
+        None,
+        "A new folder; <checkpoint>-merged (or, for a full model, -gguf or -hf) if unset.",
+        aliases=["ollama_output_dir"],
     )
     overwrite_output_dir: bool = option(False, "Replace an earlier export in that folder.", aliases=["exist_ok"])
+    to_hf: bool = option(False, "Write a sharded checkpoint's model as plain safetensors, a layer at a time.")
     to_gguf: str | None = option(
         None,
         "Also write a GGUF file, for Llama and Qwen models. An adapter is merged first.",

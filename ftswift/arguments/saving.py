@@ -61,6 +61,18 @@ class ExtraSaveOptions:
     save_minutes: float | None = option(
         None, "Also save when this many minutes have passed without a save.", resume=Resume.FREE
     )
+    checkpoint_format: str = option(
+        "auto",
+        "single: rank 0 writes the usual files. sharded: each rank writes its own part of a full model. auto shards "
+        "only if rank 0's memory could not hold a single one.",
+        choices=["auto", "single", "sharded"],
+        resume=Resume.FREE,
+    )
+    async_save: bool | None = option(
+        None,
+        "Write checkpoints in the background, from a copy in host memory. If unset, sft does where memory allows.",
+        resume=Resume.FREE,
+    )
     save_safetensors: bool = option(
         True, "false writes the weights as .bin files.", aliases=["safe_serialization"], resume=Resume.FREE
     )

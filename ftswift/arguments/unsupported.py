@@ -21,7 +21,7 @@ _MODELS: UnsupportedFlags = {
     "an unknown flag is always an error": "ignore_args_error",
     "there is no support for Ray": "use_ray ray_exp_name device_groups",
     "there is no Megatron, and no tensor, pipeline or sequence parallelism": (
-        "train_backend tp pp sequence_parallel sequence_parallel_size deepspeed_autotp_size to_megatron to_mcore to_hf "
+        "train_backend tp pp sequence_parallel sequence_parallel_size deepspeed_autotp_size to_megatron to_mcore "
         "megatron_output_dir hf_output_dir mcore_* thread_count test_convert_* save_missing_weights"
     ),
 }

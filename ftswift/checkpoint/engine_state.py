@@ -1,19 +1,21 @@
-"""Converting between an engine's sharded state and the files that one plain process would write.
+"""Taking weights and optimizer state out of an engine and loading them back, in a form that no engine owns.
 
-Only rank 0 writes a checkpoint, and in one process's format. There is then one rename to make atomic, nothing to
-convert later, and no need for a shared disk. The price is that rank's memory, and a slower save for a large model.
+That form is one process's, whole on rank 0 or in flat ranges on each rank. So any engine resumes any other's.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ftswift.checkpoint.full_state_dict import gather_full_state_dict, loading_full_state_dict
-from ftswift.checkpoint.weights import StateDict, load_weights
-from ftswift.storage.file_names import OPTIMIZER_FILE, SCHEDULE_FILE
+from ftswift.checkpoint.state_tree import join_shards, map_leaves
+from ftswift.checkpoint.weights import StateDict, load_weight_shards, load_weights
+from ftswift.storage.file_names import OPTIMIZER_FILE, OPTIMIZER_SHARDS, SCHEDULE_FILE
+from ftswift.storage.lookup import is_sharded
+from ftswift.storage.shard_files import ShardFolder
 from ftswift.utils.trainer_protocol import PublicTrainer
 from ftswift_backends.base import Backend, State
 
@@ -23,8 +25,6 @@ class EngineState:
 
     def __init__(self, trainer: PublicTrainer, backend: Backend) -> None:
         self._trainer, self._backend = trainer, backend
-        self._gathered_weights: StateDict | None = None
-        self._gathered_optimizer: tuple[State, State] | None = None
 
     @property
     def is_converted(self) -> bool:
@@ -35,54 +35,60 @@ class EngineState:
         """Returns the model without an engine's or `torch.compile`'s wrapper."""
         return self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
 
-    @contextmanager
-    def gathered(self) -> Iterator[StateDict | None]:
-        """Gathers all state before a save's first write, so that a rank whose write fails leaves no other waiting.
-
-        It gives the weights, or None where the Trainer saves them itself.
-        """
-        try:
-            if self.is_converted:
-                self._gathered_weights = gather_full_state_dict(self.unwrapped_model(), self._backend)
-                self._gathered_optimizer = None if self._trainer.args.save_only_model else self._optimizer_state()
-            yield self._gathered_weights
-        finally:
-            self._gathered_weights = self._gathered_optimizer = None
-
     def weights(self) -> StateDict:
         """Returns the weights to save, on the main process."""
-        if self._gathered_weights is not None:
-            return self._gathered_weights
         backend = self._backend
         if not (backend.shards_weights or backend.is_lazy):  # so that, as in the stock Trainer, rank 0 may call alone
             backend = Backend(backend.device, backend.ranks)
         return gather_full_state_dict(self.unwrapped_model(), backend)
 
+    def optimizer_state(self, *, sharded: bool = False) -> tuple[State, State]:
+        """Returns the optimizer's and the scheduler's state, as `Backend.optimizer_state` does.
+
+        Where no engine holds the state, its tensors are the live ones.
+        """
+        trainer, backend = self._trainer, self._backend
+        if backend.manages_state:
+            wrapped = trainer.model_wrapped
+            return backend.optimizer_state(wrapped, trainer.optimizer, trainer.lr_scheduler, sharded=sharded)
+
+        def to_shard(leaf: Any) -> Any:
+            return backend.shard_to_save(leaf) if sharded and type(leaf) is Tensor and leaf.ndim else leaf
+
+        return map_leaves(trainer.optimizer.state_dict(), to_shard), trainer.lr_scheduler.state_dict()
+
     def save_optimizer(self, folder: Path) -> None:
         """Writes the optimizer's and the scheduler's files. Every rank must call it."""
-        states = self._gathered_optimizer or self._optimizer_state()
+        states = self.optimizer_state()
         if self._trainer.args.should_save:
             for name, state in zip((OPTIMIZER_FILE, SCHEDULE_FILE), states, strict=True):
                 torch.save(state, folder / name)
 
     def load_optimizer(self, folder: Path) -> None:
         """Loads those files into the engine. They are memory-mapped, so that the ranks on a machine share one copy."""
-        trainer, files = self._trainer, (folder / OPTIMIZER_FILE, folder / SCHEDULE_FILE)
-        states = (torch.load(file, map_location="cpu", weights_only=True, mmap=True) for file in files)
-        self._backend.load_optimizer_state(trainer.model_wrapped, trainer.optimizer, trainer.lr_scheduler, *states)
+        trainer, backend, files = self._trainer, self._backend, (folder / OPTIMIZER_FILE, folder / SCHEDULE_FILE)
+        state, schedule = (torch.load(file, map_location="cpu", weights_only=True, mmap=True) for file in files)
+        if is_sharded(folder):
+            stored = ShardFolder.open(folder / OPTIMIZER_SHARDS)
+            holds_parts = backend.manages_state and not backend.is_lazy
+            state = join_shards(state, stored if holds_parts else {name: it.read() for name, it in stored.items()})
+        with backend.ranks.together():
+            if backend.manages_state:
+                backend.load_optimizer_state(
+                    trainer.model_wrapped, trainer.optimizer, trainer.lr_scheduler, state, schedule
+                )
+            else:
+                trainer.optimizer.load_state_dict(state)
+                trainer.lr_scheduler.load_state_dict(schedule)
 
     def load_weights(self, folder: Path) -> None:
         """Loads a checkpoint's weights into the model, however the engine holds it."""
         trainer, backend = self._trainer, self._backend
-        if not backend.manages_state:
-            load_weights(trainer.model, folder)
-            return
-        with (
-            backend.loading_weights(trainer.model_wrapped, trainer.accelerator),
-            loading_full_state_dict(trainer.model, backend),
-        ):
-            load_weights(trainer.model, folder)
-
-    def _optimizer_state(self) -> tuple[State, State]:
-        trainer = self._trainer
-        return self._backend.optimizer_state(trainer.model_wrapped, trainer.optimizer, trainer.lr_scheduler)
+        with backend.loading_weights(trainer.model_wrapped, trainer.accelerator):
+            if is_sharded(folder):
+                with backend.ranks.together():
+                    load_weight_shards(self.unwrapped_model(), folder, backend)
+                backend.share_loaded_shards(trainer.model_wrapped)
+            else:
+                with loading_full_state_dict(trainer.model, backend) if backend.manages_state else nullcontext():
+                    load_weights(trainer.model, folder)

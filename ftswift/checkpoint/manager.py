@@ -14,8 +14,11 @@ from ftswift.checkpoint.resume.broadcast import broadcast_checkpoint
 from ftswift.checkpoint.resume.resume_point import AUTO, ResumePoint, choose_trainer_resume_point, is_in_engine_format
 from ftswift.checkpoint.resume.state import ResumeState
 from ftswift.checkpoint.run_folder import RunFolder
+from ftswift.checkpoint.save.final_model import write_final_model
+from ftswift.checkpoint.save.policy import SaveMemory, SavePolicy, choose_save_policy, reads_checkpoints
 from ftswift.checkpoint.save.saver import AtomicSaver
 from ftswift.checkpoint.save.schedule import SaveSchedule
+from ftswift.checkpoint.save.snapshot import Snapshot, Snapshotter
 from ftswift.checkpoint.save.stop_signals import StopSignals
 from ftswift.checkpoint.save.store import CheckpointStore
 from ftswift.checkpoint.save.writer import CheckpointWriter, ModelWriter
@@ -24,9 +27,10 @@ from ftswift.data.images.processor import VisionProcessor
 from ftswift.distributed.engines import main_process_logging
 from ftswift.models.source import ModelSource
 from ftswift.storage.checkpoint_list import SavedCheckpoint
+from ftswift.storage.lookup import is_sharded
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils import compat, disk_space
-from ftswift.utils.errors import FtswiftError, InputError
+from ftswift.utils.errors import FtswiftError, InputError, one_line
 from ftswift.utils.trainer_protocol import PublicTrainer, Stateful
 from ftswift_backends.base import Backend
 
@@ -51,6 +55,7 @@ class RunCheckpoints:
     source: ModelSource
     vision: VisionProcessor | None
     current_record: Callable[[], RunRecord]
+    has_user_callbacks: bool
 
 
 class _Session(NamedTuple):
@@ -59,6 +64,7 @@ class _Session(NamedTuple):
     resume: ResumeState
     saver: AtomicSaver
     schedule: SaveSchedule
+    policy: SavePolicy
 
 
 class CheckpointManager:
@@ -88,11 +94,17 @@ class CheckpointManager:
         self.engine_state = EngineState(trainer, backend)
         self._session: _Session | None = None
         self._cached_writer: ModelWriter | None = None
+        self._is_after_step = False
 
     @property
     def converts_engine_state(self) -> bool:
         """Whether weights and optimizer state go through `engine_state`, and not through the Trainer's own code."""
         return self.engine_state.is_converted
+
+    @property
+    def supplies_state(self) -> bool:
+        """Whether a save must take its weights from `weights_to_save`, and leave the optimizer to `save_optimizer`."""
+        return self.converts_engine_state or self._snapshot is not None
 
     @property
     def stream_position(self) -> tuple[int, int] | None:
@@ -131,6 +143,7 @@ class CheckpointManager:
                 self._require_best_checkpoint()
                 if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
                     self._hooks.load_best_model()
+                self._write_final_model(store)
                 return output
             # Kept while training: what it works out from the model would add to every save's pause.
             stack.enter_context(compat.override_attr(self, "_cached_writer", self._model_writer()))
@@ -138,12 +151,14 @@ class CheckpointManager:
             self._session = session = self._new_session(store, resume, signals)
             with (
                 signals.listening(),
-                self._with_callbacks(*session),
+                self._with_callbacks(session.resume, session.saver, session.schedule),
+                self._finishing_background_save(session.saver),
                 compat.override_attr(trainer.args, "eval_on_start", False) if resume.checkpoint else nullcontext(),
             ):
                 output = stock_train(str(resume.checkpoint) if resume.checkpoint else None)
             session.schedule.stop_if_signalled()
             signals.raise_again()
+            self._write_final_model(store)
             return output
 
     # Saving
@@ -154,8 +169,9 @@ class CheckpointManager:
             stock_log_save_evaluate()
             return
         trainer, schedule = self._trainer, self._session.schedule
+        schedule.collect_background_save(wait=False)
         schedule.postpone_until_epoch_end()
-        with schedule.surviving_a_failed_save():
+        with schedule.surviving_a_failed_save(), compat.override_attr(self, "_is_after_step", True):
             stock_log_save_evaluate()
             if schedule.needs_extra_save():
                 save_checkpoint()
@@ -164,11 +180,28 @@ class CheckpointManager:
         schedule.stop_if_signalled()
 
     def save_checkpoint(self, stock_save: Callable[[], None], trial: Any) -> None:
-        """Saves a checkpoint atomically, then rotates the old ones out."""
-        if self._session is None:
+        """Saves a checkpoint atomically, then rotates the old ones out.
+
+        A run's last save is in the foreground, and so is one that a user's code asks for itself.
+        """
+        if (session := self._session) is None:
             stock_save()
-        else:
-            self._session.saver.save(stock_save, lambda: Path(self._hooks.output_dir(trial)))
+            return
+        session.schedule.collect_background_save(wait=True)
+        in_background = session.policy.in_background and self._is_after_step and not session.schedule.is_last_chance()
+        session.saver.save(stock_save, lambda: Path(self._hooks.output_dir(trial)), in_background=in_background)
+
+    def weights_to_save(self, folder: Path) -> StateDict | None:
+        """Returns the weights for the Trainer's `_save` to write in `folder`, or None for the live ones."""
+        snapshot = self._snapshot
+        if snapshot and (snapshot.for_trainer != {} or folder.name == f"checkpoint-{self._trainer.state.global_step}"):
+            return snapshot.for_trainer
+        return self.engine_state.weights()
+
+    def save_optimizer(self, folder: Path) -> None:
+        """Writes the optimizer's and the scheduler's files, unless a checkpoint's snapshot is about to."""
+        if self._snapshot is None:
+            self.engine_state.save_optimizer(folder)
 
     def write_model(
         self, folder: Path, state: StateDict | None, stock_save: Callable[[StateDict | None], None]
@@ -182,6 +215,7 @@ class CheckpointManager:
     def finalizing(self) -> Iterator[None]:
         """Surrounds the end of training, where under a limit of 1 the Trainer would delete the newest checkpoint."""
         if self._session is not None:
+            self._session.schedule.collect_background_save(wait=True)
             self._require_best_checkpoint()
         with compat.override_attr(self._trainer.args, "save_total_limit", None) if self._session else nullcontext():
             yield
@@ -197,7 +231,7 @@ class CheckpointManager:
 
     def load_optimizer(self, checkpoint: str | None, stock_load: Callable[[], None]) -> None:
         """Loads a resumed checkpoint's optimizer and scheduler, and refuses those of another run."""
-        is_converted = checkpoint is not None and self.converts_engine_state
+        is_converted = checkpoint is not None and (self.converts_engine_state or is_sharded(Path(checkpoint)))
         load = partial(self.engine_state.load_optimizer, Path(str(checkpoint))) if is_converted else stock_load
         if self._session is None or checkpoint is None:
             load()
@@ -217,6 +251,10 @@ class CheckpointManager:
             raise FtswiftError(f"The best checkpoint, {best}, cannot be loaded: {damage}. The last one is kept.")
         with broadcast_checkpoint(best, ranks, Path(trainer.args.output_dir), "best", only_weights=True) as folder:
             self.engine_state.load_weights(folder)
+
+    @property
+    def _snapshot(self) -> Snapshot | None:
+        return self._session.saver.snapshot if self._session else None
 
     @contextmanager
     def _open(self, store: CheckpointStore, request: Any) -> Iterator[ResumePoint | None]:
@@ -252,20 +290,46 @@ class CheckpointManager:
         saves = self._run is not None or trainer.args.save_strategy != "no" or options.save_minutes is not None
         if saves:
             ranks.on_main_process(partial(disk_space.require_space_for_checkpoint, store.run_dir, size))
-        return _Session(
-            resume,
-            AtomicSaver(
-                trainer,
-                ranks,
-                store,
-                self.engine_state,
-                resume,
-                size,
-                self._write_arguments,
-                self._hooks.push_checkpoint,
+        model, run = self.engine_state.unwrapped_model(), self._run
+        policy = choose_save_policy(
+            model,
+            options,
+            self._backend,
+            store,
+            SaveMemory.estimate(model, self._backend, only_model=trainer.args.save_only_model),
+            # Some trackers have a callback only in the main process.
+            needs_foreground=ranks.broadcast(
+                run is None or run.has_user_callbacks or reads_checkpoints(trainer.callback_handler.callbacks)
             ),
-            SaveSchedule(trainer, ranks, store.run_dir, size, signals, minutes=options.save_minutes, last_step=saves),
         )
+        snapshotter = Snapshotter(trainer, self._backend, self.engine_state, policy)
+        saver = AtomicSaver(
+            trainer, ranks, store, snapshotter, resume, size, self._write_arguments, self._hooks.push_checkpoint
+        )
+        schedule = SaveSchedule(
+            trainer, ranks, store.run_dir, size, signals, saver, minutes=options.save_minutes, last_step=saves
+        )
+        return _Session(resume, saver, schedule, policy)
+
+    @contextmanager
+    def _finishing_background_save(self, saver: AtomicSaver) -> Iterator[None]:
+        """Lets a save in flight complete, also when training has failed: it is the step to resume from."""
+        try:
+            yield
+        finally:
+            if (step := saver.step_in_flight) is not None:
+                logger.info("Waiting for the save of step %d.", step)
+            if failure := saver.close():
+                logger.warning("Step %d could not be saved: %s.", step, one_line(failure))
+
+    def _write_final_model(self, store: CheckpointStore) -> None:
+        """A run does this itself, since it may find that it has finished before it has a Trainer."""
+        args, state = self._trainer.args, self._trainer.state
+        last = state.last_model_checkpoint
+        is_final = last and Path(last).name == f"checkpoint-{state.global_step}"
+        result = (args.load_best_model_at_end and state.best_model_checkpoint) or (is_final and last)
+        if self._run is None and result:
+            self._backend.ranks.on_main_process(partial(write_final_model, store, Path(result)))
 
     def _model_writer(self) -> ModelWriter:
         model, writer = self.engine_state.unwrapped_model(), self._cached_writer
@@ -301,6 +365,8 @@ class CheckpointManager:
         self._session = None
         if request == AUTO or options.save_minutes or options.resume_only_model:
             raise InputError(f'"auto", save_minutes and resume_only_model are not offered where {reason}.')
+        if options.async_save or options.checkpoint_format == "sharded":
+            raise InputError(f"async_save and sharded checkpoints are not offered where {reason}.")
         if self._trainer.args.process_index == 0:
             logger.warning("Checkpoints are the stock Trainer's, and not atomic, because %s.", reason)
             for name in [] if request else store.begin(None):

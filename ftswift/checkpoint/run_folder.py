@@ -13,6 +13,7 @@ from ftswift.checkpoint.save.store import CheckpointStore
 from ftswift.storage.checkpoint_list import is_run_folder, list_checkpoints
 from ftswift.storage.file_names import (
     CHECKPOINT_NAME,
+    FINAL_MODEL,
     LOG_FILE,
     LOSS_CURVE,
     METRICS_FILE,
@@ -25,6 +26,7 @@ from ftswift.storage.file_names import (
     VAL_DATASET_FILE,
 )
 from ftswift.storage.lookup import contains_model
+from ftswift.storage.manifest import Manifest
 from ftswift.storage.run_record import has_validation_rows
 from ftswift.utils.disk_space import folder_size
 from ftswift.utils.errors import InputError
@@ -180,6 +182,7 @@ def _run_entries(path: Path) -> tuple[Path, ...]:
     """
     checkpoints = [saved.folder for saved in list_checkpoints(path)]
     named = [path / name for name in (SKIPPED_FILE, LOSS_CURVE, QUEUE_FOLDER)]
+    named += [path / FINAL_MODEL] * (Manifest.read_if_intact(path / FINAL_MODEL) is not None)
     named += [path / VAL_DATASET_FILE] * any(map(_has_validation_set, (path, *checkpoints)))
     return (
         *filter(Path.exists, named),

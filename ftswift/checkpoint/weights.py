@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ftswift.models import pissa
-from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS
+from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS, MODEL_SHARDS
+from ftswift.storage.shard_files import ShardFolder
 from ftswift.utils import compat
 from ftswift.utils.errors import InputError, one_line
 from ftswift.utils.json_files import read_json
-from ftswift_backends.base import full_shape
+from ftswift_backends.base import Backend, full_shape
 
 StateDict = dict[str, Tensor]
 
@@ -37,6 +38,26 @@ def load_weights(model: nn.Module, folder: Path) -> None:
             missing, unexpected = (_load_adapters if isinstance(model, PeftModel) else _load_full_model)(model, folder)
         except (RuntimeError, OSError, SafetensorError) as error:
             raise _mismatch_error(folder, f"its weights could not be loaded ({one_line(error, 200)})") from error
+    _require_all(folder, missing, unexpected)
+
+
+def load_weight_shards(model: nn.Module, folder: Path, backend: Backend) -> None:
+    """Loads this rank's part of a sharded checkpoint's weights, and raises if any is missing or left over."""
+    if isinstance(model, PeftModel):
+        raise _mismatch_error(folder, "it holds a full model, and this run trains an adapter")
+    stored, own = ShardFolder.open(folder / MODEL_SHARDS), model.state_dict(keep_vars=True)
+    loaded = {storage_id(tensor) for name, tensor in own.items() if name in stored}
+    _require_all(
+        folder, {name for name, tensor in own.items() if storage_id(tensor) not in loaded}, stored.keys() - own
+    )
+    for name, reader in stored.items():
+        if reader.shape != (shape := full_shape(own[name])):
+            raise _mismatch_error(folder, f"{name} is {list(reader.shape)}, not {list(shape)}")
+    for name, reader in stored.items():
+        backend.load_shard(own[name], reader)
+
+
+def _require_all(folder: Path, missing: set[str], unexpected: set[str]) -> None:
     if missing:
         raise _mismatch_error(folder, f"it lacks {len(missing)} of the model's weights, such as {min(missing)}")
     if unexpected:

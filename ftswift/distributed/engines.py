@@ -100,9 +100,10 @@ def _reject_incompatible_flags(args: TrainArguments, engine: Engine) -> None:
     incompatible = {
         "--galore_optim_per_parameter": (args.galore_optim_per_parameter, "it updates before gradients are averaged"),
         "--use_galore": (args.use_galore and not is_ddp, "it needs each gradient whole, as under DDP"),
-        "--quantization_bit": (
-            args.quantization_bit and (engine.shards_weights or engine.is_xla),
-            "bitsandbytes' weights must stay whole on a CPU or GPU, as under DDP, zero1 and zero2",
+        "--quantization_bit": (args.quantization_bit and engine.is_xla, "bitsandbytes has no kernels there"),
+        "--quantization_bit 8": (
+            args.quantization_bit == 8 and engine.shards_weights,
+            "bitsandbytes keeps 8-bit scales on the weight, which sharding replaces; 4 bits work",
         ),
         f"--optim {args.optim}": (other_optimizer and not is_ddp, "only AdamW's state can be gathered from there"),
         f"--init_lora_weights {args.init_lora_weights}": (

@@ -19,7 +19,7 @@ from ftswift.publishing.push import push_model
 from ftswift.publishing.targets import connect_targets, hubs_for_token, parse_targets, refuse_other_runs
 from ftswift.storage.checkpoint_list import enclosing_checkpoint
 from ftswift.storage.holds import hold_checkpoint
-from ftswift.storage.lookup import Checkpoint, open_checkpoint
+from ftswift.storage.lookup import Checkpoint, is_sharded, open_checkpoint
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import is_repo_reference, use_hub_token
 from ftswift.utils.paths import require_writable_folder
@@ -61,9 +61,14 @@ def _export(args: ExportArguments) -> Path:
 
 
 def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationOptions:
+    has_shards = is_sharded(checkpoint.folder)
+    if args.to_hf and not has_shards:
+        advice = "give --merge_lora true to merge it" if checkpoint.is_adapter else "use it as it is"
+        raise InputError(f"--to_hf is for sharded checkpoints, and {checkpoint.folder} is not one; {advice}.")
     if not checkpoint.is_adapter:
         if args.merge_lora:
-            raise InputError(f"{checkpoint.folder} is a full model with no adapter to merge; use it as it is.")
+            advice = "--to_hf writes it as plain safetensors" if has_shards else "use it as it is"
+            raise InputError(f"{checkpoint.folder} is a full model with no adapter to merge; {advice}.")
         args.reject_merge_flags("on a full model")
     quantization = checkpoint.quantization(args.group(QuantizationOptions))
     if args.dequantize and not quantization.quantization_bit:
@@ -85,9 +90,8 @@ def _result_folder(args: ExportArguments, checkpoint: Checkpoint, base: Path) ->
         stem = re.split("[:/]", args.ckpt_dir.rstrip("/"))[-1]
     else:
         stem = f"{folder.parent}-{folder.name}" if enclosing_checkpoint(folder.parent) else str(folder)
-    target = require_writable_folder(
-        args.output_dir or f"{stem}-{'merged' if checkpoint.is_adapter else 'gguf'}", "--output_dir"
-    )
+    suffix = "merged" if checkpoint.is_adapter else "hf" if args.to_hf else "gguf"
+    target = require_writable_folder(args.output_dir or f"{stem}-{suffix}", "--output_dir")
     if place := enclosing_checkpoint(target):
         raise InputError(f"--output_dir {target}: {place} is for a checkpoint, which rotation removes. Choose another.")
     if target.resolve() == Path.cwd() or target.is_mount():

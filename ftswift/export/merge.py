@@ -12,7 +12,6 @@ from ftswift.export import auxiliary_files
 from ftswift.export.merge_math import MAX_ROUNDING_ERROR, RoundingStats
 from ftswift.export.model_layout import ModelLayout
 from ftswift.export.serving_settings import ServingSettings
-from ftswift.export.shards import write_shards
 from ftswift.export.streaming_merge import StreamedMerge, TrainingQuantization
 from ftswift.export.verification import MAX_BASE_ERROR, Verification, fits_in_memory
 from ftswift.export.weight_edits import NotStreamableError, modifies_base_weights
@@ -20,6 +19,7 @@ from ftswift.models.adapter import PREFIX, SavedAdapter
 from ftswift.models.loading import DTYPES
 from ftswift.models.source import ModelSource
 from ftswift.models.weight_files import find_changed_weight
+from ftswift.models.weight_writer import write_safetensors
 from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
 from ftswift.storage.file_names import ADAPTER_CONFIG, RESUME_STATE_FILE
 from ftswift.storage.lookup import Checkpoint
@@ -145,7 +145,7 @@ class Merge:
             dtype = _widen_to_fp32(dtype, lost)
             merge = self._plan(dtype, dequantizes)
         disk_space.require_free_space(folder.parent, sum(tensor.size for tensor in merge.tensors), "The merged model")
-        write_shards(merge.tensors, folder, self._options.shard_bytes)
+        write_safetensors(merge.tensors, folder, self._options.shard_bytes, "Merging")
         auxiliary_files.write_config(source, folder, merge.dtype, merge.config_changes)
         return dtype, merge.rounding
 

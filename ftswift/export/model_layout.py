@@ -12,8 +12,8 @@ from ftswift.models.adapter import PREFIX, SavedAdapter
 from ftswift.models.loading import get_auto_model_class
 from ftswift.models.source import ModelSource
 from ftswift.models.weight_files import StoredWeights
-from ftswift.utils import compat
 from ftswift.utils.errors import InputError
+from ftswift.utils.weight_conversions import WeightConversions
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class ModelLayout:
     @cached_property
     def loaded_name(self) -> Any:
         """Returns a function from a stored name to the loaded one, or to None for a tensor that loading converts."""
-        return compat.name_after_loading(self.model)
+        return WeightConversions(self.model).loaded_name
 
     @cached_property
     def stored_name(self) -> dict[str, str]:

@@ -13,11 +13,11 @@ from transformers.pytorch_utils import Conv1D
 from ftswift.arguments.model import QuantizationOptions
 from ftswift.export.merge_math import RoundingStats, merged_blocks
 from ftswift.export.model_layout import ModelLayout
-from ftswift.export.shards import PlannedTensor
 from ftswift.export.weight_edits import NotStreamableError, WeightEdit, read_edits
 from ftswift.models.adapter import SavedAdapter
 from ftswift.models.quantization import quantize_dequantize
 from ftswift.models.weight_files import StoredTensor
+from ftswift.models.weight_writer import PlannedTensor
 
 ESTIMATED_TENSORS = 24
 

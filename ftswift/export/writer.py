@@ -13,6 +13,7 @@ from ftswift.export.merge_math import MAX_ROUNDING_ERROR, RoundingStats
 from ftswift.export.ollama import render_modelfile
 from ftswift.export.output_folder import atomic_output_folder
 from ftswift.export.serving_settings import ServingSettings
+from ftswift.models.consolidation import consolidate, plain_model
 from ftswift.models.source import ModelSource
 from ftswift.storage.lookup import Checkpoint
 from ftswift.utils.errors import FtswiftError, one_line
@@ -48,11 +49,15 @@ def write_export(
         ) as draft:
             if merge:
                 rounding = merge.write(draft, serving)
+            elif output.to_hf:
+                consolidate(checkpoint.folder, draft)
             elif checkpoint.record:
                 checkpoint.record.write(draft)
             if writes_gguf:
                 gguf_name = f"model-{(kind := _gguf_type(output.to_gguf, rounding))}.gguf"
-                conversion.write(draft if merge else checkpoint.folder, draft / gguf_name, target.resolve().name, kind)
+                model = draft if merge or output.to_hf else checkpoint.folder
+                with plain_model(model, draft.with_name("consolidated")) as folder:
+                    conversion.write(folder, draft / gguf_name, target.resolve().name, kind)
             if modelfile_body:
                 (draft / "Modelfile").write_text(
                     f"FROM ./{gguf_name}\n{modelfile_body}", encoding="utf-8", newline="\n"

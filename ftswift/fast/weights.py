@@ -22,7 +22,8 @@ class LinearParts(NamedTuple):
     scale: float = 1.0
     dropout: float = 0.0
     compute_dtype: torch.dtype | None = None
-    """Set only for a 4-bit layer."""
+    """Set only for a 4-bit layer, as is `quant_state`."""
+    quant_state: Any = None
 
     def computes_in(self, dtype: torch.dtype) -> bool:
         """Tells whether all of the layer's matrix products have this dtype, without autocast."""
@@ -40,11 +41,13 @@ def linear_parts(layer: Any) -> LinearParts | None:
     if not (type(base) is nn.Linear or is_4bit) or is_hooked(base):
         return None
     weight, bias = base._parameters.get("weight"), base._parameters.get("bias")
-    if weight is None or (is_4bit and (weight.quant_state is None or base.compute_dtype is None)):
+    # FSDP2 replaces the parameter, and then only the layer has its scales.
+    quant_state = (getattr(weight, "quant_state", None) or base.quant_state) if is_4bit else None
+    if weight is None or (is_4bit and (quant_state is None or base.compute_dtype is None)):
         return None
     compute_dtype = base.compute_dtype if is_4bit else None
     if not is_adapted:
-        return LinearParts(weight, bias, compute_dtype=compute_dtype)
+        return LinearParts(weight, bias, compute_dtype=compute_dtype, quant_state=quant_state)
     is_stock = type(layer) is lora.Linear or _is_named(layer, "peft.tuners.lora.bnb", "Linear4bit")
     if not is_stock or layer.merged or layer.disable_adapters or layer.lora_variant:
         return None
@@ -60,7 +63,9 @@ def linear_parts(layer: Any) -> LinearParts | None:
     probability = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
     if probability == 1 or is_hooked(lora_a) or is_hooked(lora_b) or is_hooked(dropout):
         return None
-    return LinearParts(weight, bias, lora_a.weight, lora_b.weight, layer.scaling[name], probability, compute_dtype)
+    return LinearParts(
+        weight, bias, lora_a.weight, lora_b.weight, layer.scaling[name], probability, compute_dtype, quant_state
+    )
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -102,7 +107,7 @@ class Block(NamedTuple):
             if parts.a is not None:
                 adapter = Lora(next(adapters), next(adapters), parts.scale / (1 - parts.dropout), parts.dropout, seed)
             requires_grad = weight.requires_grad, bias is not None and bias.requires_grad
-            weight = (_dequantize(weight) if parts.compute_dtype else weight).to(self.dtype)
+            weight = (_dequantize(weight, parts.quant_state) if parts.compute_dtype else weight).to(self.dtype)
             linears.append(Linear(weight, None if bias is None else bias.to(self.dtype), adapter, *requires_grad))
         return Weights(tuple(linears), tuple(self.norms))
 
@@ -116,7 +121,7 @@ def _cast_together(tensors: list[Any], dtype: torch.dtype) -> list[Tensor]:
     return copies
 
 
-def _dequantize(weight: Any) -> Tensor:
+def _dequantize(weight: Tensor, quant_state: Any) -> Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
-    return dequantize_4bit(weight.data.view(-1, 1), weight.quant_state)
+    return dequantize_4bit(weight.data.view(-1, 1), quant_state)

@@ -8,10 +8,13 @@ import transformers
 from safetensors import SafetensorError
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
+from ftswift.models.consolidation import plain_model
+from ftswift.models.deferred_weights import DeferredWeights
 from ftswift.models.load_errors import describe_load_error, is_shape_mismatch
 from ftswift.models.quantization import build_bnb_config, disable_cpu_weight_repacking, import_bitsandbytes
 from ftswift.models.source import ModelSource
 from ftswift.models.vision.families import get_vision_family
+from ftswift.models.weight_files import StoredWeights
 from ftswift.utils import compat
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import Backend
@@ -37,28 +40,36 @@ def load_model(
     device: torch.device | None,
     quantization: QuantizationOptions | None = None,
     loader: Any = None,
+    deferred: DeferredWeights | None = None,
 ) -> Any:
-    """Downloads and loads the model, quantized if asked. `options.dtype` must not be "auto"."""
+    """Downloads and loads the model, quantized if asked. `options.dtype` must not be "auto".
+
+    With `deferred`, the layers of a model in safetensors that is not quantized stay unread until that reads them.
+    """
     name = source.identity.name
     device_map = _parse_device_map(options.device_map) or device
     loader, quantization_kwargs = (
         loader or get_auto_model_class(source),
-        _quantization_kwargs(source, options.dtype, quantization),
+        _quantization_kwargs(source, options.dtype, quantization, is_sharded=deferred is not None),
     )
     source.fetch_weights()
     import_bitsandbytes()
+    settings: dict[str, Any] = {
+        "dtype": DTYPES[options.dtype],
+        "attn_implementation": ATTENTION_SYNONYMS.get(options.attn_impl or "", options.attn_impl),
+        "use_kernels": False,  # or it fetches and runs code from Hugging Face, whichever hub was chosen
+        "output_loading_info": True,
+    }
+    is_plain = not (quantization_kwargs or source.is_quantized)
     try:
-        with compat.without_progress_bars():
-            model, report = loader.from_pretrained(
-                source.folder,
-                dtype=DTYPES[options.dtype],
-                device_map=device_map,
-                attn_implementation=ATTENTION_SYNONYMS.get(options.attn_impl or "", options.attn_impl),
-                trust_remote_code=source.trust_remote_code,
-                use_kernels=False,  # or it fetches and runs code from Hugging Face, whichever hub was chosen
-                output_loading_info=True,
-                **quantization_kwargs,
-            )
+        with compat.without_progress_bars(), plain_model(source.folder) as folder:
+            if deferred and is_plain and (stored := StoredWeights.from_model_folder(source.folder)):
+                if (folder / "generation_config.json").is_file():
+                    settings["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+                model, report = deferred.from_pretrained(build_meta_model(source, options.dtype), stored, **settings)
+            else:
+                settings |= {"device_map": device_map, "trust_remote_code": source.trust_remote_code}
+                model, report = loader.from_pretrained(folder, **settings, **quantization_kwargs)
     except (OSError, ValueError, ImportError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         if isinstance(error, RuntimeError) and not is_shape_mismatch(error):
             raise  # such as running out of memory, which is no fault of the files
@@ -70,6 +81,7 @@ def load_model(
             f"{name} lacks {len(missing)} of the weights that {type(model).__name__} needs, such as {missing[0]}. "
             "Name a whole language model."
         )
+    model.name_or_path = model.config.name_or_path = str(source.folder)
     _copy_mapped_weights(model)
     disable_cpu_weight_repacking(model)
     return model
@@ -115,13 +127,16 @@ def _copy_mapped_weights(model: Any) -> None:
             tensor.data = tensor.data.clone()
 
 
-def _quantization_kwargs(source: ModelSource, dtype: str, options: QuantizationOptions | None) -> dict[str, Any]:
+def _quantization_kwargs(
+    source: ModelSource, dtype: str, options: QuantizationOptions | None, *, is_sharded: bool
+) -> dict[str, Any]:
     if options is None or not options.quantization_bit:
         return {}
     if source.is_quantized:
         raise InputError(f"{source.identity.name} is quantized already; leave out --quantization_bit.")
     compute_dtype = dtype if options.bnb_4bit_comp_dtype == "auto" else options.bnb_4bit_comp_dtype
-    return {"quantization_config": build_bnb_config(options, DTYPES[compute_dtype])}
+    storage = DTYPES[dtype] if is_sharded else None  # older versions of FSDP2 shard only floating-point weights
+    return {"quantization_config": build_bnb_config(options, DTYPES[compute_dtype], storage)}
 
 
 def check_device_map_for_training(text: str | None) -> None:

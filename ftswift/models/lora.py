@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from peft import LoraConfig, get_peft_model
 from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import nn
@@ -79,6 +80,17 @@ def attach_lora(
     return adapted
 
 
+@torch.no_grad()
+def init_dora_magnitudes(module: nn.Module) -> None:
+    """Sets a new DoRA adapter's magnitudes again, for base weights that were read after it was attached."""
+    layer: Any
+    for layer in module.modules():
+        for magnitude in getattr(layer, "lora_magnitude_vector", {}).values():
+            weight = layer.get_base_layer().weight
+            rows = weight.T if getattr(layer, "fan_in_fan_out", False) else weight.flatten(1)
+            magnitude.weight.copy_(torch.linalg.norm(rows, dim=1).view_as(magnitude.weight))
+
+
 def names_embedding_and_head(model: Any, modules: Sequence[str]) -> list[bool]:
     """Tells whether `modules` name the embedding, and whether they name the LM head."""
     return [_is_named(name, modules) for name in _embedding_names(model)]
@@ -151,7 +163,7 @@ def _check_quantized_modules(model: Any, modules_to_save: Sequence[str]) -> None
         raise InputError("Mamba's kernels read its weights directly, so it cannot train quantized.")
     for name, module in model.named_modules():
         if _is_named(name, modules_to_save) and not all(
-            parameter.is_floating_point() for parameter in module.parameters()
+            parameter.is_floating_point() and not hasattr(parameter, "quant_state") for parameter in module.parameters()
         ):
             raise InputError(f"--lora_modules_to_save: {name} is quantized, and cannot train whole. Leave it out.")
 

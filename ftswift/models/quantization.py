@@ -34,14 +34,17 @@ def import_bitsandbytes() -> None:
         del os.environ["LOCAL_KERNELS"]
 
 
-def build_bnb_config(options: QuantizationOptions, compute_dtype: torch.dtype) -> Any:
-    """Returns the `BitsAndBytesConfig` for these options."""
+def build_bnb_config(
+    options: QuantizationOptions, compute_dtype: torch.dtype, storage: torch.dtype | None = None
+) -> Any:
+    """Returns the `BitsAndBytesConfig` for these options. `storage` is the dtype that 4-bit weights are packed in."""
     if options.quantization_bit == 8:
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type=options.bnb_4bit_quant_type,
         bnb_4bit_compute_dtype=compute_dtype,
+        bnb_4bit_quant_storage=storage,
         bnb_4bit_use_double_quant=options.bnb_4bit_use_double_quant,
     )
 

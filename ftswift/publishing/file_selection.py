@@ -14,6 +14,7 @@ from ftswift.models.remote_code import find_remote_code_files
 from ftswift.publishing.privacy import strip_local_paths
 from ftswift.storage import file_names
 from ftswift.storage.checkpoint_list import SavedCheckpoint, contains_run
+from ftswift.storage.file_names import TRAINING_STATE
 from ftswift.storage.holds import hold_run
 from ftswift.storage.lookup import contains_model
 from ftswift.utils.errors import InputError
@@ -23,20 +24,6 @@ from ftswift_hub.upload_queue import Content
 
 logger = logging.getLogger(__name__)
 
-TRAINING_STATE = re.compile(
-    r"(optimizer|scheduler|scaler|rng_state)(_\d+)?\.(pt|pth|bin)|global_step\d+/.*|latest|"
-    + "|".join(
-        map(
-            re.escape,
-            (
-                file_names.TRAINER_STATE_FILE,
-                file_names.ARGUMENTS_FILE,
-                file_names.MANIFEST_FILE,
-                file_names.RESUME_STATE_FILE,
-            ),
-        )
-    )
-)
 NEVER_UPLOADED = re.compile(
     r".*\.(sagemaker-uploading|sagemaker-uploaded|lock)|(.*/)?(_ftswift|\.(?!gitattributes$)).*"
 )
@@ -57,7 +44,7 @@ AUXILIARY_FILE = re.compile(
     + "|".join(kind.pattern for kind in (file_names.TOKENIZER_FILE, file_names.PROCESSOR_FILE, file_names.LICENCE_FILE))
 )
 WEIGHTS = re.compile(rf"(.*/)?({file_names.WEIGHTS_NAME.pattern}|.*\.gguf)")
-TENSOR_SUFFIXES, SMALL_TENSOR_FILE = (".safetensors", ".gguf", ".bin", ".pt", ".pth"), 2**20
+TENSOR_SUFFIXES, SMALL_TENSOR_FILE = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".distcp"), 2**20
 
 
 def checkpoint_files(checkpoint: Path, subfolder: str) -> dict[str, Content]:

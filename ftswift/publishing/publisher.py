@@ -4,7 +4,9 @@ import json
 import logging
 import shlex
 import uuid
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,8 +16,15 @@ from ftswift.publishing.model_card import CardDetails, ModelCardData, render_car
 from ftswift.publishing.privacy import strip_local_paths, warn_if_prompt_is_public
 from ftswift.publishing.targets import refuse_other_runs
 from ftswift.storage.checkpoint_list import SavedCheckpoint, best_checkpoint_name
-from ftswift.storage.file_names import ADAPTER_CONFIG, LAST_CHECKPOINT, LOSS_CURVE, QUEUE_FOLDER, RUN_ID_FILE
-from ftswift.storage.lookup import Checkpoint
+from ftswift.storage.file_names import (
+    ADAPTER_CONFIG,
+    LAST_CHECKPOINT,
+    LOSS_CURVE,
+    MODEL_SHARDS,
+    QUEUE_FOLDER,
+    RUN_ID_FILE,
+)
+from ftswift.storage.lookup import Checkpoint, is_sharded
 from ftswift.storage.manifest import HASH
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.durable_writes import write_text_atomically
@@ -24,6 +33,7 @@ from ftswift.utils.hubs import translate_hub_errors
 from ftswift.utils.json_files import read_json
 from ftswift.utils.secrets import known_tokens
 from ftswift_hub import Repo, open_hub
+from ftswift_hub.base import list_relative_files
 from ftswift_hub.readme import README, is_replaceable
 from ftswift_hub.upload_queue import Content, Target, UploadQueue
 from ftswift_hub.upload_worker import UploadWorker, wait_for_uploads
@@ -41,6 +51,8 @@ class ModelToPush:
     trained: Path | None = None
     """The checkpoint that it was merged from."""
     state: Mapping[str, Any] | None = None
+    consolidated: Path | None = None
+    """The same model as plain safetensors, if `folder` is a sharded checkpoint."""
 
 
 @dataclass
@@ -112,18 +124,22 @@ class Publisher:
         `best_is_final` says that the run ends with its best weights, not its last.
         """
         self.start()
-        best = _best_checkpoint_path(latest)
+        best, pushes = _best_checkpoint_path(latest), defaultdict(list)
         for worker in self._workers:
             strategy = worker.upload_queue.target.strategy
             root = best if best and (strategy == "push_best" or (strategy == "end" and best_is_final)) else latest
             has_changed = strategy != "end" and (root == latest or self._queued_roots.get(worker) != root)
             if final or has_changed:
-                if final or root != latest:  # else it was hashed a moment ago
-                    _require_intact(root)
                 place = {"checkpoint": LAST_CHECKPOINT, "all_checkpoints": latest.name}.get(strategy or "")
-                message = f"Step {SavedCheckpoint.from_folder(root).step}" + (", the best" if root == best else "")
-                self._add(worker, ModelToPush(folder=root), message, {place: latest} if place else {})
-                self._queued_roots[worker] = root
+                pushes[root].append((worker, {place: latest} if place else {}))
+        for root, workers in pushes.items():
+            if final or root != latest:  # else it was hashed a moment ago
+                _require_intact(root)
+            message = f"Step {SavedCheckpoint.from_folder(root).step}" + (", the best" if root == best else "")
+            with self._consolidated(ModelToPush(folder=root)) as model:
+                for worker, checkpoints in workers:
+                    self._add(worker, model, message, checkpoints)
+                    self._queued_roots[worker] = root
 
     def push_result(self, latest: Path, *, best_is_final: bool) -> None:
         """Queues the final push of a run that has ended, and waits for it."""
@@ -138,8 +154,9 @@ class Publisher:
         """Queues a model for every repo's root, with `checkpoints` by their folder in the repo."""
         self.start()
         self._queued_roots.clear()
-        for worker in self._workers:
-            self._add(worker, model, message, checkpoints or {})
+        with self._consolidated(model) as model:
+            for worker in self._workers:
+                self._add(worker, model, message, checkpoints or {})
 
     def urls(self) -> list[str]:
         """Returns each repo's web address."""
@@ -179,6 +196,17 @@ class Publisher:
                 words += ["--hub_private_repo", str(private).lower()]
         return shlex.join(words)
 
+    @contextmanager
+    def _consolidated(self, model: ModelToPush) -> Iterator[ModelToPush]:
+        """A repo's root never holds shards. The queues link to the plain files, and so outlast this copy."""
+        if not is_sharded(model.folder):
+            yield model
+            return
+        from ftswift.models.consolidation import plain_model  # only this needs torch
+
+        with plain_model(model.folder, (self.temp_queue_dir or self.folder / QUEUE_FOLDER) / "consolidated") as folder:
+            yield replace(model, consolidated=folder, listed=list_relative_files(folder))
+
     def _add(self, worker: UploadWorker, model: ModelToPush, message: str, checkpoints: Mapping[str, Path]) -> None:
         files = self._root_files(model, worker.upload_queue.target, writes_card=worker is self._workers[0])
         for place, checkpoint in checkpoints.items():
@@ -192,9 +220,9 @@ class Publisher:
             files,
             message,
             places=("", *checkpoints),
-            durable=self.temp_queue_dir is None,
+            durable=self.temp_queue_dir is None or model.consolidated is not None,
             run=(trained.record and trained.record.run_id) or self._folder_run_id(),
-            digests=_weights_digests(files, {"": model.folder, **checkpoints}),
+            digests=_weights_digests(files, {"": model.consolidated or model.folder, **checkpoints}),
         )
         worker.start()
 
@@ -214,7 +242,7 @@ class Publisher:
         return path.read_text("utf-8")
 
     def _root_files(self, model: ModelToPush, target: Target, *, writes_card: bool) -> dict[str, Content]:
-        own = file_selection.model_files(model.folder, model.listed)
+        own = file_selection.model_files(model.consolidated or model.folder, model.listed)
         files = own if self.temp_queue_dir else file_selection.run_files(self.folder) | own
         card_data = ModelCardData.from_folders(model.folder, model.trained or model.folder, model.state, self.settings)
         card = render_card(card_data, target.repo, self.details, has_curve=LOSS_CURVE in files)
@@ -260,4 +288,8 @@ def _weights_digests(files: Mapping[str, Content], folders: Mapping[str, Path]) 
         if (manifest := SavedCheckpoint.from_folder(folder).manifest)
         for name, entry in manifest.files.items()
     }
-    return {name: digest for name, digest in listed.items() if name in files and file_selection.WEIGHTS.fullmatch(name)}
+    return {
+        name: digest
+        for name, digest in listed.items()
+        if name in files and (file_selection.WEIGHTS.fullmatch(name) or f"{MODEL_SHARDS}/" in name)
+    }

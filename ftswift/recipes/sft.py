@@ -14,7 +14,8 @@ def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any
     """Fine-tunes a model. `arguments` may be a command line's words; `callbacks` are `TrainerCallback`s.
 
     Returns `output_dir`, `last_model_checkpoint`, `best_model_checkpoint` and `best_metric` (None without
-    validation), `global_step`, `log_history`, `perf` (empty if the run had already finished) and `hub_urls`.
+    validation), `final_model` (None unless checkpoints are sharded), `global_step`, `log_history`, `perf` (empty if the
+    run had already finished) and `hub_urls`.
     A signal raises `TrainingInterrupted`, once the step is saved. With several processes, each returns the same.
     With `dry_run` it returns only `plan`, the text that the command prints.
     """

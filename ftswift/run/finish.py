@@ -8,6 +8,7 @@ from ftswift.arguments.command_line import to_command_line
 from ftswift.arguments.train import TrainArguments
 from ftswift.checkpoint.resume.resume_point import AUTO, is_finished
 from ftswift.checkpoint.run_folder import RunFolder
+from ftswift.checkpoint.save.final_model import write_final_model
 from ftswift.evaluation.loss_plot import plot_loss
 from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
 from ftswift.publishing.publisher import Publisher
@@ -34,6 +35,7 @@ def finish_run(
         logger.warning("%s", message)
         best = None
     *_, last = (s.folder for s in list_checkpoints(folder.path) if s.folder.name not in folder.store.damaged)
+    final_model = write_final_model(folder.store, (args.load_best_model_at_end and best) or last)
     if publisher is not None:
         publisher.push_result(last, best_is_final=bool(args.load_best_model_at_end))
     else:
@@ -45,6 +47,7 @@ def finish_run(
         "output_dir": str(folder.path),
         "last_model_checkpoint": str(last),
         "best_model_checkpoint": str(best) if best else None,
+        "final_model": str(final_model) if final_model else None,
         "best_metric": state["best_metric"],
         "global_step": state["global_step"],
         "log_history": state["log_history"],

@@ -14,6 +14,7 @@ from ftswift.checkpoint.resume.inherited import InheritedState
 from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.data.images.processor import BOUNDARY_TOKENS
 from ftswift.data.preprocessor import Preprocessor
+from ftswift.models.deferred_weights import DeferredWeights
 from ftswift.models.freezing import apply_freezing
 from ftswift.models.loading import DTYPES, build_meta_model, load_model
 from ftswift.models.lora import attach_lora, describe_trainable, names_embedding_and_head
@@ -29,15 +30,24 @@ from ftswift_backends.base import Backend
 logger = logging.getLogger(__name__)
 
 
-def prepare_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str, backend: Backend) -> Any:
-    """Loads the weights, adds new tokens, and attaches the adapter or freezes what the flags say."""
+def prepare_model(
+    inputs: RunInputs, preprocessor: Preprocessor, dtype: str, backend: Backend, training_args: Any
+) -> Any:
+    """Loads the weights, adds new tokens, attaches the adapter or freezes what the flags say, and places the model."""
     args, source, new_tokens, inherited = inputs.args, inputs.source, inputs.new_tokens, inputs.inherited
     SavedEosToken.from_flag(args.save_eos_token, preprocessor.tokenizer)  # refuses an unknown token early
     family, first_stage = preprocessor.vision and preprocessor.vision.family, args.pretrain_mm_mlp_adapter
     boundary_tokens = list(BOUNDARY_TOKENS) * args.use_im_start_end
     projector = read_projector(first_stage, with_tokens=args.use_im_start_end) if first_stage else None
     weights = replace(args.group(LoadOptions), dtype=_weights_dtype(args, dtype))
-    model = load_model(source, weights, backend.loading_device, args.group(QuantizationOptions))
+    deferred = DeferredWeights([*args.lora_modules_to_save, *([family.projector] if family else [])])
+    model = load_model(
+        source,
+        weights,
+        backend.loading_device,
+        args.group(QuantizationOptions),
+        deferred=deferred if backend.loads_by_layer else None,
+    )
     stop_at_end_of_turn(model, preprocessor.encoder.end_of_turn_ids)
     # The Trainer would do so too late for cuBLAS, and for the self-check to try the deterministic kernels.
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
@@ -59,7 +69,7 @@ def prepare_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str, bac
     quantized = f" over a {args.quantization_bit}-bit base" if args.quantization_bit else ""
     logger.info("Model: %s, %s%s on %s.", source.identity.name, dtype, quantized, backend.describe())
     logger.info("Trainable: %s.", describe_trainable(model))
-    return model
+    return backend.place(model, training_args, deferred.read_into)
 
 
 def prepare_meta_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str) -> Any:

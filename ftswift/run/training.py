@@ -85,7 +85,7 @@ def train(
         logger.info("%s", note)
 
     ranks.main_process_first(partial(_download_model, inputs, folder))
-    model = backend.place(prepare_model(inputs, preprocessor, dtype, backend), training_args)
+    model = prepare_model(inputs, preprocessor, dtype, backend, training_args)
     data.show(folder.path / SKIPPED_FILE)
     options = replace(args.swift_options(), objective=objective)
     if earlier and options.fast_path and options.token_budget in (None, earlier.flags.get("token_budget")):
@@ -99,7 +99,11 @@ def train(
     token_budget = choice.path.limits.budget if choice.path else options.token_budget
     recorder = RunRecorder(build_record(inputs, data, backend, date, dtype, token_budget), data)
     checkpoints = RunCheckpoints(
-        folder=folder, source=inputs.source, vision=preprocessor.vision, current_record=recorder.current_record
+        folder=folder,
+        source=inputs.source,
+        vision=preprocessor.vision,
+        current_record=recorder.current_record,
+        has_user_callbacks=bool(callbacks),
     )
     early_stopping = [EarlyStopping(args.early_stopping_patience)] if args.early_stopping_patience else []
     trainer = RunTrainer(

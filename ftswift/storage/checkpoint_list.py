@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path, PurePath, PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any, Self
 
 from ftswift.storage import structure_check
@@ -16,7 +16,7 @@ from ftswift.storage.file_names import (
     RESUME_FILES,
     RESUME_STATE_FILE,
     TRAINER_STATE_FILE,
-    WEIGHTS_NAME,
+    is_weights_file,
 )
 from ftswift.storage.manifest import DamageError, Manifest
 from ftswift.utils.errors import InputError
@@ -112,7 +112,7 @@ class SavedCheckpoint:
             raise self.unreadable
         try:
             if self.manifest:
-                names = [n for n in self.manifest.files if not only_weights or WEIGHTS_NAME.fullmatch(PurePath(n).name)]
+                names = [n for n in self.manifest.files if not only_weights or is_weights_file(n)]
                 self.manifest.check(self.folder, names, hashes=hashes)
             elif self.manifest_damage and not only_weights:
                 return self.manifest_damage
@@ -158,11 +158,11 @@ def contains_run(folder: Path) -> bool:
 
 def enclosing_checkpoint(path: Path) -> Path | None:
     """Returns the checkpoint that `path` is or lies in, if any. A name that a run may later save under counts too."""
-    for sort_key in (path := path.resolve(), *path.parents):
-        if CHECKPOINT_NAME.fullmatch(sort_key.name) and (
-            SavedCheckpoint.from_folder(sort_key).is_checkpoint or contains_run(sort_key.parent)
+    for folder in (path := path.resolve(), *path.parents):
+        if CHECKPOINT_NAME.fullmatch(folder.name) and (
+            SavedCheckpoint.from_folder(folder).is_checkpoint or contains_run(folder.parent)
         ):
-            return sort_key
+            return folder
     return None
 
 

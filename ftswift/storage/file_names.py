@@ -20,6 +20,7 @@ RECEIVED_FOLDER = "_ftswift_received_"
 EXPORT_LIST = ".ftswift_export.json"
 RUN_ID_FILE = "run_id"
 LAST_CHECKPOINT = "last-checkpoint"
+FINAL_MODEL = "final-model"
 
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d+)")
 MANIFEST_FILE = "ftswift_manifest.json"
@@ -34,6 +35,13 @@ EXTRA_WEIGHTS = "ftswift_extra.safetensors"
 PROJECTOR_FILE = "mm_projector.bin"
 OPTIMIZER_FILE, SCHEDULE_FILE, RNG_FILE = RESUME_FILES = ("optimizer.pt", "scheduler.pt", "rng_state.pth")
 RANK0_RNG_FILE = "rng_state_0.pth"
+MODEL_SHARDS, OPTIMIZER_SHARDS, SHARD_INDEX = "model_shards", "optimizer_shards", "index.json"
+# A checkpoint's files that are no part of a plain model.
+TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state)(_\d+)?\.(pt|pth|bin)|global_step\d+/.*|latest|"
+    rf"({MODEL_SHARDS}|{OPTIMIZER_SHARDS})/.*|"
+    + "|".join(map(re.escape, (TRAINER_STATE_FILE, ARGUMENTS_FILE, MANIFEST_FILE, RESUME_STATE_FILE)))
+)
 # What the stock Trainer leaves under DeepSpeed or FSDP, in place of optimizer.pt.
 ENGINE_STATE_FILES = ("latest", "optimizer.bin", "optimizer_0")
 WEIGHTS_NAME = re.compile(
@@ -46,6 +54,11 @@ TOKENIZER_FILE = re.compile(
 SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", "LICENSE", "NOTICE")
 PROCESSOR_FILE = re.compile(r"(video_)?(pre)?processor_config\.json|chat_template\.json")
 LICENCE_FILE = re.compile(r"(LICEN[CS]E([-_.](MODEL|CODE|MIT|APACHE|model|code))?|NOTICE)(\.(txt|md|rst))?")
+
+
+def is_weights_file(name: str) -> bool:
+    """Says whether a path within a checkpoint holds weights, whole or in shards."""
+    return name.startswith(f"{MODEL_SHARDS}/") or WEIGHTS_NAME.fullmatch(name.rpartition("/")[2]) is not None
 
 
 def results_folder(run: Path, step: int) -> Path:

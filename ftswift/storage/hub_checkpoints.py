@@ -8,6 +8,7 @@ from ftswift.storage.file_names import (
     CHECKPOINT_NAME,
     LAST_CHECKPOINT,
     MANIFEST_FILE,
+    MODEL_SHARDS,
     RESUME_FILES,
     SETTINGS_SUFFIXES,
     TRAINER_STATE_FILE,
@@ -32,6 +33,7 @@ def fetch_model(reference: str) -> Path:
         if path.suffix in (*SETTINGS_SUFFIXES, ".py")
         or (WEIGHTS_NAME.fullmatch(path.name) and path.suffix != skipped_suffix)
     }
+    needed |= {name for name in files.names if PurePosixPath(name).parent == PurePosixPath(subfolder, MODEL_SHARDS)}
     return files.fetch(needed.__contains__) / subfolder
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from ftswift.arguments.model import ModelSourceOptions, QuantizationOptions
 from ftswift.storage import foreign_adapters
 from ftswift.storage.checkpoint_list import SavedCheckpoint, best_checkpoint_name, list_checkpoints
-from ftswift.storage.file_names import ADAPTER_CONFIG
+from ftswift.storage.file_names import ADAPTER_CONFIG, FINAL_MODEL, MODEL_SHARDS
 from ftswift.storage.holds import hold_checkpoint
 from ftswift.storage.hub_checkpoints import fetch_model
 from ftswift.storage.run_record import RunRecord
@@ -73,6 +73,18 @@ def contains_model(folder: Path) -> bool:
     """Says whether the folder has a model's or an adapter's config."""
     with reading(folder):
         return (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file()
+
+
+def is_sharded(folder: Path) -> bool:
+    """Says whether the folder is a sharded checkpoint, which only ftswift can load."""
+    return (folder / MODEL_SHARDS).is_dir()
+
+
+def find_final_model(checkpoint: Path) -> Path | None:
+    """Returns the run's `final-model`, if it was made from this checkpoint and its files are still as written."""
+    source, final = map(SavedCheckpoint.from_folder, (checkpoint, checkpoint.absolute().parent / FINAL_MODEL))
+    is_same = source.manifest and final.manifest and source.manifest.saved_at == final.manifest.saved_at
+    return final.folder if is_same and not final.find_damage() else None
 
 
 def best_checkpoint(run: Path) -> Path | None:

@@ -9,13 +9,16 @@ from typing import Any, Self
 
 import xxhash
 
-from ftswift.storage.file_names import MANIFEST_FILE
+from ftswift.storage.file_names import MANIFEST_FILE, MODEL_SHARDS
 from ftswift.utils.errors import InputError
 from ftswift.utils.permissions import reading, require_readable
 
-FORMAT_VERSION = 1
+SINGLE_VERSION, SHARDED_VERSION = 1, 2
 HASH = "xxh3_128"
 READ_SIZE = 2**20
+
+FileHashes = dict[str, dict[str, Any]]
+"""Each file's size and hash, by its relative path."""
 
 
 class DamageError(Exception):
@@ -35,11 +38,12 @@ class Manifest:
     """The checkpoints beside this one that had no manifest, oldest first, each with the sequence that it followed."""
     kept: Sequence[str] = ()
     """The best and last checkpoints of the folder's earlier runs, which do not rotate."""
-    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    files: FileHashes = field(default_factory=dict)
 
     def to_json(self) -> str:
         """Returns the file's text, with its version and checksum."""
-        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        is_sharded = any(name.startswith(f"{MODEL_SHARDS}/") for name in self.files)
+        content = {"format_version": SHARDED_VERSION if is_sharded else SINGLE_VERSION, **asdict(self)}
         if not self.kept:
             del content["kept"]
         return json.dumps({**content, "checksum": _checksum(content)}, indent=2) + "\n"
@@ -59,11 +63,19 @@ class Manifest:
             raise DamageError(f"{MANIFEST_FILE} is not a valid manifest") from error
         if not intact:
             raise DamageError(f"{MANIFEST_FILE} has changed")
-        if content.pop("format_version") > FORMAT_VERSION:
+        if content.pop("format_version") > SHARDED_VERSION:
             raise InputError(f"{folder} was written by a newer ftswift; upgrade to open it.")
         if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in content["files"]):
             raise DamageError(f"{MANIFEST_FILE} names a file outside the checkpoint")
         return cls(**content)
+
+    @classmethod
+    def read_if_intact(cls, folder: Path) -> Self | None:
+        """Reads a folder's manifest, or returns None if it is missing or damaged."""
+        try:
+            return cls.read(folder)
+        except DamageError:
+            return None
 
     def check(self, folder: Path, names: Iterable[str], *, hashes: bool) -> None:
         """Raises `DamageError` if one of these files is missing or has another size, or with `hashes` another hash.
@@ -92,7 +104,7 @@ def list_checkpoint_files(folder: Path) -> list[str]:
     return sorted(name for name in names if name != MANIFEST_FILE)
 
 
-def hash_files(folder: Path, names: list[str]) -> dict[str, dict[str, Any]]:
+def hash_files(folder: Path, names: list[str]) -> FileHashes:
     """Returns each file's size and hash, as the manifest stores them."""
     with ThreadPoolExecutor(4) as pool:
         return dict(zip(names, pool.map(_hash_file, (folder / name for name in names)), strict=True))

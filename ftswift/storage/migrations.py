@@ -10,7 +10,7 @@ ADDED_FLAGS: dict[str, Any] = {
             *("pretrain_mm_mlp_adapter", "lora_lr_ratio", "lora_embedding_lr", "mm_projector_lr", "vit_lr"),
             *("learning_rate_new_params", "max_new_tokens", "save_eos_token", "hub_private_repo", "hub_revision"),
             *("push_hub_strategy", "nproc_per_node", "backend", "fsdp_num", "deepspeed", "ddp_backend"),
-            *("ddp_find_unused_parameters", "local_rank"),
+            *("ddp_find_unused_parameters", "local_rank", "async_save"),
         ),
         None,
     ),
@@ -31,6 +31,7 @@ ADDED_FLAGS: dict[str, Any] = {
         )
     },
     "check_model": True,
+    "checkpoint_format": "auto",
     "bnb_4bit_quant_type": "nf4",
     "bnb_4bit_comp_dtype": "auto",
     "bnb_4bit_use_double_quant": True,

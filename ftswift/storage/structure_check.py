@@ -8,10 +8,12 @@ from safetensors import SafetensorError, safe_open
 
 from ftswift.storage.file_names import (
     ADAPTER_CONFIG,
+    MODEL_SHARDS,
     OPTIMIZER_FILE,
     RANK0_RNG_FILE,
     RNG_FILE,
     SCHEDULE_FILE,
+    SHARD_INDEX,
     TRAINER_STATE_FILE,
     WEIGHTS_NAME,
 )
@@ -31,6 +33,7 @@ def check(folder: Path, *, contents: bool, only_weights: bool) -> None:
     their own checksums, which `contents` checks. safetensors has none, so only a wrong length shows.
     """
     weights = [path for depth in ("*", "*/*") for path in folder.glob(depth) if WEIGHTS_NAME.fullmatch(path.name)]
+    weights += folder.glob(f"{MODEL_SHARDS}/{SHARD_INDEX}")  # its chunks are checked as they are read
     if not weights:
         raise DamageError("it has no weights")
     needed = weights + [path.with_name(ADAPTER_CONFIG) for path in weights if path.name.startswith("adapter_model")]

@@ -318,10 +318,10 @@ class SwiftMixin(_Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Saves the model in one process's format, whichever engine holds it."""
-        if not self._checkpoint_manager.converts_engine_state:
+        if not self._checkpoint_manager.supplies_state:
             super().save_model(output_dir, _internal_call)
             return
-        weights = self._checkpoint_manager.engine_state.weights()
+        weights = self._checkpoint_manager.weights_to_save(Path(output_dir or self.args.output_dir))
         if self.args.should_save:
             self._save(output_dir, weights)
         if self.args.push_to_hub and not _internal_call:
@@ -341,8 +341,8 @@ class SwiftMixin(_Trainer):
         self._checkpoint_manager.save_checkpoint(partial(super()._save_checkpoint, model, trial), trial)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self._checkpoint_manager.converts_engine_state:
-            self._checkpoint_manager.engine_state.save_optimizer(Path(output_dir))
+        if self._checkpoint_manager.supplies_state:
+            self._checkpoint_manager.save_optimizer(Path(output_dir))
         else:
             super()._save_optimizer_and_scheduler(output_dir)
 

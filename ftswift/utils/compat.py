@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -98,21 +98,6 @@ def loading_global_batches(trainer: Any, batch_size: int) -> Iterator[None]:
 def declares_loss_scale(trainer: Any) -> bool:
     """Tells whether the user has told the Trainer how their loss is scaled. Older versions cannot be told."""
     return getattr(trainer, "loss_is_scaled_for_ga", None) is not None
-
-
-def name_after_loading(model: Any) -> Callable[[str], str | None]:
-    """Returns a function that gives a stored tensor's name after loading, or None if loading would convert it."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    rules, weights = get_model_conversion_mapping(model), model.state_dict()
-    renamings, converters = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
-
-    def rename(stored: str) -> str | None:
-        name, converted_by = rename_source_key(stored, renamings, converters, model.base_model_prefix, weights)
-        return stored if name not in weights and stored in weights else None if converted_by else name
-
-    return rename
 
 
 @contextmanager

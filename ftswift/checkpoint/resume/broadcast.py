@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftswift.storage.file_names import MANIFEST_FILE, RECEIVED_FOLDER, TRAINER_STATE_FILE, WEIGHTS_NAME
+from ftswift.storage.file_names import MANIFEST_FILE, RECEIVED_FOLDER, TRAINER_STATE_FILE, is_weights_file
 from ftswift.storage.manifest import list_checkpoint_files
 from ftswift_backends.ranks import Ranks
 
@@ -31,7 +31,7 @@ def broadcast_checkpoint(
             if receives and copy.parent.exists():  # a kill left it
                 shutil.rmtree(copy.parent)
         for name, size in listing["sizes"].items() if nodes_without_it else ():
-            if not only_weights or name.endswith(".json") or WEIGHTS_NAME.fullmatch(Path(name).name):
+            if not only_weights or name.endswith(".json") or is_weights_file(name):
                 for start in range(0, size or 1, CHUNK_BYTES):
                     chunk = ranks.on_main_process(partial(_read, folder / name, start))
                     with ranks.together():

@@ -117,7 +117,8 @@ def resume_error(folder: Path, reason: str) -> InputError:
 
 def _is_frozen_matrix(weight: torch.Tensor) -> bool:
     has_values = weight.is_floating_point() and not weight.is_meta
-    return has_values and not weight.requires_grad and len(full_shape(weight)) == 2
+    shape = full_shape(weight)  # 4-bit weights may be packed in one column of floats
+    return has_values and not weight.requires_grad and len(shape) == 2 and shape[1] > 1
 
 
 def _first_values(weight: torch.Tensor, backend: Backend) -> torch.Tensor:

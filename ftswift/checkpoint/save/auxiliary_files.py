@@ -32,6 +32,7 @@ RESERVED = {
         file_names.ARGUMENTS_FILE,
     ),
     *(file_names.CONFIGURATION_FILE, file_names.ADAPTER_CONFIG, *file_names.RESUME_FILES, "scaler.pt", "config.json"),
+    *(file_names.MODEL_SHARDS, file_names.OPTIMIZER_SHARDS),
 }
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import TrainerCallback
 from typing_extensions import override
 
-from ftswift.checkpoint.save.saver import SaveFailedError
+from ftswift.checkpoint.save.saver import AtomicSaver, SaveFailedError
 from ftswift.checkpoint.save.stop_signals import StopSignals
 from ftswift.storage.checkpoint_list import list_checkpoints
 from ftswift.utils import disk_space
@@ -33,12 +33,13 @@ class SaveSchedule(TrainerCallback):
         run_dir: Path,
         size: disk_space.CheckpointSize,
         signals: StopSignals,
+        saver: AtomicSaver,
         *,
         minutes: float | None,
         last_step: bool,
     ) -> None:
         self._trainer, self._ranks, self._run_dir, self._size, self._signals = trainer, ranks, run_dir, size, signals
-        self._minutes, self._saves_last_step = minutes, last_step
+        self._saver, self._minutes, self._saves_last_step = saver, minutes, last_step
         self._attempted_at = 0.0
         self._attempted_step: int | None = None
         self._saved_step: int | None = None
@@ -74,7 +75,7 @@ class SaveSchedule(TrainerCallback):
         state = self._trainer.state
         if self._waits_for_epoch_end() or self._saved_step == state.global_step:
             return False
-        if self._is_last_chance():
+        if self.is_last_chance():
             return True
         is_overdue = self._minutes and self._ranks.broadcast(
             time.monotonic() - self._attempted_at >= 60 * self._minutes
@@ -88,16 +89,29 @@ class SaveSchedule(TrainerCallback):
         try:
             yield
         except SaveFailedError as failure:
-            if self._is_last_chance():
-                raise FtswiftError(f"{failure} Fix that, then resume.") from failure
-            logger.warning("%s Training goes on, and the next save tries again.", failure)
+            self._report(failure, self._trainer.state.global_step)
             self._trainer.control.should_save = self._is_postponed = False
             self._note_attempt()
+
+    def collect_background_save(self, *, wait: bool) -> None:
+        """Takes the outcome of a background save if it has one, or with `wait`, and reports a failure likewise."""
+        step = self._saver.step_in_flight
+        try:
+            self._saver.collect(wait=wait)
+        except SaveFailedError as failure:
+            self._saved_step = None
+            self._report(failure, step)
+
+    def is_last_chance(self) -> bool:
+        """Tells whether the run ends after this step, by a signal or with a save. Every rank must call it."""
+        has_signal = self._signal_on_any_rank() is not None
+        return has_signal or (self._trainer.control.should_training_stop and self._saves_last_step)
 
     def stop_if_signalled(self) -> None:
         """Raises `TrainingInterrupted` once any rank has had a stop signal and the step is saved."""
         state, received = self._trainer.state, self._signal_on_any_rank()
         if received is not None and self._saved_step == state.global_step:
+            self.collect_background_save(wait=True)
             self._signals.call_previous_handler()
             checkpoint = state.last_model_checkpoint
             message = f"Stopped by {received.name} after step {state.global_step}, which is saved in {checkpoint}."
@@ -110,9 +124,10 @@ class SaveSchedule(TrainerCallback):
         self._signals.received = self._signals.received or received
         return received
 
-    def _is_last_chance(self) -> bool:
-        has_signal = self._signal_on_any_rank() is not None
-        return has_signal or (self._trainer.control.should_training_stop and self._saves_last_step)
+    def _report(self, failure: SaveFailedError, step: int | None) -> None:
+        if step == self._trainer.state.global_step and self.is_last_chance():
+            raise FtswiftError(f"{failure} Fix that, then resume.") from failure
+        logger.warning("%s Training goes on, and the next save tries again.", failure)
 
     def _waits_for_epoch_end(self) -> bool:
         """A run resumed from an epoch's last step never sees that epoch's end, so its validation must come first."""

@@ -19,13 +19,13 @@ from ftswift.checkpoint.save.rotation import checkpoints_to_delete
 from ftswift.storage.checkpoint_list import (
     SavedCheckpoint,
     best_checkpoint_name,
-    list_checkpoint_folders,
     list_checkpoints,
+    sort_by_save_order,
 )
-from ftswift.storage.file_names import MANIFEST_FILE, SCRATCH_FOLDER, unused_path
+from ftswift.storage.file_names import CHECKPOINT_NAME, MANIFEST_FILE, SCRATCH_FOLDER, unused_path
 from ftswift.storage.holds import unless_held
 from ftswift.storage.lock import lock_folder
-from ftswift.storage.manifest import Manifest, hash_files, list_checkpoint_files
+from ftswift.storage.manifest import FileHashes, Manifest, hash_files, list_checkpoint_files
 from ftswift.utils import durable_writes
 from ftswift.utils.errors import one_line
 from ftswift.utils.permissions import UnreadableError, apply_umask
@@ -46,7 +46,9 @@ class CheckpointStore:
         self.damaged: set[str] = set()
         """Names that were found damaged, for rotation to take first."""
         self._scratch = run_dir / SCRATCH_FOLDER
+        self.staging_folder = self._scratch / "saving"
         self._kept: set[str] = set()
+        self._listed: dict[tuple[str, int], SavedCheckpoint] = {}
         self._foreign_folders: dict[str, set[FileStamp]] = {}
         """Folders that are named like checkpoints and are not, with the files that they had."""
         self._is_open = False
@@ -69,7 +71,7 @@ class CheckpointStore:
                 self._clear_scratch()
             for folder in new_folders:
                 durable_writes.flush_folder(folder.parent)
-            self._is_open = True
+            self._is_open, self._listed = True, {}
             stack.callback(setattr, self, "_is_open", False)
             yield
 
@@ -99,22 +101,27 @@ class CheckpointStore:
     def staging(self) -> Iterator[Path]:
         """Yields an empty folder to write a checkpoint in. Whatever is not published is removed."""
         try:
-            (self._scratch / "saving").mkdir(parents=True)
-            yield self._scratch / "saving"
+            self.staging_folder.mkdir(parents=True)
+            yield self.staging_folder
         finally:
             self._clear_scratch()
 
-    def publish(self, staged: Path, *, step: int, resumable: bool, metric: str | None) -> Path:
-        """Writes the manifest of a staged checkpoint, flushes it, and renames it into the run. Returns its new path."""
+    def publish(
+        self, staged: Path, *, step: int, resumable: bool, metric: str | None, hashes: FileHashes | None = None
+    ) -> Path:
+        """Writes the manifest of a staged checkpoint, flushes it, and renames it into the run. Returns its new path.
+
+        `hashes` are of the files that are hashed and flushed already.
+        """
         target = self.run_dir / staged.name
         if target.is_dir() and not SavedCheckpoint.from_folder(target).is_checkpoint:
             _keep_other_files(target, staged, self._foreign_folders.get(target.name, set()))
         self._free_name(target)
         sequence, unnumbered = 0, {}
-        for saved in list_checkpoints(self.run_dir):
+        for saved in self._list_folders():
             if saved.manifest:
                 sequence = saved.manifest.sequence
-            elif saved.folder != target:
+            elif saved.is_checkpoint and saved.folder != target:
                 unnumbered[saved.folder.name] = sequence
         now = datetime.now(UTC).isoformat(timespec="microseconds")
         manifest = Manifest(
@@ -126,8 +133,8 @@ class CheckpointStore:
             unnumbered=unnumbered,
             kept=sorted(name for name in self._kept if (self.run_dir / name).is_dir()),
         )
-        write_manifest(staged, manifest)
-        self._move_in(staged)
+        write_manifest(staged, manifest, hashes)
+        self.move_in(staged)
         self._record_foreign_folders()
         return target
 
@@ -141,16 +148,15 @@ class CheckpointStore:
                 durable_writes.flush_file(file) if file.is_file() else durable_writes.flush_folder(file)
             durable_writes.flush_folder(staged)
             self._free_name(self.run_dir / name)
-            self._move_in(staged)
+            self.move_in(staged)
 
     def rotate(self, limit: int | None, protected: Collection[str]) -> None:
         """Deletes the checkpoints over `limit` that `rotation.py` picks. A failure only warns.
 
         One that another command is reading stays until the next rotation.
         """
-        ours = (
-            saved for saved in list_checkpoints(self.run_dir) if not (saved.folder.is_symlink() or saved.unreadable)
-        )
+        listed = (saved for saved in self._list_folders() if saved.is_checkpoint) if limit and limit > 0 else ()
+        ours = (saved for saved in listed if not (saved.folder.is_symlink() or saved.unreadable))
         names = [saved.folder.name for saved in ours if saved.folder.name not in self._kept]
         try:
             for name in checkpoints_to_delete(names, limit, protected=protected, damaged=self.damaged):
@@ -176,8 +182,27 @@ class CheckpointStore:
         durable_writes.flush_folder(self.run_dir)
         logger.info("The %s that was in %s before this run is now %s.", name, self.run_dir, kept_path.name)
 
+    def move_in(self, staged: Path) -> None:
+        """Renames a flushed folder into the run, in place of any of the same name."""
+        target = self.run_dir / staged.name
+        if os.path.lexists(target):
+            self._move_out(target.name, "replaced")
+        staged.rename(target)
+        durable_writes.flush_folder(self.run_dir)
+        self.damaged.discard(target.name)
+
+    def _list_folders(self) -> list[SavedCheckpoint]:
+        """Lists as `list_checkpoint_folders` does, but reads each manifest once, so that many slow no save."""
+        with os.scandir(self.run_dir) as entries:
+            keys = [
+                (each.name, each.inode()) for each in entries if CHECKPOINT_NAME.fullmatch(each.name) and each.is_dir()
+            ]
+        found = {key: self._listed.get(key) or SavedCheckpoint.from_folder(self.run_dir / key[0]) for key in keys}
+        self._listed = {key: saved for key, saved in found.items() if saved.manifest}
+        return sort_by_save_order(list(found.values()))
+
     def _record_foreign_folders(self) -> None:
-        others = (saved.folder for saved in list_checkpoint_folders(self.run_dir) if not saved.is_checkpoint)
+        others = (saved.folder for saved in self._list_folders() if not saved.is_checkpoint)
         self._foreign_folders = {folder.name: file_stamps(folder) for folder in others}
 
     def _free_name(self, target: Path) -> None:
@@ -187,17 +212,10 @@ class CheckpointStore:
         self._kept.discard(target.name)
         self._foreign_folders.pop(target.name, None)
 
-    def _move_in(self, staged: Path) -> None:
-        target = self.run_dir / staged.name
-        if os.path.lexists(target):
-            self._move_out(target.name, "replaced")
-        staged.rename(target)
-        durable_writes.flush_folder(self.run_dir)
-        self.damaged.discard(target.name)
-
     def _move_out(self, name: str, place: str) -> None:
         (self._scratch / place).mkdir(parents=True, exist_ok=True)
         (self.run_dir / name).rename(self._scratch / place / name)
+        self._listed = {key: saved for key, saved in self._listed.items() if key[0] != name}  # inodes are reused
         if place == "removing":
             durable_writes.flush_folder(self.run_dir)  # or a power cut could bring the name back without its files
 
@@ -222,13 +240,17 @@ class CheckpointStore:
             logger.info("The files that were added to %s are now in %s.", checkpoint.name, kept_path)
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Lists the folder's files in its manifest, and flushes everything to disk. Hashing overlaps the flush."""
-    names = list_checkpoint_files(folder)
+def write_manifest(folder: Path, manifest: Manifest, known: FileHashes | None = None) -> None:
+    """Lists the folder's files in its manifest, and flushes everything to disk. Hashing overlaps the flush.
+
+    The `known` files are hashed and flushed already.
+    """
+    known = known or {}
+    names = [name for name in list_checkpoint_files(folder) if name not in known]
     apply_umask(folder / name for name in names if name.endswith(".safetensors"))
     with ThreadPoolExecutor(FLUSH_THREADS) as pool:
         flushes = [pool.submit(durable_writes.flush_file, folder / name) for name in names]
-        text = replace(manifest, files=hash_files(folder, names)).to_json()
+        text = replace(manifest, files=dict(sorted((known | hash_files(folder, names)).items()))).to_json()
         durable_writes.write_text_atomically(folder / MANIFEST_FILE, text)
         for flush in flushes:
             flush.result()

@@ -86,6 +86,8 @@ class ModelWriter:
             save(state)
         if not args.should_save:
             return
+        if state == {}:  # the weights are written later, or in shards
+            (folder / "model.safetensors").unlink(missing_ok=True)
         if isinstance(model, PeftModel):
             self._complete_adapter(folder, state)
         if self.settings.vision is not None:

@@ -33,9 +33,9 @@ class PlannedTensor:
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
 
-def write_shards(tensors: Sequence[PlannedTensor], folder: Path, limit: int) -> None:
+def write_safetensors(tensors: Sequence[PlannedTensor], folder: Path, limit: int, progress: str | None = None) -> None:
     """Computes the tensors and writes them as safetensors files of about `limit` bytes, with an index if there are
-    several.
+    several. `progress` is the label of a progress bar to show.
     """
     shards: list[list[PlannedTensor]] = [[]]
     for tensor in tensors:
@@ -44,7 +44,9 @@ def write_shards(tensors: Sequence[PlannedTensor], folder: Path, limit: int) -> 
         shards[-1].append(tensor)
     names = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
     total = sum(tensor.size for tensor in tensors)
-    with tqdm(total=total, desc="Merging", unit="B", unit_scale=True, disable=None, leave=False) as bar:
+    with tqdm(
+        total=total, desc=progress, unit="B", unit_scale=True, disable=None if progress else True, leave=False
+    ) as bar:
         for name, shard in zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
             _write_shard(shard, folder / name, bar.update)
     if len(shards) > 1:
@@ -63,7 +65,7 @@ def _write_shard(tensors: Sequence[PlannedTensor], path: Path, on_written: Calla
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     flushes: list[Future[None]] = []
-    # The disk works while the next tensors are merged.
+    # The disk works while the next tensors are computed.
     with path.open("wb") as file, ThreadPoolExecutor(1) as disk:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in tensors:
