@@ -1,11 +1,12 @@
 """Kill training runs at seeded moments, resume them, and count those that end with the right weights.
 
-    python benchmarks/kills.py [--kills 100]
+    python benchmarks/kills.py [--kills 100] [--trainers foreground background sharded stock]
 
 One script trains a small random Llama with dropout and accumulation for three epochs, saving every other step and
-keeping two checkpoints. It runs under `SwiftMixin` with "auto", and under the stock Trainer with its newest
-checkpoint. Each kill is a SIGKILL from outside: three in four at a random moment of a random save or its rotation,
-the rest anywhere in the run. Each is followed by one resume, compared with that trainer's uninterrupted run.
+keeping two checkpoints. It runs under `SwiftMixin` with "auto": with saves in the foreground, in the background, and
+in the background in shards under FSDP2 on two ranks. It also runs under the stock Trainer with its newest checkpoint.
+Each kill is a SIGKILL from outside, to a random rank: three in four at a random moment of a random save or its
+rotation, the rest anywhere in the run. Each is followed by one resume, compared with that trainer's uninterrupted run.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import multiprocessing
 import os
 import random
 import shutil
+import socket
 import sys
 import tempfile
 import time
@@ -29,7 +31,12 @@ from transformers.trainer_utils import get_last_checkpoint
 
 import ftswift
 
-TRAINERS = ("ftswift", "stock")
+OPTIONS: dict[str, dict[str, Any]] = {
+    "foreground": {},
+    "background": {"async_save": True},
+    "sharded": {"async_save": True, "checkpoint_format": "sharded"},
+}
+TRAINERS = (*OPTIONS, "stock")
 STEPS, SAVE_STEPS = 12, 2
 OUTCOMES = ("bit-identical", "resume crashed", "other weights")
 
@@ -49,8 +56,9 @@ class Reporter(transformers.TrainerCallback):
         self._pipe.send(("ends", state.global_step))
 
 
-def train(name: str, folder: Path, pipe: Connection) -> None:
-    """Trains or resumes the run in `folder`, and writes its final weights there."""
+def train(name: str, folder: Path, pipe: Connection | None, variables: dict[str, str], waits: bool) -> None:
+    """Trains or resumes the run in `folder`, and writes its final weights there. With `waits`, so does each save."""
+    os.environ.update(variables)
     with Path(os.devnull).open("w") as nowhere:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(nowhere.fileno(), stream.fileno())
@@ -70,41 +78,64 @@ def train(name: str, folder: Path, pipe: Connection) -> None:
         save_steps=SAVE_STEPS,
         save_total_limit=2,
         use_cpu=True,
+        fsdp=name == "sharded" or None,
     )
-    trainer_cls = ftswift.Trainer if name == "ftswift" else transformers.Trainer
-    trainer = trainer_cls(model, arguments, train_dataset=rows, callbacks=[Reporter(pipe)])
-    trainer.train("auto" if name == "ftswift" else get_last_checkpoint(arguments.output_dir))
-    (folder / "weights").write_bytes(b"".join(weight.numpy().tobytes() for weight in model.state_dict().values()))
+    common = {"train_dataset": rows, "callbacks": [Reporter(pipe)] if pipe else []}
+    if name == "stock":
+        transformers.Trainer(model, arguments, **common).train(get_last_checkpoint(arguments.output_dir))
+    else:
+        options = ftswift.SwiftOptions(**OPTIONS[name] | ({"async_save": False} if waits else {}))
+        ftswift.Trainer(model, arguments, swift_options=options, **common).train("auto")
+    if name != "sharded":
+        (folder / "weights").write_bytes(b"".join(weight.numpy().tobytes() for weight in model.state_dict().values()))
+    elif pipe:
+        shutil.copyfile(folder / "run/final-model/model.safetensors", folder / "weights")
+
+
+def rank_variables(size: int) -> list[dict[str, str]]:
+    """Returns what torchrun would put in each rank's environment; nothing for one process."""
+    if size == 1:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+    return [{key: str(value) for key, value in (shared | {"RANK": n, "LOCAL_RANK": n}).items()} for n in range(size)]
 
 
 class Job:
-    """A training run in a child process."""
+    """A training run in a child process, or in two."""
 
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path, *, waits: bool = False) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["ftswift.trainer.trainers", "transformers.models.llama.modeling_llama"])
         self.events, theirs = context.Pipe(duplex=False)
-        self.process = context.Process(target=train, args=(name, folder, theirs))
-        self.process.start()
+        self.processes = [
+            context.Process(target=train, args=(name, folder, None if rank else theirs, variables, waits))
+            for rank, variables in enumerate(rank_variables(2 if name == "sharded" else 1))
+        ]
+        for process in self.processes:
+            process.start()
         theirs.close()
 
-    def kill_after(self, event: tuple[str, int], seconds: float) -> None:
-        """Kills the run that many seconds after it reports `event`."""
+    def kill_after(self, event: tuple[str, int], seconds: float, rank: int) -> None:
+        """Kills a rank that many seconds after the run reports `event`. Any other rank fails by itself."""
         while self.events.recv() != event:
             pass
         time.sleep(seconds)
-        self.process.kill()
-        self.process.join()
+        self.processes[rank % len(self.processes)].kill()
+        self.succeeds()
 
     def succeeds(self) -> bool:
         """Waits for the run, and tells whether it ended without an error."""
-        self.process.join()
-        return self.process.exitcode == 0
+        for process in self.processes:
+            process.join()
+        return not any(process.exitcode for process in self.processes)
 
 
 def time_uninterrupted_run(name: str, folder: Path) -> tuple[float, float]:
-    """Returns the seconds that a save takes, and that the run takes."""
-    job = Job(name, folder)
+    """Returns the seconds that a save takes, and that the run takes, with saves in the foreground."""
+    job = Job(name, folder, waits=True)
     stamps = [(job.events.recv(), time.perf_counter()) for _ in range(2 * STEPS)]
     if not job.succeeds():
         raise SystemExit(f"The uninterrupted {name} run failed.")
@@ -120,8 +151,10 @@ def score(name: str, kills: int, scratch: Path) -> Counter[str]:
     expected, rng, outcomes = (scratch / name / "weights").read_bytes(), random.Random(0), Counter[str]()
     for index in range(kills):
         folder, share, step = scratch / "trial", rng.random(), rng.randrange(SAVE_STEPS, STEPS + 1, SAVE_STEPS)
-        moment = (("ends", step), share * save_seconds) if index % 4 else (("begins", 1), share * run_seconds)
-        Job(name, folder).kill_after(*moment)
+        # In the background, a save shares the processor with the next steps.
+        save_window = save_seconds * (2 if OPTIONS.get(name, {}).get("async_save") else 1)
+        moment = (("ends", step), share * save_window) if index % 4 else (("begins", 1), share * run_seconds)
+        Job(name, folder).kill_after(*moment, rank=rng.randrange(2))
         (folder / "weights").unlink(missing_ok=True)
         if not Job(name, folder).succeeds():
             outcomes["resume crashed"] += 1
@@ -135,14 +168,15 @@ def main() -> int:
     """Prints the table, and returns 1 unless every ftswift run ended bit-identical."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=100, help="for each trainer (default: 100)")
-    kills = parser.parse_args().kills
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS)
+    args = parser.parse_args()
     print(f"| trainer | {' | '.join(OUTCOMES)} |\n| --- | --- | --- | --- |")
     scores = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in TRAINERS:
-            scores[name] = score(name, kills, Path(scratch))
+        for name in args.trainers:
+            scores[name] = score(name, args.kills, Path(scratch))
             print(f"| {name} | {' | '.join(str(scores[name][outcome]) for outcome in OUTCOMES)} |", flush=True)
-    return int(scores["ftswift"]["bit-identical"] != kills)
+    return int(any(scores[name]["bit-identical"] != args.kills for name in scores.keys() & OPTIONS))
 
 
 if __name__ == "__main__":
