@@ -107,3 +107,56 @@ QWEN3_TOOLS = "{{ tools | tojson if tools }}" + QWEN3.replace(
     "{{ parts[-1].lstrip() }}{% for c in m.tool_calls or [] %}{{ '<call>' + c.function.name }}"
     "{{ c.function.arguments | tojson }}</call>{% endfor %}",
 )
+
+_CALLS = "{% for c in m.tool_calls or [] %}#{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+
+# Each part of a turn has a header and an end of its own, and one more mark ends the turn.
+PARTS = (
+    "{% for m in messages %}{% if m.role != 'assistant' %}[INST]{{ m.content }}<|end|>{% else %}"
+    "{% if m.reasoning_content %}<|header|>~{{ m.reasoning_content }}<|end|>{% endif %}"
+    "{% if m.content is string %}<|header|>{{ m.content }}<|end|>{% endif %}"
+    "{% if m.tool_calls %}<|header|>" + _CALLS + "<|end|>{% endif %}<|eot|>{% endif %}{% endfor %}"
+    "{{ '<|header|>' if add_generation_prompt }}"
+)
+
+# Reads `thinking`. Only the last turn shows it, or text beside a call, and ends with a mark that stops generation.
+CHANNELS = (
+    "{% for m in messages %}{% if m.role != 'assistant' %}[INST]{{ m.content }}<|end|>{% else %}"
+    "{% set aside = m.thinking or (m.tool_calls and m.content) %}"
+    "{% if aside and loop.last %}<|header|>aside:{{ aside }}<|end|>{% endif %}<|header|>"
+    "{% if m.tool_calls %}" + _CALLS + "<|eot|>{% else %}final:{{ m.content + ('</s>' if loop.last else '<|end|>') }}"
+    "{% endif %}{% endif %}{% endfor %}{{ '<|header|>' if add_generation_prompt }}"
+)
+
+# Thinking is off unless the opening says so, and then the prompt has an empty thought that no rendered turn has.
+# Replies stand inside the assistant's turn, and only a call shows its reasoning.
+THOUGHT_CHANNEL = (
+    "{{ 'Think.' if enable_thinking }}{% for m in messages %}"
+    "{% if m.role == 'user' %}<start_of_turn>user\n{{ m.content }}<end_of_turn>"
+    "{% elif m.role == 'tool' %}{{ m.content }}[/INST]{% else %}"
+    "{{ '<start_of_turn>model\\n' if loop.previtem.role == 'user' }}{% if m.tool_calls %}"
+    "{% if m.reasoning_content %}<|header|>{{ m.reasoning_content }}<|/header|>{% endif %}" + _CALLS + "[INST]"
+    "{% else %}{{ m.content }}<end_of_turn>{% endif %}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt and messages[-1].role == 'user' %}"
+    "{{ '<start_of_turn>model\\n' + ('' if enable_thinking else '<|header|><|/header|>') }}{% endif %}"
+)
+
+# No turn has an end: the next role's mark follows it.
+NEXT_ROLE = (
+    "{% for m in messages %}{{ {'user': '[INST]', 'assistant': '[/INST]', 'tool': '<|header|>'}[m.role] + m.content }}"
+    "{% if m.tool_calls %}" + _CALLS + "<|end|>{% endif %}{% endfor %}{{ '[/INST]' if add_generation_prompt }}"
+)
+
+# The last turn ends with EOS, whatever it holds.
+LAST_ENDS_WITH_EOS = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + ':' + m.content }}" + _CALLS + "{{ '</s>' if loop.last "
+    "and m.role == 'assistant' else '<|im_end|>' }}{% endfor %}{{ '<|im_start|>assistant:' if add_generation_prompt }}"
+)
+
+# Shows calls only if the content is null. A turn after a reply has no header, nor the first call's empty think block.
+NULL_CONTENT = (
+    "{% for m in messages %}{% if m.role != 'assistant' %}[INST]{{ m.content }}[/INST]{% else %}"
+    "{% if loop.previtem.role == 'user' %}<|header|>{{ '<think></think>' if m.tool_calls }}{% endif %}"
+    "{% if m.content is none %}" + _CALLS + "{% else %}{{ m.content }}{% endif %}</s>{% endif %}{% endfor %}"
+    "{{ '<|header|>' if add_generation_prompt and messages[-1].role == 'user' }}"
+)

@@ -2,16 +2,21 @@
 
 That release trained `format_1/base` on `format_1/rows.jsonl` twice for each tuner. One run ended at step 4, and gave
 `<tuner>_at_step_4.safetensors`. The other was killed after step 2, and is the folder `<tuner>`. The LoRA run was
-pushing to a hub that was down. These files are never made again."""
+pushing to a hub that was down. `marks` is a full run of 2 steps under the template `PARTS`, whose second closing mark
+that release left without a label. These files are never made again."""
 
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 import runs
+from chat_templates import PARTS
+from ftswift.utils.json_files import read_json
 from ftswift_hub.readme import README
 
 TESTS = Path(__file__).parent
@@ -53,3 +58,21 @@ def test_an_undelivered_queue_is_delivered_as_it_was_queued(hubs, cli):
     assert queued.items() <= hubs.hf.repo("me/x").files().items()
     assert hubs.hf.repo("me/x").private
     assert "pending:   nothing" in cli("hub", "status", "lora").out
+
+
+@pytest.mark.slow
+def test_a_run_whose_labels_are_now_corrected_answers_exports_and_goes_on_from_its_step(cli):
+    Path("base/chat_template.jinja").write_text(PARTS)
+    os.utime("rows.jsonl", (0, 0))
+    cli("infer", "--ckpt_dir", "marks", "--prompt", "sky?", "--max_new_tokens", 2)
+    cli("export", "--ckpt_dir", "marks", "--to_gguf", "f16", "--output_dir", "exported")
+
+    resumed = cli(
+        "sft", "--model", "base", "--output_dir", "marks", "--resume_from_checkpoint", "auto", "--max_steps", 3
+    )
+
+    assert "goes on with the corrected rows" in resumed.err and "at step 2 of 3" in resumed.err
+    state = torch.load("marks/checkpoint-3/optimizer.pt")["state"]
+    assert {int(moments["step"]) for moments in state.values()} == {3}
+    stops = read_json(Path("marks/checkpoint-3/generation_config.json"))["eos_token_id"]
+    assert AutoTokenizer.from_pretrained("base").convert_ids_to_tokens(stops) == ["<|im_end|>", "<|eot|>"]

@@ -99,9 +99,10 @@ def test_the_limit_of_2048_tokens_stays_the_runs_own(cli, stored):
 
 
 @pytest.mark.slow
-def test_a_later_correction_is_told_from_a_changed_file_by_content_and_not_by_time(sft, monkeypatch, tmp_path):
+@pytest.mark.parametrize("tuner", ["lora", "full"])  # a full checkpoint's template has the system prompt written in
+def test_a_later_correction_is_told_from_a_changed_file_by_content_and_not_by_time(tuner, sft, monkeypatch, tmp_path):
     data = tiny.write_rows(Path("rows.jsonl"), tiny.colour_rows())
-    sft("--max_steps", 1, data=data)
+    sft("--max_steps", 1, "--sft_type", tuner, data=data)
     fit = ExampleBuilder._fit
 
     def without_the_last_token(self, example, *rest):

@@ -77,3 +77,8 @@ def get_reasoning(message: Message) -> str:
     """Returns an assistant turn's reasoning, from `reasoning_content` or from its think tags."""
     thought, closed, _ = (message["content"] or "").partition("</think>")
     return (message.get("reasoning_content") or (thought.rpartition("<think>")[2] if closed else "")).strip()
+
+
+def get_answer(message: Message) -> str:
+    """Returns an assistant turn's text without the reasoning in think tags that `get_reasoning` finds."""
+    return (message["content"] or "").split("</think>", 1)[-1]

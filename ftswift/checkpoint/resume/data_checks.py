@@ -15,6 +15,7 @@ from ftswift.data.images.references import DATA_URL_PREFIX
 from ftswift.data.pipeline import PreparedData
 from ftswift.data.preprocessor import load_tokenizer
 from ftswift.data.readers.sources import LocalFile, find_sources
+from ftswift.data.templates.serving_defaults import remove_serving_defaults
 from ftswift.models.source import ModelSource
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
@@ -31,6 +32,7 @@ def check_same_data(
     if not (rows_differ or validation_differs):
         return point
     saved, now = load_tokenizer(source, point.folder), data.preprocessor.tokenizer
+    remove_serving_defaults(saved, record.system, record.enable_thinking)  # which a full checkpoint has
     same_template = record.template_type != "auto" or saved.chat_template == now.chat_template
     if not (same_template and saved.get_vocab() == now.get_vocab() and has_same_inputs(record, args, data.rows)):
         raise _other_data_error(record, rows_differ=rows_differ)

@@ -15,9 +15,12 @@ from functools import cached_property
 
 from ftswift.data.conversation import Message, Tool
 from ftswift.data.templates.chat_template import SAMPLE_EXCHANGE, ChatTemplate, ChatTemplateError, common_prefix_length
+from ftswift.data.templates.reasoning_dialect import SAMPLE_ANSWER, SAMPLE_THOUGHT
+from ftswift.data.templates.tool_dialect import SAMPLE_CALL
 
 PLACEHOLDER = "ftswift7answer7c1f0e9d"
 EMPTY_THINK_BLOCK = re.compile(r"\s*<think>\s*</think>\s*")
+THINK_TAGS = "<think>\n", "\n</think>\n\n"
 PAST_THE_HEADER = re.compile(r"<think>.*|<[^<>]*\Z", re.DOTALL)
 
 
@@ -63,7 +66,42 @@ class AnswerFinder:
     def end_of_turn(self) -> str:
         """The marker that ends an answer, where generation should stop."""
         _, between, last = self._sample_frames
-        return (self._closing(last) or self._closing(between)).strip()
+        closing = self._closing(last) or self._closing(between)
+        return (self.template.leading_special_token.findall(closing)[-1] if self._closing_marks else closing).strip()
+
+    @cached_property
+    def ends_at_next_turn(self) -> bool:
+        """Whether an answer has no end of its own, so that the model stops by writing the next role's mark."""
+        return not self._closing(self._sample_frames[-1])
+
+    @cached_property
+    def thought_marks(self) -> tuple[str, str]:
+        """The text that opens a turn's reasoning, and the text between the reasoning and the answer."""
+        render, question, thought = self.template.render, SAMPLE_EXCHANGE[0], {"reasoning_content": SAMPLE_THOUGHT}
+        history = render([question], add_generation_prompt=True).removesuffix(self.prefill)
+        answer = {"role": "assistant", "content": SAMPLE_ANSWER}
+        before, shown, after = render([question, answer | thought]).partition(SAMPLE_THOUGHT)
+        closing = after.partition(SAMPLE_ANSWER)[0]
+        if not shown and self.template.reasoning_dialect.only_before_calls:
+            before, _, after = render([question, SAMPLE_CALL[1] | thought]).partition(SAMPLE_THOUGHT)
+            call = render(SAMPLE_CALL[:2]).removeprefix(history)
+            closing = after.removesuffix(call) if after.endswith(call) else ""
+        opening = before.removeprefix(history)
+        is_own = before.startswith(history) and opening.strip() and closing.strip() and "</think>" not in closing
+        return (opening, closing) if is_own else THINK_TAGS
+
+    @cached_property
+    def _closing_marks(self) -> str:
+        """All that ends every answer alike, up to its last special token or EOS.
+
+        The first of several marks may end a turn's reasoning too, so generation must not stop there.
+        """
+        _, between, last = self._sample_frames
+        shared, eos = last[: common_prefix_length(between, last)], self.template.tokenizer.eos_token
+        if eos and eos in shared:
+            return shared.partition(eos)[0] + eos
+        marks, last = self.template.leading_special_token.findall(last), last.rstrip()
+        return last if marks and last.endswith(marks[-1]) and between.startswith(last) else ""
 
     @cached_property
     def turn_markers(self) -> re.Pattern[str]:
@@ -127,6 +165,8 @@ class AnswerFinder:
 
     def _closing(self, frame: str) -> str:
         """Returns the start of `frame` that ends the answer before it, with none of the next turn's header."""
+        if self._closing_marks and frame.startswith(self._closing_marks):
+            return self._closing_marks
         if marker := self.template.leading_special_token.match(frame):
             return marker.group()
         # The marker is made of ordinary tokens: it is the text that also follows a conversation's last answer.

@@ -12,8 +12,10 @@ from typing import Any
 
 import jinja2
 import xxhash
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from ftswift.data.conversation import IMAGE_PLACEHOLDER, Message, Tool
+from ftswift.data.templates.reasoning_dialect import ReasoningDialect
 from ftswift.data.templates.tool_dialect import SAMPLE_CALL, SAMPLE_NAME, SAMPLE_TOOLS, ToolDialect
 from ftswift.utils.errors import InputError, one_line
 
@@ -91,6 +93,8 @@ class ChatTemplate:
     ) -> str:
         """Renders messages and tools as text, or raises `ChatTemplateError`."""
         uses_tools = tools or any("tool_calls" in message or message["role"] == "tool" for message in messages)
+        if any("reasoning_content" in each or "</think>" in (each.get("content") or "") for each in messages):
+            messages = self.reasoning_dialect.messages(messages)
         return self._render(messages, tools, self._dialect if uses_tools else None, add_generation_prompt)
 
     def _render(
@@ -127,16 +131,17 @@ class ChatTemplate:
         return "ftswift7" in rendered and "'ftswift7'" not in rendered
 
     def _apply(self, messages: Sequence[Message], tools: Any, add_generation_prompt: bool) -> str:
-        thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        settings = {
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "chat_template": self._dated_sources[bool(tools)],
+            **({} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}),
+        }
         try:
-            return self.tokenizer.apply_chat_template(
-                list(messages),
-                tools=tools,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                chat_template=self._dated_sources[bool(tools)],
-                **thinking,
-            )
+            if any(message["content"] is None for message in messages):  # which `apply_chat_template` would drop
+                (text,), _ = render_jinja_template([list(messages)], **settings, **self.tokenizer.special_tokens_map)
+                return text
+            return self.tokenizer.apply_chat_template(list(messages), tokenize=False, **settings)
         except (jinja2.TemplateError, TypeError, ValueError) as error:  # a template's expressions raise Python's too
             raise ChatTemplateError(f"the chat template refuses this row ({one_line(error)})") from error
 
@@ -153,14 +158,23 @@ class ChatTemplate:
 
     @cached_property
     def _dialect(self) -> ToolDialect:
-        def is_accepted(dialect: ToolDialect) -> bool:
-            try:
-                # A template that prints an object where it expects text writes Python, not JSON.
-                return "{'a': 1}" not in self._render(SAMPLE_CALL, SAMPLE_TOOLS, dialect, False)
-            except ChatTemplateError:
-                return False
+        return ToolDialect.detect(lambda dialect: self._render_sample(SAMPLE_CALL, SAMPLE_TOOLS, dialect))
 
-        return next(filter(is_accepted, ToolDialect.candidates()), ToolDialect())
+    @cached_property
+    def reasoning_dialect(self) -> ReasoningDialect:
+        """Where the template reads a turn's reasoning."""
+
+        def render_turn(turn: Message) -> str:
+            return self._render_sample([SAMPLE_EXCHANGE[0], turn], (), self._dialect if "tool_calls" in turn else None)
+
+        return ReasoningDialect.detect(render_turn)
+
+    def _render_sample(self, messages: Sequence[Message], tools: Sequence[Tool], dialect: ToolDialect | None) -> str:
+        """Renders a sample that asks what the template accepts, so a refusal is an answer: no text."""
+        try:
+            return self._render(messages, tools, dialect, False)
+        except ChatTemplateError:
+            return ""
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -212,13 +226,11 @@ class ChatTemplate:
         )
 
     def with_thinking_for_data(self, data_has_reasoning: bool) -> "ChatTemplate":
-        """Sets `enable_thinking` to match the data, if that changes only the generation prompt."""
+        """Sets `enable_thinking` to match the data, if that changes only the generation prompt or the data needs it."""
         switched = replace(self, enable_thinking=data_has_reasoning)
-        only_prompt_differs = (
-            switched.render(SAMPLE_EXCHANGE) == self.render(SAMPLE_EXCHANGE)
-            and switched.generation_prompt != self.generation_prompt
-        )
-        return switched if only_prompt_differs else self
+        if switched.render(SAMPLE_EXCHANGE) != self.render(SAMPLE_EXCHANGE):
+            return switched if data_has_reasoning else self
+        return switched if switched.generation_prompt != self.generation_prompt else self
 
 
 def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:

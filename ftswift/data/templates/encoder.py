@@ -62,6 +62,10 @@ class ChatEncoder:
             return []
         return self.template.tokenizer.encode(self.answers.end_of_turn, add_special_tokens=False)
 
+    def stop_marker(self, message: Message) -> str:
+        """Returns the marker at which generation stops after this assistant turn."""
+        return self._calls.end_of_call if "tool_calls" in message else self.answers.end_of_turn
+
     def require_tools_shown(self, tools: Sequence[Tool]) -> None:
         """Raises if a row has tools and the template would leave them out."""
         if tools and not self.template.shows_tools:

@@ -6,17 +6,26 @@ from dataclasses import dataclass, replace
 
 from ftswift.arguments.data import LabelOptions
 from ftswift.data.bad_rows import BadRowError
-from ftswift.data.conversation import Conversation, Message, count_image_placeholders, get_reasoning, is_trained
+from ftswift.data.conversation import (
+    Conversation,
+    Message,
+    count_image_placeholders,
+    get_answer,
+    get_reasoning,
+    is_trained,
+)
 from ftswift.data.images import tokens
 from ftswift.data.templates import token_ranges
-from ftswift.data.templates.answer_spans import Span
+from ftswift.data.templates.answer_spans import EMPTY_THINK_BLOCK, Span
 from ftswift.data.templates.encoder import ChatEncoder
 
 SPLIT = "split by turn, so that each turn is trained as it is served"
 DROPPED_REASONING = "turn(s) whose reasoning the chat template leaves out"
 DROPPED_SYSTEM = "whose system prompt the chat template leaves out"
 DIFFERENT_OPENING = "whose last answer the chat template begins differently than at inference (a think block?)"
+DIFFERENT_ENDING = "turn(s) that the chat template ends differently than at inference"
 USE_CHATML = "or use --template_type chatml"
+DROPPED_TEXT = f"the chat template leaves out text beside a tool call; remove it, {USE_CHATML}"
 NO_PLACE_FOR_REASONING = (
     "the chat template has no place for the row's reasoning; write it into the answer, between <think> and </think>, "
     "or remove it"
@@ -65,11 +74,15 @@ class ConversationRenderer:
         if not split:
             text, spans = self._render_prefix(row, len(row.messages))
             omitted = self._omissions(row, turns, text, spans)
+            keeps_text = all(_keeps_text(row.messages[turn], text, spans[turn]) for turn in turns)
+            endings = [DIFFERENT_ENDING for turn in turns if not self._stops(row.messages[turn], text, spans[turn])]
             must_stay_whole = split is False and (len(turns) > 1 or self.options.train_on == "all")
-            if must_stay_whole or not (
-                omitted or (self.options.train_on != "all" and self._misses_think_block(turns, spans))
-            ):
-                adjustments.update(omitted + [DIFFERENT_OPENING] * (not spans[turns[-1]].follows_generation_prompt))
+            is_as_served = keeps_text and not endings and not self._misses_prefill(spans[turns[-1]])
+            if must_stay_whole or (not omitted and (is_as_served or self.options.train_on == "all")):
+                if not keeps_text:
+                    raise BadRowError(DROPPED_TEXT)
+                openings = [DIFFERENT_OPENING] * (not spans[turns[-1]].follows_generation_prompt)
+                adjustments.update(omitted + openings + endings)
                 return [RenderedText(text, self._trained_ranges(row, turns, text, spans), images)]
             if self.options.train_on == "all":
                 raise BadRowError(
@@ -89,13 +102,9 @@ class ConversationRenderer:
     def _render_prefix(self, row: Conversation, end: int) -> tuple[str, dict[int, Span]]:
         """Renders the first `end` messages. If only the next turn's marker would end the last answer, that is added."""
         text, spans = self.encoder.render_with_spans(row.messages[:end], row.tools)
-        for turn, span in spans.items():
-            if "tool_calls" in (message := row.messages[turn]) and is_trained(message):
-                content = (message["content"] or "").rpartition("</think>")[2]
-                if not _contains(text[span.start : span.end], content):
-                    raise BadRowError(f"the chat template leaves out text beside a tool call; remove it, {USE_CHATML}")
         if (last := spans.get(end - 1)) and not last.closed:
-            if not (marker := self.encoder.answers.end_of_turn or self.encoder.template.tokenizer.eos_token):
+            marker = self.encoder.stop_marker(row.messages[end - 1]) or self.encoder.template.tokenizer.eos_token
+            if not marker:
                 raise BadRowError(f"nothing ends an answer in the chat template; fix the template, {USE_CHATML}")
             text = text[: last.end] + marker
             spans[end - 1] = replace(last, end=len(text), closed=True)
@@ -119,7 +128,7 @@ class ConversationRenderer:
     def _keeps_reasoning(self, message: Message, text: str, span: Span) -> bool:
         if not (reasoning := get_reasoning(message)):
             return True
-        if "</think>" in self.encoder.answers.prefill:
+        if self.encoder.answers.thought_marks[1].strip() in self.encoder.answers.prefill:
             raise BadRowError(
                 "the row has reasoning, which the model cannot write while thinking is off; add --enable_thinking "
                 "true, or remove it"
@@ -127,11 +136,13 @@ class ConversationRenderer:
         rendered, answer = text[span.start : span.end], (message["content"] or "").rpartition("</think>")[2]
         return rendered.count(reasoning) > answer.count(reasoning)  # the answer may repeat a short thought
 
-    def _misses_think_block(self, turns: list[int], spans: Mapping[int, Span]) -> bool:
-        """Tells whether the generation prompt opens a think block that the rendered answer lacks."""
-        return "</think>" not in (prefill := self.encoder.answers.prefill) and (
-            "<think>" in prefill and not spans[turns[-1]].follows_generation_prompt
-        )
+    def _stops(self, message: Message, text: str, span: Span) -> bool:
+        """Tells whether a turn ends with the marker that stops generation."""
+        return text.endswith(self.encoder.stop_marker(message), span.start, span.end)
+
+    def _misses_prefill(self, span: Span) -> bool:
+        """Tells whether the generation prompt has text, such as a think block, that the rendered turn lacks."""
+        return bool(self.encoder.answers.prefill.strip()) and not span.follows_generation_prompt
 
     def _render_turn(self, row: Conversation, turn: int, adjustments: Counter[str]) -> RenderedText:
         """Renders one turn as at inference: the prompt, and then what the model must write."""
@@ -142,14 +153,20 @@ class ConversationRenderer:
             raise BadRowError(
                 f"the chat template leaves out the system prompt; move it into the first question, {USE_CHATML}"
             )
-        is_open = prompt.rstrip().endswith("<think>")
-        if not self._keeps_reasoning(message, text, span) or (is_open and not span.follows_generation_prompt):
+        if text.startswith(prompt) and not EMPTY_THINK_BLOCK.fullmatch(text, len(prompt), span.start):
+            span = replace(span, start=len(prompt), follows_generation_prompt=True)
+        if not _keeps_text(message, text, span):
+            raise BadRowError(DROPPED_TEXT)
+        opening, closing = self.encoder.answers.thought_marks
+        is_open, completion = prompt.rstrip().endswith(opening.strip()), text[span.start : span.end]
+        lacks_thought = is_open and not (span.follows_generation_prompt and closing.strip() in completion)
+        if lacks_thought or not self._keeps_reasoning(message, text, span):
             if not (is_open or template.strips_reasoning):
                 raise BadRowError(NO_PLACE_FOR_REASONING)
-            opening = "" if is_open else "<think>\n"
-            answer = text[span.start : span.end].rpartition("</think>")[2].lstrip()
-            text = f"{prompt}{opening}{get_reasoning(message)}\n</think>\n\n{answer}"
-            return RenderedText(text, [(len(prompt), len(text))])
+            answer = completion.rpartition(closing.strip())[2].lstrip()
+            return _after_prompt(prompt, f"{'' if is_open else opening}{get_reasoning(message)}{closing}{answer}")
+        if self._misses_prefill(span):
+            return _after_prompt(prompt, completion)
         adjustments.update([DIFFERENT_OPENING] * (not span.follows_generation_prompt))
         if not span.follows_generation_prompt or text.startswith(prompt := prompt.rstrip()):
             return RenderedText(text, [(span.start, span.end)])
@@ -157,6 +174,15 @@ class ConversationRenderer:
         history = len(text[: span.start].rstrip())
         shift = len(prompt) - history
         return RenderedText(prompt + text[history:], [(span.start + shift, span.end + shift)])
+
+
+def _after_prompt(prompt: str, completion: str) -> RenderedText:
+    return RenderedText(prompt + completion, [(len(prompt), len(prompt) + len(completion))])
+
+
+def _keeps_text(message: Message, text: str, span: Span) -> bool:
+    """Tells whether the text beside a turn's tool calls is in its span."""
+    return "tool_calls" not in message or _contains(text[span.start : span.end], get_answer(message))
 
 
 def _contains(text: str, content: str) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ftswift.data.conversation import Message, Tool, get_reasoning
+from ftswift.data.conversation import Message, Tool, get_answer, get_reasoning
 from ftswift.data.templates.answer_spans import EMPTY_THINK_BLOCK, AnswerFinder, Span
 from ftswift.data.templates.chat_template import ChatTemplateError, common_prefix_length
 from ftswift.data.templates.tool_dialect import SAMPLE_CALL, SAMPLE_NAME, SAMPLE_REPLY, SAMPLE_TOOLS
@@ -35,11 +35,8 @@ class CallFinder:
                 positions = [names.get((turn, index), -1) for index in range(len(message["tool_calls"]))]
                 if min(positions) < cursor:
                     raise ChatTemplateError("the chat template would drop the row's tool calls")
-                complete[turn] = span = self._span(
-                    text, cursor, min(positions), max(positions), message["content"] or ""
-                )
-                if get_reasoning(message) not in text[span.start : span.end]:
-                    complete[turn] = self._with_reasoning(span, messages[: turn + 1], tools, text)
+                start = self._start(messages[: turn + 1], tools, text, cursor, min(positions))
+                complete[turn] = self._span(text, start, max(positions))
             elif turn in spans:
                 complete[turn] = spans[turn]
             elif message["role"] == "tool" and not self._shows_replies:
@@ -47,14 +44,22 @@ class CallFinder:
             if turn in complete:
                 if complete[turn].start < cursor:
                     raise ChatTemplateError("the end of a tool call cannot be found in the chat template's output")
-                cursor = complete[turn].end
+                start, cursor = complete[turn].start, complete[turn].end
+                if turn and messages[turn - 1]["role"] == "tool" and text.startswith(self._prefill_after_reply, start):
+                    complete[turn] = replace(complete[turn], start=start + len(self._prefill_after_reply))
         return complete
 
-    def _with_reasoning(self, span: Span, messages: Sequence[Message], tools: Sequence[Tool], text: str) -> Span:
-        """Extends a span over its reasoning, which precedes the call's opening in a turn without a header."""
-        prompt = self.answers.template.render(messages[:-1], tools, add_generation_prompt=True)
-        is_before = text.startswith(prompt) and get_reasoning(messages[-1]) in text[len(prompt) : span.start]
-        return replace(span, start=len(prompt), follows_generation_prompt=True) if is_before else span
+    @cached_property
+    def end_of_call(self) -> str:
+        """The marker that ends a turn with tool calls, where generation should stop."""
+        last, answered = self._sample_ends
+        special, end_of_turn = self.answers.template.leading_special_token, self.answers.end_of_turn
+        if end_of_turn and end_of_turn in last:
+            return end_of_turn
+        if self.answers.ends_at_next_turn and (next_role := special.match(answered.removeprefix(last.rstrip()))):
+            return next_role[0].strip()
+        marks = special.findall(last)
+        return marks[-1].strip() if marks else last.strip().rpartition("\n")[2]
 
     def _name_positions(
         self, messages: Sequence[Message], tools: Sequence[Tool], text: str
@@ -69,22 +74,37 @@ class CallFinder:
             removed += len(mark[0])
         return positions
 
-    def _span(self, text: str, cursor: int, first_name: int, last_name: int, content: str) -> Span:
-        header, prefill = self.answers.header, self.answers.prefill
+    def _start(
+        self, messages: Sequence[Message], tools: Sequence[Tool], text: str, cursor: int, first_name: int
+    ) -> int:
+        """Returns where the last of `messages` begins in `text`, before any prefill."""
+        header, said = self.answers.header, get_answer(messages[-1]).strip()
         if header and (header_start := text.rfind(header, cursor, first_name)) >= 0:
             start = header_start + len(header)
         else:
             start = text.rfind(self._opening, cursor, first_name)
             before = text[cursor : max(start, cursor)].rstrip()
-            if content.strip() and before.endswith(content.strip()):
-                start = cursor + len(before) - len(content.strip())
-        end = text.find(self._closing, last_name)
-        if start < 0 or end < 0:
+            if said and before.endswith(said):
+                start = cursor + len(before) - len(said)
+        if start >= 0 and all(part in text[start:first_name] for part in (said, get_reasoning(messages[-1]))):
+            return start
+        # The turn has no header, or one for each of its parts. Its prompt costs a rendering, so it is the last resort.
+        prompt = self.answers.template.render(messages[:-1], tools, add_generation_prompt=True)
+        history = prompt.removesuffix(self.answers.prefill)
+        if text.startswith(history) and cursor <= len(history) <= first_name:
+            return len(history)
+        if start < 0:
             raise ChatTemplateError("a tool call cannot be found in the chat template's output")
+        return start
+
+    def _span(self, text: str, start: int, last_name: int) -> Span:
+        prefill, closing = self.answers.prefill, self._closings.search(text, last_name)
+        if not (closing or self.answers.ends_at_next_turn):
+            raise ChatTemplateError("the end of a tool call cannot be found in the chat template's output")
         empty_block = EMPTY_THINK_BLOCK.match(text, start)
         follows_generation_prompt = text.startswith(prefill, start) and bool(prefill or not empty_block)
         start = start + len(prefill) if follows_generation_prompt else empty_block.end() if empty_block else start
-        return Span(start, end + len(self._closing), follows_generation_prompt, True)
+        return Span(start, closing.end() if closing else len(text), follows_generation_prompt, bool(closing))
 
     @cached_property
     def _sample(self) -> str:
@@ -100,12 +120,29 @@ class CallFinder:
         return before_name[common_prefix_length(prompt, before_name) :]
 
     @cached_property
-    def _closing(self) -> str:
-        after_name, end_of_turn = self._sample.rpartition(SAMPLE_NAME)[2], self.answers.end_of_turn
-        if end_of_turn and end_of_turn in after_name:
-            return end_of_turn
-        marks = self.answers.template.leading_special_token.findall(after_name)
-        return marks[-1].strip() if marks else after_name.strip().rpartition("\n")[2]
+    def _sample_ends(self) -> list[str]:
+        """What follows a call's name when its turn is the last, and when a reply follows."""
+        marked = [_marked(message, 0) for message in SAMPLE_CALL]
+        texts = (self.answers.template.render(marked[:end], SAMPLE_TOOLS) for end in (2, 3))
+        return [text.partition(MARK.format(0, 0))[2] for text in texts]
+
+    @cached_property
+    def _closings(self) -> re.Pattern[str]:
+        """A pattern for the end of a turn with calls. Some templates write another marker once a turn follows."""
+        last, answered = self._sample_ends
+        markers = {self.end_of_call, self.answers.end_of_turn if self.answers.ends_at_next_turn else ""}
+        call, stop, _ = last.rpartition(self.end_of_call or " ")
+        if stop and answered.startswith(call):
+            in_history = self.answers.template.leading_special_token.match(answered, len(call))
+            markers.add(in_history[0].strip() if in_history else "")
+        return re.compile("|".join(map(re.escape, sorted(filter(None, markers)))) or "(?!)")
+
+    @cached_property
+    def _prefill_after_reply(self) -> str:
+        """The opening of a thought, where only the generation prompt after a tool's reply supplies it."""
+        prompt = self.answers.template.render(SAMPLE_CALL[:3], SAMPLE_TOOLS, add_generation_prompt=True)
+        opening = self.answers.thought_marks[0]
+        return opening if prompt.endswith(opening) and not self.answers.prefill else ""
 
     @cached_property
     def _shows_replies(self) -> bool:

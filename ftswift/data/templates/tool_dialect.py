@@ -5,23 +5,26 @@ Templates differ, so each is tried on a sample.
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
+from typing import Self
 
 import xxhash
 
 from ftswift.data.conversation import Message, Tool
 
 SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
-SAMPLE_NAME, SAMPLE_REPLY = "ftswift7tool", "ftswift7reply"
+SAMPLE_NAME, SAMPLE_ARGUMENT, SAMPLE_REPLY = "ftswift7tool", "ftswift7argument", "ftswift7reply"
 SAMPLE_TOOLS: list[Tool] = [{"type": "function", "function": {"name": SAMPLE_NAME}}]
 SAMPLE_CALL: list[Message] = [
     {"role": "user", "content": "?"},
     {
         "role": "assistant",
         "content": None,
-        "tool_calls": [{"type": "function", "function": {"name": SAMPLE_NAME, "arguments": '{"a": 1}'}}],
+        "tool_calls": [
+            {"type": "function", "function": {"name": SAMPLE_NAME, "arguments": json.dumps({"a": SAMPLE_ARGUMENT})}}
+        ],
     },
     {"role": "tool", "content": SAMPLE_REPLY},
     {"role": "assistant", "content": "!"},
@@ -37,11 +40,23 @@ class ToolDialect:
     """Whether calls need ids of nine letters and digits, as in Mistral's templates."""
     needs_full_schema: bool = False
     """Whether each tool needs a description and parameters, even empty ones."""
+    null_content: bool = False
+    """Whether a call without text has null content, since the template takes an empty string for text."""
 
     @classmethod
-    def candidates(cls) -> list["ToolDialect"]:
-        """Returns every dialect, with those that change least first."""
-        return [cls(*choices) for choices in sorted(product([False, True], repeat=3), key=sum)]
+    def detect(cls, render_sample: Callable[[Self], str]) -> Self:
+        """Finds the dialect that changes least, among those in which `render_sample` shows `SAMPLE_CALL`."""
+        for choices in sorted(product([False, True], repeat=3), key=sum):
+            dialect = cls(*choices)
+            with_null = replace(dialect, null_content=True)
+            empty, null = (render_sample(each).partition(SAMPLE_ARGUMENT) for each in (dialect, with_null))
+            # Null may spare the call an empty text part, but must not cost it its end.
+            prefers_null = not empty[1] or (len(null[0]) < len(empty[0]) and null[2] == empty[2])
+            before, argument, _ = null if prefers_null else empty
+            # A template that prints an object where it expects text writes Python, not JSON.
+            if argument and "{'a':" not in before:
+                return with_null if prefers_null else dialect
+        return cls()
 
     def tools(self, tools: Sequence[Tool]) -> list[Tool]:
         """Returns the tool definitions in this dialect."""
@@ -56,7 +71,8 @@ class ToolDialect:
         for turn, message in enumerate(messages):
             if "tool_calls" in message:
                 calls = [self._call(call, f"{turn}.{index}") for index, call in enumerate(message["tool_calls"])]
-                message = message | {"content": message["content"] or "", "tool_calls": calls}
+                content = message["content"] or (None if self.null_content else "")
+                message = message | {"content": content, "tool_calls": calls}
                 unanswered = [call.get("id") for call in reversed(calls)]
             elif self.needs_ids and message["role"] == "tool":
                 next_call = unanswered.pop() if unanswered else None
