@@ -88,6 +88,15 @@ def test_a_failed_save_warns_and_does_not_count_as_the_best(tmp_path, monkeypatc
     assert not (tmp_path / "_ftswift_scratch").exists()
 
 
+def test_a_failure_after_the_rename_leaves_the_checkpoint_saved_and_the_best(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(store.CheckpointStore, "rotate", lambda *_: fill_the_disk())
+
+    trainer = runs.trained(tmp_path, options=ASYNC, max_steps=4, **BEST | {"greater_is_better": True})
+
+    assert "checkpoint-3 is saved, but older ones could not be rotated" in caplog.text
+    assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-3")
+
+
 class AfterSave(transformers.TrainerCallback):
     def __init__(self, action):
         self.action = action

@@ -216,6 +216,26 @@ def test_auto_shards_only_a_full_model_that_rank_0_cannot_hold_and_needs_a_share
     assert runs.steps(tmp_path / "machine-0") == []
 
 
+def with_experts(inputs, model, out):
+    for form in ("single", "sharded"):
+        words = ["--fsdp", "--model", model, "--max_steps", 4]
+        train(inputs, out / form, 2, *words, "--checkpoint_format", form)
+        train(inputs, out / f"{form}-again", 2, *words, *resumed_from(out / form, 3))
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts_loads_saves_and_resumes_under_fsdp(one_process, tmp_path):
+    model = tiny.save(tmp_path / "model", "mixtral")
+    train(one_process, tmp_path / "one", 1, "--model", model, "--max_steps", 4, "--fast_path", "false")
+
+    ranks.run(tmp_path / "job", with_experts, one_process, model, tmp_path)
+
+    for run in ("single-again", "sharded-again"):
+        assert_same_logs(tmp_path / run, tmp_path / "one")
+    for folder in ("single/checkpoint-3", "sharded/final-model"):
+        assert_same_weights(tmp_path / folder, tmp_path / "one/checkpoint-3", 1e-3)
+
+
 def test_a_single_save_of_70b_needs_12_bytes_a_parameter(monkeypatch):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
     with torch.device("meta"):
@@ -281,6 +301,9 @@ def test_the_fixture_verifies_and_resumes_in_one_process(stored, cli):
     assert "at step 2 of 4" in finished.err and "Model:      run/final-model" in finished.out
     expected = load_file("at_step_4.safetensors")
     torch.testing.assert_close(load_file("run/final-model/model.safetensors"), expected, rtol=0, atol=1e-4)
+
+    cli("sft", "--model", "base", "--output_dir", "run", "--resume_from_checkpoint", "auto", "--max_steps", 5)
+    assert [SavedCheckpoint.from_folder(folder).step for folder in Path("run").glob("final-model*")] == [5]
 
 
 @pytest.mark.slow
@@ -364,7 +387,7 @@ def test_consolidated_and_background_weights_are_those_of_save_pretrained(kind, 
     assert_same_weights(tmp_path / "sharded/final-model", tmp_path / "stock/checkpoint-2")
 
 
-def test_the_final_model_follows_the_run_and_replaces_only_its_own(tmp_path):
+def test_the_final_model_follows_the_run_and_deletes_no_other(tmp_path, caplog):
     (tmp_path / "final-model").mkdir()
     (tmp_path / "final-model/notes.txt").write_text("mine")
     sharded = {"model": "full", "options": {"checkpoint_format": "sharded"}}
@@ -376,8 +399,13 @@ def test_the_final_model_follows_the_run_and_replaces_only_its_own(tmp_path):
     final = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "final-model")
     torch.testing.assert_close(final.state_dict(), longer.model.state_dict(), rtol=0, atol=0)
     runs.trained(tmp_path, "full", max_steps=3, resume="auto")
-    assert not (tmp_path / "final-model").exists()
+    assert "final-model is an earlier result, of step 2" in caplog.text
+    assert len(list(tmp_path.glob("final-model*/model.safetensors"))) == 2
 
 
-def test_an_adapter_is_never_sharded(sft):
+def test_what_cannot_be_sharded_is_refused(sft, stored, tmp_path):
     assert "an adapter is small" in sft(*SHARDED, code=2).err
+    assert "no .bin files" in sft(*SHARDED, "--sft_type", "full", "--save_safetensors", "false", code=2).err
+    assert "is a sharded checkpoint" in sft("--model", stored, code=2).err
+    with pytest.raises(InputError, match="an adapter is small"):
+        runs.trained(tmp_path / "own", options={"checkpoint_format": "sharded"})

@@ -91,6 +91,8 @@ class ExtraSaveOptions:
     )
 
     def __post_init__(self) -> None:
+        if self.checkpoint_format == "sharded" and not self.save_safetensors:
+            raise InputError("Sharded checkpoints have no .bin files; drop --save_safetensors or --checkpoint_format.")
         if self.save_minutes is not None and self.save_minutes <= 0:
             raise InputError(f"--save_minutes is {self.save_minutes:g}; it must be above 0.")
 

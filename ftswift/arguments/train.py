@@ -144,6 +144,10 @@ class TrainArguments(Arguments):
         return SwiftOptions(**flags, galore_config=self.group(GaLoreOptions).config)
 
     def _check_tuner(self) -> None:
+        if self.checkpoint_format == "sharded" and self.sft_type != "full":
+            raise InputError(
+                "--checkpoint_format sharded is for --sft_type full: an adapter is small, and saved whole."
+            )
         check_quantization(self)
         if self.sft_type == "full":
             self.reject_if_given(

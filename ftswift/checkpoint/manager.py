@@ -288,8 +288,6 @@ class CheckpointManager:
         has_own_optimizer = bool(trainer.optimizer or options.galore_config)
         size = self._model_writer().size(trainer.args, trainer.processing_class, own_optimizer=has_own_optimizer)
         saves = self._run is not None or trainer.args.save_strategy != "no" or options.save_minutes is not None
-        if saves:
-            ranks.on_main_process(partial(disk_space.require_space_for_checkpoint, store.run_dir, size))
         model, run = self.engine_state.unwrapped_model(), self._run
         policy = choose_save_policy(
             model,
@@ -302,6 +300,10 @@ class CheckpointManager:
                 run is None or run.has_user_callbacks or reads_checkpoints(trainer.callback_handler.callbacks)
             ),
         )
+        if policy.sharded:
+            size = replace(size, final_model=size.weights)
+        if saves:
+            ranks.on_main_process(partial(disk_space.require_space_for_checkpoint, store.run_dir, size))
         snapshotter = Snapshotter(trainer, self._backend, self.engine_state, policy)
         saver = AtomicSaver(
             trainer, ranks, store, snapshotter, resume, size, self._write_arguments, self._hooks.push_checkpoint

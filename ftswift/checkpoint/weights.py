@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ftswift.models import pissa
+from ftswift.models.weight_files import StoredWeights
 from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS, MODEL_SHARDS
 from ftswift.storage.shard_files import ShardFolder
-from ftswift.utils import compat
 from ftswift.utils.errors import InputError, one_line
 from ftswift.utils.json_files import read_json
+from ftswift.utils.weight_conversions import WeightConversions
 from ftswift_backends.base import Backend, full_shape
 
 StateDict = dict[str, Tensor]
@@ -156,14 +157,11 @@ def _load_full_model(model: nn.Module, folder: Path) -> tuple[set[str], set[str]
     files = _model_files(folder)
     missing, unexpected = _load_states(model, map(_read_state_dict, files))
     if (missing or unexpected) and isinstance(model, PreTrainedModel):
-        # Some models, such as mixtures of experts, are saved under their original names. Only this maps them back.
-        with compat.without_progress_bars():
-            converted, report = type(model).from_pretrained(
-                folder.absolute(), config=model.config, dtype=model.dtype, output_loading_info=True, use_kernels=False
-            )
-        if report["missing_keys"] or report["unexpected_keys"]:
-            return set(report["missing_keys"]), set(report["unexpected_keys"])
-        return _load_states(model, iter([converted.state_dict()]))
+        # Some models, such as mixtures of experts, are stored under their original names and in other shapes.
+        stored = StoredWeights.from_files(files)
+        conversions = WeightConversions(model, stored)
+        states = (conversions.convert(weight, lambda name: stored[name].read()) for weight in conversions.sources)
+        return _load_states(model, states)
     return missing, unexpected
 
 

@@ -33,7 +33,7 @@ def consolidate(checkpoint: Path, folder: Path) -> None:
     if 0 < (free := disk_space.free_bytes(folder)) < needed:
         raise InputError(
             f"As plain safetensors, {checkpoint} needs {disk_space.format_size(needed)}, and {folder.parent} has "
-            f"{disk_space.format_size(free)} free. Write it elsewhere, with ftswift export --to_hf --output_dir."
+            f"{disk_space.format_size(free)} free. Free some space there, or export it to another disk."
         )
     for name in _own_files(checkpoint):
         if not TRAINING_STATE.fullmatch(name):

@@ -1,7 +1,7 @@
 """Loading a model a layer at a time, for an engine that shards each layer before the next is read.
 
-The layers' matrices start as memory that is allocated and never touched, which costs none. So the model looks like any
-other while it gets its adapter.
+The layers' matrices start as memory that is allocated and never touched, which takes only address space. So the model
+looks like any other while it gets its adapter.
 """
 
 from collections import Counter

@@ -50,7 +50,7 @@ def load_model(
     device_map = _parse_device_map(options.device_map) or device
     loader, quantization_kwargs = (
         loader or get_auto_model_class(source),
-        _quantization_kwargs(source, options.dtype, quantization, is_sharded=deferred is not None),
+        _quantization_kwargs(source, options.dtype, quantization, will_be_sharded=deferred is not None),
     )
     source.fetch_weights()
     import_bitsandbytes()
@@ -128,14 +128,14 @@ def _copy_mapped_weights(model: Any) -> None:
 
 
 def _quantization_kwargs(
-    source: ModelSource, dtype: str, options: QuantizationOptions | None, *, is_sharded: bool
+    source: ModelSource, dtype: str, options: QuantizationOptions | None, *, will_be_sharded: bool
 ) -> dict[str, Any]:
     if options is None or not options.quantization_bit:
         return {}
     if source.is_quantized:
         raise InputError(f"{source.identity.name} is quantized already; leave out --quantization_bit.")
     compute_dtype = dtype if options.bnb_4bit_comp_dtype == "auto" else options.bnb_4bit_comp_dtype
-    storage = DTYPES[dtype] if is_sharded else None  # older versions of FSDP2 shard only floating-point weights
+    storage = DTYPES[dtype] if will_be_sharded else None  # older versions of FSDP2 shard only floating-point weights
     return {"quantization_config": build_bnb_config(options, DTYPES[compute_dtype], storage)}
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.command_line import to_command_line
@@ -35,14 +36,10 @@ def finish_run(
         logger.warning("%s", message)
         best = None
     *_, last = (s.folder for s in list_checkpoints(folder.path) if s.folder.name not in folder.store.damaged)
-    final_model = write_final_model(folder.store, (args.load_best_model_at_end and best) or last)
-    if publisher is not None:
-        publisher.push_result(last, best_is_final=bool(args.load_best_model_at_end))
-    else:
-        card_data = ModelCardData.from_folders(best or last, best or last, None, {})
-        write_card(folder.path, render_card(card_data, None, CardDetails(), has_curve=True))
-        if args.resume_from_checkpoint == AUTO:
-            deliver_pending(folder.path, args.push_timeout)
+    try:
+        final_model = write_final_model(folder.store, (args.load_best_model_at_end and best) or last)
+    finally:  # a disk too full for that model costs neither the card nor the push
+        _publish(args, folder, publisher, best or last, last)
     return {
         "output_dir": str(folder.path),
         "last_model_checkpoint": str(last),
@@ -54,6 +51,16 @@ def finish_run(
         "perf": perf,
         "hub_urls": publisher.urls() if publisher else [],
     }
+
+
+def _publish(args: TrainArguments, folder: RunFolder, publisher: Publisher | None, result: Path, last: Path) -> None:
+    if publisher is not None:
+        publisher.push_result(last, best_is_final=bool(args.load_best_model_at_end))
+        return
+    card_data = ModelCardData.from_folders(result, result, None, {})
+    write_card(folder.path, render_card(card_data, None, CardDetails(), has_curve=True))
+    if args.resume_from_checkpoint == AUTO:
+        deliver_pending(folder.path, args.push_timeout)
 
 
 def finish_if_complete(

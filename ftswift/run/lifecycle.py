@@ -3,6 +3,7 @@
 torch is imported only once the flags, files and model name have proved good, so most errors come at once.
 """
 
+import shlex
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -19,12 +20,14 @@ from ftswift.checkpoint.resume.resume_point import AUTO
 from ftswift.checkpoint.run_folder import open_run_folder
 from ftswift.distributed.engines import engine_from_flags, main_process_logging, translate_backend_errors
 from ftswift.distributed.launch import launch_ranks
-from ftswift.models.source import locate_model
+from ftswift.models.source import ModelSource, locate_model
 from ftswift.publishing.push import open_publisher
 from ftswift.publishing.targets import hubs_for_token, parse_targets
 from ftswift.run.data_setup import load_data, read_data, split_data
 from ftswift.run.inputs import RunInputs, build_evaluator, input_paths, read_new_tokens
 from ftswift.run.recipe import Recipe
+from ftswift.storage.file_names import FINAL_MODEL
+from ftswift.storage.lookup import is_sharded
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 from ftswift.utils.garbage_collection import gc_disabled, gc_frozen
@@ -94,7 +97,7 @@ def _check_and_train(
             model_options = flag_checks.pin_model_revision(earlier, model_options)
         splits = split_data(rows, args, held_out=inherited.held_out_hashes, trained_before=inherited.trained_hashes)
         evaluator = ranks.main_process_first(lambda: build_evaluator(args, splits))
-        source, publisher = ranks.main_process_first(lambda: locate_model(model_options)), None
+        source, publisher = ranks.main_process_first(lambda: _locate_base(model_options)), None
         with ranks.together():
             if ranks.is_main_process and earlier is not None and not (inherited.only_model and args.sft_type == "full"):
                 flag_checks.check_same_model(earlier, source.identity)
@@ -128,7 +131,7 @@ def _plan(recipe: Recipe, args: TrainArguments, engine: Engine, processes: int) 
         engine=engine,
         rows=rows,
         new_tokens=read_new_tokens(args.new_special_tokens),
-        source=locate_model(args.group(ModelSourceOptions)),
+        source=_locate_base(args.group(ModelSourceOptions)),
         evaluator=build_evaluator(args, rows),
         inherited=InheritedState(),
     )
@@ -138,6 +141,16 @@ def _plan(recipe: Recipe, args: TrainArguments, engine: Engine, processes: int) 
 
     with engine_scope(replace(engine, deepspeed_config=None)):
         return describe_plan(plan_run(inputs, processes))
+
+
+def _locate_base(options: ModelSourceOptions) -> ModelSource:
+    source = locate_model(options)
+    if is_sharded(source.folder):  # each rank would consolidate it, and no stock library could load an adapter's base
+        raise InputError(
+            f"--model {options.model} is a sharded checkpoint. Name its run's {FINAL_MODEL}, or first run: "
+            f"ftswift export --ckpt_dir {shlex.quote(str(source.folder))} --to_hf"
+        )
+    return source
 
 
 def _push_targets(args: TrainArguments) -> list[Target]:

@@ -17,6 +17,9 @@ class CheckpointSize:
 
     at_least: int
     likely: int
+    weights: int = 0
+    final_model: int = 0
+    """What a run with sharded checkpoints needs once more, at its end."""
 
 
 def free_bytes(folder: Path) -> int:
@@ -58,18 +61,19 @@ def require_free_space(folder: Path, needed: int, what: str) -> None:
 def require_space_for_checkpoint(run: Path, size: CheckpointSize, *, reclaimed: int = 0) -> None:
     """Raises `InputError` unless one checkpoint fits, counting `reclaimed` bytes that are about to be deleted."""
     usage = shutil.disk_usage(run)
-    if usage.total and usage.free + reclaimed < size.at_least:  # some mounts report nothing but zeros
+    if usage.total and usage.free + reclaimed < size.at_least + size.final_model:  # some mounts report only zeros
+        final = f", the final model {format_size(size.final_model)}" * bool(size.final_model)
         raise InputError(
-            f"A checkpoint needs about {format_size(size.likely)}, and {run} has {format_size(usage.free)} free. "
-            "Free some space, choose another --output_dir, or use --save_only_model."
+            f"A checkpoint needs about {format_size(size.likely)}{final}, and {run} has {format_size(usage.free)} "
+            "free. Free some space, choose another --output_dir, or use --save_only_model."
         )
 
 
 def warn_if_low_space(run: Path, size: CheckpointSize, *, more: int) -> None:
     """Warns unless `more` further checkpoints fit: as many as the folder will gain at its fullest."""
-    if (free := free_bytes(run)) < more * size.likely:
+    if (free := free_bytes(run)) < (needed := more * size.likely + size.final_model):
         logger.warning(
             "This run needs about %s for %d more checkpoints at once, and %s has %s free. "
             "Free some space or lower --save_total_limit, or later saves will fail.",
-            *(format_size(more * size.likely), more, run, format_size(free)),
+            *(format_size(needed), more, run, format_size(free)),
         )

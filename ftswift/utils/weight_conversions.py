@@ -14,6 +14,10 @@ class WeightConversions:
 
     def __init__(self, model: Any, stored_names: Iterable[str] = ()) -> None:
         self._model, self._rules = model, get_model_conversion_mapping(model)
+        # FSDP2 gives a model another class, for which transformers finds no rules. Those that loaded it still hold.
+        known = [rule.source_patterns for rule in self._rules]
+        loaded_with = getattr(model, "_weight_conversions", None) or ()
+        self._rules += [rule for rule in loaded_with if rule.source_patterns not in known]
         self._renamings = [rule for rule in self._rules if isinstance(rule, loading.WeightRenaming)]
         self._converters = [rule for rule in self._rules if isinstance(rule, loading.WeightConverter)]
         self._weights = model.state_dict()

@@ -7,7 +7,7 @@ from pathlib import Path
 from ftswift.checkpoint.save.store import CheckpointStore, write_manifest
 from ftswift.models.consolidation import consolidate
 from ftswift.storage.file_names import FINAL_MODEL
-from ftswift.storage.lookup import find_final_model, is_sharded
+from ftswift.storage.lookup import find_final_model, is_sharded, try_read_record
 from ftswift.storage.manifest import Manifest
 from ftswift.utils.errors import FtswiftError, one_line
 
@@ -15,12 +15,13 @@ logger = logging.getLogger(__name__)
 
 
 def write_final_model(store: CheckpointStore, checkpoint: Path) -> Path | None:
-    """Consolidates the run's result if it is sharded, and returns the folder. An earlier result's is removed."""
+    """Consolidates the run's result if it is sharded, and returns the folder. Another run's is never deleted."""
     target = store.run_dir / FINAL_MODEL
-    is_ours = Manifest.read_if_intact(target) is not None
     if not is_sharded(checkpoint):
-        if is_ours:
-            store.remove(target)
+        if earlier := Manifest.read_if_intact(target):
+            logger.warning(
+                "%s is an earlier result, of step %d. The result is now %s.", target, earlier.step, checkpoint
+            )
         return None
     if find_final_model(checkpoint) == target.absolute():
         return target
@@ -30,7 +31,7 @@ def write_final_model(store: CheckpointStore, checkpoint: Path) -> Path | None:
             consolidate(checkpoint, staging / FINAL_MODEL)
             # It keeps the checkpoint's step and time, which is how it is known to be that one's.
             write_manifest(staging / FINAL_MODEL, replace(Manifest.read(checkpoint), resumable=False))
-            if target.exists() and not is_ours:
+            if target.exists() and not _is_from_same_run(target, checkpoint):
                 store.set_aside(FINAL_MODEL)
             store.move_in(staging / FINAL_MODEL)
     except OSError as error:
@@ -39,3 +40,9 @@ def write_final_model(store: CheckpointStore, checkpoint: Path) -> Path | None:
             "with auto, or run ftswift export --to_hf."
         ) from error
     return target
+
+
+def _is_from_same_run(final_model: Path, checkpoint: Path) -> bool:
+    """A user's own Trainer records no run, so there it is never known."""
+    earlier, now = try_read_record(final_model), try_read_record(checkpoint)
+    return bool(earlier and now and earlier.run_id == now.run_id and Manifest.read_if_intact(final_model))

@@ -82,22 +82,28 @@ def choose_save_policy(
     sharded = options.checkpoint_format == "sharded" or (
         options.checkpoint_format == "auto" and is_too_large and not reason
     )
+    if is_too_large and not sharded:
+        cause = f", but {reason}" if reason and options.checkpoint_format == "auto" else ""
+        logger.warning("A save may run out of memory. Checkpoints should be sharded, since %s%s.", shortfall, cause)
     if sharded:
         _require_shared_folder(store, backend, f", and {shortfall}" * (options.checkpoint_format == "auto"))
         logger.info("Checkpoints are sharded%s.", f", because {shortfall}" * (options.checkpoint_format == "auto"))
 
-    in_background = options.async_save
-    if in_background is None and not needs_foreground:
-        needed = memory.state * (memory.machine_share if sharded else ranks.is_main_process)
-        in_background = all(ranks.all_gather(needed <= SNAPSHOT_FRACTION * memory.free))
-        if not in_background:
-            logger.info("Training waits for each save: host memory has no room for a copy of the state.")
-    return SavePolicy(sharded=sharded, in_background=bool(in_background), writes_weights=reason is None)
+    needed = memory.state * (memory.machine_share if sharded else ranks.is_main_process)
+    has_room = all(ranks.all_gather(needed <= SNAPSHOT_FRACTION * memory.free))
+    in_background = has_room and not needs_foreground if options.async_save is None else options.async_save
+    if options.async_save and not has_room:
+        logger.warning(
+            "--async_save may run out of host memory: its copy of the state takes over half of what is free."
+        )
+    elif options.async_save is None and not (has_room or needs_foreground):
+        logger.info("Training waits for each save: host memory has no room for a copy of the state.")
+    return SavePolicy(sharded=sharded, in_background=in_background, writes_weights=reason is None)
 
 
 def reads_checkpoints(callbacks: Iterable[Any]) -> bool:
     """Tells whether another package's callback, such as a tracker's, may look for the folder in `on_save`."""
-    ignore_it = {"TrackioCallback", "SwanLabCallback"}
+    ignore_it = {"SwanLabCallback"}
     if os.environ.get("WANDB_LOG_MODEL") != "checkpoint":
         ignore_it.add("WandbCallback")
     return any(

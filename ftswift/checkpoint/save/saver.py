@@ -4,6 +4,7 @@ Training waits for the staging. The rest reads nothing that training changes, so
 """
 
 import errno
+import logging
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import ExitStack, contextmanager
@@ -30,6 +31,8 @@ from ftswift.utils.durable_writes import is_storage_failure
 from ftswift.utils.errors import FtswiftError, one_line
 from ftswift.utils.trainer_protocol import PublicTrainer
 from ftswift_backends.ranks import Ranks
+
+logger = logging.getLogger(__name__)
 
 BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
 
@@ -73,6 +76,7 @@ class AtomicSaver(TrainerCallback):
         self._best_on_disk: dict[str, Any] = {}
         self._published: tuple[Path, set[FileStamp]] | None = None
         self._pushed: set[str] = set()
+        self._background_ranks = ranks
         self._in_flight: _Staged | None = None
         self._outcome: futures.Future[Path] | None = None
         self.snapshot: Snapshot | None = None
@@ -92,6 +96,8 @@ class AtomicSaver(TrainerCallback):
 
         No save may be in flight. One `in_background` is only staged, and `finish_save` starts the rest.
         """
+        if in_background:  # now, while no rank can have failed
+            self._background_ranks = self._ranks.for_background_thread()
         snapshot = self._snapshotter.take(detached=in_background)
         with self._explaining_failure(self._trainer.state.global_step):
             staged = self._stage(snapshot, stock_save, output_dir)
@@ -105,8 +111,7 @@ class AtomicSaver(TrainerCallback):
         if self._in_flight is None:
             self._seal_and_push()
         elif self._outcome is None:
-            ranks = self._ranks.for_background_thread()
-            self._outcome = run_in_background(partial(self._publish_and_push, self._in_flight, ranks))
+            self._outcome = run_in_background(partial(self._publish_and_push, self._in_flight, self._background_ranks))
 
     def collect(self, *, wait: bool) -> None:
         """Takes the outcome of a background save, if it has one on all ranks or with `wait`. A failure raises."""
@@ -126,7 +131,7 @@ class AtomicSaver(TrainerCallback):
     def close(self) -> BaseException | None:
         """Waits for a save that an error in training has left in flight, and returns its failure, if any.
 
-        Unlike the other methods it needs no call on the other ranks, which may be stuck or gone.
+        It needs only the other ranks' background threads, since their main threads may be stuck.
         """
         failure = None
         if self._in_flight is not None:
@@ -231,16 +236,20 @@ class AtomicSaver(TrainerCallback):
         return folder
 
     def _publish(self, staged: _Staged, ranks: Ranks) -> Path:
+        # Each step in the block fails on all ranks or on none, so only the clean-up can leave one behind.
         with ranks.together(), staged.cleanup:
             hashes = staged.snapshot.write(staged.folder, ranks) if staged.snapshot else {}
             folder = ranks.on_main_process(partial(self._move_into_run, staged, hashes))
-        if ranks.is_main_process:
+        ranks.on_main_process(partial(self._rotate, folder, staged.best["best_model_checkpoint"]))
+        return folder
+
+    def _rotate(self, folder: Path, best: str | None) -> None:
+        with _warning_only(folder, "older ones could not be rotated"):
             self._published = folder, file_stamps(folder)
             self._checkpoint_bytes = sum(size for _, size, _ in self._published[1])
-            best = [Path(path).name] if (path := staged.best["best_model_checkpoint"]) else []
+            protected = self._being_uploaded() | ({Path(best).name} if best else set())
             with self._store.open():
-                self._store.rotate(self._trainer.args.save_total_limit, {*best, *self._being_uploaded()})
-        return folder
+                self._store.rotate(self._trainer.args.save_total_limit, protected)
 
     def _move_into_run(self, staged: _Staged, hashes: FileHashes) -> Path:
         args = self._trainer.args
@@ -256,17 +265,30 @@ class AtomicSaver(TrainerCallback):
         (folder, stamps), self._published = self._published, None
         if not folder.is_dir():
             return
-        if (now := file_stamps(folder)) != stamps and (manifest := SavedCheckpoint.from_folder(folder).manifest):
-            unchanged = {name: manifest.files[name] for name, *_ in now & stamps if name in manifest.files}
-            write_manifest(folder, manifest, unchanged)
+        with _warning_only(folder, "the files that were added to it could not be listed in its manifest"):
+            if (now := file_stamps(folder)) != stamps and (manifest := SavedCheckpoint.from_folder(folder).manifest):
+                unchanged = {name: manifest.files[name] for name, *_ in now & stamps if name in manifest.files}
+                write_manifest(folder, manifest, unchanged)
         if self._trainer.args.push_to_hub:
             self._pushed = self._being_uploaded() | {folder.name}
-            self._push_checkpoint(str(folder))
+            with _warning_only(folder, "it could not be pushed"):
+                self._push_checkpoint(str(folder))
 
     def _being_uploaded(self) -> set[str]:
         """The stock Trainer's pushes read from the checkpoints themselves. Ours have hard links of their own."""
         push = getattr(self._trainer, "push_in_progress", None)
         return self._pushed if push is not None and not push.is_done() else set()
+
+
+@contextmanager
+def _warning_only(checkpoint: Path, problem: str) -> Iterator[None]:
+    """Once a checkpoint is renamed into the run it counts as saved, whatever the disk does next."""
+    try:
+        yield
+    except Exception as error:
+        if not is_storage_failure(error):
+            raise
+        logger.warning("%s is saved, but %s: %s.", checkpoint, problem, one_line(error))
 
 
 def _best_fields(state: Any) -> dict[str, Any]:

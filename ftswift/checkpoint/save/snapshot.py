@@ -56,7 +56,8 @@ class ShardedSnapshot(Snapshot):
 
     shards: dict[str, dict[str, LocalShard]]
     """By the checkpoint's subfolder, then by name."""
-    is_converted: bool
+    converts_weights: bool
+    """Whether `save_pretrained` would rename or reshape any weight."""
 
     def write(self, folder: Path, ranks: Ranks) -> FileHashes:
         """Writes and hashes this rank's files. The main process adds the indexes, and gets every rank's hashes."""
@@ -65,7 +66,7 @@ class ShardedSnapshot(Snapshot):
             with ranks.together():
                 chunks = write_chunks(shards, folder / subfolder, ranks.rank)
                 hashes |= hash_files(folder, sorted({f"{subfolder}/{each.relative_path}" for each in chunks.values()}))
-            more = {"converted": self.is_converted} if subfolder == MODEL_SHARDS else {}
+            more = {"converted": self.converts_weights} if subfolder == MODEL_SHARDS else {}
             ranks.on_main_process(
                 partial(write_index, shards, ranks.gather_to_main(chunks), folder / subfolder, **more)
             )
@@ -127,10 +128,12 @@ class Snapshotter:
             optimizer = optimizer_state, scheduler_state
         if detached:
             shards, optimizer = self._buffers.copy((shards, optimizer))
-        return ShardedSnapshot(for_trainer={}, optimizer=optimizer, shards=shards, is_converted=self._is_converted)
+        return ShardedSnapshot(
+            for_trainer={}, optimizer=optimizer, shards=shards, converts_weights=self._converts_weights
+        )
 
     @cached_property
-    def _is_converted(self) -> bool:
+    def _converts_weights(self) -> bool:
         return is_converted_when_stored(self._engine_state.unwrapped_model())
 
 

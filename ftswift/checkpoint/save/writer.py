@@ -127,7 +127,9 @@ class ModelWriter:
         small = TOKENIZER_BYTES_PER_ENTRY * getattr(tokenizer, "vocab_size", 0)
         # Other optimizers than AdamW mostly keep less.
         keeps_moments = not own_optimizer and args.optim in ("adamw_torch", "adamw_torch_fused")
-        return CheckpointSize(at_least=certain + moments * keeps_moments, likely=certain + moments + small)
+        return CheckpointSize(
+            at_least=certain + moments * keeps_moments, likely=certain + moments + small, weights=certain
+        )
 
     @cached_property
     def _extra_names(self) -> list[str]:
