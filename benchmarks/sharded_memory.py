@@ -9,6 +9,7 @@ state that it creates. Linux only.
 
 import argparse
 import ctypes
+import gc
 import json
 import os
 import subprocess
@@ -17,6 +18,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +35,7 @@ ENGINES = ("FSDP2", "ZeRO-2", "ZeRO-3")
 FORMATS = {
     "single": {"checkpoint_format": "single"},
     "sharded": {"checkpoint_format": "sharded"},
-    "sharded, background": {"checkpoint_format": "sharded", "async_save": True},
+    "background": {"checkpoint_format": "sharded", "async_save": True},
 }
 
 
@@ -107,19 +109,18 @@ def train(engine: str, options: dict[str, Any], folder: Path) -> tuple[dict[str,
     raise SystemExit("The run ended early.")
 
 
-def as_rank(engine: str, folder: Path) -> None:
-    """Measures each format, and leaves this rank's figures in `folder`, as multiples of its share."""
+def as_rank(engine: str, checkpoints: str, folder: Path) -> None:
+    """Saves and resumes, and leaves this rank's two figures in `folder`, as multiples of its share."""
     transformers.utils.logging.disable_progress_bar()
     if engine != "FSDP2":
         import deepspeed.ops
 
         deepspeed.ops.__compatible_ops__ = {}  # or it compiles a shared-memory all-reduce for minutes
-    figures = {}
-    for name, options in FORMATS.items():
-        (saved, parameters), (resumed, _) = (train(engine, options, folder / name) for _ in range(2))
-        share = 12 * parameters / int(os.environ["WORLD_SIZE"])
-        figures[name] = saved["save"] / share, resumed["resume"] / share
-    (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(figures))
+    saved, parameters = train(engine, FORMATS[checkpoints], folder / "run")
+    gc.collect()
+    resumed, _ = train(engine, FORMATS[checkpoints], folder / "run")
+    share = 12 * parameters / int(os.environ["WORLD_SIZE"])
+    (folder / f"{os.environ['RANK']}.json").write_text(json.dumps([saved["save"] / share, resumed["resume"] / share]))
 
 
 def main() -> None:
@@ -128,21 +129,21 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--folder", type=Path, default=Path(), help="needs 5 GiB")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS, help="background is sharded too")
     args = parser.parse_args()
     if "RANK" in os.environ:
-        as_rank(args.engines[0], args.folder)
+        as_rank(args.engines[0], args.formats[0], args.folder)
         return
     print(f"{describe_machine()}. Added peak memory, in multiples of a rank's share, on {args.ranks} ranks.\n")
     print("| engine | checkpoints | save | resume |\n| --- | --- | --- | --- |")
-    for engine in args.engines:
+    for engine, name in product(args.engines, args.formats):
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             launch = ["-m", "torch.distributed.run", "--nproc_per_node", str(args.ranks), "--master_addr", "127.0.0.1"]
-            command = [sys.executable, *launch, __file__, "--engines", engine, "--folder", folder]
+            command = [sys.executable, *launch, __file__, "--engines", engine, "--formats", name, "--folder", folder]
             subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
             by_rank = [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]
-        for name in FORMATS:
-            save, resume = (max(figures[name][phase] for figures in by_rank) for phase in range(2))
-            print(f"| {engine} | {name} | {save:.2f} | {resume:.2f} |", flush=True)
+        save, resume = map(max, zip(*by_rank, strict=True))
+        print(f"| {engine} | {name} | {save:.2f} | {resume:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
