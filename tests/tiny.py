@@ -67,11 +67,50 @@ ARCHITECTURES = {
     },
 }
 
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LINEAR_ATTENTION = {
+    **{"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "shared_expert_intermediate_size": 16},
+}
+_GROUPED_ROUTER = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+MIXTURES = {
+    "qwen3_moe": {**_DECODER, **_EXPERTS, "num_experts": 4},
+    "qwen3_next": {**_DECODER, **_EXPERTS, **_LINEAR_ATTENTION, "num_experts": 4, "head_dim": 16},
+    "qwen3_5_moe_text": {
+        **{**_DECODER, **_EXPERTS, **_LINEAR_ATTENTION, "num_experts": 4, "head_dim": 32},
+        "rope_parameters": {
+            **{"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+            **{"mrope_section": [2, 1, 1], "mrope_interleaved": True},
+        },
+    },
+    "gpt_oss": {
+        **{**_DECODER, "intermediate_size": 64, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+        **{"sliding_window": 9, "max_position_embeddings": 131072},
+    },
+    "deepseek_v3": {
+        **{**_DECODER, **_EXPERTS, **_GROUPED_ROUTER, "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16},
+        **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    },
+    "glm4_moe": {**_DECODER, **_EXPERTS, **_GROUPED_ROUTER, "head_dim": 8},
+}
+HYBRIDS = {
+    "falcon_h1": {
+        **{**_DECODER, "head_dim": 8, "mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_head": 8},
+        **{"mamba_d_state": 4, "mamba_chunk_size": 8},
+    },
+    "nemotron_h": {
+        **{"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2},
+        **{"head_dim": 8, "hybrid_override_pattern": "M*E-", "initializer_range": 0.2, "mamba_num_heads": 4},
+        **{"mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8, "n_routed_experts": 4},
+        **{**_EXPERTS, "moe_shared_expert_intermediate_size": 16},
+    },
+}
+
 
 def model(kind, **overrides):
     torch.manual_seed(0)
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 2, "bos_token_id": 0, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(kind, **tokens | ARCHITECTURES[kind] | overrides)
+    config = transformers.AutoConfig.for_model(kind, **tokens | (ARCHITECTURES | MIXTURES | HYBRIDS)[kind] | overrides)
     loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     # Eager attention is the textbook formula, with nothing in common with the kernels under test.
     built = loader.from_config(config, attn_implementation="eager")

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.model import LoraOptions
 from ftswift.models import pissa
-from ftswift.utils.errors import InputError, one_line
+from ftswift.utils.errors import InputError
 from ftswift_backends.base import full_shape
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,9 @@ def attach_lora(
     try:
         adapted = get_peft_model(model, config)
     except (ValueError, TypeError, AttributeError) as error:
-        cause = one_line(error, 160) if isinstance(error, ValueError) else "PEFT cannot adapt a target of this kind"
+        first_sentence = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+        is_brief = isinstance(error, ValueError) and len(first_sentence) <= 300  # some print a whole module
+        cause = first_sentence if is_brief else "PEFT cannot adapt a target of this kind"
         advice = "Name plain linear layers with" if options.modifies_base_weights else "Check"
         raise InputError(f"LoRA cannot be attached: {cause}. {advice} --lora_target_modules.") from error
     for parameter in adapted.parameters():
@@ -121,7 +123,8 @@ def _resolve_targets(model: Any, requested: tuple[str, ...]) -> str | list[str]:
     if not named:
         return ALL_LINEAR
     _require_modules(model, named, "lora_target_modules")
-    return named + (_linear_layers(model) if len(named) < len(requested) else [])
+    defaults = [name for name in _linear_layers(model) if name not in (_mamba_outputs(model) or ())]
+    return named + (defaults if len(named) < len(requested) else [])
 
 
 def _linear_layers(model: Any) -> list[str]:
@@ -169,11 +172,11 @@ def _check_quantized_modules(model: Any, modules_to_save: Sequence[str]) -> None
 
 
 def _mamba_outputs(model: nn.Module) -> list[str] | None:
-    """Lists Mamba's `out_proj` layers.
+    """Lists the `out_proj` layers of Mamba's mixers, which are known by their state-space parameters A and D.
 
     Its kernels read their weights directly, bypassing an adapter, so PEFT rejects them.
     """
-    mixers = [name for name, module in model.named_modules() if re.search("Mamba.*Mixer", type(module).__name__)]
+    mixers = [name for name, module in model.named_modules() if hasattr(module, "A_log") and hasattr(module, "D")]
     return [f"{name}.out_proj" for name in mixers] or None
 
 
