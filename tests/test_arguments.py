@@ -24,7 +24,7 @@ COMMANDS = {"sft": SftArguments, "infer": InferArguments, "export": ExportArgume
 RESUME_RULES = {
     Resume.FIXED_BY_WEIGHTS: """
         sft_type new_special_tokens lora_rank lora_alpha lora_target_modules lora_modules_to_save use_dora
-        use_rslora init_lora_weights freeze_vit tune_mm_mlp_adapter use_im_start_end
+        target_parameters use_rslora init_lora_weights freeze_vit tune_mm_mlp_adapter use_im_start_end
     """,
     Resume.FIXED: """
         quantization_bit bnb_4bit_quant_type bnb_4bit_comp_dtype bnb_4bit_use_double_quant streaming
@@ -53,7 +53,7 @@ RESUME_RULES = {
         eval_on_start load_best_model_at_end early_stopping_patience predict_with_generate max_new_tokens
         eval_metrics skip_loss_eval action_dim action_terminator eval_trajectories hist_len only_vis_eval
         save_strategy save_steps save_total_limit save_only_model save_minutes save_safetensors
-        checkpoint_format async_save
+        checkpoint_format async_save router_aux_loss_coef
         additional_saved_files save_eos_token push_to_hub hub_model_id hub_private_repo hub_revision
         push_hub_strategy push_timeout logging_strategy logging_steps report_to run_name project disable_tqdm
         log_level include_num_input_tokens_seen skip_memory_metrics full_determinism use_cpu bf16 fp16 tf32

@@ -216,8 +216,12 @@ def test_repeated_rows_and_rows_that_begin_other_rows(tmp_path):
 
 def test_a_load_balancing_loss_keeps_the_users_micro_batches(tmp_path, caplog):
     model, rows = tiny.model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5), tiny.token_rows()
-    arguments = tiny.training_arguments(tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=2)
-    (expected,) = tiny.trainer_steps(transformers.Trainer, model, rows, arguments)
+    batches = [tiny.padded(half) for half in (rows[:4], rows[4:])]
+    labels = [(batch["labels"][:, 1:] != -100).sum() for batch in batches]
+    loss = sum(model(**batch).loss * count / sum(labels) for batch, count in zip(batches, labels, strict=True))
+    loss.backward()
+    expected = loss.item(), tiny.gradients(model)
+    model.zero_grad()
 
     tiny.assert_same_step(tuned_step(model, rows, tmp_path, "4x2"), expected)
     assert "balance loss" in caplog.text

@@ -46,12 +46,13 @@ STREAMED = {
     "transposed dora": ("gpt2", None, {"use_dora": True}),
     "no prefix on disk": ("bare gpt2", None, {"target_modules": ["c_attn", "lm_head"]}),
     "experts stacked on loading": ("mixtral", None, {"target_modules": ["q_proj", "o_proj"]}),
+    "adapters on experts": ("mixtral", None, {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
+    "experts and router, as PEFT chooses them": ("mixtral", None, {}),
     "renamed on loading": ("llava", None, {"target_modules": ["q_proj", "linear_1"]}),
     "encoder-decoder": ("t5", None, {"target_modules": ["q", "wo", "lm_head"]}),
 }
 THROUGH_PEFT = {
     "pissa as PEFT saves it": ("llama", None, {"init_lora_weights": "pissa"}),
-    "adapters on experts": ("mixtral", None, {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
     "a bias in B": ("qwen2", None, {"target_modules": ["q_proj"], "lora_bias": True}),
     "pickled base": ("pickled llama", None, {"target_modules": ["lm_head"]}),
 }

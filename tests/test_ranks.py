@@ -261,3 +261,24 @@ def test_qlora_over_sharded_weights_matches_one_process(one_process, tmp_path):
     for name in QLORA_ENGINES:
         for run in (name, f"{name}-from-one"):
             engine_runs.assert_same_logs(tmp_path / run, tmp_path / "one")
+
+
+EXPERT_ENGINES = {"fsdp": ["--fsdp"], "zero3": ["--deepspeed", "zero3"]}
+
+
+def with_experts(inputs, out):
+    for name, engine in EXPERT_ENGINES.items():
+        resumed = ["--resume_from_checkpoint", out / "one/checkpoint-3"]
+        sft(flags(inputs, out / name, "lora", 2, "--max_steps", 6, *engine, *resumed))
+
+
+def test_adapters_on_experts_over_sharded_weights_match_one_process(one_process, tmp_path):
+    inputs = shutil.copytree(one_process, tmp_path / "inputs", ignore=shutil.ignore_patterns("model", "lora*", "full*"))
+    tiny.save(inputs / "model", "qwen3_moe")
+    sft(flags(inputs, tmp_path / "one", "lora", 1, "--max_steps", 6, "--fast_path", "false"))
+
+    printed, _ = ranks.run(tmp_path / "job", with_experts, inputs, tmp_path, deepspeed=True)
+
+    assert "experts.gate_up_proj" in printed
+    for name in EXPERT_ENGINES:
+        engine_runs.assert_same_logs(tmp_path / name, tmp_path / "one")

@@ -3,7 +3,8 @@
 That release trained `format_1/base` on `format_1/rows.jsonl` twice for each tuner. One run ended at step 4, and gave
 `<tuner>_at_step_4.safetensors`. The other was killed after step 2, and is the folder `<tuner>`. The LoRA run was
 pushing to a hub that was down. `marks` is a full run of 2 steps under the template `PARTS`, whose second closing mark
-that release left without a label. These files are never made again."""
+that release left without a label. `moe/run` is such a LoRA run on `moe/base`, with its last checkpoint taken away.
+These files are never made again."""
 
 import os
 import shutil
@@ -76,3 +77,15 @@ def test_a_run_whose_labels_are_now_corrected_answers_exports_and_goes_on_from_i
     assert {int(moments["step"]) for moments in state.values()} == {3}
     stops = read_json(Path("marks/checkpoint-3/generation_config.json"))["eos_token_id"]
     assert AutoTokenizer.from_pretrained("base").convert_ids_to_tokens(stops) == ["<|im_end|>", "<|eot|>"]
+
+
+def test_a_mixture_of_experts_keeps_the_targets_that_it_was_saved_with(cli):
+    """That release also adapted the router, and gave the joined gate and up projections twice the rank."""
+    resumed = cli("sft", "--model", "moe/base", "--output_dir", "moe/run", "--resume_from_checkpoint", "auto")
+    cli("infer", "--ckpt_dir", "moe/run/checkpoint-2", "--model", "moe/base", "--prompt", "sky?", "--max_new_tokens", 2)
+    merged = cli("export", "--ckpt_dir", "moe/run/checkpoint-2", "--model", "moe/base", "--merge_lora", "true")
+
+    assert "at step 2 of 4" in resumed.err and "gate.weight" in resumed.err
+    actual, expected = load_file(f"moe/run/checkpoint-4/{WEIGHTS['lora']}"), load_file("moe/at_step_4.safetensors")
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+    assert "Verified" in merged.err and "through PEFT" not in merged.err

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tiny
@@ -268,11 +267,3 @@ def test_chat_markers_that_the_model_never_trained_are_named(sft, tmp_path):
 
     assert "never trained <|im_end|>" in sft("--model", "base").err
     assert "never trained" not in sft("--model", "base", "--sft_type", "full", "--output_dir", "full").err
-
-
-def test_a_mixture_of_experts_says_what_got_adapters(sft, tmp_path):
-    shown = sft("--model", tiny.save(tmp_path / "moe", "mixtral")).err
-
-    adapted = load_file("out/checkpoint-2/adapter_model.safetensors")
-    assert "LoRA on " in shown
-    assert ("got no adapter" in shown) == (not any("experts" in name for name in adapted))

@@ -114,8 +114,13 @@ class LoraOptions:
     )
     lora_target_modules: tuple[str, ...] = option(
         ("all-linear",),
-        "Names of the modules to adapt; all-linear (or ALL) is every linear layer but the LM head.",
+        "Names of the modules to adapt; all-linear (or ALL) is all linear layers and experts, but no head or router.",
         aliases=["target_modules"],
+        resume=Resume.FIXED_BY_WEIGHTS,
+    )
+    target_parameters: tuple[str, ...] = option(
+        (),
+        "The bare parameters to adapt, such as experts.down_proj, or none. If unset, --lora_target_modules decides.",
         resume=Resume.FIXED_BY_WEIGHTS,
     )
     lora_modules_to_save: tuple[str, ...] = option(
@@ -144,6 +149,18 @@ class LoraOptions:
     def modifies_base_weights(self) -> bool:
         """Says whether the adapter is initialized from a part of the base weights, which is subtracted from them."""
         return self.init_lora_weights.lower().startswith(("pissa", "olora"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterOptions:
+    """Mixtures of experts."""
+
+    router_aux_loss_coef: float | None = option(
+        None,
+        "Weight of the routers' load-balancing loss, which needs the plain path. If unset, config.json decides.",
+        minimum=0,
+        resume=Resume.FREE,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

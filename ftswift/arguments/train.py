@@ -24,6 +24,7 @@ from ftswift.arguments.model import (
     LoraOptions,
     ModelSourceOptions,
     QuantizationOptions,
+    RouterOptions,
     TunerOptions,
 )
 from ftswift.arguments.optimizer import GaLoreOptions, LearningRateOptions
@@ -67,6 +68,7 @@ class TrainArguments(Arguments):
         TunerOptions,
         LoraOptions,
         FreezeOptions,
+        RouterOptions,
         PixelOptions,
         VisionOptions,
         BatchOptions,

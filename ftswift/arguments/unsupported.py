@@ -63,7 +63,7 @@ TRAIN: UnsupportedFlags = {
     "the tuners are LoRA, with its variants, and full training": (
         "adalora_* adapter_act adapter_length boft_* fourier_* ia3_* lisa_* llamapro_* lora_ga_* reft_* vera_*"
     ),
-    "name the modules with --lora_target_modules": "target_regex lora_target_regex target_parameters",
+    "name the modules with --lora_target_modules": "target_regex lora_target_regex",
     "an adapter is fp32, and trains no biases": "lora_dtype lora_bias lora_bias_trainable",
     "to train an adapter further, use --resume_from_checkpoint with --resume_only_model": "adapters",
     "--freeze_parameters and --additional_trainable_parameters take prefixes": (
@@ -83,7 +83,6 @@ TRAIN: UnsupportedFlags = {
     'a token has a label or none; see --train_on, and "weight" in a turn': (
         "loss_scale use_loss_scale loss_scale_config_path is_binary_loss_scale"
     ),
-    "a router's balance loss is as the model's config.json says": "router_aux_loss_coef",
     "rows are split by turn where that is needed to train every turn's reasoning": "preserve_thinking",
     "use --max_pixels": "rescale_image",
     "boxes in a row's text are trained as they are written": "norm_bbox",

@@ -43,6 +43,26 @@ def merged_blocks(
     `weight` is (outputs, inputs), or if `transposed` (inputs, outputs), as an embedding's and GPT-2's are.
     """
     factors = _Factors.from_lora(edit.lora, weight, transposed) if edit.lora else None
+    return _apply(name, weight, edit, factors, dtype, rounding)
+
+
+def merged_expert_blocks(
+    name: str, weight: Tensor, lora: LoraWeights, *, dtype: torch.dtype, rounding: RoundingStats
+) -> Iterator[Tensor]:
+    """Yields the merged rows of one expert's matrix, or of each in a stack."""
+    part = lora.experts
+    assert part is not None
+    all_a, all_b = lora.parts["A"].read(), lora.parts["B"].read()  # mapped, so only an expert's own part is read
+    for expert, matrix in enumerate(weight) if part.expert is None else [(part.expert, weight)]:
+        a, b = part.factors(all_a, all_b, expert)
+        a, b = _finite(a, lora.parts["A"]) * lora.scale, _finite(b, lora.parts["B"]).contiguous()
+        factors = _Factors(a.T, b.T) if part.is_transposed else _Factors(b, a)
+        yield from _apply(name, matrix, WeightEdit(), factors, dtype, rounding)
+
+
+def _apply(
+    name: str, weight: Tensor, edit: WeightEdit, factors: "_Factors | None", dtype: torch.dtype, rounding: RoundingStats
+) -> Iterator[Tensor]:
     indices, new_rows = (torch.tensor(edit.rows[0]), _read_finite(edit.rows[1])) if edit.rows else (None, None)
     may_overflow = dtype == torch.float16 and (factors is not None or weight.dtype != dtype)
     for start, rows in _blocks(weight):
@@ -102,7 +122,11 @@ def _blocks(weight: Tensor) -> Iterator[tuple[int, Tensor]]:
 
 
 def _read_finite(stored: StoredTensor) -> Tensor:
-    tensor = stored.read().float()
+    return _finite(stored.read(), stored)
+
+
+def _finite(values: Tensor, stored: StoredTensor) -> Tensor:
+    tensor = values.float()
     if not tensor.isfinite().all():
         raise FtswiftError(f"{stored.name} in {stored.file} is not finite. Export an earlier checkpoint.")
     return tensor

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from ftswift.data.preprocessor import load_config
+from ftswift.export.expert_lora import ExpertPart
 from ftswift.models.adapter import PREFIX, SavedAdapter
 from ftswift.models.loading import get_auto_model_class
 from ftswift.models.source import ModelSource
@@ -67,6 +68,25 @@ class ModelLayout:
         """Returns the stored name of each loaded weight."""
         return {loaded: name for name in self.stored if (loaded := self.loaded_name(name)) in self.weights}
 
+    def expert_parts(self, name: str) -> dict[str, ExpertPart]:
+        """Returns the stored tensors of a weight that stacks experts, each with its place there.
+
+        They are keyed as edits are. The result is empty if loading does more than stack, join or transpose them.
+        """
+        count, is_transposed = len(self.weights[name]), getattr(self.module_of(name), "is_transposed", False)
+        if name in self.stored_name:
+            return {name: ExpertPart(count, is_transposed)}
+        if self._conversions.is_transposed_to_fit(name):
+            [stored] = self._conversions.sources[name]
+            return {stored: ExpertPart(count, is_transposed != (self.stored[stored].shape != self.weights[name].shape))}
+        parts = {}
+        for expert, matrices in enumerate([] if is_transposed else self._conversions.experts_in(name) or []):
+            end = 0
+            for stored in matrices:
+                start, end = end, end + self.stored[stored].shape[0]
+                parts[stored] = ExpertPart(count, False, expert, range(start, end))
+        return parts
+
     def tied_with(self, name: str) -> list[str]:
         """Returns the names of the weights that are tied with this one, itself included."""
         return self._ties.get(id(self.weights.get(name)), [name])
@@ -78,6 +98,10 @@ class ModelLayout:
     def names_of(self, module: Any) -> list[str]:
         """Returns the names of a module's own weights."""
         return [name for name in self.weights if module is not None and self.module_of(name) is module]
+
+    @cached_property
+    def _conversions(self) -> WeightConversions:
+        return WeightConversions(self.model, self.stored)
 
     @cached_property
     def _ties(self) -> dict[int, list[str]]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.model import QuantizationOptions
-from ftswift.export.merge_math import RoundingStats, merged_blocks
+from ftswift.export.merge_math import RoundingStats, merged_blocks, merged_expert_blocks
 from ftswift.export.model_layout import ModelLayout
 from ftswift.export.weight_edits import NotStreamableError, WeightEdit, read_edits
 from ftswift.models.adapter import SavedAdapter
@@ -77,9 +77,10 @@ class StreamedMerge:
         return PlannedTensor(name, stored.shape, dtype, lambda: [stored.read().to(dtype)])
 
     def _untie_if_edited_apart(self, name: str, stored: StoredTensor) -> None:
-        tied, planned = self.layout.tied_with(name), {tensor.name for tensor in self.tensors}
+        tied = self.layout.tied_with(name)
         if all(self._edits.get(other, WeightEdit()) == self._edits.get(name, WeightEdit()) for other in tied):
             return
+        planned = {tensor.name for tensor in self.tensors}
         unwritten = [other for other in tied if other not in self.layout.stored_name and other not in planned]
         self.tensors += [self._plan(other, other, stored) for other in unwritten]
         # T5 also scales its output by that setting. transformers leaves stored weights that differ apart anyway.
@@ -117,6 +118,8 @@ class StreamedMerge:
             weight = weight.to(self.training_quantization.loaded_in)
             rounded = quantize_dequantize(weight.T if transposed else weight, self.training_quantization.options)
             weight = rounded.T if transposed else rounded
+        if edit.lora and edit.lora.experts:
+            return merged_expert_blocks(name, weight, edit.lora, dtype=dtype, rounding=self.rounding)
         return merged_blocks(name, weight, edit, transposed=transposed, dtype=dtype, rounding=self.rounding)
 
     def _is_quantized(self, name: str) -> bool:
@@ -144,7 +147,7 @@ class StreamedMerge:
                 raise mismatch_error(
                     f"its vocabulary has {shape[0]} tokens, and it did not save the new rows of {name}"
                 )
-        if edit.lora:
+        if edit.lora and not edit.lora.experts:
             a, b = edit.lora.parts["A"].shape, edit.lora.parts["B"].shape
             if len(shape) != 2 or len(a) != 2:
                 raise NotStreamableError(f"{name} is not a matrix")

@@ -6,12 +6,13 @@ never dropped in silence.
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ftswift.export.expert_lora import ExpertPart
 from ftswift.export.model_layout import ModelLayout
 from ftswift.models.adapter import PREFIX, SavedAdapter
 from ftswift.models.weight_files import StoredTensor
@@ -22,7 +23,7 @@ KNOWN_SETTINGS = {
     *("modules_to_save", "trainable_token_indices", "bias", "fan_in_fan_out", "ensure_weight_tying"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout", "task_type"),
     *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping", "eva_config"),
-    *("megatron_core", "qalora_group_size", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+    *("megatron_core", "qalora_group_size", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "target_parameters"),
 }
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 LORA_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
@@ -43,6 +44,7 @@ class LoraWeights:
     parts: dict[str, StoredTensor] = field(default_factory=dict)
     """`A`, `B` and perhaps `magnitude_vector`."""
     on_embedding: bool = False
+    experts: ExpertPart | None = None
 
 
 @dataclass
@@ -66,16 +68,19 @@ def read_edits(adapter: SavedAdapter, layout: ModelLayout) -> dict[str, WeightEd
     def edit_for(name: str) -> WeightEdit:
         return edits.setdefault(name, WeightEdit())
 
-    heads = adapter.added_heads(layout.model)
+    heads, wrapped = adapter.added_heads(layout.model), _wrapped_parameters(config, layout)
+    stacks = {name for name in wrapped.values() if layout.weights[name].ndim == 3}
     for key, stored in (adapter.tensors | adapter.extra).items():
         if key in heads:
             continue
         key = key.removeprefix(PREFIX)
         if match := LORA_PART.fullmatch(key):
-            edit = edit_for(_weight_name(f"{match[1]}.weight", layout))
-            edit.lora = edit.lora or LoraWeights(
-                _setting(config, "r", "rank_pattern", match[1]), _scale(config, match[1])
+            parameter = wrapped.get(match[1], "")
+            edit = edit_for(
+                parameter if parameter in stacks else _weight_name(parameter or f"{match[1]}.weight", layout)
             )
+            target = parameter or match[1]
+            edit.lora = edit.lora or LoraWeights(_setting(config, "r", "rank_pattern", target), _scale(config, target))
             edit.lora.parts[match[2].removeprefix("embedding_")] = stored
             edit.lora.on_embedding |= match[2].startswith("embedding_")
         elif key.endswith(TOKEN_ROWS):
@@ -95,12 +100,16 @@ def read_edits(adapter: SavedAdapter, layout: ModelLayout) -> dict[str, WeightEd
     for name, edit in edits.items():
         if edit.lora and edit.lora.parts.keys() != needed:
             raise adapter.mismatch_error(f"its tensors for {name} are not {' and '.join(sorted(needed))}")
-        if edit.lora and (rank := edit.lora.parts["A"].shape[0]) != edit.lora.rank:
+        count = len(layout.weights[name]) if name in stacks else 1
+        if edit.lora and (rank := edit.lora.parts["A"].shape[0] / count) != edit.lora.rank:
             raise adapter.mismatch_error(
-                f"its matrices for {name} have rank {rank}, and its config says {edit.lora.rank}"
+                f"its matrices for {name} have rank {rank:g}, and its config says {edit.lora.rank}"
             )
-    if missing := [name for name in _targeted_weights(config, layout) if not edits.get(name, WeightEdit()).lora]:
+    targeted = (*_targeted_weights(config, layout), *wrapped.values())
+    if missing := [name for name in targeted if not edits.get(name, WeightEdit()).lora]:
         raise adapter.mismatch_error(f"it lacks the matrices for {missing[0]}")
+    for name in sorted(stacks):
+        edits.update(_split_over_experts(name, edits.pop(name), adapter, layout))
     return edits
 
 
@@ -129,6 +138,35 @@ def _weight_name(name: str, layout: ModelLayout) -> str:
     if name in layout.stored:
         return name
     raise NotStreamableError(f"the base's files have no tensor that is {name}")
+
+
+def _wrapped_parameters(config: dict[str, Any], layout: ModelLayout) -> dict[str, str]:
+    """Maps the module of each adapter that `target_parameters` asks for to its parameter.
+
+    PEFT wraps a module once for each, in their order, so the first is the deepest `base_layer`.
+    """
+    wrapped: dict[str, str] = {}
+    targets = config.get("target_parameters") or []
+    for name, module in layout.modules.items() if targets else ():
+        own = [f"{name}.{each}" for each, _ in module.named_parameters(recurse=False)]
+        chosen = [each for each in own if any(f".{each}".endswith(f".{target}") for target in targets)]
+        wrapped |= {name + ".base_layer" * depth: each for depth, each in enumerate(reversed(chosen))}
+    return wrapped
+
+
+def _split_over_experts(
+    name: str, edit: WeightEdit, adapter: SavedAdapter, layout: ModelLayout
+) -> dict[str, WeightEdit]:
+    """Turns the edit of a stack of experts into one for each of its stored tensors."""
+    lora, parts = edit.lora, layout.expert_parts(name)
+    if lora is None or edit.replacement or not parts:
+        raise NotStreamableError(f"{name} is not stored as a plain stack of experts, nor one by one")
+    count, *sizes = layout.weights[name].shape
+    outputs, inputs = sizes[::-1] if getattr(layout.module_of(name), "is_transposed", False) else sizes
+    a, b = lora.parts["A"].shape, lora.parts["B"].shape
+    if (a, b) != ((count * lora.rank, inputs), (outputs, count * lora.rank)):
+        raise adapter.mismatch_error(f"its matrices for {name} are {b} and {a}, and that weight is {(count, *sizes)}")
+    return {stored: WeightEdit(lora=replace(lora, experts=part)) for stored, part in parts.items()}
 
 
 def _targeted_weights(config: dict[str, Any], layout: ModelLayout) -> list[str]:

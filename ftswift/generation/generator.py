@@ -16,6 +16,7 @@ from ftswift.data.formats.attachments import with_images
 from ftswift.data.images import tokens
 from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.templates.chat_template import ChatTemplateError
+from ftswift.models.experts import without_router_aux_loss
 from ftswift.models.stop_tokens import drop_unused_sampling_settings, stop_at_end_of_turn, stop_ids
 from ftswift.utils.errors import InputError
 
@@ -105,7 +106,8 @@ class Generator:
         mask = pad([[1] * len(prompt) for prompt in prompts], 0, side).to(device)
         inputs = self._with_pixels({"input_ids": ids, "attention_mask": mask}, conversations)
         length = inputs["input_ids"].shape[1]
-        output = self.model.generate(**inputs, streamer=streamer, **self._generate_kwargs(length))
+        with without_router_aux_loss(self.model):
+            output = self.model.generate(**inputs, streamer=streamer, **self._generate_kwargs(length))
         return [self._decode(row) for row in output[:, 1 if is_encoder_decoder else length :].tolist()]
 
     def _with_pixels(self, text_inputs: dict[str, Any], conversations: Sequence[Conversation]) -> dict[str, Any]:

@@ -1,46 +1,68 @@
 """Attaches a LoRA adapter, and counts the trainable parameters."""
 
 import logging
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.model import LoraOptions
 from ftswift.models import pissa
+from ftswift.models.experts import stacked_experts
+from ftswift.models.lora_targets import (
+    LoraTargets,
+    describe_parameters,
+    is_named,
+    linear_layers,
+    mamba_outputs,
+    no_such_module,
+)
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import full_shape
 
 logger = logging.getLogger(__name__)
 
-ALL_LINEAR = "all-linear"
-
 
 def attach_lora(
-    model: Any, options: LoraOptions, new_tokens: Sequence[int], *, excluded: str | None = None, adapts: bool = True
+    model: Any,
+    options: LoraOptions,
+    new_tokens: Sequence[int],
+    *,
+    excluded: str | None = None,
+    adapts: bool = True,
+    saved_config: Mapping[str, Any] | None = None,
 ) -> Any:
     """Returns the model with a LoRA adapter, and with the embedding rows of `new_tokens` trainable.
 
     `excluded` is a pattern of modules that get no LoRA. With `adapts=False` there are no LoRA layers, and only
-    `modules_to_save` and those rows train.
+    `modules_to_save` and those rows train. An adapter that continues a saved one has the targets in `saved_config`.
     """
-    targets, init = _resolve_targets(model, options.lora_target_modules), options.init_lora_weights.lower()
-    _require_modules(model, options.lora_modules_to_save, "lora_modules_to_save")
+    if not adapts:
+        targets = LoraTargets(target_modules=DUMMY_TARGET_MODULES)
+    elif saved_config:
+        targets = LoraTargets.from_saved(saved_config)
+    else:
+        targets = LoraTargets.from_options(model, options, excluded)
+    init, has_experts = options.init_lora_weights.lower(), bool(stacked_experts(model))
+    for whole in options.lora_modules_to_save:
+        if not any(is_named(name, [whole]) for name, _ in model.named_modules()):
+            raise no_such_module(model, whole, "lora_modules_to_save")
     _check_quantized_modules(model, options.lora_modules_to_save)
     embeddings = _embedding_names(model)
-    if adapted_embeddings := [name for name in embeddings if targets != ALL_LINEAR and _is_named(name, targets)]:
+    if adapted_embeddings := [name for name in embeddings if is_named(name, options.lora_target_modules)]:
         if options.modifies_base_weights:
             raise InputError(
                 f"--init_lora_weights {init} cannot adapt {adapted_embeddings[0]}; drop it from the targets."
             )
         if new_tokens:
             raise InputError(f"--new_special_tokens trains rows of {adapted_embeddings[0]}; drop it from the targets.")
-    rows = {name: list(new_tokens) for name in embeddings if not _is_named(name, options.lora_modules_to_save)}
+    rows = {name: list(new_tokens) for name in embeddings if not is_named(name, options.lora_modules_to_save)}
     if (
         new_tokens
         and embeddings[0] in rows
@@ -49,14 +71,11 @@ def attach_lora(
         if embeddings[1] not in rows:
             raise InputError(f"With new tokens, a tied head trains whole only with its embedding; add {embeddings[0]}.")
         del rows[embeddings[1]]  # PEFT gives a tied head the embedding's rows
-    if excluded and not (adapts and _excludes_any(model, excluded, targets, options.lora_modules_to_save)):
-        excluded = None  # or PEFT would warn of it
     config = LoraConfig(
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
-        lora_dropout=options.lora_dropout,
-        target_modules=targets if adapts else DUMMY_TARGET_MODULES,
-        exclude_modules=excluded or (_mamba_outputs(model) if targets == ALL_LINEAR else None),
+        lora_dropout=0.0 if targets.target_parameters else options.lora_dropout,
+        **asdict(targets),
         modules_to_save=list(options.lora_modules_to_save) or None,
         trainable_token_indices=rows if new_tokens and rows else None,
         use_dora=options.use_dora,
@@ -73,12 +92,16 @@ def attach_lora(
         cause = first_sentence if is_brief else "PEFT cannot adapt a target of this kind"
         advice = "Name plain linear layers with" if options.modifies_base_weights else "Check"
         raise InputError(f"LoRA cannot be attached: {cause}. {advice} --lora_target_modules.") from error
+    if has_experts and isinstance(targets.target_modules, list):
+        # PEFT shortens a long list to names such as gate_proj, which on loading it would take to mean the experts too.
+        config.target_modules = set(targets.target_modules)
+    if targets.target_parameters and options.lora_dropout:
+        _add_dropout_to_layers(adapted, options.lora_dropout)
     for parameter in adapted.parameters():
         if parameter.requires_grad:  # half precision would round small updates away
             parameter.data = parameter.data.float()
     if options.modifies_base_weights:
         pissa.store_initial_weights(adapted)
-    _warn_about_unadapted_experts(adapted)
     return adapted
 
 
@@ -95,7 +118,7 @@ def init_dora_magnitudes(module: nn.Module) -> None:
 
 def names_embedding_and_head(model: Any, modules: Sequence[str]) -> list[bool]:
     """Tells whether `modules` name the embedding, and whether they name the LM head."""
-    return [_is_named(name, modules) for name in _embedding_names(model)]
+    return [is_named(name, modules) for name in _embedding_names(model)]
 
 
 def count_parameters(model: nn.Module) -> tuple[int, int]:
@@ -107,9 +130,26 @@ def count_parameters(model: nn.Module) -> tuple[int, int]:
 def describe_trainable(model: nn.Module) -> str:
     """Summarizes for the log how many parameters train, and which modules have LoRA."""
     trainable, total = count_parameters(model)
-    adapted = {name.split(".lora_")[0].rpartition(".")[2] for name, _ in model.named_parameters() if ".lora_" in name}
-    where = f", LoRA on {', '.join(sorted(adapted - {'base_layer'}))}" if adapted else ""
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+    adapted = {
+        name.replace(".base_layer", "").rpartition(".")[2]
+        + (f".{layer.parameter_name}" if isinstance(layer, ParamWrapper) else "")
+        for name, layer in layers.items()
+    }
+    where = f", LoRA on {', '.join(sorted(adapted))}" if adapted else ""
     return f"{trainable:,} of {total:,} parameters ({trainable / total:.2%}){where}"
+
+
+def warn_if_mostly_unquantized(model: Any) -> None:
+    """Warns if bitsandbytes, which takes only linear layers, leaves most of a base model as it is."""
+    total = count_parameters(model)[1]
+    quantized = sum(_size(model.get_submodule(name).weight) for name in linear_layers(model))
+    if quantized < total / 2:
+        experts = sum(_size(model.get_parameter(name)) for name in stacked_experts(model))
+        logger.warning(
+            "%.0f%% of the weights stay unquantized: bitsandbytes takes linear layers, and not the %s.",
+            *(100 * (1 - quantized / total), "stacked experts" if experts else "embedding or the LM head"),
+        )
 
 
 def _size(parameter: nn.Parameter) -> int:
@@ -118,29 +158,17 @@ def _size(parameter: nn.Parameter) -> int:
     return full_shape(parameter).numel() if packed is None else packed.shape.numel()
 
 
-def _resolve_targets(model: Any, requested: tuple[str, ...]) -> str | list[str]:
-    named = [name for name in requested if name.lower() not in ("all", ALL_LINEAR)]
-    if not named:
-        return ALL_LINEAR
-    _require_modules(model, named, "lora_target_modules")
-    defaults = [name for name in _linear_layers(model) if name not in (_mamba_outputs(model) or ())]
-    return named + (defaults if len(named) < len(requested) else [])
-
-
-def _linear_layers(model: Any) -> list[str]:
-    head = model.get_output_embeddings()
-    return [
-        name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head
+def _add_dropout_to_layers(model: Any, probability: float) -> None:
+    """PEFT refuses a config with dropout once it targets a parameter, on loading too. So the config says 0."""
+    layers = [
+        layer for layer in model.modules() if isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper)
     ]
-
-
-def _excludes_any(model: Any, pattern: str, targets: str | list[str], modules_to_save: Sequence[str]) -> bool:
-    names = (
-        _linear_layers(model)
-        if targets == ALL_LINEAR
-        else [n for n, _ in model.named_modules() if _is_named(n, targets)]
+    for layer in layers:
+        layer.lora_dropout.update({name: nn.Dropout(probability) for name in layer.lora_dropout})
+    logger.info(
+        "PEFT cannot apply --lora_dropout to %s, whose adapters train without it.",
+        describe_parameters(model.targeted_parameter_names),
     )
-    return any(re.fullmatch(pattern, name) and not set(name.split(".")) & set(modules_to_save) for name in names)
 
 
 def _embedding_names(model: Any) -> list[str]:
@@ -149,44 +177,11 @@ def _embedding_names(model: Any) -> list[str]:
     return [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
 
 
-def _is_named(name: str, targets: Iterable[str]) -> bool:
-    return any(name == target or name.endswith(f".{target}") for target in targets)
-
-
-def _require_modules(model: Any, targets: Iterable[str], flag: str) -> None:
-    """Raises for each target that matches no module. PEFT complains only when none at all matches."""
-    for target in targets:
-        if not any(_is_named(name, [target]) for name, _ in model.named_modules()):
-            choices = ", ".join(sorted({name.rpartition(".")[2] for name in _linear_layers(model)}))
-            raise InputError(f"--{flag}: the model has no {target!r}. Its linear layers are {choices}.")
-
-
 def _check_quantized_modules(model: Any, modules_to_save: Sequence[str]) -> None:
-    if getattr(model, "is_quantized", False) and _mamba_outputs(model):
+    if getattr(model, "is_quantized", False) and mamba_outputs(model):
         raise InputError("Mamba's kernels read its weights directly, so it cannot train quantized.")
     for name, module in model.named_modules():
-        if _is_named(name, modules_to_save) and not all(
+        if is_named(name, modules_to_save) and not all(
             parameter.is_floating_point() and not hasattr(parameter, "quant_state") for parameter in module.parameters()
         ):
             raise InputError(f"--lora_modules_to_save: {name} is quantized, and cannot train whole. Leave it out.")
-
-
-def _mamba_outputs(model: nn.Module) -> list[str] | None:
-    """Lists the `out_proj` layers of Mamba's mixers, which are known by their state-space parameters A and D.
-
-    Its kernels read their weights directly, bypassing an adapter, so PEFT rejects them.
-    """
-    mixers = [name for name, module in model.named_modules() if hasattr(module, "A_log") and hasattr(module, "D")]
-    return [f"{name}.out_proj" for name in mixers] or None
-
-
-def _warn_about_unadapted_experts(model: nn.Module) -> None:
-    """Warns about experts stored as one stacked tensor: they are not linear layers, so "all linear" misses them."""
-    stacked = sum(
-        _size(parameter)
-        for name, parameter in model.named_parameters()
-        if len(full_shape(parameter)) == 3 and "expert" in name and "base_layer" not in name
-    )
-    if stacked:
-        fraction = stacked / count_parameters(model)[1]
-        logger.warning("The experts (%.0f%% of the weights) are not linear layers and got no adapter.", 100 * fraction)

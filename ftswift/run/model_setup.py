@@ -13,11 +13,12 @@ from ftswift.arguments.train import TrainArguments
 from ftswift.checkpoint.resume.inherited import InheritedState
 from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.data.images.processor import BOUNDARY_TOKENS
-from ftswift.data.preprocessor import Preprocessor
+from ftswift.data.preprocessor import Preprocessor, load_config
 from ftswift.models.deferred_weights import DeferredWeights
+from ftswift.models.experts import require_router_aux_loss, set_router_aux_loss
 from ftswift.models.freezing import apply_freezing
 from ftswift.models.loading import DTYPES, build_meta_model, load_model
-from ftswift.models.lora import attach_lora, describe_trainable, names_embedding_and_head
+from ftswift.models.lora import attach_lora, describe_trainable, names_embedding_and_head, warn_if_mostly_unquantized
 from ftswift.models.stop_tokens import find_untrained_end_of_turn, stop_at_end_of_turn
 from ftswift.models.vision import parts
 from ftswift.models.vision.projector import load_projector, read_projector
@@ -36,6 +37,7 @@ def prepare_model(
     """Loads the weights, adds new tokens, attaches the adapter or freezes what the flags say, and places the model."""
     args, source, new_tokens, inherited = inputs.args, inputs.source, inputs.new_tokens, inputs.inherited
     SavedEosToken.from_flag(args.save_eos_token, preprocessor.tokenizer)  # refuses an unknown token early
+    require_router_aux_loss(load_config(source), args.router_aux_loss_coef)
     family, first_stage = preprocessor.vision and preprocessor.vision.family, args.pretrain_mm_mlp_adapter
     boundary_tokens = list(BOUNDARY_TOKENS) * args.use_im_start_end
     projector = read_projector(first_stage, with_tokens=args.use_im_start_end) if first_stage else None
@@ -59,6 +61,7 @@ def prepare_model(
         args,
         preprocessor,
         [*new_tokens, *_end_of_turn_to_train(model, args, preprocessor, new_tokens, backend, inherited)],
+        _saved_targets(args, inherited),
     )
     if args.sft_type == "full" or args.tune_mm_mlp_adapter:
         _warn_of_frozen_end_of_turn(model, preprocessor, backend)
@@ -79,6 +82,7 @@ def prepare_meta_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str
     if args.pretrain_mm_mlp_adapter:
         read_projector(args.pretrain_mm_mlp_adapter, with_tokens=args.use_im_start_end)
     base = build_meta_model(source, _weights_dtype(args, dtype))
+    require_router_aux_loss(base.config, args.router_aux_loss_coef)
     with torch.device("meta"):
         grow_embeddings(
             base, len(preprocessor.tokenizer) if len(preprocessor.tokenizer) > preprocessor.known_tokens else 0
@@ -92,6 +96,12 @@ def prepare_meta_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str
 def _weights_dtype(args: TrainArguments, dtype: str) -> str:
     """Weights that train stay fp32 under autocast: half precision would round small updates away."""
     return "fp32" if args.sft_type == "full" else dtype
+
+
+def _saved_targets(args: TrainArguments, inherited: InheritedState) -> dict[str, Any] | None:
+    """A run's flags must repeat its record's. Only for another tool's adapter can they name other targets."""
+    names_targets = "lora_target_modules" in args.given or args.target_parameters
+    return None if inherited.record is None and names_targets else inherited.adapter_config
 
 
 def _end_of_turn_to_train(
@@ -148,12 +158,19 @@ def _warn_of_frozen_end_of_turn(model: Any, preprocessor: Preprocessor, backend:
 
 
 def _set_trainable_parts(
-    model: Any, args: TrainArguments, preprocessor: Preprocessor, new_tokens: Sequence[str]
+    model: Any,
+    args: TrainArguments,
+    preprocessor: Preprocessor,
+    new_tokens: Sequence[str],
+    saved_config: dict[str, Any] | None = None,
 ) -> Any:
+    set_router_aux_loss(model, args.router_aux_loss_coef)
+    if args.quantization_bit:
+        warn_if_mostly_unquantized(model)
     boundary_tokens = list(BOUNDARY_TOKENS) * args.use_im_start_end
     token_ids = preprocessor.tokenizer.convert_tokens_to_ids([*dict.fromkeys([*new_tokens, *boundary_tokens])])
     if args.sft_type == "lora":
-        return _with_adapter(model, args, preprocessor, token_ids)
+        return _with_adapter(model, args, preprocessor, token_ids, saved_config)
     if preprocessor.vision and args.freeze_vit:
         parts.freeze_tower(model, preprocessor.vision.family)
     apply_freezing(model, args.group(FreezeOptions))
@@ -163,12 +180,20 @@ def _set_trainable_parts(
     return model
 
 
-def _with_adapter(model: Any, args: TrainArguments, preprocessor: Preprocessor, token_ids: Sequence[int]) -> Any:
+def _with_adapter(
+    model: Any,
+    args: TrainArguments,
+    preprocessor: Preprocessor,
+    token_ids: Sequence[int],
+    saved_config: dict[str, Any] | None,
+) -> Any:
     options = args.group(LoraOptions)
     if preprocessor.vision is None:
-        return attach_lora(model, options, token_ids)
+        return attach_lora(model, options, token_ids, saved_config=saved_config)
     family = preprocessor.vision.family
     if trains_projector(args) and family.projector not in options.lora_modules_to_save:
         options = replace(options, lora_modules_to_save=(*options.lora_modules_to_save, family.projector))
     excluded = parts.lora_exclude_pattern(model, family, options.lora_target_modules, freeze_vit=args.freeze_vit)
-    return attach_lora(model, options, token_ids, excluded=excluded, adapts=not args.tune_mm_mlp_adapter)
+    return attach_lora(
+        model, options, token_ids, excluded=excluded, adapts=not args.tune_mm_mlp_adapter, saved_config=saved_config
+    )

@@ -10,7 +10,7 @@ ADDED_FLAGS: dict[str, Any] = {
             *("pretrain_mm_mlp_adapter", "lora_lr_ratio", "lora_embedding_lr", "mm_projector_lr", "vit_lr"),
             *("learning_rate_new_params", "max_new_tokens", "save_eos_token", "hub_private_repo", "hub_revision"),
             *("push_hub_strategy", "nproc_per_node", "backend", "fsdp_num", "deepspeed", "ddp_backend"),
-            *("ddp_find_unused_parameters", "local_rank", "async_save"),
+            *("ddp_find_unused_parameters", "local_rank", "async_save", "router_aux_loss_coef"),
         ),
         None,
     ),
@@ -27,7 +27,7 @@ ADDED_FLAGS: dict[str, Any] = {
         name: []
         for name in (
             *("columns", "new_special_tokens", "lora_modules_to_save", "freeze_parameters"),
-            *("additional_trainable_parameters", "module_lr", "eval_trajectories", "hub_model_id"),
+            *("additional_trainable_parameters", "module_lr", "eval_trajectories", "hub_model_id", "target_parameters"),
         )
     },
     "check_model": True,

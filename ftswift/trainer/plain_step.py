@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from ftswift.checkpoint.resume import rng
 from ftswift.fast.self_check import eval_mode_and_forked_rng
-from ftswift.models.introspection import has_router_aux_loss
 from ftswift.trainer.bucketing import BucketPadder
 from ftswift.trainer.labels import LabelCounter, TokenStats
 from ftswift.trainer.loss_probe import why_not_a_label_mean
@@ -99,7 +98,8 @@ class PlainStep:
     def weights_by_labels(self) -> bool:
         """Tells whether each batch's loss is a mean over its labels, to be weighted by their share of the step's.
 
-        A `compute_loss_func` divides by the step's count itself, and a router's auxiliary loss is no such mean.
+        A `compute_loss_func` divides by the step's count itself. A router's balance loss is weighted with its batch,
+        where transformers would add it whole for each.
         """
         trainer = self._trainer
         return (
@@ -107,7 +107,6 @@ class PlainStep:
             and self._loss_is_label_mean is not False
             and trainer.compute_loss_func is None
             and not compat.declares_loss_scale(trainer)
-            and not has_router_aux_loss(trainer.model)
         )
 
     def probe_custom_loss(self, loader: Any, *, training: bool) -> None:

@@ -37,15 +37,41 @@ class WeightConversions:
         first, pattern = next(iter(self.sources[name].items()))
         if pattern is None:
             return {name: read(first)}
-        converter = deepcopy(next(rule for rule in self._converters if pattern in rule.source_patterns))
+        converter = deepcopy(self._converter_of(name))
         for stored, pattern in self.sources[name].items():
             converter.add_tensor(name, stored, pattern, read(stored))
         converted = converter.convert(name, model=self._model, config=self._model.config)
         return {key: value[0] if isinstance(value, list) else value for key, value in converted.items()}
 
+    def experts_in(self, name: str) -> list[tuple[str, ...]] | None:
+        """Lists for each expert of a stacked weight the stored matrices that loading joins by rows.
+
+        Returns None if the weight is made in any other way.
+        """
+        converter = self._converter_of(name)
+        steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations] if converter else []
+        if converter is None or steps not in (
+            [(loading.MergeModulelist, 0)],
+            [(loading.MergeModulelist, 0), (loading.Concatenate, 1)],
+        ):
+            return None
+        sources = self.sources[name].items()
+        return list(
+            zip(*([s for s, own in sources if own == pattern] for pattern in converter.source_patterns), strict=True)
+        )
+
+    def is_transposed_to_fit(self, name: str) -> bool:
+        """Tells whether loading only swaps the last two dimensions of a stacked weight, if it does not fit as it is."""
+        steps = converter.operations if (converter := self._converter_of(name)) else []
+        return len(steps) == 1 and isinstance(steps[0], loading.Transpose) and getattr(steps[0], "check_dims", False)
+
     def record_on(self, model: Any) -> None:
         """Makes `save_pretrained` undo these conversions, as it does those of `from_pretrained`."""
         model._weight_conversions = [rule for rule in self._rules if rule.was_used()]  # noqa: SLF001
+
+    def _converter_of(self, name: str) -> Any:
+        pattern = next(iter(self.sources.get(name, {}).values()), None)
+        return next((rule for rule in self._converters if pattern in rule.source_patterns), None)
 
     def _resolve(self, stored: str) -> tuple[str, str | None]:
         prefix, weights = self._model.base_model_prefix, self._weights

@@ -1,7 +1,7 @@
 """What a run takes over from the checkpoint that it starts from. The main process reads it for all ranks."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class InheritedState:
     trained_hashes: np.ndarray | None = None
     trainable_token_ids: frozenset[int] | None = None
     """The tokens whose embedding rows its adapter trains. None if the run begins with a new adapter."""
+    adapter_config: dict[str, Any] | None = None
 
     @property
     def resumed_record(self) -> RunRecord | None:
@@ -56,4 +57,5 @@ class InheritedState:
             held_out_hashes=held_out,
             trained_hashes=read_trained_row_hashes(checkpoint),
             trainable_token_ids=frozenset(token for part in parts for token in part),
+            adapter_config=adapter or None,
         )

@@ -23,6 +23,7 @@ from ftswift.data.images.processor import VisionProcessor
 from ftswift.data.templates.chat_template import ChatTemplate
 from ftswift.data.templates.serving_defaults import with_serving_defaults
 from ftswift.models import pissa
+from ftswift.models.experts import without_router_aux_loss
 from ftswift.models.source import ModelSource
 from ftswift.models.vision.projector import write_projector
 from ftswift.storage.file_names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE, WEIGHTS_NAME
@@ -80,6 +81,7 @@ class ModelWriter:
             compat.without_progress_bars(),
             compat.without_tokens(args),  # the arguments are pickled whole
             nullcontext() if use_cache is None else compat.override_attr(model.config, "use_cache", use_cache),
+            without_router_aux_loss(model) if self.settings.record else nullcontext(),
             self._without_resized_embeddings(),
             self._with_template_defaults(tokenizer),
         ):
