@@ -12,14 +12,19 @@ import pytest
 import requests
 
 
+def require(name):
+    if (program := shutil.which(name)) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not on PATH; conda-forge has llama.cpp")
+    return program
+
+
 @contextmanager
-def serving(gguf):
+def serving(gguf, *more_flags):
     """Yields a function that posts to the server."""
-    if (program := shutil.which("llama-server")) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("llama-server is not on PATH; conda-forge has llama.cpp")
+    program = require("llama-server")
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} --offline -c 256 -np 1 -t 2 -fa off -ctk f32 -ctv f32".split()
+    flags = f"--host 127.0.0.1 --port {port} --offline -c 256 -np 1 -t 1 -fa off -ctk f32 -ctv f32".split()
     session = requests.Session()
     session.trust_env = False
 
@@ -30,7 +35,7 @@ def serving(gguf):
 
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen([program, "-m", gguf, *flags], stdout=log, stderr=log) as server,
+        subprocess.Popen([program, "-m", gguf, *flags, *more_flags], stdout=log, stderr=log) as server,
     ):
         try:
             for _ in range(1200):

@@ -7,6 +7,9 @@ from ftswift.arguments.option import option
 from ftswift.utils.disk_space import parse_size
 from ftswift.utils.errors import InputError, require_extra
 
+QUANTIZER_TYPES = ("q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k")
+GGUF_TYPES = ("f32", "f16", "bf16", "q8_0", *QUANTIZER_TYPES)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExportOutputOptions:
@@ -21,15 +24,22 @@ class ExportOutputOptions:
     to_hf: bool = option(False, "Write a sharded checkpoint's model as plain safetensors, a layer at a time.")
     to_gguf: str | None = option(
         None,
-        "Also write a GGUF file, for Llama and Qwen models. An adapter is merged first.",
-        choices=["f32", "f16", "q8_0"],
+        "Also write a GGUF file; below q8_0 that needs llama-quantize. An adapter is merged first.",
+        choices=GGUF_TYPES,
+        synonyms={kind.upper(): kind for kind in GGUF_TYPES},
+    )
+    gguf_converter: str | None = option(
+        None, "llama.cpp's convert_hf_to_gguf.py, to run for the GGUF file. It knows more models than ftswift does."
     )
     to_ollama: bool = option(
         False, "Also write Ollama's Modelfile, and a GGUF file: f16, or f32 if that would lose a small update."
     )
 
     def __post_init__(self) -> None:
-        if self.to_gguf or self.to_ollama:
+        if not (self.to_gguf or self.to_ollama):
+            if self.gguf_converter:
+                raise InputError("--gguf_converter has no effect without --to_gguf; add --to_gguf f16.")
+        elif not self.gguf_converter:
             require_extra("gguf", "gguf", "--to_gguf")
 
 

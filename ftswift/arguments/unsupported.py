@@ -162,7 +162,7 @@ INFER: UnsupportedFlags = {
 EXPORT: UnsupportedFlags = {
     **_MODELS,
     **_SERVING,
-    "there is no GPTQ, AWQ or other quantized export, apart from --to_gguf q8_0": (
+    "there is no GPTQ, AWQ or other quantized export, apart from --to_gguf": (
         "quant_method quant_n_samples quant_seqlen quant_batch_size quant_device_map quant_output_dir group_size "
         "hqq_* bnb_4bit_quant_storage"
     ),

@@ -8,16 +8,20 @@ from typing import Any
 from gguf import TokenType
 
 from ftswift.data.templates.chat_template import adds_bos
+from ftswift.export.gguf_tools import USE_CONVERTER
 from ftswift.export.serving_settings import ServingSettings
 from ftswift.utils.errors import InputError
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = "".join(r"[^\r\n\p{L}\p{N}]?" + word for word in (f"{_UPPER}*{_LOWER}+|", f"{_UPPER}+{_LOWER}*|"))
 PRE_TOKENIZERS = {
     ("words",): "gpt-2",
     ("digits", "words"): "smollm",
     (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
     (_WORDS + r"\p{N}" + _REST,): "qwen2",
+    (_CASED_WORDS + r"\p{N}" + _REST.replace(r"+[\r\n]*", r"+[\r\n/]*"),): "tekken",
 }
 SPACE_IN_A_MERGE = chr(ord(" ") + 256)
 
@@ -43,9 +47,7 @@ class GgufTokenizer:
                 tuple(filter(None, map(_rule, _steps(description["pre_tokenizer"]))))
             ):
                 return cls(serving, description, pre_tokenizer)
-        raise InputError(
-            "--to_gguf does not know this model's tokenizer. Export without it, and use llama.cpp's own converter."
-        )
+        raise InputError(f"--to_gguf does not know this model's tokenizer. {USE_CONVERTER}")
 
     def write(self, writer: Any, rows: int) -> None:
         """Adds the tokenizer to a GGUF file.
@@ -54,12 +56,15 @@ class GgufTokenizer:
         """
         tokenizer, serving = self.serving.tokenizer, self.serving
         known = {index: token for token, index in tokenizer.get_vocab().items()}
-        if max(known) >= rows:
+        added = {entry["id"]: entry["special"] for entry in self.description["added_tokens"]}
+        ids = {name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "unk", "pad")}
+        ids["eot"] = serving.end_of_turn_id
+        # A special token with no role needs no row: a text-only Gemma 3 has the image token of its larger kin.
+        if any(index >= rows and (not added.get(index) or index in ids.values()) for index in known):
             raise InputError(
                 f"The tokenizer has {max(known) + 1} tokens, and the embedding {rows} rows. Check --model."
             )
         tokens = [known.get(index, f"[PAD{index}]") for index in range(rows)]
-        added = {entry["id"]: entry["special"] for entry in self.description["added_tokens"]}
         writer.add_token_list(tokens)
         writer.add_token_types(
             [self._type(i, token, added) if i in known else TokenType.UNUSED for i, token in enumerate(tokens)]
@@ -74,18 +79,18 @@ class GgufTokenizer:
             scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
             writer.add_token_scores([scores.get(token, -1e9) for token in tokens])
             writer.add_add_space_prefix(self._adds_space())
-        ids = {name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "unk", "pad")}
-        for name, index in (ids | {"eot": serving.end_of_turn_id}).items():
+        for name, index in ids.items():
             if index is not None:
                 getattr(writer, f"add_{name}_token_id")(index)
         # llama.cpp would add it to a chat too, where training had it only if the template writes it.
         writer.add_add_bos_token(adds_bos(tokenizer) and serving.probe_ids()[0] == tokenizer.bos_token_id)
         if serving.template:
-            writer.add_chat_template(tokenizer.get_chat_template())
+            writer.add_chat_template(serving.gguf_template)
 
     def _type(self, index: int, token: str, added: Mapping[int, bool]) -> TokenType:
         record = self.serving.record
-        if index in added:
+        # llama.cpp prints an added token as it is spelled, so SentencePiece's runs of spaces must be ordinary ones.
+        if index in added and (added[index] or self.pre_tokenizer or token.strip("▁")):
             # llama.cpp prints no control token, and the run's new ones are part of its answers.
             is_printed = record and token in record.new_tokens and index != self.serving.end_of_turn_id
             return TokenType.CONTROL if added[index] and not is_printed else TokenType.USER_DEFINED

@@ -11,6 +11,7 @@ from ftswift.arguments.commands import ExportArguments
 from ftswift.arguments.export import ExportOutputOptions, MergeOptions
 from ftswift.arguments.hub import RepoOptions
 from ftswift.arguments.model import ModelSourceOptions, QuantizationOptions
+from ftswift.export.gguf_tools import require_gguf_tools
 from ftswift.export.output_folder import find_foreign_files
 from ftswift.models.source import locate_model
 from ftswift.publishing.privacy import is_private_run, is_private_source, keep_targets_private
@@ -35,6 +36,7 @@ def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
 
 
 def _export(args: ExportArguments) -> Path:
+    require_gguf_tools(args.group(ExportOutputOptions))
     repos, options = args.hub_model_id, args.group(RepoOptions)
     targets = parse_targets(repos, args.use_hf, options, None, args.output_dir) if args.push_to_hub else []
     hubs = hubs_for_token(targets, [args.ckpt_dir, args.model or ""], args.use_hf)

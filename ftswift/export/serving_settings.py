@@ -72,6 +72,14 @@ class ServingSettings:
         end_of_turn_id = end_ids[0] if len(end_ids) == 1 else None
         return cls(config, tokenizer, record, system, vision, template, end_of_turn, end_of_turn_id, built_in)
 
+    @property
+    def gguf_template(self) -> str | None:
+        """The chat template for a GGUF file. llama.cpp turns thinking on unasked, which a default cannot undo."""
+        if self.template is None:
+            return None
+        is_off = self.template.enable_thinking is False
+        return "{% set enable_thinking = false %}\n" * is_off + self.tokenizer.get_chat_template()
+
     def probe_ids(self) -> list[int]:
         """Returns the token ids of a short chat, on which a merge is verified."""
         exchange = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), PROBE, strict=True)]
