@@ -94,7 +94,8 @@ def generator_for(
         questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")]
     given, quantization = args.group(ModelSourceOptions), args.group(QuantizationOptions)
     source = locate_model(checkpoint.weights_source(given) if checkpoint else given)
-    quantization = checkpoint.quantization(quantization) if checkpoint else quantization
+    if checkpoint:
+        quantization = checkpoint.quantization(quantization, base_is_quantized=bool(source.bitsandbytes_bits))
     with hold_checkpoint(source.folder):  # --model may name a live run's checkpoint too
         from ftswift.generation.loading import load_generator
 

@@ -29,6 +29,7 @@ def write_config(source: ModelSource, folder: Path, dtype: torch.dtype, changes:
     config, name = read_json(source.folder / "config.json"), str(dtype).removeprefix("torch.")
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         part |= {key: name for key in ("dtype", "torch_dtype") if key in part}
+        part.pop("quantization_config", None)
     if "dtype" not in config:
         config["torch_dtype"] = name
     for key, value in changes.items():

@@ -13,7 +13,7 @@ from ftswift.arguments.hub import RepoOptions
 from ftswift.arguments.model import ModelSourceOptions, QuantizationOptions
 from ftswift.export.gguf_tools import require_gguf_tools
 from ftswift.export.output_folder import find_foreign_files
-from ftswift.models.source import locate_model
+from ftswift.models.source import ModelSource, locate_model
 from ftswift.publishing.privacy import is_private_run, is_private_source, keep_targets_private
 from ftswift.publishing.publisher import ModelToPush
 from ftswift.publishing.push import push_model
@@ -46,8 +46,9 @@ def _export(args: ExportArguments) -> Path:
         if not args.writes_files():
             result, targets = checkpoint.folder, connect_targets(targets)
         else:
-            quantization = _check_merge(args, checkpoint)
+            _check_merge(args, checkpoint)
             source = locate_model(checkpoint.weights_source(args.group(ModelSourceOptions)))
+            quantization = _training_quantization(args, checkpoint, source)
             stack.enter_context(hold_checkpoint(source.folder))  # the base may be a live run's checkpoint too
             result, targets = _result_folder(args, checkpoint, source.folder), connect_targets(targets)
             refuse_other_runs(targets, [checkpoint.record.run_id] if checkpoint.record else [])
@@ -62,7 +63,7 @@ def _export(args: ExportArguments) -> Path:
     return result
 
 
-def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationOptions:
+def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> None:
     has_shards = is_sharded(checkpoint.folder)
     if args.to_hf and not has_shards:
         advice = "give --merge_lora true to merge it" if checkpoint.is_adapter else "use it as it is"
@@ -72,7 +73,16 @@ def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> QuantizationO
             advice = "--to_hf writes it as plain safetensors" if has_shards else "use it as it is"
             raise InputError(f"{checkpoint.folder} is a full model with no adapter to merge; {advice}.")
         args.reject_merge_flags("on a full model")
-    quantization = checkpoint.quantization(args.group(QuantizationOptions))
+
+
+def _training_quantization(args: ExportArguments, checkpoint: Checkpoint, source: ModelSource) -> QuantizationOptions:
+    stored_bits = source.bitsandbytes_bits
+    quantization = checkpoint.quantization(args.group(QuantizationOptions), base_is_quantized=bool(stored_bits))
+    if stored_bits and (args.quantization_bit or args.dequantize is not None):
+        raise InputError(
+            f"{source.identity.name} is stored in {stored_bits} bits, and a merge takes its dequantized values. Leave "
+            "out --quantization_bit and --dequantize, or give --model the unquantized one."
+        )
     if args.dequantize and not quantization.quantization_bit:
         raise InputError(
             f"--dequantize has no effect: {checkpoint.folder} does not say that its base was quantized. "

@@ -53,9 +53,7 @@ class Merge:
         self._dtype = self._trained_in if options.dtype == "auto" else options.dtype
         self._fits = fits_in_memory(sum(weight.numel() for weight in self._layout.model.parameters()))
         self._verifies = self._fits if options.verify is None else options.verify
-        self._chooses_base = (
-            options.dequantize is None and bool(quantization.quantization_bit) and not source.is_quantized
-        )
+        self._chooses_base = options.dequantize is None and bool(quantization.quantization_bit)
         # Only a comparison can show that the original base will do.
         self._dequantizes = bool(options.dequantize) or (self._chooses_base and not self._verifies)
         self._is_streamed = self._can_stream()
@@ -78,7 +76,10 @@ class Merge:
             # A comparison in half precision has rounding of its own, which wider weights would not remove.
             is_reliable = verification is not None and verification.computed_in == "fp32" and not on_original
             is_too_far = (
-                is_reliable and comparison is not None and comparison.error > comparison.effect * MAX_ROUNDING_ERROR > 0
+                is_reliable
+                and not self._source.bitsandbytes_bits
+                and comparison is not None
+                and comparison.error > comparison.effect * MAX_ROUNDING_ERROR > 0
             )
             if (
                 comparison
@@ -108,8 +109,6 @@ class Merge:
 
     def _can_stream(self) -> bool:
         try:
-            if self._source.is_quantized:
-                raise NotStreamableError("the base is stored quantized")
             self._plan(self._dtype, self._dequantizes)
         except NotStreamableError as reason:
             logger.warning("This adapter is merged through PEFT, with the whole model in memory, because %s.", reason)

@@ -11,6 +11,7 @@ from ftswift.data.preprocessor import load_config
 from ftswift.export.expert_lora import ExpertPart
 from ftswift.models.adapter import PREFIX, SavedAdapter
 from ftswift.models.loading import get_auto_model_class
+from ftswift.models.quantized_files import dequantized_weights
 from ftswift.models.source import ModelSource
 from ftswift.models.weight_files import StoredWeights
 from ftswift.utils.errors import InputError
@@ -32,7 +33,7 @@ class ModelLayout:
 
         A vision-language model loads in two ways, and the adapter's names tell which.
         """
-        config, stored = load_config(source), StoredWeights.from_model_folder(source.folder)
+        config, stored = load_config(source), dequantized_weights(source)
         is_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         loaders = [transformers.AutoModelForImageTextToText] if is_vision else []
         try:

@@ -91,6 +91,8 @@ class StreamedMerge:
         edit = self._edits.get(name, WeightEdit())
         shape = (self._rows, *stored.shape[1:]) if name in self._resized_tables else stored.shape
         transposed = isinstance(self.layout.module_of(name), Conv1D) or bool(edit.lora and edit.lora.on_embedding)
+        if stored.dequantize and isinstance(self.layout.module_of(name), Conv1D):
+            raise NotStreamableError(f"quantizing has transposed {name}")
         self._check_shapes(name, stored, shape, edit, transposed)
         if not stored.dtype.is_floating_point:
             return PlannedTensor(written_name, shape, stored.dtype, lambda: [(edit.replacement or stored).read()])

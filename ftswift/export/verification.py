@@ -66,7 +66,8 @@ class Verification:
         merged = self._logits(load_model(merged_source, LoadOptions(dtype=self.computed_in), CPU, None, self.loader))
         spread = (trained - trained.mean(-1, keepdim=True)).norm()
         error, effect = (float((other - trained).norm() / spread) for other in (merged, untrained))
-        bits, agreed = self.quantization.quantization_bit, int((merged.argmax(-1) == trained.argmax(-1)).sum())
+        bits = self.quantization.quantization_bit or self.source.bitsandbytes_bits
+        agreed = int((merged.argmax(-1) == trained.argmax(-1)).sum())
         summary = (
             f"differ from the adapter's{f' on its {bits}-bit base' if bits else ''} by {error:.1e} of their spread "
             f"(at most {float((merged - trained).abs().max()):.1e}), against {effect:.1e} without the adapter; "
@@ -80,7 +81,8 @@ class Verification:
         `dtype` is the merged weights', and `rounding` the fraction of the update that it lost.
         """
         bits = self.quantization.quantization_bit
-        is_exact = dtype == self.computed_in == "fp32" and bits != 8 and not (bits and self._ran_in_half())
+        is_rounded = bits == 8 or (bits and self._ran_in_half()) or self.source.bitsandbytes_bits
+        is_exact = dtype == self.computed_in == "fp32" and not is_rounded
         if bits and not dequantized:
             logger.info("The merged logits %s.", comparison.summary)
             if not comparison.error < comparison.effect * MAX_BASE_ERROR:

@@ -12,9 +12,9 @@ from ftswift.models.consolidation import plain_model
 from ftswift.models.deferred_weights import DeferredWeights
 from ftswift.models.load_errors import describe_load_error, is_shape_mismatch
 from ftswift.models.quantization import build_bnb_config, disable_cpu_weight_repacking, import_bitsandbytes
-from ftswift.models.source import ModelSource
+from ftswift.models.quantized_files import dequantized_weights
+from ftswift.models.source import DEQUANTIZED_ON_LOADING, ModelSource
 from ftswift.models.vision.families import get_vision_family
-from ftswift.models.weight_files import StoredWeights
 from ftswift.utils import compat
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import Backend
@@ -44,7 +44,8 @@ def load_model(
 ) -> Any:
     """Downloads and loads the model, quantized if asked. `options.dtype` must not be "auto".
 
-    With `deferred`, the layers of a model in safetensors that is not quantized stay unread until that reads them.
+    MXFP4 and FP8 weights are dequantized. With `deferred`, the layers of a model in safetensors that loads
+    unquantized stay unread until that reads them.
     """
     name = source.identity.name
     device_map = _parse_device_map(options.device_map) or device
@@ -60,13 +61,15 @@ def load_model(
         "use_kernels": False,  # or it fetches and runs code from Hugging Face, whichever hub was chosen
         "output_loading_info": True,
     }
-    is_plain = not (quantization_kwargs or source.is_quantized)
+    is_plain = not (quantization_kwargs or source.bitsandbytes_bits)
     try:
         with compat.without_progress_bars(), plain_model(source.folder) as folder:
-            if deferred and is_plain and (stored := StoredWeights.from_model_folder(source.folder)):
-                if (folder / "generation_config.json").is_file():
-                    settings["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+            if deferred and is_plain and (stored := dequantized_weights(source)):
+                settings |= _generation_config(source)
                 model, report = deferred.from_pretrained(build_meta_model(source, options.dtype), stored, **settings)
+            elif source.quant_method in DEQUANTIZED_ON_LOADING:
+                settings |= {"device_map": device_map, **quantization_kwargs, **_generation_config(source)}
+                model, report = _load_dequantized(source, loader, settings)
             else:
                 settings |= {"device_map": device_map, "trust_remote_code": source.trust_remote_code}
                 model, report = loader.from_pretrained(folder, **settings, **quantization_kwargs)
@@ -90,7 +93,7 @@ def load_model(
 def build_meta_model(source: ModelSource, dtype: str) -> Any:
     """Builds the model on the meta device, with shapes and no weights."""
     trust = {"trust_remote_code": source.trust_remote_code}
-    loader, config = get_auto_model_class(source), transformers.AutoConfig.from_pretrained(source.folder, **trust)
+    loader, config = get_auto_model_class(source), _loaded_config(source)
     import_bitsandbytes()
     try:
         with torch.device("meta"):
@@ -120,6 +123,32 @@ def get_auto_model_class(source: ModelSource) -> Any:
     return loader
 
 
+def _loaded_config(source: ModelSource) -> Any:
+    """Returns the config as the loaded model has it, without a quantization that loading undoes."""
+    source.require_known_quantization()
+    config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+    for part in (config, config.get_text_config()) if source.quant_method in DEQUANTIZED_ON_LOADING else ():
+        vars(part).pop("quantization_config", None)
+    return config
+
+
+def _load_dequantized(source: ModelSource, loader: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Dequantizes in host memory, with the code that a merge uses, so that both get the same values."""
+    config, dtype = _loaded_config(source), settings["dtype"]
+    with torch.device("meta"):
+        model_class = type(loader.from_config(config, trust_remote_code=source.trust_remote_code))
+    stored = dequantized_weights(source)
+    state = {name: each.read().to(dtype) if each.dequantize else each.read() for name, each in stored.items()}
+    return model_class.from_pretrained(None, config=_loaded_config(source), state_dict=state, **settings)
+
+
+def _generation_config(source: ModelSource) -> dict[str, Any]:
+    """`from_pretrained` reads that file only when it is given the folder."""
+    if not (source.folder / "generation_config.json").is_file():
+        return {}
+    return {"generation_config": transformers.GenerationConfig.from_pretrained(source.folder)}
+
+
 def _copy_mapped_weights(model: Any) -> None:
     """Copies memory-mapped CPU weights, which would change or crash the process if their file were rewritten."""
     for tensor in (*model.parameters(), *model.buffers()):
@@ -132,7 +161,7 @@ def _quantization_kwargs(
 ) -> dict[str, Any]:
     if options is None or not options.quantization_bit:
         return {}
-    if source.is_quantized:
+    if source.bitsandbytes_bits:
         raise InputError(f"{source.identity.name} is quantized already; leave out --quantization_bit.")
     compute_dtype = dtype if options.bnb_4bit_comp_dtype == "auto" else options.bnb_4bit_comp_dtype
     storage = DTYPES[dtype] if will_be_sharded else None  # older versions of FSDP2 shard only floating-point weights

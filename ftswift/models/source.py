@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
+from typing import Any
 
 import ftswift_hub
 from ftswift.arguments.model import ModelSourceOptions
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 NAMED_TEMPLATES = "additional_chat_templates"
 WEIGHT_FORMATS = (r"model.*\.safetensors", r"pytorch_model.*\.bin")
+DEQUANTIZED_ON_LOADING = ("mxfp4", "fp8")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class ModelSource:
 
     def fetch_weights(self) -> None:
         """Downloads the weights, if the model is on a hub, and checks that they can be read."""
+        self.require_known_quantization()
         if self.snapshot is not None:
             with _translate_hub_errors():
                 _download(self.snapshot, _weight_files(self.snapshot))
@@ -52,9 +55,31 @@ class ModelSource:
                     _download(self.snapshot, files)
 
     @property
-    def is_quantized(self) -> bool:
-        """Whether the model's stored weights are already quantized."""
-        return bool(json.loads((self.folder / "config.json").read_bytes()).get("quantization_config"))
+    def quantization_config(self) -> dict[str, Any]:
+        """The settings with which the model's stored weights are quantized. It is empty if they are not."""
+        config = json.loads((self.folder / "config.json").read_bytes())
+        return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+
+    @property
+    def quant_method(self) -> str | None:
+        """transformers' name for how the stored weights are quantized, or None."""
+        settings = self.quantization_config
+        return str(settings.get("quant_method", "bitsandbytes")).lower() if settings else None
+
+    @property
+    def bitsandbytes_bits(self) -> int | None:
+        """4 or 8 for a model that is stored in bitsandbytes' form, which it keeps when loaded."""
+        if self.quant_method != "bitsandbytes":
+            return None
+        return 4 if self.quantization_config.get("load_in_4bit") else 8
+
+    def require_known_quantization(self) -> None:
+        """Refuses weights that are stored in a form that can neither train nor be dequantized."""
+        if self.quant_method not in (None, "bitsandbytes", *DEQUANTIZED_ON_LOADING):
+            raise InputError(
+                f"{self.identity.name} is quantized with {str(self.quant_method).upper()}, which ftswift does not "
+                "load. Give --model the unquantized one, with --quantization_bit 4 to save memory."
+            )
 
     @property
     def stock_reference(self) -> tuple[str, str | None]:

@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -32,9 +32,13 @@ class StoredTensor:
     file: Path
     loaded: Tensor | None = None
     """The values of a tensor from a `.bin` file, which cannot be read in parts."""
+    dequantize: Callable[[], Tensor] | None = None
+    """Computes the values of a tensor that is stored quantized, perhaps in a wider dtype than `dtype`."""
 
     def read(self) -> Tensor:
         """Reads the tensor, reopening the file each time: all that is read through one mapping stays in memory."""
+        if self.dequantize is not None:
+            return self.dequantize()
         if self.loaded is not None:
             return self.loaded
         with safe_open(self.file, "pt") as file:
@@ -94,7 +98,12 @@ def sample_stored_weights(folder: Path) -> dict[str, list[float]]:
     """Returns a few values from about a dozen matrices, by which a run later recognizes its base model."""
     stored = StoredWeights.from_model_folder(folder)
     matrices = sorted(
-        name for name, tensor in stored.items() if len(tensor.shape) == 2 and tensor.dtype.is_floating_point
+        name
+        for name, tensor in stored.items()
+        if len(tensor.shape) == 2
+        and tensor.dtype.is_floating_point
+        and tensor.dtype.itemsize > 1
+        and f"{name}.absmax" not in stored  # not a quantized one
     )
     chosen = matrices[:: max(len(matrices) // SAMPLED_MATRICES, 1) | 1]  # odd, so as not to pick one kind of layer
     return {name: stored[name].first_values(SAMPLED_VALUES).tolist() for name in chosen}
@@ -110,7 +119,7 @@ def find_changed_weight(sample: Mapping[str, list[float]], stored: StoredWeights
             tensor for tensor in stored.values() if tensor.name.endswith(f".{name}") or name.endswith(f".{tensor.name}")
         )
         found = stored.get(name) or next(same_suffix, None)
-        if found is not None and len(found.shape) == 2 and found.dtype.is_floating_point:
+        if found is not None and len(found.shape) == 2 and found.dtype.is_floating_point and not found.dequantize:
             now, before = found.first_values(len(values)), torch.tensor(values)
             if now.shape != before.shape or not torch.allclose(now, before, rtol=1e-2, atol=1e-6):
                 return name

@@ -38,10 +38,13 @@ def write_safetensors(tensors: Sequence[PlannedTensor], folder: Path, limit: int
     several. `progress` is the label of a progress bar to show.
     """
     shards: list[list[PlannedTensor]] = [[]]
+    filled = 0
     for tensor in tensors:
-        if shards[-1] and sum(each.size for each in shards[-1]) + tensor.size > limit:
+        if shards[-1] and filled + tensor.size > limit:
             shards.append([])
+            filled = 0
         shards[-1].append(tensor)
+        filled += tensor.size
     names = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
     total = sum(tensor.size for tensor in tensors)
     with tqdm(

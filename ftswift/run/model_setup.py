@@ -37,7 +37,7 @@ def prepare_model(
     """Loads the weights, adds new tokens, attaches the adapter or freezes what the flags say, and places the model."""
     args, source, new_tokens, inherited = inputs.args, inputs.source, inputs.new_tokens, inputs.inherited
     SavedEosToken.from_flag(args.save_eos_token, preprocessor.tokenizer)  # refuses an unknown token early
-    require_router_aux_loss(load_config(source), args.router_aux_loss_coef)
+    _check_base(inputs)
     family, first_stage = preprocessor.vision and preprocessor.vision.family, args.pretrain_mm_mlp_adapter
     boundary_tokens = list(BOUNDARY_TOKENS) * args.use_im_start_end
     projector = read_projector(first_stage, with_tokens=args.use_im_start_end) if first_stage else None
@@ -69,7 +69,8 @@ def prepare_model(
         parts.detach_frozen_tower(model, family)
     if warning := backend.dtype_warning(DTYPES[dtype]):
         logger.warning("--dtype %s: %s.", dtype, warning)
-    quantized = f" over a {args.quantization_bit}-bit base" if args.quantization_bit else ""
+    bits, stored_as = args.quantization_bit or source.bitsandbytes_bits, source.quant_method
+    quantized = f" over a {bits}-bit base" if bits else f" (from {stored_as.upper()})" if stored_as else ""
     logger.info("Model: %s, %s%s on %s.", source.identity.name, dtype, quantized, backend.describe())
     logger.info("Trainable: %s.", describe_trainable(model))
     return backend.place(model, training_args, deferred.read_into)
@@ -81,8 +82,8 @@ def prepare_meta_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str
     SavedEosToken.from_flag(args.save_eos_token, preprocessor.tokenizer)
     if args.pretrain_mm_mlp_adapter:
         read_projector(args.pretrain_mm_mlp_adapter, with_tokens=args.use_im_start_end)
+    _check_base(inputs)
     base = build_meta_model(source, _weights_dtype(args, dtype))
-    require_router_aux_loss(base.config, args.router_aux_loss_coef)
     with torch.device("meta"):
         grow_embeddings(
             base, len(preprocessor.tokenizer) if len(preprocessor.tokenizer) > preprocessor.known_tokens else 0
@@ -91,6 +92,24 @@ def prepare_meta_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str
     if args.quantization_bit:  # as loading would mark it; PEFT must not see the mark on layers that are plain
         setattr(base, f"is_loaded_in_{args.quantization_bit}bit", True)
     return model
+
+
+def _check_base(inputs: RunInputs) -> None:
+    """Refuses flags that the base's config rules out."""
+    args, source, engine = inputs.args, inputs.source, inputs.engine
+    require_router_aux_loss(load_config(source), args.router_aux_loss_coef)
+    if bits := source.bitsandbytes_bits:
+        impossible = {
+            "--sft_type full": args.sft_type == "full",
+            f"--init_lora_weights {args.init_lora_weights}": args.group(LoraOptions).modifies_base_weights,
+            "XLA": engine.is_xla,
+            "sharded weights": bits == 8 and engine.shards_weights,
+        }
+        if what := next((name for name, is_asked in impossible.items() if is_asked), None):
+            raise InputError(
+                f"{source.identity.name} is stored in {bits} bits, and cannot train with {what}. Give --model the "
+                "unquantized one."
+            )
 
 
 def _weights_dtype(args: TrainArguments, dtype: str) -> str:
@@ -165,7 +184,7 @@ def _set_trainable_parts(
     saved_config: dict[str, Any] | None = None,
 ) -> Any:
     set_router_aux_loss(model, args.router_aux_loss_coef)
-    if args.quantization_bit:
+    if args.quantization_bit or getattr(model.config, "quantization_config", None):
         warn_if_mostly_unquantized(model)
     boundary_tokens = list(BOUNDARY_TOKENS) * args.use_im_start_end
     token_ids = preprocessor.tokenizer.convert_tokens_to_ids([*dict.fromkeys([*new_tokens, *boundary_tokens])])

@@ -60,13 +60,13 @@ class Checkpoint:
         use_hf = True if hub == "hf" and choose_hub(given.use_hf) is None else given.use_hf
         return replace(given, model=name, model_revision=revision, use_hf=use_hf)
 
-    def quantization(self, given: QuantizationOptions) -> QuantizationOptions:
-        """Returns the quantization to load with: for an adapter, that of its training, unless the user gave one."""
-        return (
-            foreign_adapters.read_quantization(self.folder)
-            if given.quantization_bit is None and self.is_adapter
-            else given
-        )
+    def quantization(self, given: QuantizationOptions, *, base_is_quantized: bool) -> QuantizationOptions:
+        """Returns the quantization to load with: for an adapter, that of its training, unless the user gave one.
+
+        A base that is stored in bitsandbytes' form needs none.
+        """
+        is_inherited = given.quantization_bit is None and self.is_adapter and not base_is_quantized
+        return foreign_adapters.read_quantization(self.folder) if is_inherited else given
 
 
 def contains_model(folder: Path) -> bool:
