@@ -116,6 +116,7 @@ def as_rank(engine: str, checkpoints: str, folder: Path) -> None:
         import deepspeed.ops
 
         deepspeed.ops.__compatible_ops__ = {}  # or it compiles a shared-memory all-reduce for minutes
+        deepspeed.init_distributed("gloo", verbose=False)
     saved, parameters = train(engine, FORMATS[checkpoints], folder / "run")
     gc.collect()
     resumed, _ = train(engine, FORMATS[checkpoints], folder / "run")
