@@ -1,6 +1,7 @@
 """The tuned path gives plain transformers + PEFT's loss and gradients."""
 
 import logging
+import sys
 
 import pytest
 import torch
@@ -88,6 +89,58 @@ def test_a_model_that_cannot_be_packed_says_why_and_stays_exact(kind, reason, tm
         tiny.assert_same_step(tuned_step(model, rows, tmp_path, setup), expected)
     assert reason in caplog.text
     assert "Logits are computed for every token" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "gemma4_text"], ids=["attention sinks", "shared keys"])
+def test_unusual_attention_is_packed_and_exact(kind, tuner, tmp_path, caplog):
+    model, rows = tiny.model(kind), tiny.token_rows(prefix=14)
+    for name, weight in model.named_parameters():
+        if name.endswith("sinks"):
+            weight.data.normal_(mean=1)
+    model = tiny.with_lora(model, target_modules=["q_proj", "v_proj"]) if tuner == "lora" else model
+    expected = tiny.plain_step(model, rows)
+
+    for setup in ("8x1", "small budget", "recomputed"):
+        caplog.clear()
+        tiny.assert_same_step(tuned_step(model, rows, tmp_path, setup), expected)
+        assert ALL_PARTS_ON in caplog.text, setup
+
+
+def use_kernels_that_take_row_boundaries(monkeypatch, module):
+    """Stands in for the CUDA kernels of fla and causal-conv1d, by running transformers' own on each row."""
+    convolve, delta_rule = module.causal_conv1d_fn, module.torch_chunk_gated_delta_rule
+
+    def convolve_rows(hidden, *args, seq_idx=None, **kwargs):
+        lengths = [hidden.shape[-1]] if seq_idx is None else seq_idx[0].bincount().tolist()
+        return torch.cat([convolve(row, *args, **kwargs) for row in hidden.split(lengths, -1)], -1)
+
+    def delta_rule_rows(query, key, value, g, beta, cu_seqlens=None, seq_idx=None, **kwargs):
+        lengths = [query.shape[1]] if cu_seqlens is None else cu_seqlens.diff().tolist()
+        rows = zip(*(each.split(lengths, 1) for each in (query, key, value, g, beta)), strict=True)
+        return torch.cat([delta_rule(*row, **kwargs)[0] for row in rows], 1), None
+
+    monkeypatch.setattr(module, "causal_conv1d_fn", convolve_rows)
+    monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", delta_rule_rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("takes_boundaries", [True, False])
+@pytest.mark.parametrize("kind", ["qwen3_next", "qwen3_5_moe_text"])
+def test_linear_attention_is_packed_where_its_kernels_take_row_boundaries(
+    kind, takes_boundaries, tmp_path, caplog, monkeypatch
+):
+    model, rows = tiny.model(kind), tiny.token_rows(prefix=14)
+    expected = tiny.plain_step(model, rows)
+    if takes_boundaries:
+        use_kernels_that_take_row_boundaries(monkeypatch, sys.modules[type(model).__module__])
+
+    for setup in ("8x1", "small budget", "recomputed"):
+        tiny.assert_same_step(tuned_step(model, rows, tmp_path, setup), expected, 1e-3)
+
+    assert ("Tuned path: on (no padding, label-only logits" in caplog.text) == takes_boundaries
+    assert ("rows of similar length are padded together" in caplog.text) != takes_boundaries
 
 
 def test_only_distinct_tokens_and_labelled_logits_are_computed(tmp_path):

@@ -3,8 +3,8 @@
 That release trained `format_1/base` on `format_1/rows.jsonl` twice for each tuner. One run ended at step 4, and gave
 `<tuner>_at_step_4.safetensors`. The other was killed after step 2, and is the folder `<tuner>`. The LoRA run was
 pushing to a hub that was down. `marks` is a full run of 2 steps under the template `PARTS`, whose second closing mark
-that release left without a label. `moe/run` is such a LoRA run on `moe/base`, with its last checkpoint taken away.
-These files are never made again."""
+that release left without a label. `moe/run` is such a LoRA run on `moe/base`, with its last checkpoint taken away, and
+so are the runs in `qwen3_5` and `gemma3`, each on the `base` beside it. These files are never made again."""
 
 import os
 import shutil
@@ -12,10 +12,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import runs
+import tiny
 from chat_templates import PARTS
 from ftswift.utils.json_files import read_json
 from ftswift_hub.readme import README
@@ -89,3 +91,39 @@ def test_a_mixture_of_experts_keeps_the_targets_that_it_was_saved_with(cli):
     actual, expected = load_file(f"moe/run/checkpoint-4/{WEIGHTS['lora']}"), load_file("moe/at_step_4.safetensors")
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
     assert "Verified" in merged.err and "through PEFT" not in merged.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "tuner"), [("qwen3_5", "lora"), ("qwen3_5", "full"), ("gemma3", "lora")])
+def test_a_vision_language_model_that_trained_on_text_answers_exports_and_resumes(kind, tuner, cli):
+    """That release trained Qwen3.5's text-only class, and put LoRA on Gemma 3's tower."""
+    base, saved = f"{kind}/base", f"{kind}/{tuner}/checkpoint-2"
+    stock, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(base if tuner == "lora" else saved),
+        AutoTokenizer.from_pretrained(base),
+    )
+    stock = PeftModel.from_pretrained(stock, saved) if tuner == "lora" else stock
+    question = tokenizer.apply_chat_template(
+        tiny.chat("sky?", system=tiny.SYSTEM), add_generation_prompt=True, return_tensors="pt"
+    )
+    written = stock.generate(**question, max_new_tokens=4, do_sample=False)[0, question["input_ids"].shape[1] :]
+    on_base = ["--ckpt_dir", saved, *["--model", base] * (tuner == "lora")]
+
+    answer = cli("infer", *on_base, "--prompt", "sky?", "--max_new_tokens", 4).out
+    resumed = cli("sft", "--model", base, "--output_dir", f"{kind}/{tuner}", "--resume_from_checkpoint", "auto")
+
+    assert answer.strip() == tokenizer.decode(written, skip_special_tokens=True).strip()
+    if tuner == "lora":
+        cli("export", *on_base, "--merge_lora", "--output_dir", "merged")
+        merged = AutoModelForImageTextToText.from_pretrained("merged")
+        torch.testing.assert_close(merged(**question).logits, stock(**question).logits, rtol=0, atol=1e-4)
+    assert "at step 2 of 4" in resumed.err
+    actual, expected = (
+        load_file(f"{kind}/{tuner}/checkpoint-4/{WEIGHTS[tuner]}"),
+        load_file(f"{kind}/{tuner}_at_step_4.safetensors"),
+    )
+    if (kind, tuner) == ("qwen3_5", "lora"):
+        expected = {name.replace("model.layers", "model.language_model.layers"): it for name, it in expected.items()}
+    if tuner == "full":
+        expected = load_file(f"{base}/model.safetensors") | expected
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)

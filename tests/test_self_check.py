@@ -129,7 +129,7 @@ def test_a_model_that_reads_its_own_mask_is_padded_and_the_raw_error_goes_to_the
 
     assert verdict.notes == ("Packing is off: this model builds its own attention mask",)
     assert verdict.optimizations.attention is None
-    assert "not subscriptable" in caplog.text
+    assert "in slice_mask" in caplog.text
 
 
 @pytest.mark.parametrize(("has_flash", "first"), [(True, VARLEN), (False, FLEX)], ids=["H100", "T4"])

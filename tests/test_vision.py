@@ -31,6 +31,7 @@ from ftswift.fast.batching import TokenLimits
 from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.generation.generator import Generator
 from ftswift.models.source import locate_model
+from ftswift.run.data_setup import load_data
 from ftswift.run.vision_setup import configure_vision_training
 from ftswift_backends.choice import Engine
 
@@ -161,10 +162,16 @@ def test_a_projector_is_pushed_with_a_card_that_loads_it(models, data, hubs, tmp
     assert names["processor"].image_token == "<image>"
 
 
-def test_xla_is_refused_by_name(models):
+def test_xla_is_refused_by_name_unless_the_rows_are_text(models, data, dataset):
     text = load_preprocessor(locate_model(ModelSourceOptions(model=str(models("llava")))), "auto", date=datetime.now())
-    with pytest.raises(InputError, match="cannot train on XLA"):
-        configure_vision_training(text, SftArguments(model="m", dataset=["d"]), Engine(kind="xla"))
+
+    def on_xla(rows):
+        args = SftArguments(model="m", dataset=[rows])
+        return configure_vision_training(text, args, Engine(kind="xla"), load_data(args))
+
+    with pytest.raises(InputError, match="cannot run on XLA"):
+        on_xla(data)
+    assert on_xla(dataset).vision is None
 
 
 @pytest.mark.parametrize("kind", ["llava", "qwen2_vl", "blip-2"])

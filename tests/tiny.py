@@ -40,6 +40,11 @@ ARCHITECTURES = {
         "attn_logit_softcapping": 1.5,
         "final_logit_softcapping": 2.0,
     },
+    "gemma4_text": {
+        **{**_DECODER, "num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 8, "global_head_dim": 16},
+        **{"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2},
+        **{"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+    },
     "phi3": _DECODER,
     "gpt2": {
         **{"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128, "initializer_range": 0.2},

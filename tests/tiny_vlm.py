@@ -135,16 +135,19 @@ def plain_inputs(kind, row, folder, *, as_question=False, made=None):
     else:
         text = text.replace("<image>", QWEN_IMAGE) if "qwen" in kind else text
         inputs = dict(made(text=[text], images=images or None, add_special_tokens=False, return_tensors="pt"))
-    if as_question:
-        return inputs
-    ids = inputs["input_ids"][0].tolist()
-    header = made.tokenizer.encode("<|im_start|>assistant\n", add_special_tokens=False)
+    return inputs if as_question else inputs | {"labels": answer_labels(inputs["input_ids"], made.tokenizer)}
+
+
+def answer_labels(input_ids, tokenizer):
+    """Labels from each assistant header to the end of its turn."""
+    ids = input_ids[0].tolist()
+    header = tokenizer.encode("<|im_start|>assistant\n", add_special_tokens=False)
     labels = [-100] * len(ids)
     for start in range(len(header), len(ids)):
         if ids[start - len(header) : start] == header:
             end = ids.index(2, start) + 1
             labels[start:end] = ids[start:end]
-    return inputs | {"labels": torch.tensor([labels])}
+    return torch.tensor([labels])
 
 
 def plain_step(model, kind, data):

@@ -171,6 +171,12 @@ class TrainArguments(Arguments):
         if self.tune_mm_mlp_adapter:
             unused = [*option_names(TunerOptions, LoraOptions), "lora_lr_ratio", "lora_embedding_lr"]
             self.reject_if_given(unused + ["freeze_vit"] * (not self.freeze_vit), "with --tune_mm_mlp_adapter")
+        if self.freeze_aligner and (
+            self.tune_mm_mlp_adapter or self.pretrain_mm_mlp_adapter or self.mm_projector_lr is not None
+        ):
+            raise InputError(
+                "--freeze_aligner true freezes the projector, which another flag trains; drop one of them."
+            )
         if self.group_by_modality_length and (self.streaming or self.group(BatchOptions).sampling != "random"):
             raise InputError("--group_by_modality_length orders all rows itself; drop --streaming and other orders.")
 

@@ -69,9 +69,6 @@ TRAIN: UnsupportedFlags = {
     "--freeze_parameters and --additional_trainable_parameters take prefixes": (
         "freeze_parameters_regex trainable_parameters_regex"
     ),
-    "--tune_mm_mlp_adapter trains the projector alone, and --mm_projector_lr trains it beside LoRA": (
-        "freeze_llm freeze_aligner"
-    ),
     "GaLore's projectors are not quantized; --optim adamw_8bit shrinks its state": (
         "galore_quantization galore_proj_quant galore_proj_bits galore_proj_group_size galore_cos_threshold "
         "galore_gamma_proj galore_queue_size"

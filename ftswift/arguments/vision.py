@@ -30,6 +30,12 @@ class VisionOptions:
     freeze_vit: bool = option(
         True, "Freeze the vision tower; false adapts or trains it too.", resume=Resume.FIXED_BY_WEIGHTS
     )
+    freeze_aligner: bool | None = option(
+        None,
+        "Freeze the projector; false trains it whole. If unset, it trains only in full training on data with images.",
+        resume=Resume.FIXED_BY_WEIGHTS,
+    )
+    freeze_llm: bool = option(False, "Freeze the language model.", resume=Resume.FIXED_BY_WEIGHTS)
     tune_mm_mlp_adapter: bool = option(False, "Train the projector alone.", resume=Resume.FIXED_BY_WEIGHTS)
     pretrain_mm_mlp_adapter: str | None = option(
         None, "Start the projector from an mm_projector.bin, or its checkpoint or run, and train it further."

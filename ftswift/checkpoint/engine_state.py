@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ftswift.checkpoint.full_state_dict import gather_full_state_dict, loading_full_state_dict
 from ftswift.checkpoint.state_tree import join_shards, map_leaves
 from ftswift.checkpoint.weights import StateDict, load_weight_shards, load_weights
+from ftswift.models.vision.parts import ModelParts
 from ftswift.storage.file_names import OPTIMIZER_FILE, OPTIMIZER_SHARDS, SCHEDULE_FILE
 from ftswift.storage.lookup import is_sharded
 from ftswift.storage.shard_files import ShardFolder
@@ -64,6 +65,15 @@ class EngineState:
             for name, state in zip((OPTIMIZER_FILE, SCHEDULE_FILE), states, strict=True):
                 torch.save(state, folder / name)
 
+    def needs_own_loading(self, folder: Path) -> bool:
+        """Tells whether the Trainer's own code could not load this checkpoint's optimizer state."""
+        if self.is_converted or is_sharded(folder):
+            return True
+        if ModelParts.of(self.unwrapped_model()) == ModelParts() or not (folder / OPTIMIZER_FILE).is_file():
+            return False
+        saved = torch.load(folder / OPTIMIZER_FILE, map_location="cpu", weights_only=True, mmap=True)
+        return _without_idle_parameters(saved, self._trainer.optimizer.param_groups) is not None
+
     def load_optimizer(self, folder: Path) -> None:
         """Loads those files into the engine. They are memory-mapped, so that the ranks on a machine share one copy."""
         trainer, backend, files = self._trainer, self._backend, (folder / OPTIMIZER_FILE, folder / SCHEDULE_FILE)
@@ -72,6 +82,7 @@ class EngineState:
             stored = ShardFolder.open(folder / OPTIMIZER_SHARDS)
             holds_parts = backend.manages_state and not backend.is_lazy
             state = join_shards(state, stored if holds_parts else {name: it.read() for name, it in stored.items()})
+        state = _without_idle_parameters(state, backend.parameter_groups(trainer.optimizer)) or state
         with backend.ranks.together():
             if backend.manages_state:
                 backend.load_optimizer_state(
@@ -92,3 +103,15 @@ class EngineState:
             else:
                 with loading_full_state_dict(trainer.model, backend) if backend.manages_state else nullcontext():
                     load_weights(trainer.model, folder)
+
+
+def _without_idle_parameters(saved: State, groups: list[dict[str, Any]]) -> State | None:
+    """Returns the state without the parameters that never had a gradient, if just those are now frozen.
+
+    A vision tower that was left trainable in a run on text alone is such a part.
+    """
+    saved_groups, sizes = saved.get("param_groups", []), [len(group["params"]) for group in groups]
+    active = [group | {"params": [at for at in group["params"] if at in saved["state"]]} for group in saved_groups]
+    if active == saved_groups or [len(group["params"]) for group in active] != sizes:
+        return None
+    return saved | {"param_groups": active}

@@ -27,7 +27,6 @@ from ftswift.data.images.processor import VisionProcessor
 from ftswift.distributed.engines import main_process_logging
 from ftswift.models.source import ModelSource
 from ftswift.storage.checkpoint_list import SavedCheckpoint
-from ftswift.storage.lookup import is_sharded
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils import compat, disk_space
 from ftswift.utils.errors import FtswiftError, InputError, one_line
@@ -231,8 +230,13 @@ class CheckpointManager:
 
     def load_optimizer(self, checkpoint: str | None, stock_load: Callable[[], None]) -> None:
         """Loads a resumed checkpoint's optimizer and scheduler, and refuses those of another run."""
-        is_converted = checkpoint is not None and (self.converts_engine_state or is_sharded(Path(checkpoint)))
-        load = partial(self.engine_state.load_optimizer, Path(str(checkpoint))) if is_converted else stock_load
+
+        def load() -> None:
+            if checkpoint is not None and self.engine_state.needs_own_loading(Path(checkpoint)):
+                self.engine_state.load_optimizer(Path(checkpoint))
+            else:
+                stock_load()
+
         if self._session is None or checkpoint is None:
             load()
         else:

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ftswift.models import pissa
+from ftswift.models.vision.parts import ModelParts
+from ftswift.models.vision.text_class import text_class_renaming
 from ftswift.models.weight_files import StoredWeights
 from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS, MODEL_SHARDS
 from ftswift.storage.shard_files import ShardFolder
@@ -118,7 +120,8 @@ def _load_adapters(model: PeftModel, folder: Path) -> tuple[set[str], set[str]]:
             pissa.to_saved_config(config.to_dict()) if pissa.has_initial_weights(model) else config.to_dict(),
             adapter_dir,
         )
-        state = pissa.from_saved_state(model, _read_state_dict(file))
+        rename = text_class_renaming(model.get_base_model())
+        state = pissa.from_saved_state(model, {rename(key): tensor for key, tensor in _read_state_dict(file).items()})
         if not read_json(adapter_dir / ADAPTER_CONFIG).get("trainable_token_indices"):
             state = _token_rows(model, name) | state
         result = set_peft_model_state_dict(model, state, adapter_name=name)
@@ -161,7 +164,11 @@ def _load_full_model(model: nn.Module, folder: Path) -> tuple[set[str], set[str]
         stored = StoredWeights.from_files(files)
         conversions = WeightConversions(model, stored)
         states = (conversions.convert(weight, lambda name: stored[name].read()) for weight in conversions.sources)
-        return _load_states(model, states)
+        rename = text_class_renaming(model)
+        missing, unexpected = _load_states(model, ({rename(key): it for key, it in each.items()} for each in states))
+        parts = ModelParts.of(model)
+        if missing == {name for name in model.state_dict() if parts.part_of(name) != "language"}:
+            return set(), unexpected  # it was trained on the text-only class, so the rest is the base's
     return missing, unexpected
 
 

@@ -28,7 +28,7 @@ from ftswift.utils.errors import FtswiftError
 logger = logging.getLogger(__name__)
 
 FOLDER_VARIABLE = "FTSWIFT_CACHE"
-CODE_OUTSIDE_DATA = ("utils/text_files.py", "models/vision/families.py")
+CODE_OUTSIDE_DATA = ("utils/text_files.py", "models/vision/parts.py")
 """The modules that shape cached rows or examples, other than through a value that is in the entry's key."""
 
 _added_since_trim: dict[Path, int] = {}

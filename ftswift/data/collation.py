@@ -40,7 +40,7 @@ class PaddingCollator:
         }
         if self.vision is not None:
             images = [reference for example in examples for reference in example.get("images", ())]
-            batch = self.vision.merge_inputs(batch, self.vision.image_inputs(images))
+            batch = self.vision.merge_inputs(batch, self.vision.image_inputs(images), keep_lengths=True)
         if len(examples) > len(groups):
             batch[GROUP_IDS] = torch.tensor([number for number, group in enumerate(groups) for _ in group])
         if names := examples[0].get("columns"):

@@ -1,6 +1,8 @@
 """Defines the one form that every row takes, whichever file and format it came from."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,7 +13,8 @@ An assistant's may have `reasoning_content`, `tool_calls` (and then null content
 `tool_call_id` and `name`.
 """
 Tool = dict[str, Any]
-IMAGE_PLACEHOLDER = "<image>"
+IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER = "<image>", "<video>"
+VIDEO_PREFIX = "video:"
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,10 @@ class Conversation:
     text: str | None = None
     """Plain text to continue pre-training on, in place of messages."""
     images: tuple[str, ...] = ()
-    """References for `open_image`: one for each `<image>` in the messages, in order."""
+    """References for `open_image`: one for each `<image>` in the messages, in order.
+
+    A video is one of them, so that it is placed, counted and truncated as an image is.
+    """
     extras: dict[str, Any] = field(default_factory=dict)
     """The row's `box`, `episode` and `step`. Evaluation reads them, and training does not."""
     columns: dict[str, Any] = field(default_factory=dict)
@@ -36,15 +42,36 @@ class Conversation:
         """Builds a conversation from a dict that `as_row` made."""
         messages, images = tuple(row.get("messages", ())), tuple(row.get("images", ()))
         extras: dict[str, Any] = {key: row[key] for key in ("box", "episode", "step") if key in row}
-        return cls(messages, origin, row.get("tools", ()), row.get("text"), images, extras, row.get("columns", {}))
+        conversation = cls(
+            messages, origin, row.get("tools", ()), row.get("text"), images, extras, row.get("columns", {})
+        )
+        return conversation.with_videos(row["videos"]) if "videos" in row else conversation
+
+    def with_videos(self, sources: Sequence[str | list[str]]) -> Self:
+        """Returns the conversation with a video for each `<video>` in it, in their order among its images."""
+        waiting = {IMAGE_PLACEHOLDER: iter(self.images), VIDEO_PLACEHOLDER: map(video_reference, sources)}
+        references = []
+
+        def take(mark: str) -> str:
+            references.append(next(waiting[mark]))
+            return IMAGE_PLACEHOLDER
+
+        return replace(self, messages=_replace_marks(self.messages, "|".join(waiting), take), images=tuple(references))
 
     def as_row(self) -> dict[str, Any]:
         """Returns the conversation as a JSON-ready dict in OpenAI's form."""
         columns = {"columns": self.columns} if self.columns else {}
         if self.text is not None:
             return {"text": self.text, **columns}
-        row = {"messages": list(self.messages)} | ({"tools": self.tools} if self.tools else {})
-        return row | ({"images": list(self.images)} if self.images else {}) | self.extras | columns
+        row: dict[str, Any] = {"messages": list(self.messages)} | ({"tools": self.tools} if self.tools else {})
+        images = [reference for reference in self.images if not is_video(reference)]
+        if videos := [video_source(reference) for reference in self.images if is_video(reference)]:
+            marks = (VIDEO_PLACEHOLDER if is_video(reference) else IMAGE_PLACEHOLDER for reference in self.images)
+            row |= {
+                "messages": list(_replace_marks(self.messages, IMAGE_PLACEHOLDER, lambda _: next(marks))),
+                "videos": videos,
+            }
+        return row | ({"images": images} if images else {}) | self.extras | columns
 
     @property
     def system(self) -> str | None:
@@ -63,9 +90,39 @@ class Conversation:
         return replace(self, messages=({"role": "system", "content": system}, *self.messages))
 
 
-def count_image_placeholders(messages: Sequence[Message]) -> int:
-    """Counts the `<image>` placeholders in the messages."""
-    return sum((message["content"] or "").count(IMAGE_PLACEHOLDER) for message in messages)
+def count_image_placeholders(messages: Sequence[Message], mark: str = IMAGE_PLACEHOLDER) -> int:
+    """Counts the `<image>` placeholders in the messages, or another mark."""
+    return sum((message["content"] or "").count(mark) for message in messages)
+
+
+def video_reference(source: str | list[str]) -> str:
+    """Returns the reference for a video file's path, or for its frames' references."""
+    return VIDEO_PREFIX + json.dumps(source)
+
+
+def is_video(reference: str) -> bool:
+    """Tells whether a reference is to a video."""
+    return reference.startswith(VIDEO_PREFIX)
+
+
+def video_source(reference: str) -> str | list[str]:
+    """Returns what `video_reference` was given."""
+    return json.loads(reference.removeprefix(VIDEO_PREFIX))
+
+
+def stored_parts(reference: str) -> list[str]:
+    """Returns the files or `data:` URLs behind a reference: one, or a video's frames."""
+    source = video_source(reference) if is_video(reference) else reference
+    return [source] if isinstance(source, str) else source
+
+
+def _replace_marks(messages: Sequence[Message], pattern: str, function: Callable[[str], str]) -> tuple[Message, ...]:
+    return tuple(
+        message | {"content": re.sub(pattern, lambda mark: function(mark[0]), message["content"])}
+        if message["content"]
+        else message
+        for message in messages
+    )
 
 
 def is_trained(message: Message) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,12 +13,13 @@ from transformers import AutoConfig, AutoTokenizer
 
 from ftswift.arguments.data import LengthOptions
 from ftswift.arguments.vision import ImageSettings
+from ftswift.data.images.loading import NoImagesError, load_vision_processor
 from ftswift.data.images.processor import BOUNDARY_TOKENS, VisionProcessor, has_processor, read_processor_template
 from ftswift.data.templates.chat_template import ChatTemplate, ChatTemplateError, install_template
 from ftswift.data.templates.encoder import ChatEncoder
 from ftswift.models.load_errors import describe_load_error
 from ftswift.models.source import ModelSource
-from ftswift.models.vision.families import get_vision_family
+from ftswift.models.vision.parts import is_vision_language_model
 from ftswift.models.vocabulary import add_tokens
 from ftswift.utils.errors import InputError
 
@@ -107,7 +109,7 @@ def load_preprocessor(
     known_tokens = len(tokenizer)
     images = images or ImageSettings()
     add_tokens(tokenizer, [*new_tokens, *BOUNDARY_TOKENS * images.use_im_start_end])
-    vision = load_vision_processor(source, config, tokenizer, images, processor_folder)
+    vision, why_no_images = load_vision(source, config, tokenizer, images, processor_folder)
     template_type = install_template(
         tokenizer,
         template_type,
@@ -115,39 +117,35 @@ def load_preprocessor(
         model_name=source.identity.name,
         needs_chat=needs_chat,
     )
-    template = ChatTemplate(tokenizer, date, enable_thinking, vision.placeholder_text if vision else None)
-    encoder = ChatEncoder(template, config.is_encoder_decoder, vision)
+    template = ChatTemplate(tokenizer, date, enable_thinking)
+    if vision is not None:
+        spacing = vision.placeholder, vision.spaced_placeholder
+        template = replace(template, image_text=vision.placeholder_text, image_spacing=spacing)
+    encoder = ChatEncoder(template, config.is_encoder_decoder, vision, why_no_images)
     return Preprocessor(config, tokenizer, template_type, encoder, known_tokens)
 
 
-def load_vision_processor(
+def load_vision(
     source: ModelSource, config: Any, tokenizer: Any, settings: ImageSettings, folder: Path | None = None
-) -> VisionProcessor | None:
-    """Loads the image processor from `folder` if that has one, else from the model. A text model has None."""
-    name, family = source.identity.name, get_vision_family(config)
-    if family is None:
-        if settings.max_pixels is not None:
-            raise InputError(f"--max_pixels has no effect on {name}, which is given no images; leave it out.")
-        return None
-    if config.get_text_config().is_encoder_decoder or not getattr(config, "use_decoder_only_language_model", True):
-        raise InputError(f"{name} has an encoder-decoder behind its vision tower; name one with a causal model.")
-    if config.image_token_id is None or tokenizer.convert_ids_to_tokens(config.image_token_id) is None:
-        raise InputError(f"The config and tokenizer of {name} have no image token. Use a newer revision of it.")
-    folder = folder if folder is not None and has_processor(folder) else source.folder
-    if not has_processor(folder):
-        raise InputError(f"{name} has no processor files; copy them beside its config.json.")
-    needs_full_processor = family.sizing != "grid" and not family.images_first
-    loader = transformers.AutoProcessor if needs_full_processor else transformers.AutoImageProcessor
-    loaded = _load(loader, folder, source, "processor")
-    return VisionProcessor(
-        family=family,
-        config=config,
-        tokenizer=tokenizer,
-        image_processor=loaded.image_processor if needs_full_processor else loaded,
-        processor=loaded if needs_full_processor else None,
-        folder=folder,
-        settings=settings,
-    )
+) -> tuple[VisionProcessor | None, str]:
+    """Loads the processor from `folder` if that has one, else from the model. Without one, it also says why not."""
+    name, reason = source.identity.name, "it has no vision tower; name a vision-language model"
+    if is_vision_language_model(config):
+        is_causal = getattr(config, "use_decoder_only_language_model", True)
+        if config.is_encoder_decoder or config.get_text_config().is_encoder_decoder or not is_causal:
+            raise InputError(f"{name} has an encoder-decoder behind its vision tower; name one with a causal model.")
+        folder = folder if folder is not None and has_processor(folder) else source.folder
+        try:
+            load = partial(_load, folder=folder, source=source, what="processor")
+            return load_vision_processor(config, tokenizer, settings, folder, load), ""
+        except NoImagesError as error:
+            reason = str(error)
+        model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+        if getattr(model_class, "main_input_name", "input_ids") != "input_ids":
+            raise InputError(f"{name} needs an image with every input, and cannot be given one: {reason}.")
+    if settings.max_pixels is not None:
+        raise InputError(f"--max_pixels has no effect on {name}, which is given no images: {reason}.")
+    return None, reason
 
 
 def load_config(source: ModelSource) -> Any:
@@ -163,7 +161,7 @@ def load_tokenizer(source: ModelSource, folder: Path | None = None) -> Any:
     # With its files missing, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
         raise InputError(f"{source.identity.name} has no tokenizer files; copy them beside its config.json.")
-    if has_processor(folder) and get_vision_family(load_config(source)):
+    if has_processor(folder) and is_vision_language_model(load_config(source)):
         tokenizer.chat_template = read_processor_template(folder) or tokenizer.chat_template
     return tokenizer
 

@@ -15,7 +15,7 @@ import xxhash
 
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, BadRows
-from ftswift.data.conversation import Conversation
+from ftswift.data.conversation import Conversation, stored_parts
 from ftswift.data.conversation_reader import ConversationReader, ReadStats
 from ftswift.data.images.references import DATA_URL_PREFIX
 from ftswift.data.readers.sources import LocalFile, Source
@@ -175,7 +175,11 @@ def _to_json(row: Conversation) -> bytes:
 
 def _portable(row: Conversation) -> Conversation:
     """Strips what changes with `--system`, or when the images' folder moves."""
-    images = tuple(image if image.startswith(DATA_URL_PREFIX) else PurePath(image).name for image in row.images)
+
+    def without_folder(part: str) -> str:
+        return part if part.startswith(DATA_URL_PREFIX) else PurePath(part).name
+
+    images = tuple(" ".join(map(without_folder, stored_parts(reference))) for reference in row.images)
     return replace(row, messages=row.messages[row.system is not None :], images=images)
 
 

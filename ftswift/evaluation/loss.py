@@ -9,6 +9,7 @@ from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.arguments.option import list_options
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.examples import Examples, tokenize
+from ftswift.data.images.inputs import without_lengths
 from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.rows import Rows
 from ftswift.data.templates.label_masking import ExampleBuilder
@@ -58,7 +59,7 @@ def _token_stats(model: Any, preprocessor: Preprocessor, examples: Examples, ran
         PaddingCollator(preprocessor.pad_token_id, preprocessor.vision),
     )
     for index in range(ranks.rank, len(examples), ranks.size):
-        batch = to_model_device(model, collate([examples[index]]))
+        batch = to_model_device(model, without_lengths(collate([examples[index]])))
         with counter.recording_accuracy(model, batch, stats):
             stats.add_loss(model(**batch, use_cache=False).loss, counter.count(batch) or 0)
     return stats

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from ftswift.data.images.references import open_image
+from ftswift.data.images.videos import first_frame
 from ftswift.evaluation.actions import ActionParser
 from ftswift.evaluation.grounding import Click
 from ftswift.evaluation.predictions import Prediction
@@ -30,7 +30,7 @@ def plot_episode(steps: Sequence[Prediction], actions: ActionParser, path: Path)
         halves: Any = figure.subfigures(2, height_ratios=[1.6, 1.2 * actions.dimensions + 0.6])
         frames, curves = halves
         for axes, index in zip(frames.subplots(1, len(frame_steps), squeeze=False).flat, frame_steps, strict=True):
-            axes.imshow(open_image(steps[index].question.images[-1]))
+            axes.imshow(first_frame(steps[index].question.images[-1]))
             axes.set(title=f"step {index}", xticks=[], yticks=[])
     for dimension, axes in enumerate(curves.subplots(actions.dimensions, sharex=True, squeeze=False).flat):
         axes.plot([true[dimension] for true, _ in pairs], "k.-", label="true")
@@ -76,6 +76,6 @@ def _draw_screen(axes: Any, prediction: Prediction, click: Click) -> None:
     if not prediction.question.images:
         axes.invert_yaxis()
         return
-    image = open_image(prediction.question.images[-1])
+    image = first_frame(prediction.question.images[-1])
     width, height = (1, 1) if max(click.box) <= 1 else image.size
     axes.imshow(image, extent=(0, width, height, 0), aspect=image.height / image.width * width / height)

@@ -13,8 +13,8 @@ from ftswift.models.adapter import PREFIX, SavedAdapter
 from ftswift.models.loading import get_auto_model_class
 from ftswift.models.quantized_files import dequantized_weights
 from ftswift.models.source import ModelSource
+from ftswift.models.vision.parts import is_vision_language_model
 from ftswift.models.weight_files import StoredWeights
-from ftswift.utils.errors import InputError
 from ftswift.utils.weight_conversions import WeightConversions
 
 
@@ -34,13 +34,9 @@ class ModelLayout:
         A vision-language model loads in two ways, and the adapter's names tell which.
         """
         config, stored = load_config(source), dequantized_weights(source)
-        is_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        loaders = [transformers.AutoModelForImageTextToText] if is_vision else []
-        try:
-            loaders.append(get_auto_model_class(source))
-        except InputError:
-            if not loaders:
-                raise
+        loaders = [get_auto_model_class(source)]
+        if is_vision_language_model(config) and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            loaders.append(transformers.AutoModelForCausalLM)
         with torch.device("meta"):
             layouts = [
                 cls(loader, loader.from_config(config, trust_remote_code=source.trust_remote_code), stored)

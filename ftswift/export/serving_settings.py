@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from ftswift.data.images.processor import BOUNDARY_TOKENS, VisionProcessor
-from ftswift.data.preprocessor import load_config, load_tokenizer, load_vision_processor
+from ftswift.data.preprocessor import load_config, load_tokenizer, load_vision
 from ftswift.data.templates.chat_template import ChatTemplate, ChatTemplateError
 from ftswift.data.templates.encoder import ChatEncoder
 from ftswift.data.templates.serving_defaults import remove_serving_defaults, with_serving_defaults
 from ftswift.models.source import ModelSource
-from ftswift.models.vision.families import get_vision_family
+from ftswift.models.vision.parts import is_vision_language_model
 from ftswift.storage import foreign_adapters
 from ftswift.storage.file_names import RECORD_FILE
 from ftswift.storage.lookup import Checkpoint
@@ -51,11 +51,11 @@ class ServingSettings:
             logger.warning(
                 "The adapter was trained with ms-swift's template %r. Check that the tokenizer's agrees.", named
             )
-        vision = load_vision_processor(source, config, tokenizer, record.images) if record and record.images else None
+        vision = load_vision(source, config, tokenizer, record.images)[0] if record and record.images else None
         if not tokenizer.chat_template:
             return cls(config, tokenizer, record, system, vision, None)
         date, thinking = (record.date, record.enable_thinking) if record else (datetime.now(), None)
-        image_text = "" if get_vision_family(config) else None  # no image is shown here
+        image_text = "" if is_vision_language_model(config) else None  # no image is shown here
         if not checkpoint.is_adapter:
             remove_serving_defaults(tokenizer, system, thinking)
         tokenizer.chat_template, built_in = with_serving_defaults(

@@ -164,7 +164,12 @@ class RecordingAttention(AttentionKernel):
 
     @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, params: AttentionParams) -> Tensor:
-        self.calls.append(((query, key, value), replace(params, window=None)))
+        self.calls.append(
+            (
+                (query, key, value),
+                replace(params, window=None, sinks=None if params.sinks is None else params.sinks.detach().clone()),
+            )
+        )
         return EAGER_ATTENTION.attend(query, key, value, layout, params)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from ftswift.utils import compat
 IMPLEMENTATION = "ftswift_packed"
 # Inputs that some models pass to their attention function and that no kernel of ours applies, with their plain names.
 UNSUPPORTED_INPUTS = {
-    "s_aux": "attention sinks",
     "position_bias": "a position bias",
     "alibi": "ALiBi",
     "head_mask": "a head mask",
@@ -46,6 +45,12 @@ class MaskPlaceholder:
 
     window: int | None
 
+    def __getitem__(self, index: Any) -> "MaskPlaceholder":
+        """Allows a slice that keeps everything, which Gemma 4 takes before its layers that share keys."""
+        if not all(isinstance(part, slice) and not part.start and part.stop is part.step is None for part in index):
+            raise UnsupportedAttentionError(OWN_MASK_REASON)
+        return self
+
 
 @contextmanager
 def packed_attention(config: Any) -> Iterator[None]:
@@ -70,6 +75,7 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     ftswift_packed: PackedCall | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
@@ -80,6 +86,7 @@ def attend(
         raise UnsupportedAttentionError(f"this model uses {UNSUPPORTED_INPUTS[unsupported[0]]}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     params = attention_params(ftswift_packed, attention_mask, scale=scale, softcap=softcap, dropout=dropout)
+    params = replace(params, sinks=s_aux)
     # Under autocast, rotary embedding leaves queries and keys in fp32.
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     output = ftswift_packed.kernel.for_inputs(query, value, params).attend(

@@ -63,11 +63,13 @@ def unsupported_batch_reason(batch: Mapping[str, Any], *, is_encoder_decoder: bo
     return None
 
 
-def split_packed(batch: Batch, limits: TokenLimits, group_ids: Sequence[int] | None = None) -> list[MicroBatch]:
+def split_packed(
+    batch: Batch, limits: TokenLimits, group_ids: Sequence[int] | None = None, *, share_prefixes: bool = True
+) -> list[MicroBatch]:
     """Sorts the rows so that shared prefixes are adjacent, and packs them. Rows with one group id stay together."""
     micro_batches: list[list[list[Row]]] = []
     size = keys = 0
-    for group in _grouped(((row.index, row) for row in sorted(_labelled_rows(batch))), group_ids):
+    for group in _grouped(((row.index, row) for row in sorted(_labelled_rows(batch, share_prefixes))), group_ids):
         shared = shared_length(micro_batches[-1][-1][-1], group[0]) if micro_batches else 0
         group_keys = sum(len(row.ids) for row in group)
         group_size = group_keys - sum(map(shared_length, group, group[1:]))
@@ -128,13 +130,13 @@ def _attention_mask(batch: Batch) -> torch.Tensor:
     return batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
 
 
-def _labelled_rows(batch: Batch) -> list[Row]:
+def _labelled_rows(batch: Batch, share_prefixes: bool) -> list[Row]:
     rows = []
     for index, (ids, labels) in enumerate(zip(batch["input_ids"].tolist(), batch["labels"].tolist(), strict=True)):
         positions = tuple(position for position, label in enumerate(labels[1:]) if label != IGNORE_INDEX)
         if positions:
             targets = tuple(labels[position + 1] for position in positions)
-            rows.append(Row(tuple(ids[: positions[-1] + 1]), positions, targets, index))
+            rows.append(Row(tuple(ids[: positions[-1] + 1]), positions, targets, index, share_prefixes))
     return rows
 
 

@@ -1,94 +1,96 @@
-"""Splits a batch that has images, so that each micro-batch gets the pixels of its own rows."""
+"""Splits a batch that has images or videos, so that each micro-batch gets the pixels of its own rows."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ftswift.data.images.processor import (
-    IMAGE_GRID_KEY,
-    IMAGE_INPUT_KEYS,
-    TOKEN_TYPES_KEY,
-    ModelInputs,
-    VisionProcessor,
-    concat_inputs,
-)
+from ftswift.data.constants import IGNORE_INDEX
+from ftswift.data.images.inputs import LENGTHS, TOKEN_COUNTS, ModelInputs, media_names, select_items
+from ftswift.data.images.processor import TOKEN_TYPE_KEYS, VisionProcessor
 from ftswift.fast.batching import Batch, MicroBatch
 from ftswift.fast.packing import Layout, Segment
 
 
 def text_inputs(batch: Batch) -> ModelInputs:
-    """Returns the batch without its image tensors."""
-    return {name: tensor for name, tensor in batch.items() if name not in (*IMAGE_INPUT_KEYS, TOKEN_TYPES_KEY)}
+    """Returns the batch without the tensors that a `VisionProcessor` added."""
+    added = {*media_names(batch), *TOKEN_TYPE_KEYS}
+    return {name: tensor for name, tensor in batch.items() if name not in added and not name.startswith(LENGTHS)}
 
 
 def split_with_images(
     batch: Batch, split_text: Callable[[Batch], list[MicroBatch]], vision: VisionProcessor, base: Any
 ) -> list[MicroBatch]:
-    """Splits the text with `split_text`, and gives each micro-batch its images.
+    """Splits the text with `split_text`, and gives each micro-batch its images and videos.
 
-    During the split, the image tokens of row r have the id -1 - r. Rows then share a prefix only up to their first
-    image, and a micro-batch's ids show whose images it holds.
+    During the split, the tokens of the batch's item i have the id -1 - i. Rows then share a prefix only up to their
+    first image, and a micro-batch's ids show which images it holds.
     """
     ids = batch["input_ids"]
-    is_image = (ids == vision.token_id) & batch.get("attention_mask", torch.ones_like(ids)).bool()
-    row_markers = -1 - torch.arange(len(ids), device=ids.device).unsqueeze(1)
-    counts = is_image.sum(1).tolist()
-    positions = _grid_positions(batch, base) if IMAGE_GRID_KEY in batch and any(counts) else None
+    is_media = torch.isin(ids, ids.new_tensor(vision.media_token_ids))
+    is_media &= batch.get("attention_mask", torch.ones_like(ids)).bool()
+    counts = batch.get(TOKEN_COUNTS, ids.new_zeros(0)).to(ids.device)
+    markers = (-1 - torch.arange(len(counts), device=ids.device)).repeat_interleave(counts)
+    token_of = dict(zip(markers.tolist(), ids[is_media].tolist(), strict=True))
+    row_of = dict(zip(markers.tolist(), is_media.nonzero()[:, 0].tolist(), strict=True))
+    positions = _multimodal_positions(batch, base) if row_of else None
     micro_batches = []
-    for micro_batch in split_text(text_inputs(batch) | {"input_ids": torch.where(is_image, row_markers, ids)}):
+    for micro_batch in split_text(text_inputs(batch) | {"input_ids": ids.masked_scatter(is_media, markers)}):
         marked_ids = micro_batch.inputs["input_ids"]
-        markers, token_counts = (
-            result.tolist() for result in marked_ids[marked_ids < 0].unique_consecutive(return_counts=True)
-        )
-        starts = [sum(counts[: -1 - marker]) for marker in markers]
-        images = concat_inputs(
-            [
-                _slice_images(batch, start, start + count, sum(counts))
-                for start, count in zip(starts, token_counts, strict=True)
-            ]
-        )
-        text = micro_batch.inputs | {"input_ids": marked_ids.masked_fill(marked_ids < 0, vision.token_id)}
+        own = marked_ids[marked_ids < 0]
+        images = select_items(batch, [-1 - marker for marker in own.unique_consecutive().tolist()])
+        restored = marked_ids.masked_scatter(marked_ids < 0, own.new_tensor([token_of[each] for each in own.tolist()]))
+        text = micro_batch.inputs | {"input_ids": restored}
         if micro_batch.layout is None:
             micro_batches.append(_merge_padded(micro_batch, text, images, vision))
-        elif images or not vision.always_run_vision or vision.family.images_first:
+        elif images or not vision.always_run_vision or vision.images_first:
             if positions is not None:
-                text["position_ids"] = _packed_positions(micro_batch, micro_batch.layout, positions)
-            micro_batches.append(replace(micro_batch, inputs=vision.merge_inputs(text, images)))
+                text["position_ids"] = _packed_positions(micro_batch, micro_batch.layout, positions, row_of)
+            micro_batches.append(replace(micro_batch, inputs=_merge_packed(text, images, vision)))
         else:
             micro_batches.append(_with_dummy_image(micro_batch, micro_batch.layout, vision))
     return micro_batches
 
 
-def _slice_images(batch: Batch, first: int, last: int, total: int) -> ModelInputs:
-    """Returns the images behind the batch's image tokens `first` to `last`. Each token covers equally many pixels."""
-    images = {}
-    for name in batch.keys() & set(IMAGE_INPUT_KEYS):
-        tensor = batch[name]
-        if name == IMAGE_GRID_KEY:
-            ends = tensor.prod(1).cumsum(0) * total // len(batch["pixel_values"])
-            images[name] = tensor[(first < ends) & (ends <= last)]
-        else:
-            images[name] = tensor[first * len(tensor) // total : last * len(tensor) // total]
-    return images
+def separate_image_rows(batch: Batch, group_ids: Sequence[int] | None) -> tuple[Batch, Batch]:
+    """Takes a batch during that split. Returns it with labels only in the groups without an image, and in the rest."""
+    groups = torch.as_tensor(
+        range(len(batch["labels"])) if group_ids is None else group_ids, device=batch["labels"].device
+    )
+    has_image = torch.isin(groups, groups[(batch["input_ids"] < 0).any(1)]).unsqueeze(1)
+    text, images = (
+        {**batch, "labels": batch["labels"].masked_fill(hidden, IGNORE_INDEX)} for hidden in (has_image, ~has_image)
+    )
+    return text, images
 
 
-def _grid_positions(batch: Batch, base: Any) -> Tensor:
-    """Returns the model's own multimodal RoPE positions, (3, rows, length)."""
-    inputs = {name: batch[name] for name in (IMAGE_GRID_KEY, TOKEN_TYPES_KEY, "attention_mask")}
-    return base.base_model.get_rope_index(batch["input_ids"], **inputs)[0].cpu()
+def _multimodal_positions(batch: Batch, base: Any) -> Tensor | None:
+    """Returns the model's own multimodal RoPE positions, (3, rows, length), if it has such."""
+    if (get_rope_index := getattr(base.base_model, "get_rope_index", None)) is None:
+        return None
+    return get_rope_index(
+        **{name: batch[name] for name in inspect.signature(get_rope_index).parameters if name in batch}
+    )[0].cpu()
 
 
-def _packed_positions(micro_batch: MicroBatch, layout: Layout, grid_positions: Tensor) -> Tensor:
+def _packed_positions(
+    micro_batch: MicroBatch, layout: Layout, grid_positions: Tensor, row_of: dict[int, int]
+) -> Tensor:
     ids, row_positions = micro_batch.inputs["input_ids"][0], micro_batch.inputs["position_ids"][0]
-    positions = row_positions.repeat(3, 1)
+    positions = row_positions.repeat(len(grid_positions), 1)
     for segment in layout.segments:
         slots = slice(segment.start, segment.stop)
         if (marker := int(ids[slots].min())) < 0:
-            positions[:, slots] = grid_positions[:, -1 - marker, row_positions[slots]]
+            positions[:, slots] = grid_positions[:, row_of[marker], row_positions[slots]]
     return positions.unsqueeze(1)
+
+
+def _merge_packed(text: ModelInputs, images: ModelInputs, vision: VisionProcessor) -> ModelInputs:
+    """Leaves out the token types: the positions and the mask that a model would build from them are ours here."""
+    return {name: tensor for name, tensor in vision.merge_inputs(text, images).items() if name not in TOKEN_TYPE_KEYS}
 
 
 def _merge_padded(
@@ -112,5 +114,5 @@ def _with_dummy_image(micro_batch: MicroBatch, layout: Layout, vision: VisionPro
     segments = (*layout.segments, Segment(start, stop, torch.arange(start, stop)))
     visible_until = torch.cat([layout.visible_until, torch.full((len(ids),), stop)])
     return replace(
-        micro_batch, inputs=vision.merge_inputs(text, images), layout=Layout(segments, visible_until), tokens=stop
+        micro_batch, inputs=_merge_packed(text, images, vision), layout=Layout(segments, visible_until), tokens=stop
     )

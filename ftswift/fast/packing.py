@@ -31,6 +31,8 @@ class Row:
     label_positions: tuple[int, ...]
     targets: tuple[int, ...]
     index: int
+    shares_prefix: bool = True
+    """False where a layer carries state from token to token, so that each row must have all its own tokens."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,7 @@ class Pack:
 
 def shared_length(previous: Row, row: Row) -> int:
     """Returns the length of two rows' common prefix, or 0 if it is too short to be worth sharing."""
-    length = common_prefix_length(previous.ids, row.ids)
+    length = common_prefix_length(previous.ids, row.ids) if row.shares_prefix else 0
     return length if length >= MIN_SHARED_TOKENS else 0
 
 

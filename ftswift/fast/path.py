@@ -194,7 +194,8 @@ def forecast_tuned_path(
     """Returns the path that a model without weights would get if it passed the self-check, to plan batches with."""
     if is_ruled_out(model, options, training_args, backend, longest_row):
         return None
-    kernel = None if introspection.why_not_packable(model) else attention_kernels_for(backend.device)[0]
+    is_padded = introspection.why_not_packable(model) or introspection.has_linear_attention(model)
+    kernel = None if is_padded else attention_kernels_for(backend.device)[0]
     can_fuse = kernel is not None and not single_head_call
     optimizations = Optimizations(
         attention=kernel, label_logits=True, fused_layers=can_fuse, single_head_call=single_head_call
@@ -242,7 +243,8 @@ def _fit_to_memory(
 
 def _optimization_names(path: TunedPath) -> list[str]:
     optimizations = path.tuned_model.optimizations
-    names = ["no padding", "shared prefixes", "label-only logits"]
+    packing = "no padding in rows without images" if optimizations.pads_images else "no padding"
+    names = [packing, *["shared prefixes"] * (not optimizations.row_boundaries), "label-only logits"]
     return (
         names
         + ["fused layers"] * bool(path.activations.fused_layers)

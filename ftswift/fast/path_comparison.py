@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from ftswift.data.collation import PaddingCollator
 from ftswift.data.constants import IGNORE_INDEX
+from ftswift.data.images.inputs import without_lengths
 from ftswift.data.images.processor import VisionProcessor
 from ftswift.data.templates.encoder import Example
 from ftswift.fast import accuracy
 from ftswift.fast.attention import OWN_MASK_REASON, MaskPlaceholder, UnsupportedAttentionError
 from ftswift.fast.autograd_functions import Executor
-from ftswift.fast.batching import TokenLimits
+from ftswift.fast.batching import TEXT_INPUTS, TokenLimits
 from ftswift.fast.float32 import in_float32, uses_tf32
 from ftswift.fast.kernels.attention import EAGER_ATTENTION, AttentionKernel
 from ftswift.fast.layers import Fusion, fused_forwards, is_compilable
@@ -38,6 +39,10 @@ HALF_PRECISION_TOLERANCES = (3e-2, 0.3)
 UPCAST_LOSS_TOLERANCE = 2e-4
 COMPARED_PARAMETERS = 4
 TEST_TOKENS = 48
+MIXES_ROWS = (
+    "its linear_attention layers would mix rows, so rows of similar length are padded together (only the CUDA kernels "
+    "of flash-linear-attention and causal-conv1d take row boundaries)"
+)
 # How Triton and torch.compile report that they have no compiler.
 MISSING_COMPILER = re.compile(r"Failed to find C compiler|No working C\+\+ compiler")
 
@@ -70,7 +75,7 @@ class PathComparison:
         rows = sharded_over.broadcast(rows) if sharded_over else rows
         self._base = base = introspection.unwrap_peft(model)
         self._host_batch = _test_batch(base, rows, vision)
-        self._batch = {name: tensor.to(base.device) for name, tensor in self._host_batch.items()}
+        self._batch = {name: tensor.to(base.device) for name, tensor in without_lengths(self._host_batch).items()}
         self._compared = _parameters_to_compare(model) if torch.is_grad_enabled() else []
         self._dtype = introspection.compute_dtype(model, base.device)
         self._is_low_precision = self._dtype != torch.float32 or uses_tf32(base.device)
@@ -94,6 +99,8 @@ class PathComparison:
         # In fp32 on a CPU the whole model's check is exact, and our tests cover the same kernels.
         if self._is_low_precision or self._base.device.type != "cpu" or optimizations.executor.compiler:
             checks = [self._check_loss, self._check_attention, self._check_layers, *checks]
+        if optimizations.attention and optimizations.row_boundaries:
+            checks = [self._check_rows_stay_apart, *checks]
         return next(filter(None, (self._run_check(check, optimizations) for check in checks)), None)
 
     def _run_check(self, check: Callable[[Optimizations], str | None], optimizations: Optimizations) -> str | None:
@@ -105,6 +112,22 @@ class PathComparison:
             mismatch = _known_cause(error) or "the self-check could not run it on this model and device"
         # Each pass gathers sharded weights, so every rank must go on to the same checks.
         return self._sharded_over.first_of(mismatch) if self._sharded_over else mismatch
+
+    @torch.no_grad()
+    def _check_rows_stay_apart(self, optimizations: Optimizations) -> str | None:
+        """Reverses the first packed row's tokens. No other row's loss may move, which shows even in half precision."""
+        tuned = TunedModel(self._model, replace(optimizations, label_mlp=False), vision=self._vision)
+        text = {name: tensor[:2] for name, tensor in self._host_batch.items() if name in TEXT_INPUTS}
+        (micro_batch,) = tuned.split(text, TokenLimits(sys.maxsize, sys.maxsize))
+        assert micro_batch.layout is not None
+        ids, end = micro_batch.inputs["input_ids"], micro_batch.layout.segments[0].stop
+        changed = {**micro_batch.inputs, "input_ids": torch.cat([ids[:, :end].flip(1), ids[:, end:]], 1)}
+        with tuned.patched(micro_batch):
+            before, after = (
+                tuned(each).per_token.cpu() for each in (micro_batch, replace(micro_batch, inputs=changed))
+            )
+        later = micro_batch.label_slots >= end
+        return MIXES_ROWS if _describe_difference("loss", after[later], before[later], UPCAST_LOSS_TOLERANCE) else None
 
     def _check_whole_model(self, optimizations: Optimizations) -> str | None:
         tuned, (loss_tolerance, gradient_tolerance) = self._run_tuned(optimizations), self._tolerances
@@ -157,7 +180,7 @@ class PathComparison:
         if (kernel := optimizations.attention) is None or kernel is EAGER_ATTENTION:
             return None
         with torch.no_grad():
-            self._run_tuned(Optimizations(attention=(recorder := accuracy.RecordingAttention())))
+            self._run_tuned(_unfused(optimizations, recorder := accuracy.RecordingAttention()))
         calls = accuracy.sample_evenly(recorder.calls)
         has_window = getattr(self._base.config.get_text_config(), "sliding_window", None)
         for window in (None, accuracy.TEST_WINDOW) if has_window else (None,):
@@ -225,19 +248,30 @@ class PathComparison:
 
     def _run_tuned(self, optimizations: Optimizations) -> _PassResult:
         tuned = TunedModel(self._model, optimizations, vision=self._vision)
-        (micro_batch,) = tuned.split(self._host_batch, TokenLimits(sys.maxsize, sys.maxsize))
-        with tuned.patched(micro_batch):
-            loss = tuned(micro_batch)
-            in_row_order = loss.per_token[micro_batch.label_rows.argsort(stable=True)]
-            return self._pass_result(in_row_order, loss.total / len(loss.per_token))
+        micro_batches = tuned.split(self._host_batch, TokenLimits(sys.maxsize, sys.maxsize))
+        rows, per_token, mean, gradient = [], [], 0.0, torch.zeros(1)
+        for micro_batch in micro_batches:  # two, where rows with an image are padded
+            with tuned.patched(micro_batch):
+                loss = tuned(micro_batch)
+                share = loss.total / len(self._targets)
+                gradient, mean = gradient + self._gradient(share), mean + share.detach()
+            rows.append(micro_batch.label_rows)
+            per_token.append(loss.per_token.cpu())
+        in_row_order = torch.cat(per_token)[torch.cat(rows).argsort(stable=True)]
+        return _PassResult(_with_mean(in_row_order, torch.as_tensor(mean)), gradient)
 
     def _pass_result(self, per_token: Tensor, mean: Tensor) -> _PassResult:
-        compared = self._compared if torch.is_grad_enabled() else []
-        gradients = torch.autograd.grad(mean, compared, materialize_grads=True) if compared else ()
-        flat = [gradient.flatten().float().cpu() for gradient in gradients]
-        # The mean is weighted like all the labels together, so that a small extra loss term shows.
-        losses = torch.cat([per_token.cpu(), mean.detach().float().cpu().reshape(1) * len(per_token) ** 0.5])
-        return _PassResult(losses, torch.cat([torch.zeros(1), *flat]))
+        return _PassResult(_with_mean(per_token, mean), self._gradient(mean))
+
+    def _gradient(self, loss: Tensor) -> Tensor:
+        compared = self._compared if torch.is_grad_enabled() and loss.requires_grad else []
+        gradients = torch.autograd.grad(loss, compared, materialize_grads=True) if compared else ()
+        return torch.cat([torch.zeros(1), *(gradient.flatten().float().cpu() for gradient in gradients)])
+
+
+def _with_mean(per_token: Tensor, mean: Tensor) -> Tensor:
+    """The mean is weighted like all the labels together, so that a small extra loss term shows."""
+    return torch.cat([per_token.cpu(), mean.detach().float().cpu().reshape(1) * len(per_token) ** 0.5])
 
 
 def _known_cause(error: Exception) -> str | None:
@@ -246,6 +280,8 @@ def _known_cause(error: Exception) -> str | None:
         return str(error)
     if MaskPlaceholder.__name__ in str(error):  # the model's own code used the placeholder as a tensor
         return OWN_MASK_REASON
+    if "can't keep packed sequences apart" in str(error):  # older transformers mixes them in silence
+        return MIXES_ROWS
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return "the self-check ran out of memory"
     if MISSING_COMPILER.search(str(error)):
@@ -266,8 +302,8 @@ def _describe_difference(name: str, tuned: Tensor, plain: Tensor, tolerance: flo
 
 def _test_batch(base: Any, real_rows: Sequence[Sequence[int]], vision: VisionProcessor | None) -> dict[str, Tensor]:
     """Builds three rows of uneven length, of which two share a prefix."""
-    vocab_size, image_token_id = introspection.embedding_shape(base)[0], vision.token_id if vision else None
-    text = [token for token in chain(*real_rows) if 0 <= token < vocab_size and token != image_token_id]
+    vocab_size, media_ids = introspection.embedding_shape(base)[0], vision.media_token_ids if vision else []
+    text = [token for token in chain(*real_rows) if 0 <= token < vocab_size and token not in media_ids]
     # Without text: the middle of a vocabulary holds ordinary tokens, and its ends special ones and padding.
     tokens = list(islice(cycle(text or range(vocab_size // 4, vocab_size // 2)), TEST_TOKENS))
     rows = [tokens[:22], tokens[:8] + tokens[22:36], tokens[:1] + tokens[36:]]
@@ -278,7 +314,7 @@ def _test_batch(base: Any, real_rows: Sequence[Sequence[int]], vision: VisionPro
         return PaddingCollator(0)(examples)
     ids, images = vision.dummy_image
     examples[-1]["input_ids"][1:1], examples[-1]["labels"][1:1] = ids, [IGNORE_INDEX] * len(ids)
-    return vision.merge_inputs(PaddingCollator(0)(examples), images)
+    return vision.merge_inputs(PaddingCollator(0)(examples), images, keep_lengths=True)
 
 
 def _parameters_to_compare(model: nn.Module) -> list[nn.Parameter]:

@@ -56,6 +56,8 @@ def run_self_check(
     With sharded weights, the whole model's gradient is not compared: it would end up in the engine's own buffers.
     """
     candidate, notes = _candidate_optimizations(model, backend, compiler)
+    if vision and candidate.attention and introspection.has_bidirectional_images(model):
+        candidate = replace(candidate, pads_images=True)
     with eval_mode_and_forked_rng(model), torch.set_grad_enabled(not backend.shards_weights):
         comparison = PathComparison(
             model, rows, vision, smoothing, sharded_over=backend.ranks if backend.shards_weights else None
@@ -68,6 +70,9 @@ def run_self_check(
         if mismatch := comparison.find_mismatch(optimizations):
             return SelfCheckResult(None, (f"this model's batches cannot be split: {mismatch}",))
         if candidate.attention:
+            optimizations = replace(
+                optimizations, pads_images=candidate.pads_images, row_boundaries=candidate.row_boundaries
+            )
             optimizations = _choose_attention(optimizations, comparison, introspection.unwrap_peft(model).device, notes)
         return SelfCheckResult(_add_passing_optimizations(optimizations, candidate, comparison, notes), tuple(notes))
 
@@ -97,6 +102,7 @@ def _candidate_optimizations(
         notes.append("torch.compile is off: no layer of this model can be compiled alone")
     optimizations = Optimizations(
         attention=None if why_not_packable else attention_kernels_for(device)[0],
+        row_boundaries=introspection.has_linear_attention(model),
         label_logits=True,
         label_mlp=True,
         fused_lora=can_fuse,

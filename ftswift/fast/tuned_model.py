@@ -15,10 +15,11 @@ from ftswift.fast.attention import PackedCall, packed_attention
 from ftswift.fast.autograd_functions import Executor
 from ftswift.fast.batching import Batch, MicroBatch, TokenLimits, split_packed, split_padded
 from ftswift.fast.gradient_checkpointing import NO_RECOMPUTATION, Recomputation, checkpointed_forwards
-from ftswift.fast.images import split_with_images
+from ftswift.fast.images import separate_image_rows, split_with_images
 from ftswift.fast.kernels.attention import AttentionKernel
 from ftswift.fast.layers import Fusion, fused_forwards, run_lm_head
 from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
+from ftswift.fast.packing import Layout
 from ftswift.fast.transfer import to_device
 from ftswift.models import introspection
 from ftswift.utils import compat
@@ -35,6 +36,10 @@ class Optimizations:
 
     attention: AttentionKernel | None = None
     """The kernel for packed rows with shared prefixes, or None to pad the rows."""
+    pads_images: bool = False
+    """Packs only the rows without an image, for a model in which an image's tokens attend to one another both ways."""
+    row_boundaries: bool = False
+    """Packs whole rows, and tells linear-attention layers where each begins."""
     label_logits: bool = False
     """Computes logits only at labelled positions."""
     label_mlp: bool = False
@@ -76,8 +81,15 @@ class TunedModel(nn.Module):
         return split_with_images(batch, split_text, self.vision, introspection.unwrap_peft(self.model))
 
     def _split_text(self, batch: Batch, limits: TokenLimits, group_ids: Sequence[int] | None) -> list[MicroBatch]:
-        if self.optimizations.attention is not None:
-            return split_packed(batch, limits, group_ids)
+        optimizations = self.optimizations
+        if optimizations.attention is not None:
+            pack = partial(
+                split_packed, limits=limits, group_ids=group_ids, share_prefixes=not optimizations.row_boundaries
+            )
+            if not optimizations.pads_images:
+                return pack(batch)
+            text_rows, image_rows = separate_image_rows(batch, group_ids)
+            return pack(text_rows) + split_padded(image_rows, limits, None, group_ids)
         is_encoder_decoder = introspection.unwrap_peft(self.model).config.is_encoder_decoder
         decoder_inputs = partial(introspection.make_decoder_input_ids, self.model) if is_encoder_decoder else None
         return split_padded(batch, limits, decoder_inputs, group_ids)
@@ -93,9 +105,8 @@ class TunedModel(nn.Module):
                 stack.enter_context(packed_attention(introspection.unwrap_peft(self.model).config.get_text_config()))
             optimizations, device = self.optimizations, self._device
             slots = to_device(micro_batch.label_slots.unique(), device) if optimizations.label_mlp else None
-            fusion = Fusion(
-                executor=optimizations.executor, decoder_layers=optimizations.fused_layers, last_slots=slots
-            )
+            fuses_layers = optimizations.fused_layers and micro_batch.layout is not None
+            fusion = Fusion(executor=optimizations.executor, decoder_layers=fuses_layers, last_slots=slots)
             forwards = fused_forwards(self.model, fusion) if optimizations.fused_lora else {}
             stack.enter_context(checkpointed_forwards(self.model, forwards, recomputation))
             if slots is not None and (mlp := introspection.last_mlp(self.model)) is not None:
@@ -118,6 +129,8 @@ class TunedModel(nn.Module):
             inputs["ftswift_packed"] = PackedCall(micro_batch.layout, self.optimizations.attention)
             # Given no mask, transformers reads the positions back from the device, to look for packed rows.
             inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"], dtype=torch.bool))
+            if self.optimizations.row_boundaries:
+                inputs |= _row_boundaries(micro_batch.layout, device)
         with ExitStack() as stack:
             head, head_inputs, losses = base.get_output_embeddings(), [], []
             if self.optimizations.label_logits and self.optimizations.single_head_call:
@@ -178,6 +191,13 @@ def max_logits_per_chunk(device: torch.device) -> int:
     return CPU_CHUNK_LOGITS if device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
 
 
+def _row_boundaries(layout: Layout, device: torch.device) -> dict[str, Tensor]:
+    """Returns where rows begin, under the names that transformers hands to fla's and causal-conv1d's kernels."""
+    offsets = layout.query_offsets
+    row_of_slot = torch.arange(len(offsets) - 1, dtype=torch.int32).repeat_interleave(offsets.diff())
+    return {"cu_seq_lens_q": to_device(offsets, device), "seq_idx": to_device(row_of_slot.unsqueeze(0), device)}
+
+
 def _select_positions(module: nn.Module, slots: Tensor) -> RemovableHandle:
     """Hooks a position-wise module so that its input is only the positions in `slots`."""
 
@@ -209,7 +229,9 @@ def _compute_only_at(module: nn.Module, slots: Tensor) -> Iterator[None]:
         nonlocal shape
         shape = inputs[0].shape[:2]
 
-    def scatter(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def scatter(_: nn.Module, inputs: Any, output: Tensor | tuple[Tensor, ...]) -> Any:
+        if isinstance(output, tuple):  # gpt-oss adds its router's scores
+            return scatter(module, inputs, output[0]), *output[1:]
         full_output = output.new_zeros(shape.numel(), output.shape[-1])
         return full_output.index_copy(0, slots.to(output.device), output[0]).unflatten(0, shape)
 

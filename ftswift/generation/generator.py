@@ -162,15 +162,10 @@ def prompt_ids(conversation: Conversation, preprocessor: Preprocessor, images: S
         preprocessor.encoder.require_tools_shown(conversation.tools)
         row = with_images(conversation, images)
         image_tokens, ids = (
-            tokens.tokenize_images(row, preprocessor.vision),
+            tokens.tokenize_images(row, preprocessor.encoder),
             preprocessor.encoder.prompt_ids(row.messages, row.tools),
         )
-        if preprocessor.vision is not None:
-            tokens.check_image_token_count(
-                preprocessor.vision.token * ids.count(preprocessor.vision.token_id),
-                len(image_tokens),
-                preprocessor.vision,
-            )
+        tokens.check_image_token_count(preprocessor.tokenizer.decode(ids), len(image_tokens), preprocessor.vision)
     except ChatTemplateError as error:
         raise InputError(f"{conversation.origin}: {error}. Change it, or choose a --template_type.") from error
     except BadRowError as error:

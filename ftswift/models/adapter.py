@@ -5,16 +5,19 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 from ftswift.models.load_errors import describe_load_error
+from ftswift.models.vision.text_class import rename_in_config, text_class_renaming
 from ftswift.models.vocabulary import grow_embeddings
 from ftswift.models.weight_files import StoredWeights
 from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS
 from ftswift.utils.errors import InputError
-from ftswift.utils.json_files import read_json
+from ftswift.utils.json_files import read_json, write_json
 
 PREFIX = "base_model.model."
 OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
@@ -109,6 +112,14 @@ class SavedAdapter:
         names = {key: key.removeprefix(PREFIX) for key in trained}
         return {key: name for key, name in names.items() if name.partition(".")[0] not in known}
 
+    def renamed(self, rename: Callable[[str], str], folder: Path) -> Self:
+        """Writes a copy with other module names into `folder`, and returns it."""
+        write_json(folder / ADAPTER_CONFIG, rename_in_config(self.config, rename))
+        for file, tensors in ((ADAPTER_FILES[0], self.tensors), (EXTRA_WEIGHTS, self.extra)):
+            if tensors:
+                save_file({rename(name): tensor.read() for name, tensor in tensors.items()}, folder / file)
+        return self.from_folder(folder)
+
     def mismatch_error(self, reason: str) -> InputError:
         """Returns the error for an adapter that is damaged or belongs to another base model."""
         return InputError(
@@ -123,6 +134,11 @@ def load_adapter(model: Any, adapter: SavedAdapter) -> Any:
     A missing or unused tensor is an error, unless it is an added head's.
     """
     from peft import PeftModel  # a streamed merge has no need of it
+
+    rename = text_class_renaming(model)
+    if any(rename(name) != name for name in adapter.tensors):
+        with TemporaryDirectory() as scratch:  # PEFT reads only from a folder
+            return load_adapter(model, adapter.renamed(rename, Path(scratch)))
 
     grow_embeddings(model, adapter.required_vocab_size(model))
     heads = adapter.added_heads(model)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ftswift.models.lora import init_dora_magnitudes
+from ftswift.models.vision.parts import ModelParts
 from ftswift.models.weight_files import StoredWeights
 from ftswift.utils.weight_conversions import WeightConversions
 from ftswift_backends.layers import repeated_layers
@@ -71,13 +72,14 @@ class DeferredWeights:
     def _deferrable(self, model: nn.Module) -> dict[str, Tensor]:
         in_layers = {id(weight) for layer in repeated_layers(model) for weight in layer.parameters()}
         named = list(model.named_parameters(remove_duplicate=False))
-        uses = Counter(id(weight) for _, weight in named)
+        uses, parts = Counter(id(weight) for _, weight in named), ModelParts.of(model)
         return {
             name: weight
             for name, weight in named
             if weight.ndim > 1
             and id(weight) in in_layers
             and uses[id(weight)] == 1
+            and parts.part_of(name) != "aligner"
             and not any(path.endswith(self._needed_early) for path in accumulate(name.split("."), "{}.{}".format))
         }
 

@@ -1,5 +1,6 @@
 """Finds a model's parts and properties from its modules and config. The self-check tests what this cannot tell."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,11 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ftswift.models.vision.families import get_vision_family
+from ftswift.models.vision.parts import is_vision_language_model
 from ftswift_backends.base import full_shape
 
 ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+LINEAR_ATTENTION = "linear_attention"
 ROUTER_LOSSES = {"aux_loss", "z_loss", "encoder_aux_loss", "encoder_z_loss", "decoder_aux_loss", "decoder_z_loss"}
 
 
@@ -46,7 +48,7 @@ def why_not_a_language_model(model: nn.Module) -> str | None:
     base = unwrap_peft(model)
     if not (isinstance(base, PreTrainedModel) and base.can_generate() and base.get_output_embeddings() is not None):
         return "the model is not one of transformers' generating language models"
-    if base.main_input_name != "input_ids" and get_vision_family(base.config) is None:
+    if base.main_input_name != "input_ids" and not is_vision_language_model(base.config):
         return "the model does not read tokens"
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
@@ -112,15 +114,28 @@ def why_not_packable(model: nn.Module) -> str | None:
     config = _text_config(model)
     if unwrap_peft(model).config.is_encoder_decoder:
         return "the model is an encoder-decoder"
-    if others := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYER_TYPES:
+    if others := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYER_TYPES - {LINEAR_ATTENTION}:
         return f"its {', '.join(sorted(others))} layers would mix rows"
-    if any(isinstance(module, nn.Conv1d | nn.RNNBase) for module in model.modules()):
+    decoder = unwrap_peft(model).get_decoder()  # an audio tower has convolutions too
+    if not has_linear_attention(model) and any(isinstance(it, nn.Conv1d | nn.RNNBase) for it in decoder.modules()):
         return "its convolutions or recurrent layers would mix rows"
     if getattr(config, "attn_temperature_tuning", False):
         return "its attention's temperature depends on the place in the batch"
-    if not type(unwrap_peft(model)).is_backend_compatible():
+    # Hybrids do not declare it because of their other layers. The self-check tries them.
+    if not (has_linear_attention(model) or type(unwrap_peft(model)).is_backend_compatible()):
         return "its attention cannot be replaced"
     return None
+
+
+def has_linear_attention(model: nn.Module) -> bool:
+    """Tells whether some layers carry a state from token to token, as Qwen3.5's and Qwen3-Next's do."""
+    return LINEAR_ATTENTION in (getattr(_text_config(model), "layer_types", None) or ())
+
+
+def has_bidirectional_images(model: nn.Module) -> bool:
+    """Tells whether an image's tokens attend to one another both ways. Gemma 3 finds them by `token_type_ids`."""
+    by_config = getattr(_text_config(model), "use_bidirectional_attention", None) == "vision"
+    return by_config or "token_type_ids" in inspect.signature(type(unwrap_peft(model)).forward).parameters
 
 
 def last_mlp(model: nn.Module) -> nn.Module | None:

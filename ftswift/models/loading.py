@@ -14,7 +14,7 @@ from ftswift.models.load_errors import describe_load_error, is_shape_mismatch
 from ftswift.models.quantization import build_bnb_config, disable_cpu_weight_repacking, import_bitsandbytes
 from ftswift.models.quantized_files import dequantized_weights
 from ftswift.models.source import DEQUANTIZED_ON_LOADING, ModelSource
-from ftswift.models.vision.families import get_vision_family
+from ftswift.models.vision.parts import is_vision_language_model
 from ftswift.utils import compat
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import Backend
@@ -107,7 +107,7 @@ def build_meta_model(source: ModelSource, dtype: str) -> Any:
 def get_auto_model_class(source: ModelSource) -> Any:
     """Returns the `AutoModelFor...` class for the model, and raises if it is not a supported language model."""
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
-    if get_vision_family(config):
+    if is_vision_language_model(config):
         return transformers.AutoModelForImageTextToText
     if config.is_encoder_decoder:
         loader, known = (

@@ -10,9 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.optimizer import GaLoreConfig
 from ftswift.models.introspection import unwrap_peft
+from ftswift.models.vision.parts import ModelParts
 from ftswift.utils.errors import InputError
 
-VISION_TOWERS = ("vision_tower", "vision_model", "vision_encoder", "visual")
+VISION_TOWERS = ("vision_tower", "vision_model", "vision_encoder", "visual", "image_tower")
 PROJECTORS = ("mm_projector", "multi_modal_projector", "connector", "merger", "language_projection", "qformer")
 
 
@@ -26,7 +27,8 @@ def matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
 
 def projector(model: nn.Module, names: Collection[str]) -> list[str]:
     """Returns the names that belong to a vision-language model's projector."""
-    return matching(names, PROJECTORS)
+    found = [name.rpartition(".")[2] for name in ModelParts.of(unwrap_peft(model)).aligners]
+    return matching(names, [*PROJECTORS, *found])
 
 
 def vision_tower(model: nn.Module, names: Collection[str]) -> set[str]:

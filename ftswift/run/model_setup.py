@@ -20,11 +20,12 @@ from ftswift.models.freezing import apply_freezing
 from ftswift.models.loading import DTYPES, build_meta_model, load_model
 from ftswift.models.lora import attach_lora, describe_trainable, names_embedding_and_head, warn_if_mostly_unquantized
 from ftswift.models.stop_tokens import find_untrained_end_of_turn, stop_at_end_of_turn
-from ftswift.models.vision import parts
+from ftswift.models.vision.parts import ModelParts, Part
 from ftswift.models.vision.projector import load_projector, read_projector
+from ftswift.models.vision.text_class import rename_in_config, text_class_renaming
 from ftswift.models.vocabulary import grow_embeddings, init_new_token_embeddings
 from ftswift.run.inputs import RunInputs
-from ftswift.run.vision_setup import trains_projector
+from ftswift.run.vision_setup import frozen_parts
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import Backend
 
@@ -38,11 +39,11 @@ def prepare_model(
     args, source, new_tokens, inherited = inputs.args, inputs.source, inputs.new_tokens, inputs.inherited
     SavedEosToken.from_flag(args.save_eos_token, preprocessor.tokenizer)  # refuses an unknown token early
     _check_base(inputs)
-    family, first_stage = preprocessor.vision and preprocessor.vision.family, args.pretrain_mm_mlp_adapter
+    first_stage = args.pretrain_mm_mlp_adapter
     boundary_tokens = list(BOUNDARY_TOKENS) * args.use_im_start_end
     projector = read_projector(first_stage, with_tokens=args.use_im_start_end) if first_stage else None
     weights = replace(args.group(LoadOptions), dtype=_weights_dtype(args, dtype))
-    deferred = DeferredWeights([*args.lora_modules_to_save, *([family.projector] if family else [])])
+    deferred = DeferredWeights(args.lora_modules_to_save)
     model = load_model(
         source,
         weights,
@@ -54,19 +55,20 @@ def prepare_model(
     # The Trainer would do so too late for cuBLAS, and for the self-check to try the deterministic kernels.
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
     init_new_token_embeddings(model, preprocessor.known_tokens, len(preprocessor.tokenizer))
-    if family and projector:
-        load_projector(model, family, projector, preprocessor.tokenizer.convert_tokens_to_ids(boundary_tokens), backend)
+    parts, base = ModelParts.of(model), model
+    if parts.projector and projector:
+        load_projector(
+            model, parts.projector, projector, preprocessor.tokenizer.convert_tokens_to_ids(boundary_tokens), backend
+        )
     model = _set_trainable_parts(
         model,
-        args,
+        inputs,
         preprocessor,
         [*new_tokens, *_end_of_turn_to_train(model, args, preprocessor, new_tokens, backend, inherited)],
-        _saved_targets(args, inherited),
     )
     if args.sft_type == "full" or args.tune_mm_mlp_adapter:
         _warn_of_frozen_end_of_turn(model, preprocessor, backend)
-    if family:
-        parts.detach_frozen_tower(model, family)
+    parts.detach_frozen_tower(base)
     if warning := backend.dtype_warning(DTYPES[dtype]):
         logger.warning("--dtype %s: %s.", dtype, warning)
     bits, stored_as = args.quantization_bit or source.bitsandbytes_bits, source.quant_method
@@ -88,7 +90,7 @@ def prepare_meta_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str
         grow_embeddings(
             base, len(preprocessor.tokenizer) if len(preprocessor.tokenizer) > preprocessor.known_tokens else 0
         )
-        model = _set_trainable_parts(base, args, preprocessor, new_tokens)
+        model = _set_trainable_parts(base, inputs, preprocessor, new_tokens)
     if args.quantization_bit:  # as loading would mark it; PEFT must not see the mark on layers that are plain
         setattr(base, f"is_loaded_in_{args.quantization_bit}bit", True)
     return model
@@ -176,43 +178,37 @@ def _warn_of_frozen_end_of_turn(model: Any, preprocessor: Preprocessor, backend:
         )
 
 
-def _set_trainable_parts(
-    model: Any,
-    args: TrainArguments,
-    preprocessor: Preprocessor,
-    new_tokens: Sequence[str],
-    saved_config: dict[str, Any] | None = None,
-) -> Any:
+def _set_trainable_parts(model: Any, inputs: RunInputs, preprocessor: Preprocessor, new_tokens: Sequence[str]) -> Any:
+    args = inputs.args
     set_router_aux_loss(model, args.router_aux_loss_coef)
     if args.quantization_bit or getattr(model.config, "quantization_config", None):
         warn_if_mostly_unquantized(model)
     boundary_tokens = list(BOUNDARY_TOKENS) * args.use_im_start_end
     token_ids = preprocessor.tokenizer.convert_tokens_to_ids([*dict.fromkeys([*new_tokens, *boundary_tokens])])
+    frozen = frozen_parts(args, preprocessor, inputs.rows)
     if args.sft_type == "lora":
-        return _with_adapter(model, args, preprocessor, token_ids, saved_config)
-    if preprocessor.vision and args.freeze_vit:
-        parts.freeze_tower(model, preprocessor.vision.family)
+        return _with_adapter(model, inputs, frozen, token_ids)
+    ModelParts.of(model).freeze(model, frozen)
     apply_freezing(model, args.group(FreezeOptions))
     embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
     if token_ids and not all(table.weight.requires_grad for table in embeddings):
-        raise InputError("--freeze_parameters freezes the rows of --new_special_tokens; keep those trainable.")
+        flag = "--freeze_llm" if args.freeze_llm else "--freeze_parameters"
+        raise InputError(f"{flag} freezes the rows of --new_special_tokens; keep those trainable.")
     return model
 
 
-def _with_adapter(
-    model: Any,
-    args: TrainArguments,
-    preprocessor: Preprocessor,
-    token_ids: Sequence[int],
-    saved_config: dict[str, Any] | None,
-) -> Any:
-    options = args.group(LoraOptions)
-    if preprocessor.vision is None:
-        return attach_lora(model, options, token_ids, saved_config=saved_config)
-    family = preprocessor.vision.family
-    if trains_projector(args) and family.projector not in options.lora_modules_to_save:
-        options = replace(options, lora_modules_to_save=(*options.lora_modules_to_save, family.projector))
-    excluded = parts.lora_exclude_pattern(model, family, options.lora_target_modules, freeze_vit=args.freeze_vit)
+def _with_adapter(model: Any, inputs: RunInputs, frozen: set[Part], token_ids: Sequence[int]) -> Any:
+    args = inputs.args
+    options, parts = args.group(LoraOptions), ModelParts.of(model)
+    if "aligner" not in frozen:
+        whole = parts.aligner_modules(model) if args.freeze_aligner is False else filter(None, [parts.projector])
+        options = replace(options, lora_modules_to_save=tuple(dict.fromkeys([*options.lora_modules_to_save, *whole])))
+    saved_config = _saved_targets(args, inputs.inherited)
     return attach_lora(
-        model, options, token_ids, excluded=excluded, adapts=not args.tune_mm_mlp_adapter, saved_config=saved_config
+        model,
+        options,
+        token_ids,
+        excluded=parts.lora_exclude_pattern(model, options.lora_target_modules, frozen),
+        adapts=not {"language", "tower"} <= frozen,
+        saved_config=saved_config and rename_in_config(saved_config, text_class_renaming(model)),
     )

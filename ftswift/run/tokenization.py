@@ -42,7 +42,7 @@ def prepare_data(
         images=resolve_image_settings(source, args.max_pixels, use_im_start_end=use_im_start_end),
     )
     if engine is not None:
-        preprocessor = configure_vision_training(preprocessor, args, engine)
+        preprocessor = configure_vision_training(preprocessor, args, engine, rows)
     return PreparedData.from_rows(
         rows,
         preprocessor,

@@ -10,7 +10,7 @@ ADDED_FLAGS: dict[str, Any] = {
             *("pretrain_mm_mlp_adapter", "lora_lr_ratio", "lora_embedding_lr", "mm_projector_lr", "vit_lr"),
             *("learning_rate_new_params", "max_new_tokens", "save_eos_token", "hub_private_repo", "hub_revision"),
             *("push_hub_strategy", "nproc_per_node", "backend", "fsdp_num", "deepspeed", "ddp_backend"),
-            *("ddp_find_unused_parameters", "local_rank", "async_save", "router_aux_loss_coef"),
+            *("ddp_find_unused_parameters", "local_rank", "async_save", "router_aux_loss_coef", "freeze_aligner"),
         ),
         None,
     ),
@@ -19,7 +19,7 @@ ADDED_FLAGS: dict[str, Any] = {
             *("skip_bad_rows", "streaming", "allow_val_overlap", "use_dora", "use_rslora", "tune_mm_mlp_adapter"),
             *("use_im_start_end", "group_by_modality_length", "use_galore", "galore_with_embedding"),
             *("galore_optim_per_parameter", "predict_with_generate", "skip_loss_eval", "only_vis_eval", "push_to_hub"),
-            *("dry_run", "fsdp"),
+            *("dry_run", "fsdp", "freeze_llm"),
         ),
         False,
     ),
@@ -63,6 +63,8 @@ def migrate_record(resolved: dict[str, Any], flags: dict[str, Any]) -> tuple[dic
         resolved, flags = _from_before_run_ids(resolved, flags)
     if not flags:  # a merged model's record has none
         return resolved, flags
+    if "freeze_aligner" not in flags and "images" in resolved and flags.get("sft_type") == "full":
+        flags = flags | {"freeze_aligner": False}  # it trained then even on text alone
     return resolved, flags | {name: value for name, value in ADDED_FLAGS.items() if name not in flags}
 
 

@@ -8,6 +8,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
+from ftswift.data.images.inputs import without_lengths
 from ftswift.fast.logprobs import padded_logprobs, plain_label_losses
 from ftswift.fast.path import ForwardPass, TunedPath
 from ftswift.fast.self_check import eval_mode
@@ -62,7 +63,7 @@ class ModelPolicy:
         batch, per_token = plan.batch, needs == "logprobs"
         with self.trainer.compute_loss_context_manager(), self.trainer.accelerator.autocast():
             if plan.tuned is None:
-                inputs = send_to_device(dict(batch.inputs), self.trainer.args.device)
+                inputs = send_to_device(without_lengths(dict(batch.inputs)), self.trainer.args.device)
                 result = plain_label_losses(self.trainer.model, module, inputs, batch.label_mask)
                 label_rows = batch.label_mask.nonzero()[:, 0]
             else:

@@ -18,6 +18,7 @@ from ftswift.checkpoint.manager import CheckpointManager, TrainerHooks
 from ftswift.checkpoint.resume import rng
 from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.checkpoint.save.writer import CheckpointWriter
+from ftswift.data.images.inputs import without_lengths
 from ftswift.models.lora import count_parameters
 from ftswift.models.stop_tokens import drop_unused_sampling_settings
 from ftswift.trainer import signature
@@ -205,7 +206,7 @@ class SwiftMixin(_Trainer):
             self._signature_columns: Any = [*dict.fromkeys(self._signature_columns + needed)]
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        inputs = super()._prepare_inputs(inputs)
+        inputs = super()._prepare_inputs(without_lengths(inputs))
         self._backend.shard_batch(inputs)
         return inputs
 

@@ -10,6 +10,7 @@ from ftswift.arguments.option import Resume
 from ftswift.arguments.train import TrainArguments
 from ftswift.checkpoint.resume.flag_checks import WEIGHTS_ONLY_ADVICE, format_value, recorded_value
 from ftswift.checkpoint.resume.resume_point import ResumePoint
+from ftswift.data.conversation import stored_parts
 from ftswift.data.dataset_splits import DatasetSplits
 from ftswift.data.images.references import DATA_URL_PREFIX
 from ftswift.data.pipeline import PreparedData
@@ -59,7 +60,8 @@ def has_same_inputs(record: RunRecord, args: TrainArguments, rows: DatasetSplits
     if any(format_value(recorded_value(record, args, name)) != format_value(getattr(args, name)) for name in names):
         return False
     image_rows = rows.all_rows.where(rows.all_rows.metadata("has_images"))
-    paths = [Path(image) for row in image_rows for image in row.images if not image.startswith(DATA_URL_PREFIX)]
+    parts = (part for row in image_rows for reference in row.images for part in stored_parts(reference))
+    paths = [Path(part) for part in parts if not part.startswith(DATA_URL_PREFIX)]
     if record.files_digest is None:
         if (files := _local_files(args)) is None:
             return False

@@ -21,7 +21,6 @@ from ftswift.utils.json_files import read_json
 
 logger = logging.getLogger(__name__)
 
-PREPROCESSOR_CONFIG = "preprocessor_config.json"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 RESERVED = {
     *(
@@ -86,7 +85,11 @@ def inherited_files(model: nn.Module, base: Path | None) -> dict[str, Path]:
     if base is None or isinstance(model, PeftModel):
         return {}
     if not is_modelscope_model(model):
-        return {path.name: path for path in base.glob(PREPROCESSOR_CONFIG)}
+        return {
+            path.name: path
+            for path in base.glob("*.json")
+            if file_names.PROCESSOR_FILE.fullmatch(path.name) and path.name != "chat_template.json"
+        }
     return {
         path.name: path
         for path in base.iterdir()

@@ -25,6 +25,7 @@ from ftswift.data.templates.serving_defaults import with_serving_defaults
 from ftswift.models import pissa
 from ftswift.models.experts import without_router_aux_loss
 from ftswift.models.source import ModelSource
+from ftswift.models.vision.parts import ModelParts
 from ftswift.models.vision.projector import write_projector
 from ftswift.storage.file_names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE, WEIGHTS_NAME
 from ftswift.storage.run_record import RunRecord
@@ -174,7 +175,11 @@ class ModelWriter:
     def _write_vision_files(self, folder: Path, vision: VisionProcessor) -> None:
         vision.save(folder)
         if self.settings.record and self.settings.record.flags.get("tune_mm_mlp_adapter"):
-            write_projector(load_file(folder / "adapter_model.safetensors"), vision.family, folder)
+            write_projector(
+                load_file(folder / "adapter_model.safetensors"),
+                str(ModelParts.of(self.model.get_base_model()).projector),
+                folder,
+            )
 
     def _convert_to_bin(self, folder: Path) -> None:
         """transformers 5 writes only safetensors, and still reads these."""

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ftswift.data.bad_rows import BadRowError
-from ftswift.data.conversation import IMAGE_PLACEHOLDER, Message
-from ftswift.data.formats.attachments import IMAGE_KEYS
+from ftswift.data.conversation import IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER, Message
+from ftswift.data.formats.attachments import IMAGE_KEYS, VIDEO_KEYS, VideoPart
 from ftswift.data.formats.tools import json_text, parse_tool_calls
 from ftswift.data.formats.values import is_blank, normalize_keys, normalize_name, quoted, to_structure, to_text
 
@@ -19,16 +19,17 @@ ROLES = {
 }
 PAIR_KEYS = (("human", "assistant"), ("user", "assistant"), ("query", "response"), ("input", "output"))
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-# These change what a row means, so dropping them like any other extra key would train the wrong thing.
-MEDIA_KEYS = ("videos", "audios")
+# This changes what a row means, so dropping it like any other extra key would train the wrong thing.
+AUDIO_KEYS = ("audios",)
 IMAGE_PARTS = ("image", "image_url", "input_image")
+VIDEO_PARTS = ("video", "video_url")
 WEIGHTS = {"": 1, "1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0}
 
 
 def parse_turns(value: Any, key: str, images: list[Any] | None = None) -> list[Message]:
     """Parses the turns under a row's `key`.
 
-    An image among a question's content parts becomes a placeholder in the text, and is appended to `images`.
+    An image or video among a question's content parts becomes a placeholder in the text, and is appended to `images`.
     """
     turns = to_structure(value, f'"{key}"')
     if not isinstance(turns, list | tuple):
@@ -62,11 +63,13 @@ def parse_nonempty_turn(role: str, value: Any, what: str) -> Message:
     return {"role": role, "content": content}
 
 
-def reject_video_and_audio(mapping: Mapping[str, Any]) -> None:
-    """Raises if a row or turn has video or audio."""
-    for key in MEDIA_KEYS:
+def reject_audio(mapping: Mapping[str, Any]) -> None:
+    """Raises if a row or turn has audio."""
+    for key in AUDIO_KEYS:
         if key in mapping and not is_blank(mapping[key]):
-            raise BadRowError(f"the row has {key!r}, which this version does not read; it reads text and images")
+            raise BadRowError(
+                f"the row has {key!r}, which this version does not read; it reads text, images and videos"
+            )
 
 
 def _is_role(value: Any) -> bool:
@@ -75,10 +78,10 @@ def _is_role(value: Any) -> bool:
 
 
 def _add_turn(messages: list[Message], turn: dict[str, Any], what: str, images: list[Any] | None) -> None:
-    reject_video_and_audio(turn)
-    for key in IMAGE_KEYS:
+    reject_audio(turn)
+    for key in (*IMAGE_KEYS, *VIDEO_KEYS):
         if key in turn and not is_blank(turn[key]):
-            raise BadRowError(f'{what} has {key!r}; list them in the row\'s "images", or as content parts')
+            raise BadRowError(f'{what} has {key!r}; list them in the row\'s "{key.rstrip("s")}s", or as content parts')
     if "role" not in turn and "from" not in turn:
         keys = next((keys for keys in PAIR_KEYS if keys[0] in turn), None)
         if keys is None:
@@ -156,8 +159,13 @@ def _content_text(content: Any, what: str, images: list[Any] | None = None) -> s
             # A part that names no image stands for the next one in the row's "images".
             images += [part[key] for key in ("image_url", "image", "url", "path", "base64") if part.get(key)][:1]
             part = {"text": IMAGE_PLACEHOLDER}
+        elif images is not None and part.get("type") in VIDEO_PARTS:
+            images.append(VideoPart(next(filter(None, map(part.get, ("video_url", "video", "url", "path"))), None)))
+            part = {"text": VIDEO_PLACEHOLDER}
         if part.get("text") is None:
             kind = f"a part of type {quoted(part['type'])}" if "type" in part else "a part that is not text"
-            raise BadRowError(f"{what} has {kind}, which is not read; answers take text, and questions images too")
+            raise BadRowError(
+                f"{what} has {kind}, which is not read; answers take text, and questions images and videos too"
+            )
         pieces.append(to_text(part["text"], what))
     return "".join(pieces)

@@ -7,13 +7,20 @@ from typing import Any
 
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation, Message, is_trained
-from ftswift.data.formats.attachments import ATTACHMENT_KEYS, BOX_KEYS, IMAGE_KEYS, TRAJECTORY_KEYS, add_attachments
+from ftswift.data.formats.attachments import (
+    ATTACHMENT_KEYS,
+    BOX_KEYS,
+    IMAGE_KEYS,
+    TRAJECTORY_KEYS,
+    VIDEO_KEYS,
+    add_attachments,
+)
 from ftswift.data.formats.messages import (
-    MEDIA_KEYS,
+    AUDIO_KEYS,
     parse_exchange,
     parse_nonempty_turn,
     parse_turns,
-    reject_video_and_audio,
+    reject_audio,
 )
 from ftswift.data.formats.tools import parse_tools
 from ftswift.data.formats.values import (
@@ -41,6 +48,7 @@ COLUMN_TARGETS = (
     "text",
     *PAIR_EXTRAS,
     "images",
+    "videos",
     "box",
     *TRAJECTORY_KEYS,
     DROP_COLUMN,
@@ -48,7 +56,8 @@ COLUMN_TARGETS = (
 """The names that `--columns` may give a column."""
 PREFERENCE_KEYS = ("chosen", "rejected", "rejected_response")
 KNOWN_KEYS = frozenset(
-    {*COLUMN_TARGETS, *PREFERENCE_KEYS, *MEDIA_KEYS, *IMAGE_KEYS} - {DROP_COLUMN, *BOX_KEYS, *TRAJECTORY_KEYS}
+    {*COLUMN_TARGETS, *PREFERENCE_KEYS, *AUDIO_KEYS, *IMAGE_KEYS, *VIDEO_KEYS}
+    - {DROP_COLUMN, *BOX_KEYS, *TRAJECTORY_KEYS}
 )
 # Beside `text`, these make it an input with a target, not a document.
 TARGET_HINTS = ("label", "labels", "target", "summary", "intent", "input", *ANSWER_KEYS)
@@ -144,7 +153,7 @@ class RowParser:
         return {name: to_json_value(values[key], f'"{name}"') for key, name in self._kept.items()}
 
     def _parse(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
-        reject_video_and_audio(row)
+        reject_audio(row)
         _reject_preference_data(
             {key: value for key, value in row.items() if key not in self._kept} if self._kept else row
         )

@@ -1,50 +1,52 @@
-"""Wraps a vision-language model's processor: it gives an image's token ids, and the tensors that go with them."""
+"""Wraps a vision-language model's processor: it gives an image's or video's token ids and tensors."""
 
 import json
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import PIL.Image
 import torch
-from torch import Tensor
 
 from ftswift.arguments.vision import ImageSettings
 from ftswift.data.constants import IGNORE_INDEX
-from ftswift.data.images.references import MAX_IMAGE_PIXELS, open_image
-from ftswift.models.vision.families import VisionFamily
-from ftswift.utils.errors import InputError
+from ftswift.data.conversation import is_video
+from ftswift.data.images.inputs import TOKEN_COUNTS, ModelInputs, concat_inputs, with_lengths, without_lengths
+from ftswift.data.images.references import MAX_IMAGE_PIXELS, open_image, upright_size
+from ftswift.data.images.sizing import IMAGE_GRID_KEY, ImageSizing
+from ftswift.data.images.video_processor import VideoProcessor
 from ftswift.utils.json_files import read_json
 
 BOUNDARY_TOKENS = ("<im_start>", "<im_end>")
 PROCESSOR_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
 PROCESSOR_FILES = (PROCESSOR_CONFIG, IMAGE_CONFIG, "video_preprocessor_config.json")
-IMAGE_GRID_KEY, TOKEN_TYPES_KEY = "image_grid_thw", "mm_token_type_ids"
-IMAGE_INPUT_KEYS = ("pixel_values", "pixel_attention_mask", IMAGE_GRID_KEY)
-DUMMY_IMAGE_EDGE = 56
+TOKEN_TYPE_KEYS = ("mm_token_type_ids", "token_type_ids")
+IMAGE_TYPE, VIDEO_TYPE = 1, 2
+DUMMY_IMAGE_SIZE = (56, 56)
+# A processor that gives all of these the same tokens resizes every image to one size.
+PROBE_SIZES = (DUMMY_IMAGE_SIZE, (1600, 400), (1200, 1200), (640, 480), (300, 700), (1000, 330))
 
-ModelInputs = dict[str, Tensor]
+
+class Encoded(NamedTuple):
+    """What the processor makes of one image or video."""
+
+    ids: list[int]
+    tensors: ModelInputs
 
 
 @dataclass(frozen=True, kw_only=True)
 class VisionProcessor:
-    """Turns images into token ids and pixel tensors for one model.
+    """Turns images and videos into token ids and pixel tensors for one model, one item at a time."""
 
-    Each image input has the images, or their tiles or patches, concatenated along its first axis.
-    """
-
-    family: VisionFamily
     config: Any
     tokenizer: Any
-    image_processor: Any
+    sizing: ImageSizing
     processor: Any
-    """The full processor, or None where the config gives an image's token count.
-
-    Qwen's needs torchvision, for videos.
-    """
+    """The full processor, or None where the config gives an image's token count. Qwen's needs torchvision."""
+    videos: VideoProcessor
     folder: Path
     settings: ImageSettings
     always_run_vision: bool = False
@@ -53,71 +55,148 @@ class VisionProcessor:
     """
     _ids_by_size: dict[tuple[int, int], list[int]] = field(default_factory=dict, init=False)
 
+    def __post_init__(self) -> None:
+        for name, value in self.sizing.processor_overrides.items():  # as an argument of a call, it is ignored
+            setattr(self.processor, name, value)
+
+    # Tokens
+
+    @property
+    def images_first(self) -> bool:
+        """Whether images come before all text, and the model cannot run without one."""
+        return takes_images_first(self.config)
+
     @property
     def token_id(self) -> int:
-        """The id of the image token."""
+        """The id of the token that the model replaces with an image's features."""
         return self.config.image_token_id
 
     @cached_property
     def token(self) -> str:
-        """The text of the image token."""
+        """The text of that token."""
         return self.tokenizer.convert_ids_to_tokens(self.token_id)
+
+    @property
+    def media_token_ids(self) -> list[int]:
+        """That id, and the one for a video's features if the model has its own."""
+        video_token_id: Any = getattr(self.config, "video_token_id", None)
+        return [self.token_id] + [video_token_id] * (video_token_id not in (None, self.token_id))
+
+    @cached_property
+    def media_tokens(self) -> list[str]:
+        """The text of those that the tokenizer has."""
+        return list(filter(None, map(self.tokenizer.convert_ids_to_tokens, self.media_token_ids)))
+
+    @cached_property
+    def placeholder(self) -> str:
+        """The token that the chat template writes for an image, and that the processor expands."""
+        return str(getattr(self.processor, "image_token", None) or self.token)
+
+    @cached_property
+    def placeholder_id(self) -> int:
+        """The id of that token."""
+        return self.tokenizer.convert_tokens_to_ids(self.placeholder)
 
     @property
     def brackets(self) -> list[int]:
         """The token ids that the chat template writes before and after an image, if any."""
-        is_grid = self.family.sizing == "grid"
-        return [self.config.vision_start_token_id, self.config.vision_end_token_id] if is_grid else []
+        ids: list[Any] = [getattr(self.config, f"vision_{edge}_token_id", None) for edge in ("start", "end")]
+        return ids if self.sizing.is_grid and None not in ids else []
 
     @property
     def placeholder_text(self) -> str:
         """The text that stands for one image in a rendered conversation."""
-        ids = [*self.brackets[:1], self.token_id, *self.brackets[1:]]
-        return "" if self.family.images_first else "".join(self.tokenizer.convert_ids_to_tokens(ids))
+        ids = [*self.brackets[:1], self.placeholder_id, *self.brackets[1:]]
+        return "" if self.images_first else "".join(self.tokenizer.convert_ids_to_tokens(ids))
+
+    @property
+    def spaced_placeholder(self) -> str:
+        """The placeholder in the plain text that the processor puts around an image, such as Gemma 3's line breaks.
+
+        That text joins the conversation before it is tokenized, since it may merge with the words beside it.
+        """
+        return self.placeholder.join(map(self.tokenizer.decode, self._margins))
 
     @property
     def fingerprint(self) -> Any:
         """The settings and configs that decide an image's tokens, for use in a cache key."""
-        return self.settings, self.config.to_json_string(), self._processor_files()
+        return self.settings, self.config.to_json_string(), self._processor_files(), self.videos.why_unavailable
 
-    def image_token_ids(self, size: tuple[int, int]) -> list[int]:
-        """Returns the token ids for an image of this (width, height)."""
-        if self.family.sizing == "fixed":
-            # CLIP's processor scales the short side to its own size before it crops, which makes a thin image huge.
-            edge = self.image_processor.size.get("shortest_edge") or 0
-            if edge**2 * max(size) > MAX_IMAGE_PIXELS * min(size):
-                raise ValueError(f"it would enlarge {size[0]:,} x {size[1]:,} past {MAX_IMAGE_PIXELS:,} pixels")
-            size = (DUMMY_IMAGE_EDGE, DUMMY_IMAGE_EDGE)
-        if size not in self._ids_by_size:
-            ids = self._token_ids(PIL.Image.new("RGB", size))
-            if self.settings.use_im_start_end:
-                start, end = self.tokenizer.convert_tokens_to_ids(list(BOUNDARY_TOKENS))
-                ids = [start, *ids, end]
-            self._ids_by_size[size] = ids
-        return self._ids_by_size[size]
+    def token_ids(self, reference: str) -> list[int]:
+        """Returns the token ids that replace an image's placeholder, or a video's with its brackets."""
+        ids = self._encode(reference).ids if is_video(reference) else self._ids_for_size(upright_size(reference))
+        start, end = self.tokenizer.convert_tokens_to_ids(list(BOUNDARY_TOKENS))
+        return [start, *ids, end] if self.settings.use_im_start_end else ids
+
+    # Tensors
 
     def image_inputs(self, references: Sequence[str]) -> ModelInputs:
-        """Loads images and returns their pixel tensors. No images give an empty dict."""
-        return concat_inputs([self._tensors(self._shrink(open_image(reference))) for reference in references])
+        """Loads images and videos, and returns their tensors. None give an empty dict."""
+        return concat_inputs([self._with_lengths(self._encode(reference)) for reference in references])
 
     @cached_property
-    def dummy_image(self) -> tuple[list[int], ModelInputs]:
-        """The token ids and pixel tensors of the cheapest image that the model takes."""
-        image = PIL.Image.linear_gradient("L").resize((DUMMY_IMAGE_EDGE, DUMMY_IMAGE_EDGE)).convert("RGB")
-        one_tile = {"do_image_splitting": False} if self.family.sizing == "tiles" else {}
-        ids = [token for token in self._token_ids(image, **one_tile) if token == self.token_id]
-        return ids, self._tensors(image, **one_tile)
+    def dummy_image(self) -> Encoded:
+        """The image tokens and pixel tensors of the cheapest image that the model takes."""
+        return Encoded([token for token in self._dummy.ids if token == self.token_id], self._with_lengths(self._dummy))
 
-    def merge_inputs(self, text: ModelInputs, images: ModelInputs, *, padding_side: str = "right") -> ModelInputs:
-        """Combines text and image tensors into a model's inputs.
+    @cached_property
+    def token_type_keys(self) -> list[str]:
+        """The processor's outputs that mark each token as text, image or video."""
+        if self.processor is None:
+            return list(TOKEN_TYPE_KEYS[:1]) * self.sizing.is_grid
+        outputs = self.call_processor(self.placeholder, [_gradient(DUMMY_IMAGE_SIZE)], cheapest=True)
+        return [name for name in TOKEN_TYPE_KEYS if name in outputs and outputs[name].any()]
+
+    def merge_inputs(
+        self, text: ModelInputs, images: ModelInputs, *, padding_side: str = "right", keep_lengths: bool = False
+    ) -> ModelInputs:
+        """Combines text and image tensors into a model's inputs. `keep_lengths` is for a batch that may be split.
 
         A dummy image, where one is needed, goes into masked columns on the side of the padding.
         """
-        if not images and (self.always_run_vision or self.family.images_first):
+        if not images and (self.always_run_vision or self.images_first):
             ids, images = self.dummy_image
-            text = text if self.family.images_first else self._add_masked_columns(text, ids, padding_side)
-        types = {TOKEN_TYPES_KEY: (text["input_ids"] == self.token_id).long()} if IMAGE_GRID_KEY in images else {}
-        return text | images | types
+            images = images | {TOKEN_COUNTS: torch.tensor([0])}
+            text = text if self.images_first else self._add_masked_columns(text, ids, padding_side)
+        types = dict.fromkeys(self.token_type_keys, self.token_types(text["input_ids"]))
+        return text | (images if keep_lengths else without_lengths(images)) | types
+
+    def token_types(self, ids: torch.Tensor) -> torch.Tensor:
+        """Marks each token as text (0), image or video, as the processor does."""
+        types = torch.isin(ids, ids.new_tensor(self._image_type_ids)) * IMAGE_TYPE
+        return types.masked_fill(torch.isin(ids, ids.new_tensor(self.media_token_ids[1:])), VIDEO_TYPE)
+
+    def call_processor(self, text: str, images: Sequence[PIL.Image.Image], *, cheapest: bool = False) -> dict[str, Any]:
+        """Returns all of the full processor's outputs for one text."""
+        settings = self.sizing.overrides | ({"do_image_splitting": False} if cheapest and self.sizing.is_tiled else {})
+        return dict(
+            self.processor(
+                text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt", **settings
+            )
+        )
+
+    def encode_image(self, image: PIL.Image.Image, *, cheapest: bool = False) -> Encoded:
+        """Returns an image's token ids, with any plain text around them, and every other output of the processor."""
+        if self.processor is None:
+            tensors = dict(self.sizing.image_processor([image], return_tensors="pt", **self.sizing.overrides))
+            if self.images_first:
+                return Encoded([self.token_id] * self.config.num_query_tokens, tensors)
+            count = int(tensors[IMAGE_GRID_KEY].prod()) // self.sizing.image_processor.merge_size**2
+            return Encoded([self.token_id] * count, tensors)
+        outputs = self.call_processor(self.placeholder, [image], cheapest=cheapest)
+        tensors = _media_outputs(outputs)
+        if self.sizing.is_tiled:  # a tile to a row, so that no image is padded to another's number of tiles
+            tensors = {
+                name: (it.bool() if name.endswith("mask") else it).transpose(0, 1) for name, it in tensors.items()
+            }
+        return Encoded(outputs["input_ids"][0].tolist(), tensors)
+
+    def without_margins(self, ids: list[int]) -> list[int]:
+        """Returns an image's ids without the plain text that `spaced_placeholder` has."""
+        before, after = self._margins
+        if ids[: len(before)] != before or ids[len(ids) - len(after) :] != after:
+            raise ValueError("it writes other text around this image than around others")
+        return ids[len(before) : len(ids) - len(after)]
 
     def save(self, folder: Path) -> None:
         """Writes the processor's config files into `folder`."""
@@ -128,81 +207,63 @@ class VisionProcessor:
         """Returns the processor's configs, edited so that transformers alone sizes images as `--max_pixels` did."""
         files = {name: read_json(self.folder / name) for name in PROCESSOR_FILES if (self.folder / name).is_file()}
         for settings in (files.get(IMAGE_CONFIG, {}), files.get(PROCESSOR_CONFIG, {}).get("image_processor", {})):
-            for legacy_key in (
-                ("min_pixels", "max_pixels") if self._size_overrides else ()
-            ):  # they would win over `size`
+            for legacy_key in ("min_pixels", "max_pixels") if self.sizing.overrides else ():  # which win over `size`
                 settings.pop(legacy_key, None)
-            settings |= self._size_overrides
+            settings |= self.sizing.overrides
         files.get(PROCESSOR_CONFIG, {}).pop("chat_template", None)  # the tokenizer saves the one in use
-        if self._tile_tokens:
-            files.setdefault(PROCESSOR_CONFIG, {}).update(self._tile_tokens)
+        if self.sizing.processor_overrides:
+            files.setdefault(PROCESSOR_CONFIG, {}).update(self.sizing.processor_overrides)
         return {name: json.dumps(content, indent=2) + "\n" for name, content in files.items()}
 
-    def __post_init__(self) -> None:
-        if (max_pixels := self.settings.max_pixels) is not None and max_pixels < self._token_edge**2:
-            raise InputError(
-                f"--max_pixels is {max_pixels}; this model needs {self._token_edge**2} for a single token."
-            )
-        for name, value in self._tile_tokens.items():  # as an argument of a call, it is ignored
-            setattr(self.processor, name, value)
+    def _encode(self, reference: str) -> Encoded:
+        if not is_video(reference):
+            return self.encode_image(self.sizing.shrink(open_image(reference)))
+        outputs = self.videos.encode(reference, self.placeholder, self.placeholder_text)
+        return Encoded(outputs["input_ids"][0].tolist(), _media_outputs(outputs))
 
-    @property
-    def _token_edge(self) -> int:
-        """The side, in pixels, of the square that one token covers."""
-        if self.family.sizing == "tiles":
-            return self.config.vision_config.patch_size * self.config.scale_factor
-        return self.image_processor.patch_size * self.image_processor.merge_size if self.family.sizing == "grid" else 1
+    def _with_lengths(self, encoded: Encoded) -> ModelInputs:
+        return with_lengths(encoded.tensors, sum(map(encoded.ids.count, self.media_token_ids)))
+
+    def _ids_for_size(self, size: tuple[int, int]) -> list[int]:
+        limits = getattr(self.sizing.image_processor, "size", None) or {}
+        # CLIP's processor scales the short side to its own size before it crops, which makes a thin image huge.
+        edge = 0 if limits.get("longest_edge") else limits.get("shortest_edge") or 0
+        if edge**2 * max(size) > MAX_IMAGE_PIXELS * min(size):
+            raise ValueError(f"it would enlarge {size[0]:,} x {size[1]:,} past {MAX_IMAGE_PIXELS:,} pixels")
+        return self._blank_ids(DUMMY_IMAGE_SIZE if self._has_fixed_size else size)
+
+    def _blank_ids(self, size: tuple[int, int]) -> list[int]:
+        if size not in self._ids_by_size:
+            blank = self.sizing.shrink(PIL.Image.new("RGB", size))
+            self._ids_by_size[size] = self.without_margins(self.encode_image(blank).ids)
+        return self._ids_by_size[size]
 
     @cached_property
-    def _size_overrides(self) -> dict[str, Any]:
-        """The size overrides for `--max_pixels`. These processors would enlarge a shrunk image again without them."""
-        max_pixels, size = self.settings.max_pixels, self.image_processor.size
-        if max_pixels is None or self.family.sizing == "fixed":
-            return {}
-        if self.family.sizing == "grid":
-            min_pixels, max_pixels = min(size["shortest_edge"], max_pixels), min(size["longest_edge"], max_pixels)
-            return {"size": {"shortest_edge": min_pixels, "longest_edge": max_pixels}}
-        edge, tile = (
-            min(math.isqrt(max_pixels), size["longest_edge"]),
-            self.image_processor.max_image_size["longest_edge"],
+    def _has_fixed_size(self) -> bool:
+        varies = self.sizing.is_grid or self.sizing.is_tiled
+        return (
+            not varies and len({tuple(self.encode_image(PIL.Image.new("RGB", size)).ids) for size in PROBE_SIZES}) == 1
         )
-        if edge >= 2 * tile:
-            return {"size": {"longest_edge": edge // tile * tile}}
-        tile_size = {"longest_edge": min(edge // self._token_edge * self._token_edge, tile)}
-        return {"size": tile_size, "max_image_size": tile_size, "do_image_splitting": False}
 
-    @property
-    def _tile_tokens(self) -> dict[str, int]:
-        tile = self._size_overrides.get("max_image_size")
-        return {"image_seq_len": (tile["longest_edge"] // self._token_edge) ** 2} if tile else {}
+    @cached_property
+    def _dummy(self) -> Encoded:
+        return self.encode_image(_gradient(DUMMY_IMAGE_SIZE), cheapest=True)
 
-    def _shrink(self, image: PIL.Image.Image) -> PIL.Image.Image:
-        scale = math.sqrt((self.settings.max_pixels or math.inf) / (image.width * image.height))
-        if scale >= 1 or self._size_overrides:
-            return image
-        return image.resize((max(int(image.width * scale), 1), max(int(image.height * scale), 1)))
+    @cached_property
+    def _margins(self) -> tuple[list[int], list[int]]:
+        marks = {
+            self.token_id,
+            *(i for i, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()),
+        }
+        before, after = (list(takewhile(lambda token: token not in marks, self._dummy.ids[::step])) for step in (1, -1))
+        return before * bool(self.tokenizer.decode(before)), after[::-1] * bool(self.tokenizer.decode(after))
 
-    def _token_ids(self, image: PIL.Image.Image, **overrides: Any) -> list[int]:
-        if self.family.images_first:
-            return [self.token_id] * self.config.num_query_tokens
-        if self.processor is None:
-            return [self.token_id] * (
-                int(self._tensors(image)[IMAGE_GRID_KEY].prod()) // self.image_processor.merge_size**2
-            )
-        encoded = self.processor(
-            text=[self.token],
-            images=[[image]],
-            add_special_tokens=False,
-            images_kwargs=self._size_overrides | overrides,
-        )
-        return list(encoded["input_ids"][0])
-
-    def _tensors(self, image: PIL.Image.Image, **overrides: Any) -> ModelInputs:
-        processed = self.image_processor([image], return_tensors="pt", **self._size_overrides | overrides)
-        tensors = {name: processed[name] for name in IMAGE_INPUT_KEYS if name in processed}
-        if self.family.sizing == "tiles":  # a tile to a row, so that no image is padded to another's number of tiles
-            tensors = {name: tensor.transpose(0, 1) for name, tensor in tensors.items()}
-        return {name: tensor.bool() if name.endswith("mask") else tensor for name, tensor in tensors.items()}
+    @cached_property
+    def _image_type_ids(self) -> list[int]:
+        if self.processor is None or not self.token_type_keys:
+            return [self.token_id]
+        outputs = self.call_processor(self.placeholder, [_gradient(DUMMY_IMAGE_SIZE)], cheapest=True)
+        return outputs["input_ids"][outputs[self.token_type_keys[0]] == IMAGE_TYPE].unique().tolist()
 
     def _add_masked_columns(self, text: ModelInputs, ids: list[int], side: str) -> ModelInputs:
         rows = text["input_ids"]
@@ -214,9 +275,17 @@ class VisionProcessor:
         return {name: torch.cat([tensor, added[name]][::order], 1) for name, tensor in text.items()}
 
 
-def concat_inputs(inputs: Sequence[Mapping[str, Tensor]]) -> ModelInputs:
-    """Concatenates the tensors of several images along their first axis."""
-    return {name: torch.cat([each[name] for each in inputs]) for name in (inputs[0] if inputs else ())}
+def takes_images_first(config: Any) -> bool:
+    """Tells whether the model is BLIP-2, whose processor writes the tokens of just one image, before the text."""
+    return config.model_type == "blip-2"
+
+
+def _media_outputs(outputs: dict[str, Any]) -> ModelInputs:
+    return {name: it for name, it in outputs.items() if name not in ("input_ids", "attention_mask", *TOKEN_TYPE_KEYS)}
+
+
+def _gradient(size: tuple[int, int]) -> PIL.Image.Image:
+    return PIL.Image.linear_gradient("L").resize(size).convert("RGB")
 
 
 def has_processor(folder: Path) -> bool:

@@ -14,6 +14,7 @@ from typing import IO, TYPE_CHECKING, Any, cast
 import xxhash
 
 from ftswift.data.bad_rows import BadRowError
+from ftswift.data.conversation import stored_parts
 from ftswift.data.formats.values import quoted
 from ftswift.utils.errors import InputError, one_line
 
@@ -73,9 +74,13 @@ def upright_size(reference: str) -> tuple[int, int]:
 
 
 def content_hash(reference: str) -> str:
-    """Hashes an image's bytes."""
-    with _open_bytes(reference) as file:
-        return xxhash.xxh3_64_hexdigest(file.read())
+    """Hashes an image's or a video's bytes."""
+    hashed = xxhash.xxh3_64()
+    for part in stored_parts(reference):
+        with _open_bytes(part) as file:
+            while block := file.read(2**20):
+                hashed.update(block)
+    return hashed.hexdigest()
 
 
 def file_stamp(reference: str) -> tuple[int, int, int] | None:

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.constants import IGNORE_INDEX
-from ftswift.data.conversation import Conversation, count_image_placeholders
+from ftswift.data.conversation import Conversation, count_image_placeholders, is_video
 from ftswift.data.formats.attachments import describe_placeholder_mismatch
-from ftswift.data.images.references import ImageError, upright_size
-from ftswift.data.templates.encoder import Example
+from ftswift.data.images.references import ImageError
+from ftswift.data.templates.encoder import ChatEncoder, Example
 from ftswift.data.templates.token_ranges import Range
-from ftswift.models.vision.families import VISION_MODEL_ADVICE
 from ftswift.utils.errors import one_line
 
 if TYPE_CHECKING:
@@ -24,29 +23,33 @@ class ImageTokens(NamedTuple):
     ids: list[int]
 
 
-def tokenize_images(row: Conversation, vision: "VisionProcessor | None") -> list[ImageTokens]:
+def tokenize_images(row: Conversation, encoder: ChatEncoder) -> list[ImageTokens]:
     """Returns the tokens of each of a row's images, or raises if the model cannot take them."""
-    if vision is None:
+    if (vision := encoder.vision) is None:
         if row.images:
-            raise BadRowError(f"the row has an image, which this model cannot be given; {VISION_MODEL_ADVICE}")
+            kind = "a video" if is_video(row.images[0]) else "an image"
+            raise BadRowError(f"the row has {kind}, which this model cannot be given: {encoder.why_no_images}")
         return []
     if (placeholders := count_image_placeholders(row.messages)) != len(row.images):
         raise BadRowError(describe_placeholder_mismatch(placeholders, len(row.images)))
     try:
-        return [ImageTokens(reference, vision.image_token_ids(upright_size(reference))) for reference in row.images]
+        return [ImageTokens(reference, vision.token_ids(reference)) for reference in row.images]
     except ImageError as error:
         raise BadRowError(str(error)) from error
     except ValueError as error:
-        raise BadRowError(f"the model's processor refuses an image ({one_line(error, 120)}); replace it") from error
+        raise BadRowError(
+            f"the model's processor refuses an image or video ({one_line(error, 120)}); replace it"
+        ) from error
 
 
 def check_image_token_count(text: str, images: int, vision: "VisionProcessor | None") -> None:
     """Raises unless the rendered `text` has exactly one image token for each image."""
     if vision is None:
         return
-    expected = 0 if vision.family.images_first else images
-    if (found := text.count(vision.token)) > expected:
-        raise BadRowError(f"the text holds {vision.token}, which this model takes for an image; remove it")
+    expected, found = 0 if vision.images_first else images, text.count(vision.placeholder)
+    others = [token for token in vision.media_tokens if token != vision.placeholder and token in text]
+    for token in [vision.placeholder] * (found > expected) + others:
+        raise BadRowError(f"the text holds {token}, which this model takes for an image; remove it")
     if found < expected:
         raise BadRowError(
             f"the chat template shows {found} of the row's {images} image(s); move them to a user's turn, or choose "
@@ -63,17 +66,18 @@ def expand_image_tokens(
     """
     if vision is None or not images:
         return Example(input_ids=ids, labels=labels), []
-    if vision.family.images_first:
+    if vision.images_first:
         ids, labels = [vision.token_id] * len(images) + ids, [IGNORE_INDEX] * len(images) + labels
     example = Example(input_ids=[], labels=[], images=[image.reference for image in images])
     spans, consumed, margin = [], 0, len(vision.brackets) // 2
     for image in images:
-        position = ids.index(vision.token_id, consumed)
-        start = len(example["input_ids"]) + position - consumed
-        example["input_ids"] += ids[consumed:position] + image.ids
-        example["labels"] += labels[consumed:position] + [IGNORE_INDEX] * len(image.ids)
-        spans.append((max(start - margin, 0), start + len(image.ids) + margin))
-        consumed = position + 1
+        position = ids.index(vision.placeholder_id, consumed)
+        replaced = margin * is_video(image.reference)  # a video's ids have their own brackets
+        start = len(example["input_ids"]) + position - replaced - consumed
+        example["input_ids"] += ids[consumed : position - replaced] + image.ids
+        example["labels"] += labels[consumed : position - replaced] + [IGNORE_INDEX] * len(image.ids)
+        spans.append((max(start - margin + replaced, 0), start + len(image.ids) + margin - replaced))
+        consumed = position + 1 + replaced
     example["input_ids"] += ids[consumed:]
     example["labels"] += labels[consumed:]
     return example, spans

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from tqdm import tqdm
 
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRows
-from ftswift.data.conversation import Conversation
-from ftswift.data.images.references import ImageError, file_stamp, open_image
+from ftswift.data.conversation import Conversation, stored_parts
+from ftswift.data.images.references import ImageError, file_stamp
+from ftswift.data.images.videos import first_frame
 from ftswift.data.rows import Rows
 from ftswift.data.workers import map_in_order, usable_cores
 
@@ -23,7 +25,7 @@ def find_image_error(row: Conversation) -> str | None:
     """Returns why one of the row's images cannot be decoded, or None if all can."""
     try:
         for reference in row.images:
-            open_image(reference)
+            first_frame(reference)
     except ImageError as error:
         return str(error)
     return None
@@ -35,7 +37,8 @@ def check_images(rows: Rows, *, skip_bad_rows: bool) -> Rows:
     if not has_images.any():
         return rows
     image_rows, indices = rows.where(has_images), np.flatnonzero(has_images)
-    stamps = cache.hash_content(repr([file_stamp(reference) for row in image_rows for reference in row.images]))
+    files = [part for row in image_rows for reference in row.images for part in stored_parts(reference)]
+    stamps = cache.hash_content(repr([file_stamp(file) for file in files]))
 
     def build(_: Path) -> dict[str, Any]:
         batches = map_in_order(
@@ -48,7 +51,7 @@ def check_images(rows: Rows, *, skip_bad_rows: bool) -> Rows:
 
     bad, kept = BadRows(skip=skip_bad_rows), np.ones(len(rows), dtype=bool)
     for row_index, origin, cause in cache.get_or_build(
-        ("images", image_rows.key, indices.tolist(), stamps), build
+        ("images", image_rows.key, indices.tolist(), stamps, bool(find_spec("av"))), build
     ).summary["errors"]:
         bad.add(origin, cause)
         kept[row_index] = False

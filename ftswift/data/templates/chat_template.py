@@ -12,7 +12,6 @@ from typing import Any
 
 import jinja2
 import xxhash
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from ftswift.data.conversation import IMAGE_PLACEHOLDER, Message, Tool
 from ftswift.data.templates.reasoning_dialect import ReasoningDialect
@@ -87,6 +86,8 @@ class ChatTemplate:
     enable_thinking: bool | None = None
     image_text: str | None = None
     """For a vision-language model, the text that replaces `<image>`, unless the template writes that itself."""
+    image_spacing: tuple[str, str] | None = None
+    """The image token, and the same within the plain text that the model's processor adds around it."""
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, add_generation_prompt: bool = False
@@ -107,7 +108,8 @@ class ChatTemplate:
         messages = dialect.messages(messages) if dialect else messages
         if self.image_text is not None:
             messages = [self._with_images(message, self.image_text) for message in messages]
-        return self._apply(messages, dialect.tools(tools) if dialect and tools else None, add_generation_prompt)
+        text = self._apply(messages, dialect.tools(tools) if dialect and tools else None, add_generation_prompt)
+        return text.replace(*self.image_spacing) if self.image_spacing else text
 
     def _with_images(self, message: Message, image_text: str) -> Message:
         if not isinstance(content := message.get("content"), str):
@@ -139,6 +141,8 @@ class ChatTemplate:
         }
         try:
             if any(message["content"] is None for message in messages):  # which `apply_chat_template` would drop
+                from transformers.utils.chat_template_utils import render_jinja_template  # slow to import
+
                 (text,), _ = render_jinja_template([list(messages)], **settings, **self.tokenizer.special_tokens_map)
                 return text
             return self.tokenizer.apply_chat_template(list(messages), tokenize=False, **settings)

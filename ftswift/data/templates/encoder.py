@@ -45,6 +45,7 @@ class ChatEncoder:
     template: ChatTemplate
     is_encoder_decoder: bool
     vision: "VisionProcessor | None" = None
+    why_no_images: str = "name a vision-language model"
 
     @cached_property
     def answers(self) -> AnswerFinder:

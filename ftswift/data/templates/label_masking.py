@@ -123,7 +123,7 @@ class ExampleBuilder:
 
     def _render(self, row: Conversation, adjustments: Counter[str]) -> list[RenderedText]:
         """Renders a row's texts. An encoder-decoder gets none, since its two sides are tokenized separately."""
-        images = tokens.tokenize_images(row, self.encoder.vision)
+        images = tokens.tokenize_images(row, self.encoder)
         if self.encoder.is_encoder_decoder:
             return []
         if row.text is not None:

@@ -17,17 +17,19 @@ from ftswift.fast.packing import Layout
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionParams:
-    """One layer's attention settings: score scale, sliding window, soft cap and dropout."""
+    """One layer's attention settings: score scale, sliding window, soft cap, dropout and sinks."""
 
     scale: float
     window: int | None = None
     softcap: float | None = None
     dropout: float = 0.0
+    sinks: Tensor | None = None
+    """For each head, a score that takes part in the softmax and has no value, as in gpt-oss."""
 
     @property
     def is_plain(self) -> bool:
-        """Whether this is causal attention with no window, soft cap or dropout."""
-        return not (self.window or self.softcap or self.dropout)
+        """Whether this is causal attention with no window, soft cap, dropout or sinks."""
+        return not (self.window or self.softcap or self.dropout) and self.sinks is None
 
 
 class AttentionKernel:
@@ -129,7 +131,7 @@ def _attend_one_row(queries: Tensor, key: Tensor, value: Tensor, path: Tensor, p
 
 
 def _masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, params: AttentionParams) -> Tensor:
-    if params.softcap is None:
+    if params.softcap is None and params.sinks is None:
         return _sdpa(query, key, value, params, attn_mask=visible)
     return _eager_attention(query, key, value, visible, params)
 
@@ -139,7 +141,10 @@ def _eager_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor,
     scores = query @ key.mT * params.scale
     if params.softcap:
         scores = torch.tanh(scores / params.softcap) * params.softcap
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if params.sinks is not None:
+        scores = torch.cat([scores, params.sinks.view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[-2]].to(value.dtype)
     return (nn.functional.dropout(weights, params.dropout) @ value)[0].transpose(0, 1)
 
 

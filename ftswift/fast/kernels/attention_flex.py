@@ -22,7 +22,7 @@ class FlexAttention(AttentionKernel):
 
     @override
     def for_inputs(self, query: Tensor, value: Tensor, params: AttentionParams) -> AttentionKernel:
-        return PER_ROW if params.dropout else self
+        return PER_ROW if params.dropout or params.sinks is not None else self
 
     @override
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, params: AttentionParams) -> Tensor:

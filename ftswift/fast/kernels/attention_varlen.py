@@ -34,6 +34,7 @@ class VarlenAttention(FlashKernel):
         is_supported = (
             query.dtype != torch.float32 and head_size == value.shape[-1] <= MAX_HEAD_SIZE and head_size % 8 == 0
         )
+        is_supported &= params.sinks is None
         if is_supported and not (params.softcap or params.dropout) and has_flash_attention(query.device):
             return self
         return FLEX.for_inputs(query, value, params)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftswift.models.vision.families import VisionFamily
 from ftswift.models.vision.parts import find_module
 from ftswift.models.weight_files import StoredWeights
 from ftswift.storage.file_names import PROJECTOR_FILE
@@ -24,11 +23,11 @@ PREFIX, TOKEN_ROWS = "model.mm_projector.", "model.embed_tokens.weight"
 LAYER_NUMBERS = {"linear_1": "0", "linear_2": "2"}
 
 
-def write_projector(adapter: Mapping[str, Tensor], family: VisionFamily, folder: Path) -> None:
+def write_projector(adapter: Mapping[str, Tensor], projector: str, folder: Path) -> None:
     """Writes `mm_projector.bin` into `folder`, from the tensors that PEFT saved."""
     weights = {}
     for name, tensor in adapter.items():
-        if inner_name := name.partition(f".{family.projector}.")[2]:
+        if inner_name := name.partition(f".{projector}.")[2]:
             weights[_stored_name(inner_name)] = tensor
         elif name.endswith("trainable_tokens_delta") and "lm_head" not in name:
             weights[TOKEN_ROWS] = tensor
@@ -51,11 +50,9 @@ def read_projector(location: str, *, with_tokens: bool) -> StoredWeights:
     return stored
 
 
-def load_projector(
-    model: Any, family: VisionFamily, stored: StoredWeights, token_ids: list[int], backend: Backend
-) -> None:
+def load_projector(model: Any, projector: str, stored: StoredWeights, token_ids: list[int], backend: Backend) -> None:
     """Copies stored projector weights into the model. `token_ids` are those of the image start and end tokens."""
-    weights = {_stored_name(name): weight for name, weight in find_module(model, family.projector).named_parameters()}
+    weights = {_stored_name(name): weight for name, weight in find_module(model, projector).named_parameters()}
     embeddings = model.get_input_embeddings().weight
     expected = {name: tuple(full_shape(weight)) for name, weight in weights.items()}
     found = {name: tensor.shape for name, tensor in stored.items() if name != TOKEN_ROWS}

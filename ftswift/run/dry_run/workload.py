@@ -38,7 +38,7 @@ def sample_steps(
     order = list(range(taken)) if in_order else random.Random(0).sample(range(count), taken)
     if (longest := int(items.lengths[:count].argmax())) not in order:
         order[-1] = longest
-    image = vision.token_id if vision else None
+    image = vision.media_token_ids if vision else []
     sampled: list[Item] = [
         [_with_own_image_tokens(example, image, -1 - index) for example in as_group(items[index])] for index in order
     ]
@@ -74,7 +74,7 @@ def _padded_size(batch: dict[str, Any], model: Any) -> int:
     return batch["input_ids"].numel() + batch["labels"].numel() * model.config.is_encoder_decoder
 
 
-def _with_own_image_tokens(example: Example, image: int | None, mark: int) -> Example:
+def _with_own_image_tokens(example: Example, image: list[int], mark: int) -> Example:
     """Gives the row an image token of its own, or rows with different images would seem to share a prefix."""
-    ids = [mark if token == image else token for token in example["input_ids"]]
+    ids = [mark if token in image else token for token in example["input_ids"]]
     return Example(input_ids=ids, labels=example["labels"])
