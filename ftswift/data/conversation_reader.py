@@ -9,7 +9,8 @@ from ftswift.arguments.data import ReaderOptions
 from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation
-from ftswift.data.formats.row_parser import COLUMN_TARGETS, RowParser
+from ftswift.data.formats.keys import COLUMN_TARGETS
+from ftswift.data.formats.row_parser import RowParser
 from ftswift.data.formats.values import normalize_name, without_nulls
 from ftswift.data.readers.file_type import read_file_rows
 from ftswift.data.readers.sources import LocalFile, Source

@@ -4,9 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from ftswift.data.bad_rows import BadRowError
-from ftswift.data.conversation import IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER, Message
-from ftswift.data.formats.attachments import IMAGE_KEYS, VIDEO_KEYS, VideoPart
-from ftswift.data.formats.tools import json_text, parse_tool_calls
+from ftswift.data.conversation import Message
+from ftswift.data.formats.attachments import IMAGE_KEYS, VIDEO_KEYS
+from ftswift.data.formats.content import (
+    PARTLY_TRAINED,
+    as_parts,
+    content_text,
+    is_marked_trained,
+    parse_answer,
+    with_image_tags_taken,
+)
+from ftswift.data.formats.tools import json_text, parse_tool_calls, split_calls_from_text
 from ftswift.data.formats.values import is_blank, normalize_keys, normalize_name, quoted, to_structure, to_text
 
 TOOL_CALL_ROLE = "call"
@@ -21,9 +29,6 @@ PAIR_KEYS = (("human", "assistant"), ("user", "assistant"), ("query", "response"
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # This changes what a row means, so dropping it like any other extra key would train the wrong thing.
 AUDIO_KEYS = ("audios",)
-IMAGE_PARTS = ("image", "image_url", "input_image")
-VIDEO_PARTS = ("video", "video_url")
-WEIGHTS = {"": 1, "1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0}
 
 
 def parse_turns(value: Any, key: str, images: list[Any] | None = None) -> list[Message]:
@@ -38,7 +43,7 @@ def parse_turns(value: Any, key: str, images: list[Any] | None = None) -> list[M
     for number, turn in enumerate(turns, start=1):
         what = f"message {number}" if key != "history" else f"turn {number} of the history"
         if isinstance(turn, list | tuple) and len(turn) == 2 and not _is_role(turn[0]):
-            messages += parse_exchange(turn[0], turn[1], what)
+            messages += parse_exchange(turn[0], turn[1], what, images)
         elif isinstance(turn, Mapping):
             _add_turn(messages, normalize_keys(turn), what, images)
         else:
@@ -50,8 +55,9 @@ def parse_turns(value: Any, key: str, images: list[Any] | None = None) -> list[M
     return messages
 
 
-def parse_exchange(question: Any, answer: Any, what: str) -> list[Message]:
+def parse_exchange(question: Any, answer: Any, what: str, images: list[Any] | None = None) -> list[Message]:
     """Returns the user and assistant messages of one question and its answer."""
+    question = with_image_tags_taken(question, images) if isinstance(question, str) else question
     return [parse_nonempty_turn("user", question, what), parse_nonempty_turn("assistant", answer, what)]
 
 
@@ -88,84 +94,70 @@ def _add_turn(messages: list[Message], turn: dict[str, Any], what: str, images: 
             raise BadRowError(f'{what} must be an object with "role" and "content"')
         if system := to_text(turn.get("system"), what):
             messages.append({"role": "system", "content": system})
-        messages += parse_exchange(turn[keys[0]], turn.get(keys[1]), what)
+        messages += parse_exchange(turn[keys[0]], turn.get(keys[1]), what, images)
         return
     given_role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
     role = ROLES.get(normalize_name(given_role))
     if role is None:
         raise BadRowError(f"{what} has the unknown role {quoted(given_role)}; use system, user, assistant or tool")
     if role == "assistant":
-        messages.append(_assistant_message(turn, content, what))
+        _add_answer(messages, _assistant_message(turn, content, what), what)
     elif role == TOOL_CALL_ROLE:
-        _add_calls(messages, turn, content, what)
+        text, calls = split_calls_from_text(content)
+        _add_answer(messages, _assistant_message(turn | {"tool_calls": calls}, text, what), what)
     elif role == "tool":
-        if not messages or messages[-1]["role"] not in ("assistant", "tool"):
-            raise BadRowError(f"{what} is a tool's reply that follows no call; add the assistant's call")
-        messages.append(_tool_message(turn, content, what))
+        _add_tool_reply(messages, turn, content, what)
     elif role == "user" and content is None:
         raise BadRowError(f'{what} has no "content"; add the question')
-    elif (text := _content_text(content, what, images)) or role == "user":
+    elif role == "user" and (replies := [part for part in as_parts(content) if part.get("type") == "tool_result"]):
+        for reply in replies:
+            _add_tool_reply(messages, {"tool_call_id": reply.get("tool_use_id")}, reply.get("content"), what)
+        if rest := [part for part in as_parts(content) if part not in replies]:
+            messages.append({"role": role, "content": content_text(rest, what, images)})
+    elif (text := content_text(content, what, images)) or role == "user":
         messages.append({"role": role, "content": text})
 
 
 def _assistant_message(turn: dict[str, Any], content: Any, what: str) -> Message:
-    text = _content_text(content, what)
-    # An empty answer may still get tool calls from the next turn.
+    answer, in_call = parse_answer(content, what), f"the tool call in {what}"
+    # An empty answer may still get text or tool calls from the next turn.
     message: Message = {
         "role": "assistant",
-        **({"content": text} if text.strip() else {"content": None, "empty": what}),
+        **({"content": answer.text} if answer.text.strip() else {"content": None, "empty": what}),
     }
-    if reasoning := next(filter(None, map(turn.get, REASONING_KEYS)), None):
-        message["reasoning_content"] = _content_text(reasoning, what)
-    if calls := parse_tool_calls(turn.get("tool_calls") or turn.get("function_call"), f"the tool call in {what}"):
+    if reasoning := next(filter(None, map(turn.get, REASONING_KEYS)), answer.reasoning):
+        message["reasoning_content"] = content_text(reasoning, what)
+    if calls := parse_tool_calls(turn.get("tool_calls") or turn.get("function_call") or answer.calls, in_call):
         message["tool_calls"] = calls
-    if "weight" in turn or "loss" in turn:
-        weights = [
-            WEIGHTS.get(normalize_name(to_text(turn.get(key), f"the weight of {what}"))) for key in ("weight", "loss")
-        ]
-        if None in weights:
-            raise BadRowError(f"{what} has a weight that is neither 0 nor 1; a turn is trained on or it is not")
-        if 0 in weights:
-            message["weight"] = 0
+    if not (is_marked_trained(turn, what) and answer.is_trained):
+        message["weight"] = 0
     return message
 
 
-def _add_calls(messages: list[Message], turn: dict[str, Any], content: Any, what: str) -> None:
-    """Merges tool calls that follow an assistant's text, or one another, into one turn."""
-    message = _assistant_message(turn | {"tool_calls": content}, None, what)
-    if "tool_calls" in message and messages and messages[-1]["role"] == "assistant":
-        earlier = messages.pop()
-        message = message | earlier | {"tool_calls": [*earlier.get("tool_calls", ()), *message["tool_calls"]]}
-    messages.append(message)
+def _add_answer(messages: list[Message], message: Message, what: str) -> None:
+    """Joins an assistant's consecutive messages into one turn, as ms-swift does. Text never follows a call in one."""
+    earlier = messages[-1] if messages else {}
+    if earlier.get("role") != "assistant" or ("tool_calls" in earlier and message["content"]):
+        messages.append(message)
+        return
+    if earlier.get("weight") != message.get("weight") and message["content"] and earlier["content"]:
+        raise BadRowError(PARTLY_TRAINED.format(f"the answer that ends with {what}"))
+    messages[-1] = earlier | message
+    for key in ("content", "reasoning_content", "tool_calls"):
+        if earlier.get(key):
+            messages[-1][key] = earlier[key] + message[key] if message.get(key) else earlier[key]
 
 
-def _tool_message(turn: dict[str, Any], content: Any, what: str) -> Message:
+def _add_tool_reply(messages: list[Message], turn: dict[str, Any], content: Any, what: str) -> None:
+    if not messages or messages[-1]["role"] not in ("assistant", "tool"):
+        raise BadRowError(f"{what} is a tool's reply that follows no call; add the assistant's call")
     is_json = isinstance(content, Mapping) or (isinstance(content, list) and not (content and _are_text_parts(content)))
-    message = {"role": "tool", "content": json_text(content, what) if is_json else _content_text(content, what)}
-    return message | {key: to_text(turn[key], what) for key in ("tool_call_id", "name") if turn.get(key)}
+    message = {"role": "tool", "content": json_text(content, what) if is_json else content_text(content, what)}
+    messages.append(message | {key: to_text(turn[key], what) for key in ("tool_call_id", "name") if turn.get(key)})
 
 
 def _are_text_parts(content: list[Any]) -> bool:
-    return all(isinstance(part, Mapping) and "type" in part and "text" in part for part in content)
-
-
-def _content_text(content: Any, what: str, images: list[Any] | None = None) -> str:
-    if not isinstance(content, list | tuple):
-        return to_text(content, f"the content of {what}")
-    pieces = []
-    for given in content:
-        part = normalize_keys(given) if isinstance(given, Mapping) else {}
-        if images is not None and part.get("type") in IMAGE_PARTS:
-            # A part that names no image stands for the next one in the row's "images".
-            images += [part[key] for key in ("image_url", "image", "url", "path", "base64") if part.get(key)][:1]
-            part = {"text": IMAGE_PLACEHOLDER}
-        elif images is not None and part.get("type") in VIDEO_PARTS:
-            images.append(VideoPart(next(filter(None, map(part.get, ("video_url", "video", "url", "path"))), None)))
-            part = {"text": VIDEO_PLACEHOLDER}
-        if part.get("text") is None:
-            kind = f"a part of type {quoted(part['type'])}" if "type" in part else "a part that is not text"
-            raise BadRowError(
-                f"{what} has {kind}, which is not read; answers take text, and questions images and videos too"
-            )
-        pieces.append(to_text(part["text"], what))
-    return "".join(pieces)
+    return all(
+        "type" in part and ("text" in part or (part["type"] == "text" and "value" in part))
+        for part in as_parts(content)
+    )

@@ -7,22 +7,21 @@ from typing import Any
 
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation, Message, is_trained
-from ftswift.data.formats.attachments import (
-    ATTACHMENT_KEYS,
-    BOX_KEYS,
-    IMAGE_KEYS,
-    TRAJECTORY_KEYS,
-    VIDEO_KEYS,
-    add_attachments,
+from ftswift.data.formats.attachments import ATTACHMENT_KEYS, add_attachments
+from ftswift.data.formats.content import content_text, with_image_tags_taken
+from ftswift.data.formats.keys import (
+    ANSWER_KEYS,
+    DROP_COLUMN,
+    KNOWN_KEYS,
+    PAIR_EXTRAS,
+    PAIRS,
+    QUESTION_KEYS,
+    TURN_KEYS,
+    usual_key,
 )
-from ftswift.data.formats.messages import (
-    AUDIO_KEYS,
-    parse_exchange,
-    parse_nonempty_turn,
-    parse_turns,
-    reject_audio,
-)
+from ftswift.data.formats.messages import parse_exchange, parse_nonempty_turn, parse_turns, reject_audio
 from ftswift.data.formats.tools import parse_tools
+from ftswift.data.formats.unclear_rows import reject_object_placeholders, reject_preference_data, reject_unused_choices
 from ftswift.data.formats.values import (
     MAX_CONVERSATION_BYTES,
     MAX_ROW_CHARACTERS,
@@ -35,37 +34,9 @@ from ftswift.data.formats.values import (
     to_text,
 )
 
-TURN_KEYS = ("messages", "conversations", "conversation")
-PAIRS = (("instruction", "output"), ("query", "response"), ("prompt", "completion"), ("question", "answer"))
-QUESTION_KEYS, ANSWER_KEYS = zip(*PAIRS, strict=True)
-PAIR_EXTRAS = ("system", "system_prompt", "history", "tools", "reasoning_content")
-DROP_COLUMN = "_"
-COLUMN_TARGETS = (
-    *TURN_KEYS,
-    *QUESTION_KEYS,
-    *ANSWER_KEYS,
-    "input",
-    "text",
-    *PAIR_EXTRAS,
-    "images",
-    "videos",
-    "box",
-    *TRAJECTORY_KEYS,
-    DROP_COLUMN,
-)
-"""The names that `--columns` may give a column."""
-PREFERENCE_KEYS = ("chosen", "rejected", "rejected_response")
-KNOWN_KEYS = frozenset(
-    {*COLUMN_TARGETS, *PREFERENCE_KEYS, *AUDIO_KEYS, *IMAGE_KEYS, *VIDEO_KEYS}
-    - {DROP_COLUMN, *BOX_KEYS, *TRAJECTORY_KEYS}
-)
 # Beside `text`, these make it an input with a target, not a document.
 TARGET_HINTS = ("label", "labels", "target", "summary", "intent", "input", *ANSWER_KEYS)
 COLUMNS_ADVICE = "name them, as in --columns YOURS=question OTHER=answer"
-PREFERENCE_ERROR = (
-    "this is preference data, with a chosen and a rejected answer, and sft learns from one answer; to train on the "
-    "better one, add --columns {}"
-)
 
 
 @dataclass(frozen=True)
@@ -118,17 +89,18 @@ class RowParser:
         self.renamed: set[str] = set()
         self.unused: set[str] = set()
         self._columns, self._need_answers = columns, need_answers
+        self._has_documents: bool | None = None
 
     def header_score(self, names: Iterable[str]) -> int:
         """Scores a table's row as its header: 2 for a complete format, 1 for one known column, 0 for none."""
-        keys = {self._columns.get(name, name) for name in names}
+        keys = set(map(self._key, names))
         if keys & {*TURN_KEYS, "rejected"} or _has_pair(keys):
             return 2
         return int(bool(keys & {*QUESTION_KEYS, *ANSWER_KEYS, "input", "text"}))
 
     def has_question_and_answer(self, names: Iterable[str]) -> bool:
         """Tells whether the column names include both a question and an answer."""
-        return _has_pair({self._columns.get(name, name) for name in names})
+        return _has_pair(set(map(self._key, names)))
 
     def is_known_column(self, name: str) -> bool:
         """Tells whether a column of this name has a meaning here."""
@@ -138,9 +110,18 @@ class RowParser:
         """Parses one row, or raises `BadRowError`."""
         if not isinstance(raw_row, Mapping):
             raise BadRowError('the row is not a JSON object, such as {"question": "...", "answer": "..."}')
-        row, mapped = self._rename_columns(normalize_keys(raw_row))
+        row, mapped = self._rename_columns(self._with_usual_keys(normalize_keys(raw_row)))
         conversation = self._parse(row, mapped, origin)
         return replace(conversation, columns=self._kept_columns(row)) if self._kept else conversation
+
+    def _key(self, name: str) -> str:
+        return self._columns.get(name) or usual_key(name)
+
+    def _with_usual_keys(self, row: dict[str, Any]) -> dict[str, Any]:
+        for name in [name for name in row if not self.is_known_column(name)]:
+            if (key := usual_key(name)) != name and is_blank(row.get(key)):
+                row[key] = row.pop(name)
+        return row
 
     def _kept_columns(self, row: dict[str, Any]) -> dict[str, Any]:
         """A row that ftswift wrote, as in a run's saved validation set, has them under "columns"."""
@@ -154,7 +135,7 @@ class RowParser:
 
     def _parse(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
         reject_audio(row)
-        _reject_preference_data(
+        reject_preference_data(
             {key: value for key, value in row.items() if key not in self._kept} if self._kept else row
         )
         row_format = self._resolve_format(row, mapped)
@@ -172,10 +153,15 @@ class RowParser:
                 row, row_format, images, append_input="input" in used and row_format.question != "input"
             )
         )
+        reject_object_placeholders(row, messages)
+        if row_format.question:
+            asked = "".join(message["content"] for message in messages if message["role"] in ("system", "user"))
+            reject_unused_choices(row, used | self._kept.keys(), asked)
         roles = {message["role"] for message in messages}
-        system = row.get("system") or (row.get("system_prompt") if "system_prompt" in used else None)
-        if "system" not in roles and system is not True and (system := to_text(system, "the system prompt")):
-            messages.insert(0, {"role": "system", "content": system})
+        messages = _with_system_prompt(messages, row, used)
+        if self._is_document(messages):
+            document = Conversation((), origin, text=self._parse_text({"text": messages[0]["content"]}))
+            return add_attachments(document, row, (), self._folder)
         if self._need_answers and not any(map(is_trained, messages)):
             weighted = " of weight 1" if "assistant" in roles else ""
             raise BadRowError(f"the row has no assistant turn{weighted}, so there is nothing to learn; add the answer")
@@ -188,6 +174,18 @@ class RowParser:
                 f"the conversation has {size:,} bytes of text, past the limit of {MAX_CONVERSATION_BYTES:,}; split it"
             )
         return add_attachments(conversation, row, images, self._folder)
+
+    def _is_document(self, messages: Sequence[Message]) -> bool:
+        """Recognizes ms-swift's pre-training row, a lone answer. Among conversations, that is a bad row."""
+        is_lone_answer = [list(message) for message in messages] == [["role", "content"]] and is_trained(messages[0])
+        if self._has_documents is None:
+            self._has_documents = is_lone_answer
+        if self._has_documents and not is_lone_answer:
+            raise BadRowError(
+                "the row is a conversation, but the file began with a lone answer, as pre-training rows are; give that "
+                "one its question, or each kind its own file"
+            )
+        return self._has_documents
 
     def _rename_columns(self, row: dict[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
         if not (names := self._columns.keys() & row.keys()):
@@ -229,16 +227,22 @@ class RowParser:
     ) -> list[Message]:
         question, answer = row[row_format.question or ""], row.get(row_format.answer) if row_format.answer else None
         messages = [] if is_blank(row.get("history")) else parse_turns(row["history"], "history", images)
-        if row_format.question == "prompt" and isinstance(question, list):  # only the completion is trained
-            messages += parse_turns(question, "prompt", images)
+        if row_format.question in TURN_KEYS or (row_format.question == "prompt" and isinstance(question, list)):
+            messages += parse_turns(question, row_format.question or "", images)
+            # Only the completion is trained.
             messages = [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
             if answer is None:
                 return messages
-            turns = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+            turns = _as_turns(answer) or (
+                answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+            )
             return messages + parse_turns(turns, "completion")
         if append_input:
             parts = to_text(question, "the instruction"), to_text(row.get("input"), "the input")
             question = "\n".join(part for part in parts if part.strip())
+        question = with_image_tags_taken(question, images) if isinstance(question, str) else question
+        if turns := _as_turns(answer):
+            return [*messages, parse_nonempty_turn("user", question, "the row"), *parse_turns(turns, "completion")]
         if not self._need_answers and not to_text(answer, "the answer").strip():
             return [*messages, parse_nonempty_turn("user", question, "the row")]
         if row_format.answer is None:
@@ -248,6 +252,31 @@ class RowParser:
         if reasoning := to_text(row.get("reasoning_content"), "the reasoning"):
             messages[-1]["reasoning_content"] = reasoning
         return messages
+
+
+def _as_turns(answer: Any) -> list[Any]:
+    """Returns an answer that is written as one turn or several, as preference data has them, and [] for any other."""
+    turns = answer if isinstance(answer, list) else [answer]
+    return turns if all(isinstance(turn, Mapping) and turn.keys() & {"role", "from"} for turn in turns) else []
+
+
+def _with_system_prompt(messages: list[Message], row: dict[str, Any], used: Collection[str]) -> list[Message]:
+    """Puts the row's system prompt first, unless a turn already says the same."""
+    for key in ("system", "system_prompt"):
+        if (
+            key not in used
+            or isinstance(row.get(key), bool)
+            or not (system := content_text(row.get(key), "the system prompt"))
+        ):
+            continue
+        if not (others := [message["content"].strip() for message in messages if message["role"] == "system"]):
+            messages = [{"role": "system", "content": system}, *messages]
+        elif system.strip() not in ("", *others):
+            raise BadRowError(
+                f'the row has two different system prompts, one of them in "{key}"; keep one, or add --columns '
+                f"{key}={DROP_COLUMN}"
+            )
+    return messages
 
 
 def _text_bytes(conversation: Conversation) -> int:
@@ -289,7 +318,9 @@ def _detect_format(row: dict[str, Any], mapped: Collection[str]) -> RowFormat | 
         with_turns = [key for key in turn_keys if not isinstance(row[key], str | None) or "[" in (row[key] or "")]
         if with_turns or not present(ANSWER_KEYS):
             return RowFormat(turns=(with_turns or turn_keys)[0])
-    questions, answers = present(QUESTION_KEYS) or present(["input"]), present(ANSWER_KEYS)
+    answers = present(ANSWER_KEYS)
+    is_completion = any(key in mapped for key in answers)  # of the turns, as with --columns chosen=answer
+    questions = present(QUESTION_KEYS) or present(["input"]) or turn_keys[:1] * is_completion
     if not questions and "text" in row:
         if hints := [key for key in TARGET_HINTS if key in row]:
             raise BadRowError(
@@ -307,25 +338,3 @@ def _detect_format(row: dict[str, Any], mapped: Collection[str]) -> RowFormat | 
     if pairs:
         return RowFormat(None, *pairs[0])
     return RowFormat(None, next(iter(questions), None), next(iter(answers), None)) if questions or answers else None
-
-
-def _reject_preference_data(row: dict[str, Any]) -> None:
-    if not is_blank(row.get("rejected_response")):
-        raise BadRowError(PREFERENCE_ERROR.format(f"rejected_response={DROP_COLUMN}"))
-    if normalize_name(row.get("label")) in ("false", *["0"] * ("completion" in row)) and "text" not in row:
-        raise BadRowError(
-            "this is preference data, and its label marks the answer as a bad one; remove such rows, or if the label "
-            f"means something else, add --columns label={DROP_COLUMN}"
-        )
-    if not (is_blank(row.get("chosen")) or is_blank(row.get("rejected"))):
-        turns = row.get("messages")
-        if isinstance(turns, list) and turns and parse_turns(turns, "messages")[-1:] == _last_turn(row["chosen"]):
-            return  # the file itself says which one to learn
-        is_conversation = isinstance(row["chosen"], list) and len(row["chosen"]) > 1
-        raise BadRowError(PREFERENCE_ERROR.format("chosen=messages" if is_conversation else "chosen=answer"))
-
-
-def _last_turn(chosen: Any) -> list[Message]:
-    return (
-        parse_turns(chosen, "chosen")[-1:] if isinstance(chosen, list) else [{"role": "assistant", "content": chosen}]
-    )

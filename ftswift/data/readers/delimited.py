@@ -19,7 +19,7 @@ def read_delimited_rows(
     chunks: Iterator[str], name: str, parser: RowParser, *, tabs_first: bool
 ) -> Iterator[tuple[str, Any]]:
     """Yields each row's origin and the row. The separator is the one under which some line names known columns."""
-    lines = _lines(chunks, name)
+    lines = split_lines(chunks, name)
     first_lines = list(islice(lines, HEADER_SEARCH_ROWS))
     if first_lines and first_lines[0].startswith("```"):
         raise InputError(f"{name} begins with a Markdown code fence; remove the lines of backticks.")
@@ -88,7 +88,7 @@ def _joins_rows(lines: list[str], cells: Cells) -> bool:
     return len(cells) > 1 and all(line.lstrip().count("\t") == len(cells) - 1 for line in lines)
 
 
-def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
+def split_lines(chunks: Iterator[str], name: str) -> Iterator[str]:
     """Splits at newlines only: `splitlines` also breaks at U+2028."""
     unfinished: list[str] = []
     number = 1

@@ -1,6 +1,7 @@
 """Chooses the reader for a file: by its first bytes, and for text by its suffix or first character."""
 
 import gzip
+import re
 import shutil
 import tempfile
 import zlib
@@ -11,7 +12,8 @@ from typing import Any
 from ftswift.data import cache
 from ftswift.data.formats.row_parser import RowParser
 from ftswift.data.readers.delimited import read_delimited_rows
-from ftswift.data.readers.json_text import read_json_rows
+from ftswift.data.readers.json_text import read_json_rows, unwrap_rows
+from ftswift.data.readers.text_lines import read_text_lines
 from ftswift.utils.errors import InputError
 from ftswift.utils.text_files import read_text_chunks
 
@@ -19,6 +21,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
 SUFFIXES = (*JSON_SUFFIXES[:2], ".parquet", ".arrow", ".json", *TABLE_SUFFIXES, ".xlsx")
 """The suffixes of data files in a folder or repo, in order of preference where it has several kinds."""
+JSON_START = re.compile(r'\s*(\{\s*"|\[\s*\{)')
 COLUMNAR = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow stream"}
 UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "is an old or password-protected Excel file; save it as xlsx or CSV",
@@ -75,6 +78,8 @@ def _rows(
     chunks = read_text_chunks(file, name, encoding, hint=", or name its own, as in --encoding gbk or --encoding cp1252")
     first, suffix = next(chunks, ""), data_suffix(name)
     chunks = chain([first], chunks)
+    if suffix == ".txt" and not JSON_START.match(first):
+        return read_text_lines(chunks, name, parser)
     if suffix in JSON_SUFFIXES or (suffix not in TABLE_SUFFIXES and first.lstrip()[:1] in "{["):
-        return read_json_rows(chunks, name)
+        return unwrap_rows(read_json_rows(chunks, name), parser)
     return read_delimited_rows(chunks, name, parser, tabs_first=suffix == ".tsv")

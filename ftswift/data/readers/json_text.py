@@ -6,7 +6,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from ftswift.data.bad_rows import BadRowError
-from ftswift.data.formats.values import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, is_too_deep, json_decoder
+from ftswift.data.formats.keys import WRAPPER_KEYS
+from ftswift.data.formats.row_parser import RowParser
+from ftswift.data.formats.values import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    is_too_deep,
+    json_decoder,
+    normalize_name,
+)
 from ftswift.utils.errors import InputError
 
 SEPARATORS = re.compile(r"[\s,\ufeff]*")
@@ -38,6 +48,20 @@ def read_json_rows(chunks: Iterator[str], name: str) -> Iterator[tuple[str, Any]
         raise InputError(
             f"{name}, line {scanner.line}: the JSON array never ends, so the file is cut short. Copy it again."
         )
+
+
+def unwrap_rows(rows: Iterator[tuple[str, Any]], parser: RowParser) -> Iterator[tuple[str, Any]]:
+    """Replaces an object such as `{"data": [...]}`, which has no key of a row, with the rows in its list."""
+    for origin, row in rows:
+        if not isinstance(row, dict) or any(parser.is_known_column(normalize_name(key)) for key in row):
+            yield origin, row
+            continue
+        lists = [key for key, value in row.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+        if len(lists) == 1 and normalize_name(lists[0]) in WRAPPER_KEYS:
+            for number, item in enumerate(row[lists[0]], 1):
+                yield f'{origin}, item {number} of "{lists[0]}"', item
+        else:
+            yield origin, row
 
 
 class _JsonScanner:
