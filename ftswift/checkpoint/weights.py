@@ -21,7 +21,7 @@ from ftswift.models import pissa
 from ftswift.models.vision.parts import ModelParts
 from ftswift.models.vision.text_class import text_class_renaming
 from ftswift.models.weight_files import StoredWeights
-from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS, MODEL_SHARDS
+from ftswift.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, EXTRA_WEIGHTS, MODEL_SHARDS, UNLOADED_WEIGHTS
 from ftswift.storage.shard_files import ShardFolder
 from ftswift.utils.errors import InputError, one_line
 from ftswift.utils.json_files import read_json
@@ -197,7 +197,9 @@ def _model_files(folder: Path) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
-            return [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
+            return [
+                folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()) - {UNLOADED_WEIGHTS})
+            ]
     raise _mismatch_error(folder, "it holds an adapter, and this run trains the full model")
 
 

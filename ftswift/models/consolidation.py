@@ -13,6 +13,7 @@ import torch
 from filelock import FileLock
 
 from ftswift.models.stored_format import plan_stored_tensors
+from ftswift.models.unloaded_weights import index_unloaded_weights
 from ftswift.models.weight_writer import write_safetensors
 from ftswift.storage.file_names import MODEL_SHARDS, TRAINING_STATE
 from ftswift.storage.lookup import find_final_model, is_sharded
@@ -43,6 +44,7 @@ def consolidate(checkpoint: Path, folder: Path) -> None:
         _convert_in_another_process(checkpoint, folder)
     else:
         _write_weights(shards, folder, None)
+    index_unloaded_weights(folder)
 
 
 @contextmanager

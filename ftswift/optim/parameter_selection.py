@@ -27,7 +27,8 @@ def matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
 
 def projector(model: nn.Module, names: Collection[str]) -> list[str]:
     """Returns the names that belong to a vision-language model's projector."""
-    found = [name.rpartition(".")[2] for name in ModelParts.of(unwrap_peft(model)).aligners]
+    modules = dict((base := unwrap_peft(model)).named_modules())
+    found = [name.rpartition(".")[2] for name in ModelParts.of(base).aligners if name in modules]
     return matching(names, [*PROJECTORS, *found])
 
 

@@ -24,7 +24,7 @@ def resolve_image_settings(source: ModelSource, max_pixels: int | None, *, use_i
 
 def frozen_parts(args: Arguments, preprocessor: Preprocessor, rows: DatasetSplits) -> set[Part]:
     """Returns the parts of a vision-language model that neither train nor get an adapter."""
-    by_default = args.sft_type == "full" and _may_have_images(rows) and preprocessor.vision is not None
+    by_default = args.sft_type == "full" and preprocessor.vision is not None and _has_images(rows)
     is_frozen: dict[Part, bool] = {
         "language": args.freeze_llm or args.tune_mm_mlp_adapter,
         "aligner": not (trains_projector(args) or (args.freeze_aligner is None and by_default)),
@@ -59,12 +59,12 @@ def configure_vision_training(
         args.reject_if_given(["vit_lr"], "on a frozen vision tower (see --freeze_vit)")
     if args.quantization_bit and "aligner" not in frozen:
         raise InputError("A quantized projector cannot be trained. Drop --quantization_bit, or the projector's flags.")
-    has_images = _may_have_images(rows)
+    has_images = bool(rows.stream) or _has_images(rows)
     may_train = not {"tower", "aligner"} <= frozen or (
         has_images and (args.lora_modules_to_save or args.additional_trainable_parameters)
     )
     if engine.is_xla:
-        if may_train or vision.images_first or rows.all_rows.metadata("has_images").any():
+        if may_train or vision.images_first or _has_images(rows):
             raise InputError(f"A vision tower cannot run on {engine.name}. Use PyTorch's engines or DeepSpeed.")
         return _with_encoder(preprocessor, vision=None, why_no_images=f"a vision tower cannot run on {engine.name}")
     # A batch with both images and videos would run the tower twice, and another rank's only once.
@@ -76,9 +76,9 @@ def configure_vision_training(
     return _with_encoder(preprocessor, vision=vision)
 
 
-def _may_have_images(rows: DatasetSplits) -> bool:
+def _has_images(rows: DatasetSplits) -> bool:
     """Of a stream, only the first rows are known."""
-    return bool(rows.stream or rows.all_rows.metadata("has_images").any())
+    return bool(rows.all_rows.metadata("has_images").any())
 
 
 def _with_encoder(preprocessor: Preprocessor, **changes: Any) -> Preprocessor:

@@ -16,6 +16,7 @@ from ftswift.checkpoint.save.policy import SavePolicy
 from ftswift.checkpoint.state_tree import map_leaves, split_shards
 from ftswift.checkpoint.weights import StateDict
 from ftswift.models.stored_format import is_converted_when_stored, plan_stored_tensors, untied_state_dict
+from ftswift.models.unloaded_weights import index_unloaded_weights
 from ftswift.models.weight_writer import write_safetensors
 from ftswift.storage.file_names import MODEL_SHARDS, OPTIMIZER_FILE, OPTIMIZER_SHARDS, SCHEDULE_FILE
 from ftswift.storage.manifest import FileHashes, hash_files
@@ -164,3 +165,4 @@ class HostBuffers:
 
 def _write_weights(model: nn.Module, weights: StateDict, folder: Path) -> None:
     write_safetensors(plan_stored_tensors(model, weights, weights.__getitem__), folder, STOCK_FILE_BYTES)
+    index_unloaded_weights(folder)

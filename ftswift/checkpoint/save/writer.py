@@ -25,9 +25,17 @@ from ftswift.data.templates.serving_defaults import with_serving_defaults
 from ftswift.models import pissa
 from ftswift.models.experts import without_router_aux_loss
 from ftswift.models.source import ModelSource
+from ftswift.models.unloaded_weights import index_unloaded_weights, read_unloaded_weights
 from ftswift.models.vision.parts import ModelParts
 from ftswift.models.vision.projector import write_projector
-from ftswift.storage.file_names import ADAPTER_CONFIG, ARGUMENTS_FILE, EXTRA_WEIGHTS, RECORD_FILE, WEIGHTS_NAME
+from ftswift.storage.file_names import (
+    ADAPTER_CONFIG,
+    ARGUMENTS_FILE,
+    EXTRA_WEIGHTS,
+    RECORD_FILE,
+    UNLOADED_WEIGHTS,
+    WEIGHTS_NAME,
+)
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils import compat
 from ftswift.utils.disk_space import CheckpointSize, folder_size
@@ -97,6 +105,9 @@ class ModelWriter:
             self._write_vision_files(folder, self.settings.vision)
         if not self.settings.options.save_safetensors:
             self._convert_to_bin(folder)
+        elif self._unloaded_weights:
+            save_file(self._unloaded_weights, folder / UNLOADED_WEIGHTS, metadata={"format": "pt"})
+            index_unloaded_weights(folder)
         adapters = [adapter_folder(folder, name) for name in model.peft_config] if isinstance(model, PeftModel) else []
         written = (file for place in {folder, *adapters} for file in place.glob("*.safetensors"))
         apply_umask(file for file in written if WEIGHTS_NAME.fullmatch(file.name))
@@ -133,6 +144,11 @@ class ModelWriter:
         return CheckpointSize(
             at_least=certain + moments * keeps_moments, likely=certain + moments + small, weights=certain
         )
+
+    @cached_property
+    def _unloaded_weights(self) -> StateDict:
+        source = self.settings.source
+        return read_unloaded_weights(self.model, source) if source and isinstance(self.model, PreTrainedModel) else {}
 
     @cached_property
     def _extra_names(self) -> list[str]:

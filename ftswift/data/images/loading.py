@@ -36,16 +36,10 @@ def load_vision_processor(
         raise NoImagesError("its config and tokenizer have no image token; use a newer revision of it")
     # Qwen's processor needs torchvision for its videos, and adds nothing to an image's tokens.
     counts_tokens_itself = takes_images_first(config) or hasattr(config, "vision_start_token_id")
-    try:
-        image_processor = load(transformers.AutoImageProcessor) if counts_tokens_itself else None
-        sizing = ImageSizing(image_processor, config, settings.max_pixels) if image_processor else None
-        processor: Any = (
-            None if sizing and (sizing.is_grid or takes_images_first(config)) else load(transformers.AutoProcessor)
-        )
-    except InputError as error:
-        if "torchvision" not in str(error.__cause__).lower():
-            raise
-        raise NoImagesError(f"its processor needs torchvision; {VIDEO_ADVICE}") from error
+    image_processor = _load_part(load, transformers.AutoImageProcessor) if counts_tokens_itself else None
+    sizing = ImageSizing(image_processor, config, settings.max_pixels) if image_processor else None
+    needs_processor = not (sizing and (sizing.is_grid or takes_images_first(config)))
+    processor: Any = _load_part(load, transformers.AutoProcessor) if needs_processor else None
     if not (sizing or hasattr(processor, "image_processor")):
         raise NoImagesError("its processor files describe no image processor")
     videos = VideoProcessor(
@@ -63,6 +57,15 @@ def load_vision_processor(
     if processor is not None and not _matches_processor(vision):
         raise NoImagesError("its processor does not treat each image by itself, which ftswift needs")
     return vision
+
+
+def _load_part(load: Callable[[Any], Any], auto_class: Any) -> Any:
+    try:
+        return load(auto_class)
+    except InputError as error:
+        if "torchvision" in str(error.__cause__).lower():
+            raise NoImagesError(f"its processor needs torchvision; {VIDEO_ADVICE}") from error
+        raise NoImagesError(str(error)[0].lower() + str(error)[1:].rstrip(".")) from error
 
 
 def _matches_processor(vision: VisionProcessor) -> bool:

@@ -114,7 +114,8 @@ class ChatTemplate:
     def _with_images(self, message: Message, image_text: str) -> Message:
         if not isinstance(content := message.get("content"), str):
             return message
-        if not self._accepts_content_parts:
+        # Some templates print a list of parts as Python does, or add spaces, in turns where they expect a string.
+        if not self._accepts_content_parts or (IMAGE_PLACEHOLDER not in content and self._accepts_strings):
             return message | {"content": content.replace(IMAGE_PLACEHOLDER, image_text)}
         pieces = re.split(f"({IMAGE_PLACEHOLDER})", content) if image_text else [content.replace(IMAGE_PLACEHOLDER, "")]
         parts = [
@@ -123,6 +124,15 @@ class ChatTemplate:
             if piece
         ]
         return message | {"content": parts or [{"type": "text", "text": ""}]}
+
+    @cached_property
+    def _accepts_strings(self) -> bool:
+        turns = [{"role": "user", "content": "ftswift7"}, {"role": "assistant", "content": "ftswift8"}]
+        try:
+            rendered = self._apply(turns, None, False)
+        except ChatTemplateError:
+            return False
+        return all(turn["content"] in rendered for turn in turns)
 
     @cached_property
     def _accepts_content_parts(self) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import transformers
+
 from ftswift.models.vision.parts import ModelParts
 
 PEFT_PREFIX = "base_model.model."
@@ -18,13 +20,22 @@ def text_class_renaming(model: Any) -> Callable[[str], str]:
     paths = {module: name for name, module in model.named_modules()}
     decoder, inner = paths.get(model.get_decoder(), ""), model.base_model_prefix
     moved = dict(model.get_decoder().named_children()).keys() - dict(model.base_model.named_children()).keys()
+    holds_text_class = hasattr(model.get_decoder(), "lm_head")  # as Llama 4 does
 
     def rename(name: str) -> str:
         prefix = PEFT_PREFIX * name.startswith(PEFT_PREFIX)
         first, _, rest = name.removeprefix(prefix).partition(".")
+        if holds_text_class and first in moved and rest:
+            return f"{prefix}{decoder}.{name.removeprefix(prefix)}"
         return f"{prefix}{decoder}.{rest}" if first == inner and rest.partition(".")[0] in moved else name
 
     return rename
+
+
+def has_text_class(model: Any) -> bool:
+    """Tells whether `AutoModelForCausalLM` loads this vision-language model as another class, without its towers."""
+    text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    return ModelParts.of(model) != ModelParts() and text_class is not None and not isinstance(model, text_class)
 
 
 def rename_in_config(value: Any, rename: Callable[[str], str]) -> Any:
