@@ -8,6 +8,7 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ftswift.arguments.accepted import find_acceptance
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.command_line import METAVARS, describe, sections, usage
 from ftswift.arguments.unsupported import find_unsupported_reason
@@ -41,6 +42,9 @@ def _flag_reference() -> Iterator[str]:
         arguments = find_command(name).ARGUMENTS
         yield f"## {name}"
         yield f"```text\nusage: {usage(arguments, f'ftswift {name}')}\n```"
+        if name == "pt":
+            yield "[`sft`](#sft)'s flags, with `--template_type default-generation` and `--train_on all` by default."
+            continue
         titled = sections(arguments)
         for title, options in titled.items():
             if len(titled) > 1:
@@ -61,7 +65,7 @@ def _command_tables(command: str, arguments: type[Arguments], theirs: list[str])
     ours = arguments.all_options()
     declined: dict[str, list[str]] = {reason: [] for reason in arguments.unsupported_flags}
     for name in theirs:
-        if name not in ours:
+        if name not in ours and not find_acceptance(name, None, arguments.accepted_flags):
             if (reason := find_unsupported_reason(name, arguments.unsupported_flags)) is None:
                 raise LookupError(
                     f"{command} neither takes nor explains --{name}; see ftswift/arguments/unsupported.py"
@@ -72,7 +76,13 @@ def _command_tables(command: str, arguments: type[Arguments], theirs: list[str])
     yield f"## `{command}`: renamed, and both names work"
     renamed = [(f"`--{name}`", f"`--{ours[name].name}`") for name in theirs if name in ours and ours[name].name != name]
     yield _table(["ms-swift", "ftswift"], renamed)
-    yield f"## `{command}`: not offered"
+    yield f"## `{command}`: accepted without effect"
+    rows = [
+        (_codes(f"--{entry.replace('=', ' ').split('|')[0]}" for entry in entries.split()), _sentence(instead))
+        for instead, entries in arguments.accepted_flags.items()
+    ]
+    yield _table(["ms-swift", "what happens instead"], rows)
+    yield f"## `{command}`: not offered, or not with other values"
     rows = [(_codes(names), _sentence(reason)) for reason, names in declined.items() if names]
     yield _table(["ms-swift", "why, or what to do"], rows)
 

@@ -25,7 +25,7 @@ RESUME_RULES = {
     Resume.FIXED_BY_WEIGHTS: """
         sft_type new_special_tokens lora_rank lora_alpha lora_target_modules lora_modules_to_save use_dora
         target_parameters use_rslora init_lora_weights freeze_vit tune_mm_mlp_adapter use_im_start_end freeze_aligner
-        freeze_llm
+        freeze_llm target_regex
     """,
     Resume.FIXED: """
         quantization_bit bnb_4bit_quant_type bnb_4bit_comp_dtype bnb_4bit_use_double_quant streaming
@@ -35,15 +35,15 @@ RESUME_RULES = {
         adam_beta2 adam_epsilon lora_lr_ratio lora_embedding_lr module_lr mm_projector_lr vit_lr
         learning_rate_new_params use_galore galore_rank galore_target_modules galore_update_proj_gap galore_scale
         galore_proj_type galore_with_embedding galore_optim_per_parameter metric_for_best_model greater_is_better
-        seed data_seed
+        seed data_seed freeze_parameters_regex trainable_parameters_regex
     """,
     Resume.SHAPES_DATA: """
         dataset_seed columns encoding allow_val_overlap system template_type train_on split_turns max_length
-        truncation_strategy
+        truncation_strategy model_name model_author
     """,
     Resume.PER_COMMAND: """
         trust_remote_code output_dir overwrite_output_dir resume_from_checkpoint ignore_data_skip resume_only_model
-        dry_run local_rank
+        dry_run local_rank adapters defaults
     """,
     Resume.FREE: """
         model model_revision use_hf check_model dtype attn_impl device_map dataset skip_bad_rows dataset_num_proc
@@ -126,7 +126,7 @@ def test_a_config_file_is_typed_by_its_options_and_flags_override_it(text, tmp_p
         ("--sft_type qlora", "choose from lora, full"),
         ("--max_length", "expected one argument"),
         ("--system be brief", "'brief' belongs to no flag"),
-        ("--packing true", "not offered"),
+        ("--use_ray true", "not offered"),
         ("--sft_type full --lora_rank 4", "--lora_rank has no effect"),
         ("--early_stopping_patience 2", "no effect without --val_dataset"),
         ("--val_dataset v --dataset_test_ratio 0.1", "give one"),

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import current_vlms
 import engine_runs
@@ -18,6 +18,9 @@ import tiny
 import tiny_vlm
 from current_vlms import stock_inputs, stock_step
 from ftswift import InferArguments, infer_main
+from ftswift.arguments.model import FreezeOptions
+from ftswift.models.freezing import apply_freezing
+from ftswift.models.vision.text_class import text_class_renaming
 from test_vision import train
 
 pytestmark = pytest.mark.slow
@@ -244,3 +247,72 @@ def test_a_model_whose_processor_does_not_load_trains_on_text_and_says_why_not_o
         "nothing to train"
         in cli("sft", "--model", models("gemma3"), "--dataset", data, "--output_dir", "out", "--freeze_llm", code=2).err
     )
+
+
+@pytest.mark.parametrize("flags", ["--async_save false", "--async_save true", "--checkpoint_format sharded"])
+def test_a_full_checkpoint_keeps_the_weights_that_transformers_does_not_load(flags, models, dataset, cli):
+    base = Path(shutil.copytree(models("qwen3_5"), "base"))
+    stored = load_file(base / "model.safetensors") | {"mtp.fc.weight": torch.rand(3, 2)}
+    save_file({name: tensor.clone() for name, tensor in stored.items()}, "with_head", {"format": "pt"})
+    Path("with_head").replace(base / "model.safetensors")
+    words = ["sft", "--model", base, "--dataset", dataset, "--output_dir", "out", "--sft_type", "full", *flags.split()]
+
+    cli(*words, "--max_steps", 2, "--save_steps", 1, "--batch_size", 2)
+    resumed = cli(*words, "--max_steps", 3, "--save_total_limit", 3, "--resume_from_checkpoint", "out/checkpoint-2")
+
+    assert "at step 2 of 3" in resumed.err
+    for folder in map(Path, ["out/final-model"] if "sharded" in flags else ["out/checkpoint-1", "out/checkpoint-3"]):
+        places = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+        assert places.keys() == stored.keys()
+        assert load_file(folder / places["mtp.fc.weight"])["mtp.fc.weight"].equal(stored["mtp.fc.weight"])
+        loading = transformers.AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)[1]
+        assert not any(loading.values())
+
+
+def test_a_turn_without_an_image_stays_a_string_for_a_template_that_takes_one(models, data, cli):
+    """Gemma 4's prints a system prompt's parts as a Python list."""
+    folder = Path(shutil.copytree(models("gemma3"), "base"))
+    template = (folder / "chat_template.jinja").read_text()
+    as_is = "{% if m.content is string or m.role == 'system' %}{{ m.content }}{% endif %}{% for part in"
+    (folder / "chat_template.jinja").write_text(template.replace("{% for part in", as_is))
+
+    shown = cli("data", data, "--model", folder).out
+
+    assert f"system\n{tiny.SYSTEM}<|im_end|>" in shown and "<soft>" in shown and "'type'" not in shown
+
+
+def test_a_stream_of_text_leaves_the_projector_alone_and_a_broken_processor_blocks_no_text(models, dataset, cli):
+    folder = Path(shutil.copytree(models("gemma3"), "base"))
+    words = ["sft", "--model", folder, "--dataset", dataset, "--max_steps", 1]
+
+    cli(*words, "--output_dir", "out", "--sft_type", "full", "--streaming", "true")
+    (folder / "processor_config.json").write_text('{"processor_class": "Gemma3Processor"}')
+    (folder / "chat_template.jinja").write_text(tiny.CHATML)
+    cli(*words, "--output_dir", "broken")
+
+    base, tuned = engine_runs.weights(folder), engine_runs.weights("out/checkpoint-1")
+    assert parts(name for name in base if not base[name].equal(tuned[name])) == {"language"}
+
+
+@pytest.mark.parametrize("frozen", [("0.25",), ("model.embed_tokens", "model.layers.0")])
+def test_freezing_means_the_same_as_on_the_text_only_class(frozen, models):
+    whole = tiny_vlm.load(models("qwen3_5"))
+    text_only = transformers.AutoModelForCausalLM.from_pretrained(models("qwen3_5"))
+
+    for model in (whole, text_only):
+        apply_freezing(model, FreezeOptions(freeze_parameters=frozen))
+
+    expected = {name for name, weight in text_only.named_parameters() if not weight.requires_grad}
+    actual = {name for name, weight in whole.named_parameters() if not weight.requires_grad}
+    assert {name.replace("language_model.", "") for name in actual} == expected
+
+
+def test_llama_4s_text_only_names_are_renamed():
+    with torch.device("meta"):
+        model = transformers.Llama4ForConditionalGeneration(
+            transformers.Llama4Config(text_config={"num_hidden_layers": 1})
+        )
+
+    renamed = map(text_class_renaming(model), model.language_model.state_dict())
+
+    assert set(renamed) == {name for name in model.state_dict() if name.startswith("language_model.")}

@@ -1,12 +1,19 @@
 """Command lines that were written for ms-swift work, or say why not."""
 
+import json
+import shlex
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
+import tiny
 import write_docs
 from ftswift import ExportArguments, InferArguments, InputError, SftArguments
-from ftswift.arguments.command_line import as_arguments
+from ftswift.arguments.accepted import find_acceptance
+from ftswift.arguments.command_line import as_arguments, to_typed_command_line
+from ftswift.utils.json_files import read_json
 
 ARGUMENTS = {"sft": SftArguments, "export": ExportArguments, "infer": InferArguments}
 
@@ -18,8 +25,9 @@ def test_each_flag_is_taken_or_explained_by_name(command, version):
 
     assert len(theirs) > 100
     for name in set(theirs) - set(arguments.all_options()):
-        with pytest.raises(InputError, match=f"^--{name} is not offered: "):
-            as_arguments(arguments, [f"--{name}", "1"])
+        if not find_acceptance(name, "other", arguments.accepted_flags):
+            with pytest.raises(InputError, match=f"^--{name} is not offered: "):
+                as_arguments(arguments, [f"--{name}", "other"])
 
 
 @pytest.mark.parametrize("arguments", ARGUMENTS.values())
@@ -69,3 +77,144 @@ def test_export_says_that_quant_bits_does_not_quantize_the_result(sft, cli):
     output = cli("export", "--ckpt_dir", "out", "--merge_lora", "--quant_bits", 8, "--verify", "false").err
 
     assert "The merged weights are not quantized" in output
+
+
+HARMLESS = shlex.split(
+    "--packing true --padding_free --use_liger_kernel=true --lazy_tokenize true --model_type qwen2 --template qwen "
+    "--attn_impl flash_attn --eval_steps 50 --per_device_eval_batch_size 1 --quant_method bnb"
+)
+
+
+def recorded(run="out"):
+    return read_json(Path(run, "sft_args.json"))
+
+
+def test_flags_that_only_tune_the_other_tool_get_one_line_and_change_nothing(sft):
+    sft("--max_steps", 2, "--output_dir", "plain")
+
+    said = sft("--max_steps", 2, *HARMLESS).err
+
+    (line,) = [line for line in said.splitlines() if "Accepted without effect" in line]
+    assert all(word.partition("=")[0] in line for word in HARMLESS if word.startswith("--"))
+    assert "would hold many more" in line and "no validation rows" in line
+    plain, given = (load_file(f"{run}/checkpoint-2/adapter_model.safetensors") for run in ("plain", "out"))
+    assert all(plain[name].equal(given[name]) for name in plain)
+    assert "at step 2 of 3" in sft("--max_steps", 3, *HARMLESS, "--resume_from_checkpoint", "auto").err
+
+
+def test_launched_ranks_get_those_flags_too_and_the_users_spellings():
+    args = as_arguments(SftArguments, ["--model", "m", "--dataset", "d", "--train_type", "lora", *HARMLESS])
+
+    again = as_arguments(SftArguments, to_typed_command_line(args))
+
+    assert (again.to_dict(), again.set_aside, again.spellings) == (args.to_dict(), args.set_aside, args.spellings)
+
+
+def test_all_refusals_come_in_one_message(cli):
+    Path("job.yaml").write_text("model: m\ndataset: d\nuse_ray: true\npacking: true\n")
+
+    (line,) = cli(
+        "sft", "job.yaml", "--quant_method", "hqq", "--lora_rnak", 4, "--strict=false", code=2
+    ).err.splitlines()
+
+    for part in ("--use_ray in job.yaml is not", "--quant_method is not", "mean --lora_rank?", "--strict is not"):
+        assert part in line
+    assert "packing" not in line
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("infer --adapters a --adapters b", "--adapters is given twice"),
+        ("sft --model m --dataset d --template chatlm", "--template is 'chatlm'; choose from"),
+        ("sft --model m --dataset d --target_regex (", "--target_regex is no regular expression"),
+        ("sft --model m --dataset d --target_regex a --target_modules b", "--target_modules has no effect"),
+        ("sft --model m --dataset d --adapters a --resume_from_checkpoint auto", "drop --resume_from_checkpoint"),
+        ("sft --model m --dataset d --model_name a b c", "takes one name"),
+    ],
+)
+def test_what_would_give_another_result_is_refused(words, message, cli):
+    assert message in cli(*words.split(), code=2).err
+
+
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_their_defaults_are_taken_on_request_and_survive_a_resume(by_variable, cli, model_folder, dataset, monkeypatch):
+    words = ["sft", "--model", model_folder, "--dataset", dataset, "--output_dir", "out", "--report_to", "none"]
+    words += ["--tuner_type", "lora", "--per_device_train_batch_size", 4, "--warmup_ratio", 0.1]
+    (hint,) = [line for line in cli(*words, "--dry_run").err.splitlines() if "--defaults ms-swift" in line]
+    if by_variable:
+        monkeypatch.setenv("FTSWIFT_DEFAULTS", "MS-Swift")
+
+    said = cli(*words, *["--defaults", "ms-swift"] * (not by_variable)).err
+
+    assert "--gradient_accumulation_steps 4 --num_train_epochs 3 --lora_dropout 0.05" in hint and "warmup" not in hint
+    assert "--defaults ms-swift" not in said
+    assert Path("out/checkpoint-6").is_dir()  # 3 epochs of 24 rows, 16 to a step
+    assert (recorded()["lora_dropout"], recorded()["warmup_ratio"]) == (0.05, 0.1)
+    monkeypatch.delenv("FTSWIFT_DEFAULTS", raising=False)
+    assert "at step 6 of 8" in cli(*words, "--resume_from_checkpoint", "auto", "--num_train_epochs", 4).err
+
+
+def test_regular_expressions_choose_what_trains(sft, model_folder):
+    sft("--target_regex", r"model\.layers\.1\..*(q|v)_proj", "--max_steps", 1)
+    frozen = ["--freeze_parameters_regex", r"layers\.\d|embed", "--trainable_parameters_regex", r"0\.mlp\.up"]
+    sft("--sft_type", "full", *frozen, "--max_steps", 1, "--output_dir", "full")
+
+    adapted = {name.partition(".lora_")[0] for name in load_file("out/checkpoint-1/adapter_model.safetensors")}
+    assert adapted == {f"base_model.model.model.layers.1.self_attn.{name}_proj" for name in "qv"}
+    base, tuned = (load_file(f"{folder}/model.safetensors") for folder in (model_folder, "full/checkpoint-1"))
+    changed = {name for name in base if not base[name].equal(tuned[name])} - {"lm_head.weight"}
+    assert changed == {"model.layers.0.mlp.up_proj.weight", "model.norm.weight"}
+    assert "matches no layer" in sft("--target_regex", "q_proj", "--output_dir", "other", code=2).err
+
+
+def test_adapters_starts_a_new_run_from_an_adapter(sft):
+    sft("--max_steps", 2, "--lora_rank", 2, "--output_dir", "first")
+
+    sft("--adapters", "first", "--max_steps", 1, "--learning_rate", 0)
+
+    before = load_file("first/checkpoint-2/adapter_model.safetensors")
+    after = load_file("out/checkpoint-1/adapter_model.safetensors")
+    assert before.keys() == after.keys() and all(before[name].equal(after[name]) for name in before)
+
+
+def test_names_fill_the_placeholders_in_each_rows_language(cli):
+    rows = [{"query": "Who?", "response": "{{NAME}} by {{AUTHOR}}", "tag": tag} for tag in ("zh", "en")]
+    Path("self.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    tiny.write_rows(Path("other.jsonl"), [tiny.chat("a", "b")])
+
+    shown = cli("data", "self.jsonl", "--model_name", "小黄", "Xiao Huang", "--model_author", "Acme").out
+
+    assert [row["messages"][1]["content"] for row in tiny.read_lines(shown)] == ["小黄 by Acme", "Xiao Huang by Acme"]
+    assert "no row has {{NAME}}" in cli("data", "other.jsonl", "--model_name", "x").err
+
+
+def test_a_bare_id_is_a_data_set_on_the_chosen_hub_and_a_path_stays_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("USE_HF", raising=False)
+    Path("data").mkdir()
+    paths = ("data/gone", "dta/train.jsonl", "./me/rows", "a/b/c")
+
+    assert SftArguments(model="m", dataset=["me/rows-1.5:zh#50", *paths]).dataset == ("ms:me/rows-1.5:zh#50", *paths)
+    assert SftArguments(model="m", dataset="me/rows", use_hf=True).dataset == ("hf:me/rows",)
+
+
+def test_pt_labels_every_token_without_a_chat_template(cli, model_folder, dataset):
+    Path("books.txt").write_text("The sky is blue.\nThe grass is green.\n")
+
+    for run, rows in (("text", "books.txt"), ("chat", dataset)):
+        cli(
+            "pt",
+            "--model",
+            model_folder,
+            "--dataset",
+            rows,
+            "--output_dir",
+            run,
+            "--max_steps",
+            1,
+            "--report_to",
+            "none",
+        )
+
+        assert (recorded(run)["train_on"], recorded(run)["template_type"]) == ("all", "default-generation")

@@ -9,6 +9,7 @@ from ftswift.utils.errors import InputError
 
 COMMANDS = {
     "sft": "Fine-tune a model on conversations.",
+    "pt": "Continue pre-training: sft without a chat template, on every token.",
     "infer": "Ask a model or checkpoint a question, answer a file, or chat.",
     "eval": "Score a model or checkpoint by its loss and its answers.",
     "export": "Merge an adapter into its base model, convert to GGUF, push to a hub.",
@@ -25,7 +26,6 @@ COMMANDS = {
     "completion": "Print the script that completes commands and flags in bash or zsh.",
 }
 UNSUPPORTED_COMMANDS = {
-    "ftswift sft trains on plain text too, from rows that have only a text column": "pt",
     "use ftswift export --merge_lora true": "merge-lora merge_lora",
     "there is no preference or RL training": "rlhf dpo orpo simpo rollout sample",
     "there is no server; give the merged model to vLLM, llama.cpp or Ollama": "deploy",

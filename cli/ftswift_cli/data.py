@@ -20,6 +20,7 @@ ARGUMENTS = DataArguments
 
 def run(args: DataArguments) -> None:
     """Prints the rows as conversations, or with `--model` as tokens with their labels."""
+    args.log_accepted_flags()
     rows = load_data(args)
     if args.model:
         _show_tokens(args, rows)

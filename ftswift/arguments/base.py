@@ -2,15 +2,20 @@
 
 import copy
 import difflib
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self, TypeVar
 
+from ftswift.arguments.accepted import AcceptedFlags, find_acceptance, find_value_acceptance
 from ftswift.arguments.config_file import read_config_file
+from ftswift.arguments.dataset_values import with_hub_prefix
 from ftswift.arguments.option import Option, Resume, list_options
 from ftswift.arguments.spelling import respelled_errors
 from ftswift.arguments.unsupported import UnsupportedFlags, find_unsupported_reason
 from ftswift.utils.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 Group = TypeVar("Group")
 
@@ -19,29 +24,78 @@ class Arguments:
     """A command's flags, checked and read-only. A subclass lists its `option_groups` and extends `check`.
 
     Each flag is an attribute, and `given` names those that the user set. `config=` is a YAML or JSON file of more
-    flags.
+    flags. `spellings` maps a flag to the name that was typed, and `set_aside` holds those accepted without effect.
     """
 
     option_groups: ClassVar[tuple[type, ...]]
     unsupported_flags: ClassVar[UnsupportedFlags] = {}
+    accepted_flags: ClassVar[AcceptedFlags] = {}
     positional: ClassVar[tuple[str, str] | None] = None
     """The option that may be given without its flag, and how the usage line shows it."""
 
     def __init__(self, *, config: Any = None, **values: Any) -> None:
-        self.__dict__["_spellings"] = {}
-        given = self._read_typed(read_config_file(config), f" in {config}") if config is not None else {}
-        given |= self._read_typed(values, "")
-        with respelled_errors(self._spellings, given.values()):
+        self.__dict__.update(spellings={}, set_aside={})
+        sources = {f" in {config}": read_config_file(config)} if config is not None else {}
+        sources[""] = values
+        self._reject_other_flags(sources)
+        given: dict[str, Any] = {}
+        for where, typed in sources.items():
+            given |= self._read_typed(self._without_accepted(typed), where)
+        with respelled_errors(self.spellings, given.values()):
+            given = self._translate(given)
             self._set_values(given, given)
             self.check()
 
     def flags_as_typed(self) -> AbstractContextManager[None]:
         """Returns a context in which errors name each flag as the user typed it, such as `--train_type`."""
-        return respelled_errors(self._spellings, self._chosen.values())
+        return respelled_errors(self.spellings, self._chosen.values())
+
+    def log_accepted_flags(self) -> None:
+        """Names in one line the flags that change nothing, with what happens instead."""
+        by_reason: dict[str, list[str]] = {}
+        for key, instead in self._flags_without_effect().items():
+            by_reason.setdefault(instead, []).append(f"--{key}")
+        if by_reason:
+            listed = "; ".join(f"{', '.join(flags)} ({instead})" for instead, flags in by_reason.items())
+            logger.warning("Accepted without effect: %s.", listed)
+
+    def _flags_without_effect(self) -> dict[str, str]:
+        return {key: self._acceptance(key, value) or "" for key, value in self.set_aside.items()}
+
+    def _translate(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Turns ms-swift's ways of saying a thing into ours, where that takes more than another name for a flag."""
+        for name in given.keys() & {"dataset", "val_dataset"}:
+            given[name] = tuple(with_hub_prefix(spec, given.get("use_hf")) for spec in given[name])
+        return given
+
+    @classmethod
+    def _acceptance(cls, key: str, value: Any) -> str | None:
+        name = key.replace("-", "_")
+        if option := cls.all_options().get(name):
+            return None if value is None else find_value_acceptance(option.name, value)
+        return find_acceptance(name, value, cls.accepted_flags)
+
+    def _without_accepted(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        accepted = {key: value for key, value in values.items() if self._acceptance(key, value)}
+        self.set_aside.update(accepted)
+        return {key: value for key, value in values.items() if key not in accepted}
+
+    @classmethod
+    def _reject_other_flags(cls, sources: Mapping[str, Mapping[str, Any]]) -> None:
+        """Raises one error for all flags that are neither ours nor accepted."""
+        options = cls.all_options()
+        refusals = [
+            cls._refusal(key, where)
+            for where, values in sources.items()
+            for key, value in values.items()
+            if key.replace("-", "_") not in options and not cls._acceptance(key, value)
+        ]
+        if refusals:
+            raise InputError(" ".join(refusals))
 
     def _read_typed(self, values: Mapping[str, Any], where: str) -> dict[str, Any]:
         spellings = self._main_names(values, where)
-        self._spellings.update(spellings)
+        self.spellings.update(spellings)
         with respelled_errors(spellings, values.values()):
             return self._read(values, where)
 
@@ -112,14 +166,18 @@ class Arguments:
     @classmethod
     def find_option(cls, key: str, where: str = "") -> Option:
         """Returns the option that `key` spells, or raises with advice. `where` says where the key came from."""
-        name, options = key.replace("-", "_"), cls.all_options()
-        if name in options:
-            return options[name]
+        if option := cls.all_options().get(key.replace("-", "_")):
+            return option
+        raise InputError(cls._refusal(key, where))
+
+    @classmethod
+    def _refusal(cls, key: str, where: str) -> str:
+        name = key.replace("-", "_")
         if reason := find_unsupported_reason(name, cls.unsupported_flags):
-            raise InputError(f"--{key}{where} is not offered: {reason}.")
-        nearest = difflib.get_close_matches(name.lower(), [*options, "config"], n=1)
+            return f"--{key}{where} is not offered: {reason}."
+        nearest = difflib.get_close_matches(name.lower(), [*cls.all_options(), "config"], n=1)
         advice = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
-        raise InputError(f"Unknown flag --{key}{where}. {advice}")
+        return f"Unknown flag --{key}{where}. {advice}"
 
     @classmethod
     def _main_names(cls, keys: Iterable[str], where: str) -> dict[str, str]:

@@ -6,7 +6,7 @@ in transformers breaks no user.
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from ftswift.arguments.base import Arguments
@@ -16,6 +16,7 @@ from ftswift.utils.errors import InputError
 
 CommandArguments = TypeVar("CommandArguments", bound=Arguments)
 
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 METAVARS = {bool: "BOOL", int: "N", float: "X", str: "TEXT", tuple: "NAME", dict: "JSON"}
 
 
@@ -31,6 +32,11 @@ def as_arguments(kind: type[CommandArguments], given: CommandArguments | Sequenc
 
 def parse_command_line(arguments: type[Arguments], words: Sequence[str]) -> dict[str, Any]:
     """Returns the keywords that a command line's words give, each under the name that was typed."""
+    if words and not arguments.positional and words[0].lower().endswith(CONFIG_SUFFIXES) and not _is_flag(words[0]):
+        words = ["--config", *words]
+    words, others = _take_other_flags(arguments, words)
+    if sum(word.partition("=")[0] == "--adapters" for word in words) > 1:
+        raise InputError("--adapters is given twice, and one adapter is used at a time; keep one.")
     canonical = [_canonical(arguments, word) for word in words]
     spellings = {
         name.partition("=")[0][2:]: typed.partition("=")[0][2:]
@@ -45,7 +51,7 @@ def parse_command_line(arguments: type[Arguments], words: Sequence[str]) -> dict
         raise InputError("A word belongs to no flag. Flags start with --, and a value with spaces needs quotes.")
     if stray:
         raise InputError(f"{stray[0]!r} belongs to no flag. Flags start with --, and a value with spaces needs quotes.")
-    return {spellings.get(name, name): value for name, value in vars(values).items()}
+    return {spellings.get(name, name): value for name, value in vars(values).items()} | others
 
 
 def help_text(arguments: type[Arguments], command: str, description: str) -> str:
@@ -87,8 +93,18 @@ def describe(option: Option) -> str:
 def to_command_line(arguments: Arguments, **changes: Any) -> list[str]:
     """Returns the words that give these arguments again, without secrets. A change to None leaves a flag out."""
     given = {name: value for name, value in arguments.to_dict().items() if name in arguments.given}
+    return _as_words(given | changes)
+
+
+def to_typed_command_line(arguments: Arguments) -> list[str]:
+    """Does the same in the user's own spellings, and with the flags that were set aside, for ranks that will log."""
+    given = {name: value for name, value in arguments.to_dict().items() if name in arguments.given}
+    return _as_words(arguments.set_aside | {arguments.spellings.get(name, name): it for name, it in given.items()})
+
+
+def _as_words(values: Mapping[str, Any]) -> list[str]:
     words = []
-    for name, value in (given | changes).items():
+    for name, value in values.items():
         if value is None or value == ():
             continue
         texts = [v if isinstance(v, str) else json.dumps(v) for v in (value if isinstance(value, tuple) else [value])]
@@ -109,9 +125,28 @@ def _positional_start(arguments: type[Arguments], words: Sequence[str]) -> int |
     return None
 
 
+def _take_other_flags(arguments: type[Arguments], words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Separates the flags that are not ours, with their values. `Arguments` accepts or refuses them all at once."""
+    ours: list[str] = []
+    others: dict[str, list[str]] = {}
+    known, current = {*arguments.all_options(), "config"}, ours
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if _is_flag(flag) and flag[2:].replace("-", "_") not in known:
+            current = others[flag[2:]] = [value] * bool(equals)
+            continue
+        current = ours if _is_flag(flag) else current
+        current.append(word)
+    return ours, {key: " ".join(values) if values else "true" for key, values in others.items()}
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("--") and " " not in word
+
+
 def _canonical(arguments: type[Arguments], word: str) -> str:
     flag, equals, value = word.partition("=")
-    if not flag.startswith("--") or " " in flag or flag == "--config":
+    if not _is_flag(flag) or flag == "--config":
         return word
     return f"--{arguments.find_option(flag[2:]).name}{equals}{value}"
 

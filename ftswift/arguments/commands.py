@@ -2,7 +2,7 @@
 
 from typing_extensions import override
 
-from ftswift.arguments import unsupported
+from ftswift.arguments import accepted, unsupported
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import (
     DatasetOptions,
@@ -52,7 +52,7 @@ class InferArguments(Arguments):
         PromptOptions,
         SamplingOptions,
     )
-    unsupported_flags = unsupported.INFER
+    unsupported_flags, accepted_flags = unsupported.INFER, accepted.INFER
 
     @override
     def check(self) -> None:
@@ -84,7 +84,7 @@ class ExportArguments(Arguments):
         PushTimeoutOptions,
         HubTokenOptions,
     )
-    unsupported_flags = unsupported.EXPORT
+    unsupported_flags, accepted_flags = unsupported.EXPORT, accepted.EXPORT
 
     @override
     def check(self) -> None:

@@ -39,8 +39,17 @@ class ReaderOptions:
         None, "The encoding of text files that are not Unicode, such as gbk or cp1252.", resume=Resume.SHAPES_DATA
     )
     skip_bad_rows: bool = option(False, "Skip rows that cannot be used, and list them in a file.", resume=Resume.FREE)
+    model_name: tuple[str, ...] = option(
+        (),
+        "Replaces {{NAME}} in the rows. Of two names, the first is for rows whose tag is zh.",
+        resume=Resume.SHAPES_DATA,
+    )
+    model_author: tuple[str, ...] = option((), "Replaces {{AUTHOR}} in the same way.", resume=Resume.SHAPES_DATA)
 
     def __post_init__(self) -> None:
+        for name in ("model_name", "model_author"):
+            if len(getattr(self, name)) > 2:
+                raise InputError(f"--{name} takes one name, or a Chinese and an English one; quote a name with spaces.")
         if self.encoding is not None:
             try:
                 "a".encode(self.encoding)
@@ -138,7 +147,9 @@ class LabelOptions:
     train_on: str = option(
         "assistant",
         "Which tokens get labels: each of the assistant's turns, its last, or every token.",
+        aliases=["loss_scale"],
         choices=["assistant", "last", "all"],
+        synonyms={"default": "assistant", "last_round": "last"},
         resume=Resume.SHAPES_DATA,
     )
     split_turns: bool | None = option(

@@ -1,11 +1,21 @@
 """Reading the values of `--dataset` and `--columns`: paths, or rows that a Python caller holds."""
 
 import json
+import logging
 import os
+import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from ftswift.utils.errors import InputError
+from ftswift.utils.hubs import translate_hub_errors
+from ftswift_hub import choose_hub
+
+logger = logging.getLogger(__name__)
+
+BARE_REPO = re.compile(r"(?P<owner>[A-Za-z0-9][\w.-]*)/(?P<name>[\w.-]+)(:[\w.-]*){0,2}(#\d+)?", re.ASCII)
+FILE_SUFFIX = re.compile(r"\.[a-z]{2,7}$", re.IGNORECASE)
 
 
 class InMemoryRows(str):
@@ -32,6 +42,17 @@ def read_dataset_names(given: Any) -> tuple[str, ...]:
     """Converts one data set, or a list of them, to a tuple of names. A list of rows is one data set."""
     is_list = isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping) and _is_row(given[0]))
     return tuple(map(_dataset_name, given if is_list else [given]))
+
+
+def with_hub_prefix(spec: str, use_hf: bool | None) -> str:
+    """Returns a bare `owner/name` as a reference to the chosen hub, unless it looks like a path or a mistyped one."""
+    repo = BARE_REPO.fullmatch(spec)
+    if repo is None or FILE_SUFFIX.search(repo["name"]) or Path(repo["owner"]).exists():
+        return spec
+    with translate_hub_errors():
+        reference = f"{choose_hub(use_hf) or 'ms'}:{spec}"
+    logger.info("No folder here is named %s, so the data set is %s.", repo["owner"], reference)
+    return reference
 
 
 def read_column_pairs(given: Any) -> tuple[str, ...]:

@@ -52,6 +52,7 @@ class LoadOptions:
         None,
         "transformers' attention kernel: sdpa, eager, flex_attention, flash_attention_2, ...",
         aliases=["attn_implementation"],
+        reader=lambda name: "flash_attention_2" if name == "flash_attn" else str(name),
         resume=Resume.FREE,
     )
     device_map: str | None = option(
@@ -118,6 +119,12 @@ class LoraOptions:
         aliases=["target_modules"],
         resume=Resume.FIXED_BY_WEIGHTS,
     )
+    target_regex: str | None = option(
+        None,
+        "In place of those names, a regular expression for the whole name of each layer to adapt.",
+        aliases=["lora_target_regex"],
+        resume=Resume.FIXED_BY_WEIGHTS,
+    )
     target_parameters: tuple[str, ...] = option(
         (),
         "The bare parameters to adapt, such as experts.down_proj, or none. If unset, --lora_target_modules decides.",
@@ -139,6 +146,7 @@ class LoraOptions:
     )
 
     def __post_init__(self) -> None:
+        _check_regex("target_regex", self.target_regex)
         if not re.fullmatch(r"true|gaussian|orthogonal|olora|pissa(_niter_\d+)?", self.init_lora_weights.lower()):
             raise InputError(
                 f"--init_lora_weights is {self.init_lora_weights!r}; choose from true, gaussian, orthogonal, olora, "
@@ -177,18 +185,29 @@ class FreezeOptions:
         "Prefixes of parameters to train although --freeze_parameters covers them.",
         aliases=["trainable_parameters"],
     )
+    freeze_parameters_regex: str | None = option(None, "Also freeze the parameters in whose names this is found.")
+    trainable_parameters_regex: str | None = option(None, "Train the parameters in whose names this is found.")
 
     def __post_init__(self) -> None:
+        _check_regex("freeze_parameters_regex", self.freeze_parameters_regex)
+        _check_regex("trainable_parameters_regex", self.trainable_parameters_regex)
         if self.fraction is not None and not 0 <= self.fraction <= 1:
             raise InputError(f"--freeze_parameters is {self.fraction:g}; a fraction lies between 0 and 1.")
-        if self.additional_trainable_parameters and not self.freeze_parameters:
-            raise InputError(
-                "--additional_trainable_parameters has no effect without --freeze_parameters. Under LoRA, "
-                "use --lora_modules_to_save."
-            )
+        for name in ("additional_trainable_parameters", "trainable_parameters_regex"):
+            if getattr(self, name) and not (self.freeze_parameters or self.freeze_parameters_regex):
+                raise InputError(
+                    f"--{name} has no effect without --freeze_parameters. Under LoRA, use --lora_modules_to_save."
+                )
 
     @property
     def fraction(self) -> float | None:
         """Returns the fraction of the weights to freeze, or None if `--freeze_parameters` gives prefixes."""
         only, *others = self.freeze_parameters or [""]
         return float(only) if not others and re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e-?\d+)?", only) else None
+
+
+def _check_regex(flag: str, pattern: str | None) -> None:
+    try:
+        re.compile(pattern or "")
+    except re.error as error:
+        raise InputError(f"--{flag} is no regular expression ({error}); correct it, and put it in quotes.") from error

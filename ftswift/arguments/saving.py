@@ -84,6 +84,11 @@ class ExtraSaveOptions:
         "The EOS token of the saved config, tokenizer and generation config. Training keeps its own.",
         resume=Resume.FREE,
     )
+    adapters: str | None = option(
+        None,
+        "An adapter to train further: short for --resume_from_checkpoint with --resume_only_model.",
+        resume=Resume.PER_COMMAND,
+    )
     resume_only_model: bool = option(
         False,
         "Take only the checkpoint's weights; the optimizer, schedule and step count start afresh.",

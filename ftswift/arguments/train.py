@@ -1,8 +1,10 @@
 """The arguments that all training recipes share."""
 
+from typing import Any
+
 from typing_extensions import override
 
-from ftswift.arguments import unsupported
+from ftswift.arguments import accepted, unsupported
 from ftswift.arguments.backend import BackendOptions
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import (
@@ -44,6 +46,7 @@ from ftswift.arguments.vision import ModalityGroupOptions, PixelOptions, VisionO
 from ftswift.utils.errors import InputError
 
 DEFAULT_LEARNING_RATES = {"lora": 1e-4, "full": 1e-5}
+VALIDATION_SCHEDULE = ("eval_strategy", "eval_steps", "eval_batch_size")
 
 
 class TrainArguments(Arguments):
@@ -91,7 +94,7 @@ class TrainArguments(Arguments):
         RuntimeOptions,
         BackendOptions,
     )
-    unsupported_flags = unsupported.TRAIN
+    unsupported_flags, accepted_flags = unsupported.TRAIN, accepted.TRAIN
 
     @override
     def check(self) -> None:
@@ -145,7 +148,27 @@ class TrainArguments(Arguments):
         flags = {name: getattr(self, name) for name in option_names(SwiftOptions)}
         return SwiftOptions(**flags, galore_config=self.group(GaLoreOptions).config)
 
+    @override
+    def _flags_without_effect(self) -> dict[str, str]:
+        validates = self.group(ValidationOptions).has_validation_set or self.eval_trajectories
+        idle = [name for name in VALIDATION_SCHEDULE if name in self.given and getattr(self, name) != "no"]
+        typed = [] if validates else [self.spellings.get(name, name) for name in idle]
+        return super()._flags_without_effect() | dict.fromkeys(typed, accepted.NO_VALIDATION)
+
+    @override
+    def _translate(self, given: dict[str, Any]) -> dict[str, Any]:
+        if adapter := given.pop("adapters", None):
+            if "resume_from_checkpoint" in given:
+                raise InputError(
+                    "--adapters starts a new run from an adapter, so drop --resume_from_checkpoint. Repeating the "
+                    "command continues that run."
+                )
+            given |= {"resume_from_checkpoint": adapter, "resume_only_model": True}
+        return super()._translate(given)
+
     def _check_tuner(self) -> None:
+        if self.target_regex:
+            self.reject_if_given(["lora_target_modules"], "beside --target_regex")
         if self.checkpoint_format == "sharded" and self.sft_type != "full":
             raise InputError(
                 "--checkpoint_format sharded is for --sft_type full: an adapter is small, and saved whole."
@@ -222,8 +245,7 @@ class TrainArguments(Arguments):
             elif self.eval_strategy == "epoch":
                 self.reject_if_given(["eval_steps"], "with --eval_strategy epoch")
             return
-        if self.eval_strategy != "no":
-            settings.append("eval_strategy")
+        settings = [name for name in settings if name not in VALIDATION_SCHEDULE]
         self.reject_if_given(settings, "without --val_dataset or --dataset_test_ratio")
 
     def requested_dtypes(self) -> set[str]:

@@ -231,6 +231,12 @@ class RuntimeOptions:
         "Print the run's steps, tokens, memory and disk. No weights load, and nothing trains.",
         resume=Resume.PER_COMMAND,
     )
+    defaults: str | None = option(
+        None,
+        "Whose defaults the flags that are not given take. If unset, FTSWIFT_DEFAULTS decides, else ours.",
+        choices=["ftswift", "ms-swift"],
+        resume=Resume.PER_COMMAND,
+    )
     seed: int = option(42, "Seed for the adapter, dropout and row order.", minimum=0, below=2**32, upstream=True)
     data_seed: int | None = option(None, "A separate seed for row order.", minimum=0, below=2**32, upstream=True)
     full_determinism: bool | None = option(None, "Use only deterministic kernels.", upstream=True, resume=Resume.FREE)

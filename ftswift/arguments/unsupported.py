@@ -7,9 +7,9 @@ UnsupportedFlags = Mapping[str, str]
 """Each reason, with the names that it explains. A name may end in a wildcard."""
 
 _MODELS: UnsupportedFlags = {
-    "name the model with --model, as a folder or a hub id": "model_type model_cache_dir local_repo_path",
+    "name the model with --model, as a folder or a hub id": "model_cache_dir local_repo_path",
     "a model loads as its config.json says; edit a copy of its folder": (
-        "model_kwargs rope_scaling max_model_len experts_impl init_strategy enable_npu_model_patch"
+        "model_kwargs rope_scaling max_model_len init_strategy enable_npu_model_patch"
     ),
     "the commands take only models that generate text; SwiftMixin trains others": (
         "task_type num_labels problem_type mrl_dims"
@@ -35,8 +35,8 @@ _LOADING: UnsupportedFlags = {
         "quant_method hqq_* bnb_4bit_quant_storage"
     ),
     "prompts come from the model's chat template; see --template_type and --enable_thinking": (
-        "tools_prompt agent_template template_backend use_chat_template response_prefix add_non_thinking_prefix "
-        "disable_ignore_empty_think padding_side"
+        "tools_prompt agent_template use_chat_template response_prefix add_non_thinking_prefix "
+        "disable_ignore_empty_think"
     ),
     "write FILE#500 to sample 500 rows of a file": "train_dataset_sample val_dataset_sample show_dataset_sample",
 }
@@ -52,23 +52,12 @@ _SERVING: UnsupportedFlags = {
 TRAIN: UnsupportedFlags = {
     **_MODELS,
     **_LOADING,
-    "the tuned path already trains without padding": "packing packing_* padding_free",
-    "the tuned path already computes the loss in chunks, and only where there is a label": (
-        "use_liger use_liger_kernel liger_kernel_config use_logits_to_keep"
-    ),
-    "the tuned path already fits micro-batches to memory; see --token_budget": "auto_find_batch_size test_oom_error",
-    "--gradient_checkpointing is the only switch for gradient checkpointing": (
-        "gradient_checkpointing_kwargs activation_checkpointing_kwargs vit_use_gc vit_gradient_checkpointing"
-    ),
+    "give true or false": "packing",
+    "the tuned path already fits micro-batches to memory; see --token_budget": "test_oom_error",
     "the tuners are LoRA, with its variants, and full training": (
         "adalora_* adapter_act adapter_length boft_* fourier_* ia3_* lisa_* llamapro_* lora_ga_* reft_* vera_*"
     ),
-    "name the modules with --lora_target_modules": "target_regex lora_target_regex",
     "an adapter is fp32, and trains no biases": "lora_dtype lora_bias lora_bias_trainable",
-    "to train an adapter further, use --resume_from_checkpoint with --resume_only_model": "adapters",
-    "--freeze_parameters and --additional_trainable_parameters take prefixes": (
-        "freeze_parameters_regex trainable_parameters_regex"
-    ),
     "GaLore's projectors are not quantized; --optim adamw_8bit shrinks its state": (
         "galore_quantization galore_proj_quant galore_proj_bits galore_proj_group_size galore_cos_threshold "
         "galore_gamma_proj galore_queue_size"
@@ -78,21 +67,19 @@ TRAIN: UnsupportedFlags = {
     "use --neftune_noise_alpha": "neftune_alpha neftune_backend",
     "use --num_train_epochs": "max_epochs",
     'a token has a label or none; see --train_on, and "weight" in a turn': (
-        "loss_scale use_loss_scale loss_scale_config_path is_binary_loss_scale"
+        "use_loss_scale loss_scale_config_path is_binary_loss_scale"
     ),
     "rows are split by turn where that is needed to train every turn's reasoning": "preserve_thinking",
     "use --max_pixels": "rescale_image",
     "boxes in a row's text are trained as they are written": "norm_bbox",
     "rows are always checked; --skip_bad_rows goes on without the bad ones": "check_dataset_strategy strict",
     "tokens are always cached, by the files' content; --streaming tokenizes as it trains": (
-        "lazy_tokenize cached_dataset cached_val_dataset load_from_cache_file download_mode"
+        "cached_dataset cached_val_dataset download_mode"
     ),
     "list the files after --dataset, with FILE#500 for 500 rows of one": (
         "train_dataset_mix_* interleave_prob stopping_strategy"
     ),
-    "rows are trained as they are written, with no names filled in": (
-        "model_name model_author self_cognition_sample decision_*"
-    ),
+    "rows are trained as they are written, and FILE#500 samples a file": "self_cognition_sample decision_*",
     "--train_sampler_random shuffles the training rows": "dataset_shuffle val_dataset_shuffle sortish_sampler",
     "give a stream its validation rows with --val_dataset": "streaming_val_size",
     "extra columns are always dropped; --columns renames or drops others": (
@@ -116,7 +103,7 @@ TRAIN: UnsupportedFlags = {
         "eval_use_gather_object batch_eval_metrics include_for_metrics"
     ),
     "accuracy is always logged, over label tokens": "acc_steps acc_strategy",
-    "step 1 is always logged": "logging_first_step metric_warmup_step",
+    "the speed is logged from step 1 on": "metric_warmup_step",
     "a loss that is not finite always stops the run": "logging_nan_inf_filter",
     "TensorBoard's files go to runs/ in --output_dir": "logging_dir",
     "name the tracker with --report_to, and set it up through its own variables": "swanlab_* trackio_*",
@@ -148,7 +135,6 @@ INFER: UnsupportedFlags = {
     **_MODELS,
     **_LOADING,
     **_SERVING,
-    "a chat and --prompt always print an answer as it comes": "stream",
     "--temperature above 0 samples, and 0 is greedy": "do_sample num_beams",
     "an adapter answers as it is; ftswift export merges it": "merge_lora",
     "with no --prompt and no file, infer is a chat": "eval_human",
@@ -171,8 +157,7 @@ EXPORT: UnsupportedFlags = {
         "enable_thinking max_pixels overwrite_generation_config"
     ),
     "a merge runs in one process, on the CPU": (
-        "merge_device_map device_map device_map_config device_map_config_path device_max_memory max_memory attn_impl "
-        "use_flash_attn ddp_backend ddp_timeout"
+        "device_map_config device_map_config_path device_max_memory max_memory use_flash_attn ddp_backend ddp_timeout"
     ),
     "export reads no rows; ftswift sft caches their tokens by itself": (
         "to_cached_dataset template_mode dataset dataset_* val_dataset val_dataset_* cached_* "

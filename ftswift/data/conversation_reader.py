@@ -1,7 +1,8 @@
 """Reads the conversations of one data source, one at a time."""
 
+import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,10 @@ from ftswift.data.readers.file_type import read_file_rows
 from ftswift.data.readers.sources import LocalFile, Source
 from ftswift.utils.errors import InputError
 
+logger = logging.getLogger(__name__)
+
+NAME_PLACEHOLDERS = {"model_name": "{{NAME}}", "model_author": "{{AUTHOR}}"}
+
 
 @dataclass
 class ReadStats:
@@ -24,6 +29,7 @@ class ReadStats:
     good_rows: int = 0
     formats: set[str] = field(default_factory=set)
     renamed: set[str] = field(default_factory=set)
+    """The columns that `--columns` renamed, and the placeholders that a name replaced."""
     unused: set[str] = field(default_factory=set)
 
 
@@ -67,7 +73,7 @@ class ConversationReader:
                     on_bad_row(origin, str(error))
                 else:
                     stats.good_rows += 1
-                    yield conversation.with_default_system(self.system)
+                    yield self._with_names(conversation, row, stats).with_default_system(self.system)
         finally:
             stats.formats |= {str(parser.format)} if parser.format else set()
             stats.renamed |= parser.renamed
@@ -79,6 +85,22 @@ class ConversationReader:
         """Raises if `--columns` names a column that is not among those `renamed` in any row."""
         if missing := self.columns.keys() - renamed:
             raise InputError(f"--columns names {min(missing)!r}, which no row has. Yours comes first: YOURS=question.")
+        for flag, placeholder in NAME_PLACEHOLDERS.items():
+            if getattr(self.options, flag) and placeholder not in renamed:
+                logger.warning("--%s has no effect: no row has %s.", flag, placeholder)
+
+    def _with_names(self, conversation: Conversation, row: Any, stats: ReadStats) -> Conversation:
+        """Fills in the placeholders of self-cognition rows."""
+        for flag, placeholder in NAME_PLACEHOLDERS.items():
+            names, messages = getattr(self.options, flag), conversation.messages
+            if names and any(placeholder in (message["content"] or "") for message in messages):
+                name = names[0] if row.get("tag") == "zh" else names[-1]
+                filled = (
+                    it | {"content": it["content"] and it["content"].replace(placeholder, name)} for it in messages
+                )
+                conversation = replace(conversation, messages=tuple(filled))
+                stats.renamed.add(placeholder)
+        return conversation
 
     def _rows(self, source: Source, parser: RowParser) -> Iterator[tuple[str, Any]]:
         if isinstance(source, InMemoryRows):

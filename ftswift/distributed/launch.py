@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ftswift.arguments.base import Arguments
-from ftswift.arguments.command_line import to_command_line
+from ftswift.arguments.command_line import to_typed_command_line
 from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.utils.errors import InputError
 from ftswift_backends.launcher import launch
@@ -26,7 +26,7 @@ def launch_ranks(job: Job, command: str, args: Arguments, callbacks: Sequence[An
         what = "Callbacks" if callbacks else "Rows from Python"
         raise InputError(f"{what} cannot pass to other processes. Start your own program with torchrun instead.")
     token = getattr(args, "hub_token", None)
-    return launch(job, RANK_MODULE, [command, *to_command_line(args)], {TOKEN_VARIABLE: token} if token else {})
+    return launch(job, RANK_MODULE, [command, *to_typed_command_line(args)], {TOKEN_VARIABLE: token} if token else {})
 
 
 def rank_argv(words: Sequence[str]) -> list[str]:

@@ -114,6 +114,7 @@ def generator_for(
 
 
 def _open_checkpoint(args: InferArguments) -> AbstractContextManager[Checkpoint | None]:
+    args.log_accepted_flags()  # every way to answer starts here
     return open_checkpoint(args.ckpt_dir) if args.ckpt_dir else nullcontext()
 
 

@@ -51,6 +51,7 @@ def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
     `results_dir` that it wrote.
     """
     args = as_arguments(EvalArguments, arguments)
+    args.log_accepted_flags()
     with args.flags_as_typed(), translate_hub_errors(), translate_backend_errors():
         job = find_job(args.nproc_per_node)
         rank_info = None if job else find_rank_info()

@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
     """Merges an adapter into its base model, converts to GGUF, pushes, or all three. Returns the result's folder."""
     args = as_arguments(ExportArguments, arguments)
+    args.log_accepted_flags()
     with args.flags_as_typed():
         return _export(args)
 

@@ -77,6 +77,17 @@ class LoraTargets:
         )
 
 
+def target_names(model: Any, options: LoraOptions) -> tuple[str, ...]:
+    """Returns `--lora_target_modules`, or the whole names of the layers and experts that `--target_regex` matches."""
+    if options.target_regex is None:
+        return options.lora_target_modules
+    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding | Conv1D)]
+    found = tuple(name for name in [*layers, *stacked_experts(model)] if re.fullmatch(options.target_regex, name))
+    if not found:
+        raise InputError(f"--target_regex matches no layer's whole name. They are like {', '.join(layers[1:3])}.")
+    return found
+
+
 def is_named(name: str, targets: Iterable[str]) -> bool:
     """Tells whether a dotted name ends with one of the targets, as PEFT matches them."""
     return any(name == target or name.endswith(f".{target}") for target in targets)

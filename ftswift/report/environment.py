@@ -20,7 +20,7 @@ PACKAGES = (
     *("modelscope-hub", "numpy", "pyarrow", "bitsandbytes", "deepspeed", "torch_xla", "triton", "gguf"),
 )
 VARIABLES = (
-    *("USE_HF", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET", "FTSWIFT_CACHE", "FTSWIFT_CACHE_SIZE"),
+    *("USE_HF", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET", "FTSWIFT_CACHE", "FTSWIFT_CACHE_SIZE", "FTSWIFT_DEFAULTS"),
     *("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"),
     *("NPROC_PER_NODE", "NNODES", "NODE_RANK", "PJRT_DEVICE", "USE_TORCHACC", "USE_TORCH_XLA"),
 )

@@ -12,6 +12,7 @@ from typing import Any
 from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.model import ModelSourceOptions
+from ftswift.arguments.peer_defaults import log_differing_defaults, with_peer_defaults
 from ftswift.arguments.saving import SaveOptions
 from ftswift.arguments.train import TrainArguments
 from ftswift.checkpoint.resume import flag_checks, recorded_flags
@@ -52,25 +53,33 @@ def run_recipe(
         engine = engine_from_flags(given, processes)
         with _using_hub_token(given):
             if given.dry_run:
-                args = _complete_arguments(recipe, given, recorded_flags.find_record(given))
+                args = _complete_arguments(recipe, given, recorded_flags.find_record(given), processes)
                 return {"plan": _plan(recipe, args, engine_from_flags(args, processes), processes)}
             # DeepSpeed needs a launcher even for one process.
             if job or (engine.deepspeed_config is not None and rank_info is None):
                 return launch_ranks(job or Job(processes=1), recipe.name, given, callbacks)
             ranks = init_distributed(engine, rank_info)
             record = ranks.on_main_process(lambda: recorded_flags.find_record(given))
-        args = _complete_arguments(recipe, given, record)
-        with _using_hub_token(args), main_process_logging(ranks):
-            return _check_and_train(recipe, given, args, record, engine_from_flags(args, processes), ranks, callbacks)
+        with main_process_logging(ranks):
+            args = _complete_arguments(recipe, given, record, processes)
+            with _using_hub_token(args):
+                engine = engine_from_flags(args, processes)
+                return _check_and_train(recipe, given, args, record, engine, ranks, callbacks)
 
 
-def _complete_arguments(recipe: Recipe, given: TrainArguments, record: RunRecord | None) -> TrainArguments:
+def _complete_arguments(
+    recipe: Recipe, given: TrainArguments, record: RunRecord | None, processes: int
+) -> TrainArguments:
     if record is not None and not given.resume_only_model:
         flag_checks.check_same_recipe(record, recipe.name)
     args = recorded_flags.with_recorded_flags(given, record)
     if args.streaming and recipe.find_groups:
         raise InputError(f"--streaming cannot keep the groups of rows that {recipe.name} trains on; leave it out.")
-    return args
+    args.log_accepted_flags()
+    if record is not None and not given.resume_only_model:
+        return args
+    log_differing_defaults(args, processes)
+    return with_peer_defaults(args, processes)
 
 
 def _check_and_train(

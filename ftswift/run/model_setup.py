@@ -19,6 +19,7 @@ from ftswift.models.experts import require_router_aux_loss, set_router_aux_loss
 from ftswift.models.freezing import apply_freezing
 from ftswift.models.loading import DTYPES, build_meta_model, load_model
 from ftswift.models.lora import attach_lora, describe_trainable, names_embedding_and_head, warn_if_mostly_unquantized
+from ftswift.models.lora_targets import target_names
 from ftswift.models.stop_tokens import find_untrained_end_of_turn, stop_at_end_of_turn
 from ftswift.models.vision.parts import ModelParts, Part
 from ftswift.models.vision.projector import load_projector, read_projector
@@ -121,7 +122,7 @@ def _weights_dtype(args: TrainArguments, dtype: str) -> str:
 
 def _saved_targets(args: TrainArguments, inherited: InheritedState) -> dict[str, Any] | None:
     """A run's flags must repeat its record's. Only for another tool's adapter can they name other targets."""
-    names_targets = "lora_target_modules" in args.given or args.target_parameters
+    names_targets = "lora_target_modules" in args.given or args.target_parameters or args.target_regex
     return None if inherited.record is None and names_targets else inherited.adapter_config
 
 
@@ -134,7 +135,9 @@ def _end_of_turn_to_train(
     inherited: InheritedState,
 ) -> list[str]:
     """Returns the end-of-turn token, if the base never trained it and LoRA would leave its row frozen."""
-    embedding_is_adapted, head_is_adapted = names_embedding_and_head(model, args.lora_target_modules)
+    embedding_is_adapted, head_is_adapted = names_embedding_and_head(
+        model, target_names(model, args.group(LoraOptions))
+    )
     head_trains = head_is_adapted or names_embedding_and_head(model, args.lora_modules_to_save)[1]
     if head_trains or args.sft_type == "full" or args.tune_mm_mlp_adapter:
         return []
@@ -200,15 +203,26 @@ def _set_trainable_parts(model: Any, inputs: RunInputs, preprocessor: Preprocess
 def _with_adapter(model: Any, inputs: RunInputs, frozen: set[Part], token_ids: Sequence[int]) -> Any:
     args = inputs.args
     options, parts = args.group(LoraOptions), ModelParts.of(model)
+    rename = text_class_renaming(model)
+    options = replace(
+        options,
+        lora_target_modules=tuple(map(rename, target_names(model, options))),
+        lora_modules_to_save=tuple(map(rename, options.lora_modules_to_save)),
+    )
     if "aligner" not in frozen:
         whole = parts.aligner_modules(model) if args.freeze_aligner is False else filter(None, [parts.projector])
         options = replace(options, lora_modules_to_save=tuple(dict.fromkeys([*options.lora_modules_to_save, *whole])))
     saved_config = _saved_targets(args, inputs.inherited)
-    return attach_lora(
+    adapted = attach_lora(
         model,
         options,
         token_ids,
         excluded=parts.lora_exclude_pattern(model, options.lora_target_modules, frozen),
         adapts=not {"language", "tower"} <= frozen,
-        saved_config=saved_config and rename_in_config(saved_config, text_class_renaming(model)),
+        saved_config=saved_config and rename_in_config(saved_config, rename),
     )
+    with_lora = {parts.part_of(name) for name, _ in model.named_parameters() if ".lora_" in name}
+    for part in sorted(with_lora & frozen & {"language", "tower"}):
+        flag = "--freeze_llm" if part == "language" else "--freeze_vit"
+        logger.warning("%s does not reach the saved adapter's own LoRA layers in that part, which still train.", flag)
+    return adapted

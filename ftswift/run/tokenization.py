@@ -30,7 +30,8 @@ def prepare_data(
     """
     only_text = bool(rows.all_rows.metadata("is_text").all())
     if only_text:
-        args.reject_if_given(["train_on", "split_turns", "truncation_strategy"], "on plain text, which is all trained")
+        unused = [*["train_on"] * (args.train_on != "all"), "split_turns", "truncation_strategy"]
+        args.reject_if_given(unused, "on plain text, which is all trained")
     use_im_start_end = engine is not None and args.use_im_start_end
     preprocessor = load_preprocessor(
         source,

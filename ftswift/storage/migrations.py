@@ -11,6 +11,7 @@ ADDED_FLAGS: dict[str, Any] = {
             *("learning_rate_new_params", "max_new_tokens", "save_eos_token", "hub_private_repo", "hub_revision"),
             *("push_hub_strategy", "nproc_per_node", "backend", "fsdp_num", "deepspeed", "ddp_backend"),
             *("ddp_find_unused_parameters", "local_rank", "async_save", "router_aux_loss_coef", "freeze_aligner"),
+            *("target_regex", "freeze_parameters_regex", "trainable_parameters_regex", "adapters", "defaults"),
         ),
         None,
     ),
@@ -28,6 +29,7 @@ ADDED_FLAGS: dict[str, Any] = {
         for name in (
             *("columns", "new_special_tokens", "lora_modules_to_save", "freeze_parameters"),
             *("additional_trainable_parameters", "module_lr", "eval_trajectories", "hub_model_id", "target_parameters"),
+            *("model_name", "model_author"),
         )
     },
     "check_model": True,

@@ -91,7 +91,7 @@ def describe_changes(given: TrainArguments, args: TrainArguments, record: RunRec
         return []
     per_command = args.flags_with(Resume.PER_COMMAND)
     flags = {name: value for name, value in args.to_dict().items() if name not in per_command}
-    taken = ", ".join(f"--{name}" for name in _other_than_default(args, flags, flags.keys() - given.given))
+    taken = ", ".join(f"--{name}" for name in _other_than_default(args, flags, _inherited_flags(given, record)))
     changed = "; ".join(
         f"--{name} is {format_value(now)}, and was {format_value(before)}"
         for name, now in flags.items()

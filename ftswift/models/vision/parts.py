@@ -92,7 +92,7 @@ class ModelParts:
             named = [name for name, _ in model.named_modules() if f".{name}".endswith(f".{target}")]
             if named and all(re.fullmatch(pattern, name) for name in named):
                 raise InputError(
-                    f"--lora_target_modules: {target!r} is in no part that gets LoRA. --freeze_vit false adapts the "
+                    f"The LoRA target {target!r} is in no part that gets LoRA. --freeze_vit false adapts the "
                     "vision tower, and --freeze_aligner false trains the projector."
                 )
         return pattern if self != ModelParts() else None

@@ -1,0 +1,88 @@
+"""The flags of ms-swift that only tune how it works, or ask for what ftswift does anyway. They change nothing here."""
+
+import difflib
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from importlib.util import find_spec
+from typing import Any
+
+from ftswift.arguments.data import TEMPLATE_TYPES
+
+AcceptedFlags = Mapping[str, str]
+"""What happens instead, with the flags that it is said of. `name=a|b` is accepted with those values only."""
+
+OWN_TEMPLATE = "the model's own chat template is used"
+NO_FLASH_ATTENTION = "flash-attn is not installed, so PyTorch's attention runs"
+NO_VALIDATION = "there are no validation rows"
+
+_MODELS: AcceptedFlags = {
+    "the model's config says what it is": "model_type task_type=causal_lm",
+    "transformers chooses the experts' kernel": "experts_impl",
+    "adapters are PEFT's": "tuner_backend=peft",
+}
+_LOADING: AcceptedFlags = {
+    "--quantization_bit alone asks for bitsandbytes": "quant_method=bnb",
+    OWN_TEMPLATE: "use_chat_template=true template_backend add_non_thinking_prefix=true",
+}
+
+TRAIN: AcceptedFlags = {
+    **_MODELS,
+    **_LOADING,
+    "a step keeps its number of rows, where ms-swift's would hold many more, so there are more steps": (
+        "packing=true packing_*"
+    ),
+    "the tuned path trains without padding": "packing=false padding_free padding_side",
+    "the tuned path computes the loss in chunks, and only where there is a label": (
+        "use_liger use_liger_kernel liger_kernel_config use_logits_to_keep"
+    ),
+    "the tuned path fits micro-batches and recomputation to memory": (
+        "auto_find_batch_size gradient_checkpointing_kwargs activation_checkpointing_kwargs vit_use_gc "
+        "vit_gradient_checkpointing"
+    ),
+    "tokens are always cached, by the files' content": "lazy_tokenize load_from_cache_file",
+    "rows are always checked, and shuffled each epoch": "strict=true dataset_shuffle=true val_dataset_shuffle=false",
+    "a run always trains, and step 1 is always logged": "do_train=true logging_first_step",
+    "validation answers greedily": "do_sample=false temperature=0|0.0 num_beams=1",
+    "--output_dir is used as given": "add_version=false add_output_dir_suffix=false",
+    "a run makes its own batches": "label_names=labels",
+    "no row is split over devices": "sequence_parallel_size=1",
+}
+
+INFER: AcceptedFlags = {
+    **_MODELS,
+    **_LOADING,
+    "a chat and --prompt always print an answer as it comes": "stream",
+    "answers come from transformers": "infer_backend=pt|transformers",
+    "each batch of answers is written when it is done": "write_batch_size",
+    "there is no beam search": "num_beams=1",
+    "the checkpoint supplies the run's settings": "load_args=true",
+    "an adapter answers as it is": "merge_lora=false",
+}
+
+EXPORT: AcceptedFlags = {
+    **_MODELS,
+    "merged weights are always safetensors": "save_safetensors=true safe_serialization=true",
+    "the checkpoint supplies the run's settings": "load_args=true",
+    "a merge runs on the CPU": "merge_device_map device_map attn_impl",
+}
+
+
+def find_acceptance(name: str, value: Any, accepted: AcceptedFlags) -> str | None:
+    """Returns what happens instead of a flag that is accepted with this value, and None for any other."""
+    text = str(value).strip().lower()
+    for instead, entries in accepted.items():
+        for pattern, _, values in (entry.partition("=") for entry in entries.split()):
+            if fnmatchcase(name, pattern) and (not values or text in values.split("|")):
+                return instead
+    return None
+
+
+def find_value_acceptance(name: str, value: Any) -> str | None:
+    """Does the same for one of our own flags, with a value that only ms-swift has."""
+    text = str(value).strip().lower()
+    # A slip in one of our own names is an error.
+    if name == "template_type" and not difflib.get_close_matches(text, TEMPLATE_TYPES, cutoff=0.8):
+        return OWN_TEMPLATE
+    if name == "attn_impl" and text.startswith("flash_att"):
+        return None if find_spec("flash_attn") or find_spec("flash_attn_interface") else NO_FLASH_ATTENTION
+    return None
