@@ -317,7 +317,7 @@ def test_a_checkpoint_of_a_newer_format_is_refused_rather_than_skipped(first_sav
     import xxhash
 
     path = shutil.copytree(first_saves[runs.MyTrainer], tmp_path / "run") / "checkpoint-3/ftswift_manifest.json"
-    content = json.loads(path.read_text()) | {"format_version": 2}
+    content = json.loads(path.read_text()) | {"format_version": 3}
     del content["checksum"]
     checksum = xxhash.xxh3_128_hexdigest(json.dumps(content, separators=(",", ":")).encode())
     path.write_text(json.dumps(content | {"checksum": checksum}))
