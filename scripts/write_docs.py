@@ -42,6 +42,9 @@ def _flag_reference() -> Iterator[str]:
         arguments = find_command(name).ARGUMENTS
         yield f"## {name}"
         yield f"```text\nusage: {usage(arguments, f'ftswift {name}')}\n```"
+        if name == "train":
+            yield "[LLaMA-Factory's keys](llama-factory.md), and after them any of [`sft`](#sft)'s flags."
+            continue
         if name == "pt":
             yield "[`sft`](#sft)'s flags, with `--template_type default-generation` and `--train_on all` by default."
             continue

@@ -39,7 +39,7 @@ RESUME_RULES = {
     """,
     Resume.SHAPES_DATA: """
         dataset_seed columns encoding allow_val_overlap system template_type train_on split_turns max_length
-        truncation_strategy model_name model_author
+        truncation_strategy model_name model_author max_samples
     """,
     Resume.PER_COMMAND: """
         trust_remote_code output_dir overwrite_output_dir resume_from_checkpoint ignore_data_skip resume_only_model

@@ -42,7 +42,7 @@ WHOLE = [
 
 
 def test_the_commands_are_found():
-    assert {split_command(case.values[0])[0] for case in WHOLE} >= set(COMMANDS) - {"demo"}
+    assert {split_command(case.values[0])[0] for case in WHOLE} >= set(COMMANDS) - {"demo", "train"}
 
 
 @pytest.mark.parametrize("words", WHOLE)

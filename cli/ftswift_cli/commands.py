@@ -4,12 +4,16 @@ import difflib
 from importlib import import_module
 from types import ModuleType
 
+from ftswift.arguments import llama_factory
+from ftswift.arguments.base import Arguments
+from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.unsupported import find_unsupported_reason
 from ftswift.utils.errors import InputError
 
 COMMANDS = {
     "sft": "Fine-tune a model on conversations.",
     "pt": "Continue pre-training: sft without a chat template, on every token.",
+    "train": "Run a LLaMA-Factory job: ftswift train job.yaml [key=value]...",
     "infer": "Ask a model or checkpoint a question, answer a file, or chat.",
     "eval": "Score a model or checkpoint by its loss and its answers.",
     "export": "Merge an adapter into its base model, convert to GGUF, push to a hub.",
@@ -43,6 +47,15 @@ def find_command(name: str) -> ModuleType:
     nearest = difflib.get_close_matches(name, COMMANDS, n=1)
     advice = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(COMMANDS)}."
     raise InputError(f"Unknown command {name!r}. {advice}")
+
+
+def parse_arguments(name: str, flags: list[str]) -> Arguments:
+    """Returns a command's arguments, from its flags or from a LLaMA-Factory job."""
+    if name == "train" or (name == "sft" and llama_factory.is_job(flags)):
+        return llama_factory.training_arguments(flags)
+    if name == "export" and llama_factory.is_job(flags):
+        return llama_factory.export_arguments(flags)
+    return as_arguments(find_command(name).ARGUMENTS, flags)
 
 
 def split_command(words: list[str]) -> tuple[str, list[str]]:

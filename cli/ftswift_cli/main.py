@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ftswift.arguments.command_line import as_arguments, help_text
+from ftswift.arguments.command_line import help_text
 from ftswift.utils.errors import FtswiftError, InputError, RankError, TrainingInterrupted, one_line
 from ftswift.utils.hubs import translate_hub_errors
-from ftswift_cli.commands import COMMANDS, find_command, split_command
+from ftswift_cli.commands import COMMANDS, find_command, parse_arguments, split_command
 from ftswift_cli.console import console, discard, echo, pipe_safe_stdout
 
 BAD_INPUT, FAILED, SIGNALLED = 2, 1, 128
@@ -67,6 +67,6 @@ def _dispatch(words: list[str]) -> None:
     if "-h" in flags or "--help" in flags:
         echo(help_text(command.ARGUMENTS, f"ftswift {name}", COMMANDS[name]))
     else:
-        args = as_arguments(command.ARGUMENTS, flags)
+        args = parse_arguments(name, flags)
         with args.flags_as_typed(), translate_hub_errors():
             command.run(args)

@@ -1,4 +1,4 @@
-"""The flags of ms-swift that only tune how it works, or ask for what ftswift does anyway. They change nothing here."""
+"""The flags of ms-swift and LLaMA-Factory that only tune how those work, or ask for what ftswift does anyway."""
 
 import difflib
 from collections.abc import Mapping
@@ -29,21 +29,27 @@ TRAIN: AcceptedFlags = {
     **_MODELS,
     **_LOADING,
     "a step keeps its number of rows, where ms-swift's would hold many more, so there are more steps": (
-        "packing=true packing_*"
+        "packing=true packing_* neat_packing"
     ),
     "the tuned path trains without padding": "packing=false padding_free padding_side",
     "the tuned path computes the loss in chunks, and only where there is a label": (
-        "use_liger use_liger_kernel liger_kernel_config use_logits_to_keep"
+        "use_liger use_liger_kernel liger_kernel_config use_logits_to_keep enable_liger_kernel use_unsloth"
     ),
     "the tuned path fits micro-batches and recomputation to memory": (
         "auto_find_batch_size gradient_checkpointing_kwargs activation_checkpointing_kwargs vit_use_gc "
-        "vit_gradient_checkpointing"
+        "vit_gradient_checkpointing disable_gradient_checkpointing use_reentrant_gc use_unsloth_gc"
     ),
-    "tokens are always cached, by the files' content": "lazy_tokenize load_from_cache_file",
+    "tokens are always cached, by the files' content": "lazy_tokenize load_from_cache_file overwrite_cache",
     "rows are always checked, and shuffled each epoch": "strict=true dataset_shuffle=true val_dataset_shuffle=false",
     "a run always trains, and step 1 is always logged": "do_train=true logging_first_step",
     "validation answers greedily": "do_sample=false temperature=0|0.0 num_beams=1",
     "--output_dir is used as given": "add_version=false add_output_dir_suffix=false",
+    "the tuned path has its own kernels": "flash_attn use_v1_kernels",
+    "the loss curve, accuracy and speed are always logged": (
+        "plot_loss compute_accuracy include_effective_tokens_per_second"
+    ),
+    "a PiSSA adapter is always saved as a plain one": "pissa_convert=true",
+    "the model's own processor sizes a video": "video_max_pixels",
     "a run makes its own batches": "label_names=labels",
     "no row is split over devices": "sequence_parallel_size=1",
 }
@@ -61,9 +67,9 @@ INFER: AcceptedFlags = {
 
 EXPORT: AcceptedFlags = {
     **_MODELS,
-    "merged weights are always safetensors": "save_safetensors=true safe_serialization=true",
+    "merged weights are always safetensors": "save_safetensors=true safe_serialization=true export_legacy_format=false",
     "the checkpoint supplies the run's settings": "load_args=true",
-    "a merge runs on the CPU": "merge_device_map device_map attn_impl",
+    "a merge runs on the CPU": "merge_device_map device_map attn_impl export_device",
 }
 
 

@@ -24,7 +24,8 @@ class Arguments:
     """A command's flags, checked and read-only. A subclass lists its `option_groups` and extends `check`.
 
     Each flag is an attribute, and `given` names those that the user set. `config=` is a YAML or JSON file of more
-    flags. `spellings` maps a flag to the name that was typed, and `set_aside` holds those accepted without effect.
+    flags. `spellings` maps a flag to the name that was typed. Of those that change nothing, `set_aside` has the values,
+    and `without_effect` what happens instead.
     """
 
     option_groups: ClassVar[tuple[type, ...]]
@@ -34,7 +35,7 @@ class Arguments:
     """The option that may be given without its flag, and how the usage line shows it."""
 
     def __init__(self, *, config: Any = None, **values: Any) -> None:
-        self.__dict__.update(spellings={}, set_aside={})
+        self.__dict__.update(spellings={}, set_aside={}, without_effect={})
         sources = {f" in {config}": read_config_file(config)} if config is not None else {}
         sources[""] = values
         self._reject_other_flags(sources)
@@ -60,7 +61,7 @@ class Arguments:
             logger.warning("Accepted without effect: %s.", listed)
 
     def _flags_without_effect(self) -> dict[str, str]:
-        return {key: self._acceptance(key, value) or "" for key, value in self.set_aside.items()}
+        return self.without_effect
 
     def _translate(self, given: dict[str, Any]) -> dict[str, Any]:
         """Turns ms-swift's ways of saying a thing into ours, where that takes more than another name for a flag."""
@@ -76,8 +77,9 @@ class Arguments:
         return find_acceptance(name, value, cls.accepted_flags)
 
     def _without_accepted(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        accepted = {key: value for key, value in values.items() if self._acceptance(key, value)}
-        self.set_aside.update(accepted)
+        accepted = {key: instead for key, value in values.items() if (instead := self._acceptance(key, value))}
+        self.without_effect.update(accepted)
+        self.set_aside.update({key: values[key] for key in accepted})
         return {key: value for key, value in values.items() if key not in accepted}
 
     @classmethod

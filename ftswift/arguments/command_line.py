@@ -32,7 +32,7 @@ def as_arguments(kind: type[CommandArguments], given: CommandArguments | Sequenc
 
 def parse_command_line(arguments: type[Arguments], words: Sequence[str]) -> dict[str, Any]:
     """Returns the keywords that a command line's words give, each under the name that was typed."""
-    if words and not arguments.positional and words[0].lower().endswith(CONFIG_SUFFIXES) and not _is_flag(words[0]):
+    if words and not arguments.positional and is_config_file(words[0]):
         words = ["--config", *words]
     words, others = _take_other_flags(arguments, words)
     if sum(word.partition("=")[0] == "--adapters" for word in words) > 1:
@@ -52,6 +52,11 @@ def parse_command_line(arguments: type[Arguments], words: Sequence[str]) -> dict
     if stray:
         raise InputError(f"{stray[0]!r} belongs to no flag. Flags start with --, and a value with spaces needs quotes.")
     return {spellings.get(name, name): value for name, value in vars(values).items()} | others
+
+
+def is_config_file(word: str) -> bool:
+    """Tells whether a command's first word names a YAML or JSON file of flags."""
+    return word.lower().endswith(CONFIG_SUFFIXES) and not _is_flag(word)
 
 
 def help_text(arguments: type[Arguments], command: str, description: str) -> str:
@@ -99,7 +104,8 @@ def to_command_line(arguments: Arguments, **changes: Any) -> list[str]:
 def to_typed_command_line(arguments: Arguments) -> list[str]:
     """Does the same in the user's own spellings, and with the flags that were set aside, for ranks that will log."""
     given = {name: value for name, value in arguments.to_dict().items() if name in arguments.given}
-    return _as_words(arguments.set_aside | {arguments.spellings.get(name, name): it for name, it in given.items()})
+    typed = {name: key for name, key in arguments.spellings.items() if key.replace("-", "_") in arguments.all_options()}
+    return _as_words(arguments.set_aside | {typed.get(name, name): value for name, value in given.items()})
 
 
 def _as_words(values: Mapping[str, Any]) -> list[str]:

@@ -22,6 +22,9 @@ class DatasetOptions:
         reader=read_dataset_names,
         resume=Resume.FREE,
     )
+    max_samples: int | None = option(
+        None, "Train on at most this many rows of each data set, its first.", minimum=1, resume=Resume.SHAPES_DATA
+    )
     dataset_seed: int = option(42, "Seed for sampling rows and for the validation split.", resume=Resume.SHAPES_DATA)
 
 

@@ -1,4 +1,4 @@
-"""ms-swift's defaults for training, which `--defaults ms-swift` takes in place of ours."""
+"""ms-swift's and LLaMA-Factory's defaults for training, which `--defaults` takes in place of ours."""
 
 import logging
 import math
@@ -17,16 +17,16 @@ MS_SWIFT_SPELLINGS = {"train_type", "tuner_type", "torch_dtype", "target_modules
 
 def with_peer_defaults(args: TrainArguments, devices: int) -> TrainArguments:
     """Returns a new run's flags with the defaults that were asked for. Its record then holds them for a resume."""
-    if _whose_defaults(args) != "ms-swift":
-        return args
-    return args.with_defaults(_differing_defaults(args, devices))
+    if (whose := _whose_defaults(args)) == "llama-factory":
+        return args.with_defaults(_llama_factory_defaults(args))
+    return args.with_defaults(_ms_swift_defaults(args, devices)) if whose == "ms-swift" else args
 
 
 def log_differing_defaults(args: TrainArguments, devices: int) -> None:
     """Tells the user of a command in ms-swift's spellings which of its flags would have another default there."""
     if _whose_defaults(args) or not (args.set_aside or MS_SWIFT_SPELLINGS & set(args.spellings.values())):
         return
-    if differing := _differing_defaults(args, devices):
+    if differing := _ms_swift_defaults(args, devices):
         flags = " ".join(f"--{name} {str(value).lower()}" for name, value in differing.items())
         logger.info("ms-swift would default to %s. For those, add --defaults ms-swift.", flags)
 
@@ -35,14 +35,13 @@ def _whose_defaults(args: TrainArguments) -> str | None:
     if args.defaults or not (setting := os.environ.get(DEFAULTS_VARIABLE, "").strip()):
         return args.defaults
     if setting.lower() not in (choices := args.find_option("defaults").choices):
-        raise InputError(f"{DEFAULTS_VARIABLE} is {setting!r}; set it to {' or '.join(choices)}.")
+        raise InputError(f"{DEFAULTS_VARIABLE} is {setting!r}; choose from {', '.join(choices)}.")
     return setting.lower()
 
 
-def _differing_defaults(args: TrainArguments, devices: int) -> dict[str, Any]:
+def _ms_swift_defaults(args: TrainArguments, devices: int) -> dict[str, Any]:
     """Lists those of ms-swift 4.6's defaults that would change this run."""
     accumulation = math.ceil(DEFAULT_STEP_ROWS / (args.batch_size or 1) / devices)
-    has_aligner_flag = args.tune_mm_mlp_adapter or args.pretrain_mm_mlp_adapter or args.mm_projector_lr is not None
     candidates = {
         "gradient_accumulation_steps": (
             accumulation,
@@ -51,10 +50,29 @@ def _differing_defaults(args: TrainArguments, devices: int) -> dict[str, Any]:
         "num_train_epochs": (3, (args.max_steps or -1) < 0),
         "warmup_ratio": (0, args.warmup_steps is None),
         "lora_dropout": (0.05, args.sft_type == "lora"),
-        # A warm start must train the same weights as the run that it starts from.
-        "freeze_aligner": (True, args.sft_type == "full" and not (has_aligner_flag or args.resume_from_checkpoint)),
+        "freeze_aligner": (True, _may_freeze_aligner(args)),
         "skip_bad_rows": (True, "strict" not in args.set_aside),
         "save_steps": (500, args.save_strategy == "steps"),
         "push_hub_strategy": ("every_save", args.push_to_hub),
     }
     return {name: value for name, (value, applies) in candidates.items() if applies and name not in args.given}
+
+
+def _llama_factory_defaults(args: TrainArguments) -> dict[str, Any]:
+    """Lists LLaMA-Factory 0.9's defaults, most of which are those of transformers."""
+    defaults = {
+        **{"batch_size": 8, "gradient_accumulation_steps": 1, "num_train_epochs": 3, "learning_rate": 5e-5},
+        **{"lr_scheduler_type": "linear", "warmup_ratio": 0, "weight_decay": 0, "adam_beta2": 0.999},
+        **{"max_length": 2048, "truncation_strategy": "right", "skip_bad_rows": True, "shuffle_buffer_size": 16384},
+        **{"galore_rank": 16, "galore_update_proj_gap": 200, "galore_scale": 2.0},
+        **{"save_steps": 500, "save_total_limit": 0},
+    }
+    if not args.resume_only_model:
+        defaults["lora_alpha"] = 2 * args.lora_rank
+    return defaults | ({"freeze_aligner": True} if _may_freeze_aligner(args) else {})
+
+
+def _may_freeze_aligner(args: TrainArguments) -> bool:
+    """Not where a flag trains it, or in a warm start, which trains the same weights as the run before it."""
+    trains_it = args.tune_mm_mlp_adapter or args.pretrain_mm_mlp_adapter or args.mm_projector_lr is not None
+    return args.sft_type == "full" and not (trains_it or args.resume_only_model)

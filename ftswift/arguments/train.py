@@ -212,6 +212,7 @@ class TrainArguments(Arguments):
         sampling = self.group(BatchOptions).sampling
         if sampling == "group_by_length" or self.dataset_test_ratio:
             raise InputError("--streaming never sees all rows, so it can neither group them by length nor split them.")
+        self.reject_if_given(["max_samples"], "with --streaming")
         if sampling == "sequential":
             self.reject_if_given(["shuffle_buffer_size"], "without shuffling")
         unused = [

@@ -1,4 +1,4 @@
-"""The flags of ms-swift and transformers that a command does not take, each with the reason or the alternative."""
+"""The flags of other tools that a command does not take, each with the reason or the alternative."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -19,7 +19,7 @@ _MODELS: UnsupportedFlags = {
     ),
     "adapters are always PEFT's": "tuner_backend use_swift_lora to_peft_format",
     "an unknown flag is always an error": "ignore_args_error",
-    "there is no support for Ray": "use_ray ray_exp_name device_groups",
+    "there is no support for Ray": "use_ray ray_* device_groups",
     "there is no Megatron, and no tensor, pipeline or sequence parallelism": (
         "train_backend tp pp sequence_parallel sequence_parallel_size deepspeed_autotp_size to_megatron to_mcore "
         "megatron_output_dir hf_output_dir mcore_* thread_count test_convert_* save_missing_weights"
@@ -55,14 +55,17 @@ TRAIN: UnsupportedFlags = {
     "give true or false": "packing",
     "the tuned path already fits micro-batches to memory; see --token_budget": "test_oom_error",
     "the tuners are LoRA, with its variants, and full training": (
-        "adalora_* adapter_act adapter_length boft_* fourier_* ia3_* lisa_* llamapro_* lora_ga_* reft_* vera_*"
+        "adalora_* adapter_act adapter_length boft_* fourier_* ia3_* lisa_* llamapro_* lora_ga_* reft_* vera_* "
+        "oft_* freeze_trainable_* use_llama_pro mixture_of_depths"
     ),
     "an adapter is fp32, and trains no biases": "lora_dtype lora_bias lora_bias_trainable",
     "GaLore's projectors are not quantized; --optim adamw_8bit shrinks its state": (
         "galore_quantization galore_proj_quant galore_proj_bits galore_proj_group_size galore_cos_threshold "
         "galore_gamma_proj galore_queue_size"
     ),
-    "use --optim, --use_galore or the per-module learning rates": "optimizer optim_target_modules",
+    "use --optim, --use_galore or the per-module learning rates": (
+        "optimizer optim_target_modules use_apollo apollo_* use_badam badam_* use_muon use_adam_mini"
+    ),
     "use --lr_scheduler_type cosine_with_min_lr, with min_lr in --lr_scheduler_kwargs": "min_lr",
     "use --neftune_noise_alpha": "neftune_alpha neftune_backend",
     "use --num_train_epochs": "max_epochs",
@@ -74,10 +77,10 @@ TRAIN: UnsupportedFlags = {
     "boxes in a row's text are trained as they are written": "norm_bbox",
     "rows are always checked; --skip_bad_rows goes on without the bad ones": "check_dataset_strategy strict",
     "tokens are always cached, by the files' content; --streaming tokenizes as it trains": (
-        "cached_dataset cached_val_dataset download_mode"
+        "cached_dataset cached_val_dataset download_mode tokenized_path"
     ),
     "list the files after --dataset, with FILE#500 for 500 rows of one": (
-        "train_dataset_mix_* interleave_prob stopping_strategy"
+        "train_dataset_mix_* interleave_prob interleave_probs stopping_strategy mix_strategy"
     ),
     "rows are trained as they are written, and FILE#500 samples a file": "self_cognition_sample decision_*",
     "--train_sampler_random shuffles the training rows": "dataset_shuffle val_dataset_shuffle sortish_sampler",
@@ -127,7 +130,7 @@ TRAIN: UnsupportedFlags = {
 SFT: UnsupportedFlags = {
     **TRAIN,
     "the loss is cross-entropy; for another, put SwiftMixin over your own Trainer": (
-        "loss_name loss_type enable_dft_loss enable_channel_loss"
+        "loss_name loss_type enable_dft_loss enable_channel_loss use_*ft_loss asft_alpha eaft_alpha"
     ),
 }
 
@@ -147,7 +150,7 @@ EXPORT: UnsupportedFlags = {
     **_SERVING,
     "there is no GPTQ, AWQ or other quantized export, apart from --to_gguf": (
         "quant_method quant_n_samples quant_seqlen quant_batch_size quant_device_map quant_output_dir group_size "
-        "hqq_* bnb_4bit_quant_storage"
+        "hqq_* bnb_4bit_quant_storage export_quantization_*"
     ),
     "--to_gguf and --to_ollama write the GGUF file themselves": "gguf_file",
     "merged weights are always safetensors": "save_safetensors safe_serialization",

@@ -56,7 +56,9 @@ def read_splits(
     """Reads the training and validation files, with no row held out or removed yet."""
     seed = options.dataset_seed
     stream = RowStream.from_specs(options.dataset, reader) if streaming else None
-    train = stream.first_rows() if stream else read_datasets(options.dataset, reader, seed=seed)
+    train = (
+        stream.first_rows() if stream else read_datasets(options.dataset, reader, seed=seed, limit=options.max_samples)
+    )
     validation = read_validation_sets(val_dataset, reader, seed=seed)
     reader.check_columns_found(Rows.concat([train, *validation.values()]).renamed)
     files = [
@@ -100,8 +102,13 @@ def read_validation_sets(specs: Sequence[str], reader: ConversationReader, *, se
     return named
 
 
-def read_datasets(specs: Sequence[str], reader: ConversationReader, *, seed: int, for_training: bool = True) -> Rows:
-    """Reads and concatenates data sets, after checking their images and sampling those named as `FILE#N`."""
+def read_datasets(
+    specs: Sequence[str], reader: ConversationReader, *, seed: int, for_training: bool = True, limit: int | None = None
+) -> Rows:
+    """Reads and concatenates data sets, after checking their images and sampling those named as `FILE#N`.
+
+    Each gives at most its first `limit` rows.
+    """
     datasets = []
     for spec in specs:
         path, count = parse_spec(spec)
@@ -109,7 +116,8 @@ def read_datasets(specs: Sequence[str], reader: ConversationReader, *, seed: int
         rows = check_images(rows, skip_bad_rows=reader.options.skip_bad_rows)
         if count is not None and count > len(rows):
             logger.warning("%s has %d rows; they are repeated to make %d.", path, len(rows), count)
-        datasets.append(rows if count is None else _sample(rows, count, seed))
+        rows = rows if count is None else _sample(rows, count, seed)
+        datasets.append(rows if limit is None else rows.where(np.arange(len(rows)) < limit))
     return Rows.concat(datasets)
 
 

@@ -12,6 +12,7 @@ ADDED_FLAGS: dict[str, Any] = {
             *("push_hub_strategy", "nproc_per_node", "backend", "fsdp_num", "deepspeed", "ddp_backend"),
             *("ddp_find_unused_parameters", "local_rank", "async_save", "router_aux_loss_coef", "freeze_aligner"),
             *("target_regex", "freeze_parameters_regex", "trainable_parameters_regex", "adapters", "defaults"),
+            "max_samples",
         ),
         None,
     ),

@@ -1,0 +1,145 @@
+"""Turning a LLaMA-Factory job, a YAML file with `key=value` overrides, into the arguments of `sft` or `export`."""
+
+import os
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any, TypeVar
+
+from ftswift.arguments.base import Arguments
+from ftswift.arguments.command_line import is_config_file, parse_command_line
+from ftswift.arguments.commands import ExportArguments, SftArguments
+from ftswift.arguments.config_file import read_config_file
+from ftswift.arguments.dataset_info import DatasetInfo
+from ftswift.arguments.option import TRUE_WORDS
+from ftswift.arguments.spelling import respelled_errors
+from ftswift.utils.errors import InputError
+
+Kind = TypeVar("Kind", bound=Arguments)
+
+JOB_KEYS = {"stage", "finetuning_type", "export_dir"}
+TRAIN_NAMES = {
+    "finetuning_type": "sft_type",
+    "adapter_name_or_path": "adapters",
+    "cutoff_len": "max_length",
+    "default_system": "system",
+    "val_size": "dataset_test_ratio",
+    "buffer_size": "shuffle_buffer_size",
+    "preprocessing_num_workers": "dataset_num_proc",
+    "image_max_pixels": "max_pixels",
+    "add_special_tokens": "new_special_tokens",
+    "lora_target": "lora_target_modules",
+    "additional_target": "lora_modules_to_save",
+    "loraplus_lr_ratio": "lora_lr_ratio",
+    "loraplus_lr_embedding": "lora_embedding_lr",
+    "quantization_type": "bnb_4bit_quant_type",
+    "double_quantization": "bnb_4bit_use_double_quant",
+    "quantization_method": "quant_method",
+    "freeze_vision_tower": "freeze_vit",
+    "freeze_multi_modal_projector": "freeze_aligner",
+    "freeze_language_model": "freeze_llm",
+    "galore_target": "galore_target_modules",
+    "galore_update_interval": "galore_update_proj_gap",
+    "galore_layerwise": "galore_optim_per_parameter",
+    "moe_aux_loss_coef": "router_aux_loss_coef",
+    "early_stopping_steps": "early_stopping_patience",
+}
+EXPORT_NAMES = {"adapter_name_or_path": "ckpt_dir", "export_dir": "output_dir", "infer_dtype": "dtype"}
+LISTS = ("dataset", "eval_dataset", "lora_target", "additional_target", "galore_target", "add_special_tokens")
+# With these values they are the defaults, which also hold for a model without such parts.
+FROZEN_BY_DEFAULT = {"freeze_vision_tower": True, "freeze_multi_modal_projector": True, "freeze_language_model": False}
+SWITCHES = {
+    "mask_history": ("train_on", "last"),
+    "train_on_prompt": ("train_on", "all"),
+    "disable_shuffling": ("train_sampler_random", False),
+    "pure_bf16": ("bf16", True),
+}
+
+
+def is_job(words: Sequence[str]) -> bool:
+    """Tells whether a command's first word is a file of LLaMA-Factory's, and not one of our own flags."""
+    return bool(words) and is_config_file(words[0]) and not JOB_KEYS.isdisjoint(read_config_file(words[0]))
+
+
+def training_arguments(words: Sequence[str]) -> SftArguments:
+    """Returns the `sft` run that `llamafactory-cli train` would make of these words."""
+    job = _read_job(SftArguments, words)
+    if (stage := str(job.pop("stage", "sft")).lower()) not in ("sft", "pt"):
+        raise InputError(f"The stage {stage} is not offered: there is no preference or RL training. Use sft or pt.")
+    for key, (name, value) in SWITCHES.items():
+        if _is_true(job.pop(key, False)):
+            job[name] = value
+    for key, default in FROZEN_BY_DEFAULT.items():
+        if key in job and _is_true(job[key]) == default:
+            del job[key]
+    iterations = job.pop("pissa_iter", 16)
+    if _is_true(job.pop("pissa_init", False)):
+        job["init_lora_weights"] = "pissa" if str(iterations) == "-1" else f"pissa_niter_{iterations}"
+    if "resume_from_checkpoint" in job:
+        job.pop("overwrite_output_dir", None)
+    elif not (_is_true(job.get("overwrite_output_dir")) or "adapter_name_or_path" in job):
+        job["resume_from_checkpoint"] = "auto"
+    idle = {}
+    counts = [job.get("nproc_per_node"), *map(os.environ.get, ("NPROC_PER_NODE", "NNODES", "WORLD_SIZE"))]
+    if all(str(count or 1) == "1" for count in counts) and job.pop("ddp_timeout", None):
+        idle["ddp_timeout"] = "there is one process; NPROC_PER_NODE starts more"
+    if stage == "pt" and job.pop("template", None):
+        idle["template"] = "plain text takes none"
+    _locate_datasets(job, is_pretraining=stage == "pt")
+    return _translated(SftArguments, {"defaults": "llama-factory"} | job, TRAIN_NAMES, idle)
+
+
+def export_arguments(words: Sequence[str]) -> ExportArguments:
+    """Returns the merge that `llamafactory-cli export` would make of these words."""
+    job = _read_job(ExportArguments, words)
+    if "adapter_name_or_path" not in job:
+        raise InputError("The job has no adapter_name_or_path to merge. A full checkpoint loads as it is.")
+    if size := job.pop("export_size", None):
+        job["max_shard_size"] = f"{size}GB"
+    if repo := job.pop("export_hub_model_id", None):
+        job |= {"push_to_hub": True, "hub_model_id": repo}
+    idle = {key: "the checkpoint supplies it" for key in ("template", "finetuning_type") if job.pop(key, None)}
+    return _translated(ExportArguments, job | {"merge_lora": True}, EXPORT_NAMES, idle)
+
+
+def _read_job(kind: type[Arguments], words: Sequence[str]) -> dict[str, Any]:
+    """Joins the file, its overrides and any flags after them."""
+    job: dict[str, Any] = {}
+    if words and is_config_file(words[0]):
+        job, words = read_config_file(words[0]), words[1:]
+    overrides = list(takewhile(lambda word: "=" in word and not word.startswith("-"), words))
+    for key, _, value in (word.partition("=") for word in overrides):
+        job[key.lower()] = None if value in ("", "null") else value
+    job |= parse_command_line(kind, words[len(overrides) :])
+    job = {key: value for key, value in job.items() if value is not None}
+    for key in job.keys() & LISTS:
+        listed = ",".join(job[key]) if isinstance(job[key], list) else str(job[key])
+        job[key] = [name.strip() for name in listed.split(",") if name.strip()]
+    if "," in str(job.get("adapter_name_or_path", "")):
+        raise InputError("adapter_name_or_path names several adapters; merge them one at a time.")
+    job.setdefault("use_hf", not _is_true(os.environ.get("USE_MODELSCOPE_HUB")))
+    return job
+
+
+def _locate_datasets(job: dict[str, Any], *, is_pretraining: bool) -> None:
+    folder = str(job.pop("dataset_dir", "data"))
+    if "dataset" not in job:
+        raise InputError("The job has no dataset; name one of those in dataset_info.json.")
+    info = DatasetInfo(folder, use_hf=_is_true(job["use_hf"]), is_pretraining=is_pretraining)
+    job["dataset"] = info.locate(job["dataset"])
+    if "eval_dataset" in job:
+        job["val_dataset"] = info.locate(job.pop("eval_dataset"))
+    if info.columns:
+        job.setdefault("columns", info.columns)
+
+
+def _translated(kind: type[Kind], job: dict[str, Any], names: dict[str, str], idle: dict[str, str]) -> Kind:
+    spellings = {names[key]: key for key in job if key in names}
+    with respelled_errors(spellings, job.values()):
+        args = kind(**{names.get(key, key): value for key, value in job.items()})
+    args.spellings.update(spellings)
+    args.without_effect.update(idle)
+    return args
+
+
+def _is_true(value: Any) -> bool:
+    return str(value).strip().lower() in TRUE_WORDS
