@@ -83,7 +83,7 @@ def test_any_change_of_data_tokenizer_template_or_options_is_noticed():
     assert len(set(digests)) == len(digests)
 
 
-@pytest.mark.parametrize("name", ["data/images/processor.py", "utils/text_files.py", "models/vision/families.py"])
+@pytest.mark.parametrize("name", ["data/images/processor.py", "utils/text_files.py", "models/vision/parts.py"])
 def test_a_change_to_code_that_shapes_examples_invalidates_the_cache(name, monkeypatch):
     monkeypatch.setattr(cache, "_code_version", cache._code_version.__wrapped__)
     before, read_bytes = cache.get_or_build("key", lambda _: {}), Path.read_bytes

@@ -169,11 +169,8 @@ def test_each_method_follows_its_plain_path(tuner, flags, inputs, tmp_path):
 @pytest.mark.filterwarnings("error:FSDP2-wrapped")
 def test_fsdp2_on_one_rank_gives_the_plain_gradients(device, tmp_path, caplog):
     """Through its class, since `--fsdp` asks for two."""
+    from ftswift.trainer.run_setup import RunSetup
     from ftswift_backends.native import FsdpBackend
-
-    class Sharded(Trainer):
-        def _open_backend(self):
-            return FsdpBackend(self.args.device, Backend(self.args.device).ranks)
 
     rows, model = tiny.token_rows(8, prefix=12), tiny.with_lora(tiny.model("qwen3", **WIDE))
     expected = tiny.plain_step(model, rows)
@@ -181,8 +178,9 @@ def test_fsdp2_on_one_rank_gives_the_plain_gradients(device, tmp_path, caplog):
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("gloo" if device == "cpu" else "nccl", store=store, rank=0, world_size=1)
     try:
+        setup = RunSetup(backend=FsdpBackend(arguments.device, Backend(arguments.device).ranks))
         with caplog.at_level("INFO", "ftswift"):
-            ((loss, gradients),) = tiny.trainer_steps(Sharded, model, rows, arguments)
+            ((loss, gradients),) = tiny.trainer_steps(Trainer, model, rows, arguments, run_setup=setup)
         whole = {name: gradient.full_tensor().cpu() for name, gradient in gradients.items()}
     finally:
         torch.distributed.destroy_process_group()

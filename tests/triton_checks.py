@@ -24,10 +24,10 @@ def rotary_formula(x, weight=None, *, cos, sin):
 
 
 def autograd(formula, grad, *inputs):
-    """The output and the gradients, in fp32."""
-    inputs = [each.detach().float().requires_grad_() for each in inputs]
+    """The output and the gradients, in fp64: torch's own sums in fp32 can be further off than a kernel is."""
+    inputs = [each.detach().double().requires_grad_() for each in inputs]
     output = formula(*inputs)
-    return [output, *torch.autograd.grad(output, inputs, grad.float())]
+    return [output, *torch.autograd.grad(output, inputs, grad.double())]
 
 
 def cases(kernels, dtype, device):

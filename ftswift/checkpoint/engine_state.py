@@ -36,10 +36,13 @@ class EngineState:
         """Returns the model without an engine's or `torch.compile`'s wrapper."""
         return self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
 
-    def weights(self) -> StateDict:
-        """Returns the weights to save, on the main process."""
+    def weights(self, *, on_every_rank: bool = False) -> StateDict:
+        """Returns the weights to save, on the main process.
+
+        As in the stock Trainer, rank 0 may call alone where it has them all. ZeRO's fp32 masters take every rank.
+        """
         backend = self._backend
-        if not (backend.shards_weights or backend.is_lazy):  # so that, as in the stock Trainer, rank 0 may call alone
+        if not (on_every_rank or backend.shards_weights or backend.is_lazy):
             backend = Backend(backend.device, backend.ranks)
         return gather_full_state_dict(self.unwrapped_model(), backend)
 

@@ -90,7 +90,7 @@ class Snapshotter:
         if self._policy.sharded:
             return self._take_shards(detached)
         trainer, ranks, is_gathered = self._trainer, self._backend.ranks, self._engine_state.is_converted
-        weights = self._engine_state.weights() if is_gathered else None
+        weights = self._engine_state.weights(on_every_rank=True) if is_gathered else None
         trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
         checked = trained if weights is None else weights.values()
         ranks.on_main_process(partial(check_weights_are_finite, checked, trainer.state, trainer.args))

@@ -155,7 +155,7 @@ class CheckpointStore:
 
         One that another command is reading stays until the next rotation.
         """
-        listed = (saved for saved in self._list_folders() if saved.is_checkpoint) if limit and limit > 0 else ()
+        listed = list_checkpoints(self.run_dir) if limit and limit > 0 else ()  # afresh, since this deletes
         ours = (saved for saved in listed if not (saved.folder.is_symlink() or saved.unreadable))
         names = [saved.folder.name for saved in ours if saved.folder.name not in self._kept]
         try:
