@@ -71,8 +71,8 @@ class LoraTargets:
             logger.warning("PEFT cannot apply %s to %s, which get no adapter.", flag, describe_parameters(parameters))
             parameters = []
         return cls(
-            target_modules=_shorten(modules, (name for name, _ in model.named_modules())),
-            target_parameters=_shorten(parameters, (name for name, _ in model.named_parameters())) or None,
+            target_modules=_shorten(modules, [name for name, _ in model.named_modules()], to_leaves=not experts),
+            target_parameters=_shorten(parameters, [name for name, _ in model.named_parameters()]) or None,
             exclude_modules=excluded if any(map(is_excluded, modules)) else None,  # or PEFT would warn of it
         )
 
@@ -170,8 +170,14 @@ def _is_within(name: str, modules: Iterable[str]) -> bool:
     return any(f".{module}." in f".{name}." for module in modules)
 
 
-def _shorten(chosen: Sequence[str], names: Iterable[str]) -> list[str]:
-    """Returns the names from inside a layer on, if those match nothing more."""
-    short = {re.sub(r"^.*?\.\d+\.", "", name) for name in chosen}
-    suffixes = tuple(f".{name}" for name in short)
-    return sorted(short if {name for name in names if f".{name}".endswith(suffixes)} == set(chosen) else set(chosen))
+def _shorten(chosen: Sequence[str], names: Sequence[str], *, to_leaves: bool = False) -> list[str]:
+    """Returns the layers' own names, or else their names from inside a block on, if those match nothing more.
+
+    In a mixture, PEFT would take an own name such as `gate_proj` to mean the experts too.
+    """
+    for prefix in [r"^.*\."] * to_leaves + [r"^.*?\.\d+\."]:
+        short = {re.sub(prefix, "", name) for name in chosen}
+        suffixes = tuple(f".{name}" for name in short)
+        if {name for name in names if f".{name}".endswith(suffixes)} == set(chosen):
+            return sorted(short)
+    return sorted(set(chosen))
