@@ -209,7 +209,7 @@ def test_rows_that_are_dropped_are_counted_in_the_log(sft):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--dataset owner/name", "owner/name: no such file"),
+        ("--dataset dta/train.jsonl", "dta/train.jsonl: no such file"),
         ("--dataset empty.jsonl", "empty.jsonl is empty"),
         ("--dataset .", "empty.jsonl is empty"),
         ("--model ./models/none", "is not a folder"),
