@@ -113,7 +113,7 @@ def test_a_txt_holds_documents_unless_it_is_json_or_a_table(rows_of):
     lines = ["[1] Letters, messages, and calls.", "Answer", '"Quoted", she said; twice.']
     pair = [{"messages": [QUESTION, ANSWER]}]
 
-    assert rows_of(lines[0], "", *lines[1:], name="a.txt") == [{"text": line} for line in lines]
+    assert rows_of(lines[0] + " ", "", *lines[1:], name="a.txt") == [{"text": line} for line in lines]
     assert rows_of({"question": "a", "answer": "b"}, name="a.txt") == pair
     assert rows_of("My title", "Question\tAnswer", "a\tb", name="a.TXT") == pair
     assert rows_of("Frage;Antwort", "a;b", name="a.txt", columns=["frage=question", "antwort=answer"]) == pair

@@ -20,7 +20,7 @@ def read_text_lines(chunks: Iterator[str], name: str, parser: RowParser) -> Iter
         return
     for number, line in enumerate(lines, 1):
         if line.strip():
-            yield f"{name}, line {number}", {"text": line.removesuffix("\n")}
+            yield f"{name}, line {number}", {"text": line.rstrip()}
 
 
 def _is_table(lines: list[str], parser: RowParser) -> bool:
