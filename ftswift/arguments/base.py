@@ -130,7 +130,7 @@ class Arguments:
         raise AttributeError(f"{type(self).__name__} is read-only; pass {name}= when you create it")
 
     def __repr__(self) -> str:
-        given = ", ".join(f"{name}={value!r}" for name, value in self.to_dict().items() if name in self.given)
+        given = ", ".join(f"{name}={value!r}" for name, value in self.given_values().items())
         return f"{type(self).__name__}({given})"
 
     def check(self) -> None:
@@ -144,6 +144,10 @@ class Arguments:
         """Returns every flag's value, except secrets: this is what gets stored and shown."""
         shown = ((group, o.name) for group in self._values.values() for o in list_options(type(group)) if not o.secret)
         return {name: getattr(group, name) for group, name in shown}
+
+    def given_values(self) -> dict[str, Any]:
+        """Returns those of them that the user set."""
+        return {name: value for name, value in self.to_dict().items() if name in self.given}
 
     def reject_if_given(self, names: Sequence[str], reason: str) -> None:
         """Raises "--name has no effect `reason`" if the user gave one of `names`, so that no flag is ignored in

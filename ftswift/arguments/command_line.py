@@ -97,13 +97,13 @@ def describe(option: Option) -> str:
 
 def to_command_line(arguments: Arguments, **changes: Any) -> list[str]:
     """Returns the words that give these arguments again, without secrets. A change to None leaves a flag out."""
-    given = {name: value for name, value in arguments.to_dict().items() if name in arguments.given}
+    given = arguments.given_values()
     return _as_words(given | changes)
 
 
 def to_typed_command_line(arguments: Arguments) -> list[str]:
     """Does the same in the user's own spellings, and with the flags that were set aside, for ranks that will log."""
-    given = {name: value for name, value in arguments.to_dict().items() if name in arguments.given}
+    given = arguments.given_values()
     typed = {name: key for name, key in arguments.spellings.items() if key.replace("-", "_") in arguments.all_options()}
     return _as_words(arguments.set_aside | {typed.get(name, name): value for name, value in given.items()})
 

@@ -74,5 +74,4 @@ def _llama_factory_defaults(args: TrainArguments) -> dict[str, Any]:
 
 def _may_freeze_aligner(args: TrainArguments) -> bool:
     """Not where a flag trains it, or in a warm start, which trains the same weights as the run before it."""
-    trains_it = args.tune_mm_mlp_adapter or args.pretrain_mm_mlp_adapter or args.mm_projector_lr is not None
-    return args.sft_type == "full" and not (trains_it or args.resume_only_model)
+    return args.sft_type == "full" and not (args.has_projector_flag() or args.resume_only_model)

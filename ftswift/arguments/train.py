@@ -143,6 +143,10 @@ class TrainArguments(Arguments):
         """Returns `--learning_rate`, or else the tuner's default."""
         return DEFAULT_LEARNING_RATES[self.sft_type] if self.learning_rate is None else self.learning_rate
 
+    def has_projector_flag(self) -> bool:
+        """Tells whether one of the projector's own flags asks for it to be trained."""
+        return bool(self.tune_mm_mlp_adapter or self.pretrain_mm_mlp_adapter or self.mm_projector_lr is not None)
+
     def swift_options(self) -> SwiftOptions:
         """Returns the flags that `SwiftMixin` takes."""
         flags = {name: getattr(self, name) for name in option_names(SwiftOptions)}
@@ -194,9 +198,7 @@ class TrainArguments(Arguments):
         if self.tune_mm_mlp_adapter:
             unused = [*option_names(TunerOptions, LoraOptions), "lora_lr_ratio", "lora_embedding_lr"]
             self.reject_if_given(unused + ["freeze_vit"] * (not self.freeze_vit), "with --tune_mm_mlp_adapter")
-        if self.freeze_aligner and (
-            self.tune_mm_mlp_adapter or self.pretrain_mm_mlp_adapter or self.mm_projector_lr is not None
-        ):
+        if self.freeze_aligner and self.has_projector_flag():
             raise InputError(
                 "--freeze_aligner true freezes the projector, which another flag trains; drop one of them."
             )

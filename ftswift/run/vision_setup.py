@@ -36,8 +36,7 @@ def frozen_parts(args: Arguments, preprocessor: Preprocessor, rows: DatasetSplit
 
 def trains_projector(args: Arguments) -> bool:
     """Tells whether a flag asks for the projector to be trained whole."""
-    by_its_own_flags = args.tune_mm_mlp_adapter or args.pretrain_mm_mlp_adapter or args.mm_projector_lr is not None
-    return bool(by_its_own_flags or args.freeze_aligner is False)
+    return args.has_projector_flag() or args.freeze_aligner is False
 
 
 def configure_vision_training(
