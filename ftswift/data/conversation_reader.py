@@ -42,6 +42,8 @@ class ConversationReader:
     need_answers: bool = True
     keep_columns: tuple[str, ...] = ()
     """Columns, named as after `--columns`, that every row must have and that stay with it."""
+    keep_unused: bool = False
+    """Whether a row instead keeps every column that its format has no use for, such as an id."""
 
     @property
     def columns(self) -> dict[str, str]:
@@ -61,7 +63,13 @@ class ConversationReader:
     ) -> Iterator[Conversation]:
         """Yields the source's good rows, passes each bad one's origin and cause to `on_bad_row`, and fills `stats`."""
         folder = source.folder if isinstance(source, LocalFile) else Path.cwd()
-        parser = RowParser(self.columns, need_answers=self.need_answers, folder=folder, keep_columns=self.keep_columns)
+        parser = RowParser(
+            self.columns,
+            need_answers=self.need_answers,
+            folder=folder,
+            keep_columns=self.keep_columns,
+            keep_unused=self.keep_unused,
+        )
         origin = None
         try:
             for origin, row in self._rows(source, parser):

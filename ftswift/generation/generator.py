@@ -59,6 +59,11 @@ class Generator:
         drop_unused_sampling_settings(model.generation_config)
         torch.manual_seed(sampling.seed)
 
+    @property
+    def system(self) -> str | None:
+        """The system prompt of a conversation that has none."""
+        return self._system
+
     def keep_special_tokens_in(self, texts: Iterable[str]) -> None:
         """Keeps in responses the special tokens that occur in these reference texts, even one that ends generation."""
         hidden, all_text = self._skipped_tokens.union(stop_ids(self.model)), "\n".join(texts)

@@ -1,6 +1,7 @@
 """Detects a row's format from its keys, and parses it into a conversation."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,9 @@ class RowParser:
         need_answers: bool,
         folder: Path | None = None,
         keep_columns: Sequence[str] = (),
+        keep_unused: bool = False,
     ) -> None:
+        self._keep_unused = keep_unused
         self._kept = {normalize_name(name): name for name in keep_columns}
         self._folder = folder or Path.cwd()
         self.format: RowFormat | None = None
@@ -112,6 +115,8 @@ class RowParser:
             raise BadRowError('the row is not a JSON object, such as {"question": "...", "answer": "..."}')
         row, mapped = self._rename_columns(self._with_usual_keys(normalize_keys(raw_row)))
         conversation = self._parse(row, mapped, origin)
+        if self._keep_unused:
+            return replace(conversation, columns=self._unused_columns(row, mapped))
         return replace(conversation, columns=self._kept_columns(row)) if self._kept else conversation
 
     def _key(self, name: str) -> str:
@@ -122,6 +127,14 @@ class RowParser:
             if (key := usual_key(name)) != name and is_blank(row.get(key)):
                 row[key] = row.pop(name)
         return row
+
+    def _unused_columns(self, row: dict[str, Any], mapped: Collection[str]) -> dict[str, Any]:
+        """They only identify the row, so one that JSON cannot hold, such as bytes, is left out."""
+        used, columns = {*self._resolve_format(row, mapped).used_keys, *mapped, *ATTACHMENT_KEYS}, {}
+        for name in (name for name in row if name not in used):
+            with suppress(BadRowError):
+                columns[name] = to_json_value(row[name], name)
+        return columns
 
     def _kept_columns(self, row: dict[str, Any]) -> dict[str, Any]:
         """A row that ftswift wrote, as in a run's saved validation set, has them under "columns"."""
