@@ -5,6 +5,7 @@ import sys
 from ftswift.arguments.commands import InferArguments
 from ftswift.data.conversation import Conversation, Message
 from ftswift.evaluation.infer import build_generator, generate_results
+from ftswift_cli.chat_input import read_messages
 from ftswift_cli.console import echo, print_json, print_piece
 
 ARGUMENTS = InferArguments
@@ -27,15 +28,13 @@ def _chat(args: InferArguments) -> None:
     generator = build_generator(args)
     echo('Type a message. "clear" forgets the conversation; "exit" or Ctrl-D ends it.', file=sys.stderr)
     history: list[Message] = []
-    while True:
-        echo("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
-        if not line or line.strip() in ("exit", "quit"):
+    for message in read_messages():
+        if message in ("exit", "quit"):
             return
-        if line.strip() == "clear":
+        if message == "clear":
             history.clear()
-        elif line.strip():
-            history.append({"role": "user", "content": line.strip()})
+        elif message:
+            history.append({"role": "user", "content": message})
             answer = generator.stream(Conversation(tuple(history), "The conversation"), print_piece)
             history.append({"role": "assistant", "content": answer})
             echo(flush=True)
