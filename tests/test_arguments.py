@@ -36,14 +36,15 @@ RESUME_RULES = {
         learning_rate_new_params use_galore galore_rank galore_target_modules galore_update_proj_gap galore_scale
         galore_proj_type galore_with_embedding galore_optim_per_parameter metric_for_best_model greater_is_better
         seed data_seed freeze_parameters_regex trainable_parameters_regex
+        rope_scaling max_model_len interleave_prob stopping_strategy enable_channel_loss
     """,
     Resume.SHAPES_DATA: """
         dataset_seed columns encoding allow_val_overlap system template_type train_on split_turns max_length
-        truncation_strategy model_name model_author max_samples
+        truncation_strategy model_name model_author max_samples dataset_shuffle ignore_empty_think
     """,
     Resume.PER_COMMAND: """
         trust_remote_code output_dir overwrite_output_dir resume_from_checkpoint ignore_data_skip resume_only_model
-        dry_run local_rank adapters defaults
+        dry_run local_rank adapters defaults add_version
     """,
     Resume.FREE: """
         model model_revision use_hf check_model dtype attn_impl device_map dataset skip_bad_rows dataset_num_proc
@@ -54,7 +55,7 @@ RESUME_RULES = {
         eval_on_start load_best_model_at_end early_stopping_patience predict_with_generate max_new_tokens
         eval_metrics skip_loss_eval action_dim action_terminator eval_trajectories hist_len only_vis_eval
         save_strategy save_steps save_total_limit save_only_model save_minutes save_safetensors
-        checkpoint_format async_save router_aux_loss_coef
+        checkpoint_format async_save router_aux_loss_coef create_checkpoint_symlink
         additional_saved_files save_eos_token push_to_hub hub_model_id hub_private_repo hub_revision
         push_hub_strategy push_timeout logging_strategy logging_steps report_to run_name project disable_tqdm
         log_level include_num_input_tokens_seen skip_memory_metrics full_determinism use_cpu bf16 fp16 tf32

@@ -50,7 +50,7 @@ def test_ways_of_saving_a_file_read_alike(content, cli, tmp_path):
         (GOOD.replace('"0"', '" "'), "empty answer"),
         (GOOD.replace('"0"', '"0", "content": "1"'), "given twice"),
         (GOOD.replace('"0"', '"0", "weight": 0'), "no assistant turn of weight 1"),
-        (GOOD.replace('"0"', '"0", "weight": 0.5'), "neither 0 nor 1"),
+        (GOOD.replace('"0"', '"0", "weight": -0.5'), "a number from 0 to"),
         (GOOD.replace('"0"', '{"a": 1}'), "not text"),
         (GOOD.replace('"0"', '[{"type": "image_url", "image_url": "a.png"}]'), "'image_url'"),
         (GOOD.replace('"user"', '"tool"'), "follows no call"),

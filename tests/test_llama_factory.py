@@ -123,3 +123,16 @@ def test_what_is_not_offered_is_named(overrides, parts, cli):
     (line,) = cli("train", "job.yaml", *overrides.split(), code=2).err.splitlines()
 
     assert all(part in line for part in parts)
+
+
+def test_their_mix_and_rope_scaling_become_our_flags():
+    def translated(*overrides):
+        args = training_arguments(["job.yaml", *overrides])
+        return args.interleave_prob, args.stopping_strategy, args.max_model_len
+
+    assert translated("mix_strategy=interleave_under") == ((1, 1, 1), "first_exhausted", None)
+    assert translated("mix_strategy=interleave_over", "interleave_probs=0.5,0.3,0.2", "rope_scaling=yarn") == (
+        (0.5, 0.3, 0.2),
+        "all_exhausted",
+        128,
+    )

@@ -1,11 +1,14 @@
 """Command lines that were written for ms-swift work, or say why not."""
 
 import json
+import re
 import shlex
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 from safetensors.torch import load_file
 
 import tiny
@@ -113,11 +116,9 @@ def test_launched_ranks_get_those_flags_too_and_the_users_spellings():
 def test_all_refusals_come_in_one_message(cli):
     Path("job.yaml").write_text("model: m\ndataset: d\nuse_ray: true\npacking: true\n")
 
-    (line,) = cli(
-        "sft", "job.yaml", "--quant_method", "hqq", "--lora_rnak", 4, "--strict=false", code=2
-    ).err.splitlines()
+    (line,) = cli("sft", "job.yaml", "--quant_method", "hqq", "--lora_rnak", 4, "--fp8", code=2).err.splitlines()
 
-    for part in ("--use_ray in job.yaml is not", "--quant_method is not", "mean --lora_rank?", "--strict is not"):
+    for part in ("--use_ray in job.yaml is not", "--quant_method is not", "mean --lora_rank?", "--fp8 is not"):
         assert part in line
     assert "packing" not in line
 
@@ -218,3 +219,58 @@ def test_pt_labels_every_token_without_a_chat_template(cli, model_folder, datase
         )
 
         assert (recorded(run)["train_on"], recorded(run)["template_type"]) == ("all", "default-generation")
+
+
+def test_their_switches_become_our_flags():
+    words = "--model m --dataset d --use_chat_template False --strict false --streaming --max_steps 1"
+
+    args = as_arguments(SftArguments, [*words.split(), "--dataset_num_proc", "8", "--dataloader_num_workers", "4"])
+
+    assert (args.template_type, args.skip_bad_rows, args.dataloader_num_workers) == ("default-generation", True, None)
+    assert args.without_effect.keys() == {"dataset_num_proc", "dataloader_num_workers"}
+
+
+@pytest.mark.slow
+def test_versions_get_folders_of_their_own_and_auto_resumes_the_newest(sft):
+    for _ in range(2):
+        sft("--add_version", "true", "--max_steps", 1, "--report_to", "none")
+    sft("--add_version", "true", "--max_steps", 2, "--resume_from_checkpoint", "auto")
+
+    saved = sorted((path.parent.name[:3], path.name) for path in Path("out").glob("*/checkpoint-*"))
+    assert saved == [("v0-", "checkpoint-1"), ("v1-", "checkpoint-1"), ("v1-", "checkpoint-2")]
+
+
+@pytest.mark.slow
+def test_last_and_best_link_to_checkpoints_and_go_with_their_run(sft, cli):
+    worsening = ["--dataset_test_ratio", 0.2, "--eval_steps", 1, "--learning_rate", 0.01, "--greater_is_better", "true"]
+    sft("--create_checkpoint_symlink", "--max_steps", 3, "--warmup_ratio", 0, "--report_to", "none", *worsening)
+
+    said = cli("sft", "--resume_from_checkpoint", "out/last", "--max_steps", 4).out
+
+    assert "Checkpoint: " in said and not Path("output").exists()
+    assert (str(Path("out/last").readlink()), str(Path("out/best").readlink())) == ("checkpoint-4", "checkpoint-1")
+    assert "out/checkpoint-1" in cli("infer", "--adapters", "out/best", "--prompt", "Hi", "--max_new_tokens", 1).err
+    sft("--overwrite_output_dir", "--max_steps", 1)
+    assert not [path for path in Path("out").iterdir() if path.is_symlink()]
+
+
+@pytest.mark.slow
+def test_beams_and_stop_words_decode_as_transformers_does(cli, tmp_path):
+    model_folder = tiny.save(tmp_path / "model", "llama", tie_word_embeddings=False)  # a tied one repeats itself
+    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(model_folder), tiny.tokenizer()
+    prompt = tokenizer.apply_chat_template(tiny.chat("Why?"), add_generation_prompt=True, return_tensors="pt")
+
+    def ours(*flags):
+        return cli("infer", "--model", model_folder, "--prompt", "Why?", "--max_new_tokens", 12, *flags).out[:-1]
+
+    def stock(**settings):
+        torch.manual_seed(42)
+        ids = model.generate(**prompt, max_new_tokens=12, **settings)[0, prompt["input_ids"].shape[1] :]
+        return tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    greedy = stock()
+    word = re.findall("[A-Za-z]", greedy)[2]
+    assert ours("--num_beams", 3) == stock(num_beams=3) != greedy
+    assert ours("--top_k", 5) == stock(do_sample=True, top_k=5) != greedy
+    assert ours("--do_sample", "false", "--temperature", 0.7, "--top_p", 0.5) == greedy
+    assert ours("--stop_words", "never", word) == greedy[: greedy.index(word) + 1] != greedy

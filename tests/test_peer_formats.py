@@ -140,7 +140,7 @@ def test_rows_in_a_wrapper_are_read_and_a_row_with_such_a_key_stays_a_row(rows_o
         ({"messages": [QUESTION, said([part("x", train=False), part("b")])]}, "only a part of message 2"),
         ({"messages": [QUESTION, said("x", loss=False), ANSWER]}, "only a part of the answer"),
         ({"messages": [QUESTION, said("b", train_detail=[{"begin_offset": 0}])]}, "only a part of message 2"),
-        ({"messages": [QUESTION, said("b", loss_scale=2)]}, "neither 0 nor 1"),
+        ({"messages": [QUESTION, said("b", loss_scale=2, weight=3)]}, "two different weights"),
         ({"messages": tiny.chat("Where?", "<bbox>"), "objects": {"bbox": [[1, 2, 3, 4]]}}, '"objects" is not filled'),
     ],
 )

@@ -15,6 +15,7 @@ from datafiles import FILE_TYPES
 from ftswift import InputError, SftArguments, sft_main
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data import row_stream
+from ftswift.data.templates.label_masking import ExampleBuilder
 from ftswift.models.source import locate_model
 from ftswift.run.data_setup import load_data
 from ftswift.run.tokenization import prepare_data
@@ -69,6 +70,36 @@ def test_a_killed_stream_resumes_to_the_same_weights(step, flags, arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("has_counts", [True, False])
+def test_a_resume_tokenizes_no_row_that_it_skips(has_counts, arguments, monkeypatch):
+    """Rows give no example, one or two, and one is bad. An earlier release saved no counts."""
+    turns = [
+        tiny.chat("long " * 99 * (n % 7 == 3) + f"{n}?", "red", *["And?", "blue"] * (n % 3 == 0)) for n in range(300)
+    ]
+    turns[20][1]["content"] = "<|im_end|>"
+    flags = {"dataset": tiny.write_rows(Path("rows.jsonl"), turns), "split_turns": True, "max_length": 64}
+    flags |= {"skip_bad_rows": True, "shuffle_buffer_size": 8, "batch_size": 50, "max_steps": 4, "save_steps": 3}
+    monkeypatch.setattr(row_stream, "CHECKED_AHEAD", 5)
+    sft_main(arguments(output_dir="whole", **flags))
+    with pytest.raises(runs.Killed), monkeypatch.context() as patch:
+        if not has_counts:
+            patch.setattr("ftswift.data.example_stream.ExampleStream.state_dict", lambda _: {})
+        sft_main(arguments(output_dir="run", **flags), callbacks=[runs.KillAt(3)])
+    built, build = set(), ExampleBuilder.build
+    monkeypatch.setattr(
+        ExampleBuilder, "build", lambda self, rows: built.update(row.origin for row in rows) or build(self, rows)
+    )
+
+    sft_main(arguments(output_dir="run", resume_from_checkpoint="auto", **flags))
+
+    early = {f"rows.jsonl, line {n}" for n in range(22, 70)}
+    assert early & built == (set() if has_counts else early)
+    whole, resumed = (load_file(f"{run}/checkpoint-4/adapter_model.safetensors") for run in ("whole", "run"))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+    assert "line 21" in Path("run/skipped_rows.jsonl").read_text()
+
+
+@pytest.mark.slow
 def test_a_file_that_changed_past_the_checked_rows_refuses_the_resume(arguments, monkeypatch):
     monkeypatch.setattr(row_stream, "CHECKED_AHEAD", 5)
     sft_main(arguments(output_dir="run", max_steps=1))
@@ -111,7 +142,7 @@ def test_a_hubs_files_are_fetched_when_they_are_needed_and_not_kept(hub, hubs, a
     [
         ({"max_steps": None}, "add --max_steps"),
         ({"dataset_test_ratio": 0.1}, "nor split them"),
-        ({"dataloader_num_workers": 2}, "no effect with --streaming"),
+        ({"num_train_epochs": 2}, "no effect with --streaming"),
         ({"save_strategy": "epoch"}, "has no epochs"),
         ({"streaming": False, "shuffle_buffer_size": 5}, "no effect without --streaming"),
         ({"dataset": "shards#5"}, "cannot sample"),

@@ -39,19 +39,24 @@ TRAIN: AcceptedFlags = {
         "auto_find_batch_size gradient_checkpointing_kwargs activation_checkpointing_kwargs vit_use_gc "
         "vit_gradient_checkpointing disable_gradient_checkpointing use_reentrant_gc use_unsloth_gc"
     ),
-    "tokens are always cached, by the files' content": "lazy_tokenize load_from_cache_file overwrite_cache",
-    "rows are always checked, and shuffled each epoch": "strict=true dataset_shuffle=true val_dataset_shuffle=false",
+    "tokens are always cached, by the files' content": (
+        "lazy_tokenize load_from_cache_file overwrite_cache tokenized_path"
+    ),
+    "rows are always checked": "strict=true",
+    "validation scores every row, in order": "val_dataset_shuffle",
     "a run always trains, and step 1 is always logged": "do_train=true logging_first_step",
     "validation answers greedily": "do_sample=false temperature=0|0.0 num_beams=1",
-    "--output_dir is used as given": "add_version=false add_output_dir_suffix=false",
     "the tuned path has its own kernels": "flash_attn use_v1_kernels",
     "the loss curve, accuracy and speed are always logged": (
         "plot_loss compute_accuracy include_effective_tokens_per_second"
     ),
     "a PiSSA adapter is always saved as a plain one": "pissa_convert=true",
-    "the model's own processor sizes a video": "video_max_pixels",
+    "the model's own processor samples and sizes a video": "video_max_pixels video_fps video_maxlen",
     "a run makes its own batches": "label_names=labels",
     "no row is split over devices": "sequence_parallel_size=1",
+    "no row is split over devices, so each takes rows of its own, and a step has that many times more": (
+        "sequence_parallel_size"
+    ),
 }
 
 INFER: AcceptedFlags = {
@@ -60,7 +65,7 @@ INFER: AcceptedFlags = {
     "a chat and --prompt always print an answer as it comes": "stream",
     "answers come from transformers": "infer_backend=pt|transformers",
     "each batch of answers is written when it is done": "write_batch_size",
-    "there is no beam search": "num_beams=1",
+    "a prompt is never cut, and one that the model cannot hold is refused": "max_length truncation_strategy",
     "the checkpoint supplies the run's settings": "load_args=true",
     "an adapter answers as it is": "merge_lora=false",
 }

@@ -11,6 +11,7 @@ from ftswift.arguments.accepted import AcceptedFlags, find_acceptance, find_valu
 from ftswift.arguments.config_file import read_config_file
 from ftswift.arguments.dataset_values import with_hub_prefix
 from ftswift.arguments.option import Option, Resume, list_options
+from ftswift.arguments.rewording import reworded
 from ftswift.arguments.spelling import respelled_errors
 from ftswift.arguments.unsupported import UnsupportedFlags, find_unsupported_reason
 from ftswift.utils.errors import InputError
@@ -37,7 +38,7 @@ class Arguments:
     def __init__(self, *, config: Any = None, **values: Any) -> None:
         self.__dict__.update(spellings={}, set_aside={}, without_effect={})
         sources = {f" in {config}": read_config_file(config)} if config is not None else {}
-        sources[""] = values
+        sources = {where: reworded(typed, self.all_options()) for where, typed in (sources | {"": values}).items()}
         self._reject_other_flags(sources)
         given: dict[str, Any] = {}
         for where, typed in sources.items():
@@ -67,7 +68,18 @@ class Arguments:
         """Turns ms-swift's ways of saying a thing into ours, where that takes more than another name for a flag."""
         for name in given.keys() & {"dataset", "val_dataset"}:
             given[name] = tuple(with_hub_prefix(spec, given.get("use_hf")) for spec in given[name])
+        if given.get("do_sample") is False or given.get("temperature") == 0:
+            idle = ["top_k", "top_p", *(name for name in ("temperature", "do_sample") if given.get(name))]
+            self._set_aside(given, idle, "decoding is greedy")
+        elif given.keys() & {"do_sample", "top_k", "top_p"}:
+            given.setdefault("temperature", 1.0)
         return given
+
+    def _set_aside(self, given: dict[str, Any], names: Iterable[str], instead: str) -> None:
+        """Takes flags of ours out of `given`, where another flag leaves them without effect."""
+        for name in [name for name in names if name in given]:
+            key = self.spellings.get(name, name)
+            self.set_aside[key], self.without_effect[key] = given.pop(name), instead
 
     @classmethod
     def _acceptance(cls, key: str, value: Any) -> str | None:

@@ -19,13 +19,14 @@ from ftswift.arguments.export import ExportOutputOptions, MergeOptions
 from ftswift.arguments.hub import HubTokenOptions, PushOptions, PushTimeoutOptions, RepoOptions
 from ftswift.arguments.inference import CheckpointOptions, InferInputOptions, SamplingOptions
 from ftswift.arguments.model import (
+    CONTEXT_FLAGS,
     LoadOptions,
     ModelSourceOptions,
     QuantizationOptions,
 )
 from ftswift.arguments.option import option_names
 from ftswift.arguments.saving import CheckpointListOptions
-from ftswift.arguments.shared_checks import check_quantization, check_sampling
+from ftswift.arguments.shared_checks import check_quantization
 from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.vision import InputImageOptions, PixelOptions
 from ftswift.utils.errors import InputError
@@ -67,7 +68,6 @@ class InferArguments(Arguments):
             self.reject_if_given(["images"], "on a file, whose rows name their own")
         if not self.val_dataset:
             self.reject_if_given(option_names(ReaderOptions), "without --val_dataset")
-        check_sampling(self)
 
 
 class ExportArguments(Arguments):
@@ -113,7 +113,7 @@ class ExportArguments(Arguments):
 
     def reject_merge_flags(self, reason: str) -> None:
         """Raises if a flag that only affects a merge was given."""
-        self.reject_if_given(option_names(MergeOptions, QuantizationOptions)[1:], reason)
+        self.reject_if_given([*option_names(MergeOptions, QuantizationOptions)[1:], *CONTEXT_FLAGS], reason)
 
 
 class DataArguments(Arguments):

@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ftswift.arguments.dataset_values import read_column_pairs, read_dataset_names
+from ftswift.arguments.dataset_values import read_column_pairs, read_dataset_names, read_weights
 from ftswift.arguments.option import Resume, option
 from ftswift.utils.errors import InputError
 
@@ -26,6 +26,31 @@ class DatasetOptions:
         None, "Train on at most this many rows of each data set, its first.", minimum=1, resume=Resume.SHAPES_DATA
     )
     dataset_seed: int = option(42, "Seed for sampling rows and for the validation split.", resume=Resume.SHAPES_DATA)
+    dataset_shuffle: bool = option(
+        True,
+        "false makes FILE#500 a file's first rows, and keeps the rows' order unless another flag sets one.",
+        resume=Resume.SHAPES_DATA,
+    )
+    enable_channel_loss: bool = option(False, 'Also log the loss of each value of the rows\' "channel", as loss_NAME.')
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixOptions:
+    """Data."""
+
+    interleave_prob: tuple[float, ...] = option(
+        (), "Mix the data sets anew in each epoch, with these shares: one for each, as in 0.8 0.2.", reader=read_weights
+    )
+    stopping_strategy: str = option(
+        "first_exhausted",
+        "An epoch of such a mix ends when one data set is used up, or when all are, the others being repeated.",
+        choices=["first_exhausted", "all_exhausted"],
+    )
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Returns `--interleave_prob`, scaled to a sum of 1."""
+        return tuple(weight / sum(self.interleave_prob) for weight in self.interleave_prob)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +178,11 @@ class LabelOptions:
         aliases=["loss_scale"],
         choices=["assistant", "last", "all"],
         synonyms={"default": "assistant", "last_round": "last"},
+        resume=Resume.SHAPES_DATA,
+    )
+    ignore_empty_think: bool = option(
+        False,
+        "Give no labels to an empty think block that begins an answer; also --loss_scale ignore_empty_think.",
         resume=Resume.SHAPES_DATA,
     )
     split_turns: bool | None = option(

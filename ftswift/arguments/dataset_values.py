@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -68,6 +69,19 @@ def read_column_pairs(given: Any) -> tuple[str, ...]:
                 f"--columns has {pair!r}; write YOURS=OURS, as in --columns Frage=question Antwort=answer."
             )
     return tuple(pairs)
+
+
+def read_weights(given: Any) -> tuple[float, ...]:
+    """Converts the numbers of `--interleave_prob`, which may also be joined by commas."""
+    text = " ".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    problem = f"--interleave_prob is {text!r}; give a share of at least 0 for each data set, as in 0.8 0.2."
+    try:
+        weights = tuple(map(float, text.replace(",", " ").split()))
+    except ValueError as error:
+        raise InputError(problem) from error
+    if weights and not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
+        raise InputError(problem)
+    return weights
 
 
 def _is_row(mapping: Mapping[Any, Any]) -> bool:

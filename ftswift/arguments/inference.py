@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ftswift.arguments.dataset_values import read_dataset_names
-from ftswift.arguments.option import option
+from ftswift.arguments.option import Resume, option
 from ftswift.utils.errors import InputError
 
 
@@ -43,18 +43,36 @@ class InferInputOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingOptions:
+class DecodingOptions:
+    """Generation."""
+
+    temperature: float = option(
+        0.0,
+        "0 is greedy decoding; above 0 samples. --top_k or --top_p without it samples at 1.",
+        minimum=0,
+        resume=Resume.FREE,
+    )
+    top_k: int = option(50, "Sample among this many tokens; 0 or -1 for all.", minimum=-1, resume=Resume.FREE)
+    top_p: float = option(1.0, "Nucleus sampling: the probability mass to sample from.", minimum=0, resume=Resume.FREE)
+    repetition_penalty: float = option(1.0, "Above 1 discourages repeats.", minimum=0.01, resume=Resume.FREE)
+    num_beams: int = option(1, "Above 1, beam search with this many beams.", minimum=1, below=1025, resume=Resume.FREE)
+    do_sample: bool | None = option(
+        None, "true samples, at --temperature or else 1; false is greedy, whatever that is.", resume=Resume.FREE
+    )
+    stop_words: tuple[str, ...] = option((), "Texts that also end an answer, and stay in it.", resume=Resume.FREE)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"--top_p is {self.top_p}; it must be above 0 and at most 1.")
+        if not all(self.stop_words):
+            raise InputError("--stop_words has an empty text; remove it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(DecodingOptions):
     """Generation."""
 
     max_new_tokens: int = option(
         512, "The maximum tokens in an answer. If not given, it is raised to twice the longest true answer.", minimum=1
     )
-    temperature: float = option(0.0, "0 is greedy decoding; above 0 samples.", minimum=0)
-    top_k: int = option(50, "Sample among this many tokens; 0 for all.", minimum=0)
-    top_p: float = option(1.0, "Nucleus sampling: the probability mass to sample from.", minimum=0)
-    repetition_penalty: float = option(1.0, "Above 1 discourages repeats.", minimum=0.01)
     seed: int = option(42, "Seed for sampling.", minimum=0, below=2**32)
-
-    def __post_init__(self) -> None:
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"--top_p is {self.top_p}; it must be above 0 and at most 1.")

@@ -11,6 +11,7 @@ from ftswift.arguments.commands import ExportArguments, SftArguments
 from ftswift.arguments.config_file import read_config_file
 from ftswift.arguments.dataset_info import DatasetInfo
 from ftswift.arguments.option import TRUE_WORDS
+from ftswift.arguments.peer_defaults import LLAMA_FACTORY_CUTOFF
 from ftswift.arguments.spelling import respelled_errors
 from ftswift.utils.errors import InputError
 
@@ -42,11 +43,13 @@ TRAIN_NAMES = {
     "galore_layerwise": "galore_optim_per_parameter",
     "moe_aux_loss_coef": "router_aux_loss_coef",
     "early_stopping_steps": "early_stopping_patience",
+    "interleave_probs": "interleave_prob",
 }
 EXPORT_NAMES = {"adapter_name_or_path": "ckpt_dir", "export_dir": "output_dir", "infer_dtype": "dtype"}
 LISTS = ("dataset", "eval_dataset", "lora_target", "additional_target", "galore_target", "add_special_tokens")
 # With these values they are the defaults, which also hold for a model without such parts.
 FROZEN_BY_DEFAULT = {"freeze_vision_tower": True, "freeze_multi_modal_projector": True, "freeze_language_model": False}
+MIX_STRATEGIES = {"interleave_under": "first_exhausted", "interleave_over": "all_exhausted"}
 SWITCHES = {
     "mask_history": ("train_on", "last"),
     "train_on_prompt": ("train_on", "all"),
@@ -85,6 +88,9 @@ def training_arguments(words: Sequence[str]) -> SftArguments:
     if stage == "pt" and job.pop("template", None):
         idle["template"] = "plain text takes none"
     _locate_datasets(job, is_pretraining=stage == "pt")
+    idle |= _translate_mix(job)
+    if "rope_scaling" in job:
+        job.setdefault("max_model_len", job.get("cutoff_len", LLAMA_FACTORY_CUTOFF))
     return _translated(SftArguments, {"defaults": "llama-factory"} | job, TRAIN_NAMES, idle)
 
 
@@ -130,6 +136,22 @@ def _locate_datasets(job: dict[str, Any], *, is_pretraining: bool) -> None:
         job["val_dataset"] = info.locate(job.pop("eval_dataset"))
     if info.columns:
         job.setdefault("columns", info.columns)
+
+
+def _translate_mix(job: dict[str, Any]) -> dict[str, str]:
+    """Puts our flags for `mix_strategy` into the job, and returns what is left without effect."""
+    strategy = str(job.pop("mix_strategy", "concat")).lower()
+    if strategy in MIX_STRATEGIES:
+        job["stopping_strategy"] = MIX_STRATEGIES[strategy]
+        job.setdefault("interleave_probs", [1] * len(job["dataset"]))
+    elif strategy == "interleave_once":
+        job.pop("interleave_probs", None)
+        return {"mix_strategy": "an epoch has each row once, whatever its data set"}
+    elif strategy != "concat":
+        raise InputError(
+            f"mix_strategy is {strategy!r}; choose from concat, interleave_once, {', '.join(MIX_STRATEGIES)}."
+        )
+    return {}
 
 
 def _translated(kind: type[Kind], job: dict[str, Any], names: dict[str, str], idle: dict[str, str]) -> Kind:

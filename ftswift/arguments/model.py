@@ -1,13 +1,32 @@
 """Options that name a model, load it and choose what trains."""
 
+import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ftswift.arguments.option import Resume, option
 from ftswift.utils.errors import InputError, require_extra
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")
 DTYPE_SYNONYMS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+ROPE_TYPES = ("linear", "dynamic", "yarn", "llama3")
+CONTEXT_FLAGS = ("rope_scaling", "max_model_len")
+
+
+def read_rope_scaling(given: Any) -> dict[str, Any]:
+    """Converts a kind of RoPE scaling, or a JSON object of its settings, to transformers' `rope_parameters`."""
+    is_object = isinstance(given, Mapping) or str(given).lstrip().startswith("{")
+    settings = dict(json.loads(given) if isinstance(given, str) else given) if is_object else {"type": given}
+    older_name = settings.pop("type", None)
+    settings["rope_type"], factor = str(settings.get("rope_type", older_name)).lower(), settings.get("factor", 1)
+    if settings["rope_type"] not in ROPE_TYPES or not (isinstance(factor, int | float) and 1 <= factor < 2**31):
+        raise InputError(
+            f"--rope_scaling is {given!r}; choose from {', '.join(ROPE_TYPES)}, or give JSON with a factor of at "
+            """least 1, as in '{"rope_type": "yarn", "factor": 4}'."""
+        )
+    return settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +53,12 @@ class ModelSourceOptions:
     )
     # Trust in remote code is never taken from a file.
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.", resume=Resume.PER_COMMAND)
+    rope_scaling: dict[str, Any] | None = option(
+        None,
+        "Stretch the rotary positions to --max_model_len: linear, dynamic, yarn or llama3, or JSON with a factor.",
+        reader=read_rope_scaling,
+    )
+    max_model_len: int | None = option(None, "The model's context in tokens, in place of its config's.", minimum=2)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,14 +12,18 @@ from ftswift.utils.errors import InputError
 logger = logging.getLogger(__name__)
 
 DEFAULTS_VARIABLE = "FTSWIFT_DEFAULTS"
+LLAMA_FACTORY_CUTOFF = 2048
 MS_SWIFT_SPELLINGS = {"train_type", "tuner_type", "torch_dtype", "target_modules", "split_dataset_ratio", "template"}
 
 
 def with_peer_defaults(args: TrainArguments, devices: int) -> TrainArguments:
     """Returns a new run's flags with the defaults that were asked for. Its record then holds them for a resume."""
+    defaults: dict[str, Any] = {"train_sampler_random": False} if _keeps_order(args) else {}
     if (whose := _whose_defaults(args)) == "llama-factory":
-        return args.with_defaults(_llama_factory_defaults(args))
-    return args.with_defaults(_ms_swift_defaults(args, devices)) if whose == "ms-swift" else args
+        defaults |= _llama_factory_defaults(args)
+    elif whose == "ms-swift":
+        defaults |= _ms_swift_defaults(args, devices)
+    return args.with_defaults(defaults)
 
 
 def log_differing_defaults(args: TrainArguments, devices: int) -> None:
@@ -53,6 +57,7 @@ def _ms_swift_defaults(args: TrainArguments, devices: int) -> dict[str, Any]:
         "freeze_aligner": (True, _may_freeze_aligner(args)),
         "skip_bad_rows": (True, "strict" not in args.set_aside),
         "save_steps": (500, args.save_strategy == "steps"),
+        "train_sampler_random": (True, _keeps_order(args) and not args.streaming),
         "push_hub_strategy": ("every_save", args.push_to_hub),
     }
     return {name: value for name, (value, applies) in candidates.items() if applies and name not in args.given}
@@ -63,13 +68,21 @@ def _llama_factory_defaults(args: TrainArguments) -> dict[str, Any]:
     defaults = {
         **{"batch_size": 8, "gradient_accumulation_steps": 1, "num_train_epochs": 3, "learning_rate": 5e-5},
         **{"lr_scheduler_type": "linear", "warmup_ratio": 0, "weight_decay": 0, "adam_beta2": 0.999},
-        **{"max_length": 2048, "truncation_strategy": "right", "skip_bad_rows": True, "shuffle_buffer_size": 16384},
+        **{"max_length": LLAMA_FACTORY_CUTOFF, "truncation_strategy": "right"},
+        **{"skip_bad_rows": True, "shuffle_buffer_size": 16384},
         **{"galore_rank": 16, "galore_update_proj_gap": 200, "galore_scale": 2.0},
         **{"save_steps": 500, "save_total_limit": 0},
     }
     if not args.resume_only_model:
         defaults["lora_alpha"] = 2 * args.lora_rank
     return defaults | ({"freeze_aligner": True} if _may_freeze_aligner(args) else {})
+
+
+def _keeps_order(args: TrainArguments) -> bool:
+    """Under `--dataset_shuffle false`, unless another flag orders the rows."""
+    return not (
+        args.dataset_shuffle or args.group_by_length or args.train_sampling_strategy or args.group_by_modality_length
+    )
 
 
 def _may_freeze_aligner(args: TrainArguments) -> bool:

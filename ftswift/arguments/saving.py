@@ -13,6 +13,15 @@ class SaveOptions:
     output_dir: str | None = option(
         None, "The run's folder; output/<model>/v<N>-<time> if unset.", resume=Resume.PER_COMMAND
     )
+    add_version: bool | None = option(
+        None,
+        "Put the run in a new v<N>-<time> inside --output_dir. If unset, only without --output_dir.",
+        aliases=["add_output_dir_suffix"],
+        resume=Resume.PER_COMMAND,
+    )
+    create_checkpoint_symlink: bool = option(
+        False, "When the run ends, link last and best in its folder to those checkpoints.", resume=Resume.FREE
+    )
     overwrite_output_dir: bool = option(
         False, "Replace the run in that folder. Other files are kept.", resume=Resume.PER_COMMAND
     )
@@ -48,6 +57,8 @@ class SaveOptions:
     def __post_init__(self) -> None:
         if self.overwrite_output_dir and self.resume_from_checkpoint:
             raise InputError("--overwrite_output_dir would delete the run to be resumed; give one of the two.")
+        if self.overwrite_output_dir and self.add_version:
+            raise InputError("--overwrite_output_dir has no effect with --add_version, whose folder is new; give one.")
         if self.resume_from_checkpoint == "":
             raise InputError("--resume_from_checkpoint is empty; name a checkpoint, a run's folder or auto.")
         if self.save_steps == 0:

@@ -11,6 +11,7 @@ from ftswift.arguments.data import (
     DatasetOptions,
     LabelOptions,
     LengthOptions,
+    MixOptions,
     OverlapOptions,
     PromptOptions,
     ReaderOptions,
@@ -47,6 +48,7 @@ from ftswift.utils.errors import InputError
 
 DEFAULT_LEARNING_RATES = {"lora": 1e-4, "full": 1e-5}
 VALIDATION_SCHEDULE = ("eval_strategy", "eval_steps", "eval_batch_size")
+STREAM_WORKER_FLAGS = ("num_workers", "prefetch_factor", "persistent_workers")
 
 
 class TrainArguments(Arguments):
@@ -60,6 +62,7 @@ class TrainArguments(Arguments):
         LoadOptions,
         QuantizationOptions,
         DatasetOptions,
+        MixOptions,
         ReaderOptions,
         TokenizerWorkerOptions,
         StreamOptions,
@@ -111,6 +114,7 @@ class TrainArguments(Arguments):
         if not self.dataset:
             raise InputError("--dataset is missing; name one or more data files.")
         self._check_streaming()
+        self._check_mix()
         self._check_tuner()
         self._check_vision()
         self._check_galore()
@@ -168,7 +172,24 @@ class TrainArguments(Arguments):
                     "command continues that run."
                 )
             given |= {"resume_from_checkpoint": adapter, "resume_only_model": True}
+        if given.get("streaming"):
+            workers = ["dataset_num_proc", *(f"dataloader_{name}" for name in STREAM_WORKER_FLAGS)]
+            self._set_aside(given, workers, "a stream is read by the training process itself")
+            self._set_aside(given, ["stopping_strategy"], "a stream starts each data set over when it ends")
+        if not (given.get("interleave_prob") or "resume_from_checkpoint" in given):
+            self._set_aside(given, ["stopping_strategy"], "without --interleave_prob, an epoch has each row once")
         return super()._translate(given)
+
+    def _check_mix(self) -> None:
+        if not self.interleave_prob:
+            return
+        if len(self.interleave_prob) != len(self.dataset):
+            raise InputError(
+                f"--interleave_prob has {len(self.interleave_prob)} share(s) for {len(self.dataset)} data set(s); "
+                "give one for each name after --dataset."
+            )
+        if self.group_by_modality_length or self.group(BatchOptions).sampling == "group_by_length":
+            raise InputError("--interleave_prob orders the rows itself, so they cannot be grouped by length; give one.")
 
     def _check_tuner(self) -> None:
         if self.target_regex:

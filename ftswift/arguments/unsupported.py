@@ -9,7 +9,7 @@ UnsupportedFlags = Mapping[str, str]
 _MODELS: UnsupportedFlags = {
     "name the model with --model, as a folder or a hub id": "model_cache_dir local_repo_path",
     "a model loads as its config.json says; edit a copy of its folder": (
-        "model_kwargs rope_scaling max_model_len init_strategy enable_npu_model_patch"
+        "model_kwargs init_strategy enable_npu_model_patch"
     ),
     "the commands take only models that generate text; SwiftMixin trains others": (
         "task_type num_labels problem_type mrl_dims"
@@ -69,21 +69,18 @@ TRAIN: UnsupportedFlags = {
     "use --lr_scheduler_type cosine_with_min_lr, with min_lr in --lr_scheduler_kwargs": "min_lr",
     "use --neftune_noise_alpha": "neftune_alpha neftune_backend",
     "use --num_train_epochs": "max_epochs",
-    'a token has a label or none; see --train_on, and "weight" in a turn': (
-        "use_loss_scale loss_scale_config_path is_binary_loss_scale"
-    ),
+    'see --loss_scale, and "weight" in a turn': ("use_loss_scale loss_scale_config_path is_binary_loss_scale"),
     "rows are split by turn where that is needed to train every turn's reasoning": "preserve_thinking",
+    "training is in bf16, fp16 or fp32; see --dtype": "fp8 fp8_*",
     "use --max_pixels": "rescale_image",
     "boxes in a row's text are trained as they are written": "norm_bbox",
     "rows are always checked; --skip_bad_rows goes on without the bad ones": "check_dataset_strategy strict",
     "tokens are always cached, by the files' content; --streaming tokenizes as it trains": (
-        "cached_dataset cached_val_dataset download_mode tokenized_path"
+        "cached_dataset cached_val_dataset download_mode"
     ),
-    "list the files after --dataset, with FILE#500 for 500 rows of one": (
-        "train_dataset_mix_* interleave_prob interleave_probs stopping_strategy mix_strategy"
-    ),
+    "list the files after --dataset, and give their shares with --interleave_prob": "train_dataset_mix_*",
     "rows are trained as they are written, and FILE#500 samples a file": "self_cognition_sample decision_*",
-    "--train_sampler_random shuffles the training rows": "dataset_shuffle val_dataset_shuffle sortish_sampler",
+    "--train_sampler_random shuffles the training rows": "sortish_sampler",
     "give a stream its validation rows with --val_dataset": "streaming_val_size",
     "extra columns are always dropped; --columns renames or drops others": (
         "remove_unused_columns disable_auto_column_mapping"
@@ -111,8 +108,6 @@ TRAIN: UnsupportedFlags = {
     "TensorBoard's files go to runs/ in --output_dir": "logging_dir",
     "name the tracker with --report_to, and set it up through its own variables": "swanlab_* trackio_*",
     "from Python, sft_main takes callbacks=": "callbacks",
-    "--output_dir is used as given; leave it out for a new, numbered folder": "add_output_dir_suffix add_version",
-    "--ckpt_dir takes a run's folder for its best checkpoint, else its last": "create_checkpoint_symlink",
     "a resumed run takes its flags from the command line or --config": "load_args load_data_args",
     "checkpoints are written in one way; ftswift export takes --max_shard_size": "use_flash_ckpt max_shard_size",
     "the first machine writes each checkpoint, and hands it to the others on resuming": "save_on_each_node",
@@ -130,7 +125,7 @@ TRAIN: UnsupportedFlags = {
 SFT: UnsupportedFlags = {
     **TRAIN,
     "the loss is cross-entropy; for another, put SwiftMixin over your own Trainer": (
-        "loss_name loss_type enable_dft_loss enable_channel_loss use_*ft_loss asft_alpha eaft_alpha"
+        "loss_name loss_type enable_dft_loss use_*ft_loss asft_alpha eaft_alpha"
     ),
 }
 
@@ -138,7 +133,7 @@ INFER: UnsupportedFlags = {
     **_MODELS,
     **_LOADING,
     **_SERVING,
-    "--temperature above 0 samples, and 0 is greedy": "do_sample num_beams",
+    "an answer is text, chosen freely": "logprobs top_logprobs structured_outputs_regex",
     "an adapter answers as it is; ftswift export merges it": "merge_lora",
     "with no --prompt and no file, infer is a chat": "eval_human",
     "name the file to answer with --val_dataset": "dataset",

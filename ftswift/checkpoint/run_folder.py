@@ -6,10 +6,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from ftswift.arguments.saving import SaveOptions
 from ftswift.checkpoint.resume.resume_point import AUTO, ResumePoint, choose_resume_point
 from ftswift.checkpoint.save.store import CheckpointStore
+from ftswift.storage.checkpoint_links import LINK_NAMES, is_checkpoint_link
 from ftswift.storage.checkpoint_list import is_run_folder, list_checkpoints
 from ftswift.storage.file_names import (
     CHECKPOINT_NAME,
@@ -89,9 +91,9 @@ def open_run_folder(
                 stack.enter_context(store.open())
                 folder = inspect_run_folder(store, options, inputs, only_model=only_model)
             else:
-                folder = RunFolder(
-                    CheckpointStore(require_writable_folder(options.output_dir or path, "--output_dir")), None
-                )
+                own = Path(options.output_dir or path)
+                own = own / path.name if options.output_dir and options.add_version else own
+                folder = RunFolder(CheckpointStore(require_writable_folder(own, "--output_dir")), None)
         starts_afresh = folder.resumes_from is None or folder.resumes_from.only_model
         if options.resume_from_checkpoint == AUTO and ranks.broadcast(starts_afresh):
             _reject_run_on_other_machine(folder.path, ranks)
@@ -99,15 +101,23 @@ def open_run_folder(
 
 
 def choose_run_folder(options: SaveOptions, model: str, *, only_model: bool) -> Path:
-    """Returns `--output_dir`, else the folder of the run to resume, else a new `output/<model>/v<N>-<time>`."""
-    if options.output_dir is not None:
+    """Returns `--output_dir`, else the folder of the run to resume, else a new `output/<model>/v<N>-<time>`.
+
+    With `--add_version`, `--output_dir` stands for `output/<model>`.
+    """
+    if options.output_dir is not None and not options.add_version:
         return require_writable_folder(options.output_dir, "--output_dir")
-    request = options.resume_from_checkpoint
-    parent = Path("output") / (Path(model.rpartition(":")[2]).resolve().name or "model")
+    request, usual = (
+        options.resume_from_checkpoint,
+        Path("output", Path(model.rpartition(":")[2]).resolve().name or "model"),
+    )
+    parent = require_writable_folder(options.output_dir, "--output_dir") if options.output_dir else usual
     versions = {(int(match[1]), run) for run in parent.glob("v*") if (match := re.match(r"v(\d+)-", run.name))}
     newest, path = max(versions, default=(-1, None))
     if request != AUTO or path is None:
         path = parent / f"v{newest + 1}-{datetime.now():%Y%m%d-%H%M%S}"
+    if options.add_version is False:
+        path = parent
     if request and request != AUTO and not only_model and (named := Path(request).expanduser()).is_dir():
         if _checkpoint_folders(named):
             path = named
@@ -183,8 +193,11 @@ def _run_entries(path: Path) -> tuple[Path, ...]:
     checkpoints = [saved.folder for saved in list_checkpoints(path)]
     named = [path / name for name in (SKIPPED_FILE, LOSS_CURVE, QUEUE_FOLDER)]
     named += [path / FINAL_MODEL] * (Manifest.read_if_intact(path / FINAL_MODEL) is not None)
-    named += [path / VAL_DATASET_FILE] * any(map(_has_validation_set, (path, *checkpoints)))
+    records = [_recorded_flags(folder) for folder in (path, *checkpoints)]
+    named += [path / VAL_DATASET_FILE] * any(map(has_validation_rows, records))
+    has_links = any(flags.get("create_checkpoint_symlink") for flags in records)
     return (
+        *(path / name for name in LINK_NAMES if has_links and is_checkpoint_link(path / name)),
         *filter(Path.exists, named),
         *(log for log in path.glob(f"{LOG_FILE}*") if LOG_NAME.fullmatch(log.name) and _is_run_log(log)),
         *(
@@ -199,12 +212,11 @@ def _run_entries(path: Path) -> tuple[Path, ...]:
     )
 
 
-def _has_validation_set(folder: Path) -> bool:
+def _recorded_flags(folder: Path) -> dict[str, Any]:
     try:
-        flags = read_json(folder / RECORD_FILE)
+        return read_json(folder / RECORD_FILE)
     except InputError:
-        return False  # nothing shows that the file is the run's
-    return has_validation_rows(flags)
+        return {}  # nothing shows that a file is the run's
 
 
 def _is_run_log(path: Path) -> bool:

@@ -21,7 +21,7 @@ class PaddingCollator:
     """Pads on the right and masks by position, never by id: the pad token may also end answers.
 
     Groups are flattened, and numbered in `group_ids`. Extra columns go under `columns`: numbers as a tensor, and
-    anything else as a list.
+    anything else as a list, with None for a row that lacks it.
     """
 
     pad_token_id: int
@@ -43,8 +43,9 @@ class PaddingCollator:
             batch = self.vision.merge_inputs(batch, self.vision.image_inputs(images), keep_lengths=True)
         if len(examples) > len(groups):
             batch[GROUP_IDS] = torch.tensor([number for number, group in enumerate(groups) for _ in group])
-        if names := examples[0].get("columns"):
-            batch[COLUMNS] = {name: _column([example["columns"][name] for example in examples]) for name in names}
+        columns = [example.get("columns", {}) for example in examples]
+        if names := dict.fromkeys(name for row in columns for name in row):
+            batch[COLUMNS] = {name: _column([row.get(name) for row in columns]) for name in names}
         return batch
 
 

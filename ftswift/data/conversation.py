@@ -9,8 +9,8 @@ from typing import Any, Self
 Message = dict[str, Any]
 """A message in OpenAI's form, with `role` and `content`.
 
-An assistant's may have `reasoning_content`, `tool_calls` (and then null content) and a `weight` of 0; a tool's may have
-`tool_call_id` and `name`.
+An assistant's may have `reasoning_content`, `tool_calls` (and then null content) and a `weight` other than 1; a tool's
+may have `tool_call_id` and `name`.
 """
 Tool = dict[str, Any]
 IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER = "<image>", "<video>"

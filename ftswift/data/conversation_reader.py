@@ -9,6 +9,7 @@ from typing import Any
 from ftswift.arguments.data import ReaderOptions
 from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.data.bad_rows import BadRowError
+from ftswift.data.constants import CHANNEL
 from ftswift.data.conversation import Conversation
 from ftswift.data.formats.keys import COLUMN_TARGETS
 from ftswift.data.formats.row_parser import RowParser
@@ -29,7 +30,7 @@ class ReadStats:
     good_rows: int = 0
     formats: set[str] = field(default_factory=set)
     renamed: set[str] = field(default_factory=set)
-    """The columns that `--columns` renamed, and the placeholders that a name replaced."""
+    """The columns that `--columns` renamed, the placeholders that a name replaced, and the channel if kept."""
     unused: set[str] = field(default_factory=set)
 
 
@@ -81,6 +82,8 @@ class ConversationReader:
                     on_bad_row(origin, str(error))
                 else:
                     stats.good_rows += 1
+                    if conversation.columns.get(CHANNEL):
+                        stats.renamed.add(CHANNEL)
                     yield self._with_names(conversation, row, stats).with_default_system(self.system)
         finally:
             stats.formats |= {str(parser.format)} if parser.format else set()
@@ -96,6 +99,8 @@ class ConversationReader:
         for flag, placeholder in NAME_PLACEHOLDERS.items():
             if getattr(self.options, flag) and placeholder not in renamed:
                 logger.warning("--%s has no effect: no row has %s.", flag, placeholder)
+        if CHANNEL in self.keep_columns and CHANNEL not in renamed:
+            logger.warning('No row has a "channel" to log a loss for. --columns YOURS=channel names its column.')
 
     def _with_names(self, conversation: Conversation, row: Any, stats: ReadStats) -> Conversation:
         """Fills in the placeholders of self-cognition rows."""

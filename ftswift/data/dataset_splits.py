@@ -56,8 +56,11 @@ def read_splits(
     """Reads the training and validation files, with no row held out or removed yet."""
     seed = options.dataset_seed
     stream = RowStream.from_specs(options.dataset, reader) if streaming else None
+    sampling = seed if options.dataset_shuffle else None
     train = (
-        stream.first_rows() if stream else read_datasets(options.dataset, reader, seed=seed, limit=options.max_samples)
+        stream.first_rows()
+        if stream
+        else read_datasets(options.dataset, reader, seed=sampling, limit=options.max_samples)
     )
     validation = read_validation_sets(val_dataset, reader, seed=seed)
     reader.check_columns_found(Rows.concat([train, *validation.values()]).renamed)
@@ -103,11 +106,16 @@ def read_validation_sets(specs: Sequence[str], reader: ConversationReader, *, se
 
 
 def read_datasets(
-    specs: Sequence[str], reader: ConversationReader, *, seed: int, for_training: bool = True, limit: int | None = None
+    specs: Sequence[str],
+    reader: ConversationReader,
+    *,
+    seed: int | None,
+    for_training: bool = True,
+    limit: int | None = None,
 ) -> Rows:
     """Reads and concatenates data sets, after checking their images and sampling those named as `FILE#N`.
 
-    Each gives at most its first `limit` rows.
+    Each gives at most its first `limit` rows. Without a `seed`, a sample is a file's first rows.
     """
     datasets = []
     for spec in specs:
@@ -132,7 +140,7 @@ def report_skipped_rows(rows: Sequence[BadRow]) -> None:
         warn_about_skipped(rows, cache.get_or_build(None, write).folder / SKIPPED_FILE)
 
 
-def _sample(rows: Rows, count: int, seed: int) -> Rows:
+def _sample(rows: Rows, count: int, seed: int | None) -> Rows:
     copies, rest = divmod(count, len(rows))
-    sampled = np.array(sorted(random.Random(seed).sample(range(len(rows)), rest)), dtype=int)
+    sampled = np.array(range(rest) if seed is None else sorted(random.Random(seed).sample(range(len(rows)), rest)), int)
     return rows.take(np.concatenate([np.tile(np.arange(len(rows)), copies), sampled]))

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, BadRows
-from ftswift.data.constants import IGNORE_INDEX
+from ftswift.data.constants import IGNORE_INDEX, LABEL_WEIGHTS
 from ftswift.data.rows import Rows, parse_cached_row
 from ftswift.data.templates.encoder import Example, serialize_for_digest
 from ftswift.data.templates.label_masking import BuildResult, ExampleBuilder, count_dropped
@@ -44,6 +44,14 @@ class Examples(Sequence[Example]):
         self.rows: int = entry.summary["rows"]
         """The number of rows that gave at least one example."""
         self.dropped = count_dropped(entry.summary["adjustments"])
+        self.has_weights: bool = entry.summary["has_weights"]
+        """Whether any label has a weight other than 1."""
+        self._per_dataset: list[int] = entry.summary["per_dataset"]
+
+    @property
+    def dataset_ids(self) -> np.ndarray:
+        """The number of the data set that each example comes from."""
+        return np.repeat(np.arange(len(self._per_dataset)), self._per_dataset)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -68,7 +76,8 @@ def tokenize(rows: Rows, builder: ExampleBuilder, name: str, *, skip_bad_rows: b
     key = rows.key, encoder.template.fingerprint, encoder.is_encoder_decoder, builder.lengths, builder.options
     vision_key = encoder.vision and encoder.vision.fingerprint
     entry = cache.get_or_build(
-        (key, vision_key, skip_bad_rows), partial(_write_examples, rows, builder, skip_bad_rows, processes)
+        (key, vision_key, builder.weights, skip_bad_rows),
+        partial(_write_examples, rows, builder, skip_bad_rows, processes),
     )
     builder.report(entry.summary["adjustments"], rows=len(rows), examples=sum(entry.summary["batches"]), name=name)
     return Examples(entry)
@@ -78,7 +87,9 @@ def tokenize(rows: Rows, builder: ExampleBuilder, name: str, *, skip_bad_rows: b
 class _Batch:
     """One batch of examples, serialized in the worker so that the writing process has little to do."""
 
+    dataset: int
     rows: int
+    has_weights: bool
     table: Any
     counts: bytes
     digest_input: bytes
@@ -90,6 +101,7 @@ def _write_examples(
 ) -> dict[str, Any]:
     digest, bad, sizes, any_good, rows_used = hashlib.sha256(), BadRows(skip=skip), [], False, 0
     adjustments: Counter[str] = Counter()
+    per_dataset, has_weights = [0] * len(rows.parts), False
     processes = min(processes or usable_cores(), math.ceil(len(rows) / BATCH_ROWS))
     schema = pa.schema([(name, pa.list_(pa.int32()) if name in TOKEN_FIELDS else pa.binary()) for name in FIELDS])
     with (
@@ -98,9 +110,11 @@ def _write_examples(
         (folder / COUNTS_FILE).open("wb") as counts,
         tqdm(total=len(rows), desc="Tokenizing", unit="row", delay=2, leave=False, disable=None) as bar,
     ):
-        for batch in map_in_order(partial(_tokenize_batch, builder), _batches(rows.lines()), processes):
+        for batch in map_in_order(partial(_tokenize_batch, builder), _batches(rows), processes):
             writer.write_batch(batch.table)
             sizes.append(len(batch.table))
+            per_dataset[batch.dataset] += len(batch.table)
+            has_weights |= batch.has_weights
             counts.write(batch.counts)
             digest.update(batch.digest_input)
             adjustments.update(batch.stats.adjustments)
@@ -114,6 +128,8 @@ def _write_examples(
         "description": f"tokens of {sum(sizes):,} examples, from {rows.descriptions[0]}"
         + ", ..." * (len(rows.parts) > 1),
         "batches": sizes,
+        "per_dataset": per_dataset,
+        "has_weights": has_weights,
         "digest": digest.hexdigest(),
         "rows": rows_used,
         "adjustments": adjustments,
@@ -121,19 +137,25 @@ def _write_examples(
     }
 
 
-def _batches(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
-    while True:
-        batch, size = [], 0
-        for line in islice(lines, BATCH_ROWS):
-            batch.append(line)
-            if (size := size + len(line)) > BATCH_BYTES:
-                break
-        if not batch:
-            return
-        yield batch
+def _batches(rows: Rows) -> Iterator[tuple[int, list[bytes]]]:
+    """Yields batches of rows, each with the number of the one data set that it is from."""
+    for dataset, part in enumerate(rows.parts):
+        lines = Rows((part,)).lines()
+        while batch := _next_batch(lines):
+            yield dataset, batch
 
 
-def _tokenize_batch(builder: ExampleBuilder, lines: list[bytes]) -> _Batch:
+def _next_batch(lines: Iterator[bytes]) -> list[bytes]:
+    batch, size = [], 0
+    for line in islice(lines, BATCH_ROWS):
+        batch.append(line)
+        if (size := size + len(line)) > BATCH_BYTES:
+            break
+    return batch
+
+
+def _tokenize_batch(builder: ExampleBuilder, numbered: tuple[int, list[bytes]]) -> _Batch:
+    dataset, lines = numbered
     result = builder.build([parse_cached_row(line) for line in lines])
     ids, labels = [row["input_ids"] for row in result.examples], [row["labels"] for row in result.examples]
     images = [row.get("images", []) for row in result.examples]
@@ -144,11 +166,13 @@ def _tokenize_batch(builder: ExampleBuilder, lines: list[bytes]) -> _Batch:
     columns = [row.get("columns") for row in result.examples]
     arrays = [_token_array(ids), _token_array(labels), _json_array(images), _json_array(columns)]
     return _Batch(
+        dataset=dataset,
         rows=len(lines),
+        has_weights=any(LABEL_WEIGHTS in names for names in columns if names),
         table=pa.RecordBatch.from_arrays(arrays, names=FIELDS),
         counts=np.array(counts, "<i4").tobytes(),
         digest_input=b"".join(map(serialize_for_digest, result.examples)),
-        stats=BuildResult([], result.adjustments, result.bad_rows, result.rows),
+        stats=BuildResult([], result.adjustments, result.bad_rows, result.counts),
     )
 
 

@@ -18,6 +18,11 @@ class GroupedExamples(Sequence[list[Example]]):
         has_images = np.array([(examples.modality_lengths[group] > 0).any() for group in groups])
         self.modality_lengths = np.where(has_images, self.lengths, -self.lengths)
 
+    @property
+    def dataset_ids(self) -> np.ndarray:
+        """The number of the data set that each group comes from."""
+        return self._examples.dataset_ids[[group[0] for group in self._groups]]
+
     def __len__(self) -> int:
         return len(self._groups)
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -30,6 +30,8 @@ class StreamSettings:
     """None keeps the rows in the files' order."""
     buffer_size: int
     allow_val_overlap: bool
+    shares: tuple[float, ...] = ()
+    """Each data set's share of the rows, for a weighted mix."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ class PreparedData:
             preprocessor.require_thinking_switch()
         builder = ExampleBuilder(preprocessor.encoder, preprocessor.resolve_lengths(lengths), labels)
         tokenize_rows = partial(tokenize, skip_bad_rows=skip_bad_rows, processes=processes)
-        examples = tokenize_rows(rows.train, builder, "the stream's start" if rows.stream else "the training data")
+        weighting = replace(builder, weights="keep")
+        examples = tokenize_rows(rows.train, weighting, "the stream's start" if rows.stream else "the training data")
         validation = {
             name: tokenize_rows(held_out, builder, f"the validation data {name}")
             for name, held_out in rows.validation.items()
@@ -78,7 +81,8 @@ class PreparedData:
             validation_rows = [] if streaming.allow_val_overlap else rows.validation.values()
             stream = ExampleStream(
                 rows.stream,
-                builder,
+                weighting if examples.has_weights else replace(builder, weights="refuse"),
+                shares=streaming.shares,
                 seed=streaming.seed,
                 buffer_size=streaming.buffer_size,
                 skip_bad_rows=skip_bad_rows,

@@ -18,6 +18,7 @@ from ftswift.data.images.processor import BOUNDARY_TOKENS, VisionProcessor, has_
 from ftswift.data.templates.chat_template import ChatTemplate, ChatTemplateError, install_template
 from ftswift.data.templates.encoder import ChatEncoder
 from ftswift.models.load_errors import describe_load_error
+from ftswift.models.rope import context_length
 from ftswift.models.source import ModelSource
 from ftswift.models.vision.parts import is_vision_language_model
 from ftswift.models.vocabulary import add_tokens
@@ -57,7 +58,7 @@ class Preprocessor:
 
         A model without one (T5, Mamba) takes any length.
         """
-        context = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        context = context_length(self.config)
         if lengths.truncation_strategy and not (lengths.max_length or context):
             raise InputError("This model names no context length, so --truncation_strategy needs --max_length.")
         return lengths.for_model(context=context, position_limit=self.position_limit)
@@ -149,8 +150,8 @@ def load_vision(
 
 
 def load_config(source: ModelSource) -> Any:
-    """Loads the model's transformers config."""
-    return _load(AutoConfig, source.folder, source, "config")
+    """Loads the model's transformers config, with the context that the flags ask for."""
+    return source.with_context(_load(AutoConfig, source.folder, source, "config"))
 
 
 def load_tokenizer(source: ModelSource, folder: Path | None = None) -> Any:

@@ -59,6 +59,28 @@ class RowStream:
         iterators = [self._read(rng.sample(files, len(files)), on_bad_row, ReadStats()) for files in self.datasets]
         return (row for turn in zip_longest(*iterators) for row in turn if row is not None)
 
+    def mixed_pass(
+        self, on_bad_row: Callable[[str, str], None], shares: Sequence[float], rng: random.Random, *, shuffles: bool
+    ) -> Iterator[Conversation]:
+        """Draws each row's data set by `shares`, until all have been read through. One that ends early starts over."""
+
+        def read(dataset: int) -> Iterator[Conversation]:
+            files = self.datasets[dataset]
+            return self._read(rng.sample(files, len(files)) if shuffles else files, on_bad_row, ReadStats())
+
+        iterators = [read(dataset) for dataset in range(len(shares))]
+        unfinished = {dataset for dataset, share in enumerate(shares) if share}
+        while True:
+            (dataset,) = rng.choices(range(len(shares)), shares)
+            if (row := next(iterators[dataset], None)) is None:
+                unfinished.discard(dataset)
+                if not unfinished:
+                    return
+                iterators[dataset] = read(dataset)
+                row = next(iterators[dataset], None)
+            if row is not None:
+                yield row
+
     @property
     def reads_only_files(self) -> bool:
         """Whether every source is a file, and none is a Python iterable."""

@@ -6,15 +6,16 @@ The base's files are copied, since a newer schema would break older servers.
 import re
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ftswift.checkpoint.save.base_files import BaseFiles
+from ftswift.checkpoint.save.base_files import BaseFiles, edited_config
 from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.data.images.processor import VisionProcessor
-from ftswift.data.preprocessor import load_tokenizer
+from ftswift.data.preprocessor import load_config, load_tokenizer
 from ftswift.models.remote_code import find_remote_code_files
 from ftswift.models.source import NAMED_TEMPLATES, ModelSource
 from ftswift.storage.file_names import PROCESSOR_FILE, TOKENIZER_FILE
@@ -25,8 +26,11 @@ TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start
 
 
 def write_config(source: ModelSource, folder: Path, dtype: torch.dtype, changes: Mapping[str, Any]) -> None:
-    """Writes the base's `config.json` with the merged dtype and `changes`."""
+    """Writes the base's `config.json` with the merged dtype, the run's context and `changes`."""
     config, name = read_json(source.folder / "config.json"), str(dtype).removeprefix("torch.")
+    if source.changes_context:
+        stored = load_config(replace(source, rope_scaling=None, max_model_len=None))
+        config = edited_config(config, stored.to_dict(), load_config(source).to_dict())
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         part |= {key: name for key in ("dtype", "torch_dtype") if key in part}
         part.pop("quantization_config", None)

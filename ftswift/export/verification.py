@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,7 @@ class Verification:
         """Loads the merged model from its files, and compares its logits with the adapter's."""
         trained, untrained = self._reference_logits
         gc.collect()  # a PEFT model is a cycle, and two models may not fit
-        merged_source = replace(self.source, folder=merged_folder, snapshot=None)
+        merged_source = ModelSource(self.source.identity, merged_folder, self.source.trust_remote_code)
         merged = self._logits(load_model(merged_source, LoadOptions(dtype=self.computed_in), CPU, None, self.loader))
         spread = (trained - trained.mean(-1, keepdim=True)).norm()
         error, effect = (float((other - trained).norm() / spread) for other in (merged, untrained))

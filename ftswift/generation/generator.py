@@ -91,7 +91,8 @@ class Generator:
     def stream(self, conversation: Conversation, write: Callable[[str], None]) -> str:
         """Passes the response to `write` in pieces as they are generated, and returns it."""
         streamer = _Streamer(self._decode, self._stop_string or "", write)
-        (answer,) = self.generate([conversation], streamer)
+        # Which beam wins is known only at the end.
+        (answer,) = self.generate([conversation], streamer if self._sampling.num_beams == 1 else None)
         streamer.show(answer)
         return answer
 
@@ -129,6 +130,7 @@ class Generator:
         settings: dict[str, Any] = {
             "max_new_tokens": limit_new_tokens(prompt_length, self.preprocessor, sampling.max_new_tokens),
             "repetition_penalty": sampling.repetition_penalty,
+            "num_beams": sampling.num_beams,
             "pad_token_id": self.preprocessor.pad_token_id,
             "use_cache": True,
         }
@@ -136,9 +138,9 @@ class Generator:
             settings |= {"eos_token_id": stop_ids(self.model) or None, "do_sample": False}
         if sampling.temperature > 0:
             settings |= {"do_sample": True, "temperature": sampling.temperature}
-            settings |= {"top_k": sampling.top_k, "top_p": sampling.top_p}
-        if self._stop_string:
-            settings |= {"stop_strings": [self._stop_string], "tokenizer": self.preprocessor.tokenizer}
+            settings |= {"top_k": max(sampling.top_k, 0), "top_p": sampling.top_p}
+        if stops := [*filter(None, [self._stop_string]), *sampling.stop_words]:
+            settings |= {"stop_strings": stops, "tokenizer": self.preprocessor.tokenizer}
         return settings
 
     def _decode(self, ids: list[int]) -> str:
@@ -147,6 +149,8 @@ class Generator:
         kept = [token for token in generated if token not in self._skipped_tokens]
         kept += self._reference_tokens.intersection(ids[len(generated) :][:1])
         answer = self.preprocessor.tokenizer.decode(kept)
+        ends = (answer.index(word) + len(word) for word in self._sampling.stop_words if word in answer)
+        answer = answer[: min(ends, default=None)]
         return (answer.partition(self._stop_string)[0] if self._stop_string else answer).strip()
 
 

@@ -72,6 +72,7 @@ def load_model(
                 model, report = _load_dequantized(source, loader, settings)
             else:
                 settings |= {"device_map": device_map, "trust_remote_code": source.trust_remote_code}
+                settings |= {"config": _loaded_config(source)} if source.changes_context else {}
                 model, report = loader.from_pretrained(folder, **settings, **quantization_kwargs)
     except (OSError, ValueError, ImportError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         if isinstance(error, RuntimeError) and not is_shape_mismatch(error):
@@ -129,7 +130,7 @@ def _loaded_config(source: ModelSource) -> Any:
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
     for part in (config, config.get_text_config()) if source.quant_method in DEQUANTIZED_ON_LOADING else ():
         vars(part).pop("quantization_config", None)
-    return config
+    return source.with_context(config)
 
 
 def _load_dequantized(source: ModelSource, loader: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -5,12 +5,13 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
 import ftswift_hub
 from ftswift.arguments.model import ModelSourceOptions
+from ftswift.models.rope import extend_context
 from ftswift.storage.file_names import SETTINGS_SUFFIXES
 from ftswift.storage.model_identity import ModelIdentity
 from ftswift.utils.errors import FtswiftError, InputError
@@ -36,6 +37,17 @@ class ModelSource:
     folder: Path
     trust_remote_code: bool
     snapshot: ftswift_hub.Snapshot | None = None
+    rope_scaling: dict[str, Any] | None = None
+    max_model_len: int | None = None
+
+    @property
+    def changes_context(self) -> bool:
+        """Whether the model loads with other positions than its `config.json` has."""
+        return bool(self.rope_scaling or self.max_model_len)
+
+    def with_context(self, config: Any) -> Any:
+        """Applies `--rope_scaling` and `--max_model_len` to the model's config, and returns it."""
+        return extend_context(config, self.rope_scaling, self.max_model_len)
 
     def fetch_weights(self) -> None:
         """Downloads the weights, if the model is on a hub, and checks that they can be read."""
@@ -91,6 +103,10 @@ class ModelSource:
 
 def locate_model(options: ModelSourceOptions) -> ModelSource:
     """Finds the model in a folder or on a hub, and downloads all that it needs except the weights."""
+    return replace(_find_model(options), rope_scaling=options.rope_scaling, max_model_len=options.max_model_len)
+
+
+def _find_model(options: ModelSourceOptions) -> ModelSource:
     prefix, name = ftswift_hub.split_hub_prefix(options.model or "")
     if prefix is None and _is_meant_as_path(name):
         return _local_model(Path(name).expanduser(), options)

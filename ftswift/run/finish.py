@@ -14,6 +14,7 @@ from ftswift.evaluation.loss_plot import plot_loss
 from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
 from ftswift.publishing.publisher import Publisher
 from ftswift.publishing.push import deliver_pending
+from ftswift.storage.checkpoint_links import write_checkpoint_links
 from ftswift.storage.checkpoint_list import SavedCheckpoint, list_checkpoints
 from ftswift.storage.file_names import LOG_FILE, LOSS_CURVE
 from ftswift.storage.lookup import best_checkpoint
@@ -36,6 +37,8 @@ def finish_run(
         logger.warning("%s", message)
         best = None
     *_, last = (s.folder for s in list_checkpoints(folder.path) if s.folder.name not in folder.store.damaged)
+    if args.create_checkpoint_symlink:
+        write_checkpoint_links(last, best)
     try:
         final_model = write_final_model(folder.store, (args.load_best_model_at_end and best) or last)
     finally:  # a disk too full for that model costs neither the card nor the push
@@ -96,6 +99,7 @@ def with_resume_command(
     words = to_command_line(
         args,
         output_dir=str(folder.path),
+        add_version=None,
         overwrite_output_dir=None,
         resume_only_model=args.save_only_model or None,
         ignore_data_skip=None,

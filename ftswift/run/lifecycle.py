@@ -43,7 +43,7 @@ def run_recipe(
     recipe: Recipe, arguments: TrainArguments | Sequence[str], callbacks: Sequence[Any] = ()
 ) -> dict[str, Any]:
     """Runs a training method from its arguments or a command line's words, and returns what `sft_main` describes."""
-    given = as_arguments(recipe.arguments, arguments)
+    given = recorded_flags.with_link_followed(as_arguments(recipe.arguments, arguments))
     with given.flags_as_typed(), translate_backend_errors():
         if not (find_job(given.nproc_per_node) or find_rank_info()):
             given = recorded_flags.with_recorded_engine(given)

@@ -20,6 +20,7 @@ from ftswift.models.freezing import apply_freezing
 from ftswift.models.loading import DTYPES, build_meta_model, load_model
 from ftswift.models.lora import attach_lora, describe_trainable, names_embedding_and_head, warn_if_mostly_unquantized
 from ftswift.models.lora_targets import target_names
+from ftswift.models.rope import context_length
 from ftswift.models.stop_tokens import find_untrained_end_of_turn, stop_at_end_of_turn
 from ftswift.models.vision.parts import ModelParts, Part
 from ftswift.models.vision.projector import load_projector, read_projector
@@ -100,7 +101,11 @@ def prepare_meta_model(inputs: RunInputs, preprocessor: Preprocessor, dtype: str
 def _check_base(inputs: RunInputs) -> None:
     """Refuses flags that the base's config rules out."""
     args, source, engine = inputs.args, inputs.source, inputs.engine
-    require_router_aux_loss(load_config(source), args.router_aux_loss_coef)
+    require_router_aux_loss(config := load_config(source), args.router_aux_loss_coef)
+    if source.changes_context:
+        rope = config.get_text_config().rope_parameters
+        scaling = f"{rope['rope_type']} scaling by {rope['factor']:g}" if "factor" in rope else "no RoPE scaling"
+        logger.info("Context: %s tokens, with %s.", f"{context_length(config):,}", scaling)
     if bits := source.bitsandbytes_bits:
         impossible = {
             "--sft_type full": args.sft_type == "full",

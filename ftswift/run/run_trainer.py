@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ftswift.data.collation import DropLastCollator
+from ftswift.data.example_stream import ExampleStream
 from ftswift.trainer.run_setup import RunSetup
 from ftswift.trainer.samplers import ShardingCollator
 from ftswift.trainer.trainers import Seq2SeqTrainer
@@ -55,6 +56,13 @@ class RunTrainer(Seq2SeqTrainer):
                 stack.enter_context(compat.override_attr(self.args, "dataloader_drop_last", False))
             stack.enter_context(compat.override_attr(self, "data_collator", collator))
             return super().get_train_dataloader()
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Has a stream skip by itself, so that the skipped rows are neither tokenized nor collated."""
+        if not isinstance(self.train_dataset, ExampleStream):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        self.train_dataset.skip(num_batches * self.args.train_batch_size * self._ranks.size)
+        return dataloader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Returns a loader of every validation row, also under `--dataloader_drop_last`."""

@@ -1,19 +1,26 @@
 """Loads the model's preprocessor and tokenizes a command's rows as its flags say."""
 
+import logging
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+import numpy as np
+
 from ftswift.arguments.base import Arguments
-from ftswift.arguments.data import LabelOptions, LengthOptions
+from ftswift.arguments.data import LabelOptions, LengthOptions, MixOptions
 from ftswift.data.dataset_splits import DatasetSplits
 from ftswift.data.groups import GroupedExamples
+from ftswift.data.mixing import MixedExamples, count_draws
 from ftswift.data.pipeline import PreparedData, StreamSettings
 from ftswift.data.preprocessor import load_preprocessor
 from ftswift.models.source import ModelSource
 from ftswift.run.recipe import Recipe
 from ftswift.run.vision_setup import configure_vision_training, resolve_image_settings
+from ftswift.utils.errors import InputError
 from ftswift_backends.choice import Engine
+
+logger = logging.getLogger(__name__)
 
 
 def prepare_data(
@@ -60,9 +67,32 @@ def as_dataset(examples: Any, recipe: Recipe) -> Any:
     return GroupedExamples(examples, recipe.find_groups(examples)) if recipe.find_groups else examples
 
 
+def with_mixing(items: Any, args: Arguments) -> Any:
+    """Returns the training items in the mix that `--interleave_prob` asks for, if any. A stream mixes by itself."""
+    if args.streaming or not (shares := args.group(MixOptions).shares):
+        return items
+    sizes = np.bincount(items.dataset_ids, minlength=len(shares)).tolist()
+    for name, size, share in zip(args.dataset, sizes, shares, strict=True):
+        if share and not size:
+            raise InputError(f"No row of {name} is left to train on; leave it out of --dataset and --interleave_prob.")
+    draws = count_draws(sizes, shares, args.stopping_strategy)
+    parts = (f"{n:,} of the {size:,} in {name}" for n, size, name in zip(draws, sizes, args.dataset, strict=True))
+    logger.info("Each epoch draws %s.", ", ".join(parts))
+    return MixedExamples(items, draws, seed=_order_seed(args), shuffles=_shuffles(args))
+
+
 def _stream_settings(args: Arguments) -> StreamSettings:
-    seed = args.seed if args.data_seed is None else args.data_seed
-    shuffles = args.train_sampler_random and args.train_sampling_strategy != "sequential"
     return StreamSettings(
-        seed=seed if shuffles else None, buffer_size=args.shuffle_buffer_size, allow_val_overlap=args.allow_val_overlap
+        seed=_order_seed(args) if _shuffles(args) else None,
+        buffer_size=args.shuffle_buffer_size,
+        allow_val_overlap=args.allow_val_overlap,
+        shares=args.group(MixOptions).shares,
     )
+
+
+def _order_seed(args: Arguments) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
+
+
+def _shuffles(args: Arguments) -> bool:
+    return args.train_sampler_random and args.train_sampling_strategy != "sequential"

@@ -28,9 +28,10 @@ from ftswift.run.finish import finish_if_complete, finish_run, with_resume_comma
 from ftswift.run.inputs import RunInputs
 from ftswift.run.memory_check import check_longest_row_fits
 from ftswift.run.model_setup import prepare_model
+from ftswift.run.objective_setup import build_objective
 from ftswift.run.recorder import RunRecorder, build_record
 from ftswift.run.run_trainer import RunTrainer
-from ftswift.run.tokenization import as_dataset, prepare_data
+from ftswift.run.tokenization import as_dataset, prepare_data, with_mixing
 from ftswift.run.training_arguments import build_training_arguments, count_steps
 from ftswift.storage.file_names import SKIPPED_FILE
 from ftswift.trainer.callbacks.early_stopping import EarlyStopping
@@ -55,10 +56,14 @@ def train(
     recipe, evaluator, earlier = inputs.recipe, inputs.evaluator, inputs.inherited.resumed_record
     date = earlier.date if earlier else ranks.broadcast(datetime.now().replace(microsecond=0))
     inputs, data = ranks.main_process_first(partial(_tokenize, inputs, date))
-    args, preprocessor, train_dataset = inputs.args, data.preprocessor, as_dataset(data.train, recipe)
+    args, preprocessor, train_dataset = (
+        inputs.args,
+        data.preprocessor,
+        with_mixing(as_dataset(data.train, recipe), inputs.args),
+    )
     validation = {} if args.skip_loss_eval else {name: as_dataset(it, recipe) for name, it in data.validation.items()}
     generation = _generation_validation(inputs, data)
-    objective = recipe.build_objective(args) if recipe.build_objective else None
+    objective = build_objective(recipe, args, data.examples)
 
     backend = create_backend(inputs.engine, ranks)
     dtype = choose_dtype(next(iter(args.requested_dtypes()), "auto"), backend)

@@ -1,10 +1,11 @@
 """Reading the base model and settings of an adapter from another tool, or from a user's own Trainer."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ftswift.arguments.model import QuantizationOptions
-from ftswift.arguments.option import list_options
+from ftswift.arguments.model import CONTEXT_FLAGS, ROPE_TYPES, ModelSourceOptions, QuantizationOptions
+from ftswift.arguments.option import Option, list_options
 from ftswift.storage.file_names import ADAPTER_CONFIG, CONFIGURATION_FILE, RECORD_FILE
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import HUB_ID
@@ -60,13 +61,26 @@ def read_quantization(folder: Path) -> QuantizationOptions:
 
     Only bitsandbytes quantizes on loading; with other methods, the base is stored quantized.
     """
-    settings, values = read_adapter_settings(folder), {}
-    if str(settings.get("quant_method", "bnb")).strip().lower() not in ("bnb", "bitsandbytes"):
+    if str(read_adapter_settings(folder).get("quant_method", "bnb")).strip().lower() not in ("bnb", "bitsandbytes"):
         return QuantizationOptions()
-    for flag in list_options(QuantizationOptions):
+    values = _read_flags(folder, list_options(QuantizationOptions))
+    return QuantizationOptions(**values) if values.get("quantization_bit") else QuantizationOptions()
+
+
+def read_context(folder: Path) -> dict[str, Any]:
+    """Returns the `--rope_scaling` and `--max_model_len` that the adapter was trained with, if any."""
+    saved = read_adapter_settings(folder).get("rope_scaling")
+    if isinstance(saved, dict) and saved.get("rope_type", saved.get("type")) not in ROPE_TYPES:
+        return {}  # ms-swift has copied the base's own
+    return _read_flags(folder, (flag for flag in list_options(ModelSourceOptions) if flag.name in CONTEXT_FLAGS))
+
+
+def _read_flags(folder: Path, flags: Iterable[Option]) -> dict[str, Any]:
+    settings, values = read_adapter_settings(folder), {}
+    for flag in flags:
         if (value := next((settings[n] for n in (flag.name, *flag.aliases) if n in settings), None)) is not None:
             try:
                 values[flag.name] = flag.read(value.removeprefix("torch.") if isinstance(value, str) else value)
             except InputError as error:
                 raise InputError(f"The settings saved in {folder} cannot be used: {error}") from error
-    return QuantizationOptions(**values) if values.get("quantization_bit") else QuantizationOptions()
+    return values

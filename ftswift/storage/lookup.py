@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ftswift.arguments.model import ModelSourceOptions, QuantizationOptions
+from ftswift.arguments.model import CONTEXT_FLAGS, ModelSourceOptions, QuantizationOptions
 from ftswift.storage import foreign_adapters
+from ftswift.storage.checkpoint_links import follow_checkpoint_link
 from ftswift.storage.checkpoint_list import SavedCheckpoint, best_checkpoint_name, list_checkpoints
 from ftswift.storage.file_names import ADAPTER_CONFIG, FINAL_MODEL, MODEL_SHARDS
 from ftswift.storage.holds import hold_checkpoint
@@ -38,8 +39,16 @@ class Checkpoint:
     def weights_source(self, given: ModelSourceOptions) -> ModelSourceOptions:
         """Returns where to load the model from: an adapter's base, or the checkpoint itself.
 
-        Trust in remote code is never inherited from a file.
+        The base gets the context that the adapter was trained with, unless `given` names one. Trust in remote code is
+        never inherited from a file.
         """
+        context = {name: getattr(given, name) for name in CONTEXT_FLAGS}
+        if self.is_adapter and not given.rope_scaling:
+            trained = foreign_adapters.read_context(self.folder)
+            context = {name: value or trained.get(name) for name, value in context.items()}
+        return replace(self._weights_location(given), **context)
+
+    def _weights_location(self, given: ModelSourceOptions) -> ModelSourceOptions:
         trust = given.trust_remote_code
         if given.model and not self.is_adapter:
             raise InputError(f"{self.folder} is a full model, so --model has no effect; leave it out.")
@@ -128,7 +137,9 @@ def open_checkpoint(location: str) -> Iterator[Checkpoint]:
 
     Only the weights are verified: the rest may be edited, or deleted to save space.
     """
-    named = fetch_model(location) if is_repo_reference(location) else Path(location).expanduser()
+    named = (
+        fetch_model(location) if is_repo_reference(location) else Path(follow_checkpoint_link(location)).expanduser()
+    )
     while named.is_dir():
         folder = resolve_model_folder(named)
         with hold_checkpoint(folder) as is_there:

@@ -10,13 +10,16 @@ from transformers.trainer_pt_utils import LengthGroupedSampler, get_length_group
 
 from ftswift.data.collation import Item, as_group
 from ftswift.data.constants import IGNORE_INDEX
+from ftswift.data.mixing import EpochSampler, MixedExamples
 from ftswift.data.templates.encoder import Example
 from ftswift.utils.errors import InputError
 from ftswift_backends.ranks import Ranks
 
 
-def length_sampler(dataset: Any, args: Any, global_batch_size: int, *, by_modality: bool) -> Any:
-    """Returns a sampler over the data set's own `modality_lengths` or `lengths`, or None for the Trainer's sampler."""
+def choose_sampler(dataset: Any, args: Any, global_batch_size: int, *, by_modality: bool) -> Any:
+    """Returns a mix's sampler, one over the data set's `modality_lengths` or `lengths`, or None for the Trainer's."""
+    if isinstance(dataset, MixedExamples):
+        return EpochSampler(len(dataset))
     if by_modality:
         if (lengths := _lengths(dataset, "modality_lengths")) is None:
             raise InputError(

@@ -18,6 +18,7 @@ from ftswift.checkpoint.manager import CheckpointManager, TrainerHooks
 from ftswift.checkpoint.resume import rng
 from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.checkpoint.save.writer import CheckpointWriter
+from ftswift.data.example_stream import ExampleStream
 from ftswift.data.images.inputs import without_lengths
 from ftswift.models.lora import count_parameters
 from ftswift.models.stop_tokens import drop_unused_sampling_settings
@@ -33,7 +34,7 @@ from ftswift.trainer.overrides import is_overridden
 from ftswift.trainer.path_selection import PathSelector
 from ftswift.trainer.plain_step import PlainStep
 from ftswift.trainer.run_setup import RunSetup
-from ftswift.trainer.samplers import length_sampler, same_on_all_ranks
+from ftswift.trainer.samplers import choose_sampler, same_on_all_ranks
 from ftswift.trainer.step_runner import StepRunner
 from ftswift.trainer.validation import Validation
 from ftswift.utils import compat
@@ -121,7 +122,7 @@ class SwiftMixin(_Trainer):
             options,
             CheckpointWriter(options=options, use_cache=use_cache, end_token=end_token),
             objective=options.objective,
-            components=(metrics, paths),
+            components=(metrics, paths, *[self.train_dataset] * isinstance(self.train_dataset, ExampleStream)),
             run=run.checkpoints,
         )
         for callback in (optimizer, metrics, self._divergence_guard, self._jsonl_logger):
@@ -194,7 +195,7 @@ class SwiftMixin(_Trainer):
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         dataset = self.train_dataset if train_dataset is None else train_dataset
         rows = self._train_batch_size * self.accelerator.num_processes
-        sampler = length_sampler(dataset, self.args, rows, by_modality=self._swift_options.group_by_modality_length)
+        sampler = choose_sampler(dataset, self.args, rows, by_modality=self._swift_options.group_by_modality_length)
         sampler = super()._get_train_sampler(train_dataset) if sampler is None else sampler
         return same_on_all_ranks(sampler, self.args, self._backend.ranks) if self._is_in_run else sampler
 

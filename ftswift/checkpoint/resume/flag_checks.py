@@ -1,7 +1,9 @@
 """Checking a resumed run's flags against its record, before the model loads."""
 
+import json
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +53,8 @@ def pin_model_revision(record: RunRecord, given: ModelSourceOptions) -> ModelSou
     """Makes the run's own model name mean the same hub and revision, even if the branch has moved since."""
     same_name = (given.model, given.model_revision) == (record.flags.get("model"), record.flags.get("model_revision"))
     if same_name and record.base_model.hub is not None:
-        return record.base_model.as_options(trust_remote_code=given.trust_remote_code)
+        pinned = record.base_model.as_options(trust_remote_code=given.trust_remote_code)
+        return replace(pinned, rope_scaling=given.rope_scaling, max_model_len=given.max_model_len)
     return given
 
 
@@ -74,7 +77,11 @@ def format_value(value: object) -> str:
         return "unset"
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return " ".join(sorted(value)) if isinstance(value, list | tuple) else str(value)
+    if isinstance(value, dict):
+        return json.dumps(value, sort_keys=True)
+    if not isinstance(value, list | tuple):
+        return str(value)
+    return " ".join(sorted(value) if isinstance(value[0], str) else map(format_value, value))  # numbers have an order
 
 
 def _rows_in_step(flags: Mapping[str, Any], devices: int) -> int:

@@ -8,13 +8,14 @@ from typing import Any
 from ftswift.arguments.backend import BackendOptions
 from ftswift.arguments.dataset_values import InMemoryRows
 from ftswift.arguments.hub import PushOptions, PushStrategyOptions, RepoOptions
-from ftswift.arguments.model import ModelSourceOptions
+from ftswift.arguments.model import CONTEXT_FLAGS, ModelSourceOptions
 from ftswift.arguments.option import Resume, option_names
 from ftswift.arguments.saving import SaveOptions
 from ftswift.arguments.train import TrainArguments
 from ftswift.checkpoint.resume.flag_checks import format_value
 from ftswift.checkpoint.resume.resume_point import AUTO, existing_resume_folder
 from ftswift.checkpoint.run_folder import choose_run_folder
+from ftswift.storage.checkpoint_links import follow_checkpoint_link
 from ftswift.storage.checkpoint_list import list_checkpoints
 from ftswift.storage.file_names import RECORD_FILE
 from ftswift.storage.hub_checkpoints import fetch_checkpoint, fetch_model
@@ -36,6 +37,12 @@ ALTERNATIVE_FLAGS = (
     ("val_dataset", "dataset_test_ratio"),
     ("train_sampler_random", "group_by_length", "train_sampling_strategy"),
 )
+
+
+def with_link_followed(given: TrainArguments) -> TrainArguments:
+    """Returns the flags with a run's `last` or `best` link to resume replaced by the checkpoint's own path."""
+    request = given.resume_from_checkpoint
+    return given.replace(resume_from_checkpoint=follow_checkpoint_link(request)) if request else given
 
 
 def find_record(given: TrainArguments) -> RunRecord | None:
@@ -132,7 +139,7 @@ def _inherited_flags(given: TrainArguments, record: RunRecord) -> dict[str, Any]
     names -= {*given.given, *given.flags_with(Resume.PER_COMMAND), *ENGINE_FLAGS}
     names -= {name for group in ALTERNATIVE_FLAGS if given.given & set(group) for name in group}
     if given.model and given.model != record.flags.get("model"):
-        names -= set(option_names(ModelSourceOptions))
+        names -= set(option_names(ModelSourceOptions)) - set(CONTEXT_FLAGS)
     if not given.fast_path:
         names.discard("token_budget")
     elif given.token_budget is not None:  # which asks for the tuned path

@@ -168,6 +168,8 @@ class ResumeState(TrainerCallback):
         settings = self._saved.get("settings", {})
         if point.rows_corrected:
             settings = {name: value for name, value in settings.items() if not name.startswith("training_rows")}
+            if "objective" in self._settings:  # the corrected rows may have weights
+                settings["objective"] = self._settings["objective"]
         trainer_checks.check_same_settings(settings, self._settings, point.folder)
         if try_read_record(point.folder) is None:  # a run with a record reports its changed flags itself
             for change in trainer_checks.describe_loss_changes(settings, self._settings):

@@ -44,7 +44,7 @@ class BaseFiles:
             before, after = json.loads(resaved[CONFIG]), json.loads((folder / CONFIG).read_bytes())
             original = json.loads(self._files[CONFIG])
             if original.get("model_type") == after.get("model_type"):
-                (folder / CONFIG).write_bytes(_to_json(_edited_config(original, before, after)))
+                (folder / CONFIG).write_bytes(_to_json(edited_config(original, before, after)))
 
     def restore_tokenizer(self, folder: Path, kind: type) -> None:
         """Replaces the tokenizer just saved in `folder` with the base's files, plus training's changes.
@@ -87,15 +87,16 @@ class BaseFiles:
         return self._resaved[kind]
 
 
-def _edited_config(original: Settings, before: Settings, after: Settings) -> Settings:
+def edited_config(original: Settings, before: Settings, after: Settings) -> Settings:
+    """Applies what changed from `before` to `after`, both in transformers' schema, to a config in its own schema."""
     edited = dict(original)
     for key in _changed(before, after):
         value = after.get(key)
         if isinstance(value, dict) and isinstance(before.get(key), dict) and key.endswith("_config"):
             if key == "text_config" and key not in original:  # an older schema has these at the top
-                edited = _edited_config(edited, before[key], value)
+                edited = edited_config(edited, before[key], value)
             else:
-                edited[key] = _edited_config(original.get(key) or {}, before[key], value)
+                edited[key] = edited_config(original.get(key) or {}, before[key], value)
         elif key not in after:
             edited.pop(key, None)
         elif key == "dtype":

@@ -19,9 +19,10 @@ WEIGHT_KEYS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training
 # Only around a file's name or bytes: a question about HTML may have the tag too.
 IMAGE_TAG = re.compile(r"<img>\s*([^<>\n]+\.(?:png|jpe?g|webp|gif|bmp|tiff?|ppm)|data:image/[^<>\s]+)\s*</img>", re.I)
 PARTLY_TRAINED = (
-    "only a part of {} is marked to train on, and a turn is trained whole or not at all; remove the marks, or "
-    "the part that should not be learnt"
+    "only a part of {} is marked to train on, or its parts differ in weight, and a turn has one weight; remove the "
+    "marks, or the part that should not be learnt"
 )
+MAX_WEIGHT = 1e6
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Answer:
     text: str = ""
     reasoning: str = ""
     calls: list[Any] = field(default_factory=list)
-    is_trained: bool = True
+    weight: float = 1
 
 
 def parse_answer(content: Any, what: str) -> Answer:
@@ -39,14 +40,14 @@ def parse_answer(content: Any, what: str) -> Answer:
     if not isinstance(content, list | tuple):
         return Answer(content_text(content, what))
     parts = as_parts(content)
-    if len(trained := {is_marked_trained(part, what) for part in parts}) > 1:
+    if len(weights := {marked_weight(part, what) for part in parts}) > 1:
         raise BadRowError(PARTLY_TRAINED.format(what))
     thoughts = [part for part in parts if part.get("type") in REASONING_PARTS]
     return Answer(
         content_text([part for part in parts if part.get("type") not in (*CALL_PARTS, *REASONING_PARTS)], what),
         "".join(to_text(_first(part, "thinking", "text", "value"), what) for part in thoughts),
         [part.get("value", part) for part in parts if part.get("type") in CALL_PARTS],
-        False not in trained,
+        min(weights, default=1),
     )
 
 
@@ -71,18 +72,24 @@ def as_parts(content: Any) -> list[dict[str, Any]]:
     return [normalize_keys(part) if isinstance(part, Mapping) else {} for part in given]
 
 
-def is_marked_trained(marked: Mapping[str, Any], what: str) -> bool:
-    """Reads the weight of a turn or a part, under any tool's name for it."""
+def marked_weight(marked: Mapping[str, Any], what: str) -> float:
+    """Reads the weight of a turn or a part, under any tool's name for it. Without one it is 1."""
     if not is_blank(marked.get("train_detail")):
         raise BadRowError(PARTLY_TRAINED.format(what))
-    is_trained = normalize_name(marked.get("masked")) != "true"
-    for key in marked.keys() & WEIGHT_KEYS:
-        weight = normalize_name(to_text(marked[key], f"the {key} of {what}"))
-        if re.fullmatch(r"false|0(\.0*)?", weight):
-            is_trained = False
-        elif not re.fullmatch(r"|true|1(\.0*)?", weight):
-            raise BadRowError(f"{what} has a weight that is neither 0 nor 1; a turn is trained on or it is not")
-    return is_trained
+    weights = {_read_weight(marked[key], f"the {key} of {what}") for key in marked.keys() & WEIGHT_KEYS} - {1}
+    if 0 in weights or normalize_name(marked.get("masked")) == "true":
+        return 0
+    if len(weights) > 1:
+        raise BadRowError(f"{what} has two different weights; keep one")
+    return min(weights, default=1)
+
+
+def _read_weight(value: Any, what: str) -> float:
+    text = normalize_name(to_text(value, what))
+    text = {"": "1", "true": "1", "false": "0"}.get(text, text)
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text) or float(text) > MAX_WEIGHT:
+        raise BadRowError(f"{what} is {quoted(text)}; a weight is true, false or a number from 0 to {MAX_WEIGHT:,.0f}")
+    return float(text)
 
 
 def _part_text(part: dict[str, Any], what: str, media: list[Any] | None) -> str:

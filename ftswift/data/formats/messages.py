@@ -10,7 +10,7 @@ from ftswift.data.formats.content import (
     PARTLY_TRAINED,
     as_parts,
     content_text,
-    is_marked_trained,
+    marked_weight,
     parse_answer,
     with_image_tags_taken,
 )
@@ -129,8 +129,8 @@ def _assistant_message(turn: dict[str, Any], content: Any, what: str) -> Message
         message["reasoning_content"] = content_text(reasoning, what)
     if calls := parse_tool_calls(turn.get("tool_calls") or turn.get("function_call") or answer.calls, in_call):
         message["tool_calls"] = calls
-    if not (is_marked_trained(turn, what) and answer.is_trained):
-        message["weight"] = 0
+    if (weight := marked_weight(turn, what) * answer.weight) != 1:
+        message["weight"] = weight or 0  # not 0.0, which would change the row's hash
     return message
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.data.bad_rows import BadRowError
+from ftswift.data.constants import CHANNEL
 from ftswift.data.conversation import Conversation, Message, is_trained
 from ftswift.data.formats.attachments import ATTACHMENT_KEYS, add_attachments
 from ftswift.data.formats.content import content_text, with_image_tags_taken
@@ -139,6 +140,8 @@ class RowParser:
     def _kept_columns(self, row: dict[str, Any]) -> dict[str, Any]:
         """A row that ftswift wrote, as in a run's saved validation set, has them under "columns"."""
         values = normalize_keys(row["columns"]) | row if isinstance(row.get("columns"), Mapping) else row
+        if CHANNEL in self._kept:
+            values = values | {CHANNEL: to_text(values.get(CHANNEL), "the channel") or None}
         if missing := [name for key, name in self._kept.items() if key not in values]:
             raise BadRowError(
                 f'the row has no "{missing[0]}", which this kind of training needs; add it, or name your column for '

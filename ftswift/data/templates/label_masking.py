@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
-from typing import Any
+from itertools import chain, groupby
+from typing import Any, Literal
 
 from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.data.bad_rows import BadRowError
-from ftswift.data.constants import IGNORE_INDEX
+from ftswift.data.constants import IGNORE_INDEX, LABEL_WEIGHTS
 from ftswift.data.conversation import Conversation
 from ftswift.data.images import tokens
 from ftswift.data.templates import long_documents, token_ranges
@@ -38,8 +38,13 @@ class BuildResult:
     adjustments: Counter[str] = field(default_factory=Counter)
     """How many examples were truncated, dropped or split, by the phrase that the log uses for it."""
     bad_rows: list[tuple[str, str]] = field(default_factory=list)
-    rows: int = 0
-    """The number of rows that gave at least one example."""
+    counts: dict[int, int] = field(default_factory=dict)
+    """The number of examples that each good row gave, by its index in the batch."""
+
+    @property
+    def rows(self) -> int:
+        """The number of rows that gave at least one example."""
+        return sum(map(bool, self.counts.values()))
 
 
 def count_dropped(adjustments: Mapping[str, int]) -> int:
@@ -55,10 +60,14 @@ class ExampleBuilder:
     lengths: LengthOptions
     """The length options, as `Preprocessor.resolve_lengths` returns them."""
     options: LabelOptions
+    weights: Literal["keep", "drop", "refuse"] = "drop"
+    """What becomes of a turn's weight other than 0 and 1. Validation drops it."""
 
     def __post_init__(self) -> None:
         if self.encoder.is_encoder_decoder and self.options.train_on == "all":
             raise InputError("An encoder-decoder learns only its answers; leave out --train_on all.")
+        if self.encoder.is_encoder_decoder and self.options.ignore_empty_think:
+            raise InputError("An encoder-decoder learns its answers whole; leave out ignore_empty_think.")
 
     def build(self, conversations: Sequence[Conversation]) -> BuildResult:
         """Builds the examples of a batch of rows. Bad rows are listed in the result, and not raised."""
@@ -79,10 +88,10 @@ class ExampleBuilder:
             else:
                 if columns := conversations[index].columns:
                     for example in examples:
-                        example["columns"] = dict(columns)
+                        example["columns"] = columns | example.get("columns", {})
                 result.examples += examples
                 result.adjustments.update(adjustments[index])
-                result.rows += bool(examples)
+                result.counts[index] = len(examples)
         result.bad_rows = [
             (
                 conversations[index].origin,
@@ -161,7 +170,8 @@ class ExampleBuilder:
         self, row: Conversation, tokenized: Sequence[tuple[RenderedText, list[int], Any]], adjustments: Counter[str]
     ) -> list[Example]:
         if self.encoder.is_encoder_decoder:
-            return [fitted for pair in self._seq2seq_examples(row) if (fitted := self._fit(pair, adjustments))]
+            fitted = ((self._fit(pair, adjustments), weight) for pair, weight in self._seq2seq_examples(row))
+            return [self._with_weights(pair, [weight] * len(pair["labels"])) for pair, weight in fitted if pair]
         examples: list[Example] = []
         for rendered, ids, encoding in tokenized:
             if self._needs_windows(rendered):
@@ -179,23 +189,46 @@ class ExampleBuilder:
                 labels[first:last] = ids[first:last]
             full_example, spans = tokens.expand_image_tokens(ids, labels, rendered.images, self.encoder.vision)
             if example := self._fit(full_example, adjustments, spans):
-                examples.append(example)
+                examples.append(self._with_weights(example, self._label_weights(rendered, ids, ranges)))
         return examples
 
-    def _seq2seq_examples(self, row: Conversation) -> list[Example]:
+    def _label_weights(self, rendered: RenderedText, ids: list[int], ranges: list[token_ranges.Range]) -> list[float]:
+        """Returns the weight of each label that is left after truncation, or nothing if they are all 1."""
+        if all(weight == 1 for weight in rendered.weights):
+            return []
+        # Each range's number takes the same way as its labels, around the images and through the cut.
+        numbers = [IGNORE_INDEX] * len(ids)
+        for number, (first, last) in enumerate(ranges):
+            numbers[first:last] = [number] * (last - first)
+        numbered, spans = tokens.expand_image_tokens(ids, numbers, rendered.images, self.encoder.vision)
+        kept = self._fit(numbered, Counter(), spans)
+        assert kept is not None
+        return [rendered.weights[number] for number in kept["labels"] if number != IGNORE_INDEX]
+
+    def _with_weights(self, example: Example, weights: Sequence[float]) -> Example:
+        if self.weights == "drop" or all(weight == 1 for weight in weights):
+            return example
+        if self.weights == "refuse":
+            raise BadRowError(
+                "a turn has a weight other than 0 or 1, and none of the stream's first rows had, which decide the "
+                "loss; move such a row to the start"
+            )
+        example["columns"] = {LABEL_WEIGHTS: [[weight, len(list(run))] for weight, run in groupby(weights)]}
+        return example
+
+    def _seq2seq_examples(self, row: Conversation) -> list[tuple[Example, float]]:
         if row.text is not None or any("tool_calls" in message for message in row.messages):
             raise ChatTemplateError("an encoder-decoder cannot be trained on plain text or tool calls")
         self._renderer.check(row)
         turns = [turn for turn in self._renderer.trained_turns(row.messages) if turn > 0]
         if any(row.messages[turn].get("reasoning_content") for turn in turns):
             raise BadRowError(NO_PLACE_FOR_REASONING)
-        return [
-            Example(
-                input_ids=self.encoder.prompt_ids(row.messages[:turn], row.tools),
-                labels=self._tokenizer(text_target=row.messages[turn]["content"], verbose=False)["input_ids"],
-            )
-            for turn in turns
-        ]
+        examples = []
+        for turn in turns:
+            answer, prompt = row.messages[turn], self.encoder.prompt_ids(row.messages[:turn], row.tools)
+            labels = self._tokenizer(text_target=answer["content"], verbose=False)["input_ids"]
+            examples.append((Example(input_ids=prompt, labels=labels), answer.get("weight", 1)))
+        return examples
 
     def _split_document(self, ids: list[int]) -> list[Example]:
         """Splits a document into examples that fit.

@@ -1,8 +1,10 @@
 """Renders a conversation into the texts to train on, each with the character ranges that get labels."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ftswift.arguments.data import LabelOptions
 from ftswift.data.bad_rows import BadRowError
@@ -16,7 +18,7 @@ from ftswift.data.conversation import (
 )
 from ftswift.data.images import tokens
 from ftswift.data.templates import token_ranges
-from ftswift.data.templates.answer_spans import EMPTY_THINK_BLOCK, Span
+from ftswift.data.templates.answer_spans import EMPTY_THINK_BLOCK, THINK_TAGS, Span
 from ftswift.data.templates.encoder import ChatEncoder
 
 SPLIT = "split by turn, so that each turn is trained as it is served"
@@ -31,6 +33,8 @@ NO_PLACE_FOR_REASONING = (
     "or remove it"
 )
 
+WeightedRange = tuple[int, int, float]
+
 
 @dataclass(frozen=True)
 class RenderedText:
@@ -40,6 +44,8 @@ class RenderedText:
     trained: list[token_ranges.Range] | None
     """The character ranges that get labels, or None for a plain-text document."""
     images: Sequence[tokens.ImageTokens] = ()
+    weights: Sequence[float] = ()
+    """The weight of each trained range."""
 
 
 @dataclass(frozen=True)
@@ -83,21 +89,20 @@ class ConversationRenderer:
                     raise BadRowError(DROPPED_TEXT)
                 openings = [DIFFERENT_OPENING] * (not spans[turns[-1]].follows_generation_prompt)
                 adjustments.update(omitted + openings + endings)
-                return [RenderedText(text, self._trained_ranges(row, turns, text, spans), images)]
+                return [_with_ranges(text, self._trained_ranges(row, turns, text, spans), images)]
             if self.options.train_on == "all":
                 raise BadRowError(
                     "the chat template drops reasoning or a system prompt from the whole row; leave out --train_on "
                     "all, or add --split_turns false to train without it"
                 )
             adjustments.update([SPLIT] * (len(turns) > 1))
-        return [
-            replace(
-                self._render_turn(row, turn, adjustments),
-                images=images[: count_image_placeholders(row.messages[:turn])],
-            )
-            for turn in turns
-            if turn > 0
-        ]
+        texts = []
+        for turn in filter(None, turns):
+            rendered, message = self._render_turn(row, turn, adjustments), row.messages[turn]
+            ranges = [self._answer_range(message, rendered.text, *each) for each in rendered.trained or ()]
+            earlier_images = images[: count_image_placeholders(row.messages[:turn])]
+            texts.append(_with_ranges(rendered.text, ranges, earlier_images))
+        return texts
 
     def _render_prefix(self, row: Conversation, end: int) -> tuple[str, dict[int, Span]]:
         """Renders the first `end` messages. If only the next turn's marker would end the last answer, that is added."""
@@ -112,12 +117,29 @@ class ConversationRenderer:
 
     def _trained_ranges(
         self, row: Conversation, turns: list[int], text: str, spans: Mapping[int, Span]
-    ) -> list[token_ranges.Range]:
+    ) -> list[WeightedRange]:
+        answers = {turn: self._answer_range(row.messages[turn], text, it.start, it.end) for turn, it in spans.items()}
         if self.options.train_on != "all":
-            return [(spans[turn].start, spans[turn].end) for turn in turns]
-        untrained = [span for turn, span in spans.items() if not is_trained(row.messages[turn])]
-        starts, ends = [0, *(span.end for span in untrained)], [*(span.start for span in untrained), len(text)]
-        return list(zip(starts, ends, strict=True))
+            return [answers[turn] for turn in turns]
+        ranges: list[WeightedRange] = []
+        position = 0
+        for turn, span in sorted(spans.items()):
+            if answers[turn] != (span.start, span.end, 1):
+                ranges += [(position, span.start, 1), *[answers[turn]] * is_trained(row.messages[turn])]
+                position = span.end
+        return [*ranges, (position, len(text), 1)]
+
+    def _answer_range(self, message: Message, text: str, start: int, end: int) -> WeightedRange:
+        empty = self._empty_thought.match(text, start, end) if self.options.ignore_empty_think else None
+        return empty.end() if empty else start, end, message.get("weight", 1)
+
+    @cached_property
+    def _empty_thought(self) -> re.Pattern[str]:
+        """The generation prompt may have opened the think block already."""
+        marks = (
+            [re.escape(mark.strip()) for mark in pair] for pair in (self.encoder.answers.thought_marks, THINK_TAGS)
+        )
+        return re.compile("|".join(rf"\s*({opening}\s*)?{closing}\s*" for opening, closing in marks))
 
     def _omissions(self, row: Conversation, turns: list[int], text: str, spans: Mapping[int, Span]) -> list[str]:
         omitted = [
@@ -174,6 +196,10 @@ class ConversationRenderer:
         history = len(text[: span.start].rstrip())
         shift = len(prompt) - history
         return RenderedText(prompt + text[history:], [(span.start + shift, span.end + shift)])
+
+
+def _with_ranges(text: str, ranges: Sequence[WeightedRange], images: Sequence[tokens.ImageTokens]) -> RenderedText:
+    return RenderedText(text, [(start, end) for start, end, _ in ranges], images, [weight for *_, weight in ranges])
 
 
 def _after_prompt(prompt: str, completion: str) -> RenderedText:

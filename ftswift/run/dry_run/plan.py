@@ -18,7 +18,7 @@ from ftswift.run.dry_run.memory import estimate_static_memory, estimate_step_mem
 from ftswift.run.dry_run.workload import measure_workload, sample_steps
 from ftswift.run.inputs import RunInputs
 from ftswift.run.model_setup import prepare_meta_model
-from ftswift.run.tokenization import as_dataset, prepare_data
+from ftswift.run.tokenization import as_dataset, prepare_data, with_mixing
 from ftswift.run.training_arguments import build_training_arguments, count_steps
 from ftswift_backends.base import SINGLE_PROCESS, Backend, default_device
 from ftswift_backends.choice import create_backend
@@ -28,7 +28,7 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
     """Prepares the run as training would, on a model without weights. This one process stands for all of them."""
     args, engine, source, evaluator = inputs.args, inputs.engine, inputs.source, inputs.evaluator
     data = prepare_data(args, inputs.rows, source, datetime.now(), inputs.new_tokens, engine)
-    items = as_dataset(data.examples, inputs.recipe)  # of a stream, only its first
+    items = with_mixing(as_dataset(data.examples, inputs.recipe), args)  # of a stream, only its first
     backend = (
         create_backend(engine, SINGLE_PROCESS)
         if engine.kind == "xla"

@@ -1,0 +1,24 @@
+"""Choosing a run's objective from its recipe, flags and data."""
+
+from ftswift.arguments.train import TrainArguments
+from ftswift.data.examples import Examples
+from ftswift.objectives.base import Objective
+from ftswift.objectives.weighted_sft import WeightedSftObjective
+from ftswift.run.recipe import Recipe
+from ftswift.utils.errors import InputError
+
+
+def build_objective(recipe: Recipe, args: TrainArguments, examples: Examples) -> Objective | None:
+    """Returns the recipe's objective, else the one that weights or channels need, and None for plain cross-entropy."""
+    own = recipe.build_objective(args) if recipe.build_objective else None
+    if not (examples.has_weights or args.enable_channel_loss):
+        return own
+    conflicts = {
+        f"the loss of this {recipe.name} run": own is not None,
+        "--label_smoothing_factor": args.label_smoothing_factor,
+        "--router_aux_loss_coef": args.router_aux_loss_coef,
+    }
+    if conflict := next((name for name, applies in conflicts.items() if applies), None):
+        asked = "--enable_channel_loss" if args.enable_channel_loss else "A turn's weight other than 0 or 1"
+        raise InputError(f"{asked} cannot go with {conflict}; leave one of them out.")
+    return WeightedSftObjective()
