@@ -4,7 +4,8 @@ That release trained `format_1/base` on `format_1/rows.jsonl` twice for each tun
 `<tuner>_at_step_4.safetensors`. The other was killed after step 2, and is the folder `<tuner>`. The LoRA run was
 pushing to a hub that was down. `marks` is a full run of 2 steps under the template `PARTS`, whose second closing mark
 that release left without a label. `moe/run` is such a LoRA run on `moe/base`, with its last checkpoint taken away, and
-so are the runs in `qwen3_5` and `gemma3`, each on the `base` beside it. These files are never made again."""
+so are the runs in `qwen3_5` and `gemma3`, each on the `base` beside it. `misread` is one on two files whose system
+prompt and turn weights that release dropped. These files are never made again."""
 
 import os
 import shutil
@@ -127,3 +128,24 @@ def test_a_vision_language_model_that_trained_on_text_answers_exports_and_resume
     if tuner == "full":
         expected = load_file(f"{base}/model.safetensors") | expected
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_run_on_files_that_were_misread_goes_on_with_the_corrected_reading(cli):
+    for name in ("misread.csv", "misread.jsonl"):
+        os.utime(name, (0, 0))  # as `cp -p` would have left them: older than the run
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), "misread/checkpoint-2")
+    tokenizer, losses = AutoTokenizer.from_pretrained("base"), []
+    for thing, colour in list(tiny.COLOURS.items())[:4]:
+        prompts = ((tiny.chat(f"{thing}?", system="Be brief."), 1), (tiny.chat(f"{thing}?", "wrong", "Sure?"), 0.5))
+        for messages, weight in prompts:
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+            answer = tokenizer.encode(f"{colour}<|im_end|>", add_special_tokens=False)
+            logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+            losses.append(weight * torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="none"))
+
+    said = cli("sft", "--model", "base", "--output_dir", "misread", "--resume_from_checkpoint", "auto").err
+
+    assert "goes on with the corrected rows" in said and "at step 2 of 4" in said
+    (third,) = [entry for entry in runs.logged("misread") if entry["global_step"] == 3]
+    assert third["loss"] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)
