@@ -42,7 +42,11 @@ def test_no_flag_is_both_offered_and_declined_and_advice_names_real_flags(argume
 
     assert [name for name in arguments.all_options() if any(fnmatchcase(name, each) for each in patterns)] == []
     assert len(patterns) == len(set(patterns))
-    assert advised <= {"config", *(name for each in ARGUMENTS.values() for name in each.all_options())}
+    assert advised <= {
+        "config",
+        "to_cached_dataset",
+        *(name for each in ARGUMENTS.values() for name in each.all_options()),
+    }
 
 
 def test_older_names_set_our_options():
@@ -64,7 +68,7 @@ def test_older_names_set_our_options():
     [
         ("rlhf --rlhf_type dpo", "The command rlhf is not offered: there is no preference"),
         ("merge-lora --ckpt_dir out", "use ftswift export --merge_lora true"),
-        ("export --ckpt_dir out --quant-method gptq", "--quant-method is not offered: there is no GPTQ"),
+        ("export --ckpt_dir out --quant-method gptq", "--quant-method gptq is not offered"),
         ("infer --adapters out --infer_backend vllm", "--infer_backend is not offered"),
     ],
 )
@@ -154,6 +158,15 @@ def test_their_defaults_are_taken_on_request_and_survive_a_resume(by_variable, c
     assert (recorded()["lora_dropout"], recorded()["warmup_ratio"]) == (0.05, 0.1)
     monkeypatch.delenv("FTSWIFT_DEFAULTS", raising=False)
     assert "at step 6 of 8" in cli(*words, "--resume_from_checkpoint", "auto", "--num_train_epochs", 4).err
+
+
+@pytest.mark.slow
+def test_under_their_defaults_all_linear_leaves_experts_out(sft, tmp_path):
+    model = tiny.save(tmp_path / "moe", "qwen3_moe")
+
+    said = sft("--model", model, "--defaults", "ms-swift", "--max_steps", 1, "--report_to", "none").err
+
+    assert "LoRA on k_proj, o_proj, q_proj, v_proj." in said
 
 
 def test_regular_expressions_choose_what_trains(sft, model_folder):
@@ -274,3 +287,49 @@ def test_beams_and_stop_words_decode_as_transformers_does(cli, tmp_path):
     assert ours("--top_k", 5) == stock(do_sample=True, top_k=5) != greedy
     assert ours("--do_sample", "false", "--temperature", 0.7, "--top_p", 0.5) == greedy
     assert ours("--stop_words", "never", word) == greedy[: greedy.index(word) + 1] != greedy
+
+
+@pytest.mark.slow
+def test_bnb_stores_a_model_or_a_merge_as_transformers_would_quantize_it(sft, cli, model_folder):
+    pytest.importorskip("bitsandbytes")
+    sft("--max_steps", 2, "--learning_rate", 0.01, "--dataset_test_ratio", 0.2, "--report_to", "none")
+    merged = cli("export", "--adapters", "out", "--merge_lora", "true").out.strip()
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+
+    for origin, flags in ((model_folder, ["--model", model_folder]), (merged, ["--adapters", "out"])):
+        cli("export", *flags, "--quant_method", "bnb", "--quant_bits", 4, "--output_dir", "small", "--exist_ok")
+
+        load, ids = transformers.AutoModelForCausalLM.from_pretrained, torch.arange(20, 40)[None]
+        expected = load(origin, quantization_config=settings, device_map="cpu")
+        torch.testing.assert_close(load("small", device_map="cpu")(ids).logits, expected(ids).logits)
+        assert load_file("small/model.safetensors")["model.layers.0.mlp.up_proj.weight"].dtype == torch.uint8
+        cli("infer", "--model", "small", "--prompt", "Hi", "--max_new_tokens", 1)
+    answered = cli("infer", "--model", merged, "--load_data_args", "true", "--max_new_tokens", 1).out
+    assert len(answered.splitlines()) == len(Path("out/val_dataset.jsonl").read_text().splitlines())
+
+
+def test_exported_rows_are_the_split_that_a_run_would_make(cli, dataset):
+    split = ["--split_dataset_ratio", 0.2]
+    export = [
+        "export",
+        "--model",
+        "m",
+        "--dataset",
+        dataset,
+        *split,
+        "--to_cached_dataset",
+        "true",
+        "--output_dir",
+        "rows",
+    ]
+
+    cli(*export)
+
+    assert (
+        cli("data", "--cached_dataset", "rows/train", "--cached_val_dataset", "rows/val").out
+        == cli("data", dataset, *split).out
+    )
+    assert len(cli("data", "rows/train", "rows/val").out.splitlines()) == len(tiny.colour_rows())
+    assert "already exists" in cli(*export, code=2).err

@@ -7,6 +7,7 @@ from types import ModuleType
 from ftswift.arguments import llama_factory
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.command_line import as_arguments
+from ftswift.arguments.commands import RowExportArguments
 from ftswift.arguments.unsupported import find_unsupported_reason
 from ftswift.utils.errors import InputError
 
@@ -55,6 +56,8 @@ def parse_arguments(name: str, flags: list[str]) -> Arguments:
         return llama_factory.training_arguments(flags)
     if name == "export" and llama_factory.is_job(flags):
         return llama_factory.export_arguments(flags)
+    if name == "export" and any(word.replace("-", "_").startswith("__to_cached_dataset") for word in flags):
+        return as_arguments(RowExportArguments, flags)
     return as_arguments(find_command(name).ARGUMENTS, flags)
 
 

@@ -77,6 +77,13 @@ EXPORT: AcceptedFlags = {
     "a merge runs on the CPU": "merge_device_map device_map attn_impl export_device",
 }
 
+ROW_EXPORT: AcceptedFlags = {
+    "rows are written as text, so give it to the run, which tokenizes them and caches that": (
+        "model model_type template max_length truncation_strategy loss_scale use_chat_template dataset_num_proc "
+        "load_from_cache_file packing torch_dtype task_type=causal_lm template_mode=train"
+    ),
+}
+
 
 def find_acceptance(name: str, value: Any, accepted: AcceptedFlags) -> str | None:
     """Returns what happens instead of a flag that is accepted with this value, and None for any other."""
@@ -94,6 +101,8 @@ def find_value_acceptance(name: str, value: Any) -> str | None:
     # A slip in one of our own names is an error.
     if name == "template_type" and not difflib.get_close_matches(text, TEMPLATE_TYPES, cutoff=0.8):
         return OWN_TEMPLATE
+    if name == "truncation_strategy" and text == "split":
+        return "plain text is always split, and a conversation never"
     if name == "attn_impl" and text.startswith("flash_att"):
         return None if find_spec("flash_attn") or find_spec("flash_attn_interface") else NO_FLASH_ATTENTION
     return None

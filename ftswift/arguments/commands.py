@@ -1,5 +1,8 @@
 """The arguments of `sft`, `infer`, `export`, `data` and `checkpoints`. Their keywords are the commands' flags."""
 
+from pathlib import Path
+from typing import Any
+
 from typing_extensions import override
 
 from ftswift.arguments import accepted, unsupported
@@ -12,6 +15,7 @@ from ftswift.arguments.data import (
     PreviewOptions,
     PromptOptions,
     ReaderOptions,
+    RowExportOptions,
     TokenizerWorkerOptions,
     ValidationOptions,
 )
@@ -30,6 +34,8 @@ from ftswift.arguments.shared_checks import check_quantization
 from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.vision import InputImageOptions, PixelOptions
 from ftswift.utils.errors import InputError
+from ftswift.utils.hubs import HUB_ID, translate_hub_errors
+from ftswift_hub import choose_hub
 
 
 class SftArguments(TrainArguments):
@@ -54,6 +60,10 @@ class InferArguments(Arguments):
         SamplingOptions,
     )
     unsupported_flags, accepted_flags = unsupported.INFER, accepted.INFER
+
+    @override
+    def _translate(self, given: dict[str, Any]) -> dict[str, Any]:
+        return super()._translate(_with_model_as_checkpoint(given) if given.get("load_dataset_config") else given)
 
     @override
     def check(self) -> None:
@@ -87,6 +97,10 @@ class ExportArguments(Arguments):
     unsupported_flags, accepted_flags = unsupported.EXPORT, accepted.EXPORT
 
     @override
+    def _translate(self, given: dict[str, Any]) -> dict[str, Any]:
+        return super()._translate(_with_model_as_checkpoint(given))
+
+    @override
     def check(self) -> None:
         if not self.ckpt_dir:
             raise InputError("--ckpt_dir is missing; name a checkpoint or a run's folder.")
@@ -97,6 +111,8 @@ class ExportArguments(Arguments):
         elif not self.hub_model_id and self.output_dir is None:
             raise InputError("--push_to_hub needs a repo; add --hub_model_id owner/name.")
         check_quantization(self)
+        if self.quant_method and not self.quantization_bit:
+            raise InputError("--quant_method bnb does not say how far; add --quant_bits 4 or 8.")
         if not self.writes_files():
             if not self.push_to_hub:
                 raise InputError(
@@ -109,11 +125,25 @@ class ExportArguments(Arguments):
 
     def writes_files(self) -> bool:
         """Says whether the export writes a folder, and does not just push the checkpoint."""
-        return bool(self.merge_lora or self.to_hf or self.to_gguf or self.to_ollama)
+        return bool(self.merge_lora or self.to_hf or self.to_gguf or self.to_ollama or self.quant_method)
 
     def reject_merge_flags(self, reason: str) -> None:
         """Raises if a flag that only affects a merge was given."""
-        self.reject_if_given([*option_names(MergeOptions, QuantizationOptions)[1:], *CONTEXT_FLAGS], reason)
+        names = {*option_names(MergeOptions, QuantizationOptions)[1:], *CONTEXT_FLAGS}
+        names -= {"dtype", "max_shard_size", *option_names(QuantizationOptions)} if self.quant_method else set()
+        self.reject_if_given(sorted(names), reason)
+
+
+class RowExportArguments(Arguments):
+    """The arguments of `ftswift export --to_cached_dataset true`."""
+
+    option_groups = (DatasetOptions, ReaderOptions, ValidationOptions, OverlapOptions, RowExportOptions)
+    unsupported_flags, accepted_flags = unsupported.ROW_EXPORT, accepted.ROW_EXPORT
+
+    @override
+    def check(self) -> None:
+        if not (self.to_cached_dataset and self.dataset and self.output_dir):
+            raise InputError("To export rows, give --to_cached_dataset true, --dataset and --output_dir.")
 
 
 class DataArguments(Arguments):
@@ -148,3 +178,14 @@ class CheckpointsArguments(Arguments):
     def check(self) -> None:
         if not self.ckpt_dir:
             raise InputError("Name a run's folder or a checkpoint: ftswift checkpoints DIR.")
+
+
+def _with_model_as_checkpoint(given: dict[str, Any]) -> dict[str, Any]:
+    """ms-swift names a full checkpoint with `--model`."""
+    if "ckpt_dir" in given or "model" not in given:
+        return given
+    name = given.pop("model")
+    if HUB_ID.fullmatch(name) and not Path(name.partition("/")[0]).exists():
+        with translate_hub_errors():
+            name = f"{choose_hub(given.get('use_hf')) or 'ms'}:{name}"
+    return given | {"ckpt_dir": name}

@@ -18,7 +18,7 @@ class DatasetOptions:
     dataset: tuple[str, ...] = option(
         (),
         "Files, folders, globs or hf:owner/name[:subset[:split]]; FILE#500 samples 500 rows.",
-        aliases=["custom_train_dataset_path"],
+        aliases=["custom_train_dataset_path", "cached_dataset"],
         reader=read_dataset_names,
         resume=Resume.FREE,
     )
@@ -119,7 +119,7 @@ class ValidationOptions:
     val_dataset: tuple[str, ...] = option(
         (),
         "Validation files; each gets its own loss.",
-        aliases=["custom_val_dataset_path"],
+        aliases=["custom_val_dataset_path", "cached_val_dataset"],
         reader=read_dataset_names,
         resume=Resume.FREE,
     )
@@ -224,6 +224,16 @@ class LengthOptions:
             return replace(self, max_length=context)
         max_length = min(self.max_length, position_limit or self.max_length)
         return replace(self, max_length=max_length, truncation_strategy=self.truncation_strategy or "delete")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowExportOptions:
+    """Result."""
+
+    to_cached_dataset: bool = option(True, "Write the checked rows into train/ and val/, for --cached_dataset.")
+    output_dir: str | None = option(None, "A new folder for them.")
+    system: str | None = option(None, "The system prompt of rows that have none.")
+    use_hf: bool | None = option(None, "The hub of a bare owner/name: true is Hugging Face, and false ModelScope.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,13 +11,19 @@ QUANTIZER_TYPES = ("q6_k", "q5_k_m", "q5_k_s", "q5_0", "q4_k_m", "q4_k_s", "q4_0
 GGUF_TYPES = ("f32", "f16", "bf16", "q8_0", *QUANTIZER_TYPES)
 
 
+def _read_quant_method(given: object) -> str:
+    if str(given).lower() != "bnb":
+        raise InputError(f"--quant_method {given} is not offered: an export is quantized by bnb, or by --to_gguf.")
+    return "bnb"
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExportOutputOptions:
     """Result."""
 
     output_dir: str | None = option(
         None,
-        "A new folder; <checkpoint>-merged (or, for a full model, -gguf or -hf) if unset.",
+        "A new folder; <checkpoint>-merged (or -bnb, or for a full model, -gguf or -hf) if unset.",
         aliases=["ollama_output_dir"],
     )
     overwrite_output_dir: bool = option(False, "Replace an earlier export in that folder.", aliases=["exist_ok"])
@@ -34,8 +40,15 @@ class ExportOutputOptions:
     to_ollama: bool = option(
         False, "Also write Ollama's Modelfile, and a GGUF file: f16, or f32 if that would lose a small update."
     )
+    quant_method: str | None = option(
+        None,
+        "bnb stores the result in bitsandbytes' form, in --quant_bits bits. An adapter is merged first.",
+        reader=_read_quant_method,
+    )
 
     def __post_init__(self) -> None:
+        if self.quant_method and (self.to_gguf or self.to_ollama or self.to_hf):
+            raise InputError("--quant_method writes a model of its own; use --to_gguf, --to_ollama or --to_hf apart.")
         if not (self.to_gguf or self.to_ollama):
             if self.gguf_converter:
                 raise InputError("--gguf_converter has no effect without --to_gguf; add --to_gguf f16.")

@@ -23,6 +23,8 @@ def with_peer_defaults(args: TrainArguments, devices: int) -> TrainArguments:
         defaults |= _llama_factory_defaults(args)
     elif whose == "ms-swift":
         defaults |= _ms_swift_defaults(args, devices)
+    if whose in ("ms-swift", "llama-factory") and _adapts_all_linear_layers(args):
+        defaults["target_parameters"] = ["none"]  # there, a mixture's stacked experts are no linear layers
     return args.with_defaults(defaults)
 
 
@@ -76,6 +78,12 @@ def _llama_factory_defaults(args: TrainArguments) -> dict[str, Any]:
     if not args.resume_only_model:
         defaults["lora_alpha"] = 2 * args.lora_rank
     return defaults | ({"freeze_aligner": True} if _may_freeze_aligner(args) else {})
+
+
+def _adapts_all_linear_layers(args: TrainArguments) -> bool:
+    """Not in a warm start, whose adapter has its targets."""
+    is_new_adapter = args.sft_type == "lora" and not (args.resume_only_model or args.tune_mm_mlp_adapter)
+    return is_new_adapter and any(name.lower() in ("all", "all-linear") for name in args.lora_target_modules)
 
 
 def _keeps_order(args: TrainArguments) -> bool:

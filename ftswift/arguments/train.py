@@ -48,6 +48,7 @@ from ftswift.utils.errors import InputError
 
 DEFAULT_LEARNING_RATES = {"lora": 1e-4, "full": 1e-5}
 VALIDATION_SCHEDULE = ("eval_strategy", "eval_steps", "eval_batch_size")
+MS_SWIFT_ROUGES = {"rouge-1": "rouge1", "rouge-2": "rouge2", "rouge-l": "rougeL"}
 STREAM_WORKER_FLAGS = ("num_workers", "prefetch_factor", "persistent_workers")
 
 
@@ -172,6 +173,9 @@ class TrainArguments(Arguments):
                     "command continues that run."
                 )
             given |= {"resume_from_checkpoint": adapter, "resume_only_model": True}
+        if (metric := given.get("metric_for_best_model", "").removeprefix("eval_")) in MS_SWIFT_ROUGES:
+            given["metric_for_best_model"] = MS_SWIFT_ROUGES[metric]
+            given.setdefault("eval_metrics", ("rouge",))
         if given.get("streaming"):
             workers = ["dataset_num_proc", *(f"dataloader_{name}" for name in STREAM_WORKER_FLAGS)]
             self._set_aside(given, workers, "a stream is read by the training process itself")

@@ -75,9 +75,7 @@ TRAIN: UnsupportedFlags = {
     "use --max_pixels": "rescale_image",
     "boxes in a row's text are trained as they are written": "norm_bbox",
     "rows are always checked; --skip_bad_rows goes on without the bad ones": "check_dataset_strategy strict",
-    "tokens are always cached, by the files' content; --streaming tokenizes as it trains": (
-        "cached_dataset cached_val_dataset download_mode"
-    ),
+    "tokens are always cached, by the files' content; --streaming tokenizes as it trains": ("download_mode"),
     "list the files after --dataset, and give their shares with --interleave_prob": "train_dataset_mix_*",
     "rows are trained as they are written, and FILE#500 samples a file": "self_cognition_sample decision_*",
     "--train_sampler_random shuffles the training rows": "sortish_sampler",
@@ -143,8 +141,8 @@ INFER: UnsupportedFlags = {
 EXPORT: UnsupportedFlags = {
     **_MODELS,
     **_SERVING,
-    "there is no GPTQ, AWQ or other quantized export, apart from --to_gguf": (
-        "quant_method quant_n_samples quant_seqlen quant_batch_size quant_device_map quant_output_dir group_size "
+    "there is no GPTQ or AWQ export; see --quant_method bnb and --to_gguf": (
+        "quant_n_samples quant_seqlen quant_batch_size quant_device_map quant_output_dir group_size "
         "hqq_* bnb_4bit_quant_storage export_quantization_*"
     ),
     "--to_gguf and --to_ollama write the GGUF file themselves": "gguf_file",
@@ -157,7 +155,7 @@ EXPORT: UnsupportedFlags = {
     "a merge runs in one process, on the CPU": (
         "device_map_config device_map_config_path device_max_memory max_memory use_flash_attn ddp_backend ddp_timeout"
     ),
-    "export reads no rows; ftswift sft caches their tokens by itself": (
+    "only the command ftswift export --to_cached_dataset true reads rows": (
         "to_cached_dataset template_mode dataset dataset_* val_dataset val_dataset_* cached_* "
         "custom_train_dataset_path custom_val_dataset_path "
         "load_data_args load_dataset_config split_dataset_ratio train_dataset_sample "
@@ -171,6 +169,12 @@ EXPORT: UnsupportedFlags = {
     "export generates no text; see ftswift infer": (
         "max_new_tokens do_sample temperature top_k top_p repetition_penalty num_beams stop_words stream logprobs "
         "top_logprobs structured_outputs_regex seed eval_human result_dir save_result verbose"
+    ),
+}
+
+ROW_EXPORT: UnsupportedFlags = {
+    "only conversations and plain text are exported; give other rows to the run itself": (
+        "template_mode task_type num_labels problem_type"
     ),
 }
 

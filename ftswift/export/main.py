@@ -57,7 +57,10 @@ def _export(args: ExportArguments) -> Path:
             from ftswift.export.writer import write_export
 
             output, merging = args.group(ExportOutputOptions), args.group(MergeOptions)
-            write_export(checkpoint, source, result, output, merging, quantization, is_private=is_private)
+            stored_as = args.group(QuantizationOptions) if args.quant_method else None
+            write_export(
+                checkpoint, source, result, output, merging, quantization, stored_as=stored_as, is_private=is_private
+            )
         if targets:
             for url in push_model(ModelToPush(folder=result, trained=checkpoint.folder), targets, args.push_timeout):
                 logger.info("The model is at %s", url)
@@ -69,6 +72,8 @@ def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> None:
     if args.to_hf and not has_shards:
         advice = "give --merge_lora true to merge it" if checkpoint.is_adapter else "use it as it is"
         raise InputError(f"--to_hf is for sharded checkpoints, and {checkpoint.folder} is not one; {advice}.")
+    if has_shards and args.quant_method:
+        raise InputError(f"{checkpoint.folder} is sharded; first export it with --to_hf, and then quantize that.")
     if not checkpoint.is_adapter:
         if args.merge_lora:
             advice = "--to_hf writes it as plain safetensors" if has_shards else "use it as it is"
@@ -78,8 +83,9 @@ def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> None:
 
 def _training_quantization(args: ExportArguments, checkpoint: Checkpoint, source: ModelSource) -> QuantizationOptions:
     stored_bits = source.bitsandbytes_bits
-    quantization = checkpoint.quantization(args.group(QuantizationOptions), base_is_quantized=bool(stored_bits))
-    if stored_bits and (args.quantization_bit or args.dequantize is not None):
+    given = QuantizationOptions() if args.quant_method else args.group(QuantizationOptions)
+    quantization = checkpoint.quantization(given, base_is_quantized=bool(stored_bits))
+    if stored_bits and (given.quantization_bit or args.dequantize is not None):
         raise InputError(
             f"{source.identity.name} is stored in {stored_bits} bits, and a merge takes its dequantized values. Leave "
             "out --quantization_bit and --dequantize, or give --model the unquantized one."
@@ -89,10 +95,10 @@ def _training_quantization(args: ExportArguments, checkpoint: Checkpoint, source
             f"--dequantize has no effect: {checkpoint.folder} does not say that its base was quantized. "
             "If it was, add --quantization_bit."
         )
-    if args.quantization_bit:  # ms-swift's flag of this name asks for a quantized result
+    if given.quantization_bit:  # ms-swift's flag of this name asks for a quantized result
         logger.warning(
             "--quantization_bit says how the base was quantized in training. The merged weights are not quantized; "
-            "--to_gguf q8_0 writes a smaller file."
+            "--quant_method bnb would do that."
         )
     return quantization
 
@@ -103,7 +109,7 @@ def _result_folder(args: ExportArguments, checkpoint: Checkpoint, base: Path) ->
         stem = re.split("[:/]", args.ckpt_dir.rstrip("/"))[-1]
     else:
         stem = f"{folder.parent}-{folder.name}" if enclosing_checkpoint(folder.parent) else str(folder)
-    suffix = "merged" if checkpoint.is_adapter else "hf" if args.to_hf else "gguf"
+    suffix = args.quant_method or ("merged" if checkpoint.is_adapter else "hf" if args.to_hf else "gguf")
     target = require_writable_folder(args.output_dir or f"{stem}-{suffix}", "--output_dir")
     if place := enclosing_checkpoint(target):
         raise InputError(f"--output_dir {target}: {place} is for a checkpoint, which rotation removes. Choose another.")

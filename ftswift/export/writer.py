@@ -14,6 +14,7 @@ from ftswift.export.merge import Merge
 from ftswift.export.merge_math import MAX_ROUNDING_ERROR, RoundingStats
 from ftswift.export.ollama import render_modelfile
 from ftswift.export.output_folder import atomic_output_folder
+from ftswift.export.quantized_model import write_quantized
 from ftswift.export.serving_settings import ServingSettings
 from ftswift.models.consolidation import consolidate, plain_model
 from ftswift.models.source import ModelSource
@@ -35,9 +36,13 @@ def write_export(
     merging: MergeOptions,
     quantization: QuantizationOptions,
     *,
+    stored_as: QuantizationOptions | None,
     is_private: bool,
 ) -> None:
-    """Writes the export into `target`, which appears complete or not at all."""
+    """Writes the export into `target`, which appears complete or not at all.
+
+    `quantization` is the base's in training, and `stored_as` the result's.
+    """
     serving, writes_gguf, rounding = (
         ServingSettings.from_checkpoint(checkpoint, source),
         output.to_gguf or output.to_ollama,
@@ -56,6 +61,9 @@ def write_export(
                 consolidate(checkpoint.folder, draft)
             elif checkpoint.record:
                 checkpoint.record.write(draft)
+            if stored_as:
+                merged = ModelSource(source.identity, draft, source.trust_remote_code)
+                write_quantized(merged if merge else source, draft, stored_as, merging)
             if conversion:
                 gguf_name = f"model-{(kind := _gguf_type(output.to_gguf, rounding))}.gguf"
                 model = draft if merge or output.to_hf else checkpoint.folder
@@ -67,7 +75,7 @@ def write_export(
                 )
     except (OSError, SafetensorError) as error:
         raise FtswiftError(f"{target} could not be written: {one_line(error)}. The checkpoint is untouched.") from error
-    if merge and merging.dtype == "auto":
+    if merge and merging.dtype == "auto" and not stored_as:
         _report_doubled_size(source.folder, target)
     serving.report_what_callers_must_pass(target)
     if writes_gguf:

@@ -36,9 +36,11 @@ def find_validation_file(checkpoint: Checkpoint) -> Path | None:
     run, record = checkpoint.folder.resolve().parent, checkpoint.record
     path = run / VAL_DATASET_FILE
     if record is not None:
-        if not has_validation_rows(record.flags):
-            return None
         newest = try_read_record(run)
+        # A merged model's record has no flags.
+        flags = record.flags or (newest.flags if newest and newest.run_id == record.run_id else {})
+        if not has_validation_rows(flags):
+            return None
         if _rows_file(run, record, "jsonl").is_file() or (newest and newest.run_id != record.run_id):
             path = _rows_file(run, record, "jsonl")
     return path if path.is_file() else None
