@@ -189,7 +189,7 @@ def test_a_metric_that_fails_late_costs_no_other_metric_and_a_files_name_does_no
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--eval_metrics rogue", "choose from exact_match, rouge"),
+        ("--eval_metrics rogue", "choose from exact_match, classification"),
         ("--eval_metrics no_such_module:f", "cannot be imported"),
         ("--eval_metrics math:sqrt", "It must take lists of responses and labels"),
         ("--eval_metrics action", "line 1: the answer is not actions of 7 numbers"),

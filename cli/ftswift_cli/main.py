@@ -6,16 +6,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ftswift.arguments.command_line import help_text
-from ftswift.utils.errors import FtswiftError, InputError, RankError, TrainingInterrupted, one_line
+from ftswift.utils.errors import FtswiftError, GateError, InputError, RankError, TrainingInterrupted, one_line
 from ftswift.utils.hubs import translate_hub_errors
 from ftswift_cli.commands import COMMANDS, find_command, parse_arguments, split_command
 from ftswift_cli.console import console, discard, echo, pipe_safe_stdout
 
-BAD_INPUT, FAILED, SIGNALLED = 2, 1, 128
+FAILED, BAD_INPUT, GATE_MISSED, SIGNALLED = 1, 2, 3, 128
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command line and returns its exit code: 1 for a failure, 2 for bad input, 128 + N for signal N."""
+    """Runs a command line and returns its exit code.
+
+    That is 1 for a failure, 2 for bad input, 3 for a score that misses its threshold, and 128 + N for signal N.
+    """
     with console():
         try:
             words = list(sys.argv[1:] if argv is None else argv)
@@ -24,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         except TrainingInterrupted as stop:
             echo(stop, file=sys.stderr)
             return SIGNALLED + stop.signal
+        except GateError as missed:
+            echo(f"failed: {missed}", file=sys.stderr)
+            return GATE_MISSED
         except RankError as error:
             echo(f"error: {error}", file=sys.stderr)
             return FAILED

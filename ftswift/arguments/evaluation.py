@@ -1,10 +1,43 @@
 """Options for evaluating a model by generation, and for reporting on runs."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Self
 
 from ftswift.arguments.dataset_values import read_dataset_names
 from ftswift.arguments.option import Resume, option
 from ftswift.utils.errors import InputError
+
+BASE_MODEL = "base"
+"""As `--baseline`: the model that the checkpoint was trained from."""
+
+
+class FunctionMetric(str):
+    """A metric that was passed from Python. As a string it is `module:name`, which is what a run stores of it."""
+
+    function: Callable[..., Any]
+
+    def __new__(cls, function: Callable[..., Any]) -> Self:
+        """Wraps the function under its own name."""
+        named = function if hasattr(function, "__name__") else getattr(function, "func", type(function))
+        given = super().__new__(cls, f"{named.__module__}:{named.__name__}")
+        given.function = function
+        return given
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)  # a copy is for storing
+
+
+def read_metric_names(given: Any) -> tuple[str, ...]:
+    """Converts one metric, or a list of them, to a tuple of names. Each is a name or a function."""
+    items = given if isinstance(given, list | tuple) else [given]
+    if not all(callable(item) or isinstance(item, str) for item in items):
+        raise TypeError(given)
+    names = tuple(FunctionMetric(item) if callable(item) else item for item in items)
+    if repeated := [name for name in names if isinstance(name, FunctionMetric) and names.count(name) > 1]:
+        raise InputError(f"--eval_metrics has two functions named {repeated[0]}; give each a name of its own.")
+    return names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +46,8 @@ class MetricOptions:
 
     eval_metrics: tuple[str, ...] = option(
         ("exact_match",),
-        "exact_match, rouge, bleu, action, grounding, or your own module:function.",
+        "exact_match, classification, rouge, bleu, action, grounding, or your own module:function.",
+        reader=read_metric_names,
         resume=Resume.FREE,
     )
     skip_loss_eval: bool = option(False, "Do not compute the validation loss.", resume=Resume.FREE)
@@ -61,6 +95,41 @@ class EvalDataOptions:
     )
     output_dir: str | None = option(None, "Where eval_results/ goes: the run's folder if unset, or else here.")
     nproc_per_node: int | None = option(None, "Processes that share the rows, one for each device.", minimum=1)
+    eval_labels: tuple[str, ...] = option((), "For classification: valid labels besides those of the rows.")
+    fast_path: bool = option(True, "Compute the loss on the tuned path: the same numbers in less time.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparisonOptions:
+    """Comparing and gating."""
+
+    baseline: str | None = option(
+        None, f"A second model to score on the same rows: a run, a checkpoint, hf:owner/name@tag, or {BASE_MODEL}."
+    )
+    bootstrap_samples: int = option(2000, "Resamples for the 95% interval of each difference.", minimum=100)
+    fail_if_worse: bool = option(False, "Exit with 3 if the first metric is worse than the baseline's.")
+    fail_below: tuple[str, ...] = option((), "Exit with 3 if a figure is lower, as in accuracy=0.9 or accuracy.high=0.")
+    fail_above: tuple[str, ...] = option((), "Exit with 3 if a figure is higher, as in loss=0.5 or broken=10.")
+
+    def __post_init__(self) -> None:
+        if self.baseline is not None and not self.baseline.strip():
+            raise InputError(f"--baseline is empty; name a run, a checkpoint, a repo or {BASE_MODEL}.")
+        self.thresholds()
+
+    def thresholds(self) -> list[tuple[str, str, float]]:
+        """Returns each threshold's flag, figure and value."""
+        parsed = []
+        for flag in ("fail_below", "fail_above"):
+            for pair in getattr(self, flag):
+                name, _, text = pair.rpartition("=")
+                try:
+                    value = float(text)
+                except ValueError:
+                    value = math.nan
+                if not (name and math.isfinite(value)):
+                    raise InputError(f"--{flag} has {pair!r}; write FIGURE=NUMBER, as in --{flag} exact_match=0.5.")
+                parsed.append((flag, name.strip(), value))
+        return parsed
 
 
 @dataclass(frozen=True, kw_only=True)

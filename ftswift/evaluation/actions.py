@@ -8,6 +8,7 @@ import numpy as np
 
 from ftswift.evaluation.number_parsing import last_vector
 from ftswift.evaluation.predictions import Prediction
+from ftswift.evaluation.resampling import Statistic, ratios
 from ftswift.utils.errors import InputError
 
 Action = list[float]
@@ -47,6 +48,17 @@ class ActionParser:
             **self._means("action_mae_parsed", parsed),
             "action_unparsable": len(unparsable) / len(pairs),
         }
+
+    def resample(self, predictions: Sequence[Prediction]) -> Statistic:
+        """Returns `score` for resamples of rows, each of which counts by its number of actions."""
+        by_row = []
+        for prediction in predictions:
+            pairs = self.paired(prediction)
+            parsed = sum(predicted is not None for _, predicted in pairs)
+            means = self.score([prediction])
+            counts = {name: parsed if name.startswith("action_mae_parsed") else len(pairs) for name in means}
+            by_row.append({name: ((means[name] or 0.0) * count, count) for name, count in counts.items()})
+        return ratios(by_row)
 
     def _means(self, name: str, errors: list[np.ndarray]) -> dict[str, float | None]:
         names = [name, *(f"{name}_dim{index}" for index in range(self.dimensions))]

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,9 +17,11 @@ from transformers.integrations import TensorBoardCallback, WandbCallback
 from ftswift.arguments.evaluation import EvalDataOptions
 from ftswift.arguments.inference import SamplingOptions
 from ftswift.data.preprocessor import Preprocessor
+from ftswift.evaluation.batches import BatchRunner
 from ftswift.evaluation.evaluator import GenerationEvaluator, PredictionSet, write_results
-from ftswift.evaluation.metrics import Metrics
-from ftswift.evaluation.predictions import DistributedPredictor, Prediction
+from ftswift.evaluation.generative import answerable_rows, respond
+from ftswift.evaluation.predictions import Prediction
+from ftswift.evaluation.resampling import Metrics
 from ftswift.generation.generator import Generator, default_max_new_tokens, limit_new_tokens, prompt_ids
 from ftswift.storage.file_names import results_folder
 from ftswift.utils.trainer_protocol import PublicTrainer
@@ -34,6 +37,7 @@ class GenerationValidation:
     """Generates and scores the validation answers. The trainer calls it at each validation."""
 
     evaluator: GenerationEvaluator
+    pending: Sequence[Prediction]
     preprocessor: Preprocessor
     new_tokens: Sequence[str]
     max_new_tokens: int
@@ -51,15 +55,14 @@ class GenerationValidation:
         skip_bad_rows: bool,
     ) -> Self:
         """Checks that every prompt renders, before the model loads, and fills in the sizes that are not given."""
-        lengths: list[int] = []
-        evaluator.check_questions(
-            lambda row: lengths.append(len(prompt_ids(row, preprocessor))), skip_bad_rows=skip_bad_rows
-        )
-        max_new_tokens = max_new_tokens or default_max_new_tokens(evaluator.references, preprocessor)
+        pending = answerable_rows(evaluator.pending.all, preprocessor) if skip_bad_rows else evaluator.pending.all
+        lengths = [len(prompt_ids(row.question, preprocessor)) for row in pending]
+        max_new_tokens = max_new_tokens or default_max_new_tokens((row.full_label for row in pending), preprocessor)
         # Such a batch would be answered row by row, and ranks that shard weights must make as many calls.
         is_uneven = len({limit_new_tokens(length, preprocessor, max_new_tokens) for length in lengths}) > 1
         return cls(
             evaluator=evaluator,
+            pending=pending,
             preprocessor=preprocessor,
             new_tokens=new_tokens,
             max_new_tokens=max_new_tokens,
@@ -71,14 +74,15 @@ class GenerationValidation:
         with _preserving_training_state(trainer.model, backend.device), trainer.accelerator.autocast():
             sampling = SamplingOptions(max_new_tokens=self.max_new_tokens)
             generator = Generator(trainer.model, self.preprocessor, sampling, None, kept_tokens=self.new_tokens)
-            self.evaluator.match_output_format(generator)
-            predictor = DistributedPredictor(
-                generate=generator.generate,
+            generator.keep_special_tokens_in(row.label for row in self.pending)
+            pending = [row.with_rendered_calls(generator.render_tool_calls) for row in self.pending]
+            runner = BatchRunner(
+                predict=partial(respond, generator),
                 ranks=backend.ranks,
                 batch_size=self.batch_size,
                 needs_lockstep=backend.shards_weights,
             )
-            predictions = self.evaluator.predict(predictor)
+            predictions = self.evaluator.pending.with_predictions(runner.run(pending))
         metrics = backend.ranks.on_main_process(lambda: self._score_and_write(trainer, predictions))
         known = {name: value for name, value in metrics.items() if value is not None}
         if (deciding := trainer.args.metric_for_best_model) in self.evaluator.greater_is_better:
@@ -92,8 +96,8 @@ class GenerationValidation:
         results = self.evaluator.score(predictions, lambda error: logger.warning("%s Training goes on.", error))
         try:
             self.evaluator.write_predictions(predictions, folder)
-            write_results(results, folder)
-            _send_tables(trainer, (predictions.rows + predictions.steps)[:TABLE_ROWS], step)
+            write_results(results.as_dict(), folder)
+            _send_tables(trainer, predictions.all[:TABLE_ROWS], step)
         except OSError as error:
             logger.warning("The answers of step %d cannot be written (%s); training goes on.", step, error.strerror)
         return results.metrics

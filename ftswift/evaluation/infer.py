@@ -1,29 +1,26 @@
 """Implements `ftswift infer`, which answers a prompt or a file. torch is imported only once the input is checked."""
 
-import json
+import glob
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from tqdm import tqdm
-
-from ftswift.arguments.base import Arguments
 from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.commands import InferArguments
-from ftswift.arguments.data import DatasetOptions, PromptOptions, ReaderOptions
-from ftswift.arguments.inference import InferInputOptions, SamplingOptions
-from ftswift.arguments.model import LoadOptions, ModelSourceOptions, QuantizationOptions
+from ftswift.arguments.data import DatasetOptions, ReaderOptions
+from ftswift.arguments.inference import InferInputOptions
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation
 from ftswift.data.conversation_reader import ConversationReader
 from ftswift.data.dataset_splits import read_datasets, report_skipped_rows
 from ftswift.data.images.references import ImageError, open_image, to_image_reference
-from ftswift.evaluation.predictions import Prediction
-from ftswift.models.source import locate_model
-from ftswift.storage.holds import hold_checkpoint
+from ftswift.evaluation.batches import BatchRunner
+from ftswift.evaluation.candidate import Candidate
+from ftswift.evaluation.journal import Journal, job_key, journal_folder
+from ftswift.evaluation.predictions import Prediction, json_line
 from ftswift.storage.lookup import Checkpoint, open_checkpoint
 from ftswift.storage.run_rows import require_validation_file
 from ftswift.utils.errors import InputError
@@ -38,8 +35,9 @@ logger = logging.getLogger(__name__)
 def infer_main(arguments: InferArguments | Sequence[str]) -> list[dict[str, Any]]:
     """Generates a response to a prompt or to each row of a file.
 
-    Returns a dict for each question: its `messages`, the model's `response`, and the file's own answer as `label` (None
-    if it has none).
+    Returns a dict for each question: its `messages`, the model's `response`, and the file's own answer as `label`, with
+    its `loss` and whether the response is `correct` (each None if there is no answer). A file's rows also have their
+    other columns, `file` and `line`.
     """
     args = as_arguments(InferArguments, arguments)
     with args.flags_as_typed():
@@ -50,29 +48,27 @@ def generate_results(args: InferArguments) -> Iterator[dict[str, Any]]:
     """Yields the result for each question as its batch is generated, and writes it to `--result_path`."""
     options = args.group(InferInputOptions)
     with _open_checkpoint(args) as checkpoint:
-        rows = list(map(_to_prediction, _read_questions(args, checkpoint)))
-        result_path = _check_result_path(options.result_path) if options.result_path else None
-        generator = generator_for(args, checkpoint, [row.question for row in rows], as_saved=args.load_dataset_config)
-    if "max_new_tokens" not in args.given:
-        generator.fit_max_new_tokens(row.full_label for row in rows)
-    matches = []
+        rows = [_to_prediction(row, number) for number, row in enumerate(_read_questions(args, checkpoint))]
+        model = Candidate.from_arguments(args, checkpoint, as_saved=args.load_dataset_config)
+        paths = _check_result_path(options.result_path, model, rows) if options.result_path else None
+        predictor = model.load_predictor([row.question for row in rows], _given_images(args), scores=False)
+    rows, matches, journal, file = predictor.prepare(rows), [], None, None
     with ExitStack() as stack:
-        bar = stack.enter_context(tqdm(total=len(rows), unit="row", disable=None if options.from_file else True))
-        if result_path is not None:
-            result_path.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(result_path.open("x", encoding="utf-8", buffering=1))
-        for start in range(0, len(rows), options.max_batch_size):
-            batch = rows[start : start + options.max_batch_size]
-            for row, response in zip(batch, generator.generate([row.question for row in batch]), strict=True):
-                result = {**row.question.as_row(), "response": response, "label": row.label or None}
-                if result_path is not None:
-                    file.write(json.dumps(result, ensure_ascii=False) + "\n")
-                if row.label:
-                    matches.append(
-                        replace(row, response=response).with_rendered_calls(generator.render_tool_calls).matches
-                    )
-                bar.update()
-                yield result
+        if paths:
+            journal = Journal(stack.enter_context(journal_folder(paths[1], "--result_path")) / "answers")
+            (file := stack.enter_context(paths[0].open("a+b"))).seek(0)
+        runner = BatchRunner(
+            predict=predictor.predict,
+            batch_size=options.max_batch_size,
+            journal=journal,
+            shows_progress=options.from_file,
+        )
+        for row in runner.run(rows):
+            result = row.as_row(correct=row.matches if row.label else None)
+            matches += [result["correct"]] * bool(row.label)
+            if file:
+                _complete_line(file, json_line(result).encode())
+            yield result
     if matches:
         logger.info("Exact match: %d of %d (%.1f%%).", sum(matches), len(matches), 100 * sum(matches) / len(matches))
 
@@ -80,37 +76,9 @@ def generate_results(args: InferArguments) -> Iterator[dict[str, Any]]:
 def build_generator(args: InferArguments) -> "Generator":
     """Loads the generator for a prompt or a chat. Once it is loaded, a live run may delete its checkpoint."""
     with _open_checkpoint(args) as checkpoint:
-        return generator_for(args, checkpoint)
-
-
-def generator_for(
-    args: Arguments, checkpoint: Checkpoint | None, questions: Sequence[Conversation] = (), *, as_saved: bool = False
-) -> "Generator":
-    """Loads an open checkpoint, or else `--model`, as the flags of `infer` or `eval` describe.
-
-    `questions` are checked before the weights load.
-    """
-    if images := _given_images(args) if isinstance(args, InferArguments) else []:
-        questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")]
-    given, quantization = args.group(ModelSourceOptions), args.group(QuantizationOptions)
-    source = locate_model(checkpoint.weights_source(given) if checkpoint else given)
-    if checkpoint:
-        quantization = checkpoint.quantization(quantization, base_is_quantized=bool(source.bitsandbytes_bits))
-    with hold_checkpoint(source.folder):  # --model may name a live run's checkpoint too
-        from ftswift.generation.loading import load_generator
-
-        return load_generator(
-            source,
-            checkpoint,
-            args.group(LoadOptions),
-            quantization,
-            args.group(PromptOptions),
-            args.group(SamplingOptions),
-            max_pixels=args.max_pixels,
-            images=images,
-            questions=questions,
-            as_saved=as_saved,
-        )
+        images = _given_images(args)
+        questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")] if images else []
+        return Candidate.from_arguments(args, checkpoint).load_generator(questions, images)
 
 
 def _open_checkpoint(args: InferArguments) -> AbstractContextManager[Checkpoint | None]:
@@ -134,19 +102,39 @@ def _read_questions(args: InferArguments, checkpoint: Checkpoint | None) -> list
     specs = [str(require_validation_file(checkpoint))] if checkpoint and args.load_dataset_config else args.val_dataset
     if not specs:
         raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
-    reader = ConversationReader(args.group(ReaderOptions), need_answers=False)
+    reader = ConversationReader(args.group(ReaderOptions), need_answers=False, keep_unused=True)
     rows = read_datasets(specs, reader, seed=DatasetOptions().dataset_seed, for_training=False)
     reader.check_columns_found(rows.renamed)
     report_skipped_rows(rows.skipped)
     return list(rows)
 
 
-def _to_prediction(row: Conversation) -> Prediction:
-    return Prediction.from_conversation(row) if row.messages[-1]["role"] == "assistant" else Prediction(row, "")
+def _to_prediction(row: Conversation, number: int) -> Prediction:
+    has_answer = row.messages[-1]["role"] == "assistant"
+    return replace(Prediction.from_conversation(row) if has_answer else Prediction(row, ""), number=number)
 
 
-def _check_result_path(location: str) -> Path:
+def _check_result_path(location: str, model: Candidate, rows: Sequence[Prediction]) -> tuple[Path, Path]:
+    """Returns the file and its journal's folder. The file may exist only if this very job left it unfinished."""
     path = Path(location).expanduser()
-    if path.exists():
+    prefix = f".{path.name}.unfinished-"
+    if not path.exists():
+        require_writable_folder(location, "--result_path")
+    elif not (path.is_file() and any(path.parent.glob(f"{glob.escape(prefix)}*"))):
         raise InputError(f"--result_path {location} already exists; remove it or choose another name.")
-    return require_writable_folder(location, "--result_path")
+    journals = path.with_name(prefix + job_key(model.fingerprint(), rows))
+    if path.exists() and not journals.is_dir():
+        raise InputError(
+            f"--result_path {location} was begun with another model, other rows or other settings. Repeat that "
+            "command to finish it, or remove it."
+        )
+    return path, journals
+
+
+def _complete_line(file: BinaryIO, line: bytes) -> None:
+    """Writes as much of the line as a command that was killed has not."""
+    written = file.read(len(line))
+    if not line.startswith(written):
+        raise InputError(f"{file.name} has changed since it was begun. Remove it; no answer has to be generated again.")
+    file.write(line[len(written) :])
+    file.flush()

@@ -2,36 +2,33 @@
 checked.
 """
 
+import gc
+import json
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from itertools import count
+from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ftswift.arguments.command_line import as_arguments
-from ftswift.arguments.data import DatasetOptions, ReaderOptions
 from ftswift.arguments.eval_commands import EvalArguments
-from ftswift.arguments.evaluation import MetricOptions
-from ftswift.data.conversation import Conversation
-from ftswift.data.conversation_reader import ConversationReader
-from ftswift.data.dataset_splits import read_validation_sets, report_skipped_rows
-from ftswift.data.rows import Rows, hash_row
-from ftswift.data.validation_split import remove_trained_rows
+from ftswift.arguments.evaluation import BASE_MODEL, ComparisonOptions, MetricOptions
+from ftswift.arguments.option import option_names
 from ftswift.distributed.engines import main_process_logging, translate_backend_errors
 from ftswift.distributed.launch import launch_ranks
-from ftswift.evaluation.evaluator import GenerationEvaluator, write_results
-from ftswift.evaluation.infer import generator_for
-from ftswift.evaluation.metrics import EvalResults
-from ftswift.evaluation.predictions import DistributedPredictor
-from ftswift.evaluation.trajectories import read_trajectories
-from ftswift.storage.checkpoint_list import SavedCheckpoint
-from ftswift.storage.file_names import CHECKPOINT_NAME, results_folder
+from ftswift.evaluation.batches import BatchRunner
+from ftswift.evaluation.candidate import Candidate
+from ftswift.evaluation.comparison import compare, log_comparison
+from ftswift.evaluation.eval_data import EvalData
+from ftswift.evaluation.evaluator import GenerationEvaluator, PredictionSet, write_results
+from ftswift.evaluation.gate import Gate
+from ftswift.evaluation.journal import Journal, job_key, journal_folder
+from ftswift.storage.file_names import BASELINE_FOLDER, CHECKPOINT_NAME, results_folder, unused_path
+from ftswift.storage.lineage import installed_versions
 from ftswift.storage.lookup import Checkpoint, open_checkpoint
-from ftswift.storage.run_rows import read_trained_row_hashes, require_validation_file
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import is_repo_reference, translate_hub_errors
 from ftswift.utils.paths import require_writable_folder
@@ -42,13 +39,17 @@ from ftswift_backends.ranks import Ranks
 logger = logging.getLogger(__name__)
 
 RANKS_WAIT_SECONDS = 86400
+SCORING_FLAGS = (*option_names(MetricOptions), "eval_labels", "eval_batch_size", "skip_bad_rows", "allow_val_overlap")
+
+Answers = tuple[PredictionSet, dict[str, Any]]
+"""One model's predictions, and what its result says of the model and its settings."""
 
 
 def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
     """Evaluates a model or checkpoint, and writes its predictions and metrics.
 
-    Returns each metric by name (None where it has nothing to average), how many `rows` each covers, and the
-    `results_dir` that it wrote.
+    Returns each metric by name (None where it has nothing to average), how many `rows` each covers, what the result
+    is `about`, any `comparison` with a baseline, the `failures` of any thresholds, and the `results_dir` that it wrote.
     """
     args = as_arguments(EvalArguments, arguments)
     args.log_accepted_flags()
@@ -67,93 +68,121 @@ def eval_main(arguments: EvalArguments | Sequence[str]) -> dict[str, Any]:
 
 
 def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
-    with ExitStack() as held:
-        checkpoint = _open_on_every_rank(args.ckpt_dir, ranks, held) if args.ckpt_dir else None
-        files, steps = ranks.main_process_first(lambda: _read_data(args, checkpoint))
-        evaluator = GenerationEvaluator(args.group(MetricOptions), files, steps)
-        folder = ranks.on_main_process(lambda: _new_results_folder(args, checkpoint))
-        questions = () if args.skip_bad_rows else evaluator.questions
-        generator = ranks.main_process_first(
-            lambda: generator_for(args, checkpoint, questions, as_saved=_uses_saved_validation_set(args))
-        )
-        with ranks.together():
-            held.close()
+    with ExitStack() as held, ExitStack() as held_baseline, ExitStack() as unfinished:
+        models = _open_models(args, ranks, held, held_baseline)
+        data = ranks.main_process_first(lambda: EvalData.read(args, models))
+        evaluator = GenerationEvaluator(args.group(MetricOptions), data.files, data.steps, args.eval_labels)
+        gate = Gate(args.group(ComparisonOptions), evaluator, has_loss=not args.skip_loss_eval)
+        first_choice = ranks.on_main_process(lambda: _results_folder(models[0]))
+        fingerprints = ranks.main_process_first(lambda: [model.fingerprint() for model in models])
 
-    from ftswift.evaluation.loss import evaluate_loss
-    from ftswift.generation.generator import prompt_ids
+        @cache
+        def journals() -> Path:
+            """Is called once a model has loaded, so that a refused command leaves no folder."""
+            key = job_key([fingerprints, args.skip_loss_eval, args.skip_bad_rows], evaluator.pending.all)
+            return unfinished.enter_context(
+                journal_folder(first_choice.with_name(f"_unfinished_{key}"), "--output_dir")
+            )
 
-    if args.skip_bad_rows:
-        evaluator.check_questions(lambda row: prompt_ids(row, generator.preprocessor), skip_bad_rows=True)
-    evaluator.match_output_format(generator)
-    if "max_new_tokens" not in args.given:
-        generator.fit_max_new_tokens(evaluator.references)
-    loss_results = EvalResults()
-    if not args.skip_loss_eval:
-        loss_results = evaluate_loss(generator, files, checkpoint, ranks, skip_bad_rows=args.skip_bad_rows)
-    predictions = evaluator.predict(
-        DistributedPredictor(generate=generator.generate, ranks=ranks, batch_size=args.eval_batch_size)
-    )
-
-    def score_and_write() -> dict[str, Any]:
-        evaluator.write_predictions(predictions, folder)  # first, so that a metric's failure loses none
-        results = loss_results | evaluator.score(predictions)
-        write_results(results, folder)
-        logger.info("%d answers are in %s.", len(predictions.rows + predictions.steps), folder)
-        return {**results.as_dict(), "results_dir": str(folder)}
-
-    return ranks.on_main_process(score_and_write)
+        answers = [_answer(models[0], evaluator.pending, ranks, held, lambda: Journal(journals() / "model"))]
+        if args.baseline:
+            _free_memory()
+            answers += [
+                _answer(models[1], evaluator.pending, ranks, held_baseline, lambda: Journal(journals() / "baseline"))
+            ]
+        return ranks.on_main_process(lambda: _finish(args, data, evaluator, gate, answers, first_choice))
 
 
-def _open_on_every_rank(location: str, ranks: Ranks, held: ExitStack) -> Checkpoint:
+def _open_models(args: EvalArguments, ranks: Ranks, held: ExitStack, held_baseline: ExitStack) -> list[Candidate]:
+    """Returns the model to score, and any baseline."""
+    checkpoint = _open_on_every_rank(args.ckpt_dir, "--ckpt_dir", ranks, held) if args.ckpt_dir else None
+    as_saved = checkpoint is not None and not (args.val_dataset or args.only_vis_eval)
+    model = Candidate.from_arguments(args, checkpoint, as_saved=as_saved)
+    if args.baseline is None:
+        return [model]
+    if args.baseline == BASE_MODEL:
+        return [model, ranks.main_process_first(model.base_model)]
+    baseline = _open_on_every_rank(args.baseline, "--baseline", ranks, held_baseline)
+    return [model, model.other_checkpoint(baseline, args.baseline)]
+
+
+def _open_on_every_rank(location: str, flag: str, ranks: Ranks, held: ExitStack) -> Checkpoint:
     """Lets the main process choose, since a live run's best may change before another rank looks."""
-    chosen = ranks.on_main_process(lambda: held.enter_context(open_checkpoint(location)))
+    chosen = ranks.on_main_process(lambda: held.enter_context(open_checkpoint(location, flag)))
     same = location if is_repo_reference(location) else str(chosen.folder)
     return ranks.main_process_first(
-        lambda: chosen if ranks.is_main_process else held.enter_context(open_checkpoint(same))
+        lambda: chosen if ranks.is_main_process else held.enter_context(open_checkpoint(same, flag))
     )
 
 
-def _uses_saved_validation_set(args: EvalArguments) -> bool:
-    return bool(args.ckpt_dir) and not (args.val_dataset or args.only_vis_eval)
-
-
-def _read_data(args: EvalArguments, checkpoint: Checkpoint | None) -> tuple[dict[str, Rows], list[list[Conversation]]]:
-    specs, seed = args.val_dataset, DatasetOptions().dataset_seed
-    if checkpoint and _uses_saved_validation_set(args):
-        specs = [str(require_validation_file(checkpoint))]
-    system = checkpoint.system if checkpoint and args.system is None else args.system
-    reader = ConversationReader(args.group(ReaderOptions), system)
-    files = read_validation_sets(
-        specs, replace(reader, system=args.system) if _uses_saved_validation_set(args) else reader, seed=seed
+def _answer(
+    model: Candidate, pending: PredictionSet, ranks: Ranks, held: ExitStack, open_journal: Callable[[], Journal]
+) -> Answers:
+    """Loads one model, lets a live run delete its checkpoint, and answers every row."""
+    args, system = model.args, model.system
+    rows = [row.with_default_system(system) for row in pending.all]
+    questions = [] if args.skip_bad_rows else [row.question for row in rows]
+    predictor = ranks.main_process_first(lambda: model.load_predictor(questions, scores=True))
+    with ranks.together():
+        held.close()
+    with ranks.together():
+        rows = predictor.prepare(rows)
+        journal = open_journal() if ranks.is_main_process else None
+    runner = BatchRunner(
+        predict=predictor.predict, batch_size=args.eval_batch_size, ranks=ranks, journal=journal, shows_progress=True
     )
-    if files:
-        all_rows = Rows.concat(list(files.values()))
-        reader.check_columns_found(all_rows.renamed)
-        report_skipped_rows(all_rows.skipped)
-    if args.val_dataset and not args.allow_val_overlap:
-        files = remove_trained_rows(files, _trained_hashes(checkpoint, all_rows, system))
-    return files, read_trajectories(args.eval_trajectories, reader)
+    settings = model.settings | {name: getattr(args, name) for name in SCORING_FLAGS} | predictor.settings
+    return pending.with_predictions(runner.run(rows)), model.description | {"settings": settings}
 
 
-def _trained_hashes(checkpoint: Checkpoint | None, rows: Rows, system: str | None) -> np.ndarray:
-    """Returns the hashes of trained rows.
+def _free_memory() -> None:
+    """Only one model is in memory at a time."""
+    from accelerate.utils.memory import clear_device_cache
 
-    One that was trained without a system prompt still counts once it has `system`.
-    """
-    trained = read_trained_row_hashes(checkpoint)
-    if not (len(trained) and system):
-        return trained
-    without_system = (hash_row(replace(row, messages=row.messages[row.system == system :])) for row in rows)
-    return np.union1d(trained, rows.metadata("hash")[np.isin(np.fromiter(without_system, "<u8"), trained)])
+    gc.collect()
+    clear_device_cache()
 
 
-def _new_results_folder(args: EvalArguments, checkpoint: Checkpoint | None) -> Path:
-    """Returns a folder that holds no earlier results."""
-    step, run = 0, Path()
+def _finish(
+    args: EvalArguments,
+    data: EvalData,
+    evaluator: GenerationEvaluator,
+    gate: Gate,
+    answers: Sequence[Answers],
+    first_choice: Path,
+) -> dict[str, Any]:
+    """Scores the answers, writes every file, and returns the result."""
+    (folder := unused_path(first_choice)).mkdir()
+    main_metric, greater_is_better = next(iter(evaluator.greater_is_better.items()))
+    shared = {"main_metric": main_metric, "greater_is_better": greater_is_better, "versions": installed_versions()}
+    results = []
+    for (predictions, about), place in zip(answers, (folder, folder / BASELINE_FOLDER), strict=False):
+        evaluator.write_predictions(predictions, place)  # first, so that a metric's failure loses none
+        about = about | data.describe(predictions.all) | shared | {"time": datetime.now(UTC).isoformat()}
+        results.append(evaluator.score(predictions).as_dict() | {"about": json.loads(json.dumps(about))})
+    result = results[0]
+    if args.baseline:
+        write_results(results[1], folder / BASELINE_FOLDER)
+        (new, _), (old, about) = answers
+        comparison = compare(evaluator, new, old, folder, resamples=args.bootstrap_samples, seed=args.seed)
+        result["comparison"] = {"baseline": {k: v for k, v in about.items() if k != "settings"}, **comparison}
+        log_comparison(comparison, args.baseline)
+    if gate.is_set:
+        result["failures"] = gate.failures(result)
+    write_results(result, folder)
+    logger.info("%d answers are in %s.", len(answers[0][0].all), folder)
+    return {**result, "results_dir": str(folder)}
+
+
+def _results_folder(model: Candidate) -> Path:
+    """Returns where the results go if no earlier ones are there. Outside its run, a checkpoint's name is part of it."""
+    checkpoint, location, run, prefix = model.checkpoint, model.location or "", Path(), ""
     if checkpoint is not None:
-        step = SavedCheckpoint.from_folder(checkpoint.folder).step or 0
-        if CHECKPOINT_NAME.fullmatch(checkpoint.folder.resolve().name) and not is_repo_reference(args.ckpt_dir):
-            run = checkpoint.folder.resolve().parent
-    first = results_folder(require_writable_folder(args.output_dir or run, "--output_dir"), step)
-    alternatives = (first.with_name(f"{first.name}-{number}") for number in count(2))
-    return next(folder for folder in alternatives if not folder.exists()) if first.exists() else first
+        folder, is_on_hub = checkpoint.folder.resolve(), is_repo_reference(location)
+        if CHECKPOINT_NAME.fullmatch(folder.name) and not is_on_hub:
+            run = folder.parent
+        else:
+            prefix = re.sub(r"[^\w.-]+", "_", location if is_on_hub else folder.name)[-100:] + "_"
+    step = checkpoint and checkpoint.step
+    place = results_folder(require_writable_folder(model.args.output_dir or run, "--output_dir"), step or 0)
+    return place.with_name(prefix + place.name)

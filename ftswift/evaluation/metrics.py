@@ -9,17 +9,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ftswift.arguments.evaluation import FunctionMetric
 from ftswift.evaluation.actions import ActionParser
+from ftswift.evaluation.classification import Classification
 from ftswift.evaluation.grounding import grounding
-from ftswift.evaluation.predictions import Prediction
-from ftswift.evaluation.text_metrics import bleu, exact_match, rouge
+from ftswift.evaluation.predictions import Prediction, RowLoss
+from ftswift.evaluation.resampling import MetricFunction, Metrics, Statistic, ratios, recomputed, row_means
+from ftswift.evaluation.text_metrics import bleu, exact_match, resample_bleu, rouge
 from ftswift.utils.errors import FtswiftError, InputError, one_line
 
-Metrics = dict[str, float | None]
-"""Values by metric name. A value is None where there was nothing to average."""
-MetricFunction = Callable[[Sequence[Prediction]], Metrics]
 
-LOWER_IS_BETTER_WORDS = ("loss", "mae", "unparsable", "error")
+@dataclass(frozen=True)
+class Metric:
+    """One name in `--eval_metrics`: how to score rows, and how to score resamples of them for an interval."""
+
+    score: MetricFunction
+    resample: Callable[[Sequence[Prediction]], Statistic]
 
 
 @dataclass
@@ -28,34 +35,49 @@ class EvalResults:
 
     metrics: Metrics = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)
+    breakdown: dict[str, Any] = field(default_factory=dict)
+    """For classification, `labels` and `not_labels`."""
 
     def add(self, metrics: Mapping[str, float | None], rows: int) -> None:
         """Adds metrics that were computed over `rows` rows."""
         self.metrics |= metrics
         self.rows |= dict.fromkeys(metrics, rows)
 
-    def __or__(self, other: "EvalResults") -> "EvalResults":
-        return EvalResults(self.metrics | other.metrics, self.rows | other.rows)
-
     def as_dict(self) -> dict[str, Any]:
         """Returns the metrics and their row counts, as `metrics.json` holds them."""
-        return {**self.metrics, "rows": self.rows}
+        return {**self.metrics, "rows": self.rows, **self.breakdown}
 
 
-def find_metric(name: str, actions: ActionParser) -> MetricFunction:
-    """Returns the built-in metric of this name, or imports the user's `module:function`."""
-    known: dict[str, MetricFunction] = {"exact_match": exact_match, "rouge": rouge, "bleu": bleu}
-    known |= {"action": actions.score, "grounding": grounding}
+def find_metric(name: str, actions: ActionParser, classification: Classification) -> Metric:
+    """Returns the built-in metric of this name, the user's function, or their `module:function` once imported."""
     if ":" in name:
-        return partial(_call_user_metric, name, _import_function(name))
+        function = name.function if isinstance(name, FunctionMetric) else _import_function(name)
+        score = partial(_call_user_metric, name, function)
+        return Metric(score, partial(recomputed, score))
+    known = {
+        "exact_match": Metric(exact_match, partial(row_means, exact_match)),
+        "classification": Metric(classification.score, classification.resample),
+        "rouge": Metric(rouge, partial(row_means, rouge)),
+        "bleu": Metric(bleu, resample_bleu),
+        "action": Metric(actions.score, actions.resample),
+        "grounding": Metric(grounding, partial(row_means, grounding)),
+    }
     if name not in known:
         raise InputError(f"--eval_metrics has {name!r}; choose from {', '.join(known)}, or give module:function.")
     return known[name]
 
 
-def is_greater_better(name: str) -> bool:
-    """Tells whether greater is better for a metric, by the words in its name."""
-    return not set(name.split("_")) & set(LOWER_IS_BETTER_WORDS)
+def _resample_loss(predictions: Sequence[Prediction]) -> Statistic:
+    losses = (prediction.loss or RowLoss(0.0, 0, 0) for prediction in predictions)
+    return ratios([{"loss": (loss.total, loss.labels), "acc": (loss.correct, loss.labels)} for loss in losses])
+
+
+def _score_loss(predictions: Sequence[Prediction]) -> Metrics:
+    return _resample_loss(predictions)(np.arange(len(predictions)))
+
+
+LOSS = Metric(_score_loss, _resample_loss)
+"""The mean loss and accuracy over all label tokens."""
 
 
 def _import_function(name: str) -> Callable[..., Any]:

@@ -1,10 +1,13 @@
-"""Plots an evaluation: an episode's actions below its frames, and clicks on their screens."""
+"""Plots an evaluation: an episode's actions below its frames, clicks on their screens, and confusions of labels."""
 
 import math
+import warnings
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
@@ -13,8 +16,10 @@ from ftswift.data.images.videos import first_frame
 from ftswift.evaluation.actions import ActionParser
 from ftswift.evaluation.grounding import Click
 from ftswift.evaluation.predictions import Prediction
+from ftswift.utils.escaping import printable
 
 MAX_FRAMES, MAX_CLICKS, CLICKS_PER_ROW = 8, 16, 4
+MAX_LABELS, MAX_LABEL_LENGTH = 30, 40
 HIT, MISS = "tab:blue", "tab:red"
 
 
@@ -69,6 +74,39 @@ def plot_clicks(predictions: Sequence[Prediction], path: Path) -> None:
         verdict = "hit" if click.hits else "miss" if click.point else "no point"
         axes.set(title=f"row {number}: {verdict}", xticks=[], yticks=[])
     figure.savefig(path, dpi=100)
+
+
+def plot_confusions(counts: Counter[tuple[str, str | None]], path: Path) -> None:
+    """Saves a confusion matrix, from the rows' counts by reference and response. Of many labels, it shows those that
+    have the most errors.
+    """
+    errors = Counter({label: 0 for pair in counts for label in pair if label is not None})
+    for (true, predicted), rows in counts.items():
+        errors.update(dict.fromkeys(filter(None, (true, predicted)), rows * (true != predicted)))
+    shown = sorted(label for label, _ in errors.most_common(MAX_LABELS))
+    size, is_cut = len(shown), len(shown) < len(errors)
+    matrix, place = np.zeros((size, size + 1 + is_cut), dtype=int), {label: at for at, label in enumerate(shown)}
+    for (true, predicted), rows in counts.items():
+        if true in place:
+            matrix[place[true], -1 if predicted is None else place.get(predicted, size)] += rows
+    names = [printable(" ".join(label.split()))[:MAX_LABEL_LENGTH] for label in shown]
+    margin = 1.5 + 0.065 * max(map(len, names))
+    figure = Figure(figsize=(margin + 0.28 * (size + 4), margin + 0.28 * size + 0.6), layout="constrained")
+    axes, is_hit = figure.subplots(), np.eye(*matrix.shape, dtype=bool)
+    for colours, is_hidden in (("Blues", ~is_hit), ("Reds", is_hit)):
+        cells = np.ma.masked_where(is_hidden | (matrix == 0), matrix)
+        axes.imshow(cells, cmap=colours, vmin=-0.3 * matrix.max(), vmax=1.7 * matrix.max())
+    for row, column in zip(*matrix.nonzero(), strict=True):
+        axes.text(column, row, str(matrix[row, column]), ha="center", va="center", fontsize=7)
+    columns = [*names, *["(another label)"] * is_cut, "(no label)"]
+    axes.set_xticks(range(len(columns)), columns, rotation=90, fontsize=8, parse_math=False)
+    axes.set_yticks(range(size), names, fontsize=8, parse_math=False)
+    title = f"The {size} of {len(errors)} labels with the most errors" if is_cut else None
+    axes.set(xlabel="response", ylabel="label", title=title)
+    axes.grid(alpha=0.15)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # such a label shows as boxes; the JSON has its text
+        figure.savefig(path, dpi=100)
 
 
 def _draw_screen(axes: Any, prediction: Prediction, click: Click) -> None:

@@ -1,16 +1,29 @@
-"""Pairs a question with its reference answer and the model's response, and generates responses across ranks."""
+"""Pairs a question with its reference answer and the model's response, and says what produces responses."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, Self
 
 from ftswift.data.conversation import Conversation, Message, count_image_placeholders
 from ftswift.evaluation.tool_calls import ReferenceCalls
 from ftswift.utils.errors import InputError
-from ftswift_backends.ranks import Ranks
 
-GenerateFunction = Callable[[Sequence[Conversation]], list[str]]
+ORIGIN = re.compile(
+    r"(?P<file>.*?)(, sheet (?P<sheet>.*))?, (line|row) (?P<line>\d+)(, item (?P<item>\d+))?", re.DOTALL
+)
+OWN_KEYS = ("dataset", "messages", "response", "label", "correct", "loss", "file", "sheet", "line", "item", "baseline")
+"""A column of one of these names is written as `row_<name>`."""
+
+
+class RowLoss(NamedTuple):
+    """A row's summed loss, the number of labels that it is summed over, and how many of those were predicted."""
+
+    total: float
+    labels: int
+    correct: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +36,13 @@ class Prediction:
     calls: ReferenceCalls | None = None
     reasoning: str = ""
     """The reference's reasoning, if it is not in the label."""
+    conversation: Conversation | None = None
+    """The whole row, if it should get a loss."""
+    number: int = 0
+    """Its position among all rows of the command. It seeds sampling, and pairs the predictions of two models."""
+    loss: RowLoss | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """What else the model gave for the row, as JSON values to write beside the response."""
 
     @classmethod
     def from_conversation(cls, row: Conversation) -> Self:
@@ -34,7 +54,7 @@ class Prediction:
         label = answer["content"] or json.dumps(answer.get("tool_calls"), ensure_ascii=False)
         calls = ReferenceCalls(answer) if "tool_calls" in answer else None
         question = replace(row, messages=messages, images=row.images[: count_image_placeholders(messages)])
-        return cls(question, label, calls=calls, reasoning=answer.get("reasoning_content") or "")
+        return cls(question, label, calls=calls, reasoning=answer.get("reasoning_content") or "", conversation=row)
 
     @property
     def response_text(self) -> str:
@@ -72,34 +92,47 @@ class Prediction:
         rendered = _without_reasoning(render(self.question, self.calls.message))
         return replace(self, calls=replace(self.calls, rendered=rendered))
 
-    def as_row(self) -> dict[str, Any]:
-        """Returns the prediction as a row of `predictions.jsonl`."""
-        return {**self.question.as_row(), "response": self.response, "label": self.label}
+    def with_default_system(self, system: str | None) -> Self:
+        """Returns a copy with this system prompt, unless the row has its own."""
+        conversation = self.conversation and self.conversation.with_default_system(system)
+        return replace(self, question=self.question.with_default_system(system), conversation=conversation)
+
+    def as_row(self, *, correct: bool | None) -> dict[str, Any]:
+        """Returns the prediction as a row of JSONL, after the other columns of the row that it came from."""
+        loss = self.loss.total / self.loss.labels if self.loss else math.nan
+        own = {
+            **replace(self.question, columns={}).as_row(),
+            **{"response": self.response, "label": self.label or None, **self.details},
+            **{"correct": correct, "loss": loss if math.isfinite(loss) else None},
+            **_place(self.question.origin),
+        }
+        columns = self.question.columns.items()
+        return {f"row_{name}" if name in own or name in OWN_KEYS else name: value for name, value in columns} | own
 
 
-@dataclass(frozen=True, kw_only=True)
-class DistributedPredictor:
-    """Generates responses in batches, which are dealt among the ranks."""
+class Predictor(Protocol):
+    """A loaded model that answers rows. Batches, ranks, progress, continuing, files and metrics are the caller's."""
 
-    generate: GenerateFunction
-    ranks: Ranks
-    batch_size: int
-    needs_lockstep: bool = False
-    """Whether all ranks must call `generate` equally often, as they must when weights are sharded."""
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that it worked out by itself, for the result's description."""
 
-    def __call__(self, pending: Sequence[Prediction]) -> list[Prediction]:
-        """Returns each prediction with its response, in order, on every rank."""
-        questions = [prediction.question for prediction in pending]
-        batches = [questions[start : start + self.batch_size] for start in range(0, len(questions), self.batch_size)]
-        responses = [response for batch in self._generate_across_ranks(batches) for response in batch]
-        return [replace(prediction, response=response) for prediction, response in zip(pending, responses, strict=True)]
+    def prepare(self, pending: Sequence[Prediction]) -> list[Prediction]:
+        """Sees all rows before the first is answered, and returns those that it can answer, in order."""
 
-    def _generate_across_ranks(self, batches: list[list[Conversation]]) -> list[list[str]]:
-        size, own_batches = self.ranks.size, batches[self.ranks.rank :: self.ranks.size]
-        if self.needs_lockstep and len(own_batches) * size < len(batches):
-            own_batches = [*own_batches, batches[0][:1]]
-        by_rank = self.ranks.all_gather(list(map(self.generate, own_batches)))
-        return [by_rank[index % size][index // size] for index in range(len(batches))]
+    def predict(self, batch: Sequence[Prediction]) -> list[Prediction]:
+        """Returns each row with its `response`, and any `loss` and `details`. Earlier batches have no effect on it."""
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    """Returns a row as a line of JSONL. A byte of a file's name that is not text stays an escape."""
+    return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
+
+
+def _place(origin: str) -> dict[str, Any]:
+    """Splits "test.jsonl, line 7" into its file and line."""
+    parts = found.groupdict() if (found := ORIGIN.fullmatch(origin)) else {}
+    return {name: int(part) if name in ("line", "item") else part for name, part in parts.items() if part is not None}
 
 
 def _without_reasoning(text: str) -> str:

@@ -3,8 +3,12 @@
 import re
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any
+
+import numpy as np
 
 from ftswift.evaluation.predictions import Prediction
+from ftswift.evaluation.resampling import Metrics, Statistic
 from ftswift.utils.errors import require_extra
 
 # Chinese and Japanese are written without spaces, so each character counts as a word.
@@ -32,13 +36,30 @@ def rouge(predictions: Sequence[Prediction]) -> dict[str, float | None]:
 
 def bleu(predictions: Sequence[Prediction]) -> dict[str, float | None]:
     """Returns sacreBLEU's corpus BLEU, from 0 to 100."""
+    responses, labels = zip(*(prediction.compared for prediction in predictions), strict=True)
+    return {"bleu": _bleu_scorer(labels).corpus_score(responses, [labels]).score}
+
+
+def resample_bleu(predictions: Sequence[Prediction]) -> Statistic:
+    """Returns `bleu` for resamples, from each row's lengths and n-gram counts."""
+    pairs = [prediction.compared for prediction in predictions]
+    scorer = _bleu_scorer([label for _, label in pairs])
+    scores = (scorer.corpus_score([response], [[label]]) for response, label in pairs)
+    table = np.array([[score.sys_len, score.ref_len, *score.counts, *score.totals] for score in scores])
+
+    def statistic(indices: np.ndarray) -> Metrics:
+        length, reference_length, *counts = table[indices].sum(0).tolist()
+        correct, total = counts[: len(counts) // 2], counts[len(counts) // 2 :]
+        return {"bleu": scorer.compute_bleu(correct, total, length, reference_length, scorer.smooth_method).score}
+
+    return statistic
+
+
+def _bleu_scorer(labels: Sequence[str]) -> Any:
     require_extra("sacrebleu", "metrics", "--eval_metrics bleu")
     from sacrebleu.metrics import BLEU
 
-    responses, labels = zip(*(prediction.compared for prediction in predictions), strict=True)
-    tokenizer = "zh" if any(re.search(f"[{UNSPACED}]", label) for label in labels) else "13a"
-    score = BLEU(tokenize=tokenizer, force=True).corpus_score(responses, [labels])
-    return {"bleu": score.score}
+    return BLEU(tokenize="zh" if any(re.search(f"[{UNSPACED}]", label) for label in labels) else "13a", force=True)
 
 
 class _WordTokenizer:

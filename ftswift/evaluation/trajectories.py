@@ -54,4 +54,5 @@ def _with_history(earlier: Sequence[Conversation], row: Conversation) -> Predict
     system_message = row.messages[: row.system is not None]
     turns = [message for step in (*earlier, row) for message in step.messages[step.system is not None :]]
     images = tuple(image for step in (*earlier, row) for image in step.images)
-    return Prediction.from_conversation(replace(row, messages=(*system_message, *turns), images=images))
+    step = Prediction.from_conversation(replace(row, messages=(*system_message, *turns), images=images))
+    return replace(step, conversation=None)

@@ -26,7 +26,7 @@ def plain_label_losses(
     offset = logits.shape[1] - labels.shape[1] - (not is_encoder_decoder)
     logits, targets = logits[rows, positions + offset].float(), labels.to(logits.device)[rows, positions]
     losses = nn.functional.cross_entropy(logits, targets, reduction="none")
-    return LabelLoss(losses.sum(), losses, (logits.argmax(-1) == targets).sum())
+    return LabelLoss(losses.sum(), losses, logits.argmax(-1) == targets)
 
 
 def padded_logprobs(losses: Tensor, label_rows: Tensor, label_mask: Tensor) -> Tensor:

@@ -22,8 +22,13 @@ class LabelLoss:
     """The sum over the labels."""
     per_token: Tensor
     """(labels,). It has a gradient only if `per_token_grad` was asked for."""
-    correct: Tensor
-    """How many labels were the likeliest token."""
+    is_correct: Tensor
+    """(labels,). Whether each label was the likeliest token."""
+
+    @property
+    def correct(self) -> Tensor:
+        """How many labels were the likeliest token."""
+        return self.is_correct.sum()
 
 
 def chunked_cross_entropy(
@@ -56,8 +61,8 @@ def chunked_cross_entropy(
 
         chunks = zip(*(tensor.split(-(-chunk_rows // FP32_COPIES)) for tensor in (hidden, targets)), strict=True)
         results = (checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks)
-        totals, losses, correct = zip(*results, strict=True)
-        return LabelLoss(torch.stack(totals).sum(), torch.cat(losses), torch.stack(correct).sum())
+        totals, losses, is_correct = zip(*results, strict=True)
+        return LabelLoss(torch.stack(totals).sum(), torch.cat(losses), torch.cat(is_correct))
     settings = kernels, smoothing, chunk_rows, needs_grad, per_token_grad
     return LabelLoss(*_ChunkedLoss.apply(hidden, targets, lm_head, *settings, *parameters))
 
@@ -102,9 +107,9 @@ class _ChunkedLoss(torch.autograd.Function):
             run_chunk(slice(start, start + chunk_rows))
         if needs_grad:
             ctx.save_for_backward(grad_hidden, *grad_parameters)
-        ctx.per_token_grad, correct = per_token_grad, is_correct.sum()
-        ctx.mark_non_differentiable(correct, *(() if per_token_grad else (losses,)))
-        return losses.sum(), losses, correct
+        ctx.per_token_grad = per_token_grad
+        ctx.mark_non_differentiable(is_correct, *(() if per_token_grad else (losses,)))
+        return losses.sum(), losses, is_correct
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor, grad_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

@@ -6,16 +6,21 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import torch
 from transformers import TrainerCallback
 
+from ftswift.data.file_hashes import hash_dataset
 from ftswift.data.pipeline import PreparedData
 from ftswift.models.weight_files import sample_stored_weights
 from ftswift.run.inputs import RunInputs
 from ftswift.storage.file_names import RECORD_FILE, SKIPPED_FILE
+from ftswift.storage.lineage import DataFile, Lineage, installed_versions
+from ftswift.storage.lookup import Checkpoint, try_read_record
 from ftswift.storage.run_record import RunRecord
 from ftswift.storage.run_rows import write_run_rows
 from ftswift.utils.durable_writes import write_text_atomically
 from ftswift_backends.base import Backend
+from ftswift_hub import Repo
 
 
 def build_record(
@@ -45,8 +50,33 @@ def build_record(
         new_tokens=inputs.new_tokens,
         base_sample=sample_stored_weights(inputs.source.folder) if args.sft_type == "lora" else {},
         images=preprocessor.vision.settings if preprocessor.vision else None,
+        lineage=backend.ranks.on_main_process(lambda: _build_lineage(inputs, backend.device)),
         flags=args.to_dict(),
     )
+
+
+def _build_lineage(inputs: RunInputs, device: torch.device) -> Lineage:
+    args, base, ancestors = inputs.args, inputs.source.identity, inputs.inherited.ancestors
+    if inputs.inherited.record is None and (base_record := try_read_record(inputs.source.folder)):
+        name = str(Repo(base.hub, base.name, base.revision)) if base.hub else base.name
+        ancestors = [*ancestors, *Checkpoint(inputs.source.folder, base_record).ancestry(name)]  # another run's model
+    return Lineage(
+        train_data=[  # a stream's files may be too large to read once more
+            DataFile(dataset=str(spec)) if args.streaming else hash_dataset(spec, for_training=True)
+            for spec in args.dataset
+        ],
+        validation_data=[hash_dataset(spec, for_training=False) for spec in args.val_dataset],
+        ancestors=ancestors,
+        versions=installed_versions(),
+        hardware=_describe_device(device),
+    )
+
+
+def _describe_device(device: torch.device) -> str:
+    """Names what decides the order of a device's sums."""
+    if device.type == "cpu":
+        return f"CPU ({torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()})"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 class RunRecorder(TrainerCallback):
@@ -54,11 +84,13 @@ class RunRecorder(TrainerCallback):
 
     def __init__(self, record: RunRecord, data: PreparedData) -> None:
         self._record, self._data = record, data
+        self._step: int | None = None
 
     def current_record(self) -> RunRecord:
         """Returns the record for a checkpoint. A stream's count of dropped rows grows as it is read."""
         dropped = 0 if self._data.stream is None else self._data.stream.dropped
-        return replace(self._record, dropped_rows=max(dropped, self._record.dropped_rows))
+        lineage = replace(self._record.lineage, step=self._step)
+        return replace(self._record, dropped_rows=max(dropped, self._record.dropped_rows), lineage=lineage)
 
     def set_token_budget(self, budget: int) -> None:
         """Notes a lower token budget, so that a resume starts with it."""
@@ -70,7 +102,12 @@ class RunRecorder(TrainerCallback):
             run_dir = Path(args.output_dir)
             write_run_rows(run_dir, self._record, self._data.held_out_lines(), self._data.rows.trained)
             write_text_atomically(run_dir / RECORD_FILE, self._record.to_json())
+        self.on_step_end(args, state, control)
         self.on_save(args, state, control)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Notes the step, for the record of a checkpoint that may follow."""
+        self._step = state.global_step
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Rewrites the list of skipped rows, which grows as a stream is read."""

@@ -10,6 +10,7 @@ VAL_DATASET_FILE = "val_dataset.jsonl"
 SKIPPED_FILE = "skipped_rows.jsonl"
 LOSS_CURVE = "images/loss.png"
 RESULTS_FOLDER, PREDICTIONS_FILE, METRICS_FILE = "eval_results", "predictions.jsonl", "metrics.json"
+BASELINE_FOLDER, CONFUSIONS_FILE = "baseline", "confusions.png"
 # The stock Trainer's pushes leave out names that begin with an underscore.
 LOCK_FILE = "_ftswift.lock"
 SCRATCH_FOLDER = "_ftswift_scratch"

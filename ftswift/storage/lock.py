@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def lock_folder(run: Path) -> Iterator[None]:
+def lock_folder(run: Path, flag: str = "--output_dir") -> Iterator[None]:
     """Locks the folder for the block, or raises if another process has it.
 
     The system releases the lock when its holder dies, so a file that is left behind blocks nobody.
@@ -26,10 +26,10 @@ def lock_folder(run: Path) -> Iterator[None]:
         lock.acquire()
     except filelock.Timeout as error:
         raise InputError(
-            f"Another process is working in {run}. Wait for it, stop it, or choose another --output_dir."
+            f"Another process is working in {run}. Wait for it, stop it, or choose another {flag}."
         ) from error
     except PermissionError as error:
-        raise InputError(f"{path} cannot be locked ({error.strerror}). Choose another --output_dir.") from error
+        raise InputError(f"{path} cannot be locked ({error.strerror}). Choose another {flag}.") from error
     except OSError as error:
         logger.warning("%s cannot be locked (%s), so a second run there would not be refused.", run, error.strerror)
     try:

@@ -5,13 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import xxhash
+
 from ftswift.arguments.model import CONTEXT_FLAGS, ModelSourceOptions, QuantizationOptions
 from ftswift.storage import foreign_adapters
 from ftswift.storage.checkpoint_links import follow_checkpoint_link
 from ftswift.storage.checkpoint_list import SavedCheckpoint, best_checkpoint_name, list_checkpoints
-from ftswift.storage.file_names import ADAPTER_CONFIG, FINAL_MODEL, MODEL_SHARDS
+from ftswift.storage.file_names import ADAPTER_CONFIG, FINAL_MODEL, MODEL_SHARDS, is_weights_file
 from ftswift.storage.holds import hold_checkpoint
 from ftswift.storage.hub_checkpoints import fetch_model
+from ftswift.storage.lineage import Ancestor, DataFile
+from ftswift.storage.manifest import HASH, hash_files
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import is_repo_reference
@@ -35,6 +39,32 @@ class Checkpoint:
     def system(self) -> str | None:
         """Returns the system prompt that it was trained with."""
         return self.record.system if self.record else foreign_adapters.read_system_prompt(self.folder)
+
+    @property
+    def step(self) -> int | None:
+        """Returns the step that it was saved at, if its manifest, its name or its record tells."""
+        step = SavedCheckpoint.from_folder(self.folder).step
+        return self.record.lineage.step if step is None and self.record else step
+
+    def hash_weights(self) -> str:
+        """Returns the XXH3-128 of its file of weights, or of several files' hashes. A pushed copy has the same."""
+        manifest, shards = SavedCheckpoint.from_folder(self.folder).manifest, self.folder.glob(f"{MODEL_SHARDS}/*")
+        names = sorted(path.relative_to(self.folder).as_posix() for path in (*self.folder.iterdir(), *shards))
+        names, known = list(filter(is_weights_file, names)), manifest.files if manifest else {}
+        with reading(self.folder):
+            known = known | hash_files(self.folder, [name for name in names if name not in known])
+        hashes = [known[name][HASH] for name in names]
+        return hashes[0] if len(hashes) == 1 else xxhash.xxh3_128_hexdigest(" ".join(hashes).encode())
+
+    def ancestry(self, name: str) -> list[Ancestor]:
+        """Returns the ancestors of a run that starts from it: itself, as `name`, and then its own."""
+        record = self.record
+        itself = Ancestor(parent=name, weights=self.hash_weights(), step=self.step)
+        if record is None:
+            return [itself]
+        # A record from before lineages has only the files' names.
+        data = record.lineage.train_data or [DataFile(dataset=spec) for spec in record.flags.get("dataset", ())]
+        return [replace(itself, run_id=record.run_id, recipe=record.recipe, train_data=data), *record.lineage.ancestors]
 
     def weights_source(self, given: ModelSourceOptions) -> ModelSourceOptions:
         """Returns where to load the model from: an adapter's base, or the checkpoint itself.
@@ -132,7 +162,7 @@ def find_checkpoint(location: str) -> Checkpoint:
 
 
 @contextmanager
-def open_checkpoint(location: str) -> Iterator[Checkpoint]:
+def open_checkpoint(location: str, flag: str = "--ckpt_dir") -> Iterator[Checkpoint]:
     """Resolves `--ckpt_dir` to a checkpoint, downloading it if need be, and holds it against a live run's rotation.
 
     Only the weights are verified: the rest may be edited, or deleted to save space.
@@ -144,16 +174,16 @@ def open_checkpoint(location: str) -> Iterator[Checkpoint]:
         folder = resolve_model_folder(named)
         with hold_checkpoint(folder) as is_there:
             if is_there:  # or else the run has just saved a newer one
-                yield _verify(folder, location, is_chosen=folder != named)
+                yield _verify(folder, location, flag, is_chosen=folder != named)
                 return
-    raise InputError(f"--ckpt_dir {location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
+    raise InputError(f"{flag} {location}: no such folder. Name a run's --output_dir or one of its checkpoints.")
 
 
-def _verify(folder: Path, location: str, *, is_chosen: bool) -> Checkpoint:
+def _verify(folder: Path, location: str, flag: str, *, is_chosen: bool) -> Checkpoint:
     if not (is_chosen or contains_model(folder)):
-        raise InputError(f"--ckpt_dir {location} holds no checkpoint. Name a run's --output_dir or a checkpoint in it.")
+        raise InputError(f"{flag} {location} holds no checkpoint. Name a run's --output_dir or a checkpoint in it.")
     if not contains_model(folder) and (named := sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))):
-        raise InputError(f"{folder} holds named adapters. Choose one, as in --ckpt_dir {named[0].parent}.")
+        raise InputError(f"{folder} holds named adapters. Choose one, as in {flag} {named[0].parent}.")
     saved = SavedCheckpoint.from_folder(folder)
     if (saved.manifest or saved.unreadable) and (damage := saved.find_damage(only_weights=True)):
         raise InputError(f"{folder} is damaged: {damage}. ftswift checkpoints --verify shows which others are intact.")

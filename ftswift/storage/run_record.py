@@ -9,12 +9,15 @@ from typing import Any, Self
 
 from ftswift.arguments.vision import ImageSettings
 from ftswift.storage.file_names import RECORD_FILE
+from ftswift.storage.lineage import Lineage
 from ftswift.storage.migrations import migrate_record
 from ftswift.storage.model_identity import ModelIdentity
 from ftswift.utils.errors import InputError
 from ftswift.utils.json_files import read_json
 
 FORMAT_VERSION = 1
+LINEAGE_KEY = "ftswift_lineage"
+"""It lies among the flags, where earlier releases pass over it. Under `ftswift` they would take it for damage."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,7 @@ class RunRecord:
     base_sample: dict[str, list[float]] = field(default_factory=dict)
     """The first values of a few matrices in the base's files, by which `export` recognises it."""
     images: ImageSettings | None = None
+    lineage: Lineage = field(default_factory=Lineage)
     flags: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -67,7 +71,8 @@ class RunRecord:
             del resolved["images"]
         if self.recipe == "sft":
             del resolved["recipe"]
-        content = {**resolved.pop("flags"), "ftswift": {"format_version": FORMAT_VERSION, **resolved}}
+        beside = {**resolved.pop("flags"), LINEAGE_KEY: resolved.pop("lineage")}
+        content = {**beside, "ftswift": {"format_version": FORMAT_VERSION, **resolved}}
         return json.dumps(content, indent=2) + "\n"
 
     def write(self, folder: Path) -> None:
@@ -80,9 +85,11 @@ class RunRecord:
 
         Returns None if there is none, or if it is ms-swift's, which has the same file name.
         """
-        path = folder / RECORD_FILE
-        if not path.is_file():
-            return None
+        return cls.read_file(folder / RECORD_FILE) if (folder / RECORD_FILE).is_file() else None
+
+    @classmethod
+    def read_file(cls, path: Path) -> Self | None:
+        """Does the same for a record under any name."""
         flags = read_json(path)
         if "ftswift" not in flags:
             return None
@@ -90,10 +97,11 @@ class RunRecord:
             resolved = dict(flags.pop("ftswift"))
             if resolved.pop("format_version") > FORMAT_VERSION:
                 raise InputError(f"{path} was written by a newer ftswift; upgrade to open it.")
+            resolved["lineage"] = Lineage.from_dict(flags.pop(LINEAGE_KEY, {}))
             resolved, flags = migrate_record(resolved, flags)
             resolved["images"] = ImageSettings(**resolved["images"]) if "images" in resolved else None
             return cls(**{**resolved, "base_model": ModelIdentity(**resolved["base_model"])}, flags=flags)
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f'{path} is damaged: its "ftswift" section has a missing or unknown key. '
                 "Copy the file from another checkpoint of the run."

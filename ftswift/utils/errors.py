@@ -11,6 +11,10 @@ class InputError(FtswiftError, ValueError):
     """A flag, file or model name is wrong. Exit code 2 on the command line."""
 
 
+class GateError(FtswiftError):
+    """An evaluation finished, and missed a threshold. Exit code 3; `eval_main` returns `failures` instead."""
+
+
 class RankError(FtswiftError):
     """One of several processes died. The message may hold its traceback."""
 
@@ -26,10 +30,11 @@ class TrainingInterrupted(FtswiftError):
         return self.args[0]
 
 
-def require_extra(package: str, extra: str, needed_by: str) -> None:
+def require_extra(package: str, extra: str, needed_by: str, distribution: str | None = None) -> None:
     """Raises `InputError`, saying what to install, if an optional package is missing."""
     if find_spec(package) is None:
-        raise InputError(f"{needed_by} needs {package}. Run: pip install {package}  (ftswift's extra {extra!r}).")
+        name = distribution or package
+        raise InputError(f"{needed_by} needs {name}. Run: pip install {name}  (ftswift's extra {extra!r}).")
 
 
 def one_line(error: BaseException, limit: int = 300) -> str:

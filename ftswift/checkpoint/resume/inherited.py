@@ -1,5 +1,6 @@
 """What a run takes over from the checkpoint that it starts from. The main process reads it for all ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from ftswift.checkpoint.resume.resume_point import ResumePoint
 from ftswift.data.dataset_splits import DatasetSplits
 from ftswift.data.validation_split import read_held_out_hashes, sample_held_out_hashes
 from ftswift.storage.file_names import ADAPTER_CONFIG
+from ftswift.storage.lineage import Ancestor
 from ftswift.storage.lookup import Checkpoint
 from ftswift.storage.run_record import RunRecord
 from ftswift.storage.run_rows import find_validation_file, read_trained_row_hashes
@@ -23,6 +25,7 @@ class InheritedState:
     only_model: bool = False
     parent: str | None = None
     """The checkpoint whose weights a warm start took."""
+    ancestors: Sequence[Ancestor] = ()
     held_out_hashes: np.ndarray | None = None
     trained_hashes: np.ndarray | None = None
     trainable_token_ids: frozenset[int] | None = None
@@ -41,8 +44,10 @@ class InheritedState:
             return cls()
         checkpoint = Checkpoint(point.folder, record := RunRecord.read(point.folder))
         parent, held_out = record.parent if record else None, None
+        ancestors = record.lineage.ancestors if record else ()
         if point.only_model:
             parent = point.repo or str(point.folder.resolve())
+            ancestors = checkpoint.ancestry(parent)
         elif record and test_ratio:
             held_out = read_held_out_hashes(find_validation_file(checkpoint), rows.train)
             if held_out is None and not record.holds_out_by_hash:
@@ -54,6 +59,7 @@ class InheritedState:
             record=record,
             only_model=point.only_model,
             parent=parent,
+            ancestors=ancestors,
             held_out_hashes=held_out,
             trained_hashes=read_trained_row_hashes(checkpoint),
             trainable_token_ids=frozenset(token for part in parts for token in part),
