@@ -155,7 +155,7 @@ EXPORT: UnsupportedFlags = {
     "a merge runs in one process, on the CPU": (
         "device_map_config device_map_config_path device_max_memory max_memory use_flash_attn ddp_backend ddp_timeout"
     ),
-    "only the command ftswift export --to_cached_dataset true reads rows": (
+    "only --to_cached_dataset true reads rows": (
         "to_cached_dataset template_mode dataset dataset_* val_dataset val_dataset_* cached_* "
         "custom_train_dataset_path custom_val_dataset_path "
         "load_data_args load_dataset_config split_dataset_ratio train_dataset_sample "
