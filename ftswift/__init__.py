@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from ftswift.arguments.eval_commands import EvalArguments
     from ftswift.arguments.hub import HubOptions
     from ftswift.arguments.optimizer import GaLoreConfig
+    from ftswift.arguments.rlhf import RlhfArguments
     from ftswift.arguments.trainer import SwiftOptions
     from ftswift.evaluation.infer import infer_main
     from ftswift.evaluation.main import eval_main
     from ftswift.export.main import export_main
     from ftswift.objectives.base import Objective, Policy
     from ftswift.objectives.batch import StepBatch
+    from ftswift.recipes.rlhf import rlhf_main
     from ftswift.recipes.sft import sft_main
     from ftswift.trainer.hub_mixin import PushToHubMixin
     from ftswift.trainer.swift_mixin import SwiftMixin
@@ -31,6 +33,7 @@ __all__ = [
     "Objective",
     "Policy",
     "PushToHubMixin",
+    "RlhfArguments",
     "Seq2SeqTrainer",
     "SftArguments",
     "StepBatch",
@@ -41,6 +44,7 @@ __all__ = [
     "eval_main",
     "export_main",
     "infer_main",
+    "rlhf_main",
     "sft_main",
 ]
 
@@ -55,6 +59,7 @@ _HOMES = {
     "Objective": "objectives.base",
     "Policy": "objectives.base",
     "PushToHubMixin": "trainer.hub_mixin",
+    "RlhfArguments": "arguments.rlhf",
     "Seq2SeqTrainer": "trainer.trainers",
     "SftArguments": "arguments.commands",
     "StepBatch": "objectives.batch",
@@ -65,6 +70,7 @@ _HOMES = {
     "eval_main": "evaluation.main",
     "export_main": "export.main",
     "infer_main": "evaluation.infer",
+    "rlhf_main": "recipes.rlhf",
     "sft_main": "recipes.sft",
 }
 

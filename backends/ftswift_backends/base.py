@@ -106,6 +106,10 @@ class Backend:
         if self.device.type != "cuda":
             training_args.dataloader_pin_memory = False
 
+    def loading_unsharded(self, training_args: Any) -> AbstractContextManager[None]:
+        """Surrounds the loading of another model than the one that trains, which the engine must leave alone."""
+        return nullcontext()
+
     def place(self, model: Any, training_args: Any, load_layer: LoadLayer) -> nn.Module:
         """Moves or shards a model that already has its adapter, and returns the model for the Trainer."""
         return model

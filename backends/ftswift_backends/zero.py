@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -120,11 +120,12 @@ class ZeroBackend(Backend):
 
         if self.shards_weights and isinstance(model_wrapped, deepspeed.DeepSpeedEngine):
             model_wrapped.empty_partition_cache()
-        integration.unset_hf_deepspeed_config()  # or a model loaded for its weights would be partitioned too
-        try:
+        with _without_partitioning(accelerator.state.deepspeed_plugin):  # of a model loaded for its weights
             yield
-        finally:
-            integration.set_hf_deepspeed_config(accelerator.state.deepspeed_plugin.hf_ds_config)
+
+    @override
+    def loading_unsharded(self, training_args: Any) -> AbstractContextManager[None]:
+        return _without_partitioning(training_args.deepspeed_plugin)
 
     @override
     def shard_to_save(self, tensor: Any, like: Tensor | None = None) -> LocalShard:
@@ -286,3 +287,13 @@ def _select_groups(scheduler_state: State, groups: int, group_indices: list[int]
         key: [value[index] for index in group_indices] if isinstance(value, list) and len(value) == groups else value
         for key, value in scheduler_state.items()
     }
+
+
+@contextmanager
+def _without_partitioning(plugin: Any) -> Iterator[None]:
+    """Under ZeRO-3, transformers would partition every model that loads."""
+    integration.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        integration.set_hf_deepspeed_config(plugin.hf_ds_config)

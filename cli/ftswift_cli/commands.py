@@ -8,12 +8,14 @@ from ftswift.arguments import llama_factory
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.commands import RowExportArguments
+from ftswift.arguments.task import RLHF_TYPES
 from ftswift.arguments.unsupported import find_unsupported_reason
 from ftswift.utils.errors import InputError
 
 COMMANDS = {
     "sft": "Fine-tune a model on conversations.",
     "pt": "Continue pre-training: sft without a chat template, on every token.",
+    "rlhf": "Train on preferences: DPO, KTO, ORPO, SimPO, CPO or a reward model.",
     "train": "Run a LLaMA-Factory job: ftswift train job.yaml [key=value]...",
     "infer": "Ask a model or checkpoint a question, answer a file, or chat.",
     "eval": "Score a model or checkpoint by its loss and its answers.",
@@ -32,7 +34,7 @@ COMMANDS = {
 }
 UNSUPPORTED_COMMANDS = {
     "use ftswift export --merge_lora true": "merge-lora merge_lora",
-    "there is no preference or RL training": "rlhf dpo orpo simpo rollout sample",
+    "there is no sampling for RL; ftswift infer answers a file": "rollout sample",
     "there is no server; give the merged model to vLLM, llama.cpp or Ollama": "deploy",
     "there is no web UI; ftswift infer chats in the terminal": "web-ui web_ui app app-ui app_ui",
 }
@@ -68,6 +70,10 @@ def split_command(words: list[str]) -> tuple[str, list[str]]:
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]
     name, *flags = words or ["--help"]
+    if name in RLHF_TYPES:
+        if any(flag.replace("-", "_").startswith("__rlhf_type") for flag in flags):
+            raise InputError(f"ftswift {name} is short for ftswift rlhf --rlhf_type {name}; leave --rlhf_type out.")
+        return "rlhf", [*flags, "--rlhf_type", name]
     if name == "hub":
         action, *flags = flags or ["--help"]
         name = action if action in ("-h", "--help") else f"hub {action}"

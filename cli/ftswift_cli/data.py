@@ -6,6 +6,7 @@ from datetime import datetime
 
 from ftswift.arguments.commands import DataArguments
 from ftswift.arguments.model import ModelSourceOptions
+from ftswift.arguments.rlhf import default_train_on
 from ftswift.data import display
 from ftswift.data.dataset_splits import DatasetSplits, report_skipped_rows
 from ftswift.data.row_warnings import warn_about_suspect_rows
@@ -21,6 +22,8 @@ ARGUMENTS = DataArguments
 def run(args: DataArguments) -> None:
     """Prints the rows as conversations, or with `--model` as tokens with their labels."""
     args.log_accepted_flags()
+    if args.rlhf_type:
+        args = args.with_defaults({"train_on": default_train_on(args.rlhf_type)})
     rows = load_data(args)
     if args.model:
         _show_tokens(args, rows)
@@ -45,7 +48,7 @@ def _show_tokens(args: DataArguments, rows: DatasetSplits) -> None:
             print_json(example)
         else:
             echo(f"--- row {number}, {len(example['input_ids'])} tokens")
-            echo(display.format_example(data.preprocessor.encoder, example, colour=colour), styled=True)
+            echo(display.format_item(data.preprocessor.encoder, example, colour=colour), styled=True)
     if not args.tokens:
         statistics = display.format_length_statistics(data.examples.lengths, data.examples.label_counts)
         echo(f"--- {statistics}; {display.legend(colour=colour)}", styled=True)

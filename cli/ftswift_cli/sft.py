@@ -2,8 +2,10 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.train import TrainArguments
 from ftswift.recipes.sft import sft_main
 from ftswift.storage.file_names import LOSS_CURVE
 from ftswift.storage.run_record import RunRecord, has_validation_rows
@@ -14,7 +16,11 @@ ARGUMENTS = SftArguments
 
 def run(args: SftArguments) -> None:
     """Trains, and prints where the results are and the commands to try next."""
-    result = sft_main(args)
+    print_result(sft_main(args), args)
+
+
+def print_result(result: dict[str, Any], args: TrainArguments) -> None:
+    """Prints a run's results, or its plan."""
     if not is_first_rank():
         return
     if args.dry_run:

@@ -59,6 +59,15 @@ TRAIN: AcceptedFlags = {
     ),
 }
 
+RLHF: AcceptedFlags = {
+    **TRAIN,
+    "the reference's log-probabilities are computed once, and cached": (
+        "precompute_ref_log_probs precompute_ref_batch_size"
+    ),
+    "the reference's config says what it is": "ref_model_type",
+    "a reward model is a sequence classifier with one score": "task_type=seq_cls num_labels=1",
+}
+
 INFER: AcceptedFlags = {
     **_MODELS,
     **_LOADING,

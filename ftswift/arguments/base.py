@@ -171,9 +171,10 @@ class Arguments:
 
     @classmethod
     def all_options(cls) -> dict[str, Option]:
-        """Returns every option, under its name and under each alias."""
+        """Returns every option, under its name and under each alias. A name wins over another option's alias."""
         options = [option for group in cls.option_groups for option in list_options(group)]
-        return {name: option for option in options for name in (option.name, *option.aliases)}
+        by_spelling = {name: option for option in options for name in (option.name, *option.aliases)}
+        return by_spelling | {option.name: option for option in options}
 
     @classmethod
     def flags_with(cls, *rules: Resume) -> list[str]:

@@ -19,6 +19,7 @@ from ftswift.arguments.data import (
     TokenizerWorkerOptions,
     ValidationOptions,
 )
+from ftswift.arguments.evaluation import EvalGenerationOptions
 from ftswift.arguments.export import ExportOutputOptions, MergeOptions
 from ftswift.arguments.hub import HubTokenOptions, PushOptions, PushTimeoutOptions, RepoOptions
 from ftswift.arguments.inference import CheckpointOptions, InferInputOptions, SamplingOptions
@@ -31,6 +32,7 @@ from ftswift.arguments.model import (
 from ftswift.arguments.option import option_names
 from ftswift.arguments.saving import CheckpointListOptions
 from ftswift.arguments.shared_checks import check_quantization
+from ftswift.arguments.task import ClassifierOptions, PreferenceDataOptions
 from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.vision import InputImageOptions, PixelOptions
 from ftswift.utils.errors import InputError
@@ -41,7 +43,16 @@ from ftswift_hub import choose_hub
 class SftArguments(TrainArguments):
     """The arguments of `sft_main`: `SftArguments(model=..., dataset=[...], sft_type="lora")`."""
 
+    option_groups = (*TrainArguments.option_groups, ClassifierOptions)
     unsupported_flags = unsupported.SFT
+
+    @override
+    def check_all(self) -> None:
+        super().check_all()
+        self.group(ClassifierOptions).check()
+        if self.task_type == "seq_cls":
+            generating = option_names(LabelOptions, EvalGenerationOptions)
+            self.reject_if_given([*generating, "save_eos_token"], "on a classifier, which generates nothing")
 
 
 class InferArguments(Arguments):
@@ -152,6 +163,7 @@ class DataArguments(Arguments):
     option_groups = (
         *(DatasetOptions, ReaderOptions, TokenizerWorkerOptions, ValidationOptions, OverlapOptions),
         *(ModelSourceOptions, PromptOptions, LabelOptions, LengthOptions, PixelOptions, PreviewOptions),
+        *(PreferenceDataOptions, ClassifierOptions),
     )
     positional = ("dataset", "FILE...")
 
@@ -159,6 +171,9 @@ class DataArguments(Arguments):
     def check(self) -> None:
         if not self.dataset:
             raise InputError("Name the file to show, before any flag: ftswift data FILE.")
+        self.group(ClassifierOptions).check()
+        if self.rlhf_type:
+            self.reject_if_given(option_names(ClassifierOptions), "beside --rlhf_type")
         if not self.val_dataset:
             self.reject_if_given(["allow_val_overlap"], "without --val_dataset")
         if not self.model:

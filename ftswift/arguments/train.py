@@ -1,6 +1,6 @@
 """The arguments that all training recipes share."""
 
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from typing_extensions import override
 
@@ -58,7 +58,7 @@ class TrainArguments(Arguments):
     A recipe subclasses it, appends its own groups to `option_groups`, and extends `check_all` with their checks.
     """
 
-    option_groups = (
+    option_groups: ClassVar[tuple[type, ...]] = (
         ModelSourceOptions,
         LoadOptions,
         QuantizationOptions,
@@ -143,6 +143,10 @@ class TrainArguments(Arguments):
             raise InputError("--save_only_model leaves --push_hub_strategy checkpoint nothing to resume; give one.")
         self._check_validation()
         check_eval_generation(self, has_rows=self.group(ValidationOptions).has_validation_set)
+
+    def with_method_defaults(self) -> Self:
+        """Returns a new run's flags with the defaults that depend on its method. Its record holds them for a resume."""
+        return self
 
     def peak_learning_rate(self) -> float:
         """Returns `--learning_rate`, or else the tuner's default."""

@@ -11,8 +11,9 @@ _MODELS: UnsupportedFlags = {
     "a model loads as its config.json says; edit a copy of its folder": (
         "model_kwargs init_strategy enable_npu_model_patch"
     ),
-    "the commands take only models that generate text; SwiftMixin trains others": (
-        "task_type num_labels problem_type mrl_dims"
+    "there are no embedding models or rerankers; SwiftMixin trains them": "mrl_dims",
+    "only sft takes it, and other commands find a classifier's head in its checkpoint": (
+        "task_type num_labels problem_type"
     ),
     "there is no registry of models, data sets or plugins; use the Python API": (
         "custom_register_path custom_dataset_info external_plugins"
@@ -125,6 +126,14 @@ SFT: UnsupportedFlags = {
     "the loss is cross-entropy; for another, put SwiftMixin over your own Trainer": (
         "loss_name loss_type enable_dft_loss use_*ft_loss asft_alpha eaft_alpha"
     ),
+}
+
+RLHF: UnsupportedFlags = {
+    **TRAIN,
+    "DPO's divergence is the reverse KL": "f_divergence_type f_alpha_divergence_coef use_weighting",
+    "use --rlhf_type cpo, which is DPO without a reference": "reference_free",
+    "the reference stays as it is through a run": "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps",
+    "the loss is the one that --rlhf_type and --loss_type name": "loss_name enable_dft_loss",
 }
 
 INFER: UnsupportedFlags = {

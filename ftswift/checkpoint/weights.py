@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ftswift.models import pissa
+from ftswift.models.classifier import is_in_head
 from ftswift.models.vision.parts import ModelParts
 from ftswift.models.vision.text_class import text_class_renaming
 from ftswift.models.weight_files import StoredWeights
@@ -122,8 +123,11 @@ def _load_adapters(model: PeftModel, folder: Path) -> tuple[set[str], set[str]]:
         )
         rename = text_class_renaming(model.get_base_model())
         state = pissa.from_saved_state(model, {rename(key): tensor for key, tensor in _read_state_dict(file).items()})
-        if not read_json(adapter_dir / ADAPTER_CONFIG).get("trainable_token_indices"):
+        saved_config = read_json(adapter_dir / ADAPTER_CONFIG)
+        if not saved_config.get("trainable_token_indices"):
             state = _token_rows(model, name) | state
+        if config.task_type == "SEQ_CLS" and saved_config.get("task_type") == "CAUSAL_LM":
+            state = _new_head(model, name) | state
         result = set_peft_model_state_dict(model, state, adapter_name=name)
         missing &= set(result.missing_keys)
         unexpected |= set(result.unexpected_keys)
@@ -145,6 +149,12 @@ def _token_rows(model: PeftModel, adapter: str) -> StateDict:
         return {}
     state = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
     return {name: rows.clone() for name, rows in state.items() if name.endswith("trainable_tokens_delta")}
+
+
+def _new_head(model: PeftModel, adapter: str) -> StateDict:
+    """Returns a classifier's head as it is, for a warm start from a language model's adapter."""
+    state = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+    return {name: weight.clone() for name, weight in state.items() if is_in_head(name)}
 
 
 def _check_adapter_shape(now: dict[str, Any], adapter_dir: Path) -> None:

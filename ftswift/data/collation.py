@@ -63,7 +63,9 @@ class DropLastCollator:
 
 def as_group(item: Item) -> Sequence[Example]:
     """Returns the examples of a data set's item."""
-    return [item] if isinstance(item, Mapping) else item
+    if not isinstance(item, Mapping):
+        return item
+    return [item, item["partner"]] if "partner" in item else [item]
 
 
 def pad(rows: Sequence[Sequence[int]], filler: int, side: str = "right") -> torch.Tensor:

@@ -15,6 +15,8 @@ may have `tool_call_id` and `name`.
 Tool = dict[str, Any]
 IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER = "<image>", "<video>"
 VIDEO_PREFIX = "video:"
+EXTRA_KEYS = ("box", "episode", "step", "label", "margin")
+SIDE_KEYS = ("messages", "images", "videos")
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,25 @@ class Conversation:
     A video is one of them, so that it is placed, counted and truncated as an image is.
     """
     extras: dict[str, Any] = field(default_factory=dict)
-    """The row's `box`, `episode` and `step`. Evaluation reads them, and training does not."""
+    """The row's `box`, `episode` and `step` for evaluation, its `label`, and a pair's `margin`."""
     columns: dict[str, Any] = field(default_factory=dict)
     """The values of the columns that a recipe asked to keep."""
+    rejected: "Conversation | None" = None
+    """In a preference pair, the conversation that this one is preferred to."""
 
     @classmethod
     def from_row(cls, row: dict[str, Any], origin: str) -> Self:
         """Builds a conversation from a dict that `as_row` made."""
         messages, images = tuple(row.get("messages", ())), tuple(row.get("images", ()))
-        extras: dict[str, Any] = {key: row[key] for key in ("box", "episode", "step") if key in row}
+        extras: dict[str, Any] = {key: row[key] for key in EXTRA_KEYS if key in row}
+        rejected = {key: row[f"rejected_{key}"] for key in SIDE_KEYS if f"rejected_{key}" in row}
         conversation = cls(
             messages, origin, row.get("tools", ()), row.get("text"), images, extras, row.get("columns", {})
         )
+        if rejected:
+            conversation = replace(
+                conversation, rejected=cls.from_row(rejected | {"tools": conversation.tools}, origin)
+            )
         return conversation.with_videos(row["videos"]) if "videos" in row else conversation
 
     def with_videos(self, sources: Sequence[str | list[str]]) -> Self:
@@ -62,7 +71,7 @@ class Conversation:
         """Returns the conversation as a JSON-ready dict in OpenAI's form."""
         columns = {"columns": self.columns} if self.columns else {}
         if self.text is not None:
-            return {"text": self.text, **columns}
+            return {"text": self.text, **self.extras, **columns}
         row: dict[str, Any] = {"messages": list(self.messages)} | ({"tools": self.tools} if self.tools else {})
         images = [reference for reference in self.images if not is_video(reference)]
         if videos := [video_source(reference) for reference in self.images if is_video(reference)]:
@@ -71,7 +80,19 @@ class Conversation:
                 "messages": list(_replace_marks(self.messages, IMAGE_PLACEHOLDER, lambda _: next(marks))),
                 "videos": videos,
             }
-        return row | ({"images": images} if images else {}) | self.extras | columns
+        row |= {"images": images} if images else {}
+        rejected = self.rejected.as_row() if self.rejected else {}
+        return row | {f"rejected_{key}": rejected[key] for key in SIDE_KEYS if key in rejected} | self.extras | columns
+
+    @property
+    def sides(self) -> list["Conversation"]:
+        """This conversation alone, then any rejected one. Neither has the row's columns."""
+        return [replace(self, rejected=None, columns={}), *filter(None, [self.rejected])]
+
+    @property
+    def all_images(self) -> tuple[str, ...]:
+        """The images of both sides."""
+        return self.images + (self.rejected.images if self.rejected else ())
 
     @property
     def system(self) -> str | None:
@@ -81,13 +102,16 @@ class Conversation:
     @property
     def has_reasoning(self) -> bool:
         """Whether any assistant turn has reasoning."""
-        return any(get_reasoning(message) for message in self.messages if message["role"] == "assistant")
+        turns = self.messages + (self.rejected.messages if self.rejected else ())
+        return any(get_reasoning(message) for message in turns if message["role"] == "assistant")
 
     def with_default_system(self, system: str | None) -> Self:
         """Returns the conversation with this system prompt, unless it has its own or is plain text."""
-        if not system or self.system is not None or self.text is not None:
+        if not system or self.text is not None:
             return self
-        return replace(self, messages=({"role": "system", "content": system}, *self.messages))
+        added = ({"role": "system", "content": system},) if self.system is None else ()
+        rejected = self.rejected and self.rejected.with_default_system(system)
+        return replace(self, messages=(*added, *self.messages), rejected=rejected)
 
 
 def count_image_placeholders(messages: Sequence[Message], mark: str = IMAGE_PLACEHOLDER) -> int:
@@ -123,6 +147,11 @@ def _replace_marks(messages: Sequence[Message], pattern: str, function: Callable
         else message
         for message in messages
     )
+
+
+def last_round_start(messages: Sequence[Message]) -> int:
+    """Returns the index of the first message after the last question."""
+    return max((index + 1 for index, message in enumerate(messages) if message["role"] == "user"), default=0)
 
 
 def is_trained(message: Message) -> bool:

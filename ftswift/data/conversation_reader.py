@@ -8,10 +8,13 @@ from typing import Any
 
 from ftswift.arguments.data import ReaderOptions
 from ftswift.arguments.dataset_values import InMemoryRows
+from ftswift.arguments.task import Task
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.constants import CHANNEL
 from ftswift.data.conversation import Conversation
+from ftswift.data.formats.class_labels import ClassifiedParser
 from ftswift.data.formats.keys import COLUMN_TARGETS
+from ftswift.data.formats.preferences import PairParser, RatedParser
 from ftswift.data.formats.row_parser import RowParser
 from ftswift.data.formats.values import normalize_name, without_nulls
 from ftswift.data.readers.file_type import read_file_rows
@@ -20,6 +23,12 @@ from ftswift.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+PARSERS: dict[str, Any] = {
+    "conversations": RowParser,
+    "pairs": PairParser,
+    "rated": RatedParser,
+    "classified": ClassifiedParser,
+}
 NAME_PLACEHOLDERS = {"model_name": "{{NAME}}", "model_author": "{{AUTHOR}}"}
 
 
@@ -45,6 +54,7 @@ class ConversationReader:
     """Columns, named as after `--columns`, that every row must have and that stay with it."""
     keep_unused: bool = False
     """Whether a row instead keeps every column that its format has no use for, such as an id."""
+    task: Task = Task()  # noqa: RUF009 - it is frozen
 
     @property
     def columns(self) -> dict[str, str]:
@@ -53,7 +63,9 @@ class ConversationReader:
             normalize_name(old): normalize_name(new)
             for old, _, new in (pair.rpartition("=") for pair in self.options.columns)
         }
-        targets = dict.fromkeys([*COLUMN_TARGETS, *map(normalize_name, self.keep_columns)])
+        targets = dict.fromkeys(
+            [*COLUMN_TARGETS, *PARSERS[self.task.rows].own_keys, *map(normalize_name, self.keep_columns)]
+        )
         for old, new in columns.items():
             if new not in targets:
                 raise InputError(f"--columns calls {old!r} {new!r}. After the = comes one of {', '.join(targets)}.")
@@ -64,12 +76,13 @@ class ConversationReader:
     ) -> Iterator[Conversation]:
         """Yields the source's good rows, passes each bad one's origin and cause to `on_bad_row`, and fills `stats`."""
         folder = source.folder if isinstance(source, LocalFile) else Path.cwd()
-        parser = RowParser(
+        parser = PARSERS[self.task.rows](
             self.columns,
             need_answers=self.need_answers,
             folder=folder,
             keep_columns=self.keep_columns,
             keep_unused=self.keep_unused,
+            **({"head": self.task.head} if self.task.rows == "classified" else {}),
         )
         origin = None
         try:
@@ -104,6 +117,8 @@ class ConversationReader:
 
     def _with_names(self, conversation: Conversation, row: Any, stats: ReadStats) -> Conversation:
         """Fills in the placeholders of self-cognition rows."""
+        if conversation.rejected is not None:
+            conversation = replace(conversation, rejected=self._with_names(conversation.rejected, row, stats))
         for flag, placeholder in NAME_PLACEHOLDERS.items():
             names, messages = getattr(self.options, flag), conversation.messages
             if names and any(placeholder in (message["content"] or "") for message in messages):

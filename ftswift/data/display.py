@@ -1,5 +1,6 @@
 """Formats examples and their statistics for the terminal."""
 
+import json
 import os
 import re
 from itertools import groupby
@@ -19,6 +20,16 @@ def use_colour(stream: TextIO) -> bool:
 def legend(*, colour: bool) -> str:
     """Returns the phrase that explains how trained text is marked."""
     return "trained text is " + (_highlight("green", True) if colour else "in [[double brackets]]")
+
+
+def format_item(encoder: ChatEncoder, example: Example, *, colour: bool, brief: bool = False) -> str:
+    """Formats an example with its label, or a pair's two sides."""
+    text = format_example(encoder, example, colour=colour, brief=brief)
+    if "partner" in example:
+        rejected = format_example(encoder, example["partner"], colour=colour, brief=brief)
+        return f"chosen: {text}\n{'  ' * brief}rejected: {rejected}"
+    label = example.get("columns", {}).get("label")
+    return text if label is None else f"label {json.dumps(label)}: {text}"
 
 
 def format_example(encoder: ChatEncoder, example: Example, *, colour: bool, brief: bool = False) -> str:

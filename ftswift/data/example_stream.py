@@ -5,9 +5,9 @@ import logging
 import random
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, pairwise, starmap
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -60,12 +60,17 @@ class ExampleStream(IterableDataset[Example]):
         self._counts = bytearray()
         """The number of examples from each row read so far, through all passes."""
         self._start = 0
+        self.join_with_next: Callable[[Example, Example], Example] | None = None
+        """Gives each example a partner that is made from the next one, as KTO needs."""
         self.skipped: dict[str, str] = {}
         """The cause of each bad row met so far, by its origin."""
         self.dropped = 0
         """Rows left out for their length so far, in the first pass."""
 
     def __iter__(self) -> Iterator[Example]:
+        return starmap(self.join_with_next, pairwise(self._examples())) if self.join_with_next else self._examples()
+
+    def _examples(self) -> Iterator[Example]:
         start, self._start = self._start, 0
         for item in islice(self._items(), start, None):
             if isinstance(item, _Deferred):

@@ -25,7 +25,7 @@ from ftswift.data.templates.label_masking import BuildResult, ExampleBuilder, co
 from ftswift.data.workers import map_in_order, usable_cores
 
 EXAMPLES_FILE, COUNTS_FILE = "examples.arrow", "counts"
-TOKEN_FIELDS, JSON_FIELDS = ("input_ids", "labels"), ("images", "columns")
+TOKEN_FIELDS, JSON_FIELDS = ("input_ids", "labels"), ("images", "columns", "partner")
 FIELDS = (*TOKEN_FIELDS, *JSON_FIELDS)
 BATCH_ROWS, BATCH_BYTES = 256, 2**19
 
@@ -76,7 +76,7 @@ def tokenize(rows: Rows, builder: ExampleBuilder, name: str, *, skip_bad_rows: b
     key = rows.key, encoder.template.fingerprint, encoder.is_encoder_decoder, builder.lengths, builder.options
     vision_key = encoder.vision and encoder.vision.fingerprint
     entry = cache.get_or_build(
-        (key, vision_key, builder.weights, skip_bad_rows),
+        (key, vision_key, builder.weights, getattr(builder, "head", None), skip_bad_rows),
         partial(_write_examples, rows, builder, skip_bad_rows, processes),
     )
     builder.report(entry.summary["adjustments"], rows=len(rows), examples=sum(entry.summary["batches"]), name=name)
@@ -159,12 +159,13 @@ def _tokenize_batch(builder: ExampleBuilder, numbered: tuple[int, list[bytes]]) 
     result = builder.build([parse_cached_row(line) for line in lines])
     ids, labels = [row["input_ids"] for row in result.examples], [row["labels"] for row in result.examples]
     images = [row.get("images", []) for row in result.examples]
+    partners = [row.get("partner") for row in result.examples]
     counts = [
-        (len(tokens), len(row) - row.count(IGNORE_INDEX), len(references))
-        for tokens, row, references in zip(ids, labels, images, strict=True)
+        (max(len(tokens), len(partner["input_ids"]) if partner else 0), len(row) - row.count(IGNORE_INDEX), len(media))
+        for tokens, row, media, partner in zip(ids, labels, images, partners, strict=True)
     ]
     columns = [row.get("columns") for row in result.examples]
-    arrays = [_token_array(ids), _token_array(labels), _json_array(images), _json_array(columns)]
+    arrays = [_token_array(ids), _token_array(labels), _json_array(images), _json_array(columns), _json_array(partners)]
     return _Batch(
         dataset=dataset,
         rows=len(lines),

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 from ftswift.arguments.data import LabelOptions, LengthOptions
+from ftswift.arguments.task import Task
 from ftswift.data import display
 from ftswift.data.bad_rows import BadRow, format_skipped_rows, warn_about_skipped
 from ftswift.data.dataset_splits import DatasetSplits
@@ -17,6 +18,8 @@ from ftswift.data.examples import Examples, tokenize
 from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.templates.encoder import serialize_for_digest
 from ftswift.data.templates.label_masking import ExampleBuilder
+from ftswift.data.templates.pair_examples import PairBuilder, RatedBuilder
+from ftswift.data.templates.scored_examples import ScoredBuilder
 from ftswift.utils.escaping import printable
 
 logger = logging.getLogger(__name__)
@@ -34,6 +37,19 @@ class StreamSettings:
     """Each data set's share of the rows, for a weighted mix."""
 
 
+def example_builder(
+    preprocessor: Preprocessor, lengths: LengthOptions, labels: LabelOptions, task: Task
+) -> ExampleBuilder:
+    """Returns what tokenizes this task's rows."""
+    settings = preprocessor.encoder, preprocessor.resolve_lengths(lengths), labels
+    if task.head is not None:
+        has_chat_template = preprocessor.template_type != "default-generation"
+        return ScoredBuilder(
+            *settings, head=task.head, pad_token_id=preprocessor.pad_token_id, has_chat_template=has_chat_template
+        )
+    return {"pairs": PairBuilder, "rated": RatedBuilder}.get(task.rows, ExampleBuilder)(*settings)
+
+
 @dataclass(frozen=True)
 class PreparedData:
     """A run's tokenized data: its training and validation sets, and the preprocessor that made them."""
@@ -46,6 +62,7 @@ class PreparedData:
     max_length: int | None
     """The length limit in effect, or None unless `--max_length` was given."""
     stream: ExampleStream | None
+    builder: ExampleBuilder
 
     @classmethod
     def from_rows(
@@ -55,18 +72,19 @@ class PreparedData:
         lengths: LengthOptions,
         labels: LabelOptions,
         *,
+        task: Task,
         skip_bad_rows: bool = False,
         processes: int | None = None,
         streaming: StreamSettings | None = None,
     ) -> Self:
         """Tokenizes the training and validation rows. Streamed rows need `streaming`."""
-        if preprocessor.encoder.template.enable_thinking is None:
+        if preprocessor.encoder.template.enable_thinking is not None:
+            preprocessor.require_thinking_switch()
+        elif preprocessor.tokenizer.chat_template:
             preprocessor = preprocessor.with_thinking_for_data(
                 data_has_reasoning=bool(rows.train.metadata("has_reasoning").any())
             )
-        else:
-            preprocessor.require_thinking_switch()
-        builder = ExampleBuilder(preprocessor.encoder, preprocessor.resolve_lengths(lengths), labels)
+        builder = example_builder(preprocessor, lengths, labels, task)
         tokenize_rows = partial(tokenize, skip_bad_rows=skip_bad_rows, processes=processes)
         weighting = replace(builder, weights="keep")
         examples = tokenize_rows(rows.train, weighting, "the stream's start" if rows.stream else "the training data")
@@ -88,7 +106,8 @@ class PreparedData:
                 skip_bad_rows=skip_bad_rows,
                 held_out={row_hash for part in validation_rows for row_hash in part.metadata("hash").tolist()},
             )
-        return cls(preprocessor, examples, validation, rows, lengths.max_length and builder.lengths.max_length, stream)
+        max_length = lengths.max_length and builder.lengths.max_length
+        return cls(preprocessor, examples, validation, rows, max_length, stream, builder)
 
     @property
     def train(self) -> Any:
@@ -141,7 +160,7 @@ class PreparedData:
         description = "; ".join(self.rows.train.descriptions)
         logger.info("%s %s.", "Streaming, having checked the first" if is_streaming else "Read", printable(description))
         warn_about_skipped(self.skipped, skipped_file)
-        row = display.format_example(self.preprocessor.encoder, self.examples[0], colour=colour, brief=True)
+        row = display.format_item(self.preprocessor.encoder, self.examples[0], colour=colour, brief=True)
         logger.info("First row (%s):\n  %s", display.legend(colour=colour), row, extra={"styled": True})
         statistics = display.format_length_statistics(self.examples.lengths, self.examples.label_counts)
         logger.info("%s: %s.", "Their tokens" if is_streaming else "Data", statistics)

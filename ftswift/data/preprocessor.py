@@ -98,19 +98,31 @@ def load_preprocessor(
     tokenizer_folder: Path | None = None,
     new_tokens: Sequence[str] = (),
     needs_chat: bool = True,
+    for_classifier: bool = False,
     images: ImageSettings | None = None,
     processor_folder: Path | None = None,
 ) -> Preprocessor:
     """Loads a model's preprocessor, adds `new_tokens` and installs the chosen chat template.
 
-    `tokenizer_folder` and `processor_folder`, such as a checkpoint's, take precedence over the model's own files.
+    `tokenizer_folder` and `processor_folder`, such as a checkpoint's, take precedence over the model's own files. A
+    classifier needs no template: without one it reads plain text.
     """
     config = load_config(source)
     tokenizer = load_tokenizer(source, tokenizer_folder)
     known_tokens = len(tokenizer)
     images = images or ImageSettings()
     add_tokens(tokenizer, [*new_tokens, *BOUNDARY_TOKENS * images.use_im_start_end])
-    vision, why_no_images = load_vision(source, config, tokenizer, images, processor_folder)
+    if for_classifier and (
+        template_type == "default-generation" or (template_type == "auto" and not tokenizer.chat_template)
+    ):
+        tokenizer.chat_template = None
+        encoder = ChatEncoder(ChatTemplate(tokenizer, date, enable_thinking), False)
+        return Preprocessor(config, tokenizer, "default-generation", encoder, known_tokens)
+    vision, why_no_images = (
+        (None, "a sequence classifier reads only text")
+        if for_classifier
+        else load_vision(source, config, tokenizer, images, processor_folder)
+    )
     template_type = install_template(
         tokenizer,
         template_type,

@@ -15,7 +15,7 @@ import xxhash
 
 from ftswift.data import cache
 from ftswift.data.bad_rows import BadRow, BadRows
-from ftswift.data.conversation import Conversation, stored_parts
+from ftswift.data.conversation import Conversation, last_round_start, stored_parts
 from ftswift.data.conversation_reader import ConversationReader, ReadStats
 from ftswift.data.images.references import DATA_URL_PREFIX
 from ftswift.data.readers.sources import LocalFile, Source
@@ -146,9 +146,10 @@ def write_rows(
         for row in conversations:
             content = _to_json(row)
             row_hash = hash_row(row) if row.extras or row.columns else xxhash.xxh3_64_intdigest(content)
-            split_key = hash_row(_portable(row)) if row.images or row.system is not None else row_hash
+            is_portable = not row.images and row.system is None and not _shares_prompt(row)
+            split_key = row_hash if is_portable else hash_row(_portable(row))
             hasher.update(content)
-            flags = row.has_reasoning, row.text is not None, bool(row.images)
+            flags = row.has_reasoning, row.text is not None, bool(row.all_images)
             metadata.write(METADATA_STRUCT.pack(offset, row_hash, split_key, _system_hash(row.system), *flags))
             offset += rows.write(b"[%b,%b]\n" % (content, json.dumps(row.origin).encode()))
     bad.raise_unless_skipped(any_good=stats.good_rows > 0)
@@ -180,7 +181,13 @@ def _portable(row: Conversation) -> Conversation:
         return part if part.startswith(DATA_URL_PREFIX) else PurePath(part).name
 
     images = tuple(" ".join(map(without_folder, stored_parts(reference))) for reference in row.images)
-    return replace(row, messages=row.messages[row.system is not None :], images=images)
+    end = last_round_start(row.messages) if _shares_prompt(row) else None
+    return replace(row, messages=row.messages[row.system is not None : end], images=images, rejected=None)
+
+
+def _shares_prompt(row: Conversation) -> bool:
+    """Preference data has several rows for one prompt, which must all fall on one side of a split."""
+    return row.rejected is not None or isinstance(row.extras.get("label"), bool)
 
 
 def _system_hash(system: str | None) -> int:

@@ -58,6 +58,15 @@ def write_generation_config(source: ModelSource, folder: Path, end_of_turn: int 
     write_json(folder / "generation_config.json", settings)
 
 
+def write_classifier_config(model: Any, pad_token_id: int, folder: Path) -> None:
+    """Turns the base's `config.json` in `folder` into the classifier's."""
+    config = read_json(folder / "config.json")
+    config["architectures"] = [type(model).__name__]
+    config |= {key: getattr(model.config, key) for key in ("id2label", "label2id", "problem_type")}
+    config.get("text_config", config)["pad_token_id"] = pad_token_id
+    write_json(folder / "config.json", config)
+
+
 def write_tokenizer(source: ModelSource, checkpoint: Path, trained: Any, folder: Path) -> None:
     """Writes the `trained` tokenizer, and copies the processor's files, the licence and any remote code."""
     _copy(source.folder, folder, OTHER_FILE)

@@ -13,6 +13,7 @@ from ftswift.arguments.hub import RepoOptions
 from ftswift.arguments.model import ModelSourceOptions, QuantizationOptions
 from ftswift.export.gguf_tools import require_gguf_tools
 from ftswift.export.output_folder import find_foreign_files
+from ftswift.models.saved_head import with_saved_head
 from ftswift.models.source import ModelSource, locate_model
 from ftswift.publishing.privacy import is_private_run, is_private_source, keep_targets_private
 from ftswift.publishing.publisher import ModelToPush
@@ -48,7 +49,11 @@ def _export(args: ExportArguments) -> Path:
             result, targets = checkpoint.folder, connect_targets(targets)
         else:
             _check_merge(args, checkpoint)
-            source = locate_model(checkpoint.weights_source(args.group(ModelSourceOptions)))
+            source = with_saved_head(
+                locate_model(checkpoint.weights_source(args.group(ModelSourceOptions))), checkpoint
+            )
+            if source.head and (args.to_gguf or args.to_ollama):
+                raise InputError(f"{checkpoint.folder} is a classifier, and GGUF files are for models that generate.")
             quantization = _training_quantization(args, checkpoint, source)
             stack.enter_context(hold_checkpoint(source.folder))  # the base may be a live run's checkpoint too
             result, targets = _result_folder(args, checkpoint, source.folder), connect_targets(targets)

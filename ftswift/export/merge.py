@@ -55,7 +55,9 @@ class Merge:
         self._verifies = self._fits if options.verify is None else options.verify
         self._chooses_base = options.dequantize is None and bool(quantization.quantization_bit)
         # Only a comparison can show that the original base will do.
-        self._dequantizes = bool(options.dequantize) or (self._chooses_base and not self._verifies)
+        # For a classifier it cannot: beside the new head's effect, any error of the base looks small.
+        can_compare = self._verifies and source.head is None
+        self._dequantizes = bool(options.dequantize) or (self._chooses_base and not can_compare)
         self._is_streamed = self._can_stream()
 
     def write(self, folder: Path, serving: ServingSettings) -> RoundingStats:
@@ -150,7 +152,10 @@ class Merge:
 
     def _write_auxiliary_files(self, folder: Path, serving: ServingSettings, dtype: str) -> None:
         checkpoint, source = self._checkpoint, self._source
-        auxiliary_files.write_generation_config(source, folder, serving.end_of_turn_id)
+        if source.head is None:
+            auxiliary_files.write_generation_config(source, folder, serving.end_of_turn_id)
+        else:
+            auxiliary_files.write_classifier_config(self._layout.model, serving.tokenizer.pad_token_id, folder)
         auxiliary_files.write_tokenizer(source, checkpoint.folder, serving.tokenizer, folder)
         if (checkpoint.folder / "tokenizer_config.json").is_file():
             auxiliary_files.copy_eos_token(source, checkpoint.folder, serving.tokenizer, folder)

@@ -10,7 +10,8 @@ import transformers
 from ftswift.data.preprocessor import load_config
 from ftswift.export.expert_lora import ExpertPart
 from ftswift.models.adapter import PREFIX, SavedAdapter
-from ftswift.models.loading import get_auto_model_class
+from ftswift.models.classifier import is_classifier, is_in_head
+from ftswift.models.loading import build_meta_model, get_auto_model_class
 from ftswift.models.quantized_files import dequantized_weights
 from ftswift.models.source import ModelSource
 from ftswift.models.vision.parts import is_vision_language_model
@@ -35,6 +36,8 @@ class ModelLayout:
         """
         config, stored = load_config(source), dequantized_weights(source)
         loaders = [get_auto_model_class(source)]
+        if source.head is not None:
+            return cls(loaders[0], build_meta_model(source, "fp32"), stored)
         if is_vision_language_model(config) and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             loaders.append(transformers.AutoModelForCausalLM)
         with torch.device("meta"):
@@ -64,6 +67,13 @@ class ModelLayout:
     def stored_name(self) -> dict[str, str]:
         """Returns the stored name of each loaded weight."""
         return {loaded: name for name in self.stored if (loaded := self.loaded_name(name)) in self.weights}
+
+    def added_heads(self, adapter: SavedAdapter) -> dict[str, str]:
+        """Maps the adapter's keys to weight names, for heads that the base's files lack, such as a classifier's."""
+        if not is_classifier(self.model):
+            return adapter.added_heads(self.model)
+        names = {key: key.removeprefix(PREFIX) for key in adapter.tensors if is_in_head(key)}
+        return {key: name for key, name in names.items() if name not in self.stored_name}
 
     def expert_parts(self, name: str) -> dict[str, ExpertPart]:
         """Returns the stored tensors of a weight that stacks experts, each with its place there.

@@ -60,7 +60,8 @@ def merge_through_peft(
     dtype = torch.float32 if may_widen and rounding.relative_error(dtype) > MAX_ROUNDING_ERROR else dtype
     model = model.to(dtype)
     heads = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in heads.items()}
-    drop_unused_sampling_settings(model.generation_config)
+    if model.can_generate():
+        drop_unused_sampling_settings(model.generation_config)
     with compat.without_progress_bars():
         model.save_pretrained(folder, state_dict=model.state_dict() | heads, max_shard_size=shard_size)
     BaseFiles(source.folder).restore_config(folder, type(model.config))

@@ -52,6 +52,8 @@ class ServingSettings:
                 "The adapter was trained with ms-swift's template %r. Check that the tokenizer's agrees.", named
             )
         vision = load_vision(source, config, tokenizer, record.images)[0] if record and record.images else None
+        if source.head and record and record.template_type == "default-generation":
+            tokenizer.chat_template = None  # it was trained on plain text
         if not tokenizer.chat_template:
             return cls(config, tokenizer, record, system, vision, None)
         date, thinking = (record.date, record.enable_thinking) if record else (datetime.now(), None)

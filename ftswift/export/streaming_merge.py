@@ -15,6 +15,7 @@ from ftswift.export.merge_math import RoundingStats, merged_blocks, merged_exper
 from ftswift.export.model_layout import ModelLayout
 from ftswift.export.weight_edits import NotStreamableError, WeightEdit, read_edits
 from ftswift.models.adapter import SavedAdapter
+from ftswift.models.classifier import is_classifier, score_head
 from ftswift.models.quantization import quantize_dequantize
 from ftswift.models.weight_files import StoredTensor
 from ftswift.models.weight_writer import PlannedTensor
@@ -46,6 +47,8 @@ class StreamedMerge:
         layout, model = self.layout, self.layout.model
         if not layout.stored:
             raise NotStreamableError("the base is not in safetensors files")
+        if is_classifier(model) and score_head(model) is None:
+            raise NotStreamableError("an encoder's classifier keeps only a part of its base")
         self._edits = read_edits(self.adapter, layout)
         self._main_dtype = layout.stored.dominant_dtype()
         self._rows = max(self.adapter.required_vocab_size(model), len(model.get_input_embeddings().weight))
@@ -60,9 +63,11 @@ class StreamedMerge:
         loaded_names = {stored: loaded for loaded, stored in layout.stored_name.items()}
         for stored in layout.stored.values():
             name = loaded_names.get(stored.name, stored.name)
+            if is_classifier(model) and "lm_head" in name.split("."):
+                continue
             self.tensors.append(self._plan(stored.name, name, stored))
             self._untie_if_edited_apart(name, stored)
-        for key, name in self.adapter.added_heads(model).items():
+        for key, name in layout.added_heads(self.adapter).items():
             self.tensors.append(self._plan_head(name, (self.adapter.tensors | self.adapter.extra)[key]))
 
     def estimate_rounding(self) -> float:

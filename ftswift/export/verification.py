@@ -26,6 +26,7 @@ CPU = torch.device("cpu")
 BYTES_PER_WEIGHT = 6  # fp32, and the stored copy that it is read from
 FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.25
 """Fractions of the logits' spread. A larger error means that the merge is wrong."""
+SCORED_PREFIXES = 6
 MAX_BASE_ERROR = 0.5
 """The largest error of a QLoRA merge into the original base, as a fraction of the adapter's effect."""
 
@@ -70,9 +71,9 @@ class Verification:
         agreed = int((merged.argmax(-1) == trained.argmax(-1)).sum())
         summary = (
             f"differ from the adapter's{f' on its {bits}-bit base' if bits else ''} by {error:.1e} of their spread "
-            f"(at most {float((merged - trained).abs().max()):.1e}), against {effect:.1e} without the adapter; "
-            f"the likeliest token agrees at {agreed} of {len(trained)} places"
+            f"(at most {float((merged - trained).abs().max()):.1e}), against {effect:.1e} without the adapter"
         )
+        summary += f"; the likeliest token agrees at {agreed} of {len(trained)} places" * (self.source.head is None)
         return Comparison(error, effect, summary)
 
     def check(self, comparison: Comparison, dtype: str, *, dequantized: bool, rounding: float) -> None:
@@ -111,6 +112,10 @@ class Verification:
     @torch.no_grad()
     def _logits(self, model: Any) -> Tensor:
         ids = torch.tensor([self.ids])
+        if self.source.head is not None:  # one score has no spread, so several of the input's beginnings are scored
+            model.config.get_text_config().pad_token_id = None
+            ends = range(ids.shape[1], 0, -max(ids.shape[1] // SCORED_PREFIXES, 1))
+            return torch.cat([model.eval()(input_ids=ids[:, :end]).logits for end in ends], 1).float()
         inputs = {"input_ids": ids, "decoder_input_ids": ids} if model.config.is_encoder_decoder else {"input_ids": ids}
         if self.vision is not None:  # or a change to the projector would not show
             image_ids, images = self.vision.dummy_image

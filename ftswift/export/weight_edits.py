@@ -68,7 +68,7 @@ def read_edits(adapter: SavedAdapter, layout: ModelLayout) -> dict[str, WeightEd
     def edit_for(name: str) -> WeightEdit:
         return edits.setdefault(name, WeightEdit())
 
-    heads, wrapped = adapter.added_heads(layout.model), _wrapped_parameters(config, layout)
+    heads, wrapped = layout.added_heads(adapter), _wrapped_parameters(config, layout)
     stacks = {name for name in wrapped.values() if layout.weights[name].ndim == 3}
     for key, stored in (adapter.tensors | adapter.extra).items():
         if key in heads:

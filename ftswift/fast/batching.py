@@ -167,7 +167,7 @@ def _padded(
         "attention_mask": _attention_mask(batch)[rows, :width].long(),
     }
     if decoder_inputs is None:
-        targets = torch.nn.functional.pad(batch["labels"][rows, 1:width], (0, 1), value=IGNORE_INDEX)
+        targets = torch.nn.functional.pad(batch["labels"][rows], (0, 1), value=IGNORE_INDEX)[:, 1 : width + 1]
     else:
         targets = batch["labels"][rows, :target_width]
         inputs["decoder_input_ids"] = decoder_inputs(targets)

@@ -29,6 +29,13 @@ def plain_label_losses(
     return LabelLoss(losses.sum(), losses, logits.argmax(-1) == targets)
 
 
+def plain_scores(model: nn.Module, wrapped: nn.Module, inputs: Mapping[str, Any], label_mask: Tensor) -> LabelLoss:
+    """Does the same for a sequence classifier: `per_token` holds the scores of the rows that have a label."""
+    scores = wrapped(**{name: value for name, value in inputs.items() if name != "labels"}).logits.float()
+    scores = scores[to_device(label_mask.nonzero()[:, 0], scores.device)]
+    return LabelLoss(scores.sum(), scores, scores.new_zeros(()))
+
+
 def padded_logprobs(losses: Tensor, label_rows: Tensor, label_mask: Tensor) -> Tensor:
     """Scatters the negated (labels,) `losses` into a (rows, length) tensor that is 0 outside `label_mask`.
 

@@ -27,6 +27,7 @@ from ftswift.fast.kernels.compiled import choose_compiler
 from ftswift.fast.self_check import run_self_check
 from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.models import introspection
+from ftswift.models.classifier import score_head
 from ftswift.utils import compat
 from ftswift_backends.base import Backend
 from ftswift_backends.state_sharding import StateSharding
@@ -128,7 +129,7 @@ def is_ruled_out(
     """Tells whether the tuned path is off for a reason that is known without running the model, and logs it."""
     reason = options.fast_path and (
         ("XLA compiles each shape anew, so batches are padded to buckets" if backend.is_lazy else None)
-        or introspection.why_not_a_language_model(model)
+        or _why_not_a_known_model(model, options)
         or _why_arguments_forbid(training_args)
         or introspection.why_batch_dependent(model, longest_row)
     )
@@ -244,12 +245,20 @@ def _fit_to_memory(
 def _optimization_names(path: TunedPath) -> list[str]:
     optimizations = path.tuned_model.optimizations
     packing = "no padding in rows without images" if optimizations.pads_images else "no padding"
-    names = [packing, *["shared prefixes"] * (not optimizations.row_boundaries), "label-only logits"]
+    names = [packing, *["shared prefixes"] * (not optimizations.row_boundaries)]
+    names += ["label-only logits"] * (path.tuned_model.score_head is None)
     return (
         names
         + ["fused layers"] * bool(path.activations.fused_layers)
         + ["compiled"] * bool(optimizations.executor.compiler)
     )
+
+
+def _why_not_a_known_model(model: nn.Module, options: TunedPathOptions) -> str | None:
+    """A classifier takes the tuned path only under an objective over its scores."""
+    if getattr(getattr(options, "objective", None), "needs", None) != "scores":
+        return introspection.why_not_a_language_model(model)
+    return None if score_head(introspection.unwrap_peft(model)) else "the model does not score a row by its last token"
 
 
 def _why_arguments_forbid(training_args: Any) -> str | None:

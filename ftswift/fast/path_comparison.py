@@ -21,10 +21,11 @@ from ftswift.data.templates.encoder import Example
 from ftswift.fast import accuracy
 from ftswift.fast.attention import OWN_MASK_REASON, MaskPlaceholder, UnsupportedAttentionError
 from ftswift.fast.autograd_functions import Executor
-from ftswift.fast.batching import TEXT_INPUTS, TokenLimits
+from ftswift.fast.batching import TEXT_INPUTS, MicroBatch, TokenLimits
 from ftswift.fast.float32 import in_float32, uses_tf32
 from ftswift.fast.kernels.attention import EAGER_ATTENTION, AttentionKernel
 from ftswift.fast.layers import Fusion, fused_forwards, is_compilable
+from ftswift.fast.loss import LabelLoss
 from ftswift.fast.tuned_model import Optimizations, TunedModel
 from ftswift.models import introspection
 from ftswift.utils import compat
@@ -246,19 +247,22 @@ class PathComparison:
     def _losses(self, logits: Tensor) -> Tensor:
         return nn.functional.cross_entropy(logits.float(), self._targets, reduction="none")
 
+    def _tuned_losses(self, tuned: TunedModel, micro_batch: MicroBatch) -> LabelLoss:
+        return tuned(micro_batch)
+
     def _run_tuned(self, optimizations: Optimizations) -> _PassResult:
         tuned = TunedModel(self._model, optimizations, vision=self._vision)
         micro_batches = tuned.split(self._host_batch, TokenLimits(sys.maxsize, sys.maxsize))
-        rows, per_token, mean, gradient = [], [], 0.0, torch.zeros(1)
+        rows, per_token, mean, gradient = [], [], torch.zeros(()), torch.zeros(1)
         for micro_batch in micro_batches:  # two, where rows with an image are padded
             with tuned.patched(micro_batch):
-                loss = tuned(micro_batch)
+                loss = self._tuned_losses(tuned, micro_batch)
                 share = loss.total / len(self._targets)
                 gradient, mean = gradient + self._gradient(share), mean + share.detach()
             rows.append(micro_batch.label_rows)
             per_token.append(loss.per_token.cpu())
         in_row_order = torch.cat(per_token)[torch.cat(rows).argsort(stable=True)]
-        return _PassResult(_with_mean(in_row_order, torch.as_tensor(mean)), gradient)
+        return _PassResult(_with_mean(in_row_order, mean), gradient)
 
     def _pass_result(self, per_token: Tensor, mean: Tensor) -> _PassResult:
         return _PassResult(_with_mean(per_token, mean), self._gradient(mean))

@@ -17,8 +17,10 @@ from ftswift.fast.kernels.compiled import Compiler
 from ftswift.fast.kernels.eager import EAGER
 from ftswift.fast.layers import Fusion, fused_forwards
 from ftswift.fast.path_comparison import PathComparison
+from ftswift.fast.score_comparison import ScoreComparison
 from ftswift.fast.tuned_model import Optimizations
 from ftswift.models import introspection
+from ftswift.models.classifier import score_head
 from ftswift_backends.base import Backend
 
 logger = logging.getLogger(__name__)
@@ -59,7 +61,7 @@ def run_self_check(
     if vision and candidate.attention and introspection.has_bidirectional_images(model):
         candidate = replace(candidate, pads_images=True)
     with eval_mode_and_forked_rng(model), torch.set_grad_enabled(not backend.shards_weights):
-        comparison = PathComparison(
+        comparison = (ScoreComparison if score_head(introspection.unwrap_peft(model)) else PathComparison)(
             model, rows, vision, smoothing, sharded_over=backend.ranks if backend.shards_weights else None
         )
         if comparison.unsupported_reason:

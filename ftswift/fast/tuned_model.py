@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.images.processor import VisionProcessor
 from ftswift.fast.attention import PackedCall, packed_attention
 from ftswift.fast.autograd_functions import Executor
@@ -21,7 +22,7 @@ from ftswift.fast.layers import Fusion, fused_forwards, run_lm_head
 from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
 from ftswift.fast.packing import Layout
 from ftswift.fast.transfer import to_device
-from ftswift.models import introspection
+from ftswift.models import classifier, introspection
 from ftswift.utils import compat
 
 # Logits in a chunk. On a CPU this keeps a chunk under the size at which malloc maps fresh pages.
@@ -73,6 +74,11 @@ class TunedModel(nn.Module):
         self.smoothing = smoothing
         self.vision = vision
 
+    @property
+    def score_head(self) -> nn.Module | None:
+        """A classifier's head. With one, a label marks a position to score, and `per_token` holds its scores."""
+        return classifier.score_head(introspection.unwrap_peft(self.model))
+
     def split(self, batch: Batch, limits: TokenLimits, group_ids: Sequence[int] | None = None) -> list[MicroBatch]:
         """Splits a padded batch into micro-batches. Rows with no label are left out, so the list may be empty."""
         split_text = partial(self._split_text, limits=limits, group_ids=group_ids)
@@ -82,6 +88,8 @@ class TunedModel(nn.Module):
 
     def _split_text(self, batch: Batch, limits: TokenLimits, group_ids: Sequence[int] | None) -> list[MicroBatch]:
         optimizations = self.optimizations
+        if self.score_head is not None:  # position i predicts label i + 1
+            batch = {**batch, "labels": nn.functional.pad(batch["labels"], (1, 0), value=IGNORE_INDEX)}
         if optimizations.attention is not None:
             pack = partial(
                 split_packed, limits=limits, group_ids=group_ids, share_prefixes=not optimizations.row_boundaries
@@ -133,14 +141,21 @@ class TunedModel(nn.Module):
                 inputs |= _row_boundaries(micro_batch.layout, device)
         with ExitStack() as stack:
             head, head_inputs, losses = base.get_output_embeddings(), [], []
-            if self.optimizations.label_logits and self.optimizations.single_head_call:
+            scores: list[Tensor] = []
+            if (score_head := self.score_head) is not None:
+                stack.enter_context(score_head.register_forward_hook(lambda _, __, output: scores.append(output)))
+            elif self.optimizations.label_logits and self.optimizations.single_head_call:
                 stack.enter_context(_select_positions(head, slots))
             elif self.optimizations.label_logits:
                 head_inputs = stack.enter_context(_capture_head_input(head))
 
             def take_loss(_: nn.Module, __: Any, output: Any) -> dict[str, Tensor]:
                 stack.close()
-                losses.append(self._loss(slots, targets, output.logits, *head_inputs, per_token_grad=per_token_grad))
+                losses.append(
+                    _scores_at(slots, *scores)
+                    if scores
+                    else self._loss(slots, targets, output.logits, *head_inputs, per_token_grad=per_token_grad)
+                )
                 return {"loss": losses[0].per_token if per_token_grad else losses[0].total}
 
             with (
@@ -189,6 +204,11 @@ class TunedModel(nn.Module):
 def max_logits_per_chunk(device: torch.device) -> int:
     """Returns how many logits the chunked loss computes at once on this device."""
     return CPU_CHUNK_LOGITS if device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
+
+
+def _scores_at(slots: Tensor, all_scores: Tensor) -> LabelLoss:
+    scores = all_scores.flatten(0, 1).index_select(0, slots.to(all_scores.device)).float()
+    return LabelLoss(scores.sum(), scores, scores.new_zeros(()))
 
 
 def _row_boundaries(layout: Layout, device: torch.device) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import transformers
 from safetensors import SafetensorError
 
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
+from ftswift.models import classifier
 from ftswift.models.consolidation import plain_model
 from ftswift.models.deferred_weights import DeferredWeights
 from ftswift.models.load_errors import describe_load_error, is_shape_mismatch
@@ -72,7 +73,7 @@ def load_model(
                 model, report = _load_dequantized(source, loader, settings)
             else:
                 settings |= {"device_map": device_map, "trust_remote_code": source.trust_remote_code}
-                settings |= {"config": _loaded_config(source)} if source.changes_context else {}
+                settings |= {"config": _loaded_config(source)} if source.changes_context or source.head else {}
                 model, report = loader.from_pretrained(folder, **settings, **quantization_kwargs)
     except (OSError, ValueError, ImportError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         if isinstance(error, RuntimeError) and not is_shape_mismatch(error):
@@ -80,7 +81,7 @@ def load_model(
         raise InputError(
             f"{name} cannot be loaded: {describe_load_error(error)}. Check --model, --attn_impl and --device_map."
         ) from error
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(classifier.without_head(report["missing_keys"]) if source.head else report["missing_keys"]):
         raise InputError(
             f"{name} lacks {len(missing)} of the weights that {type(model).__name__} needs, such as {missing[0]}. "
             "Name a whole language model."
@@ -108,6 +109,8 @@ def build_meta_model(source: ModelSource, dtype: str) -> Any:
 def get_auto_model_class(source: ModelSource) -> Any:
     """Returns the `AutoModelFor...` class for the model, and raises if it is not a supported language model."""
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+    if source.head is not None:
+        return classifier.classifier_loader(config, source.identity.name)
     if is_vision_language_model(config):
         return transformers.AutoModelForImageTextToText
     if config.is_encoder_decoder:
@@ -130,6 +133,8 @@ def _loaded_config(source: ModelSource) -> Any:
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
     for part in (config, config.get_text_config()) if source.quant_method in DEQUANTIZED_ON_LOADING else ():
         vars(part).pop("quantization_config", None)
+    if source.head is not None:
+        classifier.add_head(config, source)
     return source.with_context(config)
 
 
@@ -145,7 +150,7 @@ def _load_dequantized(source: ModelSource, loader: Any, settings: dict[str, Any]
 
 def _generation_config(source: ModelSource) -> dict[str, Any]:
     """`from_pretrained` reads that file only when it is given the folder."""
-    if not (source.folder / "generation_config.json").is_file():
+    if source.head or not (source.folder / "generation_config.json").is_file():
         return {}
     return {"generation_config": transformers.GenerationConfig.from_pretrained(source.folder)}
 

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.model import LoraOptions
 from ftswift.models import pissa
+from ftswift.models.classifier import is_classifier
 from ftswift.models.experts import stacked_experts
 from ftswift.models.lora_targets import (
     LoraTargets,
@@ -65,6 +66,7 @@ def attach_lora(
     rows = {name: list(new_tokens) for name in embeddings if not is_named(name, options.lora_modules_to_save)}
     if (
         new_tokens
+        and len(embeddings) > 1
         and embeddings[0] in rows
         and model.get_input_embeddings().weight is model.get_output_embeddings().weight
     ):
@@ -82,7 +84,7 @@ def attach_lora(
         use_rslora=options.use_rslora,
         init_lora_weights=True if init == "true" else init,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        task_type=_task_type(model),
     )
     try:
         adapted = get_peft_model(model, config)
@@ -172,9 +174,18 @@ def _add_dropout_to_layers(model: Any, probability: float) -> None:
 
 
 def _embedding_names(model: Any) -> list[str]:
-    """Returns the module names of the embedding and the LM head."""
+    """Returns the module names of the embedding and the LM head. A classifier has only the first."""
     names = {module: name for name, module in model.named_modules()}
-    return [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
+    return [
+        names[table] for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None
+    ]
+
+
+def _task_type(model: Any) -> str:
+    """Returns PEFT's name for the model's task. For a classifier's, PEFT trains the head whole."""
+    if is_classifier(model):
+        return "SEQ_CLS"
+    return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
 
 
 def _check_quantized_modules(model: Any, modules_to_save: Sequence[str]) -> None:

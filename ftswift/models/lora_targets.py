@@ -10,6 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.model import LoraOptions
+from ftswift.models.classifier import is_classifier, without_head
 from ftswift.models.experts import routers, stacked_experts
 from ftswift.utils.errors import InputError
 from ftswift_backends.base import full_shape
@@ -99,11 +100,12 @@ def describe_parameters(names: Iterable[str]) -> str:
 
 
 def linear_layers(model: Any) -> list[str]:
-    """Returns the names of all linear layers but the LM head."""
+    """Returns the names of all linear layers but the LM head, or a classifier's."""
     head = model.get_output_embeddings()
-    return [
+    names = [
         name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head
     ]
+    return without_head(names) if is_classifier(model) else names
 
 
 def mamba_outputs(model: nn.Module) -> list[str]:

@@ -30,6 +30,16 @@ def as_reference_model(model: nn.Module) -> Iterator[None]:
             parameter.requires_grad_(before)
 
 
+def disable_dropout(model: nn.Module) -> None:
+    """Sets every dropout rate to 0, so that the policy differs from its reference only by training."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, rate in vars(module).items():
+            if name.endswith("dropout") and isinstance(rate, float):
+                setattr(module, name, 0.0)
+
+
 def _why_no_reference(model: nn.Module) -> str | None:
     if not isinstance(model, PeftModel):
         return "this model has none"

@@ -11,6 +11,7 @@ from typing import Any
 
 import ftswift_hub
 from ftswift.arguments.model import ModelSourceOptions
+from ftswift.arguments.task import ClassifierHead
 from ftswift.models.rope import extend_context
 from ftswift.storage.file_names import SETTINGS_SUFFIXES
 from ftswift.storage.model_identity import ModelIdentity
@@ -39,6 +40,8 @@ class ModelSource:
     snapshot: ftswift_hub.Snapshot | None = None
     rope_scaling: dict[str, Any] | None = None
     max_model_len: int | None = None
+    head: ClassifierHead | None = None
+    """With one, the model loads as a sequence classifier."""
 
     @property
     def changes_context(self) -> bool:

@@ -28,7 +28,7 @@ def init_new_token_embeddings(model: Any, known: int, needed: int) -> None:
         return
     grow_embeddings(model, needed)
     head = model.get_output_embeddings()
-    for weight in (model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
+    for weight in (model.get_input_embeddings().weight, *(getattr(head, name, None) for name in ("weight", "bias"))):
         if weight is not None:
             weight[known:needed] = weight[:known].mean(0, dtype=torch.float32)
 

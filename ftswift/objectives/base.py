@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, Literal, Protocol
 
 from torch import Tensor
@@ -29,10 +30,16 @@ class Objective(ABC):
     batches and ranks. So neither the batch size nor the number of devices changes the gradient.
     """
 
-    needs: ClassVar[Literal["logprobs", "cross_entropy"]] = "logprobs"
-    """What `loss` is given. Only SFT's objective takes the summed `cross_entropy`, whose gradient is cheaper."""
+    needs: ClassVar[Literal["logprobs", "scores", "cross_entropy"]] = "logprobs"
+    """What `loss` is given. `scores` are a sequence classifier's, (rows, labels), and a row's one label marks its last
+    token. Only SFT's objective takes the summed `cross_entropy`, whose gradient is cheaper."""
     columns: Sequence[str] = ()
     """The entries of a batch that are for the objective, not for the model. Each has one item for each row."""
+    greater_is_better: ClassVar[Mapping[str, bool]] = MappingProxyType({})
+    """Those of its metrics by which a run may choose its best checkpoint."""
+
+    def begin_training(self, policy: Policy) -> None:  # noqa: B027 - most objectives need nothing then
+        """Runs before the first step, when the model has the weights that it starts or resumes from."""
 
     def prepare(self, batch: StepBatch, policy: Policy) -> StepBatch:
         """Adds what needs no gradient, such as reference log-probabilities, before the step's first backward pass."""
@@ -41,6 +48,10 @@ class Objective(ABC):
     def denominator(self, batch: StepBatch) -> float:
         """Counts what the loss is a mean over: by default the labels, and for a pairwise loss `batch.num_groups`."""
         return batch.num_labels
+
+    def step_totals(self, batch: StepBatch) -> Mapping[str, float]:
+        """Returns sums over a prepared batch. `loss` finds them in `batch.totals`, added over the step and ranks."""
+        return {}
 
     @abstractmethod
     def loss(self, outputs: Tensor, batch: StepBatch) -> Tensor | tuple[Tensor, LossMetrics]:

@@ -31,6 +31,8 @@ class StepBatch:
     """Whether position i predicts label i + 1, so that the first label is never predicted."""
     training: bool = True
     """False during validation."""
+    totals: Mapping[str, float] = field(default_factory=dict)
+    """The objective's `step_totals`, over the whole step. In validation, a step is one batch on each rank."""
 
     @classmethod
     def from_collated(cls, batch: Any, columns: Sequence[str] = (), *, causal: bool, training: bool = True) -> Self:
@@ -92,6 +94,11 @@ class StepBatch:
             if not has_rows or len(value) != len(self):
                 raise InputError(f"{name!r} must be a tensor or list with one item for each of the {len(self)} rows.")
         return replace(self, extras={**self.extras, **extras})
+
+    def with_labels_only_in(self, rows: Tensor) -> Self:
+        """Returns a copy in which the rows outside this boolean mask have no labels, and so need no computing."""
+        labels = self.inputs["labels"].masked_fill(~rows.unsqueeze(1), IGNORE_INDEX)
+        return replace(self, inputs={**self.inputs, "labels": labels})
 
     def rows_grouped_with(self, rows: Tensor) -> list[int]:
         """Returns, in order, every row that shares a group with one of `rows`."""

@@ -1,13 +1,24 @@
 """Supervised fine-tuning: `ftswift sft` and `sft_main`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.task import Task
 from ftswift.run.lifecycle import run_recipe
 from ftswift.run.recipe import Recipe
 
-SFT = Recipe(name="sft", arguments=SftArguments)
+if TYPE_CHECKING:
+    from ftswift.objectives.base import Objective
+
+
+def _build_objective(args: SftArguments) -> "Objective | None":
+    from ftswift.objectives.classification import ClassificationObjective
+
+    return ClassificationObjective(head) if (head := Task.of(args).head) else None
+
+
+SFT = Recipe(name="sft", arguments=SftArguments, build_objective=_build_objective)
 
 
 def sft_main(arguments: SftArguments | Sequence[str], *, callbacks: Sequence[Any] = ()) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import DatasetOptions, ReaderOptions
+from ftswift.arguments.task import Task
 from ftswift.data.constants import CHANNEL
 from ftswift.data.conversation_reader import ConversationReader
 from ftswift.data.dataset_splits import DatasetSplits, read_splits, separate_validation
@@ -22,7 +23,7 @@ def read_data(args: Arguments, *, streaming: bool = False, keep_columns: Sequenc
     Every row must have the columns named in `keep_columns`; its examples get their values as `example["columns"]`.
     """
     kept = (*keep_columns, *[CHANNEL] * args.enable_channel_loss)
-    reader = ConversationReader(args.group(ReaderOptions), args.system, keep_columns=kept)
+    reader = ConversationReader(args.group(ReaderOptions), args.system, keep_columns=kept, task=Task.of(args))
     return read_splits(args.group(DatasetOptions), args.val_dataset, reader, streaming=streaming)
 
 

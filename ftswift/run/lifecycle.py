@@ -14,6 +14,7 @@ from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.arguments.peer_defaults import log_differing_defaults, with_peer_defaults
 from ftswift.arguments.saving import SaveOptions
+from ftswift.arguments.task import Task
 from ftswift.arguments.train import TrainArguments
 from ftswift.checkpoint.resume import flag_checks, recorded_flags
 from ftswift.checkpoint.resume.inherited import InheritedState
@@ -73,13 +74,14 @@ def _complete_arguments(
     if record is not None and not given.resume_only_model:
         flag_checks.check_same_recipe(record, recipe.name)
     args = recorded_flags.with_recorded_flags(given, record)
-    if args.streaming and recipe.find_groups:
-        raise InputError(f"--streaming cannot keep the groups of rows that {recipe.name} trains on; leave it out.")
+    if Task.of(args) != Task() and engine_from_flags(args, processes).is_xla:
+        what = f"--rlhf_type {args.rlhf_type}" if recipe.name == "rlhf" else "--task_type seq_cls"
+        raise InputError(f"{what} cannot run on XLA, which would compile each step anew. Use DDP, FSDP2 or DeepSpeed.")
     args.log_accepted_flags()
     if record is not None and not given.resume_only_model:
         return args
     log_differing_defaults(args, processes)
-    return with_peer_defaults(args, processes)
+    return with_peer_defaults(args, processes).with_method_defaults()
 
 
 def _check_and_train(
@@ -106,7 +108,7 @@ def _check_and_train(
             model_options = flag_checks.pin_model_revision(earlier, model_options)
         splits = split_data(rows, args, held_out=inherited.held_out_hashes, trained_before=inherited.trained_hashes)
         evaluator = ranks.main_process_first(lambda: build_evaluator(args, splits))
-        source, publisher = ranks.main_process_first(lambda: _locate_base(model_options)), None
+        source, publisher = ranks.main_process_first(lambda: _locate_base(model_options, args)), None
         with ranks.together():
             if ranks.is_main_process and earlier is not None and not (inherited.only_model and args.sft_type == "full"):
                 flag_checks.check_same_model(earlier, source.identity)
@@ -140,7 +142,7 @@ def _plan(recipe: Recipe, args: TrainArguments, engine: Engine, processes: int) 
         engine=engine,
         rows=rows,
         new_tokens=read_new_tokens(args.new_special_tokens),
-        source=_locate_base(args.group(ModelSourceOptions)),
+        source=_locate_base(args.group(ModelSourceOptions), args),
         evaluator=build_evaluator(args, rows),
         inherited=InheritedState(),
     )
@@ -152,8 +154,8 @@ def _plan(recipe: Recipe, args: TrainArguments, engine: Engine, processes: int) 
         return describe_plan(plan_run(inputs, processes))
 
 
-def _locate_base(options: ModelSourceOptions) -> ModelSource:
-    source = locate_model(options)
+def _locate_base(options: ModelSourceOptions, args: TrainArguments) -> ModelSource:
+    source = replace(locate_model(options), head=Task.of(args).head)
     if is_sharded(source.folder):  # each rank would consolidate it, and no stock library could load an adapter's base
         raise InputError(
             f"--model {options.model} is a sharded checkpoint. Name its run's {FINAL_MODEL}, or first run: "

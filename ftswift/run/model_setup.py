@@ -14,12 +14,14 @@ from ftswift.checkpoint.resume.inherited import InheritedState
 from ftswift.checkpoint.save.eos_token import SavedEosToken
 from ftswift.data.images.processor import BOUNDARY_TOKENS
 from ftswift.data.preprocessor import Preprocessor, load_config
+from ftswift.models.classifier import set_pad_token
 from ftswift.models.deferred_weights import DeferredWeights
 from ftswift.models.experts import require_router_aux_loss, set_router_aux_loss
 from ftswift.models.freezing import apply_freezing
 from ftswift.models.loading import DTYPES, build_meta_model, load_model
 from ftswift.models.lora import attach_lora, describe_trainable, names_embedding_and_head, warn_if_mostly_unquantized
 from ftswift.models.lora_targets import target_names
+from ftswift.models.reference import disable_dropout
 from ftswift.models.rope import context_length
 from ftswift.models.stop_tokens import find_untrained_end_of_turn, stop_at_end_of_turn
 from ftswift.models.vision.parts import ModelParts, Part
@@ -46,6 +48,7 @@ def prepare_model(
     projector = read_projector(first_stage, with_tokens=args.use_im_start_end) if first_stage else None
     weights = replace(args.group(LoadOptions), dtype=_weights_dtype(args, dtype))
     deferred = DeferredWeights(args.lora_modules_to_save)
+    transformers.set_seed(args.seed)  # a classifier's new head is drawn as it loads
     model = load_model(
         source,
         weights,
@@ -53,7 +56,10 @@ def prepare_model(
         args.group(QuantizationOptions),
         deferred=deferred if backend.loads_by_layer else None,
     )
-    stop_at_end_of_turn(model, preprocessor.encoder.end_of_turn_ids)
+    if source.head:
+        set_pad_token(model, preprocessor.tokenizer, preprocessor.pad_token_id)
+    else:
+        stop_at_end_of_turn(model, preprocessor.encoder.end_of_turn_ids)
     # The Trainer would do so too late for cuBLAS, and for the self-check to try the deterministic kernels.
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
     init_new_token_embeddings(model, preprocessor.known_tokens, len(preprocessor.tokenizer))
@@ -62,14 +68,14 @@ def prepare_model(
         load_projector(
             model, parts.projector, projector, preprocessor.tokenizer.convert_tokens_to_ids(boundary_tokens), backend
         )
-    model = _set_trainable_parts(
-        model,
-        inputs,
-        preprocessor,
-        [*new_tokens, *_end_of_turn_to_train(model, args, preprocessor, new_tokens, backend, inherited)],
+    end_of_turn = (
+        [] if source.head else _end_of_turn_to_train(model, args, preprocessor, new_tokens, backend, inherited)
     )
-    if args.sft_type == "full" or args.tune_mm_mlp_adapter:
+    model = _set_trainable_parts(model, inputs, preprocessor, [*new_tokens, *end_of_turn])
+    if not source.head and (args.sft_type == "full" or args.tune_mm_mlp_adapter):
         _warn_of_frozen_end_of_turn(model, preprocessor, backend)
+    if getattr(args, "disable_dropout", False):
+        disable_dropout(model)
     parts.detach_frozen_tower(base)
     if warning := backend.dtype_warning(DTYPES[dtype]):
         logger.warning("--dtype %s: %s.", dtype, warning)
@@ -199,7 +205,7 @@ def _set_trainable_parts(model: Any, inputs: RunInputs, preprocessor: Preprocess
     ModelParts.of(model).freeze(model, frozen)
     apply_freezing(model, args.group(FreezeOptions))
     embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
-    if token_ids and not all(table.weight.requires_grad for table in embeddings):
+    if token_ids and not all(table is None or table.weight.requires_grad for table in embeddings):
         flag = "--freeze_llm" if args.freeze_llm else "--freeze_parameters"
         raise InputError(f"{flag} freezes the rows of --new_special_tokens; keep those trainable.")
     return model

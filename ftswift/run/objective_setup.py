@@ -10,7 +10,7 @@ from ftswift.utils.errors import InputError
 
 def build_objective(recipe: Recipe, args: TrainArguments, examples: Examples) -> Objective | None:
     """Returns the recipe's objective, else the one that weights or channels need, and None for plain cross-entropy."""
-    own = recipe.build_objective(args) if recipe.build_objective else None
+    own = recipe.build_objective(args)
     if not (examples.has_weights or args.enable_channel_loss):
         return own
     conflicts = {

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from ftswift.arguments.train import TrainArguments
 
 if TYPE_CHECKING:
-    from ftswift.data.templates.encoder import Example
     from ftswift.objectives.base import Objective
 
 
@@ -20,7 +19,6 @@ class Recipe:
     arguments: type[TrainArguments]
     columns: Sequence[str] = ()
     """The columns that every row must have, and that reach the objective as the batch's extras."""
-    build_objective: "Callable[[Any], Objective] | None" = None
-    """Is given the arguments, once torch may be imported. Without it, the objective is SFT's."""
-    find_groups: "Callable[[Sequence[Example]], list[list[int]]] | None" = None
-    """Lists the indices of the examples that must share a micro-batch. A batch size then counts those groups."""
+    build_objective: "Callable[[Any], Objective | None]" = lambda args: None
+    """Is given the arguments, once torch may be imported. None stands for SFT's objective."""
+    build_callbacks: Callable[[Any], list[Any]] = lambda args: []

@@ -9,13 +9,14 @@ import numpy as np
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import LabelOptions, LengthOptions, MixOptions
+from ftswift.arguments.task import Task
 from ftswift.data.dataset_splits import DatasetSplits
-from ftswift.data.groups import GroupedExamples
+from ftswift.data.examples import Examples
+from ftswift.data.mismatched import Mismatch, MismatchedExamples
 from ftswift.data.mixing import MixedExamples, count_draws
 from ftswift.data.pipeline import PreparedData, StreamSettings
 from ftswift.data.preprocessor import load_preprocessor
 from ftswift.models.source import ModelSource
-from ftswift.run.recipe import Recipe
 from ftswift.run.vision_setup import configure_vision_training, resolve_image_settings
 from ftswift.utils.errors import InputError
 from ftswift_backends.choice import Engine
@@ -35,8 +36,8 @@ def prepare_data(
 
     `engine` is None for `ftswift data`, which only shows the examples and has no training flags.
     """
-    only_text = bool(rows.all_rows.metadata("is_text").all())
-    if only_text:
+    only_text, task = bool(rows.all_rows.metadata("is_text").all()), Task.of(args)
+    if only_text and task.head is None:
         unused = [*["train_on"] * (args.train_on != "all"), "split_turns", "truncation_strategy"]
         args.reject_if_given(unused, "on plain text, which is all trained")
     use_im_start_end = engine is not None and args.use_im_start_end
@@ -47,6 +48,7 @@ def prepare_data(
         enable_thinking=args.enable_thinking,
         new_tokens=new_tokens,
         needs_chat=not only_text,
+        for_classifier=task.head is not None,
         images=resolve_image_settings(source, args.max_pixels, use_im_start_end=use_im_start_end),
     )
     if engine is not None:
@@ -56,15 +58,22 @@ def prepare_data(
         preprocessor,
         args.group(LengthOptions),
         args.group(LabelOptions),
+        task=task,
         skip_bad_rows=args.skip_bad_rows,
         processes=args.dataset_num_proc,
         streaming=_stream_settings(args) if rows.stream else None,
     )
 
 
-def as_dataset(examples: Any, recipe: Recipe) -> Any:
-    """Returns what the Trainer loads: the examples themselves, or the recipe's groups of them."""
-    return GroupedExamples(examples, recipe.find_groups(examples)) if recipe.find_groups else examples
+def as_dataset(examples: Any, data: PreparedData, args: Arguments) -> Any:
+    """Returns what the Trainer loads: the examples themselves, or for KTO each with a mismatched partner."""
+    if Task.of(args).rows != "rated":
+        return examples
+    mismatch = Mismatch(data.builder.lengths.max_length, data.builder.encoder.is_encoder_decoder)
+    if isinstance(examples, Examples):
+        return MismatchedExamples(examples, mismatch, _order_seed(args))
+    examples.join_with_next = mismatch
+    return examples
 
 
 def with_mixing(items: Any, args: Arguments) -> Any:

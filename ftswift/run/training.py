@@ -23,6 +23,7 @@ from ftswift.distributed.engines import resolve_deepspeed_config
 from ftswift.evaluation.during_training import GenerationValidation
 from ftswift.fast.path import build_tuned_path, is_ruled_out
 from ftswift.models.loading import DTYPES, choose_dtype, get_auto_model_class
+from ftswift.objectives.reference import ReferenceObjective
 from ftswift.publishing.publisher import Publisher
 from ftswift.run.finish import finish_if_complete, finish_run, with_resume_command
 from ftswift.run.inputs import RunInputs
@@ -30,6 +31,7 @@ from ftswift.run.memory_check import check_longest_row_fits
 from ftswift.run.model_setup import prepare_model
 from ftswift.run.objective_setup import build_objective
 from ftswift.run.recorder import RunRecorder, build_record
+from ftswift.run.reference_model import ReferenceSetup
 from ftswift.run.run_trainer import RunTrainer
 from ftswift.run.tokenization import as_dataset, prepare_data, with_mixing
 from ftswift.run.training_arguments import build_training_arguments, count_steps
@@ -56,12 +58,9 @@ def train(
     recipe, evaluator, earlier = inputs.recipe, inputs.evaluator, inputs.inherited.resumed_record
     date = earlier.date if earlier else ranks.broadcast(datetime.now().replace(microsecond=0))
     inputs, data = ranks.main_process_first(partial(_tokenize, inputs, date))
-    args, preprocessor, train_dataset = (
-        inputs.args,
-        data.preprocessor,
-        with_mixing(as_dataset(data.train, recipe), inputs.args),
-    )
-    validation = {} if args.skip_loss_eval else {name: as_dataset(it, recipe) for name, it in data.validation.items()}
+    args, preprocessor, items = inputs.args, data.preprocessor, as_dataset(data.train, data, inputs.args)
+    train_dataset = with_mixing(items, args)
+    validation = {name: as_dataset(it, data, args) for name, it in data.validation.items() if not args.skip_loss_eval}
     generation = _generation_validation(inputs, data)
     objective = build_objective(recipe, args, data.examples)
 
@@ -74,6 +73,7 @@ def train(
         dtype=dtype,
         validation_names=list(validation),
         generation_metrics=evaluator.greater_is_better if evaluator else {},
+        objective=objective,
         backend=backend,
         devices=backend.devices,
         deepspeed_config=resolve_deepspeed_config(
@@ -90,6 +90,9 @@ def train(
         logger.info("%s", note)
 
     ranks.main_process_first(partial(_download_model, inputs, folder))
+    if isinstance(objective, ReferenceObjective):
+        datasets = [items, *validation.values()]
+        ReferenceSetup(inputs, data, datasets, backend, dtype, training_args).attach(objective)
     model = prepare_model(inputs, preprocessor, dtype, backend, training_args)
     data.show(folder.path / SKIPPED_FILE)
     options = replace(args.swift_options(), objective=objective)
@@ -118,7 +121,7 @@ def train(
         train_dataset=train_dataset,
         eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), () if generation else None),
         processing_class=preprocessor.tokenizer,
-        callbacks=[recorder, *early_stopping, *callbacks],
+        callbacks=[recorder, *early_stopping, *recipe.build_callbacks(args), *callbacks],
         swift_options=options,
         run_setup=RunSetup(
             backend=backend,

@@ -10,10 +10,12 @@ import torch
 from transformers import Seq2SeqTrainingArguments, Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 
+from ftswift.arguments.task import REGRESSION, Task
 from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.models.loading import check_device_map_for_training
 from ftswift.models.quantization import import_bitsandbytes
+from ftswift.objectives.base import Objective
 from ftswift.optim.factory import check_galore_optimizer
 from ftswift.utils import compat
 from ftswift.utils.errors import InputError, one_line, require_extra
@@ -29,6 +31,7 @@ def build_training_arguments(
     dtype: str,
     validation_names: Sequence[str],
     generation_metrics: Mapping[str, bool],
+    objective: Objective | None,
     backend: Backend,
     devices: int,
     deepspeed_config: dict[str, Any] | None,
@@ -62,7 +65,7 @@ def build_training_arguments(
         "fp16": dtype == "fp16",
         "deepspeed": deepspeed_config,
         compat.gradient_checkpointing_field(): bool(args.gradient_checkpointing),
-        **_evaluation_fields(args, validation_names, generation_metrics, save_steps),
+        **_evaluation_fields(args, validation_names, generation_metrics, objective, save_steps),
     }
     # Each rank takes its own share of a stream. accelerate would also cut a batch's images to its number of rows.
     fields["accelerator_config"] = {"dispatch_batches": False}
@@ -114,11 +117,19 @@ def _try_optimizer_and_schedule(training_args: Any) -> None:
 
 
 def _evaluation_fields(
-    args: TrainArguments, names: Sequence[str], generation_metrics: Mapping[str, bool], save_steps: float
+    args: TrainArguments,
+    names: Sequence[str],
+    generation_metrics: Mapping[str, bool],
+    objective: Objective | None,
+    save_steps: float,
 ) -> dict[str, Any]:
     """`names` are the validation sets that get a loss. `generation_metrics` maps a metric to `greater_is_better`."""
     scopes = ["", *(f"{name}_" for name in names if len(names) > 1)] if names else []
-    metrics = [*(scope + kind for scope in scopes for kind in ("loss", "acc")), *generation_metrics]
+    has_accuracy = (head := Task.of(args).head) is None or head.problem_type not in (None, REGRESSION)
+    own = objective.greater_is_better if objective else {}
+    directions = {scope + name: it for scope in scopes[len(names) > 1 :] for name, it in own.items()}
+    directions |= generation_metrics
+    metrics = [*(scope + kind for scope in scopes for kind in ("loss", *["acc"] * has_accuracy)), *directions]
     if not metrics or args.eval_strategy == "no":
         return {}
     metric = (args.metric_for_best_model or metrics[0]).removeprefix("eval_")
@@ -130,9 +141,7 @@ def _evaluation_fields(
         "eval_steps": args.eval_steps or save_steps,
         "metric_for_best_model": metric,
         **(
-            {"greater_is_better": generation_metrics[metric]}
-            if metric in generation_metrics and args.greater_is_better is None
-            else {}
+            {"greater_is_better": directions[metric]} if metric in directions and args.greater_is_better is None else {}
         ),
     }
 

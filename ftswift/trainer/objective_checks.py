@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ftswift.data.collation import GROUP_IDS
 from ftswift.models import introspection
+from ftswift.models.classifier import is_classifier
 from ftswift.objectives.base import LossMetrics, Objective, Policy
 from ftswift.objectives.batch import StepBatch
 from ftswift.objectives.sft import SftObjective
@@ -24,7 +25,7 @@ def choose_objective(given: Any, trainer: PublicTrainer, backend: Backend) -> Ob
     """Returns the `given` objective if the trainer can run it, and SFT's if none is given."""
     if given is None:
         return SftObjective()
-    if not isinstance(given, Objective) or given.needs != "logprobs":
+    if not isinstance(given, Objective) or given.needs == "cross_entropy":
         raise InputError("objective must be an instance of a subclass of ftswift.Objective, over log-probabilities.")
     if isinstance(given.columns, str):
         raise InputError(f"{type(given).__name__}.columns must be a list of names, such as [{given.columns!r}].")
@@ -33,8 +34,8 @@ def choose_objective(given: Any, trainer: PublicTrainer, backend: Backend) -> Ob
 
 
 def check_trainer_supports(objective: Objective, trainer: PublicTrainer, backend: Backend) -> None:
-    """Refuses a trainer whose model, engine or own code cannot go with an objective over log-probabilities."""
-    if objective.needs == "logprobs" and (reason := _unsupported_reason(trainer, backend)):
+    """Refuses a trainer whose model, engine or own code cannot go with another objective than SFT's."""
+    if objective.needs != "cross_entropy" and (reason := _unsupported_reason(objective, trainer, backend)):
         raise InputError(f"The objective {type(objective).__name__} cannot be used here, because {reason}.")
 
 
@@ -86,9 +87,12 @@ def refuse_grouped_predictions(batch: Any) -> None:
         )
 
 
-def _unsupported_reason(trainer: PublicTrainer, backend: Backend) -> str | None:
+def _unsupported_reason(objective: Objective, trainer: PublicTrainer, backend: Backend) -> str | None:
     args, base = trainer.args, introspection.unwrap_peft(trainer.model)
-    if not (callable(can_generate := getattr(base, "can_generate", None)) and can_generate()):
+    if objective.needs == "scores":
+        if not is_classifier(base):
+            return "the model is not one of transformers' sequence classifiers"
+    elif not (callable(can_generate := getattr(base, "can_generate", None)) and can_generate()):
         return "the model is not one of transformers' generating language models"
     if method := overridden_step_method(trainer):
         return f"the trainer has its own {method}, which would not be called"

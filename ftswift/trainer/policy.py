@@ -1,17 +1,19 @@
 """The forward pass of a micro-batch on either path, and the `Policy` that objectives query."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from ftswift.data.images.inputs import without_lengths
-from ftswift.fast.logprobs import padded_logprobs, plain_label_losses
+from ftswift.fast.logprobs import padded_logprobs, plain_label_losses, plain_scores
 from ftswift.fast.path import ForwardPass, TunedPath
 from ftswift.fast.self_check import eval_mode
+from ftswift.fast.transfer import to_device
 from ftswift.models.reference import as_reference_model
 from ftswift.objectives.batch import StepBatch
 from ftswift.trainer.path_selection import PathSelector
@@ -44,27 +46,53 @@ class MicroBatchPlan:
 
 @dataclass(frozen=True)
 class ModelPolicy:
-    """Computes log-probabilities with a Trainer's model, on the tuned path wherever a batch can take it."""
+    """Computes log-probabilities or scores with a model, on the tuned path wherever a batch can take it."""
 
-    trainer: PublicTrainer
-    backend: Backend
-    paths: PathSelector
+    model: nn.Module
     model_wrapped: nn.Module
+    backend: Backend
+    device: torch.device
+    plan_passes: Callable[..., tuple[TunedPath, list[ForwardPass]] | None]
+    """Takes the arguments of `PathSelector.plan`."""
+    autocast: Callable[[], AbstractContextManager[Any]]
+
+    @classmethod
+    def for_trainer(cls, trainer: PublicTrainer, backend: Backend, paths: PathSelector, wrapped: nn.Module) -> Self:
+        """Makes the policy of a Trainer's model."""
+
+        @contextmanager
+        def autocast() -> Iterator[None]:
+            with trainer.compute_loss_context_manager(), trainer.accelerator.autocast():
+                yield
+
+        return cls(trainer.model, wrapped, backend, trainer.args.device, paths.plan, autocast)
+
+    @classmethod
+    def for_frozen_model(
+        cls, model: nn.Module, backend: Backend, path: TunedPath | None, autocast: Callable[[], Any]
+    ) -> Self:
+        """Makes the policy of a model that no Trainer or engine holds."""
+
+        def plan(inputs: Any, group_ids: list[int], *, single: bool) -> tuple[TunedPath, list[ForwardPass]] | None:
+            return None if path is None or path.unsupported_reason(inputs) else (path, path.split(inputs, group_ids))
+
+        return cls(model, model, backend, backend.device, plan, autocast)
 
     def split(self, batch: StepBatch, *, single: bool = False) -> list[MicroBatchPlan]:
         """Splits a batch into micro-batches of whole groups. Every rank must call it."""
-        if (plan := self.paths.plan(batch.inputs, batch.group_ids.tolist(), single=single)) is not None:
+        if (plan := self.plan_passes(batch.inputs, batch.group_ids.tolist(), single=single)) is not None:
             return MicroBatchPlan.on_tuned_path(batch, *plan)
         rows = batch.trained_rows()
         return [MicroBatchPlan(batch, rows)] if rows or self.backend.waits_for_every_pass else []
 
     def forward(self, module: nn.Module, plan: MicroBatchPlan, needs: str) -> tuple[Tensor, Tensor]:
         """Returns what an objective `needs` of a micro-batch, and how many of its labels were the likeliest token."""
-        batch, per_token = plan.batch, needs == "logprobs"
-        with self.trainer.compute_loss_context_manager(), self.trainer.accelerator.autocast():
+        batch, per_token = plan.batch, needs != "cross_entropy"
+        with self.autocast():
             if plan.tuned is None:
-                inputs = send_to_device(without_lengths(dict(batch.inputs)), self.trainer.args.device)
-                result = plain_label_losses(self.trainer.model, module, inputs, batch.label_mask)
+                inputs = send_to_device(without_lengths(dict(batch.inputs)), self.device)
+                plain = plain_scores if needs == "scores" else plain_label_losses
+                result = plain(self.model, module, inputs, batch.label_mask)
                 label_rows = batch.label_mask.nonzero()[:, 0]
             else:
                 path, micro_batch = plan.tuned[0], plan.tuned[1].micro_batch
@@ -73,12 +101,14 @@ class ModelPolicy:
                 label_rows = micro_batch.label_rows
         if not (per_token and plan.rows):
             return result.total, result.correct
+        if needs == "scores":
+            return result.per_token[to_device(label_rows.argsort(), result.per_token.device)], result.correct
         return padded_logprobs(result.per_token, label_rows, batch.label_mask[plan.rows]), result.correct
 
     @torch.no_grad()
     def logprobs(self, batch: StepBatch, *, reference: bool = False) -> Tensor:
         """Returns each label's log-probability, shaped like `labels` and on the host, without dropout or gradients."""
-        model = self.trainer.model
+        model = self.model
         plans = self.split(batch)  # first, since it may run the self-check, which must see the adapter
         logprobs = torch.zeros(batch.label_mask.shape)
         with eval_mode(model), as_reference_model(model) if reference else nullcontext():

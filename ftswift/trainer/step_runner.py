@@ -6,9 +6,10 @@ Gradient clipping and the optimizer's update stay the Trainer's. The step starts
 from a loader of ours, so it serves any collator, and row order, workers and resuming stay the Trainer's too.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -74,7 +75,7 @@ class StepRunner:
     @property
     def uses_logprobs(self) -> bool:
         """Whether the objective is another than SFT's, so that neither the model's loss nor the stock step applies."""
-        return self._objective.needs == "logprobs"
+        return self._objective.needs != "cross_entropy"
 
     @property
     def extra_columns(self) -> list[str]:
@@ -102,6 +103,7 @@ class StepRunner:
             self._plain_step.probe_custom_loss(loader, training=True)
         if isinstance(loader, DataLoaderShard) and (self.uses_logprobs or self._keeps_batches_on_host()):
             loader.device = None  # a batch is planned on the host, while the device is still at the last step
+        self._objective.begin_training(self._policy(model))
 
     def begin_step(self, batches: Sequence[Any]) -> None:
         """Takes this rank's batches of the next optimizer step. Every rank must call it."""
@@ -131,7 +133,7 @@ class StepRunner:
         if self._trainer.compute_metrics is not None:  # now, and not at the first validation
             refuse_grouped_predictions(batches[0])
         self._unprepared = ()
-        self._prepared = deque(self._prepare(model, batch, training=True) for batch in batches)
+        self._prepared = deque(self._with_totals([self._prepare(model, batch, training=True) for batch in batches]))
         self._denominator = self._sum_over_ranks(
             [checked_denominator(self._objective, batch) for batch in self._prepared]
         )
@@ -166,10 +168,13 @@ class StepRunner:
         if not micro_batch.rows:  # a dummy pass, which only keeps step with the other ranks
             return outputs.sum().to(device) * 0
         batch = micro_batch.batch.select(micro_batch.rows)
-        stats.add_accuracy(correct, batch.num_labels)
         loss, metrics = checked_loss(
             self._objective, outputs.to(device), batch.to(device) if self.uses_logprobs else batch
         )
+        if self._objective.needs != "scores":
+            stats.add_accuracy(correct, batch.num_labels)
+        elif (is_right := (metrics := dict(metrics)).pop("acc", None)) is not None:  # only the objective can tell
+            stats.add_accuracy(is_right.sum(), is_right.numel())
         self._metrics.means.record_elements(metrics)
         return loss
 
@@ -184,7 +189,7 @@ class StepRunner:
     def evaluate_batch(self, model: nn.Module, batch: Any, stats: TokenStats) -> Tensor | None:
         """Adds a validation batch to `stats` and returns its mean loss, or None if it needs the stock step."""
         if self.uses_logprobs:
-            batch = self._prepare(model, batch, training=False)
+            (batch,) = self._with_totals([self._prepare(model, batch, training=False)])
         policy = self._policy(model)
         micro_batches = self._split(policy, batch, single=False)
         if micro_batches is None or not (micro_batches or self.uses_logprobs):
@@ -203,6 +208,15 @@ class StepRunner:
         )
         return checked_prepare(self._objective, batch, self._policy(model))
 
+    def _with_totals(self, batches: list[StepBatch]) -> list[StepBatch]:
+        """Adds up the objective's `step_totals`. Every rank must call it."""
+        trained = [batch.select(rows) for batch in batches if (rows := batch.trained_rows())]
+        totals: Counter[str] = Counter()
+        for of_rank in self._backend.ranks.all_gather([dict(self._objective.step_totals(each)) for each in trained]):
+            for sums in of_rank:
+                totals.update(sums)
+        return [replace(batch, totals=dict(totals)) for batch in batches]
+
     def _split(self, policy: ModelPolicy, batch: Any, *, single: bool) -> list[MicroBatchPlan] | None:
         """Returns None for an SFT batch that needs the stock step."""
         if self.uses_logprobs:
@@ -217,7 +231,7 @@ class StepRunner:
         return None if None in counts else sum(counts)
 
     def _policy(self, model: nn.Module) -> ModelPolicy:
-        return ModelPolicy(self._trainer, self._backend, self._paths, model)
+        return ModelPolicy.for_trainer(self._trainer, self._backend, self._paths, model)
 
     def model_inputs(self, batch: Any) -> Any:
         """Returns a collated batch without the entries that are only for the objective."""

@@ -95,7 +95,9 @@ class Validation:
         """With several ranks, labels are counted only where the rows that even out the last batch can be masked."""
         is_alone = self._backend.ranks.size == 1
         is_managed = self._backend.stock_steps_reason is None
-        return is_managed and (is_alone or not why_not_a_language_model(self._trainer.model))
+        return is_managed and (
+            is_alone or self._steps.uses_logprobs or not why_not_a_language_model(self._trainer.model)
+        )
 
     def _without_repeated_items(self, batch: Any) -> Any:
         """accelerate fills the ranks' last batches with items from the start of the data."""

@@ -60,7 +60,7 @@ def has_same_inputs(record: RunRecord, args: TrainArguments, rows: DatasetSplits
     if any(format_value(recorded_value(record, args, name)) != format_value(getattr(args, name)) for name in names):
         return False
     image_rows = rows.all_rows.where(rows.all_rows.metadata("has_images"))
-    parts = (part for row in image_rows for reference in row.images for part in stored_parts(reference))
+    parts = (part for row in image_rows for reference in row.all_images for part in stored_parts(reference))
     paths = [Path(part) for part in parts if not part.startswith(DATA_URL_PREFIX)]
     if record.files_digest is None:
         if (files := _local_files(args)) is None:

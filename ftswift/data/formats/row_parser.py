@@ -77,6 +77,9 @@ PLAIN_TEXT = RowFormat()
 class RowParser:
     """Parses the rows of one file. The first complete row sets the format, which the others must not contradict."""
 
+    own_keys: tuple[str, ...] = ()
+    """The columns that a subclass reads itself, such as a rejected answer."""
+
     def __init__(
         self,
         columns: Mapping[str, str],
@@ -94,6 +97,7 @@ class RowParser:
         self.unused: set[str] = set()
         self._columns, self._need_answers = columns, need_answers
         self._has_documents: bool | None = None
+        self._last_used: set[str] = set()
 
     def header_score(self, names: Iterable[str]) -> int:
         """Scores a table's row as its header: 2 for a complete format, 1 for one known column, 0 for none."""
@@ -108,17 +112,24 @@ class RowParser:
 
     def is_known_column(self, name: str) -> bool:
         """Tells whether a column of this name has a meaning here."""
-        return name in KNOWN_KEYS or name in self._columns or name in self._kept
+        return name in KNOWN_KEYS or name in self.own_keys or name in self._columns or name in self._kept
 
     def parse(self, raw_row: Any, origin: str) -> Conversation:
         """Parses one row, or raises `BadRowError`."""
         if not isinstance(raw_row, Mapping):
             raise BadRowError('the row is not a JSON object, such as {"question": "...", "answer": "..."}')
         row, mapped = self._rename_columns(self._with_usual_keys(normalize_keys(raw_row)))
-        conversation = self._parse(row, mapped, origin)
+        conversation = self._parse_row(row, mapped, origin)
         if self._keep_unused:
             return replace(conversation, columns=self._unused_columns(row, mapped))
         return replace(conversation, columns=self._kept_columns(row)) if self._kept else conversation
+
+    def _parse_row(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
+        """`mapped` are the keys that `--columns` gave. A subclass calls `_parse` for each conversation in the row."""
+        return self._parse(row, mapped, origin)
+
+    def _without_own_keys(self, row: dict[str, Any], mapped: Collection[str]) -> tuple[dict[str, Any], set[str]]:
+        return {key: value for key, value in row.items() if key not in self.own_keys}, {*mapped} - {*self.own_keys}
 
     def _key(self, name: str) -> str:
         return self._columns.get(name) or usual_key(name)
@@ -131,7 +142,7 @@ class RowParser:
 
     def _unused_columns(self, row: dict[str, Any], mapped: Collection[str]) -> dict[str, Any]:
         """They only identify the row, so one that JSON cannot hold, such as bytes, is left out."""
-        used, columns = {*self._resolve_format(row, mapped).used_keys, *mapped, *ATTACHMENT_KEYS}, {}
+        used, columns = {*self._last_used, *self.own_keys, *mapped, *ATTACHMENT_KEYS}, {}
         for name in (name for name in row if name not in used):
             with suppress(BadRowError):
                 columns[name] = to_json_value(row[name], name)
@@ -156,6 +167,7 @@ class RowParser:
         )
         row_format = self._resolve_format(row, mapped)
         used = {*row_format.used_keys, *(["input"] if row_format.question and "input" in mapped else [])}
+        self._last_used = used
         _check_no_input_dropped(row, row_format, mapped, used | self._kept.keys())
         if len(self.unused) < 20:
             self.unused.update(row.keys() - used - ATTACHMENT_KEYS - self._kept.keys())
@@ -249,7 +261,7 @@ class RowParser:
             messages = [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
             if answer is None:
                 return messages
-            turns = _as_turns(answer) or (
+            turns = as_turns(answer) or (
                 answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
             )
             return messages + parse_turns(turns, "completion")
@@ -257,7 +269,7 @@ class RowParser:
             parts = to_text(question, "the instruction"), to_text(row.get("input"), "the input")
             question = "\n".join(part for part in parts if part.strip())
         question = with_image_tags_taken(question, images) if isinstance(question, str) else question
-        if turns := _as_turns(answer):
+        if turns := as_turns(answer):
             return [*messages, parse_nonempty_turn("user", question, "the row"), *parse_turns(turns, "completion")]
         if not self._need_answers and not to_text(answer, "the answer").strip():
             return [*messages, parse_nonempty_turn("user", question, "the row")]
@@ -270,7 +282,7 @@ class RowParser:
         return messages
 
 
-def _as_turns(answer: Any) -> list[Any]:
+def as_turns(answer: Any) -> list[Any]:
     """Returns an answer that is written as one turn or several, as preference data has them, and [] for any other."""
     turns = answer if isinstance(answer, list) else [answer]
     return turns if all(isinstance(turn, Mapping) and turn.keys() & {"role", "from"} for turn in turns) else []

@@ -11,8 +11,8 @@ from ftswift.data.formats.messages import parse_turns
 from ftswift.data.formats.values import is_blank, normalize_name
 
 PREFERENCE_ERROR = (
-    "this is preference data, with a chosen and a rejected answer, and sft learns from one answer; to train on the "
-    "better one, add --columns {}"
+    "this is preference data, with a chosen and a rejected answer, which ftswift rlhf trains on; for sft on the "
+    "better answer alone, add --columns {}"
 )
 CHOICE_KEY = re.compile(r"choices|options|(choice|option)[ _]?[a-h1-8]|[a-h]")
 OBJECT_PLACEHOLDERS = ("<bbox>", "<ref-object>")
@@ -20,14 +20,15 @@ OBJECT_PLACEHOLDERS = ("<bbox>", "<ref-object>")
 
 def reject_preference_data(row: Mapping[str, Any]) -> None:
     """Raises for a row that has a rejected answer, or whose answer is marked as a bad one."""
-    if not is_blank(row.get("rejected_response")):
-        raise BadRowError(PREFERENCE_ERROR.format(f"rejected_response={DROP_COLUMN}"))
+    if keys := [key for key in ("rejected_response", "rejected_messages") if not is_blank(row.get(key))]:
+        raise BadRowError(PREFERENCE_ERROR.format(f"{keys[0]}={DROP_COLUMN}"))
     for key in ("label", "kto_tag"):
         zero_is_false = key == "kto_tag" or "completion" in row
         if normalize_name(row.get(key)) in ("false", *["0"] * zero_is_false) and "text" not in row:
             raise BadRowError(
-                f"this is preference data, and its {key} marks the answer as a bad one; remove such rows, or if the "
-                f"{key} means something else, add --columns {key}={DROP_COLUMN}"
+                f"this is preference data, and its {key} marks the answer as a bad one; train with ftswift rlhf "
+                f"--rlhf_type kto, remove such rows, or if the {key} means something else, add --columns "
+                f"{key}={DROP_COLUMN}"
             )
     if is_blank(row.get("chosen")) or is_blank(row.get("rejected")):
         return

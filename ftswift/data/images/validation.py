@@ -24,7 +24,7 @@ BATCH_ROWS = 64
 def find_image_error(row: Conversation) -> str | None:
     """Returns why one of the row's images cannot be decoded, or None if all can."""
     try:
-        for reference in row.images:
+        for reference in row.all_images:
             first_frame(reference)
     except ImageError as error:
         return str(error)
@@ -37,7 +37,7 @@ def check_images(rows: Rows, *, skip_bad_rows: bool) -> Rows:
     if not has_images.any():
         return rows
     image_rows, indices = rows.where(has_images), np.flatnonzero(has_images)
-    files = [part for row in image_rows for reference in row.images for part in stored_parts(reference)]
+    files = [part for row in image_rows for reference in row.all_images for part in stored_parts(reference)]
     stamps = cache.hash_content(repr([file_stamp(file) for file in files]))
 
     def build(_: Path) -> dict[str, Any]:

@@ -168,6 +168,8 @@ class ChatTemplate:
         def dated(source: str) -> str:
             return CURRENT_DATE_CALL.sub(lambda call: repr(self.date.strftime(call["format"])), source)
 
+        if not self.tokenizer.chat_template:  # a classifier of plain text
+            return "", ""
         return dated(self.tokenizer.get_chat_template()), dated(self.tokenizer.get_chat_template(tools=SAMPLE_TOOLS))
 
     @cached_property

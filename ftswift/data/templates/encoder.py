@@ -28,6 +28,8 @@ class Example(TypedDict):
     images: NotRequired[list[str]]
     columns: NotRequired[dict[str, Any]]
     """The row's values of the columns that a recipe asked to keep."""
+    partner: NotRequired["Example"]
+    """The example that its loss compares it with, such as a pair's rejected side. The two are one item of a batch."""
 
 
 def serialize_for_digest(example: Example) -> bytes:
@@ -35,7 +37,7 @@ def serialize_for_digest(example: Example) -> bytes:
     parts: list[Any] = [example["input_ids"], example["labels"], *map(content_hash, example.get("images", ()))]
     if "columns" in example:
         parts.append(example["columns"])
-    return json.dumps(parts).encode()
+    return json.dumps(parts).encode() + (serialize_for_digest(example["partner"]) if "partner" in example else b"")
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from ftswift.utils.errors import InputError
 logger = logging.getLogger(__name__)
 
 TOO_LONG, NO_LABEL = "dropped as too long", "dropped with no label left"
+EQUAL_ANSWERS = "dropped because the two answers are the same"
 TEMPLATE_ADVICE = "change the row, or choose another --template_type"
 DEFAULT_TEXT_LENGTH = 2048
 """The length at which plain text is split for a model that names no context length."""
@@ -48,8 +49,8 @@ class BuildResult:
 
 
 def count_dropped(adjustments: Mapping[str, int]) -> int:
-    """Counts the examples that were dropped as too long or as having no label left."""
-    return adjustments.get(TOO_LONG, 0) + adjustments.get(NO_LABEL, 0)
+    """Counts the examples that were dropped as too long, or as having nothing left to learn."""
+    return sum(adjustments.get(why, 0) for why in (TOO_LONG, NO_LABEL, EQUAL_ANSWERS))
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class ModelParts:
             return cls()
         paths = {module: name for name, module in model.named_modules()}
         tower, decoder = paths.get(model.get_encoder("image")) or None, paths.get(model.get_decoder(), "")
-        head, others = paths.get(model.get_output_embeddings(), ""), []
+        head, others = paths.get(model.get_output_embeddings(), "score"), []  # or else a classifier's
         for depth in range(decoder.count(".") + 1 if decoder else 0):
             parent = ".".join(decoder.split(".")[:depth])
             others += [

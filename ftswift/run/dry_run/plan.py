@@ -1,7 +1,7 @@
 """Working out a run's steps, tokens, memory and disk from its checked input."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from ftswift.run.dry_run.memory import estimate_static_memory, estimate_step_mem
 from ftswift.run.dry_run.workload import measure_workload, sample_steps
 from ftswift.run.inputs import RunInputs
 from ftswift.run.model_setup import prepare_meta_model
+from ftswift.run.objective_setup import build_objective
 from ftswift.run.tokenization import as_dataset, prepare_data, with_mixing
 from ftswift.run.training_arguments import build_training_arguments, count_steps
 from ftswift_backends.base import SINGLE_PROCESS, Backend, default_device
@@ -28,7 +29,8 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
     """Prepares the run as training would, on a model without weights. This one process stands for all of them."""
     args, engine, source, evaluator = inputs.args, inputs.engine, inputs.source, inputs.evaluator
     data = prepare_data(args, inputs.rows, source, datetime.now(), inputs.new_tokens, engine)
-    items = with_mixing(as_dataset(data.examples, inputs.recipe), args)  # of a stream, only its first
+    items = with_mixing(as_dataset(data.examples, data, args), args)  # of a stream, only its first
+    objective = build_objective(inputs.recipe, args, data.examples)
     backend = (
         create_backend(engine, SINGLE_PROCESS)
         if engine.kind == "xla"
@@ -43,6 +45,7 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
         dtype=dtype,
         validation_names=[] if args.skip_loss_eval else list(data.validation),
         generation_metrics=evaluator.greater_is_better if evaluator else {},
+        objective=objective,
         backend=backend,
         deepspeed_config=None,
         whole_steps=args.galore_optim_per_parameter,
@@ -50,7 +53,7 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
     )
     steps = args.max_steps if args.streaming else count_steps(training_args, len(items), processes)
     model = prepare_meta_model(inputs, data.preprocessor, dtype)
-    options = args.swift_options()
+    options = replace(args.swift_options(), objective=objective)
     # Called only for its refusals.
     parameter_groups(model, lr=1, weight_decay=0, decay_names=(), lr_options=options, galore=options.galore_config)
     data.show("the run's folder")

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 FORMATS = {
     "loss": "loss {:.4f}",
+    "rewards/accuracies": "pair accuracy {:.3f}",
     "acc": "acc {:.3f}",
     "tokens/s": "{:.0f} tokens/s",
     "memory(GiB)": "{:.1f} GiB",

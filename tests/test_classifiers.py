@@ -1,0 +1,151 @@
+"""Reward models and sequence classifiers: training equals stock transformers', and what is saved loads there."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from peft import PeftModel
+
+import preference_runs
+import tiny
+from ftswift import sft_main
+from preference_runs import pair_rows, write
+
+slow = pytest.mark.slow
+Classifier = transformers.AutoModelForSequenceClassification
+TEXTS = [f"Colour of {thing}" + " please" * number for number, thing in enumerate(tiny.COLOURS)][:6]
+PROBLEMS = {
+    "single_label_classification": (3, lambda number: number % 3),
+    "multi_label_classification": (3, lambda number: [each for each in range(3) if number >> each & 1]),
+    "regression": (1, lambda number: number / 4),
+}
+
+
+def save_bert(folder):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.BertConfig(
+        vocab_size=tiny.VOCABULARY, pad_token_id=2, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes
+    )
+    transformers.BertForPreTraining(config).save_pretrained(folder)
+    tiny.tokenizer(None).save_pretrained(folder)
+    return folder
+
+
+def stock_inputs(tokenizer, chats):
+    if not tokenizer.chat_template:
+        return tokenizer([chat[0]["content"] for chat in chats], padding=True, return_tensors="pt")
+    is_question = chats[0][-1]["role"] == "user"
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=is_question, padding=True, return_tensors="pt")
+
+
+def classifier_flags(model, problem, tmp_path):
+    count, label_of = PROBLEMS[problem]
+    rows = [{"messages": tiny.chat(text), "label": label_of(number)} for number, text in enumerate(TEXTS)]
+    words = ["--model", model, "--dataset", write(tmp_path / "rows.jsonl", rows), "--output_dir", tmp_path / "out"]
+    words += ["--task_type", "seq_cls", "--num_labels", count, "--problem_type", problem, "--report_to", "none"]
+    return [*map(str, words), "--logging_steps", "1"]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "problem", "more"),
+    [
+        *(("llama", problem, "") for problem in PROBLEMS),
+        ("llama", "single_label_classification", "--token_budget 16"),
+        ("llama", "single_label_classification", "--fast_path false --batch_size 2 --gradient_accumulation_steps 3"),
+        *((kind, "single_label_classification", "") for kind in ("gpt2", "qwen3", "bert")),
+    ],
+)
+def test_a_classifiers_step_equals_stock_transformers(kind, problem, more, tmp_path, caplog):
+    model = save_bert(tmp_path / "model") if kind == "bert" else tiny.save(tmp_path / "model", kind)
+    words = [*classifier_flags(model, problem, tmp_path), *more.split()]
+    words += ["--sft_type", "full", "--max_steps", "1", "--learning_rate", "0", "--max_grad_norm", "0"]
+
+    with caplog.at_level("INFO", "ftswift"):
+        result = sft_main(words, callbacks=[recorder := tiny.StepRecorder()])
+
+    stock, tokenizer = (
+        it.from_pretrained(tmp_path / "out/checkpoint-1") for it in (Classifier, transformers.AutoTokenizer)
+    )
+    labels = [PROBLEMS[problem][1](number) for number in range(len(TEXTS))]
+    if problem.startswith("multi"):
+        labels = [[float(each in classes) for each in range(3)] for classes in labels]
+    output = stock(**stock_inputs(tokenizer, [tiny.chat(text) for text in TEXTS]), labels=torch.tensor(labels))
+    output.loss.backward()
+    log = result["log_history"][0]
+    tiny.assert_same_step((log["loss"], recorder.gradients[0]), (output.loss.item(), tiny.gradients(stock)))
+    if problem.startswith("single"):
+        assert log["acc"] == pytest.approx((output.logits.argmax(1) == torch.tensor(labels)).float().mean().item())
+    assert ("Tuned path: on (no padding, shared prefixes" in caplog.text) == (
+        kind != "bert" and "fast_path" not in more
+    )
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [("llama", ""), ("qwen3", ""), ("llama", "--quantization_bit 4"), ("llama", "--use_dora"), ("bert", "")],
+)
+def test_a_reward_adapter_loads_in_peft_and_exports_as_a_stock_classifier(kind, more, cli, tmp_path):
+    model = save_bert(tmp_path / "model") if kind == "bert" else tiny.save(tmp_path / "model", kind)
+    data, rows = write("pairs.jsonl", pair_rows(8)), pair_rows(4, seed=1)
+    words = ["--model", model, "--dataset", data, "--val_dataset", write("test.jsonl", rows), "--output_dir", "out"]
+
+    cli("rm", *words, "--max_steps", 6, "--learning_rate", 0.01, "--report_to", "none", *more.split())
+    exported = cli("export", "--ckpt_dir", "out", "--merge_lora", "true", "--output_dir", "merged")
+
+    *_, logged = (entry for entry in preference_runs.logged("out") if "eval_loss" in entry)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("merged")
+    merged, report = Classifier.from_pretrained("merged", output_loading_info=True)
+    adapted = PeftModel.from_pretrained(Classifier.from_pretrained(model, num_labels=1), "out/checkpoint-6")
+    chats = [row["prompt"] + row["chosen"] for row in rows]
+    if kind == "bert":
+        chats = [tiny.chat("\n".join(turn["content"] for turn in chat)) for chat in chats]
+    for stock in (merged, adapted)[: 1 if "quantization" in more else 2]:
+        scores = stock.eval()(**stock_inputs(tokenizer, chats)).logits
+        assert scores.mean().item() == pytest.approx(logged["eval_rewards/chosen"], abs=1e-3)
+    assert not (report["missing_keys"] or report["unexpected_keys"])
+    assert json.loads((tmp_path / "merged/config.json").read_text())["architectures"] == [type(merged).__name__]
+    assert ("through PEFT" in exported.err) == (kind == "bert")
+    assert "is a classifier" in cli("export", "--ckpt_dir", "out", "--to_gguf", "f16", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "expected"),
+    [
+        ({"text": "fine", "label": "2"}, "", {"text": "fine", "label": 2}),
+        ({"Query": "fine", "Label": 0}, "", {"messages": tiny.chat("fine"), "label": 0}),
+        ({"text": "fine", "label": True}, "", {"text": "fine", "label": 1}),
+        ({"text": "fine", "stars": "1.0"}, "--columns stars=label", {"text": "fine", "label": 1}),
+        (
+            {"text": "fine", "label": "[2, 0]"},
+            "--problem_type multi_label_classification",
+            {"text": "fine", "label": [0, 2]},
+        ),
+        ({"text": "fine", "label": 3}, "", "number the classes from 0 to 2"),
+        ({"text": "fine", "label": "refund"}, "", "number the classes from 0 to 2"),
+        ({"text": "fine", "label": [0, 1]}, "", "add --problem_type multi_label_classification"),
+        ({"text": "fine", "label": [0, 1, 1]}, "--problem_type multi_label_classification", "names a class twice"),
+        ({"text": "fine", "label": 0.5}, "--problem_type regression", "--num_labels is 3"),
+        ({"text": "fine"}, "", 'no "label"'),
+    ],
+)
+def test_a_label_is_read_or_refused_with_its_cause(cli, row, flags, expected):
+    words = ["data", write("rows.jsonl", [row]), "--task_type", "seq_cls", "--num_labels", 3, *flags.split()]
+    if isinstance(expected, str):
+        assert expected in cli(*words, code=2).err
+    else:
+        assert tiny.read_lines(cli(*words).out) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--task_type seq_cls", "needs --num_labels"),
+        ("--num_labels 2", "--num_labels has no effect without --task_type seq_cls"),
+        ("--task_type seq_cls --num_labels 2 --train_on last", "--train_on has no effect on a classifier"),
+    ],
+)
+def test_flags_that_describe_no_classifier_are_refused(sft, words, message):
+    assert message in sft(*words.split(), code=2).err
