@@ -28,10 +28,12 @@ class StepGate(TrainerCallback):
         self._report_and_wait({"versions": self._versions, "trainable": trainable})
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
-        """Reports the step's time, loss and peak memory."""
+        """Reports the step's time, loss and peak memory, or a validation's scores."""
         seconds = time.perf_counter() - self._started
         if "loss" in logs:
             self._report_and_wait({"seconds": seconds, "loss": float(logs["loss"]), "peak_gib": peak_gib()})
+        elif "eval_loss" in logs:
+            self._report_and_wait({"validation": {name: float(value) for name, value in logs.items()}})
 
     def _report_and_wait(self, report: dict[str, Any]) -> None:
         print(json.dumps(report), file=self._reports, flush=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -36,9 +37,12 @@ class Job:
     max_steps: int
     options: dict[str, Any]
     last_only: bool = False
+    method: str = "sft"
+    test_data: str | None = None
 
 
-def _loop_options(job: Job) -> dict[str, Any]:
+def loop_options(job: Job) -> dict[str, Any]:
+    """Returns the settings that all tools name alike."""
     return {
         "output_dir": job.output_dir,
         "max_steps": job.max_steps,
@@ -48,16 +52,17 @@ def _loop_options(job: Job) -> dict[str, Any]:
     }
 
 
-def _peer_options(job: Job) -> dict[str, Any]:
+def peer_options(job: Job) -> dict[str, Any]:
+    """Adds those that only the peers need."""
     # Unless told, TRL turns on bf16 autocast, and ms-swift turns on fp16 for an fp32 model.
-    return _loop_options(job) | {"learning_rate": 1e-4, "use_cpu": True, "bf16": False, "fp16": False}
+    return loop_options(job) | {"learning_rate": 1e-4, "use_cpu": True, "bf16": False, "fp16": False}
 
 
 def train_ftswift(job: Job, gate: StepGate) -> None:
     """Trains through ftswift's public `sft_main`."""
     from ftswift import SftArguments, sft_main
 
-    options = _loop_options(job) | {
+    options = loop_options(job) | {
         "model": job.model,
         "dataset": [job.data],
         "sft_type": "lora",
@@ -81,7 +86,7 @@ def train_trl(job: Job, gate: StepGate) -> None:
     template = (
         MARKED_CHATML.replace("== 'assistant'", "== 'assistant' and loop.last") if job.last_only else MARKED_CHATML
     )
-    options = _peer_options(job) | {
+    options = peer_options(job) | {
         "model_init_kwargs": {"dtype": "float32"},
         "max_length": MAX_LENGTH,
         "assistant_only_loss": True,
@@ -105,7 +110,7 @@ def train_ms_swift(job: Job, gate: StepGate) -> None:
     from swift.callbacks import callbacks_map
 
     callbacks_map["step_gate"] = lambda args, trainer: gate  # its registry: callbacks are given by name
-    options = _peer_options(job) | {
+    options = peer_options(job) | {
         "model": job.model,
         "model_type": "llama",
         "template": "chatml",
@@ -140,7 +145,7 @@ def train_llama_factory(job: Job, gate: StepGate) -> None:
         "tags": {"role_tag": "role", "content_tag": "content", **roles},
     }
     Path("dataset_info.json").write_text(json.dumps({"workload": description}))
-    options = _peer_options(job) | {
+    options = peer_options(job) | {
         "model_name_or_path": job.model,
         "template": "smollm2",
         "stage": "sft",
@@ -167,15 +172,15 @@ TRAINERS = {
 }
 
 
-def main() -> None:
+def main(trainers: dict[str, Callable[[Job, StepGate], None]]) -> None:
     """Runs the job that the command line describes."""
     job = Job(**json.loads(sys.argv[1]))
     reports = os.fdopen(int(sys.argv[2]), "w")  # a pipe of its own: the tools print to stdout
     del sys.argv[1:]  # the tools read the command line too
     package = OURS if job.tool == OURS else PEERS[job.tool].package
     versions = {name: version(name) for name in (package, "torch", "transformers", "peft")}
-    TRAINERS[job.tool](job, StepGate(reports, versions))
+    trainers[job.tool](job, StepGate(reports, versions))
 
 
 if __name__ == "__main__":
-    main()
+    main(TRAINERS)

@@ -39,8 +39,18 @@ class WorkerProcess:
     """A tool's training process, which takes one step each time that it is asked."""
 
     def __init__(
-        self, setting: Setting, *, python: Path, model: Path, data: Path, steps: int, folder: Path, last_only: bool
+        self,
+        setting: Setting,
+        *,
+        python: Path,
+        model: Path,
+        data: Path,
+        steps: int,
+        folder: Path,
+        program: str = "worker.py",
+        **more: Any,
     ) -> None:
+        """`more` are further fields of the worker's `Job`."""
         folder.mkdir()
         job = {
             "tool": setting.tool,
@@ -49,7 +59,7 @@ class WorkerProcess:
             "output_dir": str(folder / "output"),
             "max_steps": steps + 1,  # one to spare, so that no timed step includes the end of training
             "options": setting.options,
-            "last_only": last_only,
+            **more,
         }
         caches = dict.fromkeys(["HF_DATASETS_CACHE", "MODELSCOPE_CACHE"], str(folder / "cache"))
         self._log = folder / "log.txt"
@@ -57,7 +67,7 @@ class WorkerProcess:
         self._reports = os.fdopen(read_end)
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [python, Path(__file__).resolve().with_name("worker.py"), json.dumps(job), str(write_end)],
+                [python, Path(__file__).resolve().with_name(program), json.dumps(job), str(write_end)],
                 cwd=folder,
                 env=os.environ | ENVIRONMENT | caches,
                 stdin=subprocess.PIPE,

@@ -49,6 +49,10 @@ def _flag_reference() -> Iterator[str]:
             yield "[`sft`](#sft)'s flags, with `--template_type default-generation` and `--train_on all` by default."
             continue
         titled = sections(arguments)
+        if name == "rlhf":
+            yield "[`sft`](#sft)'s flags, without those of classification and of scoring by generation, and these."
+            shared = sections(find_command("sft").ARGUMENTS)
+            titled = {title: options for title, options in titled.items() if title not in shared}
         for title, options in titled.items():
             if len(titled) > 1:
                 yield f"### {title}"

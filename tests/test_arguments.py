@@ -25,7 +25,7 @@ RESUME_RULES = {
     Resume.FIXED_BY_WEIGHTS: """
         sft_type new_special_tokens lora_rank lora_alpha lora_target_modules lora_modules_to_save use_dora
         target_parameters use_rslora init_lora_weights freeze_vit tune_mm_mlp_adapter use_im_start_end freeze_aligner
-        freeze_llm target_regex
+        task_type num_labels problem_type freeze_llm target_regex
     """,
     Resume.FIXED: """
         quantization_bit bnb_4bit_quant_type bnb_4bit_comp_dtype bnb_4bit_use_double_quant streaming

@@ -22,7 +22,8 @@ INFO = {
     },
     "books": {"file_name": "quiz.jsonl", "columns": {"prompt": "Frage"}},
     "remote": {"hf_hub_url": "me/rows", "ms_hub_url": "wo/rows", "split": "test", "num_samples": 5},
-    "pairs": {"file_name": "pairs.json", "ranking": True},
+    "pairs": {"file_name": "pairs.json", "ranking": True, "columns": {"chosen": "good", "rejected": "bad"}},
+    "rated": {"file_name": "pairs.json", "columns": {"response": "good", "kto_tag": "liked"}},
     "odd": {"file_name": "chats.jsonl", "formatting": "sharegpt", "tags": {"user_tag": "customer"}},
 }
 JOB = """
@@ -110,7 +111,7 @@ def test_launched_ranks_get_the_same_run():
 @pytest.mark.parametrize(
     ("overrides", "parts"),
     [
-        ("stage=dpo", ["The stage dpo is not offered"]),
+        ("stage=ppo", ["The stage ppo is not offered"]),
         ("dataset=alpaka", ["no data set 'alpaka'. Did you mean alpaca?"]),
         ("dataset=pairs", ["'pairs' in data/dataset_info.json is preference data"]),
         ("dataset=odd", ["the user_tag 'customer'"]),
@@ -136,3 +137,23 @@ def test_their_mix_and_rope_scaling_become_our_flags():
         "all_exhausted",
         128,
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("stage=dpo pref_beta=0.3 pref_loss=hinge", {"rlhf_type": "dpo", "beta": 0.3, "loss_type": ["hinge"]}),
+        ("stage=dpo pref_loss=simpo", {"rlhf_type": "simpo", "beta": 0.1, "simpo_gamma": 0.5, "cpo_alpha": 0}),
+        ("stage=kto dataset=rated kto_chosen_weight=2", {"rlhf_type": "kto", "desirable_weight": 2}),
+        ("stage=rm", {"rlhf_type": "rm", "num_train_epochs": 3}),
+    ],
+)
+def test_a_preference_stage_trains_with_its_keys(overrides, expected, cli):
+    rows = [{"instruction": q, "good": a, "bad": "none", "liked": len(a) > 4} for q, a in tiny.COLOURS.items()]
+    Path("data/pairs.json").write_text(json.dumps(rows))
+
+    cli("train", "job.yaml", "dataset=pairs", *overrides.split())
+
+    record = read_json(Path("saves/run/checkpoint-3/sft_args.json"))
+    assert {name: record[name] for name in expected} == expected

@@ -1,5 +1,15 @@
-"""`ftswift train`: `sft` from a LLaMA-Factory job, which `commands.parse_arguments` translates."""
+"""`ftswift train`: `sft` or `rlhf` from a LLaMA-Factory job, which `commands.parse_arguments` translates."""
 
-from ftswift_cli.sft import ARGUMENTS, run
+from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.rlhf import RlhfArguments
+from ftswift_cli import rlhf, sft
 
-__all__ = ["ARGUMENTS", "run"]
+ARGUMENTS = SftArguments
+
+
+def run(args: SftArguments | RlhfArguments) -> None:
+    """Runs the job's stage."""
+    if isinstance(args, RlhfArguments):
+        rlhf.run(args)
+    else:
+        sft.run(args)

@@ -24,8 +24,8 @@ KNOWN_TAGS = {
 class DatasetInfo:
     """The data sets of one `dataset_dir`. It gathers the `--columns` that those which were looked up need."""
 
-    def __init__(self, folder: str, *, use_hf: bool, is_pretraining: bool) -> None:
-        self._hub, self._is_pretraining = "hf" if use_hf else "ms", is_pretraining
+    def __init__(self, folder: str, *, use_hf: bool, stage: str) -> None:
+        self._hub, self._stage = "hf" if use_hf else "ms", stage
         self._file = None if folder == "ONLINE" else Path(folder).expanduser() / "dataset_info.json"
         if self._file and not self._file.is_file():
             raise InputError(f"{self._file} is missing; set dataset_dir to the local folder that has it.")
@@ -49,8 +49,8 @@ class DatasetInfo:
                 f"{file} has no data set {name!r}. " + (f"Did you mean {nearest[0]}?" if nearest else "Add it.")
             )
         where = f"{name!r} in {file}"
-        if entry.get("ranking"):
-            raise InputError(f"{where} is preference data, and only the stages sft and pt are offered.")
+        if entry.get("ranking") and self._stage in ("sft", "pt"):
+            raise InputError(f"{where} is preference data; train on it with the stage dpo, kto or rm.")
         for tag, value in (entry.get("tags") or {}).items():
             if value not in KNOWN_TAGS.get(tag, ()):
                 raise InputError(f"{where} has the {tag} {value!r}, which is not read; use the usual one in its rows.")
@@ -69,10 +69,10 @@ class DatasetInfo:
         given = {part: column for part, column in (entry.get("columns") or {}).items() if column}
         if entry.get("formatting", "alpaca") != "alpaca":
             parts = {"messages": "conversations"} | given
-        elif self._is_pretraining:
+        elif self._stage == "pt":
             parts = {"text": given.get("prompt", "instruction")}
         else:
-            parts = {"prompt": "instruction", "response": "output"} | given
+            parts = {"prompt": "instruction"} | ({} if entry.get("ranking") else {"response": "output"}) | given
         for part, column in parts.items():
             target = COLUMN_NAMES.get(part, part)
             if self._columns.setdefault(str(column).lower(), target) != target:

@@ -1,4 +1,4 @@
-"""Turning a LLaMA-Factory job, a YAML file with `key=value` overrides, into the arguments of `sft` or `export`."""
+"""Turning a LLaMA-Factory job, a YAML file with `key=value` overrides, into the arguments of our commands."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,9 @@ from ftswift.arguments.config_file import read_config_file
 from ftswift.arguments.dataset_info import DatasetInfo
 from ftswift.arguments.option import TRUE_WORDS
 from ftswift.arguments.peer_defaults import LLAMA_FACTORY_CUTOFF
+from ftswift.arguments.rlhf import RlhfArguments
 from ftswift.arguments.spelling import respelled_errors
+from ftswift.arguments.train import TrainArguments
 from ftswift.utils.errors import InputError
 
 Kind = TypeVar("Kind", bound=Arguments)
@@ -45,6 +47,16 @@ TRAIN_NAMES = {
     "early_stopping_steps": "early_stopping_patience",
     "interleave_probs": "interleave_prob",
 }
+SUPERVISED_STAGES, PREFERENCE_STAGES = ("sft", "pt"), ("dpo", "kto", "rm")
+PREFERENCE_NAMES = {
+    "pref_beta": "beta",
+    "pref_loss": "loss_type",
+    "pref_ftx": "rpo_alpha",
+    "dpo_label_smoothing": "label_smoothing",
+    "kto_chosen_weight": "desirable_weight",
+    "kto_rejected_weight": "undesirable_weight",
+    "ref_model_adapters": "ref_adapters",
+}
 EXPORT_NAMES = {"adapter_name_or_path": "ckpt_dir", "export_dir": "output_dir", "infer_dtype": "dtype"}
 LISTS = ("dataset", "eval_dataset", "lora_target", "additional_target", "galore_target", "add_special_tokens")
 # With these values they are the defaults, which also hold for a model without such parts.
@@ -63,11 +75,13 @@ def is_job(words: Sequence[str]) -> bool:
     return bool(words) and is_config_file(words[0]) and not JOB_KEYS.isdisjoint(read_config_file(words[0]))
 
 
-def training_arguments(words: Sequence[str]) -> SftArguments:
-    """Returns the `sft` run that `llamafactory-cli train` would make of these words."""
+def training_arguments(words: Sequence[str]) -> TrainArguments:
+    """Returns the `sft` or `rlhf` run that `llamafactory-cli train` would make of these words."""
     job = _read_job(SftArguments, words)
-    if (stage := str(job.pop("stage", "sft")).lower()) not in ("sft", "pt"):
-        raise InputError(f"The stage {stage} is not offered: there is no preference or RL training. Use sft or pt.")
+    if (stage := str(job.pop("stage", "sft")).lower()) not in (*SUPERVISED_STAGES, *PREFERENCE_STAGES):
+        raise InputError(
+            f"The stage {stage} is not offered. Use sft, pt, dpo, kto or rm.")
+        )
     for key, (name, value) in SWITCHES.items():
         if _is_true(job.pop(key, False)):
             job[name] = value
@@ -87,11 +101,23 @@ def training_arguments(words: Sequence[str]) -> SftArguments:
         idle["ddp_timeout"] = "there is one process; NPROC_PER_NODE starts more"
     if stage == "pt" and job.pop("template", None):
         idle["template"] = "plain text takes none"
-    _locate_datasets(job, is_pretraining=stage == "pt")
+    _locate_datasets(job, stage=stage)
     idle |= _translate_mix(job)
     if "rope_scaling" in job:
         job.setdefault("max_model_len", job.get("cutoff_len", LLAMA_FACTORY_CUTOFF))
-    return _translated(SftArguments, {"defaults": "llama-factory"} | job, TRAIN_NAMES, idle)
+    job = {"defaults": "llama-factory"} | job
+    if stage in SUPERVISED_STAGES:
+        return _translated(SftArguments, job, TRAIN_NAMES, idle)
+    return _translated(RlhfArguments, _with_method(job, stage), TRAIN_NAMES | PREFERENCE_NAMES, idle)
+
+
+def _with_method(job: dict[str, Any], stage: str) -> dict[str, Any]:
+    """LLaMA-Factory has ORPO and SimPO as losses of its stage dpo, with other defaults than ms-swift's."""
+    loss = str(job.get("pref_loss", "")).lower()
+    if stage != "dpo" or loss not in ("orpo", "simpo"):
+        return job | {"rlhf_type": stage}
+    defaults = {"train_on": "last"} if loss == "orpo" else {"pref_beta": 0.1, "simpo_gamma": 0.5, "cpo_alpha": 0}
+    return defaults | {key: value for key, value in job.items() if key != "pref_loss"} | {"rlhf_type": loss}
 
 
 def export_arguments(words: Sequence[str]) -> ExportArguments:
@@ -126,11 +152,11 @@ def _read_job(kind: type[Arguments], words: Sequence[str]) -> dict[str, Any]:
     return job
 
 
-def _locate_datasets(job: dict[str, Any], *, is_pretraining: bool) -> None:
+def _locate_datasets(job: dict[str, Any], *, stage: str) -> None:
     folder = str(job.pop("dataset_dir", "data"))
     if "dataset" not in job:
         raise InputError("The job has no dataset; name one of those in dataset_info.json.")
-    info = DatasetInfo(folder, use_hf=_is_true(job["use_hf"]), is_pretraining=is_pretraining)
+    info = DatasetInfo(folder, use_hf=_is_true(job["use_hf"]), stage=stage)
     job["dataset"] = info.locate(job["dataset"])
     if "eval_dataset" in job:
         job["val_dataset"] = info.locate(job.pop("eval_dataset"))

@@ -12,9 +12,6 @@ _MODELS: UnsupportedFlags = {
         "model_kwargs init_strategy enable_npu_model_patch"
     ),
     "there are no embedding models or rerankers; SwiftMixin trains them": "mrl_dims",
-    "only sft takes it, and other commands find a classifier's head in its checkpoint": (
-        "task_type num_labels problem_type"
-    ),
     "there is no registry of models, data sets or plugins; use the Python API": (
         "custom_register_path custom_dataset_info external_plugins"
     ),
@@ -43,6 +40,7 @@ _LOADING: UnsupportedFlags = {
 }
 
 _SERVING: UnsupportedFlags = {
+    "a classifier's head is found in its checkpoint": "task_type num_labels problem_type",
     "answers come from transformers alone; give the merged model to vLLM, LMDeploy or llama.cpp": (
         "infer_backend vllm_* gpu_memory_utilization tensor_parallel_size max_num_seqs disable_custom_all_reduce "
         "enforce_eager limit_mm_per_prompt lora_modules max_logprobs cache_max_entry_count quant_policy "
@@ -130,6 +128,7 @@ SFT: UnsupportedFlags = {
 
 RLHF: UnsupportedFlags = {
     **TRAIN,
+    "--rlhf_type rm trains a reward model, and ftswift sft other classifiers": "task_type num_labels problem_type",
     "DPO's divergence is the reverse KL": "f_divergence_type f_alpha_divergence_coef use_weighting",
     "use --rlhf_type cpo, which is DPO without a reference": "reference_free",
     "the reference stays as it is through a run": "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps",
