@@ -79,9 +79,7 @@ def training_arguments(words: Sequence[str]) -> TrainArguments:
     """Returns the `sft` or `rlhf` run that `llamafactory-cli train` would make of these words."""
     job = _read_job(SftArguments, words)
     if (stage := str(job.pop("stage", "sft")).lower()) not in (*SUPERVISED_STAGES, *PREFERENCE_STAGES):
-        raise InputError(
-            f"The stage {stage} is not offered. Use sft, pt, dpo, kto or rm.")
-        )
+        raise InputError(f"The stage {stage} is not offered. Use sft, pt, dpo, kto or rm.")
     for key, (name, value) in SWITCHES.items():
         if _is_true(job.pop(key, False)):
             job[name] = value
