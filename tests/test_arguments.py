@@ -43,10 +43,12 @@ RESUME_RULES = {
         truncation_strategy model_name model_author max_samples dataset_shuffle ignore_empty_think
     """,
     Resume.PER_COMMAND: """
+        repeat_run overwrite_hub_tag
         trust_remote_code output_dir overwrite_output_dir resume_from_checkpoint ignore_data_skip resume_only_model
         dry_run local_rank adapters defaults add_version
     """,
     Resume.FREE: """
+        hub_tag
         model model_revision use_hf check_model dtype attn_impl device_map dataset skip_bad_rows dataset_num_proc
         val_dataset lora_dropout batch_size gradient_accumulation_steps eval_batch_size dataloader_num_workers
         dataloader_prefetch_factor dataloader_persistent_workers dataloader_pin_memory num_train_epochs max_steps

@@ -30,6 +30,11 @@ class SaveOptions:
         "A checkpoint, a run's folder, hf:owner/name, or auto: this run's newest intact checkpoint, if any.",
         resume=Resume.PER_COMMAND,
     )
+    repeat_run: str | None = option(
+        None,
+        "A run's sft_args.json, or its folder: train again with its flags, except those given. --config takes one too.",
+        resume=Resume.PER_COMMAND,
+    )
     ignore_data_skip: bool | None = option(
         None, "On resuming, start the epoch's data again.", upstream=True, resume=Resume.PER_COMMAND
     )
@@ -119,3 +124,4 @@ class CheckpointListOptions:
 
     ckpt_dir: str | None = option(None, "A run's folder, or one checkpoint.")
     verify: bool = option(False, "Check every file's hash, and exit with 1 on damage.")
+    json: bool = option(False, "Print JSON in place of the table.")

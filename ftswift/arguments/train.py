@@ -102,7 +102,7 @@ class TrainArguments(Arguments):
 
     @override
     def check(self) -> None:
-        if not self.resume_from_checkpoint:  # a resume first takes the missing flags from the run's record
+        if not (self.resume_from_checkpoint or self.repeat_run):  # these first take the missing flags from a record
             self.check_all()
 
     def check_all(self) -> None:

@@ -34,6 +34,7 @@ ADDED_FLAGS: dict[str, Any] = {
             *("model_name", "model_author", "interleave_prob"),
         )
     },
+    **{"repeat_run": None, "hub_tag": None, "overwrite_hub_tag": False},
     "check_model": True,
     "dataset_shuffle": True,
     "stopping_strategy": "first_exhausted",
