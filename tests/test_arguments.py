@@ -58,6 +58,7 @@ RESUME_RULES = {
         eval_metrics skip_loss_eval action_dim action_terminator eval_trajectories hist_len only_vis_eval
         save_strategy save_steps save_total_limit save_only_model save_minutes save_safetensors
         checkpoint_format async_save router_aux_loss_coef create_checkpoint_symlink
+        temperature top_k top_p repetition_penalty num_beams do_sample stop_words
         additional_saved_files save_eos_token push_to_hub hub_model_id hub_private_repo hub_revision
         push_hub_strategy push_timeout logging_strategy logging_steps report_to run_name project disable_tqdm
         log_level include_num_input_tokens_seen skip_memory_metrics full_determinism use_cpu bf16 fp16 tf32

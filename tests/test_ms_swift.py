@@ -290,6 +290,33 @@ def test_beams_and_stop_words_decode_as_transformers_does(cli, tmp_path):
 
 
 @pytest.mark.slow
+def test_validation_decodes_as_infer_does(sft, cli, tmp_path):
+    model = tiny.save(tmp_path / "model", "llama", tie_word_embeddings=False)
+    rows = tiny.write_rows(Path("asked.jsonl"), [tiny.chat("Why?", "So.", system=tiny.SYSTEM)])
+    decoding = ["--top_k", 20, "--repetition_penalty", 1.3]
+
+    def answer(*flags):
+        return json.loads(cli("infer", "--ckpt_dir", "out", "--val_dataset", rows, "--max_new_tokens", 8, *flags).out)
+
+    sft(
+        "--model",
+        model,
+        "--val_dataset",
+        rows,
+        "--max_steps",
+        1,
+        "--predict_with_generate",
+        "--max_new_tokens",
+        8,
+        *decoding,
+    )
+
+    (validated,) = tiny.read_lines(Path("out/eval_results/chkpt_1/predictions.jsonl").read_text())
+    assert validated["response"] == answer(*decoding)["response"] != answer()["response"]
+    assert "--num_beams (nothing is generated" in sft("--dry_run", "--num_beams", 2).err
+
+
+@pytest.mark.slow
 def test_bnb_stores_a_model_or_a_merge_as_transformers_would_quantize_it(sft, cli, model_folder):
     pytest.importorskip("bitsandbytes")
     sft("--max_steps", 2, "--learning_rate", 0.01, "--dataset_test_ratio", 0.2, "--report_to", "none")

@@ -14,6 +14,7 @@ AcceptedFlags = Mapping[str, str]
 OWN_TEMPLATE = "the model's own chat template is used"
 NO_FLASH_ATTENTION = "flash-attn is not installed, so PyTorch's attention runs"
 NO_VALIDATION = "there are no validation rows"
+NO_GENERATION = "nothing is generated without --predict_with_generate"
 
 _MODELS: AcceptedFlags = {
     "the model's config says what it is": "model_type task_type=causal_lm",
@@ -45,7 +46,7 @@ TRAIN: AcceptedFlags = {
     "rows are always checked": "strict=true",
     "validation scores every row, in order": "val_dataset_shuffle",
     "a run always trains, and step 1 is always logged": "do_train=true logging_first_step",
-    "validation answers greedily": "do_sample=false temperature=0|0.0 num_beams=1",
+    "validation's answers go to a file": "stream",
     "the tuned path has its own kernels": "flash_attn use_v1_kernels",
     "the loss curve, accuracy and speed are always logged": (
         "plot_loss compute_accuracy include_effective_tokens_per_second"

@@ -12,12 +12,6 @@ def check_quantization(args: Arguments) -> None:
         args.reject_if_given(option_names(QuantizationOptions)[1:], "without --quantization_bit 4")
 
 
-def check_sampling(args: Arguments) -> None:
-    """Rejects the sampling flags under greedy decoding."""
-    if args.temperature == 0:
-        args.reject_if_given(["top_k", "top_p"], "unless --temperature is above 0")
-
-
 def check_metrics(args: Arguments, *, has_rows: bool) -> None:
     """Rejects metric flags that would have no effect.
 

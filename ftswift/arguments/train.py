@@ -21,6 +21,7 @@ from ftswift.arguments.data import (
 )
 from ftswift.arguments.evaluation import EvalGenerationOptions, MetricOptions
 from ftswift.arguments.hub import HubTokenOptions, PushOptions, PushStrategyOptions, PushTimeoutOptions, RepoOptions
+from ftswift.arguments.inference import DecodingOptions
 from ftswift.arguments.model import (
     FreezeOptions,
     LoadOptions,
@@ -86,6 +87,7 @@ class TrainArguments(Arguments):
         TunedPathOptions,
         EvaluationOptions,
         EvalGenerationOptions,
+        DecodingOptions,
         MetricOptions,
         SaveOptions,
         ExtraSaveOptions,
@@ -166,7 +168,10 @@ class TrainArguments(Arguments):
         validates = self.group(ValidationOptions).has_validation_set or self.eval_trajectories
         idle = [name for name in VALIDATION_SCHEDULE if name in self.given and getattr(self, name) != "no"]
         typed = [] if validates else [self.spellings.get(name, name) for name in idle]
-        return super()._flags_without_effect() | dict.fromkeys(typed, accepted.NO_VALIDATION)
+        generates = self.predict_with_generate or self.eval_trajectories
+        decoding = [name for name in option_names(DecodingOptions) if name in self.given and not generates]
+        unused = dict.fromkeys(typed, accepted.NO_VALIDATION) | dict.fromkeys(decoding, accepted.NO_GENERATION)
+        return super()._flags_without_effect() | unused
 
     @override
     def _translate(self, given: dict[str, Any]) -> dict[str, Any]:

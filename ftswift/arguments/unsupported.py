@@ -86,10 +86,9 @@ TRAIN: UnsupportedFlags = {
         "label_names length_column_name dataloader_in_order dataloader_multiprocessing_context"
     ),
     "sft always trains, and validates if it has rows for that": "do_train do_eval do_predict",
-    "validation answers greedily, up to --max_new_tokens; ftswift infer and ftswift eval can sample": (
-        "do_sample temperature top_k top_p repetition_penalty num_beams stop_words stream logprobs top_logprobs "
-        "structured_outputs_regex generation_config generation_max_length generation_num_beams "
-        "ds3_gather_for_generation"
+    "validation generates text, by --max_new_tokens and the decoding flags of ftswift infer": (
+        "logprobs top_logprobs structured_outputs_regex generation_config generation_max_length "
+        "generation_num_beams ds3_gather_for_generation"
     ),
     "use --predict_with_generate with --eval_metrics; there is no EvalScope": (
         "eval_metric eval_use_evalscope eval_dataset eval_dataset_args eval_limit eval_generation_config "

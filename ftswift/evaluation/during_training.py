@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,7 @@ import torch
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
 from ftswift.arguments.evaluation import EvalDataOptions
-from ftswift.arguments.inference import SamplingOptions
+from ftswift.arguments.inference import DecodingOptions, SamplingOptions
 from ftswift.data.preprocessor import Preprocessor
 from ftswift.evaluation.batches import BatchRunner
 from ftswift.evaluation.evaluator import GenerationEvaluator, PredictionSet, write_results
@@ -40,7 +40,7 @@ class GenerationValidation:
     pending: Sequence[Prediction]
     preprocessor: Preprocessor
     new_tokens: Sequence[str]
-    max_new_tokens: int
+    sampling: SamplingOptions
     batch_size: int
 
     @classmethod
@@ -50,6 +50,7 @@ class GenerationValidation:
         preprocessor: Preprocessor,
         new_tokens: Sequence[str],
         *,
+        decoding: DecodingOptions,
         max_new_tokens: int | None,
         batch_size: int | None,
         skip_bad_rows: bool,
@@ -65,15 +66,14 @@ class GenerationValidation:
             pending=pending,
             preprocessor=preprocessor,
             new_tokens=new_tokens,
-            max_new_tokens=max_new_tokens,
+            sampling=SamplingOptions(**asdict(decoding), max_new_tokens=max_new_tokens),
             batch_size=1 if is_uneven else batch_size or EvalDataOptions().eval_batch_size,
         )
 
     def __call__(self, trainer: PublicTrainer, backend: Backend) -> dict[str, float]:
         """Returns the metrics under their log keys. If the one that picks the best has no value, it is the worst."""
         with _preserving_training_state(trainer.model, backend.device), trainer.accelerator.autocast():
-            sampling = SamplingOptions(max_new_tokens=self.max_new_tokens)
-            generator = Generator(trainer.model, self.preprocessor, sampling, None, kept_tokens=self.new_tokens)
+            generator = Generator(trainer.model, self.preprocessor, self.sampling, None, kept_tokens=self.new_tokens)
             generator.keep_special_tokens_in(row.label for row in self.pending)
             pending = [row.with_rendered_calls(generator.render_tool_calls) for row in self.pending]
             runner = BatchRunner(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from ftswift.arguments.inference import DecodingOptions
 from ftswift.arguments.trainer import SwiftOptions
 from ftswift.checkpoint.manager import RunCheckpoints
 from ftswift.checkpoint.resume import data_checks, flag_checks
@@ -174,6 +175,7 @@ def _generation_validation(inputs: RunInputs, data: PreparedData) -> GenerationV
         inputs.evaluator,
         data.preprocessor,
         inputs.new_tokens,
+        decoding=inputs.args.group(DecodingOptions),
         max_new_tokens=inputs.args.max_new_tokens,
         batch_size=inputs.args.eval_batch_size,
         skip_bad_rows=inputs.args.skip_bad_rows,

@@ -37,6 +37,8 @@ ADDED_FLAGS: dict[str, Any] = {
     **{"repeat_run": None, "hub_tag": None, "overwrite_hub_tag": False},
     "check_model": True,
     "dataset_shuffle": True,
+    **{"temperature": 0.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0, "num_beams": 1},
+    **{"do_sample": None, "stop_words": []},
     "stopping_strategy": "first_exhausted",
     "task_type": "causal_lm",
     "checkpoint_format": "auto",
