@@ -149,3 +149,48 @@ def test_a_label_is_read_or_refused_with_its_cause(cli, row, flags, expected):
 )
 def test_flags_that_describe_no_classifier_are_refused(sft, words, message):
     assert message in sft(*words.split(), code=2).err
+
+
+@slow
+@pytest.mark.parametrize(("problem", "tuner"), [*((problem, "lora") for problem in PROBLEMS), ("regression", "full")])
+def test_infer_and_eval_give_the_stock_classifiers_scores(problem, tuner, model_folder, cli, tmp_path):
+    words = [*classifier_flags(model_folder, problem, tmp_path), "--sft_type", tuner, "--system", "Be brief."]
+    cli("sft", *words, "--max_steps", 3, "--learning_rate", 0.01, "--val_dataset", "rows.jsonl", "--allow_val_overlap")
+    if tuner == "lora":
+        cli("export", "--ckpt_dir", "out", "--merge_lora", "true", "--output_dir", "merged")
+    folder = "merged" if tuner == "lora" else "out/checkpoint-3"
+
+    answers = tiny.read_lines(cli("infer", "--ckpt_dir", "out", "--val_dataset", "rows.jsonl").out)
+    alone = json.loads(cli("infer", "--model", folder, "--prompt", TEXTS[1]).out)
+    result = json.loads(cli("eval", "--ckpt_dir", "out").out)
+
+    stock, tokenizer = Classifier.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    scores = stock(**stock_inputs(tokenizer, [tiny.chat(text) for text in TEXTS])).logits  # its template has the system
+    torch.testing.assert_close(torch.tensor([row["scores"] for row in answers]), scores, rtol=1e-4, atol=1e-4)
+    assert alone == pytest.approx(json.loads(answers[1]["response"]), abs=1e-4)
+    *_, logged = (entry for entry in preference_runs.logged("out") if "eval_loss" in entry)
+    assert result["mse" if problem == "regression" else "loss"] == pytest.approx(logged["eval_loss"], rel=1e-4)
+    assert result.get("exact_match") == pytest.approx(logged.get("eval_acc"))
+    assert "cannot chat" in cli("infer", "--ckpt_dir", "out", code=2).err
+    assert "cannot be compared" in cli("eval", "--ckpt_dir", "out", "--baseline", "base", code=2).err
+
+
+@slow
+def test_infer_and_eval_score_pairs_and_single_conversations_with_a_reward_model(model_folder, cli):
+    data, rows = write("pairs.jsonl", pair_rows(8)), pair_rows(5, seed=1)
+    words = ["--model", model_folder, "--dataset", data, "--val_dataset", write("test.jsonl", rows)]
+    cli("rm", *words, "--output_dir", "out", "--max_steps", 4, "--learning_rate", 0.01, "--report_to", "none")
+    single = write("single.jsonl", [{"messages": row["prompt"] + row["rejected"], "id": 7} for row in rows])
+
+    result = json.loads(cli("eval", "--ckpt_dir", "out", "--val_dataset", "test.jsonl").out)
+    pairs = tiny.read_lines(cli("infer", "--ckpt_dir", "out", "--load_dataset_config", "true").out)
+    alone = tiny.read_lines(cli("infer", "--ckpt_dir", "out", "--val_dataset", single).out)
+    cli("report", "out")
+
+    *_, logged = (entry for entry in preference_runs.logged("out") if "eval_loss" in entry)
+    assert (result["loss"], result["acc"]) == pytest.approx(
+        (logged["eval_loss"], logged["eval_rewards/accuracies"]), rel=1e-4
+    )
+    assert [row["score"] for row in alone] == pytest.approx([row["rejected_score"] for row in pairs], abs=1e-4)
+    assert [row["correct"] for row in pairs] == [row["score"] > row["rejected_score"] for row in pairs]
+    assert (alone[0]["id"], alone[0]["correct"]) == (7, None)

@@ -1,5 +1,6 @@
 """`ftswift rlhf` as a whole run: its reference, resuming, streams, images, plans and refusals."""
 
+import json
 import logging
 import math
 import os
@@ -219,6 +220,19 @@ def test_a_short_form_plans_trains_pushes_reports_and_exports(inputs, cli, hubs,
     assert "--beta is 0.5, but the run to resume had it 0.1" in (
         cli("rlhf", "--resume_from_checkpoint", "out/checkpoint-2", "--beta", 0.5, code=2).err
     )
+
+
+@slow
+@pytest.mark.parametrize(("method", "references"), [("dpo", 5), ("kto", 3)])
+def test_the_commands_that_a_run_suggests_work_on_its_saved_rows(inputs, method, references, cli):
+    suggested = cli("rlhf", *flags(inputs, method, "--max_steps", 1), "--output_dir", "out").out.partition("Next:")[2]
+    _, infer, evaluate, _ = (line.split()[1:] for line in suggested.strip().splitlines())
+
+    answers = tiny.read_lines(cli(*infer, "--max_new_tokens", 2).out)
+    result = json.loads(cli(*evaluate, "--max_new_tokens", 2).out)
+
+    assert (len(answers), sum(row["label"] is not None for row in answers)) == (5, references)
+    assert result["rows"]["loss"] == references
 
 
 @slow

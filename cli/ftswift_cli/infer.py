@@ -4,7 +4,7 @@ import sys
 
 from ftswift.arguments.commands import InferArguments
 from ftswift.data.conversation import Conversation, Message
-from ftswift.evaluation.infer import build_generator, generate_results
+from ftswift.evaluation.infer import build_generator, generate_results, stream_answer
 from ftswift_cli.chat_input import read_messages
 from ftswift_cli.console import echo, print_json, print_piece
 
@@ -14,7 +14,7 @@ ARGUMENTS = InferArguments
 def run(args: InferArguments) -> None:
     """Answers `--prompt` or a file, or else starts a chat."""
     if args.prompt is not None:
-        build_generator(args).stream(Conversation(({"role": "user", "content": args.prompt},), "--prompt"), print_piece)
+        stream_answer(args, print_piece)
         echo()
     elif args.val_dataset or args.load_dataset_config:
         for result in generate_results(args):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.commands import SftArguments
+from ftswift.arguments.task import Task
 from ftswift.arguments.train import TrainArguments
 from ftswift.recipes.sft import sft_main
 from ftswift.storage.file_names import LOSS_CURVE
@@ -35,9 +36,10 @@ def print_result(result: dict[str, Any], args: TrainArguments) -> None:
     for url in result["hub_urls"]:
         echo(f"Pushed to:  {url}")
     run_flags = f"--ckpt_dir {shlex.quote(result['output_dir'])}" + " --trust_remote_code" * args.trust_remote_code
-    echo(f"Next:\n  ftswift infer {run_flags}")
     record = RunRecord.read(Path(result["last_model_checkpoint"]))  # a resume need not repeat the run's flags
     flags = record.flags if record else args.to_dict()
+    is_classifier = Task.of(flags).head is not None
+    echo(f"Next:\n  ftswift infer {run_flags}" + " --val_dataset FILE" * is_classifier)
     if has_validation_rows(flags):
         echo(f"  ftswift infer {run_flags} --load_dataset_config true")
         echo(f"  ftswift eval {run_flags}")

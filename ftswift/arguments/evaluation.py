@@ -46,7 +46,7 @@ class MetricOptions:
 
     eval_metrics: tuple[str, ...] = option(
         ("exact_match",),
-        "exact_match, classification, rouge, bleu, action, grounding, or your own module:function.",
+        "exact_match, classification, rouge, bleu, action, grounding, regression, or your own module:function.",
         reader=read_metric_names,
         resume=Resume.FREE,
     )

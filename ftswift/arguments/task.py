@@ -1,5 +1,6 @@
 """Options that say what a model learns to do: generate, prefer one answer to another, or classify."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -31,22 +32,27 @@ class Task:
     """Pairs have a chosen and a rejected answer. A rated row has one answer, marked good or bad."""
     head: ClassifierHead | None = None
 
+    @property
+    def is_regression(self) -> bool:
+        """Whether the labels are values, so that a row is neither right nor wrong."""
+        return self.head is not None and self.head.problem_type == REGRESSION
+
     @classmethod
     def for_head(cls, head: ClassifierHead) -> "Task":
         """Returns the task that trains this head."""
         return cls("classified" if head.problem_type else "pairs", head)
 
     @classmethod
-    def of(cls, args: Any) -> "Task":
-        """Returns the task that a command's flags ask for."""
-        if (rlhf_type := getattr(args, "rlhf_type", None)) == "rm":
+    def of(cls, flags: Mapping[str, Any]) -> "Task":
+        """Returns the task that a command's flags, or a run's recorded ones, ask for."""
+        if (rlhf_type := flags.get("rlhf_type")) == "rm":
             return cls.for_head(ClassifierHead(num_labels=1))
         if rlhf_type:
             return cls("rated" if rlhf_type == "kto" else "pairs")
-        if getattr(args, "task_type", None) != "seq_cls":
+        if flags.get("task_type") != "seq_cls":
             return cls()
-        problem_type = args.problem_type or (REGRESSION if args.num_labels == 1 else SINGLE_LABEL)
-        return cls.for_head(ClassifierHead(num_labels=args.num_labels, problem_type=problem_type))
+        problem_type = flags["problem_type"] or (REGRESSION if flags["num_labels"] == 1 else SINGLE_LABEL)
+        return cls.for_head(ClassifierHead(num_labels=flags["num_labels"], problem_type=problem_type))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,10 @@ from ftswift.arguments.evaluation import BASE_MODEL
 from ftswift.arguments.inference import SamplingOptions
 from ftswift.arguments.model import CONTEXT_FLAGS, LoadOptions, ModelSourceOptions, QuantizationOptions
 from ftswift.arguments.option import option_names
+from ftswift.arguments.task import Task
 from ftswift.data.conversation import Conversation
-from ftswift.evaluation.predictions import Predictor
+from ftswift.evaluation.predictions import Prediction, Predictor
+from ftswift.models.saved_head import with_saved_head
 from ftswift.models.source import ModelSource, locate_model
 from ftswift.storage.file_names import is_weights_file
 from ftswift.storage.holds import hold_checkpoint
@@ -23,6 +25,7 @@ from ftswift.utils.hubs import is_repo_reference
 
 if TYPE_CHECKING:
     from ftswift.generation.generator import Generator
+    from ftswift.generation.loading import LoadedModel
 
 ANSWER_FLAGS = (*option_names(LoadOptions, QuantizationOptions, PromptOptions, SamplingOptions), "max_pixels")
 """With the model and the rows, these decide the answers."""
@@ -79,7 +82,24 @@ class Candidate:
     @cached_property
     def source(self) -> ModelSource:
         """The full model's files: the checkpoint's own, or its base's."""
-        return locate_model(self.checkpoint.weights_source(self.given) if self.checkpoint else self.given)
+        source = locate_model(self.checkpoint.weights_source(self.given) if self.checkpoint else self.given)
+        return with_saved_head(source, self.checkpoint)
+
+    @property
+    def task(self) -> Task:
+        """How to read its rows: as a classifier's, or as the preference data that its run saved."""
+        if self.source.head is not None:
+            return Task.for_head(self.source.head)
+        record = self.checkpoint.record if self.checkpoint and self.as_saved else None
+        return Task.of(record.flags) if record else Task()
+
+    def to_prediction(self, row: Conversation) -> Prediction:
+        """Returns a row as this model is asked it, with its reference if it has one."""
+        if self.source.head is not None:
+            return Prediction.for_classifier(row)
+        is_reference = row.messages[-1]["role"] == "assistant"
+        asked = Prediction.from_conversation(replace(row, rejected=None)) if is_reference else Prediction(row, "")
+        return Prediction(asked.question, "") if row.extras.get("label") is False else asked
 
     @cached_property
     def description(self) -> dict[str, Any]:
@@ -112,6 +132,14 @@ class Candidate:
         self, questions: Sequence[Conversation], images: Sequence[str] = (), *, scores: bool
     ) -> Predictor:
         """Loads the model for `infer`, or with `scores` for `eval`. `questions` are checked before the weights load."""
+        if (head := self.source.head) is not None:
+            unused = [name for name in option_names(SamplingOptions) if name != "seed"]
+            self.args.reject_if_given([*unused, "images", "fast_path", "skip_loss_eval"], "on a classifier")
+            loaded = self._load((), ())
+
+            from ftswift.evaluation.scoring import ScoringPredictor
+
+            return ScoringPredictor(loaded, head, skip_bad_rows=self.args.skip_bad_rows)
         generator = self.load_generator(questions, images)
 
         from ftswift.evaluation.generative import GenerativePredictor
@@ -121,17 +149,28 @@ class Candidate:
 
     def load_generator(self, questions: Sequence[Conversation] = (), images: Sequence[str] = ()) -> "Generator":
         """Loads the model as a generator. `images` go with every question."""
+        if self.source.head is not None:
+            raise InputError("A classifier cannot chat. Give it a --prompt, or a file with --val_dataset.")
+        loaded = self._load(questions, images)
+
+        from ftswift.generation.generator import Generator
+
+        kept_tokens, sampling = loaded.record.new_tokens if loaded.record else (), self.args.group(SamplingOptions)
+        return Generator(
+            loaded.model, loaded.preprocessor, sampling, loaded.system, kept_tokens=kept_tokens, images=images
+        )
+
+    def _load(self, questions: Sequence[Conversation], images: Sequence[str]) -> "LoadedModel":
         args, quantization = self.args, self._quantization
         with hold_checkpoint(self.source.folder):  # --model may name a live run's checkpoint too
-            from ftswift.generation.loading import load_generator
+            from ftswift.generation.loading import load_for_inference
 
-            return load_generator(
+            return load_for_inference(
                 self.source,
                 self.checkpoint,
                 args.group(LoadOptions),
                 quantization,
                 args.group(PromptOptions),
-                args.group(SamplingOptions),
                 max_pixels=args.max_pixels,
                 images=images,
                 questions=questions,

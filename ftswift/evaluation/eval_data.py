@@ -21,6 +21,7 @@ from ftswift.evaluation.predictions import Prediction
 from ftswift.evaluation.trajectories import read_trajectories
 from ftswift.storage.lineage import DataFile
 from ftswift.storage.run_rows import read_trained_row_hashes, require_validation_file
+from ftswift.utils.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +40,9 @@ class EvalData:
         specs = args.val_dataset
         if models[0].checkpoint and models[0].as_saved:
             specs = [str(require_validation_file(models[0].checkpoint))]
-        reader = ConversationReader(args.group(ReaderOptions), args.system, keep_unused=True)
-        files = kept = read_validation_sets(specs, reader, seed=DatasetOptions().dataset_seed)
+        reader = ConversationReader(args.group(ReaderOptions), args.system, keep_unused=True, task=models[0].task)
+        files = read_validation_sets(specs, reader, seed=DatasetOptions().dataset_seed)
+        files = kept = {name: _good_answers(it) for name, it in files.items()} if reader.task.rows == "rated" else files
         rows = Rows.concat(files.values())
         if files:
             reader.check_columns_found(rows.renamed)
@@ -62,7 +64,7 @@ class EvalData:
         usable, hashed = sum(map(len, self.files.values())) + sum(map(len, self.steps)), xxhash.xxh3_128()
         for row in scored:
             messages = row.question.messages[row.question.system is not None :]
-            hashed.update(json.dumps([messages, row.question.images, row.label]).encode())
+            hashed.update(json.dumps([messages or row.question.text, row.question.images, row.label]).encode())
         return {
             "data": list(map(asdict, self.sources)),
             "rows": {
@@ -73,6 +75,13 @@ class EvalData:
             },
             "rows_digest": hashed.hexdigest(),
         }
+
+
+def _good_answers(rows: Rows) -> Rows:
+    """Among KTO's rows, an answer that is marked bad is no reference."""
+    if not (good := rows.where(np.array([row.extras.get("label", True) for row in rows]))):
+        raise InputError("The run's validation rows are all marked bad; name others with --val_dataset.")
+    return good
 
 
 def _trained_hashes(models: Sequence[Candidate], rows: Rows) -> Iterator[int]:

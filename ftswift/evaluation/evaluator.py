@@ -77,9 +77,10 @@ class GenerationEvaluator:
         files: Mapping[str, Iterable[Conversation]],
         steps: Sequence[Iterable[Conversation]],
         labels: Sequence[str] = (),
+        to_prediction: Callable[[Conversation], Prediction] = Prediction.from_conversation,
     ) -> None:
         """`labels` are valid for classification, besides the references."""
-        by_file = {name: list(map(Prediction.from_conversation, rows)) for name, rows in files.items()}
+        by_file = {name: list(map(to_prediction, rows)) for name, rows in files.items()}
         numbers = count()
         self.pending = PredictionSet(
             *(
@@ -137,7 +138,7 @@ class GenerationEvaluator:
         for name, of_file in predictions.by_file.items():
             for row in of_file:
                 correct = Click.from_prediction(row).hits if "grounding" in self._metrics else row.matches
-                rows.append({"dataset": name, **row.as_row(correct=correct)})
+                rows.append({"dataset": name, **row.as_row(correct=None if "regression" in self._metrics else correct)})
         return rows + [step.as_row(correct=step.matches) for step in predictions.steps]
 
     def write_predictions(self, predictions: PredictionSet, folder: Path) -> None:
@@ -165,7 +166,7 @@ class GenerationEvaluator:
 
         Returns whether greater is better, by metric name.
         """
-        for name in self._metrics.keys() & {"action", "grounding"} if self.pending.by_file else ():
+        for name in self._metrics.keys() & {"action", "grounding", "regression"} if self.pending.by_file else ():
             self._metrics[name].score(self.pending.rows)
         by_file = {name: _with_reference_responses(rows[:TRIAL_ROWS]) for name, rows in self.pending.by_file.items()}
         greater_is_better: dict[str, bool] = {}

@@ -2,7 +2,7 @@
 
 import glob
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -48,8 +48,8 @@ def generate_results(args: InferArguments) -> Iterator[dict[str, Any]]:
     """Yields the result for each question as its batch is generated, and writes it to `--result_path`."""
     options = args.group(InferInputOptions)
     with _open_checkpoint(args) as checkpoint:
-        rows = [_to_prediction(row, number) for number, row in enumerate(_read_questions(args, checkpoint))]
         model = Candidate.from_arguments(args, checkpoint, as_saved=args.load_dataset_config)
+        rows = [replace(model.to_prediction(row), number=at) for at, row in enumerate(_read_questions(args, model))]
         paths = _check_result_path(options.result_path, model, rows) if options.result_path else None
         predictor = model.load_predictor([row.question for row in rows], _given_images(args), scores=False)
     rows, matches, journal, file = predictor.prepare(rows), [], None, None
@@ -64,8 +64,9 @@ def generate_results(args: InferArguments) -> Iterator[dict[str, Any]]:
             shows_progress=options.from_file,
         )
         for row in runner.run(rows):
-            result = row.as_row(correct=row.matches if row.label else None)
-            matches += [result["correct"]] * bool(row.label)
+            is_judged = bool(row.label) and not model.task.is_regression
+            result = row.as_row(correct=row.matches if is_judged else None)
+            matches += [result["correct"]] * is_judged
             if file:
                 _complete_line(file, json_line(result).encode())
             yield result
@@ -73,12 +74,29 @@ def generate_results(args: InferArguments) -> Iterator[dict[str, Any]]:
         logger.info("Exact match: %d of %d (%.1f%%).", sum(matches), len(matches), 100 * sum(matches) / len(matches))
 
 
-def build_generator(args: InferArguments) -> "Generator":
-    """Loads the generator for a prompt or a chat. Once it is loaded, a live run may delete its checkpoint."""
+def stream_answer(args: InferArguments, write: Callable[[str], None]) -> None:
+    """Answers `--prompt`, and hands `write` the answer piece by piece. A classifier's comes whole."""
+    question = Conversation(({"role": "user", "content": args.prompt},), "--prompt")
     with _open_checkpoint(args) as checkpoint:
-        images = _given_images(args)
-        questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")] if images else []
-        return Candidate.from_arguments(args, checkpoint).load_generator(questions, images)
+        model = Candidate.from_arguments(args, checkpoint)
+        if model.source.head is not None:
+            predictor = model.load_predictor((), scores=False)
+            write(predictor.predict(predictor.prepare([Prediction.for_classifier(question)]))[0].response)
+            return
+        generator = _load_generator(args, model)
+    generator.stream(question, write)
+
+
+def build_generator(args: InferArguments) -> "Generator":
+    """Loads the generator for a chat. Once it is loaded, a live run may delete its checkpoint."""
+    with _open_checkpoint(args) as checkpoint:
+        return _load_generator(args, Candidate.from_arguments(args, checkpoint))
+
+
+def _load_generator(args: InferArguments, model: Candidate) -> "Generator":
+    images = _given_images(args)
+    questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")] if images else []
+    return model.load_generator(questions, images)
 
 
 def _open_checkpoint(args: InferArguments) -> AbstractContextManager[Checkpoint | None]:
@@ -96,22 +114,18 @@ def _given_images(args: InferArguments) -> list[str]:
     return references
 
 
-def _read_questions(args: InferArguments, checkpoint: Checkpoint | None) -> list[Conversation]:
+def _read_questions(args: InferArguments, model: Candidate) -> list[Conversation]:
+    checkpoint = model.checkpoint
     if args.prompt is not None:
         return [Conversation(({"role": "user", "content": args.prompt},), "--prompt")]
     specs = [str(require_validation_file(checkpoint))] if checkpoint and args.load_dataset_config else args.val_dataset
     if not specs:
         raise InputError("There is nothing to answer; give prompt, val_dataset or load_dataset_config.")
-    reader = ConversationReader(args.group(ReaderOptions), need_answers=False, keep_unused=True)
+    reader = ConversationReader(args.group(ReaderOptions), need_answers=False, keep_unused=True, task=model.task)
     rows = read_datasets(specs, reader, seed=DatasetOptions().dataset_seed, for_training=False)
     reader.check_columns_found(rows.renamed)
     report_skipped_rows(rows.skipped)
     return list(rows)
-
-
-def _to_prediction(row: Conversation, number: int) -> Prediction:
-    has_answer = row.messages[-1]["role"] == "assistant"
-    return replace(Prediction.from_conversation(row) if has_answer else Prediction(row, ""), number=number)
 
 
 def _check_result_path(location: str, model: Candidate, rows: Sequence[Prediction]) -> tuple[Path, Path]:

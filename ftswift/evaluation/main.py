@@ -26,6 +26,7 @@ from ftswift.evaluation.eval_data import EvalData
 from ftswift.evaluation.evaluator import GenerationEvaluator, PredictionSet, write_results
 from ftswift.evaluation.gate import Gate
 from ftswift.evaluation.journal import Journal, job_key, journal_folder
+from ftswift.evaluation.predictions import Prediction
 from ftswift.storage.file_names import BASELINE_FOLDER, CHECKPOINT_NAME, results_folder, unused_path
 from ftswift.storage.lineage import installed_versions
 from ftswift.storage.lookup import Checkpoint, open_checkpoint
@@ -71,7 +72,7 @@ def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
     with ExitStack() as held, ExitStack() as held_baseline, ExitStack() as unfinished:
         models = _open_models(args, ranks, held, held_baseline)
         data = ranks.main_process_first(lambda: EvalData.read(args, models))
-        evaluator = GenerationEvaluator(args.group(MetricOptions), data.files, data.steps, args.eval_labels)
+        evaluator = _build_evaluator(args, models, data)
         gate = Gate(args.group(ComparisonOptions), evaluator, has_loss=not args.skip_loss_eval)
         first_choice = ranks.on_main_process(lambda: _results_folder(models[0]))
         fingerprints = ranks.main_process_first(lambda: [model.fingerprint() for model in models])
@@ -91,6 +92,17 @@ def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
                 _answer(models[1], evaluator.pending, ranks, held_baseline, lambda: Journal(journals() / "baseline"))
             ]
         return ranks.on_main_process(lambda: _finish(args, data, evaluator, gate, answers, first_choice))
+
+
+def _build_evaluator(args: EvalArguments, models: Sequence[Candidate], data: EvalData) -> GenerationEvaluator:
+    if len({model.source.head for model in models}) > 1:
+        raise InputError(f"--baseline {args.baseline} cannot be compared: it has another head than the model.")
+    task = models[0].task
+    if task.head is None:
+        return GenerationEvaluator(args.group(MetricOptions), data.files, data.steps, args.eval_labels)
+    args.reject_if_given(["eval_trajectories"], "on a classifier")
+    options = args.with_defaults({"eval_metrics": ["regression"]} if task.is_regression else {}).group(MetricOptions)
+    return GenerationEvaluator(options, data.files, data.steps, args.eval_labels, Prediction.for_classifier)
 
 
 def _open_models(args: EvalArguments, ranks: Ranks, held: ExitStack, held_baseline: ExitStack) -> list[Candidate]:

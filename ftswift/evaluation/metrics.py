@@ -16,6 +16,7 @@ from ftswift.evaluation.actions import ActionParser
 from ftswift.evaluation.classification import Classification
 from ftswift.evaluation.grounding import grounding
 from ftswift.evaluation.predictions import Prediction, RowLoss
+from ftswift.evaluation.regression import regression
 from ftswift.evaluation.resampling import MetricFunction, Metrics, Statistic, ratios, recomputed, row_means
 from ftswift.evaluation.text_metrics import bleu, exact_match, resample_bleu, rouge
 from ftswift.utils.errors import FtswiftError, InputError, one_line
@@ -57,6 +58,7 @@ def find_metric(name: str, actions: ActionParser, classification: Classification
     known = {
         "exact_match": Metric(exact_match, partial(row_means, exact_match)),
         "classification": Metric(classification.score, classification.resample),
+        "regression": Metric(regression, partial(row_means, regression)),
         "rouge": Metric(rouge, partial(row_means, rouge)),
         "bleu": Metric(bleu, resample_bleu),
         "action": Metric(actions.score, actions.resample),

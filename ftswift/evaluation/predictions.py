@@ -16,6 +16,7 @@ ORIGIN = re.compile(
 )
 OWN_KEYS = ("dataset", "messages", "response", "label", "correct", "loss", "file", "sheet", "line", "item", "baseline")
 """A column of one of these names is written as `row_<name>`."""
+CHOSEN = "chosen"
 
 
 class RowLoss(NamedTuple):
@@ -55,6 +56,11 @@ class Prediction:
         calls = ReferenceCalls(answer) if "tool_calls" in answer else None
         question = replace(row, messages=messages, images=row.images[: count_image_placeholders(messages)])
         return cls(question, label, calls=calls, reasoning=answer.get("reasoning_content") or "", conversation=row)
+
+    @classmethod
+    def for_classifier(cls, row: Conversation) -> Self:
+        """Makes the whole row the question. The reference is its label, or for a pair that the chosen side wins."""
+        return cls(row, CHOSEN if row.rejected else json.dumps(row.extras["label"]) if "label" in row.extras else "")
 
     @property
     def response_text(self) -> str:

@@ -1,19 +1,19 @@
-"""Loads a model or a checkpoint as a `Generator`."""
+"""Loads a model or a checkpoint to answer or score with."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import Any
 
 from ftswift.arguments.data import PromptOptions
-from ftswift.arguments.inference import SamplingOptions
 from ftswift.arguments.model import LoadOptions, QuantizationOptions
 from ftswift.arguments.vision import ImageSettings
 from ftswift.data.conversation import Conversation
 from ftswift.data.formats.values import quoted
-from ftswift.data.preprocessor import load_preprocessor
+from ftswift.data.preprocessor import Preprocessor, load_preprocessor
 from ftswift.data.templates.serving_defaults import remove_serving_defaults
-from ftswift.generation.generator import Generator, prompt_ids
+from ftswift.generation.generator import prompt_ids
 from ftswift.models.adapter import SavedAdapter, load_adapter
 from ftswift.models.loading import choose_dtype, load_model
 from ftswift.models.source import ModelSource
@@ -24,36 +24,46 @@ from ftswift_backends.base import Backend, default_device
 logger = logging.getLogger(__name__)
 
 
-def load_generator(
+@dataclass(frozen=True)
+class LoadedModel:
+    """A model with its adapter, and all that prompts it as its run did."""
+
+    model: Any
+    preprocessor: Preprocessor
+    system: str | None
+    record: RunRecord | None
+
+
+def load_for_inference(
     source: ModelSource,
     checkpoint: Checkpoint | None,
     load: LoadOptions,
     quantization: QuantizationOptions,
     prompt: PromptOptions,
-    sampling: SamplingOptions,
     *,
     max_pixels: int | None = None,
     images: Sequence[str] = (),
     questions: Sequence[Conversation] = (),
     as_saved: bool = False,
-) -> Generator:
-    """Loads a generator whose prompts are built as in training, unless `prompt` or `max_pixels` says otherwise.
+) -> LoadedModel:
+    """Loads a model whose prompts are built as in training, unless `prompt` or `max_pixels` says otherwise.
 
-    `images` go with every question. `questions` are checked before the weights load. With `as_saved`, the rows are
-    those that the run saved, which have their system prompts already.
+    `questions` are checked, each with `images`, before the weights load. With `as_saved`, the rows are those that the
+    run saved, which have their system prompts already.
     """
     record = checkpoint.record if checkpoint else RunRecord.read(source.folder)
     trained_thinking = record.enable_thinking if record else None
     preprocessor = load_preprocessor(
         source,
-        prompt.template_type,
+        record.template_type if source.head and record and prompt.template_type == "auto" else prompt.template_type,
+        for_classifier=source.head is not None,
         date=record.date if record else datetime.now(),
         enable_thinking=trained_thinking if prompt.enable_thinking is None else prompt.enable_thinking,
         tokenizer_folder=checkpoint.folder if checkpoint else None,
         images=record.image_settings(max_pixels) if record else ImageSettings(max_pixels=max_pixels),
         processor_folder=checkpoint.folder if checkpoint and not record else None,
     )
-    if record and not (checkpoint and checkpoint.is_adapter):
+    if record and preprocessor.tokenizer.chat_template and not (checkpoint and checkpoint.is_adapter):
         remove_serving_defaults(preprocessor.tokenizer, record.system, trained_thinking)
     for question in questions:
         prompt_ids(question, preprocessor, images)
@@ -72,9 +82,7 @@ def load_generator(
     logger.info(
         "Answering from %s%s%s.", checkpoint.folder if checkpoint else source.identity.name, bits_note, system_note
     )
-    return Generator(
-        model, preprocessor, sampling, system, kept_tokens=record.new_tokens if record else (), images=images
-    )
+    return LoadedModel(model, preprocessor, system, record)
 
 
 def _describe_system(system: str | None, record: RunRecord | None) -> str:

@@ -1,7 +1,6 @@
 """Finds out from its files whether a model is a sequence classifier. Imports no torch."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 from ftswift.arguments.task import SINGLE_LABEL, ClassifierHead, Task
 from ftswift.models.source import ModelSource
@@ -14,7 +13,7 @@ CLASS_SUFFIX = "ForSequenceClassification"
 def with_saved_head(source: ModelSource, checkpoint: Checkpoint | None) -> ModelSource:
     """Returns the source with the head that an adapter's run trained, or that the model's own config names."""
     if checkpoint and checkpoint.is_adapter and checkpoint.record:
-        return replace(source, head=Task.of(SimpleNamespace(**checkpoint.record.flags)).head)
+        return replace(source, head=Task.of(checkpoint.record.flags).head)
     config = read_json(source.folder / "config.json")
     if not any(name.endswith(CLASS_SUFFIX) for name in config.get("architectures") or ()):
         return source

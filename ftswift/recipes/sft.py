@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def _build_objective(args: SftArguments) -> "Objective | None":
     from ftswift.objectives.classification import ClassificationObjective
 
-    return ClassificationObjective(head) if (head := Task.of(args).head) else None
+    return ClassificationObjective(head) if (head := Task.of(args.to_dict()).head) else None
 
 
 SFT = Recipe(name="sft", arguments=SftArguments, build_objective=_build_objective)

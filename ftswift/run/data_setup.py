@@ -23,7 +23,7 @@ def read_data(args: Arguments, *, streaming: bool = False, keep_columns: Sequenc
     Every row must have the columns named in `keep_columns`; its examples get their values as `example["columns"]`.
     """
     kept = (*keep_columns, *[CHANNEL] * args.enable_channel_loss)
-    reader = ConversationReader(args.group(ReaderOptions), args.system, keep_columns=kept, task=Task.of(args))
+    reader = ConversationReader(args.group(ReaderOptions), args.system, keep_columns=kept, task=Task.of(args.to_dict()))
     return read_splits(args.group(DatasetOptions), args.val_dataset, reader, streaming=streaming)
 
 

@@ -74,7 +74,7 @@ def _complete_arguments(
     if record is not None and not given.resume_only_model:
         flag_checks.check_same_recipe(record, recipe.name)
     args = recorded_flags.with_recorded_flags(given, record)
-    if Task.of(args) != Task() and engine_from_flags(args, processes).is_xla:
+    if Task.of(args.to_dict()) != Task() and engine_from_flags(args, processes).is_xla:
         what = f"--rlhf_type {args.rlhf_type}" if recipe.name == "rlhf" else "--task_type seq_cls"
         raise InputError(f"{what} cannot run on XLA, which would compile each step anew. Use DDP, FSDP2 or DeepSpeed.")
     args.log_accepted_flags()
@@ -155,7 +155,7 @@ def _plan(recipe: Recipe, args: TrainArguments, engine: Engine, processes: int) 
 
 
 def _locate_base(options: ModelSourceOptions, args: TrainArguments) -> ModelSource:
-    source = replace(locate_model(options), head=Task.of(args).head)
+    source = replace(locate_model(options), head=Task.of(args.to_dict()).head)
     if is_sharded(source.folder):  # each rank would consolidate it, and no stock library could load an adapter's base
         raise InputError(
             f"--model {options.model} is a sharded checkpoint. Name its run's {FINAL_MODEL}, or first run: "

@@ -36,7 +36,7 @@ def prepare_data(
 
     `engine` is None for `ftswift data`, which only shows the examples and has no training flags.
     """
-    only_text, task = bool(rows.all_rows.metadata("is_text").all()), Task.of(args)
+    only_text, task = bool(rows.all_rows.metadata("is_text").all()), Task.of(args.to_dict())
     if only_text and task.head is None:
         unused = [*["train_on"] * (args.train_on != "all"), "split_turns", "truncation_strategy"]
         args.reject_if_given(unused, "on plain text, which is all trained")
@@ -67,7 +67,7 @@ def prepare_data(
 
 def as_dataset(examples: Any, data: PreparedData, args: Arguments) -> Any:
     """Returns what the Trainer loads: the examples themselves, or for KTO each with a mismatched partner."""
-    if Task.of(args).rows != "rated":
+    if Task.of(args.to_dict()).rows != "rated":
         return examples
     mismatch = Mismatch(data.builder.lengths.max_length, data.builder.encoder.is_encoder_decoder)
     if isinstance(examples, Examples):

@@ -10,7 +10,7 @@ import torch
 from transformers import Seq2SeqTrainingArguments, Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 
-from ftswift.arguments.task import REGRESSION, Task
+from ftswift.arguments.task import MULTI_LABEL, SINGLE_LABEL, Task
 from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.models.loading import check_device_map_for_training
@@ -125,7 +125,7 @@ def _evaluation_fields(
 ) -> dict[str, Any]:
     """`names` are the validation sets that get a loss. `generation_metrics` maps a metric to `greater_is_better`."""
     scopes = ["", *(f"{name}_" for name in names if len(names) > 1)] if names else []
-    has_accuracy = (head := Task.of(args).head) is None or head.problem_type not in (None, REGRESSION)
+    has_accuracy = (head := Task.of(args.to_dict()).head) is None or head.problem_type in (SINGLE_LABEL, MULTI_LABEL)
     own = objective.greater_is_better if objective else {}
     directions = {scope + name: it for scope in scopes[len(names) > 1 :] for name, it in own.items()}
     directions |= generation_metrics

@@ -12,7 +12,7 @@ from ftswift.utils.json_files import read_json
 
 logger = logging.getLogger(__name__)
 
-LOWER_IS_BETTER_WORDS = ("loss", "mae", "unparsable", "error")
+LOWER_IS_BETTER_WORDS = ("loss", "mae", "mse", "unparsable", "error")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,6 +45,8 @@ class PairParser(RowParser):
         if not (is_blank(row.get("chosen")) and is_blank(row.get("rejected"))):
             chosen, rejected = self._parse_both(row, rest, mapped, origin)
         elif all(is_blank(row.get(key)) for key in REJECTED_KEYS):
+            if not self._need_answers:  # a reward model can score one conversation alone
+                return self._parse(rest, mapped, origin)
             names = ", ".join(map(quoted, list(row)[:8]))
             raise BadRowError(
                 f"the row has no rejected answer among its columns ({names}); name them, as in --columns GOOD=chosen "
