@@ -157,3 +157,33 @@ def test_a_preference_stage_trains_with_its_keys(overrides, expected, cli):
 
     record = read_json(Path("saves/run/checkpoint-3/sft_args.json"))
     assert {name: record[name] for name in expected} == expected
+
+
+V1_JOB = """
+model: {model}
+peft_config: {{name: lora, r: 2, target_modules: [q_proj]}}
+kernel_config: {{name: auto}}
+dist_config: {{name: fsdp2, dcp_path: null}}
+train_dataset: sets.yaml
+micro_batch_size: 2
+global_batch_size: 4
+num_train_epochs: 1
+output_dir: saves/v1
+"""
+
+
+@pytest.mark.slow
+def test_a_job_for_the_v1_engine_trains_with_that_engines_defaults_and_merges(cli, model_folder):
+    Path("v1.yaml").write_text(V1_JOB.format(model=model_folder))
+    Path("sets.yaml").write_text("chats: {path: data/chats.jsonl, source: local, size: 12}\n")
+    Path("merge.yaml").write_text("peft_config: {name: lora, adapter_name_or_path: saves/v1, export_dir: merged}\n")
+
+    cli("sft", "v1.yaml")
+    cli("export", "merge.yaml")
+
+    expected = {"learning_rate": 1e-4, "lr_scheduler_type": "constant", "weight_decay": 0.01, "lora_alpha": 16}
+    assert read_json(Path("saves/v1/sft_args.json")).items() >= expected.items()
+    adapter = load_file("saves/v1/checkpoint-3/adapter_model.safetensors")  # 12 rows, 4 to a step
+    assert {(name.split(".")[-3], min(weight.shape)) for name, weight in adapter.items()} == {("q_proj", 2)}
+    assert Path("merged/model.safetensors").is_file()
+    assert "a multiple of micro_batch_size" in cli("sft", "v1.yaml", "global_batch_size=3", code=2).err

@@ -120,11 +120,13 @@ def test_launched_ranks_get_those_flags_too_and_the_users_spellings():
 def test_all_refusals_come_in_one_message(cli):
     Path("job.yaml").write_text("model: m\ndataset: d\nuse_ray: true\npacking: true\n")
 
-    (line,) = cli("sft", "job.yaml", "--quant_method", "hqq", "--lora_rnak", 4, "--fp8", code=2).err.splitlines()
+    (line,) = cli(
+        "sft", "job.yaml", "--quant_method", "hqq", "--lora_rnak", 4, "--fp8", "--tuner_type", "boft", code=2
+    ).err.splitlines()
 
     for part in ("--use_ray in job.yaml is not", "--quant_method is not", "mean --lora_rank?", "--fp8 is not"):
         assert part in line
-    assert "packing" not in line
+    assert "packing" not in line and "--tuner_type is 'boft'" in line
 
 
 @pytest.mark.parametrize(
@@ -167,6 +169,13 @@ def test_under_their_defaults_all_linear_leaves_experts_out(sft, tmp_path):
     said = sft("--model", model, "--defaults", "ms-swift", "--max_steps", 1, "--report_to", "none").err
 
     assert "LoRA on k_proj, o_proj, q_proj, v_proj." in said
+
+
+def test_freezing_a_tower_that_a_text_model_lacks_is_harmless_and_training_one_is_not(sft):
+    assert (
+        "--freeze_vit, --freeze_aligner (the model has no" in sft("--dry_run", "--freeze_vit", "--freeze_aligner").err
+    )
+    assert "--freeze_vit has no effect" in sft("--dry_run", "--freeze_vit", "false", code=2).err
 
 
 def test_regular_expressions_choose_what_trains(sft, model_folder):

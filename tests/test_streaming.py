@@ -52,6 +52,7 @@ def test_each_pass_has_every_row_once_in_an_order_that_only_the_seed_decides(arg
     assert numbers(arguments(shuffle_buffer_size=4), 60) == shuffled
     assert numbers(arguments(shuffle_buffer_size=4, data_seed=1), 60) != shuffled
     assert numbers(arguments(train_sampler_random=False), 35) == [*range(30), *range(5)]
+    assert sorted(numbers(arguments(dataset="shards#12"), 24)) == sorted([*range(12)] * 2)
 
 
 @pytest.mark.slow
@@ -145,7 +146,6 @@ def test_a_hubs_files_are_fetched_when_they_are_needed_and_not_kept(hub, hubs, a
         ({"num_train_epochs": 2}, "no effect with --streaming"),
         ({"save_strategy": "epoch"}, "has no epochs"),
         ({"streaming": False, "shuffle_buffer_size": 5}, "no effect without --streaming"),
-        ({"dataset": "shards#5"}, "cannot sample"),
         ({"dataset": iter(ROWS)}, "read only once"),
     ],
 )

@@ -17,7 +17,7 @@ NO_VALIDATION = "there are no validation rows"
 NO_GENERATION = "nothing is generated without --predict_with_generate"
 
 _MODELS: AcceptedFlags = {
-    "the model's config says what it is": "model_type task_type=causal_lm",
+    "the model's config says what it is": "model_type task_type=causal_lm model_class=llm",
     "transformers chooses the experts' kernel": "experts_impl",
     "adapters are PEFT's": "tuner_backend=peft",
 }
@@ -30,15 +30,18 @@ TRAIN: AcceptedFlags = {
     **_MODELS,
     **_LOADING,
     "a step keeps its number of rows, where ms-swift's would hold many more, so there are more steps": (
-        "packing=true packing_* neat_packing"
+        "packing=true packing_* neat_packing batching_strategy=dynamic_batching|dynamic_padding_free"
     ),
-    "the tuned path trains without padding": "packing=false padding_free padding_side",
+    "the tuned path trains without padding": (
+        "packing=false padding_free padding_side batching_strategy=normal|padding_free"
+    ),
     "the tuned path computes the loss in chunks, and only where there is a label": (
         "use_liger use_liger_kernel liger_kernel_config use_logits_to_keep enable_liger_kernel use_unsloth"
     ),
     "the tuned path fits micro-batches and recomputation to memory": (
         "auto_find_batch_size gradient_checkpointing_kwargs activation_checkpointing_kwargs vit_use_gc "
-        "vit_gradient_checkpointing disable_gradient_checkpointing use_reentrant_gc use_unsloth_gc"
+        "vit_gradient_checkpointing disable_gradient_checkpointing use_reentrant_gc use_unsloth_gc "
+        "enable_activation_checkpointing"
     ),
     "tokens are always cached, by the files' content": (
         "lazy_tokenize load_from_cache_file overwrite_cache tokenized_path"
@@ -47,14 +50,16 @@ TRAIN: AcceptedFlags = {
     "validation scores every row, in order": "val_dataset_shuffle",
     "a run always trains, and step 1 is always logged": "do_train=true logging_first_step",
     "validation's answers go to a file": "stream",
-    "the tuned path has its own kernels": "flash_attn use_v1_kernels",
+    "the tuned path has its own kernels": "flash_attn use_v1_kernels kernel_config",
+    "the engine decides how weights are loaded and stored": "init_config save_ckpt_as_hf bnb_4bit_quant_storage",
+    "answers come from transformers": "sample_backend=hf",
     "the loss curve, accuracy and speed are always logged": (
         "plot_loss compute_accuracy include_effective_tokens_per_second"
     ),
     "a PiSSA adapter is always saved as a plain one": "pissa_convert=true",
     "the model's own processor samples and sizes a video": "video_max_pixels video_fps video_maxlen",
-    "a run makes its own batches": "label_names=labels",
-    "no row is split over devices": "sequence_parallel_size=1",
+    "a run makes its own batches": "label_names=labels batching_workers",
+    "no row is split over devices": "sequence_parallel_size=1 cp_mode",
     "no row is split over devices, so each takes rows of its own, and a step has that many times more": (
         "sequence_parallel_size"
     ),

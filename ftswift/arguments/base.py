@@ -96,14 +96,20 @@ class Arguments:
 
     @classmethod
     def _reject_other_flags(cls, sources: Mapping[str, Mapping[str, Any]]) -> None:
-        """Raises one error for all flags that are neither ours nor accepted."""
-        options = cls.all_options()
-        refusals = [
-            cls._refusal(key, where)
-            for where, values in sources.items()
-            for key, value in values.items()
-            if key.replace("-", "_") not in options and not cls._acceptance(key, value)
-        ]
+        """Raises one error for all flags that are neither ours nor accepted, and all values that cannot be read."""
+        options, refusals = cls.all_options(), []
+        for where, values in sources.items():
+            for key, value in values.items():
+                if cls._acceptance(key, value):
+                    continue
+                if (option := options.get(key.replace("-", "_"))) is None:
+                    refusals.append(cls._refusal(key, where))
+                elif isinstance(value, str):
+                    try:
+                        with respelled_errors({option.name: key}, [value]):
+                            option.read(value)
+                    except InputError as error:
+                        refusals.append(str(error))
         if refusals:
             raise InputError(" ".join(refusals))
 

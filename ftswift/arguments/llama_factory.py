@@ -1,10 +1,12 @@
 """Turning a LLaMA-Factory job, a YAML file with `key=value` overrides, into the arguments of our commands."""
 
+import math
 import os
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, TypeVar
 
+from ftswift.arguments import llama_factory_v1
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.command_line import is_config_file, parse_command_line
 from ftswift.arguments.commands import ExportArguments, SftArguments
@@ -19,7 +21,7 @@ from ftswift.utils.errors import InputError
 
 Kind = TypeVar("Kind", bound=Arguments)
 
-JOB_KEYS = {"stage", "finetuning_type", "export_dir"}
+JOB_KEYS = {"stage", "finetuning_type", "export_dir", *llama_factory_v1.V1_KEYS}
 TRAIN_NAMES = {
     "finetuning_type": "sft_type",
     "adapter_name_or_path": "adapters",
@@ -94,12 +96,14 @@ def training_arguments(words: Sequence[str]) -> TrainArguments:
     elif not (_is_true(job.get("overwrite_output_dir")) or "adapter_name_or_path" in job):
         job["resume_from_checkpoint"] = "auto"
     idle = {}
-    counts = [job.get("nproc_per_node"), *map(os.environ.get, ("NPROC_PER_NODE", "NNODES", "WORLD_SIZE"))]
-    if all(str(count or 1) == "1" for count in counts) and job.pop("ddp_timeout", None):
+    if _count_processes(job) == 1 and job.pop("ddp_timeout", None):
         idle["ddp_timeout"] = "there is one process; NPROC_PER_NODE starts more"
     if stage == "pt" and job.pop("template", None):
         idle["template"] = "plain text takes none"
-    _locate_datasets(job, stage=stage)
+    if job.get("defaults") != "llama-factory-v1":
+        _locate_datasets(job, stage=stage)
+    elif job.pop("max_new_tokens", None):
+        idle["max_new_tokens"] = "training generates nothing"
     idle |= _translate_mix(job)
     if "rope_scaling" in job:
         job.setdefault("max_model_len", job.get("cutoff_len", LLAMA_FACTORY_CUTOFF))
@@ -121,14 +125,15 @@ def _with_method(job: dict[str, Any], stage: str) -> dict[str, Any]:
 def export_arguments(words: Sequence[str]) -> ExportArguments:
     """Returns the merge that `llamafactory-cli export` would make of these words."""
     job = _read_job(ExportArguments, words)
-    if "adapter_name_or_path" not in job:
-        raise InputError("The job has no adapter_name_or_path to merge. A full checkpoint loads as it is.")
     if size := job.pop("export_size", None):
         job["max_shard_size"] = f"{size}GB"
     if repo := job.pop("export_hub_model_id", None):
         job |= {"push_to_hub": True, "hub_model_id": repo}
     idle = {key: "the checkpoint supplies it" for key in ("template", "finetuning_type") if job.pop(key, None)}
-    return _translated(ExportArguments, job | {"merge_lora": True}, EXPORT_NAMES, idle)
+    args = _translated(ExportArguments, job | {"merge_lora": True}, EXPORT_NAMES, idle)
+    if "adapter_name_or_path" not in job:
+        raise InputError("The job has no adapter_name_or_path to merge. A full checkpoint loads as it is.")
+    return args
 
 
 def _read_job(kind: type[Arguments], words: Sequence[str]) -> dict[str, Any]:
@@ -141,13 +146,22 @@ def _read_job(kind: type[Arguments], words: Sequence[str]) -> dict[str, Any]:
         job[key.lower()] = None if value in ("", "null") else value
     job |= parse_command_line(kind, words[len(overrides) :])
     job = {key: value for key, value in job.items() if value is not None}
+    if job.keys() & llama_factory_v1.V1_KEYS:
+        job = llama_factory_v1.flatten(job, _count_processes(job))
     for key in job.keys() & LISTS:
-        listed = ",".join(job[key]) if isinstance(job[key], list) else str(job[key])
+        listed = ",".join(map(str, job[key])) if isinstance(job[key], list) else str(job[key])
         job[key] = [name.strip() for name in listed.split(",") if name.strip()]
     if "," in str(job.get("adapter_name_or_path", "")):
         raise InputError("adapter_name_or_path names several adapters; merge them one at a time.")
     job.setdefault("use_hf", not _is_true(os.environ.get("USE_MODELSCOPE_HUB")))
     return job
+
+
+def _count_processes(job: dict[str, Any]) -> int:
+    """A count that is no number is refused later, with the engine's other settings."""
+    own = job.get("nproc_per_node") or os.environ.get("NPROC_PER_NODE")
+    counts = [own, os.environ.get("NNODES")] if own else [os.environ.get("WORLD_SIZE") or os.environ.get("NNODES")]
+    return math.prod(int(count) for count in map(str, counts) if count.isdecimal() and int(count))
 
 
 def _locate_datasets(job: dict[str, Any], *, stage: str) -> None:

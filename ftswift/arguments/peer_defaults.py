@@ -21,9 +21,11 @@ def with_peer_defaults(args: TrainArguments, devices: int) -> TrainArguments:
     defaults: dict[str, Any] = {"train_sampler_random": False} if _keeps_order(args) else {}
     if (whose := _whose_defaults(args)) == "llama-factory":
         defaults |= _llama_factory_defaults(args)
+    elif whose == "llama-factory-v1":
+        defaults |= _llama_factory_v1_defaults(args)
     elif whose == "ms-swift":
         defaults |= _ms_swift_defaults(args, devices)
-    if whose in ("ms-swift", "llama-factory") and _adapts_all_linear_layers(args):
+    if whose not in (None, "ftswift") and _adapts_all_linear_layers(args):
         defaults["target_parameters"] = ["none"]  # there, a mixture's stacked experts are no linear layers
     return args.with_defaults(defaults)
 
@@ -78,6 +80,19 @@ def _llama_factory_defaults(args: TrainArguments) -> dict[str, Any]:
     if not args.resume_only_model:
         defaults["lora_alpha"] = 2 * args.lora_rank
     return defaults | ({"freeze_aligner": True} if _may_freeze_aligner(args) else {})
+
+
+def _llama_factory_v1_defaults(args: TrainArguments) -> dict[str, Any]:
+    """Lists those of its v1 engine, which has PyTorch's AdamW at a constant rate, and freezes no vision tower."""
+    defaults = _llama_factory_defaults(args) | {"batch_size": 1, "learning_rate": 1e-4, "lr_scheduler_type": "constant"}
+    defaults |= {"weight_decay": 0.01, "lora_dropout": 0.05, "logging_steps": 1}
+    if args.resume_only_model:
+        return defaults
+    return defaults | {
+        "lora_alpha": 16,
+        "freeze_vit": False,
+        "freeze_aligner": False if args.sft_type == "full" else None,
+    }
 
 
 def _adapts_all_linear_layers(args: TrainArguments) -> bool:

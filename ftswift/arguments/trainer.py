@@ -234,7 +234,7 @@ class RuntimeOptions:
     defaults: str | None = option(
         None,
         "Whose defaults the flags that are not given take. If unset, FTSWIFT_DEFAULTS decides, else ours.",
-        choices=["ftswift", "ms-swift", "llama-factory"],
+        choices=["ftswift", "ms-swift", "llama-factory", "llama-factory-v1"],
         resume=Resume.PER_COMMAND,
     )
     seed: int = option(42, "Seed for the adapter, dropout and row order.", minimum=0, below=2**32, upstream=True)

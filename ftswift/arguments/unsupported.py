@@ -63,9 +63,10 @@ TRAIN: UnsupportedFlags = {
         "galore_gamma_proj galore_queue_size"
     ),
     "use --optim, --use_galore or the per-module learning rates": (
-        "optimizer optim_target_modules use_apollo apollo_* use_badam badam_* use_muon use_adam_mini"
+        "optimizer optim_target_modules use_apollo apollo_* use_badam badam_* use_muon use_adam_mini optim_config"
     ),
     "use --lr_scheduler_type cosine_with_min_lr, with min_lr in --lr_scheduler_kwargs": "min_lr",
+    "use --lr_scheduler_type": "lr_scheduler_config",
     "use --neftune_noise_alpha": "neftune_alpha neftune_backend",
     "use --num_train_epochs": "max_epochs",
     'see --loss_scale, and "weight" in a turn': ("use_loss_scale loss_scale_config_path is_binary_loss_scale"),

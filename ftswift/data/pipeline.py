@@ -119,7 +119,8 @@ class PreparedData:
         """A hash of the training tokens and labels, which covers the files, sampling, template and length limit."""
         if self.rows.stream is None:
             return self.examples.digest
-        return hashlib.sha256(repr([self.examples.digest, self.rows.stream.fingerprint()]).encode()).hexdigest()
+        parts = [self.examples.digest, self.rows.stream.fingerprint(), *filter(None, self.rows.stream.limits)]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @cached_property
     def validation_digest(self) -> str | None:

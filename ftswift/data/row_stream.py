@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, Self
@@ -28,13 +29,12 @@ class RowStream:
 
     datasets: Sequence[Sequence[Source]]
     reader: ConversationReader
+    limits: Sequence[int | None]
+    """The N of each `FILE#N`, which in a stream takes its first rows."""
 
     @classmethod
     def from_specs(cls, specs: Sequence[str], reader: ConversationReader) -> Self:
         """Finds the sources that `--dataset` names, and rejects those that cannot be streamed."""
-        for spec in specs:
-            if parse_spec(spec)[1] is not None:
-                raise InputError(f"--streaming cannot sample {spec}; leave out the #, and limit it with --max_steps.")
         datasets = [find_sources(spec, for_training=True, streaming=True) for spec in specs]
         for source in chain(*datasets):
             is_pipe = isinstance(source, LocalFile) and source.path.exists() and not source.path.is_file()
@@ -43,31 +43,27 @@ class RowStream:
                     f"{source.name} can be read only once, and --streaming reads again to check, repeat and resume. "
                     "Give a file, or an iterable that starts over."
                 )
-        return cls(datasets, reader)
+        return cls(datasets, reader, [parse_spec(spec)[1] for spec in specs])
 
     def first_rows(self) -> Rows:
         """Reads and caches the first rows of each data set."""
-        return Rows.concat(self._first_rows(sources) for sources in self.datasets)
+        return Rows.concat(map(self._first_rows, self.datasets, self.limits))
 
     def one_pass(self, on_bad_row: Callable[[str, str], None], rng: random.Random | None) -> Iterator[Conversation]:
         """Yields every row once.
 
         With an `rng`, each data set's files are shuffled and the data sets are interleaved.
         """
+        iterators = [self._read_dataset(dataset, on_bad_row, rng) for dataset in range(len(self.datasets))]
         if rng is None:
-            return self._read(list(chain(*self.datasets)), on_bad_row, ReadStats())
-        iterators = [self._read(rng.sample(files, len(files)), on_bad_row, ReadStats()) for files in self.datasets]
+            return chain(*iterators)
         return (row for turn in zip_longest(*iterators) for row in turn if row is not None)
 
     def mixed_pass(
         self, on_bad_row: Callable[[str, str], None], shares: Sequence[float], rng: random.Random, *, shuffles: bool
     ) -> Iterator[Conversation]:
         """Draws each row's data set by `shares`, until all have been read through. One that ends early starts over."""
-
-        def read(dataset: int) -> Iterator[Conversation]:
-            files = self.datasets[dataset]
-            return self._read(rng.sample(files, len(files)) if shuffles else files, on_bad_row, ReadStats())
-
+        read = partial(self._read_dataset, on_bad_row=on_bad_row, rng=rng if shuffles else None)
         iterators = [read(dataset) for dataset in range(len(shares))]
         unfinished = {dataset for dataset, share in enumerate(shares) if share}
         while True:
@@ -93,7 +89,14 @@ class RowStream:
             for files in self.datasets
         ]
 
-    def _first_rows(self, sources: Sequence[Source]) -> Rows:
+    def _read_dataset(
+        self, dataset: int, on_bad_row: Callable[[str, str], None], rng: random.Random | None
+    ) -> Iterator[Conversation]:
+        files, limit = self.datasets[dataset], self.limits[dataset]
+        files = files if rng is None or limit else rng.sample(files, len(files))
+        return islice(self._read(files, on_bad_row, ReadStats()), limit)
+
+    def _first_rows(self, sources: Sequence[Source], limit: int | None) -> Rows:
         def build(folder: Path) -> dict[str, Any]:
             bad, stats = BadRows(skip=self.reader.options.skip_bad_rows), ReadStats()
 
@@ -103,7 +106,7 @@ class RowStream:
                     bad.raise_unless_skipped(any_good=bool(stats.good_rows))
 
             with closing(self._read(sources, stop_early, stats)) as conversations:
-                rows = list(islice(conversations, CHECKED_AHEAD))
+                rows = list(islice(conversations, min(limit or CHECKED_AHEAD, CHECKED_AHEAD)))
             return write_rows(folder, rows, sources, bad, stats)
 
         return Rows.from_entry(cache.get_or_build(None, build))

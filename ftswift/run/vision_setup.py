@@ -1,5 +1,6 @@
 """Turns a training command's vision flags into image settings, and checks them against the model."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,10 @@ from ftswift.models.vision.parts import Part, is_vision_language_model
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 from ftswift_backends.choice import Engine
+
+logger = logging.getLogger(__name__)
+
+HARMLESS_ON_TEXT = {"freeze_vit": True, "freeze_aligner": True, "freeze_llm": False}
 
 
 def resolve_image_settings(source: ModelSource, max_pixels: int | None, *, use_im_start_end: bool) -> ImageSettings:
@@ -47,7 +52,12 @@ def configure_vision_training(
     if vision is None:
         names = [option.name for option in list_options(VisionOptions)]
         if not is_vision_language_model(preprocessor.config):
-            args.reject_if_given(names, "on a model that is given no images")
+            idle = [
+                name for name in names if name in args.given and getattr(args, name) is HARMLESS_ON_TEXT.get(name, ())
+            ]
+            args.reject_if_given([name for name in names if name not in idle], "on a model that is given no images")
+            if idle:
+                logger.warning("Accepted without effect: --%s (the model has no vision tower).", ", --".join(idle))
         elif not {"tower", "aligner"} <= frozen or args.use_im_start_end or args.freeze_llm:
             reason = preprocessor.encoder.why_no_images
             raise InputError(f"Only the language model can train, since this model cannot be given images: {reason}.")
