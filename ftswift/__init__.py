@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ftswift.api import hub_pull, hub_push, hub_status, hub_sync, list_checkpoints, write_report
     from ftswift.arguments.commands import ExportArguments, InferArguments, SftArguments
     from ftswift.arguments.eval_commands import EvalArguments
     from ftswift.arguments.hub import HubOptions
@@ -43,9 +44,15 @@ __all__ = [
     "TrainingInterrupted",
     "eval_main",
     "export_main",
+    "hub_pull",
+    "hub_push",
+    "hub_status",
+    "hub_sync",
     "infer_main",
+    "list_checkpoints",
     "rlhf_main",
     "sft_main",
+    "write_report",
 ]
 
 _HOMES = {
@@ -72,6 +79,7 @@ _HOMES = {
     "infer_main": "evaluation.infer",
     "rlhf_main": "recipes.rlhf",
     "sft_main": "recipes.sft",
+    **dict.fromkeys(("hub_pull", "hub_push", "hub_status", "hub_sync", "list_checkpoints", "write_report"), "api"),
 }
 
 

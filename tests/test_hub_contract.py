@@ -137,3 +137,17 @@ def test_the_stock_libraries_load_what_was_pushed(client, cli, model_folder):
     subprocess.run(
         [sys.executable, "-c", f"import sys; {STOCK[client.name]}{COMPARE}", repo.repo_id, model_folder], check=True
     )
+
+
+def test_a_tag_keeps_its_files_when_the_branch_moves_on(client, tmp_path):
+    repo = new_repo(client)
+    commit(client, repo, tmp_path, {"a.txt": b"one"})
+
+    client.set_tag(replace(repo, revision=client.head(repo)), "v1", exists=False)
+    commit(client, repo, tmp_path, {"a.txt": b"three"})
+
+    assert client.list_refs(repo)[1] == ["v1"]
+    assert client.list_files(replace(repo, revision="v1"))["a.txt"].size == 3
+    if client.can_move_tags:
+        client.set_tag(repo, "v1", exists=True)
+        assert client.list_files(replace(repo, revision="v1"))["a.txt"].size == 5

@@ -4,7 +4,7 @@ from ftswift.arguments.commands import CheckpointsArguments
 from ftswift.storage.checkpoint_summary import CheckpointSummary, summarize_checkpoints
 from ftswift.utils.disk_space import format_size
 from ftswift.utils.errors import FtswiftError
-from ftswift_cli.console import print_table
+from ftswift_cli.console import print_json, print_table
 
 ARGUMENTS = CheckpointsArguments
 HEADER = ("step", "time", "size", "metric", "best", "state")
@@ -13,7 +13,10 @@ HEADER = ("step", "time", "size", "metric", "best", "state")
 def run(args: CheckpointsArguments) -> None:
     """Prints a table of the run's checkpoints, and with `--verify` fails if one is damaged or unreadable."""
     entries = summarize_checkpoints(args.ckpt_dir, verify=args.verify)
-    print_table([HEADER, *map(_cells, entries)])
+    if args.json:
+        print_json([entry.as_dict() for entry in entries])
+    else:
+        print_table([HEADER, *map(_cells, entries)])
     if args.verify and (unreadable := sum(entry.unreadable for entry in entries)):
         damaged = sum(entry.damaged for entry in entries)
         raise FtswiftError(

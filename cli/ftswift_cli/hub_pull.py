@@ -1,10 +1,11 @@
 """`ftswift hub pull`."""
 
 import sys
+from dataclasses import asdict
 
 from ftswift.arguments.hub_commands import HubPullArguments
 from ftswift.publishing.pull_and_sync import pull
-from ftswift_cli.console import echo
+from ftswift_cli.console import echo, print_json
 
 ARGUMENTS = HubPullArguments
 
@@ -18,4 +19,7 @@ def run(args: HubPullArguments) -> None:
             f"Files here that the repo lacks: {len(changes.extra)}. hub sync --delete removes those that came from it.",
             file=sys.stderr,
         )
-    echo(args.operands[1])
+    if args.json:
+        print_json(asdict(changes))
+    else:
+        echo(args.operands[1])

@@ -17,7 +17,7 @@ KEY_AND_PASTED_SPACE = re.compile(r"^( *[\w-]+:)\xa0", re.MULTILINE)
 
 
 def read_config_file(file: str | os.PathLike[str]) -> dict[str, Any]:
-    """Returns the flags in a YAML or JSON file.
+    """Returns the flags in a YAML or JSON file. A run's `sft_args.json` stands for `--repeat_run`.
 
     Values stay text, for their options to convert: YAML's own guesses would make `no` false and `1e-4` text.
     """
@@ -38,6 +38,8 @@ def read_config_file(file: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f"{file} is nested too deeply to hold flags.") from None
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{file} must hold flags and their values, one `name: value` to a line.")
+    if any(key.value == "ftswift" for key, _ in root.value):  # a run's record, whose flags do not count as given
+        return {"repeat_run": os.fspath(file)}
     values: dict[str, Any] = {}
     for key, node in root.value:
         name, where = str(key.value).strip().lower(), f"{file}, line {key.start_mark.line + 1}"

@@ -5,6 +5,7 @@ from typing_extensions import override
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import OverlapOptions, PromptOptions, ReaderOptions
 from ftswift.arguments.evaluation import BASE_MODEL, ComparisonOptions, EvalDataOptions, MetricOptions, ReportOptions
+from ftswift.arguments.hub import JsonOptions
 from ftswift.arguments.inference import CheckpointOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, ModelSourceOptions, QuantizationOptions
 from ftswift.arguments.shared_checks import check_metrics, check_quantization
@@ -53,7 +54,7 @@ class EvalArguments(Arguments):
 class ReportArguments(Arguments):
     """The arguments of `ftswift report`."""
 
-    option_groups = (ReportOptions,)
+    option_groups = (ReportOptions, JsonOptions)
     positional = ("runs", "RUN...")
 
     @override

@@ -138,3 +138,4 @@ class ReportOptions:
 
     runs: tuple[str, ...] = option((), "The runs' folders.")
     output: str = option("report.html", "The page to write. An earlier report there is replaced.")
+    rank_by: str | None = option(None, "The metric to rank by; if unset, the main one of the latest evaluation.")

@@ -1,12 +1,16 @@
 """Options for pushing to the hubs, and for the `hub` commands."""
 
+import re
 from dataclasses import dataclass
 
 from ftswift.arguments.option import Resume, check_values, option
 from ftswift.utils.errors import InputError
+from ftswift_hub.tags import Tag
 
 STRATEGIES = ("end", "push_best", "push_last", "checkpoint", "all_checkpoints")
 DEFAULT_STRATEGY = "push_best"
+TAG_NAME = re.compile(r"(?![0-9a-f]{40}$|HEAD$|.*\.\.)\w[\w.-]{0,99}(?<!\.)(?<!\.lock)", re.ASCII)
+"""What git, both hubs' addresses and a cache's folder names all allow, and what is not taken for a commit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +27,30 @@ class PushOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RepoOptions:
+class TagOptions:
+    """Hubs."""
+
+    hub_tag: str | None = option(None, "A tag for the result's commit; owner/name@TAG names it.", resume=Resume.FREE)
+    overwrite_hub_tag: bool = option(
+        False, "Move the tag if it exists. ModelScope's client cannot.", resume=Resume.PER_COMMAND
+    )
+
+    def __post_init__(self) -> None:
+        if self.hub_tag is None and self.overwrite_hub_tag:
+            raise InputError("--overwrite_hub_tag has no effect without --hub_tag; name the tag to move.")
+        if self.hub_tag is not None and not TAG_NAME.fullmatch(self.hub_tag):
+            raise InputError(
+                f"--hub_tag is {self.hub_tag!r}; use up to 100 letters, digits, _, - and single dots, as in week-01."
+            )
+
+    @property
+    def tag(self) -> Tag | None:
+        """Returns the tag to place, if any."""
+        return Tag(self.hub_tag, self.overwrite_hub_tag) if self.hub_tag else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepoOptions(TagOptions):
     """Hubs."""
 
     hub_private_repo: bool | None = option(
@@ -83,12 +110,13 @@ class HubChoiceOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HubOptions(PushStrategyOptions, PushTimeoutOptions, HubChoiceOptions):
+class HubOptions(PushStrategyOptions, PushTimeoutOptions, HubChoiceOptions, TagOptions):
     """The options that `PushToHubMixin` takes as `hub_options=`. Each field is the `sft` flag of that name."""
 
     def __post_init__(self) -> None:
         check_values(self)
         PushTimeoutOptions.__post_init__(self)
+        TagOptions.__post_init__(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +124,13 @@ class OperandOptions:
     """Operands."""
 
     operands: tuple[str, ...] = option((), "The folders and repos of the usage line; the flag itself can be left out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JsonOptions:
+    """Output."""
+
+    json: bool = option(False, "Print the result as JSON.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,11 +9,13 @@ from ftswift.arguments.hub import (
     CopyOptions,
     HubChoiceOptions,
     HubTokenOptions,
+    JsonOptions,
     OperandOptions,
     PushStrategyOptions,
     PushTimeoutOptions,
     RepoOptions,
     SyncOptions,
+    TagOptions,
 )
 from ftswift.utils.errors import InputError
 
@@ -39,6 +41,7 @@ class HubPushArguments(_HubArguments):
         PushStrategyOptions,
         PushTimeoutOptions,
         HubTokenOptions,
+        JsonOptions,
     )
     positional = ("operands", "DIR [REPO...]")
 
@@ -52,19 +55,27 @@ class HubPushArguments(_HubArguments):
 class HubPullArguments(_HubArguments):
     """The arguments of `ftswift hub pull`."""
 
-    option_groups = (OperandOptions, CopyOptions, HubChoiceOptions, HubTokenOptions)
+    option_groups = (OperandOptions, CopyOptions, HubChoiceOptions, HubTokenOptions, JsonOptions)
     positional = ("operands", "REPO DIR")
 
 
 class HubSyncArguments(_HubArguments):
     """The arguments of `ftswift hub sync`."""
 
-    option_groups = (OperandOptions, CopyOptions, SyncOptions, PushTimeoutOptions, HubTokenOptions)
+    option_groups = (
+        OperandOptions,
+        CopyOptions,
+        SyncOptions,
+        TagOptions,
+        PushTimeoutOptions,
+        HubTokenOptions,
+        JsonOptions,
+    )
     positional = ("operands", "SRC DST")
 
 
 class HubStatusArguments(_HubArguments):
     """The arguments of `ftswift hub status`."""
 
-    option_groups = (OperandOptions,)
+    option_groups = (OperandOptions, JsonOptions)
     positional = ("operands", "RUN_DIR")

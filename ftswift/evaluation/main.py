@@ -27,6 +27,7 @@ from ftswift.evaluation.evaluator import GenerationEvaluator, PredictionSet, wri
 from ftswift.evaluation.gate import Gate
 from ftswift.evaluation.journal import Journal, job_key, journal_folder
 from ftswift.evaluation.predictions import Prediction
+from ftswift.publishing.model_card import refresh_card
 from ftswift.storage.file_names import BASELINE_FOLDER, CHECKPOINT_NAME, results_folder, unused_path
 from ftswift.storage.lineage import installed_versions
 from ftswift.storage.lookup import Checkpoint, open_checkpoint
@@ -182,6 +183,8 @@ def _finish(
     if gate.is_set:
         result["failures"] = gate.failures(result)
     write_results(result, folder)
+    if (scored := result["about"]["checkpoint"]) and Path(scored).parent == folder.resolve().parents[1]:
+        refresh_card(Path(scored))
     logger.info("%d answers are in %s.", len(answers[0][0].all), folder)
     return {**result, "results_dir": str(folder)}
 

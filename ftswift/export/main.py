@@ -67,8 +67,8 @@ def _export(args: ExportArguments) -> Path:
                 checkpoint, source, result, output, merging, quantization, stored_as=stored_as, is_private=is_private
             )
         if targets:
-            for url in push_model(ModelToPush(folder=result, trained=checkpoint.folder), targets, args.push_timeout):
-                logger.info("The model is at %s", url)
+            for pushed in push_model(ModelToPush(folder=result, trained=checkpoint.folder), targets, args.push_timeout):
+                logger.info("The model is at %s", pushed["url"])
     return result
 
 

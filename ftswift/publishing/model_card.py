@@ -8,7 +8,17 @@ from typing import Any, Self
 
 import yaml
 
-from ftswift.storage.file_names import ADAPTER_CONFIG, LOSS_CURVE, RECORD_FILE, TRAINER_STATE_FILE
+from ftswift.storage.eval_results import StoredResult, find_results
+from ftswift.storage.file_names import (
+    ADAPTER_CONFIG,
+    LOCK_FILE,
+    LOSS_CURVE,
+    QUEUE_FOLDER,
+    RECORD_FILE,
+    TRAINER_STATE_FILE,
+)
+from ftswift.storage.lineage import DataFile, Lineage
+from ftswift.storage.lookup import Checkpoint, resolve_model_folder, try_read_record
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.durable_writes import write_text_atomically
 from ftswift.utils.escaping import printable
@@ -16,6 +26,7 @@ from ftswift.utils.hubs import HUB_ID
 from ftswift.utils.json_files import read_json
 from ftswift_hub import Repo, split_hub_prefix
 from ftswift_hub.readme import README, add_signature, is_replaceable
+from ftswift_hub.upload_queue import UploadQueue
 
 VISION_TASK = "image-text-to-text"
 LOADERS = {"text2text-generation": "AutoModelForSeq2SeqLM", VISION_TASK: "AutoModelForImageTextToText"}
@@ -24,6 +35,7 @@ SHOWN_SETTINGS = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "weight_decay", "max_length", "seed"),
 )
 SHOWN_ADAPTER = ("r", "lora_alpha", "lora_dropout")
+HASH_DIGITS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +71,8 @@ class ModelCardData:
     metrics: Mapping[str, float] = field(default_factory=dict)
     step: int | None = None
     dropped_rows: int = 0
+    lineage: Lineage = field(default_factory=Lineage)
+    tests: Sequence[StoredResult] = ()
 
     @classmethod
     def from_folders(
@@ -96,8 +110,10 @@ class ModelCardData:
             data=flags.get("dataset") or () if record else (),
             settings={key: value for key, value in card_settings.items() if value not in (None, -1)},
             metrics=_latest_metrics(state.get("log_history", [])),
-            step=state.get("global_step"),
+            step=state.get("global_step") or (record.lineage.step if record else None),
             dropped_rows=record.dropped_rows if record else 0,
+            lineage=record.lineage if record else Lineage(),
+            tests=_test_results(Checkpoint(trained, record)),
         )
 
 
@@ -110,7 +126,7 @@ def render_card(card_data: ModelCardData, repo: Repo | None, details: CardDetail
     summary += f" fine-tuned from {_code(base)}" if base else " trained"
     summary += f" on {', '.join(map(_code, data))}" if data else ""
     summary += f", at step {card_data.step}," if card_data.step else ""
-    metadata = yaml.safe_dump(_metadata(card_data, repo, details), allow_unicode=True, sort_keys=False)
+    metadata = yaml.safe_dump(_metadata(card_data, repo, details, title), allow_unicode=True, sort_keys=False)
     parts = [f"---\n{metadata}---", f"# {_escape(title)}", f"{summary} with ftswift."]
     if card_data.dropped_rows:
         parts += [f"Training rows left out for being longer than `max_length`: {card_data.dropped_rows}."]
@@ -118,10 +134,13 @@ def render_card(card_data: ModelCardData, repo: Repo | None, details: CardDetail
         snippet = _usage_snippet(card_data, repo)
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", snippet))])
         parts += ["## Use", f"{fence}python\n{snippet}\n{fence}"]
+    if card_data.tests:
+        parts += ["## Test scores", *(part for result in card_data.tests for part in _test_section(result))]
     if card_data.metrics:
         parts += ["## Results", _table("metric", {name: f"{value:.4f}" for name, value in card_data.metrics.items()})]
     parts += [f"![Loss curve]({LOSS_CURVE})"] if has_curve else []
     parts += ["## Settings", _table("setting", card_data.settings)] if card_data.settings else []
+    parts += ["## Lineage", *_lineage_section(card_data)] if card_data.lineage.versions else []
     return add_signature("\n\n".join(parts) + "\n")
 
 
@@ -131,15 +150,77 @@ def write_card(folder: Path, card: str) -> None:
         write_text_atomically(folder / README, card)
 
 
-def _metadata(card_data: ModelCardData, repo: Repo | None, details: CardDetails) -> dict[str, Any]:
+def refresh_card(checkpoint: Path) -> None:
+    """Writes a finished run's card again, with any new test scores, if this is the checkpoint that it describes."""
+    run = checkpoint.resolve().parent
+    is_finished = (run / README).is_file() and not (run / LOCK_FILE).exists()
+    if is_finished and try_read_record(run) and resolve_model_folder(run) == checkpoint.resolve():
+        repo = next((queue.target.repo for queue in UploadQueue.list_in(run / QUEUE_FOLDER)), None)
+        card_data = ModelCardData.from_folders(checkpoint, checkpoint, None, {})
+        write_card(run, render_card(card_data, repo, CardDetails(), has_curve=(run / LOSS_CURVE).is_file()))
+
+
+def _test_results(checkpoint: Checkpoint) -> list[StoredResult]:
+    """Returns the latest scores of these very weights on each set of rows, from their run's folder or this one."""
+    run_id = checkpoint.record.run_id if checkpoint.record else None
+    found = find_results([checkpoint.folder.resolve().parent, Path()])
+    found = [result for result in found if result.weights and result.run_id == run_id and not result.allows_overlap]
+    weights = checkpoint.hash_weights() if found else None
+    return list({result.rows_digest: result for result in found if result.weights == weights}.values())
+
+
+def _test_section(result: StoredResult) -> list[str]:
+    scores = {name: f"{value:.4f}" for name, value in result.metrics.items()}
+    return [f"The checkpoint on {result.rows} rows of {_data_list(result.data)}:", _table("metric", scores)]
+
+
+def _model_index(card_data: ModelCardData, title: str) -> list[dict[str, Any]]:
+    results = []
+    for result in card_data.tests:
+        name = ", ".join(_data_name(each.dataset) for each in result.data)
+        hub, reference = split_hub_prefix(result.data[0].dataset)
+        kind = _repo_id(reference) if hub == "hf" else re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)
+        metrics = [{"type": metric, "value": value} for metric, value in result.metrics.items()]
+        task = {"type": card_data.task or "text-generation"}
+        results.append({"task": task, "dataset": {"name": name, "type": kind}, "metrics": metrics})
+    return [{"name": title, "results": results}] if results else []
+
+
+def _lineage_section(card_data: ModelCardData) -> list[str]:
+    """Lists the runs that led to the model, oldest first."""
+    lineage = card_data.lineage
+    rows = [
+        (_escape(f"{_data_name(each.parent)} ({each.weights[:HASH_DIGITS]})"), each.step, each.train_data)
+        for each in reversed(lineage.ancestors)
+    ]
+    rows.append(("This model", card_data.step, lineage.train_data))
+    lines = [f"| {name} | {_escape(step or '')} | {_data_list(data)} |" for name, step, data in rows]
+    software = _escape(", ".join(f"{name} {version}" for name, version in lineage.versions.items()))
+    order = "Each run starts from the one above it. " * bool(lineage.ancestors)
+    return [
+        "\n".join(["| checkpoint | step | trained on |", "| --- | --- | --- |", *lines]),
+        f"{order}In brackets are the first digits of the files' XXH3-128. Trained with {software}.",
+    ]
+
+
+def _data_list(data: Sequence[DataFile]) -> str:
+    names = (_data_name(each.dataset) + (f" ({each.xxh3_128[:HASH_DIGITS]})" if each.xxh3_128 else "") for each in data)
+    return _escape(", ".join(names))
+
+
+def _repo_id(reference: str) -> str:
+    return "/".join(re.split("[/#@:]", reference)[:2])
+
+
+def _metadata(card_data: ModelCardData, repo: Repo | None, details: CardDetails, title: str) -> dict[str, Any]:
     """Returns the front matter. A hub's keys may name only that hub's repos."""
     hub = repo.hub if repo else "hf"
     base = details.finetuned_from or (card_data.base.repo_id if card_data.base and card_data.base.hub == hub else None)
     on_hub = [split_hub_prefix(spec) for spec in card_data.data]
-    data = ["/".join(re.split("[/#@:]", name)[:2]) for prefix, name in on_hub if prefix == hub]
+    data = [_repo_id(name) for prefix, name in on_hub if prefix == hub]
     data = [*dict.fromkeys([*data, *_as_list(details.dataset_tags)])]
     tasks = _as_list(details.tasks or card_data.task)
-    content = {
+    content: dict[str, Any] = {
         "license": details.license,
         "language": _as_list(details.language),
         "tags": [*dict.fromkeys(["ftswift", *_as_list(details.tags)])],
@@ -151,6 +232,7 @@ def _metadata(card_data: ModelCardData, repo: Repo | None, details: CardDetails)
             # Hugging Face has retired its tag for encoder-decoder generation.
             "pipeline_tag": next((task for task in tasks if task != "text2text-generation"), None),
             "datasets": data,
+            "model-index": _model_index(card_data, title),
         }
     else:
         content |= {"base_model": _as_list(base), "frameworks": ["Pytorch"], "tasks": tasks, "datasets": data}

@@ -14,7 +14,7 @@ from typing import Any
 from ftswift.publishing import file_selection
 from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
 from ftswift.publishing.privacy import strip_local_paths, warn_if_prompt_is_public
-from ftswift.publishing.targets import refuse_other_runs
+from ftswift.publishing.targets import refuse_moving_tag, refuse_other_runs
 from ftswift.storage.checkpoint_list import SavedCheckpoint, best_checkpoint_name
 from ftswift.storage.file_names import (
     ADAPTER_CONFIG,
@@ -36,7 +36,7 @@ from ftswift_hub import Repo, open_hub
 from ftswift_hub.base import list_relative_files
 from ftswift_hub.readme import README, is_replaceable
 from ftswift_hub.upload_queue import Content, Target, UploadQueue
-from ftswift_hub.upload_worker import UploadWorker, wait_for_uploads
+from ftswift_hub.upload_worker import UploadWorker, take_tag_errors, wait_for_uploads
 
 logger = logging.getLogger(__name__)
 
@@ -118,10 +118,13 @@ class Publisher:
             if worker.upload_queue.pending():
                 worker.start()
 
-    def push_checkpoint(self, latest: Path, *, final: bool = False, best_is_final: bool = False) -> None:
+    def push_checkpoint(
+        self, latest: Path, *, final: bool = False, best_is_final: bool = False, tagged: bool = False
+    ) -> None:
         """Queues what each repo's strategy wants after the save of `latest`.
 
-        `best_is_final` says that the run ends with its best weights, not its last.
+        `best_is_final` says that the run ends with its best weights, not its last. A `tagged` push gets its
+        target's tag, if that has one.
         """
         self.start()
         best, pushes = _best_checkpoint_path(latest), defaultdict(list)
@@ -138,30 +141,39 @@ class Publisher:
             message = f"Step {SavedCheckpoint.from_folder(root).step}" + (", the best" if root == best else "")
             with self._consolidated(ModelToPush(folder=root)) as model:
                 for worker, checkpoints in workers:
-                    self._add(worker, model, message, checkpoints)
+                    self._add(worker, model, message, checkpoints, tagged=tagged)
                     self._queued_roots[worker] = root
 
     def push_result(self, latest: Path, *, best_is_final: bool) -> None:
         """Queues the final push of a run that has ended, and waits for it."""
         try:
-            self.push_checkpoint(latest, final=True, best_is_final=best_is_final)
+            self.push_checkpoint(latest, final=True, best_is_final=best_is_final, tagged=True)
         except FtswiftError:
             self.stop_and_warn()
             raise
         self.wait()
 
-    def push_model(self, model: ModelToPush, message: str, checkpoints: Mapping[str, Path] | None = None) -> None:
-        """Queues a model for every repo's root, with `checkpoints` by their folder in the repo."""
+    def push_model(self, model: ModelToPush, message: str, *, tagged: bool = True) -> None:
+        """Queues a model for every repo's root."""
         self.start()
         self._queued_roots.clear()
         with self._consolidated(model) as model:
             for worker in self._workers:
-                self._add(worker, model, message, checkpoints or {})
+                self._add(worker, model, message, {}, tagged=tagged)
 
     def urls(self) -> list[str]:
         """Returns each repo's web address."""
         targets = [worker.upload_queue.target for worker in self._workers] or self.targets
         return [open_hub(target.repo.hub).url(target.repo) for target in targets]
+
+    def results(self) -> list[dict[str, Any]]:
+        """Returns each repo with its `url`, and the `commit` and `tag` of the last push that has arrived there."""
+        results = []
+        for worker in self._workers:
+            repo, status = worker.upload_queue.target.repo, worker.upload_queue.status()
+            url = open_hub(repo.hub).url(repo)
+            results.append({"repo": str(repo), "url": url, "commit": status.get("commit"), "tag": status.get("tag")})
+        return results
 
     def wait(self) -> None:
         """Waits until the queues are empty.
@@ -176,6 +188,8 @@ class Publisher:
             raise
         if failures:
             raise FtswiftError(f"{'; '.join(failures)}. Nothing local is lost. To finish: {self._finishing_command()}")
+        if untagged := take_tag_errors(self._workers):
+            raise FtswiftError(f"{'. '.join(untagged)}.")
 
     def stop(self) -> None:
         """Stops the upload workers. Undelivered pushes stay queued."""
@@ -194,6 +208,8 @@ class Publisher:
             words += [str(target.repo) for target in self.targets]
             if (private := self.targets[0].private) is not None:
                 words += ["--hub_private_repo", str(private).lower()]
+            if tag := self.targets[0].tag:
+                words += ["--hub_tag", tag.name, *["--overwrite_hub_tag"] * tag.overwrite]
         return shlex.join(words)
 
     @contextmanager
@@ -207,13 +223,19 @@ class Publisher:
         with plain_model(model.folder, (self.temp_queue_dir or self.folder / QUEUE_FOLDER) / "consolidated") as folder:
             yield replace(model, consolidated=folder, listed=list_relative_files(folder))
 
-    def _add(self, worker: UploadWorker, model: ModelToPush, message: str, checkpoints: Mapping[str, Path]) -> None:
-        files = self._root_files(model, worker.upload_queue.target, writes_card=worker is self._workers[0])
+    def _add(
+        self, worker: UploadWorker, model: ModelToPush, message: str, checkpoints: Mapping[str, Path], *, tagged: bool
+    ) -> None:
+        tag = self.targets[self._workers.index(worker)].tag if tagged else None
+        target = replace(worker.upload_queue.target, tag=tag)
+        files = self._root_files(model, target, writes_card=worker is self._workers[0])
         for place, checkpoint in checkpoints.items():
             files |= file_selection.checkpoint_files(checkpoint, place)
         files = file_selection.drop_private_files(files, self.folder, known_tokens(self._tokens.values()))
         if not any(file_selection.WEIGHTS.fullmatch(name) for name in files):
             raise InputError(f"{model.folder} has no weights to push. Name a checkpoint, or a saved model's folder.")
+        if not self._is_claimed:  # a run's tag was checked before it trained, and its result is worth pushing anyway
+            refuse_moving_tag(target, self._tokens[target.repo.hub], files)
         trained = Checkpoint(model.trained or model.folder, RunRecord.read(model.trained or model.folder))
         self._warn_of_public_prompt(trained.system)
         worker.upload_queue.add(
@@ -223,6 +245,7 @@ class Publisher:
             durable=self.temp_queue_dir is None or model.consolidated is not None,
             run=(trained.record and trained.record.run_id) or self._folder_run_id(),
             digests=_weights_digests(files, {"": model.consolidated or model.folder, **checkpoints}),
+            tag=tag,
         )
         worker.start()
 
@@ -245,7 +268,8 @@ class Publisher:
         own = file_selection.model_files(model.consolidated or model.folder, model.listed)
         files = own if self.temp_queue_dir else file_selection.run_files(self.folder) | own
         card_data = ModelCardData.from_folders(model.folder, model.trained or model.folder, model.state, self.settings)
-        card = render_card(card_data, target.repo, self.details, has_curve=LOSS_CURVE in files)
+        repo = replace(target.repo, revision=target.tag.name) if target.tag else target.repo
+        card = render_card(card_data, repo, self.details, has_curve=LOSS_CURVE in files)
         if writes_card and not self.temp_queue_dir:
             write_card(self.folder, card)
         readmes = [path.read_bytes() for path in (self.folder / README, model.folder / README) if path.is_file()]

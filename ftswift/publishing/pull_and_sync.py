@@ -7,7 +7,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from ftswift.arguments.hub import SyncOptions
+from ftswift.arguments.hub import SyncOptions, TagOptions
 from ftswift.arguments.hub_commands import HubPullArguments, HubSyncArguments
 from ftswift.publishing import file_selection
 from ftswift.publishing.privacy import is_private_repo, is_private_run, warn_if_prompt_is_public
@@ -28,8 +28,9 @@ from ftswift_hub.file_hashes import LocalFile
 from ftswift_hub.mirror import Changes, download_into, fetch_verified, find_equal_files, list_repo_files_safely
 from ftswift_hub.origin import pulled_hashes, record_origin
 from ftswift_hub.push_attempt import ATTRIBUTES
+from ftswift_hub.tags import check_tag, has_same_files, identifying_files
 from ftswift_hub.upload_queue import Content, Target, UploadQueue
-from ftswift_hub.upload_worker import UploadWorker, wait_for_uploads
+from ftswift_hub.upload_worker import UploadWorker, take_tag_errors, wait_for_uploads
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def sync(args: HubSyncArguments) -> Changes:
     with use_hub_token(args.hub_token, [side[0].hub for side in parsed if side]):
         if destination is None:
             assert source is not None
-            args.reject_if_given(["hub_private_repo", "push_timeout"], "when the destination is a folder")
+            args.reject_if_given(["hub_private_repo", "push_timeout", "hub_tag"], "when the destination is a folder")
             folder = require_writable_folder(args.operands[1], "DST")
             return _copy_to_folder(*source, folder, overwrites=True, delete=args.delete, dry_run=args.dry_run)
         if destination[1] or (source and source[1]):
@@ -67,7 +68,7 @@ def sync(args: HubSyncArguments) -> Changes:
             )
         origin = source[0] if source else Path(args.operands[0]).expanduser()
         with ExitStack() as held:
-            return _sync_to_repo(origin, destination[0], args.group(SyncOptions), args.push_timeout, held)
+            return _sync_to_repo(origin, destination[0], args, held)
 
 
 def _copy_to_folder(
@@ -129,7 +130,8 @@ def _compare_with_folder(repo: Repo, subfolder: str, folder: Path) -> tuple[dict
     return files, Changes.between(files, local, same)
 
 
-def _sync_to_repo(source: Repo | Path, repo: Repo, options: SyncOptions, timeout: float, held: ExitStack) -> Changes:
+def _sync_to_repo(source: Repo | Path, repo: Repo, args: HubSyncArguments, held: ExitStack) -> Changes:
+    options, tag = args.group(SyncOptions), args.group(TagOptions).tag
     hub, private = open_hub(repo.hub), options.hub_private_repo
     if isinstance(source, Path):
         if not (source.is_dir() and held.enter_context(hold_checkpoint(source))):
@@ -170,7 +172,10 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, options: SyncOptions, timeout
         names, same = listed.keys() - {ATTRIBUTES}, find_equal_files(source_hub, source, listed, remote)
     changes = Changes.between(names, remote, same)
     deletes = tuple(changes.extra if options.delete else ())
-    if not options.dry_run and (changes.copied or deletes):
+    if not options.dry_run and (changes.copied or deletes or tag):
+        if tag:  # one that exists must name what the branch has, and the copy must leave that as it is
+            kept = identifying_files(dict.fromkeys([*names, *remote])).keys().isdisjoint([*changes.copied, *deletes])
+            check_tag(hub, target.repo, tag, lambda tagged: kept and has_same_files(hub, tagged, target.repo))
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "files")
             if isinstance(source, Repo) and changes.copied:
@@ -178,9 +183,12 @@ def _sync_to_repo(source: Repo | Path, repo: Repo, options: SyncOptions, timeout
             files = {name: local[name] if isinstance(source, Path) else folder / name for name in changes.copied}
             upload_queue = UploadQueue.open(Path(scratch, "queue"), target)
             origin = source if isinstance(source, Repo) else "a folder"
-            upload_queue.add(files, f"Sync from {origin}", places=(), deletes=deletes, durable=False)
-            if failures := wait_for_uploads([UploadWorker(upload_queue, hub.token, timeout)]):
+            upload_queue.add(files, f"Sync from {origin}", places=(), deletes=deletes, durable=False, tag=tag)
+            if failures := wait_for_uploads(workers := [UploadWorker(upload_queue, hub.token, args.push_timeout)]):
                 raise FtswiftError(f"{failures[0]}. Run the same command to finish.")
+            if untagged := take_tag_errors(workers):
+                raise FtswiftError(f"{untagged[0]}.")
+            changes = replace(changes, commit=upload_queue.status().get("commit"))
     return changes
 
 

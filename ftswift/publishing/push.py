@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.hub_commands import HubPushArguments
@@ -34,11 +35,18 @@ class QueueStatus:
     pending_bytes: int
     delivered: str | None
     delivered_at: str | None
+    commit: str | None
+    tag: str | None
     error: str | None
 
+    def as_dict(self) -> dict[str, Any]:
+        """Returns it as JSON values, with the target's `repo` and `strategy`."""
+        others = {name: value for name, value in vars(self).items() if name != "target"}
+        return {"repo": str(self.target.repo), "strategy": self.target.strategy, **others}
 
-def push_folder(args: HubPushArguments) -> list[str]:
-    """Runs `ftswift hub push`: finishes a run's queue, or pushes a run or model. Returns the repos' URLs."""
+
+def push_folder(args: HubPushArguments) -> list[dict[str, Any]]:
+    """Runs `ftswift hub push`: finishes a run's queue, or pushes a run or model. Returns `Publisher.results`."""
     location, *references = args.operands
     folder = _existing_folder(location)
     queued = _upload_queues(folder)
@@ -51,7 +59,9 @@ def push_folder(args: HubPushArguments) -> list[str]:
         raise InputError(f"{location} has not been pushed before, so name a repo: ftswift hub push DIR REPO.")
     file_selection.ignore_rules(folder)
     named = parse_targets(references, args.use_hf, args.group(RepoOptions), None)
-    targets = [_with_run_settings(target, folder, queued) for target in named] or [each.target for each in queued]
+    tag = args.group(RepoOptions).tag
+    targets = [_with_run_settings(target, folder, queued) for target in named]
+    targets = targets or [replace(each.target, tag=tag) for each in queued]
     with use_hub_token(args.hub_token, [target.repo.hub for target in targets]):
         if not is_run:
             with open_checkpoint(location):  # refuses damaged weights
@@ -59,7 +69,9 @@ def push_folder(args: HubPushArguments) -> list[str]:
                 return push_model(ModelToPush(folder=folder), connect_targets(targets), args.push_timeout)
         # What a run queued is what it meant to push, and a repo may have had newer things from elsewhere since.
         waiting = (
-            [] if named or args.push_hub_strategy else [each.target for each in queued if _is_current(each, folder)]
+            []
+            if named or tag or args.push_hub_strategy
+            else [each.target for each in queued if _is_current(each, folder)]
         )
         to_queue = [target for target in targets if target not in waiting]
         to_queue = [replace(t, strategy=args.push_hub_strategy or t.strategy or DEFAULT_STRATEGY) for t in to_queue]
@@ -71,7 +83,7 @@ def push_folder(args: HubPushArguments) -> list[str]:
                 _queue_run(Publisher(folder, [target], args.push_timeout), checkpoints, root)
         publisher = Publisher(folder, [*waiting, *to_queue], args.push_timeout)
         publisher.wait()
-        return publisher.urls()
+        return publisher.results()
 
 
 def open_publisher(
@@ -94,13 +106,13 @@ def open_publisher(
     return publisher
 
 
-def push_model(model: ModelToPush, targets: Sequence[Target], timeout: float) -> list[str]:
-    """Pushes one model through a temporary queue, waits, and returns the repos' URLs."""
+def push_model(model: ModelToPush, targets: Sequence[Target], timeout: float) -> list[dict[str, Any]]:
+    """Pushes one model through a temporary queue, waits, and returns `Publisher.results`."""
     with tempfile.TemporaryDirectory() as queue:
         publisher = Publisher(model.folder, targets, timeout, temp_queue_dir=Path(queue))
         publisher.push_model(model, "Upload the model")
         publisher.wait()
-        return publisher.urls()
+        return publisher.results()
 
 
 def deliver_pending(run: Path, timeout: float) -> None:
@@ -125,7 +137,9 @@ def queue_status(location: str) -> list[QueueStatus]:
                     pending_bytes=sum(sizes),
                     delivered=status.get("delivered"),
                     delivered_at=status.get("delivered_at"),
-                    error=status.get("error") if pushes else None,
+                    commit=status.get("commit"),
+                    tag=status.get("tag"),
+                    error=status.get("error" if pushes else "tag_error"),
                 )
             )
     return statuses
@@ -141,7 +155,8 @@ def _root_model(run: Path) -> ModelToPush | None:
 def _with_run_settings(target: Target, folder: Path, queued: Sequence[UploadQueue]) -> Target:
     """Gives a repo that is named again its earlier strategy, and keeps a private run private in any other."""
     if same := next((each.target for each in queued if each.is_for(target.repo)), None):
-        return Target(target.repo, same.private if target.private is None else target.private, same.strategy)
+        private = same.private if target.private is None else target.private
+        return replace(target, private=private, strategy=same.strategy)
     return keep_targets_private([target], is_private_run(folder))[0]
 
 
@@ -168,7 +183,7 @@ def _queue_run(publisher: Publisher, checkpoints: list[SavedCheckpoint], root: M
         if resumable or not root:
             flags = read_json(run / RECORD_FILE) if (run / RECORD_FILE).is_file() else {}
             best_is_final = bool(flags.get("load_best_model_at_end"))
-            publisher.push_checkpoint(checkpoints[-1].folder, final=True, best_is_final=best_is_final)
+            publisher.push_checkpoint(checkpoints[-1].folder, final=True, best_is_final=best_is_final, tagged=not root)
         if root:
             publisher.push_model(root, "Upload the model")
     finally:

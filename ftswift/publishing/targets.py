@@ -1,7 +1,7 @@
 """Turning the repos that the user named into push targets, and preparing them on their hubs."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,12 +10,14 @@ from pathlib import Path
 from ftswift.arguments.hub import RepoOptions
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import translate_hub_errors
-from ftswift_hub import HubUnreachableError, choose_hub, open_hub, parse_reference, split_hub_prefix
+from ftswift_hub import Hub, HubUnreachableError, choose_hub, open_hub, parse_reference, split_hub_prefix
 from ftswift_hub.choice import DEFAULT_HUB
+from ftswift_hub.file_hashes import LocalFile
 from ftswift_hub.push_attempt import find_run_id, other_run_error
 from ftswift_hub.reachability import call_with_timeout
 from ftswift_hub.repo_setup import prepare_repo, require_token
-from ftswift_hub.upload_queue import Target
+from ftswift_hub.tags import check_tag, has_local_weights
+from ftswift_hub.upload_queue import Content, Target
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ def parse_targets(
         if repo.revision and options.hub_revision:
             raise InputError(f"{reference} and --hub_revision both name a branch; give one.")
         repo = replace(repo, revision=repo.revision or options.hub_revision)
-        targets.append(Target(repo, options.hub_private_repo, strategy, named=bool(references)))
+        targets.append(Target(repo, options.hub_private_repo, strategy, named=bool(references), tag=options.tag))
     return [*dict.fromkeys(targets)]
 
 
@@ -71,16 +73,33 @@ def connect_targets(targets: Sequence[Target]) -> list[Target]:
 
 
 def refuse_other_runs(targets: Sequence[Target], ours: Collection[str]) -> None:
-    """Raises if a repo that the user did not name holds a run whose id is not among `ours`.
+    """Raises if a repo that the user did not name, or a tag that must stay, holds a run whose id is not among `ours`.
 
-    In an outage, the upload process makes this check later.
+    In an outage, the upload process makes these checks later.
     """
+
+    def check(hub: Hub, target: Target) -> None:
+        if not target.named and find_run_id(hub, target.repo) not in (None, *ours):
+            raise other_run_error(target.repo)
+        if target.tag:
+            check_tag(hub, target.repo, target.tag, lambda tagged: find_run_id(hub, tagged) in ours)
+
     with translate_hub_errors():
         for target in targets:
-            if not target.named and "/" in target.repo.repo_id:
+            if (target.tag or not target.named) and "/" in target.repo.repo_id:
                 hub = open_hub(target.repo.hub)
                 with suppress(HubUnreachableError):
-                    if call_with_timeout(
-                        CONNECT_TIMEOUT_SECONDS, hub.title, partial(find_run_id, hub, target.repo)
-                    ) not in (None, *ours):
-                        raise other_run_error(target.repo)
+                    call_with_timeout(CONNECT_TIMEOUT_SECONDS, hub.title, partial(check, hub, target))
+
+
+def refuse_moving_tag(target: Target, token: str | None, files: Mapping[str, Content]) -> None:
+    """Raises if the target's tag must stay, and names other weights than those among `files`.
+
+    In an outage, or if large weights take long to hash, the upload process makes this check later.
+    """
+    if target.tag and "/" in target.repo.repo_id:
+        local = {name: LocalFile(content) for name, content in files.items() if isinstance(content, Path)}
+        with translate_hub_errors(), suppress(HubUnreachableError):
+            hub = open_hub(target.repo.hub, token)
+            check = partial(check_tag, hub, target.repo, target.tag, partial(has_local_weights, hub, files=local))
+            call_with_timeout(CONNECT_TIMEOUT_SECONDS, hub.title, check)

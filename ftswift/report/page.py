@@ -12,6 +12,8 @@ import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ftswift.arguments.eval_commands import ReportArguments
+from ftswift.report.ranking import Ranking, rank_runs
 from ftswift.report.run_data import RunData
 from ftswift.utils.disk_space import format_size
 from ftswift.utils.durable_writes import write_text_atomically
@@ -25,22 +27,25 @@ DASHES = ("solid", "dashed", "dotted")
 GENERATOR_TAG = '<meta name="generator" content="ftswift report">'
 
 
-def write_report(locations: Sequence[str], output: str) -> Path:
-    """Writes one page for the runs at `locations`, and returns its path. It replaces only an earlier report."""
-    runs, path = [RunData.from_folder(location) for location in dict.fromkeys(locations)], Path(output).expanduser()
+def write_page(args: ReportArguments) -> dict[str, Any]:
+    """Writes one page for the runs, and returns its `path` and the `rankings`. It replaces only an earlier report."""
+    runs, output = [RunData.from_folder(location) for location in dict.fromkeys(args.runs)], args.output
+    rankings, path = rank_runs(runs, args.rank_by), Path(output).expanduser()
     if path.is_dir() or (path.exists() and GENERATOR_TAG.encode() not in path.read_bytes()):
         raise InputError(f"--output {output} exists and is not a report; choose another name.")
     require_writable_folder(path.absolute().parent, "--output").mkdir(parents=True, exist_ok=True)
-    write_text_atomically(path, _render(runs).encode(errors="backslashreplace").decode())
-    return path
+    write_text_atomically(path, _render(runs, rankings).encode(errors="backslashreplace").decode())
+    return {"path": str(path), "rankings": [ranking.as_dict() for ranking in rankings]}
 
 
-def _render(runs: Sequence[RunData]) -> str:
+def _render(runs: Sequence[RunData], rankings: Sequence[Ranking]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"size": format_size, "shown": _format_value}
+    environment.filters |= {"size": format_size, "shown": _format_value, "base64": _base64}
     titles = CURVES | {name: name for run in runs for entry in run.log for name in entry if is_headline_metric(name)}
     return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
         runs=runs,
+        rankings=rankings,
+        tested={entry.run for ranking in rankings for entry in ranking.entries if entry.predictions},
         lines=[_line_style(number) for number in range(len(runs))],
         charts={title: _chart(runs, name) for name, title in titles.items() if any(run.curve(name) for run in runs)},
         settings=_settings_to_show(runs),
@@ -72,7 +77,11 @@ def _chart(runs: Sequence[RunData], name: str) -> str:
     axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
     axes.grid(alpha=0.3)
     figure.savefig(picture := io.BytesIO(), format="svg")
-    return base64.b64encode(picture.getvalue()).decode()
+    return _base64(picture.getvalue())
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
 
 
 def _format_value(value: Any) -> str:

@@ -9,6 +9,8 @@ from typing import Any, Self
 from ftswift.storage.checkpoint_list import list_checkpoint_folders
 from ftswift.storage.checkpoint_summary import CheckpointSummary, summarize_checkpoints
 from ftswift.storage.file_names import LOG_FILE, PREDICTIONS_FILE, RECORD_FILE, RESULTS_FOLDER
+from ftswift.storage.lookup import try_read_record
+from ftswift.storage.run_record import LINEAGE_KEY, RunRecord
 from ftswift.utils.errors import InputError
 from ftswift.utils.json_files import read_json
 from ftswift.utils.secrets import without_secrets
@@ -18,9 +20,11 @@ SAMPLES = 10
 
 @dataclass(frozen=True)
 class RunData:
-    """One run's log, settings, checkpoints and latest sample predictions."""
+    """One run's log, settings, checkpoints and latest sample predictions, and its record if it has one."""
 
     name: str
+    folder: Path
+    record: RunRecord | None
     log: list[dict[str, Any]]
     settings: dict[str, Any]
     checkpoints: list[CheckpointSummary]
@@ -38,15 +42,17 @@ class RunData:
             (place / RECORD_FILE for place in (folder, *saved[::-1]) if (place / RECORD_FILE).is_file()), None
         )
         settings = read_json(record, "delete it to report without it") if record else {}
-        settings.pop("ftswift", None)
+        settings = {name: value for name, value in settings.items() if name not in ("ftswift", LINEAGE_KEY)}
         newest = max((folder / RESULTS_FOLDER).glob(f"chkpt_*/{PREDICTIONS_FILE}"), key=_step_and_time, default=None)
         return cls(
             location,
-            [entry for entry in _read_jsonl(folder / LOG_FILE) if _is_number(entry.get("global_step"))],
+            folder,
+            try_read_record(record.parent) if record else None,
+            [entry for entry in read_jsonl(folder / LOG_FILE) if _is_number(entry.get("global_step"))],
             without_secrets(settings),
             summarize_checkpoints(str(folder), verify=False) if saved else [],
             newest.parent.name if newest else None,
-            _read_jsonl(newest, SAMPLES) if newest else [],
+            read_jsonl(newest, SAMPLES) if newest else [],
         )
 
     def curve(self, name: str) -> list[tuple[float, float]]:
@@ -54,7 +60,8 @@ class RunData:
         return [(entry["global_step"], entry[name]) for entry in self.log if _is_number(entry.get(name))]
 
 
-def _read_jsonl(file: Path, limit: int | None = None) -> list[dict[str, Any]]:
+def read_jsonl(file: Path, limit: int | None = None) -> list[dict[str, Any]]:
+    """Reads a file's rows, without a last one that is still being written."""
     found = []
     with file.open("rb") as lines:
         for number, line in enumerate(islice(lines, limit), start=1):

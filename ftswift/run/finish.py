@@ -53,6 +53,7 @@ def finish_run(
         "log_history": state["log_history"],
         "perf": perf,
         "hub_urls": publisher.urls() if publisher else [],
+        "hub_pushes": publisher.results() if publisher else [],
     }
 
 

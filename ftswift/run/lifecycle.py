@@ -18,6 +18,7 @@ from ftswift.arguments.task import Task
 from ftswift.arguments.train import TrainArguments
 from ftswift.checkpoint.resume import flag_checks, recorded_flags
 from ftswift.checkpoint.resume.inherited import InheritedState
+from ftswift.checkpoint.resume.repeat import with_original_flags
 from ftswift.checkpoint.resume.resume_point import AUTO
 from ftswift.checkpoint.run_folder import open_run_folder
 from ftswift.distributed.engines import engine_from_flags, main_process_logging, translate_backend_errors
@@ -46,7 +47,9 @@ def run_recipe(
     """Runs a training method from its arguments or a command line's words, and returns what `sft_main` describes."""
     given = recorded_flags.with_link_followed(as_arguments(recipe.arguments, arguments))
     with given.flags_as_typed(), translate_backend_errors():
-        if not (find_job(given.nproc_per_node) or find_rank_info()):
+        is_alone = not (find_job(given.nproc_per_node) or find_rank_info())
+        given = with_original_flags(given, recipe.name, takes_engine=is_alone)
+        if is_alone:
             given = recorded_flags.with_recorded_engine(given)
         job = find_job(given.nproc_per_node)
         rank_info = None if job else find_rank_info()

@@ -1,5 +1,6 @@
 """A run's record, `sft_args.json`, and the other files that the run keeps beside its checkpoints."""
 
+import logging
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -9,6 +10,8 @@ from uuid import uuid4
 import torch
 from transformers import TrainerCallback
 
+from ftswift.arguments.train import TrainArguments
+from ftswift.checkpoint.resume.repeat import describe_differences, read_original
 from ftswift.data.file_hashes import hash_dataset
 from ftswift.data.pipeline import PreparedData
 from ftswift.models.weight_files import sample_stored_weights
@@ -22,14 +25,19 @@ from ftswift.utils.durable_writes import write_text_atomically
 from ftswift_backends.base import Backend
 from ftswift_hub import Repo
 
+logger = logging.getLogger(__name__)
+
 
 def build_record(
     inputs: RunInputs, data: PreparedData, backend: Backend, date: datetime, dtype: str, token_budget: int | None
 ) -> RunRecord:
-    """Collects the run's flags and what was worked out from them. Every rank must call it."""
+    """Collects the run's flags and what was worked out from them. Every rank must call it.
+
+    A repeat logs how that differs from the original.
+    """
     args, preprocessor, earlier = inputs.args, data.preprocessor, inputs.inherited.resumed_record
     system, system_share = inputs.rows.train.default_system_prompt(args.system)
-    return RunRecord(
+    record = RunRecord(
         recipe=inputs.recipe.name,
         base_model=inputs.source.identity,
         run_id=earlier.run_id if earlier else backend.ranks.broadcast(uuid4().hex[:16]),
@@ -53,6 +61,17 @@ def build_record(
         lineage=backend.ranks.on_main_process(lambda: _build_lineage(inputs, backend.device)),
         flags=args.to_dict(),
     )
+    if backend.ranks.is_main_process and (original := read_original(args)):
+        if differences := describe_differences(original, record, args):
+            logger.warning("This repeats the run %s, with differences: %s.", original.run_id, "; ".join(differences))
+        else:
+            logger.info("This repeats the run %s, with the same flags, data, software and devices.", original.run_id)
+    return record
+
+
+def start_date(args: TrainArguments) -> datetime:
+    """Returns the date that a new run's chat template sees. A repeat takes the original's, to get the same tokens."""
+    return original.date if (original := read_original(args)) else datetime.now().replace(microsecond=0)
 
 
 def _build_lineage(inputs: RunInputs, device: torch.device) -> Lineage:

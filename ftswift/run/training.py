@@ -31,7 +31,7 @@ from ftswift.run.inputs import RunInputs
 from ftswift.run.memory_check import check_longest_row_fits
 from ftswift.run.model_setup import prepare_model
 from ftswift.run.objective_setup import build_objective
-from ftswift.run.recorder import RunRecorder, build_record
+from ftswift.run.recorder import RunRecorder, build_record, start_date
 from ftswift.run.reference_model import ReferenceSetup
 from ftswift.run.run_trainer import RunTrainer
 from ftswift.run.tokenization import as_dataset, prepare_data, with_mixing
@@ -57,7 +57,7 @@ def train(
 ) -> dict[str, Any]:
     """Trains, and returns the run's results. Only the main process has a `publisher`, and a `folder` to resume from."""
     recipe, evaluator, earlier = inputs.recipe, inputs.evaluator, inputs.inherited.resumed_record
-    date = earlier.date if earlier else ranks.broadcast(datetime.now().replace(microsecond=0))
+    date = earlier.date if earlier else ranks.on_main_process(lambda: start_date(inputs.args))
     inputs, data = ranks.main_process_first(partial(_tokenize, inputs, date))
     args, preprocessor, items = inputs.args, data.preprocessor, as_dataset(data.train, data, inputs.args)
     train_dataset = with_mixing(items, args)

@@ -1,5 +1,6 @@
 """The summary of each checkpoint that `ftswift checkpoints` and `ftswift report` show."""
 
+import math
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +19,7 @@ from ftswift.utils.permissions import UnreadableError
 class CheckpointSummary:
     """One row of the table of checkpoints."""
 
+    folder: Path
     step: int | None
     time: datetime
     size: int
@@ -26,6 +28,12 @@ class CheckpointSummary:
     state: str
     damaged: bool
     unreadable: bool = False
+
+    def as_dict(self) -> dict[str, Any]:
+        """Returns it as JSON values, with the metric's name as `metric` and its value as `score`."""
+        name, score = self.metric or (None, math.nan)
+        converted = {"folder": str(self.folder), "time": self.time.astimezone().isoformat(), "metric": name}
+        return vars(self) | converted | {"score": score if math.isfinite(score) else None}
 
 
 def summarize_checkpoints(location: str, *, verify: bool) -> list[CheckpointSummary]:
@@ -55,6 +63,7 @@ def _summarize(saved: SavedCheckpoint, best: bool, verify: bool) -> CheckpointSu
         return _summarize_readable(saved, best, verify)
     except UnreadableError as error:
         return CheckpointSummary(
+            folder=saved.folder,
             step=saved.step,
             time=datetime.fromtimestamp(saved.time),
             size=sum(entry["size"] for entry in saved.manifest.files.values()) if saved.manifest else 0,
@@ -74,6 +83,7 @@ def _summarize_readable(saved: SavedCheckpoint, best: bool, verify: bool) -> Che
         *(["model only"] if not saved.resumable else []),
     ]
     return CheckpointSummary(
+        folder=saved.folder,
         step=saved.step,
         time=datetime.fromtimestamp(saved.time),
         size=folder_size(saved.folder),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.storage.file_names import BASELINE_FOLDER, METRICS_FILE, RESULTS_FOLDER
+from ftswift.storage.lineage import DataFile
 from ftswift.utils.errors import InputError
 from ftswift.utils.json_files import read_json
 
@@ -23,12 +24,14 @@ class StoredResult:
     content: dict[str, Any]
     metrics: dict[str, float]
     """Those that have a value."""
+    checkpoint: str | None
     run_id: str | None
     step: int | None
     weights: str | None
     time: str
-    data: list[tuple[str, str | None]]
-    """The name and hash of each data set."""
+    data: list[DataFile]
+    allows_overlap: bool
+    """Whether the rows may be ones that the model trained on."""
     rows: int
     rows_digest: str
     main_metric: str
@@ -61,9 +64,13 @@ def _read(path: Path) -> StoredResult | None:
             folder=path.parent,
             content=content,
             metrics={name: float(content[name]) for name in content["rows"] if content[name] is not None},
-            **{name: about[name] for name in ("run_id", "step", "weights", "rows_digest", "greater_is_better")},
+            **{
+                name: about[name]
+                for name in ("checkpoint", "run_id", "step", "weights", "rows_digest", "greater_is_better")
+            },
             time=str(about["time"]),
-            data=[(str(each["dataset"]), each["xxh3_128"]) for each in about["data"]],
+            data=[DataFile(dataset=str(each["dataset"]), xxh3_128=each["xxh3_128"]) for each in about["data"]],
+            allows_overlap=about["settings"]["allow_val_overlap"],
             rows=int(about["rows"]["scored"]),
             main_metric=str(about["main_metric"]),
         )

@@ -48,6 +48,7 @@ class PushToHubMixin(_Trainer):
         # Before the Trainer's own, which calls `init_hf_repo`.
         self._hub_options = hub_options or HubOptions()
         self._publisher: Publisher | None = None
+        self._last_publisher: Publisher | None = None
         self._connected_id: str | None = None
         self._card_details = CardDetails()
         self._latest_checkpoint: Path | None = None
@@ -59,6 +60,12 @@ class PushToHubMixin(_Trainer):
         if run_publisher is not None:
             self._publisher, self.args.push_to_hub = run_publisher, True
 
+    @property
+    def hub_pushes(self) -> list[dict[str, Any]]:
+        """Each `repo` with its `url`, and the `commit` and `tag` of the last push that has arrived there."""
+        publisher = self._last_publisher or self._publisher
+        return publisher.results() if publisher else []
+
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Checks the token and creates the repos, on whichever hubs they are."""
         self.push_in_progress = None
@@ -67,7 +74,7 @@ class PushToHubMixin(_Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Trains. With `push_to_hub`, it ends by pushing the result, and raises if a push has not arrived."""
-        self._latest_checkpoint = None
+        self._latest_checkpoint = self._last_publisher = None
         if not self.args.push_to_hub:
             return super().train(*args, **kwargs)
         hubs = [target.repo.hub for target in self._targets(None, None)] if self.args.hub_token else []
@@ -116,8 +123,9 @@ class PushToHubMixin(_Trainer):
                 publisher.stop()
             publisher = self._connect(token, private, revision)
         self._update_card(publisher)
+        self._last_publisher = publisher
         model = ModelToPush(folder=Path(self.args.output_dir), listed=listed, state=asdict(self.state))
-        publisher.push_model(model, commit_message or "End of training")
+        publisher.push_model(model, commit_message or "End of training", tagged=not self.is_in_train)
         if blocking:
             return _wait_for_url(publisher)
         pool = ThreadPoolExecutor(1)
@@ -216,6 +224,8 @@ class PushToHubMixin(_Trainer):
         options = RepoOptions(
             hub_private_repo=self.args.hub_private_repo if private is None else private,
             hub_revision=revision or self.args.hub_revision,
+            hub_tag=self._hub_options.hub_tag,
+            overwrite_hub_tag=self._hub_options.overwrite_hub_tag,
         )
         references = named.split() if isinstance(named, str) else named
         return parse_targets(references, self._hub_options.use_hf, options, self._strategy(), self.args.output_dir)

@@ -81,6 +81,7 @@ class Hub(Protocol):
     token_variable: str
     min_storing_seconds: float
     """How long an upload waits for the answer to a large file, however small it is and whatever the timeout."""
+    can_move_tags: bool
 
     @property
     def token(self) -> str | None:
@@ -114,7 +115,16 @@ class Hub(Protocol):
         """Creates the repo, and returns the licence that the hub made us choose, if any."""
 
     def require_branch(self, repo: Repo) -> None:
-        """Creates the branch `repo.revision` where the hub can, and else refuses one that is missing."""
+        """Creates the branch `repo.revision` where the hub can, and else refuses one that is missing, or a tag."""
+
+    def list_refs(self, repo: Repo) -> tuple[list[str], list[str]]:
+        """Returns the names of the repo's branches, and of its tags."""
+
+    def head(self, repo: Repo) -> str | None:
+        """Returns the commit that `repo.revision` is at, if the hub's client tells."""
+
+    def set_tag(self, repo: Repo, tag: str, *, exists: bool) -> None:
+        """Tags `repo.revision`. Only a hub that `can_move_tags` is asked for a tag that `exists`."""
 
     def list_files(self, repo: Repo) -> dict[str, RemoteFile]:
         """Returns the repo's files by path."""
@@ -124,11 +134,21 @@ class Hub(Protocol):
 
     def commit(
         self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: ProgressLogger
-    ) -> None:
-        """Uploads and deletes files in one atomic commit, unless the hub limits the files in one."""
+    ) -> str | None:
+        """Uploads and deletes files in one atomic commit, unless the hub limits the files in one.
+
+        Returns the commit's id, if the hub's client tells.
+        """
 
     def configure_upload_process(self) -> None:
         """Changes the client's process-wide settings, for a process that does its own waiting and retrying."""
+
+
+def tag_is_no_branch(repo: Repo) -> HubRefusedError:
+    """Returns the error for a push to a revision that is a tag."""
+    return HubRefusedError(
+        f"{repo} is a tag, and a push goes to a branch. Name the repo without it; --hub_tag tags the new commit"
+    )
 
 
 def report_upload(progress: ProgressLogger, name: str, size: int, position: int) -> None:

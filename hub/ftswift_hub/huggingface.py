@@ -35,6 +35,7 @@ from ftswift_hub.base import (
     first_line,
     list_relative_files,
     report_upload,
+    tag_is_no_branch,
 )
 from ftswift_hub.file_hashes import WatchedFile
 from ftswift_hub.tokens import clean_token
@@ -54,6 +55,7 @@ class HuggingFaceHub(Hub):
     title = TITLES[name]
     token_variable = "HF_TOKEN"
     min_storing_seconds = 0.0
+    can_move_tags = True
 
     def __init__(self, token: str | None = None) -> None:
         # The client reads these two only when it is imported.
@@ -148,8 +150,29 @@ class HuggingFaceHub(Hub):
 
     @override
     def require_branch(self, repo: Repo) -> None:
+        branches, tags = self.list_refs(repo)
+        if repo.revision in tags and repo.revision not in branches:  # a branch of its name would hide it
+            raise tag_is_no_branch(repo)
         with self._translated_errors(repo.repo_id, repo.revision, writing=True):
             self._api.create_branch(repo.repo_id, branch=repo.revision or "main", repo_type=repo.kind, exist_ok=True)
+
+    @override
+    def list_refs(self, repo: Repo) -> tuple[list[str], list[str]]:
+        with self._translated_errors(repo.repo_id, None):
+            refs = self._api.list_repo_refs(repo.repo_id, repo_type=repo.kind)
+        return [branch.name for branch in refs.branches], [tag.name for tag in refs.tags]
+
+    @override
+    def head(self, repo: Repo) -> str | None:
+        with self._translated_errors(repo.repo_id, repo.revision):
+            return self._commit_and_names(repo)[0]
+
+    @override
+    def set_tag(self, repo: Repo, tag: str, *, exists: bool) -> None:
+        with self._translated_errors(repo.repo_id, repo.revision, writing=True):
+            if exists:
+                self._api.delete_tag(repo.repo_id, tag=tag, repo_type=repo.kind)
+            self._api.create_tag(repo.repo_id, tag=tag, revision=repo.revision, repo_type=repo.kind)
 
     @override
     def list_files(self, repo: Repo) -> dict[str, RemoteFile]:
@@ -207,7 +230,7 @@ class HuggingFaceHub(Hub):
     @override
     def commit(
         self, repo: Repo, adds: Mapping[str, Path], deletes: Collection[str], message: str, progress: ProgressLogger
-    ) -> None:
+    ) -> str | None:
         with self._translated_errors(repo.repo_id, repo.revision, writing=True), ExitStack() as stack:
             additions = [self._addition(name, path, progress, stack) for name, path in adds.items()]
             if is_xet_available():
@@ -219,13 +242,13 @@ class HuggingFaceHub(Hub):
             for each in opened:
                 if copies[each.upload_info.sha256] > 1:
                     self._api.preupload_lfs_files(repo.repo_id, [each], repo_type=repo.kind, revision=repo.revision)
-            self._api.create_commit(
+            return self._api.create_commit(
                 repo.repo_id,
                 [*additions, *map(CommitOperationDelete, deletes)],
                 commit_message=message,
                 repo_type=repo.kind,
                 revision=repo.revision,
-            )
+            ).oid
 
     @override
     def configure_upload_process(self) -> None:

@@ -17,6 +17,8 @@ class Changes:
     updated: list[str]
     extra: list[str]
     """What only the destination has."""
+    commit: str | None = None
+    """The commit that a copy to a repo made, if the hub's client tells."""
 
     @classmethod
     def between(cls, source: Collection[str], destination: Collection[str], same: Collection[str]) -> "Changes":

@@ -31,6 +31,7 @@ from ftswift_hub.base import (
     first_line,
     list_relative_files,
     report_upload,
+    tag_is_no_branch,
 )
 from ftswift_hub.file_hashes import LocalFile, WatchedFile
 from ftswift_hub.reachability import PROBE_SECONDS, call_with_timeout
@@ -57,6 +58,7 @@ class ModelScopeHub(Hub):
     title = TITLES[name]
     token_variable = "MODELSCOPE_API_TOKEN"
     min_storing_seconds = 3600.0  # as its client does: a file is one request, which can only be sent again whole
+    can_move_tags = False  # its client cannot delete one
 
     def __init__(self, token: str | None = None) -> None:
         # A new config reads the environment now; the client's shared one keeps its first reading.
@@ -140,13 +142,29 @@ class ModelScopeHub(Hub):
 
     @override
     def require_branch(self, repo: Repo) -> None:
-        with self._translated_errors(repo):
-            known = [entry.get("Revision") for entry in self._api.list_repo_revisions(repo.repo_id, repo.kind)]
-        if repo.revision not in known:
+        branches, tags = self.list_refs(repo)
+        if repo.revision in tags and repo.revision not in branches:
+            raise tag_is_no_branch(repo)
+        if repo.revision not in branches:
             raise HubRefusedError(
                 f"{repo.repo_id} has no branch {repo.revision!r}, and {self.title}'s client cannot make one. "
                 "Create it on the repo's page"
             )
+
+    @override
+    def list_refs(self, repo: Repo) -> tuple[list[str], list[str]]:
+        with self._translated_errors(repo):
+            branches, tags = self._api.legacy.list_revisions_detail(repo.repo_id, repo.kind)
+        return [branch["Revision"] for branch in branches], [tag["Revision"] for tag in tags]
+
+    @override
+    def head(self, repo: Repo) -> str | None:
+        return None
+
+    @override
+    def set_tag(self, repo: Repo, tag: str, *, exists: bool) -> None:
+        with self._translated_errors(None):
+            self._api.create_repo_tag(repo.repo_id, repo.kind, tag, revision=repo.revision)
 
     @override
     def list_files(self, repo: Repo) -> dict[str, RemoteFile]:

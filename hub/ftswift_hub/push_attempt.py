@@ -10,7 +10,8 @@ from pathlib import Path, PurePosixPath
 from ftswift_hub.base import Hub, HubRefusedError, HubUnreachableError, ProgressLogger, RemoteFile, Repo
 from ftswift_hub.file_hashes import LocalFile
 from ftswift_hub.readme import README, is_replaceable
-from ftswift_hub.upload_queue import Push, Target
+from ftswift_hub.tags import place_tag
+from ftswift_hub.upload_queue import Delivery, Push, Target
 
 ATTRIBUTES = ".gitattributes"
 LEDGER = "ftswift_pushed.json"
@@ -30,11 +31,21 @@ class PushSender:
         self._local: dict[str, LocalFile] = {}
         self._ineffective_commits = 0
 
-    def attempt(self, push: Push, on_plan: Callable[[int], None]) -> None:
+    def attempt(self, push: Push, on_plan: Callable[[int], None]) -> Delivery:
         """Makes one attempt, and tells `on_plan` the bytes to send.
 
         It starts from the repo's listing, since a commit whose answer was lost may have landed.
         """
+        commit = self._commit(push, on_plan)
+        if push.tag is None:
+            return Delivery(commit)
+        try:
+            place_tag(self._hub, self._repo, push.tag, commit, self._notify)
+        except HubRefusedError as refusal:
+            return Delivery(commit, tag_error=str(refusal))
+        return Delivery(commit, push.tag.name)
+
+    def _commit(self, push: Push, on_plan: Callable[[int], None]) -> str | None:
         if not self._local:
             push.require_intact(partial(self._progress, "checked"))
             files = push.files().items()
@@ -60,13 +71,14 @@ class PushSender:
                     wanted[name] = LocalFile(Path(scratch, name))
             adds = {name: file for name, file in wanted.items() if not file.matches(remote.get(name))}
             if not adds and not deletes:
-                return
+                return self._hub.head(self._repo)
             on_plan(sum(file.size for file in adds.values()))
             paths = {name: file.path for name, file in adds.items()}
-            self._hub.commit(self._repo, paths, deletes, push.message, self._progress)
+            commit = self._hub.commit(self._repo, paths, deletes, push.message, self._progress)
             self._check_arrival(adds, deletes)
         if push.places and deletes:
             self._notify(f"Removed from {self._repo}, as stale: {', '.join(deletes)}.")
+        return commit
 
     def _read_small_files(self, remote: Mapping[str, RemoteFile], folder: Path) -> dict[str, bytes]:
         names = [name for name in (ATTRIBUTES, LEDGER) if name in remote]

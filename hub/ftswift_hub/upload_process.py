@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -79,15 +80,15 @@ class Uploader:
                 self._is_prepared = True
             if self._current is None or self._current[0] != identity:
                 self._current = (identity, PushSender(self._hub, target, self._on_progress, _notify))
-            self._current[1].attempt(push, lambda total: _report(total=total))
+            delivery = self._current[1].attempt(push, lambda total: _report(total=total))
         finally:
             with self._reporting:
                 self._activity = None
             self._report_progress()
         self._current = None
         with suppress(OSError):  # removing the push is what frees space on a full disk
-            self._queue.record_delivery(push)
-        _report(delivered=push.message)
+            self._queue.record_delivery(push, delivery)
+        _report(delivered=push.message, **asdict(delivery))
         self._queue.remove(push)
 
     def _on_progress(self, stage: str, name: str, amount: float) -> None:

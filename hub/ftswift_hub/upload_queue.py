@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from ftswift_hub.base import HubRefusedError, Repo, list_relative_files
 from ftswift_hub.file_hashes import LocalFile
+from ftswift_hub.tags import Tag
 
 FORMAT_VERSION = 1
 TARGET_FILE, PUSH_FILE, STATUS_FILE, QUEUED_FILE = "target.json", "push.json", "news.json", "queued.json"
@@ -39,6 +40,8 @@ class Target:
     """False for a default name, which must not replace another run's model."""
     found_private: bool | None = None
     """What the hub last said of the repo."""
+    tag: Tag | None = None
+    """For the push of the result. It is stored with that push alone, and is no key of `target.json`."""
 
     @property
     def is_private(self) -> bool:
@@ -57,15 +60,15 @@ class Push:
     deletes: tuple[str, ...] = ()
     run: str = ""
     """The id of the run whose model it holds."""
+    tag: Tag | None = None
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
         """Reads a queued push."""
         content = json.loads((folder / PUSH_FILE).read_bytes())
         places, deletes = tuple(content["places"]), tuple(content["deletes"])
-        return cls(
-            folder=folder, message=content["message"], places=places, deletes=deletes, run=content.get("run", "")
-        )
+        run, tag = content.get("run", ""), Tag(**content["tag"]) if "tag" in content else None
+        return cls(folder=folder, message=content["message"], places=places, deletes=deletes, run=run, tag=tag)
 
     def files(self) -> dict[str, Path]:
         """Returns the local file for each path in the repo."""
@@ -82,6 +85,17 @@ class Push:
         for name, digest in content.get("xxh3_128", {}).items():
             if LocalFile(files[name], partial(on_read, name)).xxh3_128() != digest:
                 raise HubRefusedError(f"{self.folder} is damaged: {name} has changed. {advice}")
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Where a push arrived. The field names are keys of `news.json`."""
+
+    commit: str | None
+    """None where the hub's client does not tell."""
+    tag: str | None = None
+    tag_error: str | None = None
+    """Why the tag that was asked for is not there. Such a push leaves the queue, or it would hold up all others."""
 
 
 class UploadQueue:
@@ -135,7 +149,8 @@ class UploadQueue:
 
     def write_target(self, target: Target) -> None:
         """Replaces the queue's `target.json`."""
-        _replace_json(self.folder / TARGET_FILE, {"format_version": FORMAT_VERSION, **asdict(target)})
+        stored = {name: value for name, value in asdict(target).items() if name != "tag"}
+        _replace_json(self.folder / TARGET_FILE, {"format_version": FORMAT_VERSION, **stored})
 
     def pending(self) -> list[Push]:
         """Returns the undelivered pushes, oldest first, the one being sent included."""
@@ -158,6 +173,7 @@ class UploadQueue:
         durable: bool = True,
         run: str = "",
         digests: Mapping[str, str] | None = None,
+        tag: Tag | None = None,
     ) -> None:
         """Queues a push of hard links to `files`, and drops the waiting pushes that it supersedes.
 
@@ -171,7 +187,7 @@ class UploadQueue:
                 for name, content in files.items():
                     _link_or_copy(content, draft / "files" / name, durable)
                 push: dict[str, Any] = {"message": message, "places": places, "deletes": deletes, "files": list(files)}
-                push |= {"run": run, "xxh3_128": dict(digests or {})}
+                push |= {"run": run, "xxh3_128": dict(digests or {})} | ({"tag": asdict(tag)} if tag else {})
                 _write(draft / PUSH_FILE, json.dumps(push).encode())
                 number = max((int(folder.stem) for folder in self._push_folders()), default=0) + 1
                 draft.rename(self.folder / f"{number:06}")
@@ -201,7 +217,7 @@ class UploadQueue:
             shutil.rmtree(spent, ignore_errors=True)
 
     def status(self) -> dict[str, Any]:
-        """Returns `delivered` and `delivered_at` of the last push that arrived, and any `error` since."""
+        """Returns `delivered`, `delivered_at` and `Delivery` of the last push to arrive, and any later `error`."""
         return _read_status(self.folder / STATUS_FILE)
 
     def queued_at(self) -> datetime | None:
@@ -209,10 +225,10 @@ class UploadQueue:
         moment = _read_status(self.folder / QUEUED_FILE).get("at")
         return datetime.fromisoformat(moment) if moment else None
 
-    def record_delivery(self, push: Push) -> None:
+    def record_delivery(self, push: Push, delivery: Delivery) -> None:
         """Records that a push has arrived, which clears the last error."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        _replace_json(self.folder / STATUS_FILE, {"delivered": push.message, "delivered_at": now})
+        _replace_json(self.folder / STATUS_FILE, {"delivered": push.message, "delivered_at": now, **asdict(delivery)})
 
     def record_error(self, error: str) -> None:
         """Records the last error, for `ftswift hub status`."""
@@ -230,7 +246,7 @@ class UploadQueue:
 def _superseded(pushes: list[Push]) -> Iterator[Push]:
     filled_later: set[str] = set()
     for push in reversed(pushes):
-        if push.places and filled_later.issuperset(push.places):
+        if push.places and filled_later.issuperset(push.places) and push.tag is None:
             yield push
         filled_later.update(push.places)
 

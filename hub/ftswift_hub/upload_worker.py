@@ -31,6 +31,7 @@ class UploadWorker:
         self.upload_queue, self._token, self.timeout = upload_queue, token, timeout
         self.refusal: str | None = None
         self.last_error: str | None = None
+        self.tag_errors: list[str] = []
         self.clock, self.total = ProgressClock(timeout), 0
         self._process: subprocess.Popen[str] | None = None
         self._supervisor: threading.Thread | None = None
@@ -105,7 +106,9 @@ class UploadWorker:
         elif "delivered" in event:
             self.clock.finish_push()
             self.last_error, self.total = None, 0
-            logger.info("Pushed to %s: %s.", repo, event["delivered"])
+            logger.info("Pushed to %s: %s%s.", repo, event["delivered"], describe_commit(event["commit"], event["tag"]))
+            if event["tag_error"]:
+                self.tag_errors.append(f"The push reached {repo}, but not its tag: {event['tag_error']}")
         elif "retrying" in event:
             self.clock.end_attempt()
             if self.last_error is None:
@@ -116,6 +119,17 @@ class UploadWorker:
             self.refusal = event["refused"]
         elif "notice" in event:
             logger.info("%s", event["notice"])
+
+
+def describe_commit(commit: str | None, tag: str | None) -> str:
+    """Returns what is known of a push's commit, in brackets after a space, or else nothing."""
+    known = ", ".join(f"{kind} {name}" for kind, name in (("commit", commit), ("tag", tag)) if name)
+    return known and f" ({known})"
+
+
+def take_tag_errors(workers: Sequence[UploadWorker]) -> list[str]:
+    """Returns a message for each push that has arrived without its tag since the last call."""
+    return [worker.tag_errors.pop(0) for worker in workers for _ in range(len(worker.tag_errors))]
 
 
 def wait_for_uploads(workers: Sequence[UploadWorker]) -> list[str]:

@@ -24,6 +24,9 @@ class HuggingFace(Hub):
         "POST /api/validate-yaml": "validate",
         f"GET {API}(?:/revision/(.+))?": "info",
         f"POST {API}/branch/(.+)": "add_branch",
+        f"GET {API}/refs": "refs",
+        f"POST {API}/tag/(.+)": "add_tag",
+        f"DELETE {API}/tag/(.+)": "delete_tag",
         f"GET {API}/tree/(.+)": "tree",
         f"POST {API}/preupload/(.+)": "preupload",
         f"POST {API}/commit/(.+)": "commit",
@@ -66,6 +69,22 @@ class HuggingFace(Hub):
         if branch in repo.branches:
             raise RefusalError(409, "the branch exists")
         repo.branches[branch] = repo.sha(None)
+        return {}
+
+    def refs(self, request, kind, repo_id):
+        def listed(place, refs):
+            return [{"name": name, "ref": f"refs/{place}/{name}", "targetCommit": sha} for name, sha in refs.items()]
+
+        repo = self.open(request, kind, repo_id)
+        return {"branches": listed("heads", repo.branches), "tags": listed("tags", repo.tags), "converts": []}
+
+    def add_tag(self, request, kind, repo_id, revision):
+        self.open(request, kind, repo_id, writing=True).add_tag(request.json()["tag"], revision)
+        return {}
+
+    def delete_tag(self, request, kind, repo_id, tag):
+        if self.open(request, kind, repo_id, writing=True).tags.pop(tag, None) is None:
+            raise RefusalError(404, "no such tag", "RevisionNotFound")
         return {}
 
     def tree(self, request, kind, repo_id, revision):

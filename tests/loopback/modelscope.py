@@ -18,6 +18,7 @@ class ModelScope(Hub):
         f"GET /openapi/v1/{REPO}": "info",
         "POST /api/v1/(models|datasets)": "create",
         f"GET /api/v1/{REPO}/revisions": "revisions",
+        f"POST /api/v1/{REPO}/repo/tag": "add_tag",
         f"GET /api/v1/{REPO}/repo/(?:files|tree)": "tree",
         f"(?:GET|HEAD) /api/v1/{REPO}/repo": "download",
         f"POST /api/v1/repos/{REPO}/info/lfs/objects/batch": "batch",
@@ -49,8 +50,13 @@ class ModelScope(Hub):
         return _data({})
 
     def revisions(self, request, kind, repo_id):
-        branches = [{"Revision": name} for name in self.open(request, kind, repo_id).branches]
-        return _data({"RevisionMap": {"Branches": branches, "Tags": []}})
+        repo = self.open(request, kind, repo_id)
+        refs = {"Branches": repo.branches, "Tags": repo.tags}
+        return _data({"RevisionMap": {key: [{"Revision": name} for name in names] for key, names in refs.items()}})
+
+    def add_tag(self, request, kind, repo_id):
+        self.open(request, kind, repo_id, writing=True).add_tag(request.json()["TagName"], request.json()["Ref"])
+        return _data({})
 
     def tree(self, request, kind, repo_id):
         files, query = self.open(request, kind, repo_id).files(request.query.get("Revision")), request.query

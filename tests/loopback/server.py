@@ -56,6 +56,7 @@ class Repository:
     def __init__(self, private, branch, licence=None):
         self.private, self.licence, self.default = private, licence, branch
         self.branches, self.trees, self.messages, self.large = {}, {}, [], set()
+        self.tags = {}
         self.commit(branch, {}, (), None)
 
     def commit(self, branch, adds, deletes, message):
@@ -68,9 +69,14 @@ class Repository:
         return sha
 
     def sha(self, revision):
-        if (sha := self.branches.get(revision or self.default, revision)) not in self.trees:
+        if (sha := (self.tags | self.branches).get(revision or self.default, revision)) not in self.trees:
             raise RefusalError(404, "no such revision", "RevisionNotFound")
         return sha
+
+    def add_tag(self, name, revision):
+        if name in self.tags:
+            raise RefusalError(409, "the tag exists")
+        self.tags[name] = self.sha(revision)
 
     def files(self, revision=None):
         return self.trees[self.sha(revision)]
@@ -180,7 +186,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(answer)
 
-    do_GET = do_HEAD = do_POST = do_PUT = serve
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve
 
     def route(self, request, line):
         for pattern, method in self.server.routes.items():

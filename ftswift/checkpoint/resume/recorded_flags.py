@@ -51,7 +51,7 @@ def find_record(given: TrainArguments) -> RunRecord | None:
     if not request or (request == AUTO and (only_model or not (given.output_dir or given.model))):
         return None
     if is_repo_reference(request):
-        return _without_untrusted_flags(
+        return without_untrusted_flags(
             RunRecord.read(fetch_model(request) if only_model else fetch_checkpoint(request))
         )
     if only_model and (own := _earlier_attempt(given)) and not Path(request).expanduser().is_dir():
@@ -65,7 +65,7 @@ def find_record(given: TrainArguments) -> RunRecord | None:
     checkpoints = reversed(list_checkpoints(folder))
     intact = (saved.folder for saved in checkpoints if saved.has_intact_file(RECORD_FILE))
     record = try_read_record(folder) or next(map(RunRecord.read, intact), None)
-    return _without_untrusted_flags(record) if _came_from_a_hub(folder) else record
+    return without_untrusted_flags(record) if came_from_a_hub(folder) else record
 
 
 def with_recorded_flags(given: TrainArguments, record: RunRecord | None) -> TrainArguments:
@@ -84,7 +84,11 @@ def with_recorded_engine(given: TrainArguments) -> TrainArguments:
     request = given.resume_from_checkpoint
     if not request or is_repo_reference(request) or given.resume_only_model or given.given & set(ENGINE_FLAGS):
         return given
-    record = find_record(given)
+    return with_engine_of(given, find_record(given))
+
+
+def with_engine_of(given: TrainArguments, record: RunRecord | None) -> TrainArguments:
+    """Returns the flags with the record's engine, unless that run had its own launcher or the engine is missing."""
     if record is None or (record.devices > 1 and not record.flags.get("nproc_per_node")):
         return given
     if not is_engine_installed("deepspeed" if record.flags.get("deepspeed") else record.flags.get("backend")):
@@ -135,8 +139,12 @@ def _earlier_attempt(args: TrainArguments) -> RunRecord | None:
 
 def _inherited_flags(given: TrainArguments, record: RunRecord) -> dict[str, Any]:
     fixed_by_weights = {*option_names(ModelSourceOptions), *given.flags_with(Resume.FIXED_BY_WEIGHTS), "template_type"}
-    names = fixed_by_weights if given.resume_only_model else set(given.to_dict())
-    names -= {*given.given, *given.flags_with(Resume.PER_COMMAND), *ENGINE_FLAGS}
+    return flags_not_given(given, record, fixed_by_weights if given.resume_only_model else given.to_dict())
+
+
+def flags_not_given(given: TrainArguments, record: RunRecord, among: Collection[str]) -> dict[str, Any]:
+    """Returns the record's values for those flags that the command neither gives nor replaces by another."""
+    names = set(among) - {*given.given, *given.flags_with(Resume.PER_COMMAND), *ENGINE_FLAGS}
     names -= {name for group in ALTERNATIVE_FLAGS if given.given & set(group) for name in group}
     if given.model and given.model != record.flags.get("model"):
         names -= set(option_names(ModelSourceOptions)) - set(CONTEXT_FLAGS)
@@ -162,12 +170,13 @@ def _other_than_default(args: TrainArguments, flags: dict[str, Any], names: Coll
     }
 
 
-def _came_from_a_hub(folder: Path) -> bool:
+def came_from_a_hub(folder: Path) -> bool:
     """Tells whether `hub pull`, `hub sync` or a client's cache made the folder, or the run around it."""
     return folder.is_dir() and any(map(find_origin, (folder, folder.absolute().parent)))
 
 
-def _without_untrusted_flags(record: RunRecord | None) -> RunRecord | None:
+def without_untrusted_flags(record: RunRecord | None) -> RunRecord | None:
+    """Returns the record without the flags that send or import anything."""
     if record is None:
         return None
     metrics = [name for name in record.flags.get("eval_metrics", ()) if ":" not in name]
