@@ -20,7 +20,7 @@ def write(files):
 @pytest.mark.slow
 def test_overwriting_a_scored_run_removes_only_what_ftswift_wrote(sft, cli):
     sft("--dataset_test_ratio", 0.25, "--max_steps", 1)
-    cli("eval", "--ckpt_dir", "out", "--max_new_tokens", 1)
+    cli("eval", "--ckpt_dir", "out", "--max_new_tokens", 1, "--baseline", "base", "--eval_metrics", "classification")
     mine = ["logging.jsonl.2025-keep", "logging.jsonl.7", "checkpoint-100/notes.md", "eval_results/chkpt_1/review.md"]
     write(f"out/{name}" for name in [*mine, "checkpoint-1/added.md", "checkpoint-2/notes.md"])
 
@@ -30,7 +30,7 @@ def test_overwriting_a_scored_run_removes_only_what_ftswift_wrote(sft, cli):
     moved = ["checkpoint-1-kept/added.md", "checkpoint-2-kept/notes.md"]
     assert {str(name) for name, body in left.items() if body == b"mine"} == {*mine, *moved}
     assert runs.steps("out") == [2, 100]
-    assert not {"predictions.jsonl", "metrics.json", "val_dataset.jsonl"} & {name.name for name in left}
+    assert [name.name for name in left if name.parts[0] in ("eval_results", "val_dataset.jsonl")] == ["review.md"]
     write(["out/val_dataset.jsonl"])
     assert "is not this run's" in sft("--overwrite_output_dir", code=2).err
 

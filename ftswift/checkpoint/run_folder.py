@@ -14,7 +14,9 @@ from ftswift.checkpoint.save.store import CheckpointStore
 from ftswift.storage.checkpoint_links import LINK_NAMES, is_checkpoint_link
 from ftswift.storage.checkpoint_list import is_run_folder, list_checkpoints
 from ftswift.storage.file_names import (
+    BASELINE_FOLDER,
     CHECKPOINT_NAME,
+    CONFUSIONS_FILE,
     FINAL_MODEL,
     LOG_FILE,
     LOSS_CURVE,
@@ -37,7 +39,10 @@ from ftswift.utils.paths import require_writable_folder
 from ftswift_backends.ranks import Ranks
 
 LOG_NAME, LOG_START = re.compile(rf"{re.escape(LOG_FILE)}(\.\d+)?"), b'{"global_step"'
-RESULT_NAME = re.compile(rf"chkpt_\d+(-\d+)?/({PREDICTIONS_FILE}|{METRICS_FILE}|(grounding|trajectory_\d\w*)\.png)")
+RESULT_NAME = re.compile(
+    rf"chkpt_\d+(-\d+)?/({BASELINE_FOLDER}/)?"
+    rf"({PREDICTIONS_FILE}|{METRICS_FILE}|{CONFUSIONS_FILE}|(fixed|broken)\.jsonl|(grounding|trajectory_\d\w*)\.png)"
+)
 
 
 @dataclass(frozen=True)
@@ -202,8 +207,8 @@ def _run_entries(path: Path) -> tuple[Path, ...]:
         *(log for log in path.glob(f"{LOG_FILE}*") if LOG_NAME.fullmatch(log.name) and _is_run_log(log)),
         *(
             file
-            for file in path.glob(f"{RESULTS_FOLDER}/*/*")
-            if RESULT_NAME.fullmatch(f"{file.parent.name}/{file.name}")
+            for file in path.glob(f"{RESULTS_FOLDER}/*/**/*")
+            if RESULT_NAME.fullmatch(file.relative_to(path / RESULTS_FOLDER).as_posix())
         ),
         *path.glob("runs/*/events.out.tfevents.*"),
         *path.glob(f"{ROWS_FOLDER}/*"),
