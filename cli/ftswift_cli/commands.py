@@ -54,7 +54,7 @@ def find_command(name: str) -> ModuleType:
 
 def parse_arguments(name: str, flags: list[str]) -> Arguments:
     """Returns a command's arguments, from its flags or from a LLaMA-Factory job."""
-    if name == "train":
+    if name == "train" or (name in ("sft", "rlhf") and llama_factory.is_job(flags)):
         return llama_factory.training_arguments(flags)
     if name == "export" and llama_factory.is_job(flags):
         return llama_factory.export_arguments(flags)
@@ -74,8 +74,6 @@ def split_command(words: list[str]) -> tuple[str, list[str]]:
         if any(flag.replace("-", "_").startswith("__rlhf_type") for flag in flags):
             raise InputError(f"ftswift {name} is short for ftswift rlhf --rlhf_type {name}; leave --rlhf_type out.")
         return "rlhf", [*flags, "--rlhf_type", name]
-    if name in ("sft", "rlhf") and llama_factory.is_job(flags):
-        return "train", flags
     if name == "hub":
         action, *flags = flags or ["--help"]
         name = action if action in ("-h", "--help") else f"hub {action}"

@@ -74,5 +74,7 @@ def _dispatch(words: list[str]) -> None:
         echo(help_text(command.ARGUMENTS, f"ftswift {name}", COMMANDS[name]))
     else:
         args = parse_arguments(name, flags)
+        if name in ("sft", "rlhf"):  # a LLaMA-Factory job's stage decides between the two
+            command = find_command("train")
         with args.flags_as_typed(), translate_hub_errors():
             command.run(args)

@@ -1,17 +1,14 @@
 """Validation by generation in the middle of a run, which then goes on as if nothing had happened."""
 
-import copy
 import html
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import torch
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
 from ftswift.arguments.evaluation import EvalDataOptions
@@ -22,7 +19,13 @@ from ftswift.evaluation.evaluator import GenerationEvaluator, PredictionSet, wri
 from ftswift.evaluation.generative import answerable_rows, respond
 from ftswift.evaluation.predictions import Prediction
 from ftswift.evaluation.resampling import Metrics
-from ftswift.generation.generator import Generator, default_max_new_tokens, limit_new_tokens, prompt_ids
+from ftswift.generation.generator import (
+    Generator,
+    default_max_new_tokens,
+    limit_new_tokens,
+    preserving_training_state,
+    prompt_ids,
+)
 from ftswift.storage.file_names import results_folder
 from ftswift.utils.trainer_protocol import PublicTrainer
 from ftswift_backends.base import Backend
@@ -72,8 +75,15 @@ class GenerationValidation:
 
     def __call__(self, trainer: PublicTrainer, backend: Backend) -> dict[str, float]:
         """Returns the metrics under their log keys. If the one that picks the best has no value, it is the worst."""
-        with _preserving_training_state(trainer.model, backend.device), trainer.accelerator.autocast():
-            generator = Generator(trainer.model, self.preprocessor, self.sampling, None, kept_tokens=self.new_tokens)
+        with preserving_training_state(trainer.model, backend.device), trainer.accelerator.autocast():
+            generator = Generator(
+                trainer.model,
+                self.preprocessor,
+                self.sampling,
+                None,
+                kept_tokens=self.new_tokens,
+                shares_prefill=not backend.shards_weights,
+            )
             generator.keep_special_tokens_in(row.label for row in self.pending)
             pending = [row.with_rendered_calls(generator.render_tool_calls) for row in self.pending]
             runner = BatchRunner(
@@ -101,19 +111,6 @@ class GenerationValidation:
         except OSError as error:
             logger.warning("The answers of step %d cannot be written (%s); training goes on.", step, error.strerror)
         return results.metrics
-
-
-@contextmanager
-def _preserving_training_state(model: Any, device: torch.device) -> Iterator[None]:
-    """A `Generator` reseeds the random state, and changes settings that each checkpoint holds."""
-    settings, was_training = copy.deepcopy(vars(model.generation_config)), model.training
-    try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            yield
-    finally:
-        vars(model.generation_config).clear()
-        vars(model.generation_config).update(settings)
-        model.train(was_training)
 
 
 def _send_tables(trainer: PublicTrainer, predictions: Sequence[Prediction], step: int) -> None:

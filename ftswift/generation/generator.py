@@ -1,12 +1,16 @@
 """Generates a model's responses to conversations."""
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
 import torch
+from transformers import LogitsProcessorList
 
 from ftswift.arguments.inference import SamplingOptions
 from ftswift.data.bad_rows import BadRowError
@@ -16,6 +20,9 @@ from ftswift.data.formats.attachments import with_images
 from ftswift.data.images import tokens
 from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.templates.chat_template import ChatTemplateError
+from ftswift.generation.prefill import can_share_prefill, prefill_shared
+from ftswift.generation.requests import Completion, Request
+from ftswift.generation.sampling import SeededSampler
 from ftswift.models.experts import without_router_aux_loss
 from ftswift.models.stop_tokens import drop_unused_sampling_settings, stop_at_end_of_turn, stop_ids
 from ftswift.utils.errors import InputError
@@ -33,12 +40,16 @@ class Generator:
         *,
         kept_tokens: Sequence[str] = (),
         images: Sequence[str] = (),
+        suppressed_tokens: Sequence[int] = (),
+        shares_prefill: bool = True,
     ) -> None:
         """Puts the model in eval mode, resets its generation config and seeds torch.
 
         `kept_tokens` are special tokens that belong in a response. `images` go with every conversation.
+        `suppressed_tokens` are never generated. Sharded weights rule out `shares_prefill`, whose passes vary by rank.
         """
-        self._images = images
+        self._images, self._suppressed_tokens = images, suppressed_tokens
+        self._shares_prefill = shares_prefill and can_share_prefill(model)
         self.model = model.eval()
         self.preprocessor = preprocessor
         self._sampling = sampling
@@ -97,38 +108,85 @@ class Generator:
         return answer
 
     def generate(self, conversations: Sequence[Conversation], streamer: Any = None) -> list[str]:
-        """Returns the response to each conversation, generated as one padded batch where possible."""
-        prompts = [self._prompt(conversation) for conversation in conversations]
-        if (
-            len({limit_new_tokens(len(prompt), self.preprocessor, self._sampling.max_new_tokens) for prompt in prompts})
-            > 1
-        ):
-            return [
-                answer for row in conversations for answer in self.generate([row])
-            ]  # or the longest prompt would limit all
-        is_encoder_decoder = self.preprocessor.encoder.is_encoder_decoder
-        side, device = "right" if is_encoder_decoder else "left", self.model.device
-        ids = pad(prompts, self.preprocessor.pad_token_id, side).to(device)
-        mask = pad([[1] * len(prompt) for prompt in prompts], 0, side).to(device)
-        inputs = self._with_pixels({"input_ids": ids, "attention_mask": mask}, conversations)
-        length = inputs["input_ids"].shape[1]
+        """Returns the text of the response to each conversation."""
+        return [completion.text for completion in self.complete(list(map(self.request, conversations)), streamer)]
+
+    def request(self, conversation: Conversation, **settings: Any) -> Request:
+        """Renders a conversation's prompt. `settings` are the request's other fields."""
+        ids = prompt_ids(conversation.with_default_system(self._system), self.preprocessor, self._images)
+        return replace(
+            Request(prompt_ids=ids, images=self._images or conversation.images, sampling=self._sampling), **settings
+        )
+
+    def complete(self, requests: Sequence[Request], streamer: Any = None) -> list[Completion]:
+        """Completes the requests. Those with the same settings run as one batch, and share what their prompts do."""
+        batches: dict[tuple[SamplingOptions, bool], list[int]] = {}
+        for index, request in enumerate(requests):
+            # Each has its own limit, or the longest prompt would limit all.
+            limit = limit_new_tokens(len(request.prompt_ids), self.preprocessor, request.sampling.max_new_tokens)
+            key = replace(request.sampling, max_new_tokens=limit), request.seed is not None or request.logprobs
+            batches.setdefault(key, []).append(index)
+        done: dict[int, Completion] = {}
+        for (sampling, is_seeded), indices in batches.items():
+            batch = [requests[index] for index in indices]
+            done.update(zip(indices, self._complete_batch(batch, sampling, is_seeded, streamer), strict=True))
+        return [done[index] for index in range(len(requests))]
+
+    def completion(self, ids: list[int], sampling: SamplingOptions, logprobs: list[float] | None = None) -> Completion:
+        """Cuts generated tokens after the one that ended them, and decodes them."""
+        stop_tokens, stop_strings = stop_ids(self.model), self._stop_strings(sampling)
+        end = next((at + 1 for at, token in enumerate(ids) if token in stop_tokens), len(ids) + 1)
+        if stop_strings:
+
+            def has_stopped(length: int) -> bool:
+                text = self.preprocessor.tokenizer.decode(ids[:length])
+                return any(stop in text for stop in stop_strings)
+
+            end = min(end, bisect_left(range(len(ids) + 1), True, key=has_stopped))
+        return Completion(
+            ids=ids[:end],
+            text=self._decode(ids[:end], sampling),
+            finish_reason="stop" if end <= len(ids) else "length",
+            logprobs=logprobs and logprobs[:end],
+        )
+
+    def _complete_batch(
+        self, requests: Sequence[Request], sampling: SamplingOptions, is_seeded: bool, streamer: Any
+    ) -> list[Completion]:
+        settings, sampler = self._generate_kwargs(sampling), None
+        if is_seeded and sampling.num_beams > 1:
+            raise InputError("Beam search has neither a seed for each request nor log-probabilities; give one beam.")
+        if is_seeded:
+            sampler = SeededSampler(sampling, [request.seed for request in requests])
+            settings |= {"logits_processor": LogitsProcessorList([sampler])}
+        elif sampling.temperature > 0:
+            settings |= {"do_sample": True, "temperature": sampling.temperature}
+            settings |= {"top_k": max(sampling.top_k, 0), "top_p": sampling.top_p}
         with without_router_aux_loss(self.model):
-            output = self.model.generate(**inputs, streamer=streamer, **self._generate_kwargs(length))
-        return [self._decode(row) for row in output[:, 1 if is_encoder_decoder else length :].tolist()]
+            inputs = self._inputs(requests, may_share=self._shares_prefill and sampling.num_beams == 1)
+            start = 1 if self.preprocessor.encoder.is_encoder_decoder else inputs["input_ids"].shape[1]
+            rows = self.model.generate(**inputs, streamer=streamer, **settings)[:, start:].tolist()
+        logprobs = sampler.logprobs if sampler else [None] * len(rows)
+        return [
+            self.completion(ids, sampling, each if request.logprobs else None)
+            for request, ids, each in zip(requests, rows, logprobs, strict=True)
+        ]
 
-    def _with_pixels(self, text_inputs: dict[str, Any], conversations: Sequence[Conversation]) -> dict[str, Any]:
-        if (vision := self.preprocessor.vision) is None:
-            return text_inputs
-        images = vision.image_inputs([image for row in conversations for image in self._images or row.images])
-        return to_model_device(self.model, vision.merge_inputs(text_inputs, images, padding_side="left"))
+    def _inputs(self, requests: Sequence[Request], *, may_share: bool) -> dict[str, Any]:
+        prompts, pad_token_id = [request.prompt_ids for request in requests], self.preprocessor.pad_token_id
+        if may_share and (inputs := prefill_shared(self.model, prompts, pad_token_id)):
+            return inputs
+        side = "right" if self.preprocessor.encoder.is_encoder_decoder else "left"
+        mask = pad([[1] * len(prompt) for prompt in prompts], 0, side)
+        inputs = {"input_ids": pad(prompts, pad_token_id, side), "attention_mask": mask}
+        if (vision := self.preprocessor.vision) is not None:
+            images = vision.image_inputs([image for request in requests for image in request.images])
+            inputs = vision.merge_inputs(inputs, images, padding_side="left")
+        return to_model_device(self.model, inputs)
 
-    def _prompt(self, conversation: Conversation) -> list[int]:
-        return prompt_ids(conversation.with_default_system(self._system), self.preprocessor, self._images)
-
-    def _generate_kwargs(self, prompt_length: int) -> dict[str, Any]:
-        sampling = self._sampling
+    def _generate_kwargs(self, sampling: SamplingOptions) -> dict[str, Any]:
         settings: dict[str, Any] = {
-            "max_new_tokens": limit_new_tokens(prompt_length, self.preprocessor, sampling.max_new_tokens),
+            "max_new_tokens": sampling.max_new_tokens,
             "repetition_penalty": sampling.repetition_penalty,
             "num_beams": sampling.num_beams,
             "pad_token_id": self.preprocessor.pad_token_id,
@@ -136,22 +194,38 @@ class Generator:
         }
         if self.preprocessor.vision is not None:  # BLIP-2 generates by its language model's settings, and not its own
             settings |= {"eos_token_id": stop_ids(self.model) or None, "do_sample": False}
-        if sampling.temperature > 0:
-            settings |= {"do_sample": True, "temperature": sampling.temperature}
-            settings |= {"top_k": max(sampling.top_k, 0), "top_p": sampling.top_p}
-        if stops := [*filter(None, [self._stop_string]), *sampling.stop_words]:
+        if self._suppressed_tokens:
+            settings |= {"suppress_tokens": list(self._suppressed_tokens)}
+        if stops := self._stop_strings(sampling):
             settings |= {"stop_strings": stops, "tokenizer": self.preprocessor.tokenizer}
         return settings
 
-    def _decode(self, ids: list[int]) -> str:
+    def _stop_strings(self, sampling: SamplingOptions) -> list[str]:
+        return [*filter(None, [self._stop_string]), *sampling.stop_words]
+
+    def _decode(self, ids: list[int], sampling: SamplingOptions | None = None) -> str:
         stops = stop_ids(self.model)
         generated = list(takewhile(lambda token: token not in stops, ids))
         kept = [token for token in generated if token not in self._skipped_tokens]
         kept += self._reference_tokens.intersection(ids[len(generated) :][:1])
         answer = self.preprocessor.tokenizer.decode(kept)
-        ends = (answer.index(word) + len(word) for word in self._sampling.stop_words if word in answer)
+        ends = (answer.index(word) + len(word) for word in (sampling or self._sampling).stop_words if word in answer)
         answer = answer[: min(ends, default=None)]
         return (answer.partition(self._stop_string)[0] if self._stop_string else answer).strip()
+
+
+@contextmanager
+def preserving_training_state(model: Any, device: torch.device) -> Iterator[None]:
+    """Lets a model in training generate: a `Generator` reseeds torch, and changes settings that checkpoints hold."""
+    settings, modes = copy.deepcopy(vars(model.generation_config)), {each: each.training for each in model.modules()}
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        vars(model.generation_config).clear()
+        vars(model.generation_config).update(settings)
+        for module, is_training in modes.items():
+            module.training = is_training
 
 
 def to_model_device(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
