@@ -19,8 +19,10 @@ import xxhash
 from peft import AutoPeftModelForCausalLM
 from sklearn import metrics as sklearn
 
+import current_vlms
 import runs
 import tiny
+import tiny_vlm
 from ftswift import EvalArguments, InputError, eval_main, sft_main
 from ftswift.arguments.evaluation import MetricOptions
 from ftswift.data.conversation import Conversation
@@ -134,6 +136,24 @@ def test_the_figures_are_scikit_learns_and_the_intervals_scipys_on_the_saved_pre
         assert [row["id"] for row in lines(folder, f"{kind}.jsonl")] == (100 + mask.nonzero()[0]).tolist()
         assert compared["comparison"][kind] == mask.sum()
     assert changes["fixed"].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["t5", "mixtral", "mamba", "qwen2_vl", "gemma3"])
+def test_a_rows_loss_is_the_same_on_both_paths(kind, dataset, cli, monkeypatch):
+    if kind in tiny.ARCHITECTURES:
+        model, rows = tiny.save(Path("model"), kind), f"{dataset}#16"
+    else:
+        model = (tiny_vlm if kind in tiny_vlm.KINDS else current_vlms).save(Path("model"), kind)
+        rows = f"{tiny_vlm.write_rows(Path.cwd())}#16"
+    words = ["eval", "--model", model, "--val_dataset", rows, "--max_new_tokens", 1]
+    plain = json.loads(cli(*words, "--fast_path", "false").out)
+    monkeypatch.delattr(RowLosses, "_on_plain_path")
+
+    tuned = json.loads(cli(*words).out)
+
+    losses = [[row["loss"] for row in lines(each["results_dir"], "predictions.jsonl")] for each in (tuned, plain)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4) and tuned["acc"] == plain["acc"]
 
 
 def own_metric(responses, labels):

@@ -176,7 +176,12 @@ def test_runs_without_a_test_are_ranked_by_validation_and_their_checkpoints_list
     for folder, rate in (("slow", 1e-5), ("fast", 0.01)):
         sft("--output_dir", folder, "--learning_rate", rate, "--dataset_test_ratio", 0.2, "--report_to", "none")
 
-    ranked = cli("report", "slow", "fast").err.splitlines()
+    Path("fast/eval_results/edited").mkdir(parents=True)
+    Path("fast/eval_results/edited/metrics.json").write_text('{"about": {}, "rows": 3}')
+
+    warning, *ranked = cli("report", "slow", "fast").err.splitlines()
+
+    assert "metrics.json is not as ftswift eval wrote it" in warning
 
     assert ranked[0].startswith("By eval_loss") and [line.split()[::2] for line in ranked[1:]] == [
         ["1", "fast"],

@@ -1,6 +1,7 @@
 """Finding and reading the results that `ftswift eval` wrote, for the report and the model card."""
 
 import logging
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,11 +60,11 @@ def _read(path: Path) -> StoredResult | None:
         content = read_json(path, "it is left out")
         if "about" not in content:
             return None
-        about = content["about"]
+        about, values = content["about"], {name: content[name] for name in content["rows"]}
         return StoredResult(
             folder=path.parent,
             content=content,
-            metrics={name: float(content[name]) for name in content["rows"] if content[name] is not None},
+            metrics={name: value for name, value in values.items() if value is not None and math.isfinite(value)},
             **{
                 name: about[name]
                 for name in ("checkpoint", "run_id", "step", "weights", "rows_digest", "greater_is_better")
