@@ -156,6 +156,20 @@ def test_a_rows_loss_is_the_same_on_both_paths(kind, dataset, cli, monkeypatch):
     assert losses[0] == pytest.approx(losses[1], rel=1e-4) and tuned["acc"] == plain["acc"]
 
 
+@pytest.mark.parametrize(
+    ("system", "labels"),
+    [
+        ("Reply with one of these: lost_card, top_up, new_pin.", ["lost_card", "new_pin", "top_up"]),
+        ('Choose a label\n- "lost_card"\n- "new_pin"\n- "top_up"', ["lost_card", "new_pin", "top_up"]),
+        ("Be brief, polite, exact: say lost_card or top_up.", ["lost_card", "top_up"]),
+    ],
+)
+def test_a_label_that_the_system_prompt_lists_is_valid_without_a_row(system, labels):
+    rows = [Conversation(tuple(tiny.chat("?", answer, system=system)), "here") for answer in ("lost_card", "top_up")]
+
+    assert GenerationEvaluator(MetricOptions(eval_metrics=("classification",)), {"rows": rows}, []).labels == labels
+
+
 def own_metric(responses, labels):
     return max(len(response) - len(label) for response, label in zip(responses, labels, strict=True))
 

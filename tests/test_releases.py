@@ -282,12 +282,14 @@ def test_a_tagged_push_waits_in_a_queue_of_the_released_format(tmp_path):
         ("sft --model m --dataset d --hub_tag v1", "without --push_to_hub"),
         ("sft --repeat_run .", "sft_args.json: no such file"),
         ("sft --repeat_run foreign.json", "has no flags of an ftswift run"),
+        ("sft --config redated.json", "is damaged"),
         ("sft --config other.json", "is the record of ftswift rlhf"),
     ],
 )
 def test_bad_input_gets_one_line(words, message, cli):
     record = json.loads((Path(__file__).parent / "format_1/run/sft_args.json").read_text())
     Path("other.json").write_text(json.dumps(record | {"ftswift": record["ftswift"] | {"recipe": "rlhf"}}))
+    Path("redated.json").write_text(json.dumps(record | {"ftswift": record["ftswift"] | {"template_date": "1/31/24"}}))
     Path("foreign.json").write_text('{"sft_type": "lora"}')
 
     (line,) = cli(*words.split(), code=2).err.splitlines()

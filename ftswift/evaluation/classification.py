@@ -1,8 +1,9 @@
 """Scores responses that should each be one of a set of labels, with scikit-learn."""
 
+import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ftswift.utils.errors import require_extra
 NO_LABEL = -1
 LISTED_ANSWERS = 20
 LABEL_FIGURES = ("precision", "recall", "f1", "support")
+LIST_SEPARATOR, ITEM_MARKS = re.compile(r"[,;:|\n]"), " \t-*.\"'`[]"
 
 
 class Classification:
@@ -74,6 +76,19 @@ class Classification:
         """Counts the rows by their reference and their response, which is None if it is no label."""
         pairs = (prediction.compared for prediction in predictions)
         return Counter((reference, response if response in self._ids else None) for response, reference in pairs)
+
+
+def listed_labels(prompts: Iterable[str], references: Collection[str]) -> set[str]:
+    """Returns the labels that a system prompt lists. A small test set lacks many, and they are no less valid for that.
+
+    A prompt counts if most references are items of it. An item of more words than any reference is an instruction.
+    """
+    most_words, labels = max((len(reference.split()) for reference in references), default=0), set()
+    for prompt in prompts:
+        items = {item.strip(ITEM_MARKS) for item in LIST_SEPARATOR.split(prompt)}
+        if len(items.intersection(references)) > max(len(references) / 2, 1):
+            labels |= {item for item in items if 0 < len(item.split()) <= most_words}
+    return labels
 
 
 def _sklearn(function: str, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, Self
 from ftswift.arguments.evaluation import MetricOptions
 from ftswift.data.conversation import Conversation
 from ftswift.evaluation.actions import ActionParser
-from ftswift.evaluation.classification import Classification
+from ftswift.evaluation.classification import Classification, listed_labels
 from ftswift.evaluation.grounding import Click
 from ftswift.evaluation.metrics import LOSS, EvalResults, Metric, MetricError, find_metric
 from ftswift.evaluation.predictions import Prediction, json_line
@@ -79,7 +79,7 @@ class GenerationEvaluator:
         labels: Sequence[str] = (),
         to_prediction: Callable[[Conversation], Prediction] = Prediction.from_conversation,
     ) -> None:
-        """`labels` are valid for classification, besides the references."""
+        """`labels` are valid for classification, besides the references and those that a system prompt lists."""
         by_file = {name: list(map(to_prediction, rows)) for name, rows in files.items()}
         numbers = count()
         self.pending = PredictionSet(
@@ -91,8 +91,9 @@ class GenerationEvaluator:
         """Every prediction to make, still without its response."""
         self._has_several_files = len(files) > 1
         self._classifies = "classification" in options.eval_metrics and bool(files)
-        references = [row.compared[1] for row in self.pending.rows] if self._classifies else []
-        self._classification = Classification([*references, *labels])
+        references = {row.compared[1] for row in self.pending.rows} if self._classifies else set()
+        listed = listed_labels({row.question.system or "" for row in self.pending.rows}, references)
+        self._classification = Classification([*references, *listed, *labels] if self._classifies else [])
         self._actions = ActionParser(options.action_dim, options.action_terminator)
         self._metrics = {name: find_metric(name, self._actions, self._classification) for name in options.eval_metrics}
         self.greater_is_better = self._score_references()

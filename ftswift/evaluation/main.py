@@ -17,6 +17,7 @@ from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.eval_commands import EvalArguments
 from ftswift.arguments.evaluation import BASE_MODEL, ComparisonOptions, MetricOptions
 from ftswift.arguments.option import option_names
+from ftswift.arguments.task import SINGLE_LABEL
 from ftswift.distributed.engines import main_process_logging, translate_backend_errors
 from ftswift.distributed.launch import launch_ranks
 from ftswift.evaluation.batches import BatchRunner
@@ -103,7 +104,9 @@ def _build_evaluator(args: EvalArguments, models: Sequence[Candidate], data: Eva
         return GenerationEvaluator(args.group(MetricOptions), data.files, data.steps, args.eval_labels)
     args.reject_if_given(["eval_trajectories"], "on a classifier")
     options = args.with_defaults({"eval_metrics": ["regression"]} if task.is_regression else {}).group(MetricOptions)
-    return GenerationEvaluator(options, data.files, data.steps, args.eval_labels, Prediction.for_classifier)
+    classes = range(task.head.num_labels) if task.head.problem_type == SINGLE_LABEL else ()
+    labels = [*args.eval_labels, *map(str, classes)]
+    return GenerationEvaluator(options, data.files, data.steps, labels, Prediction.for_classifier)
 
 
 def _open_models(args: EvalArguments, ranks: Ranks, held: ExitStack, held_baseline: ExitStack) -> list[Candidate]:

@@ -99,11 +99,14 @@ class RunRecord:
                 raise InputError(f"{path} was written by a newer ftswift; upgrade to open it.")
             resolved["lineage"] = Lineage.from_dict(flags.pop(LINEAGE_KEY, {}))
             resolved, flags = migrate_record(resolved, flags)
+            datetime.fromisoformat(resolved["template_date"])
             resolved["images"] = ImageSettings(**resolved["images"]) if "images" in resolved else None
             return cls(**{**resolved, "base_model": ModelIdentity(**resolved["base_model"])}, flags=flags)
-        except (KeyError, TypeError, AttributeError) as error:
+        except InputError:
+            raise
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise InputError(
-                f'{path} is damaged: its "ftswift" section has a missing or unknown key. '
+                f'{path} is damaged: its "ftswift" section has a missing or unknown key, or a bad value. '
                 "Copy the file from another checkpoint of the run."
             ) from error
 
