@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import tiny
+import tiny_vlm
 from ftswift import InputError, SftArguments, sft_main
 from ftswift.data import row_stream
 
@@ -75,6 +76,24 @@ def test_weights_follow_their_turns_when_a_row_is_split_or_all_trained(flags, cl
             texts[weight] = tiny.tokenizer().decode([next(labels) for _ in range(count)])
         assert next(labels, None) is None
     assert (texts[0.25], texts[2]) == ("blue<|im_end|>", "white, they say<|im_end|>")
+
+
+@pytest.mark.slow
+def test_weights_stay_on_their_labels_around_images(cli, tmp_path):
+    tiny_vlm.noise(0).save("0.png")
+    rows = write([(None, [("<image>Sky?", "blue", 0.25), ("And <image>", "red", 2)])])
+    Path(rows).write_text(json.dumps(json.loads(Path(rows).read_text()) | {"images": ["0.png", "0.png"]}))
+    model = tiny_vlm.save(tmp_path / "model", "llava")
+
+    (example,) = tiny.read_lines(cli("data", rows, "--model", model, "--tokens", "--train_on", "all").out)
+
+    weights = [weight for weight, count in example["columns"]["label_weights"] for _ in range(count)]
+    pairs = list(zip((label for label in example["labels"] if label != -100), weights, strict=True))
+    decode = transformers.AutoTokenizer.from_pretrained(model).decode
+    assert [decode([label for label, own in pairs if own == weight]) for weight in (0.25, 2)] == [
+        "blue<|im_end|>",
+        "red<|im_end|>",
+    ]
 
 
 @pytest.mark.parametrize("weight", [-1, "half", "nan", 1e30])

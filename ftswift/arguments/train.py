@@ -171,6 +171,8 @@ class TrainArguments(Arguments):
         generates = self.predict_with_generate or self.eval_trajectories
         decoding = [name for name in option_names(DecodingOptions) if name in self.given and not generates]
         unused = dict.fromkeys(typed, accepted.NO_VALIDATION) | dict.fromkeys(decoding, accepted.NO_GENERATION)
+        if "stopping_strategy" in self.given and not self.interleave_prob:
+            unused["stopping_strategy"] = "without --interleave_prob, an epoch has each row once"
         return super()._flags_without_effect() | unused
 
     @override
@@ -189,8 +191,6 @@ class TrainArguments(Arguments):
             workers = ["dataset_num_proc", *(f"dataloader_{name}" for name in STREAM_WORKER_FLAGS)]
             self._set_aside(given, workers, "a stream is read by the training process itself")
             self._set_aside(given, ["stopping_strategy"], "a stream starts each data set over when it ends")
-        if not (given.get("interleave_prob") or "resume_from_checkpoint" in given):
-            self._set_aside(given, ["stopping_strategy"], "without --interleave_prob, an epoch has each row once")
         return super()._translate(given)
 
     def _check_mix(self) -> None:
