@@ -67,7 +67,7 @@ class StandIns:
             flags["adapters"] = [self._checkpoint("lora")]
         placeholders = {"output_dir": "result", "hub_model_id": f"{USER}/model", "hub_token": token, **FEWER}
         flags |= {name: [str(value)] for name, value in placeholders.items() if name in flags}
-        if self._example.command == "infer":
+        if self._example.command == "infer" and not self._classifies:
             flags["max_new_tokens"] = [str(FEWER["max_new_tokens"])]
         if "num_labels" in flags and not flags["num_labels"][0].isdecimal():
             flags["num_labels"] = ["2"]
@@ -118,7 +118,7 @@ class StandIns:
 
     @property
     def _classifies(self) -> bool:
-        return "seq_cls" in self._example.text or (self.kind == "scorer" and "adapters" in self._example.flags)
+        return "seq_cls" in self._example.text or self.kind == "scorer"
 
     def _rows(self, name: str, sample: list[str]) -> str:
         """Writes 8 rows of the example's kind, which no other file has. A sample of them is 6."""

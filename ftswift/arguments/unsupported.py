@@ -111,7 +111,9 @@ TRAIN: UnsupportedFlags = {
     "SIGTERM always saves a checkpoint": "enable_jit_checkpoint",
     "early stopping's count is always restored": "restore_callback_states_from_checkpoint",
     "a push is never skipped, only superseded by a newer one": "hub_always_push",
-    "--fsdp shards each layer; --fsdp_num sets over how many devices": "fsdp_config model_layer_cls_name",
+    "--fsdp shards each layer; --fsdp_num sets over how many devices": (
+        "fsdp_config fsdp_transformer_* model_layer_cls_name"
+    ),
     "put it in a JSON file for --deepspeed": "zero_hpz_partition_size",
     "the loss is always the mean over the label tokens of all devices": "average_tokens_across_devices",
     "--backend, --fsdp and --deepspeed set the engine up": (
