@@ -172,6 +172,18 @@ def test_a_run_repeated_from_its_pulled_record_has_the_same_weights(
 
 
 @pytest.mark.slow
+def test_a_preference_run_repeats_with_its_own_flags(model_folder, cli):
+    rows = [{"prompt": f"{number}?", "chosen": "red", "rejected": "blue"} for number in range(4)]
+    Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    words = ["--model", model_folder, "--dataset", "pairs.jsonl", "--max_steps", 3, "--report_to", "none"]
+    cli("rlhf", "--rlhf_type", "simpo", "--beta", 0.7, *words, "--output_dir", "out")
+
+    said = cli("rlhf", "--config", "out/sft_args.json", "--output_dir", "again").err
+
+    assert weights(3, "again") == weights(3) and "with the same flags" in said
+
+
+@pytest.mark.slow
 def test_runs_without_a_test_are_ranked_by_validation_and_their_checkpoints_listed(sft, cli):
     for folder, rate in (("slow", 1e-5), ("fast", 0.01)):
         sft("--output_dir", folder, "--learning_rate", rate, "--dataset_test_ratio", 0.2, "--report_to", "none")

@@ -14,6 +14,7 @@ from ftswift.data.readers.sources import find_sources
 from ftswift.storage.file_names import RECORD_FILE
 from ftswift.storage.lineage import DataFile
 from ftswift.storage.lookup import try_read_record
+from ftswift.storage.migrations import ADDED_FLAGS
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import is_repo_reference
@@ -75,9 +76,9 @@ def describe_differences(original: RunRecord, repeat: RunRecord, args: TrainArgu
         differences.append("the base model has other weights")
     ignored = {*args.flags_with(Resume.PER_COMMAND), *PUSH_FLAGS, *COMPARED_BY_CONTENT, *DATA_FLAGS}
     for name, value in original.flags.items():
-        if name not in repeat.flags:
+        if name not in repeat.flags and name not in ADDED_FLAGS:  # reading adds those, also another command's
             differences.append(f"--{name} is unknown to this release")
-        elif name not in ignored and format_value(value) != format_value(repeat.flags[name]):
+        elif name not in ignored and format_value(value) != format_value(repeat.flags.get(name, value)):
             differences.append(f"--{name} is {format_value(repeat.flags[name])}, and was {format_value(value)}")
     return differences
 
