@@ -134,7 +134,7 @@ class Generator:
 
     def completion(self, ids: list[int], sampling: SamplingOptions, logprobs: list[float] | None = None) -> Completion:
         """Cuts generated tokens after the one that ended them, and decodes them."""
-        stop_tokens, stop_strings = stop_ids(self.model), self._stop_strings(sampling)
+        stop_tokens, stop_strings = stop_ids(self.model), self.stop_strings(sampling)
         end = next((at + 1 for at, token in enumerate(ids) if token in stop_tokens), len(ids) + 1)
         if stop_strings:
 
@@ -149,6 +149,10 @@ class Generator:
             finish_reason="stop" if end <= len(ids) else "length",
             logprobs=logprobs and logprobs[:end],
         )
+
+    def stop_strings(self, sampling: SamplingOptions) -> list[str]:
+        """Returns the texts that end a completion: an end of turn of several tokens, and the stop words."""
+        return [*filter(None, [self._stop_string]), *sampling.stop_words]
 
     def _complete_batch(
         self, requests: Sequence[Request], sampling: SamplingOptions, is_seeded: bool, streamer: Any
@@ -196,12 +200,9 @@ class Generator:
             settings |= {"eos_token_id": stop_ids(self.model) or None, "do_sample": False}
         if self._suppressed_tokens:
             settings |= {"suppress_tokens": list(self._suppressed_tokens)}
-        if stops := self._stop_strings(sampling):
+        if stops := self.stop_strings(sampling):
             settings |= {"stop_strings": stops, "tokenizer": self.preprocessor.tokenizer}
         return settings
-
-    def _stop_strings(self, sampling: SamplingOptions) -> list[str]:
-        return [*filter(None, [self._stop_string]), *sampling.stop_words]
 
     def _decode(self, ids: list[int], sampling: SamplingOptions | None = None) -> str:
         stops = stop_ids(self.model)
