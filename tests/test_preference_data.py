@@ -67,6 +67,25 @@ def test_texts_without_a_prompt_are_cut_where_they_part(cli):
     assert row == {"messages": tiny.chat("The sky is", "blue."), "rejected_messages": tiny.chat("The sky is", "black.")}
 
 
+def test_answers_that_begin_alike_do_not_stand_in_for_a_missing_prompt(cli):
+    answers = {"chosen": GOOD, "rejected": BAD}
+    assert 'line 2: the row has no "prompt"' in shown(cli, [SHAPES["TRL"], answers], code=2)
+    assert shown(cli, [answers | {"my task": QUESTION}], "--columns", "my task=prompt") == [PAIR]
+    (row,) = shown(cli, [answers | {"my task": QUESTION, "id": "a7"}], "--columns", "my task=_")
+    assert row["messages"] == tiny.chat("It is", "green.")
+
+
+@pytest.mark.parametrize("method", ["dpo", "kto"])
+@pytest.mark.parametrize(("answer", "text"), [("[]", "[]"), ("null", "null"), (False, "false"), (0, "0")])
+def test_an_answer_that_looks_empty_is_text(cli, method, answer, text):
+    rows = [
+        {"prompt": QUESTION, "chosen": answer, "rejected": answer},
+        {"prompt": QUESTION, "completion": answer, "rejected_response": answer},
+    ]
+    expected = {"messages": tiny.chat(QUESTION, text), "rejected_messages": tiny.chat(QUESTION, text)}
+    assert [shown(cli, [row], method=method) for row in rows] == [[expected]] * 2
+
+
 def test_a_rejected_response_replaces_the_whole_last_round_and_both_sides_keep_the_rest(cli):
     call = {"type": "function", "function": {"name": "look", "arguments": "{}"}}
     tools = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
@@ -109,6 +128,10 @@ def test_every_shape_of_a_rated_row_reads_alike(cli, row, label):
         ("dpo", {"chosen": "Yes.", "rejected": "No."}, 'no "prompt"'),
         ("dpo", {"messages": [USER, REJECTED], "chosen": GOOD, "rejected": BAD}, "is not the chosen one"),
         ("dpo", {"messages": [USER, CHOSEN, USER], "rejected_response": BAD}, "does not end with an answer"),
+        ("dpo", {"prompt": "", "chosen": GOOD, "rejected": BAD}, 'no "prompt", or an empty one'),
+        ("dpo", {"my task": QUESTION, "chosen": GOOD, "rejected": BAD}, "--columns 'my task=prompt'"),
+        ("dpo", SHAPES["TRL, no prompt"] | {"prompt": tiny.chat(QUESTION, system="S")}, "without the system prompt"),
+        ("dpo", SHAPES["TRL, turns"] | {"rejected": [REJECTED | {"content": ""}]}, "on the rejected side"),
         ("rm", SHAPES["TRL"] | {"margin": "wide"}, "\"margin\" is 'wide'"),
         ("kto", {"messages": [USER, CHOSEN]}, 'no "label"'),
         ("kto", {"messages": [USER, CHOSEN], "label": 0.7}, "write true for a good answer"),

@@ -3,7 +3,9 @@
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +13,8 @@ from typing_extensions import override
 
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation, Message, last_round_start
-from ftswift.data.formats.attachments import IMAGE_KEYS, VIDEO_KEYS
-from ftswift.data.formats.keys import QUESTION_KEYS, TURN_KEYS
+from ftswift.data.formats.attachments import ATTACHMENT_KEYS, IMAGE_KEYS, VIDEO_KEYS
+from ftswift.data.formats.keys import DROP_COLUMN, PAIR_EXTRAS, PREFERENCE_KEYS, QUESTION_KEYS, TURN_KEYS
 from ftswift.data.formats.messages import parse_turns
 from ftswift.data.formats.row_parser import RowParser, as_turns
 from ftswift.data.formats.values import is_blank, normalize_name, quoted, to_structure, to_text
@@ -42,9 +44,9 @@ class PairParser(RowParser):
     @override
     def _parse_row(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
         rest, mapped = self._without_own_keys(row, mapped)
-        if not (is_blank(row.get("chosen")) and is_blank(row.get("rejected"))):
+        if _has_value(row, "chosen") or _has_value(row, "rejected"):
             chosen, rejected = self._parse_both(row, rest, mapped, origin)
-        elif all(is_blank(row.get(key)) for key in REJECTED_KEYS):
+        elif not any(_has_value(row, key) for key in REJECTED_KEYS):
             if not self._need_answers:  # a reward model can score one conversation alone
                 return self._parse(rest, mapped, origin)
             names = ", ".join(map(quoted, list(row)[:8]))
@@ -54,34 +56,64 @@ class PairParser(RowParser):
             )
         else:
             chosen = self._parse(rest, mapped, origin)
-            if not is_blank(row.get("rejected_messages")):
-                rejected = self._parse_dialogue(_with_rejected_media(rest, row), row["rejected_messages"], origin)
-            else:
-                rejected = self._parse(_with_rejected_media(rest, row), mapped, origin)
-                rejected = _with_last_round(rejected, row.get("rejected_response"))
+            with _naming_rejected_side():
+                rejected = self._parse_rejected(row, _with_rejected_media(rest, row), mapped, origin)
         for side in (chosen, rejected):
             require_final_answer(side)
         margin = {} if is_blank(row.get("margin")) else {"margin": parse_number(row["margin"], '"margin"')}
         return replace(chosen, rejected=rejected, extras=margin)
 
+    def _parse_rejected(
+        self, row: dict[str, Any], rest: dict[str, Any], mapped: Collection[str], origin: str
+    ) -> Conversation:
+        if _has_value(row, "rejected_messages"):
+            return self._parse_dialogue(rest, row["rejected_messages"], origin)
+        side = self._parse(rest, mapped, origin)
+        return _with_last_round(side, row["rejected_response"]) if _has_value(row, "rejected_response") else side
+
     def _parse_both(
         self, row: dict[str, Any], rest: dict[str, Any], mapped: Collection[str], origin: str
     ) -> tuple[Conversation, Conversation]:
-        if missing := [key for key in ("chosen", "rejected") if is_blank(row.get(key))]:
+        if missing := [key for key in ("chosen", "rejected") if not _has_value(row, key)]:
             raise BadRowError(f'the row has no "{missing[0]}", or an empty one; fill it in or remove the row')
         chosen, rejected = (_cell_as_turns(row[key]) for key in ("chosen", "rejected"))
         if all(is_blank(rest.get(key)) for key in PROMPT_KEYS) and not (as_turns(chosen) and as_turns(rejected)):
-            chosen, rejected = _dialogues_in_texts(to_text(chosen, '"chosen"'), to_text(rejected, '"rejected"'))
+            texts = to_text(chosen, '"chosen"'), to_text(rejected, '"rejected"')
+            chosen, rejected = _transcripts(*texts) or self._split_at_shared_start(rest, *texts)
         rest = _without_chosen_answer(rest, chosen)
-        return (
-            self._parse_side(rest, mapped, chosen, origin),
-            self._parse_side(_with_rejected_media(rest, row), mapped, rejected, origin),
-        )
+        chosen_side = self._parse_side(rest, mapped, chosen, origin)
+        with _naming_rejected_side():
+            return chosen_side, self._parse_side(_with_rejected_media(rest, row), mapped, rejected, origin)
+
+    def _split_at_shared_start(self, rest: dict[str, Any], *texts: str) -> list[list[dict[str, str]]]:
+        """Finds the prompt in two texts that both begin with it. Two answers may begin alike too, so the row must have
+        no other place for a prompt.
+        """
+        if key := next((key for key in PROMPT_KEYS if key in rest), self.format and self.format.question):
+            raise BadRowError(f'the row has no "{key}", or an empty one; fill it in or remove the row')
+        for key in sorted(rest.keys() - {*PAIR_EXTRAS, *ATTACHMENT_KEYS, *self._kept}):
+            if isinstance(rest[key], str) and len(rest[key].split()) > 1:
+                raise BadRowError(
+                    f'the row has no "prompt"; if {quoted(key)} is that, add --columns {shlex.quote(f"{key}=prompt")}, '
+                    f"or if both texts begin with the prompt, {shlex.quote(f'{key}={DROP_COLUMN}')}"
+                )
+        prompt = os.path.commonprefix(texts)  # noqa: RUF071 - these are no paths
+        prompt = prompt[: max(map(prompt.rfind, " \n\t")) + 1]  # whole words only
+        if not prompt.strip():
+            raise BadRowError(
+                'the row has no "prompt", and its two texts do not begin alike; add it, or name your column, as in '
+                "--columns YOURS=prompt"
+            )
+        return [
+            [{"role": "user", "content": prompt.rstrip()}, {"role": "assistant", "content": text[len(prompt) :]}]
+            for text in texts
+        ]
 
     def _parse_side(self, row: dict[str, Any], mapped: Collection[str], answer: Any, origin: str) -> Conversation:
         turns = parse_turns(answer, "chosen", []) if isinstance(answer, list) and as_turns(answer) else []
         if turns and turns[0]["role"] in ("system", "user") and not _is_continued_by(row, turns):
-            return self._parse_dialogue(row, answer, origin)  # any other prompt only repeats its start
+            _require_prompt_repeated(row, turns)
+            return self._parse_dialogue(row, answer, origin)
         return self._parse(row | {"answer": answer}, {*mapped, "answer"}, origin)
 
     def _parse_dialogue(self, row: dict[str, Any], turns: Any, origin: str) -> Conversation:
@@ -99,7 +131,7 @@ class RatedParser(PairParser):
 
     @override
     def _parse_row(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
-        if not all(is_blank(row.get(key)) for key in ("rejected", *REJECTED_KEYS)):
+        if any(_has_value(row, key) for key in ("rejected", *REJECTED_KEYS)):
             return super()._parse_row(row, mapped, origin)
         key = next((key for key in RATING_KEYS if normalize_name(row.get(key)) not in ("none", "")), None)
         if key is None:
@@ -134,6 +166,21 @@ def parse_number(value: Any, what: str) -> float:
     return number
 
 
+def _has_value(row: Mapping[str, Any], key: str) -> bool:
+    """An answer may be `[]`, `null` or false, which in any other column mean that it is empty."""
+    if key in PREFERENCE_KEYS and isinstance(row.get(key), str | bool):
+        return bool(str(row[key]).strip())
+    return not is_blank(row.get(key))
+
+
+@contextmanager
+def _naming_rejected_side() -> Iterator[None]:
+    try:
+        yield
+    except BadRowError as error:
+        raise BadRowError(f"on the rejected side, {error}") from error
+
+
 def _cell_as_turns(value: Any) -> Any:
     """A table's cell holds turns as JSON. Any other text stays text."""
     looks_like_turns = isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", value)
@@ -149,8 +196,6 @@ def _with_rejected_media(rest: dict[str, Any], row: Mapping[str, Any]) -> dict[s
 
 def _with_last_round(conversation: Conversation, answer: Any) -> Conversation:
     """Puts `answer` in place of all that follows the last question."""
-    if is_blank(answer):
-        return conversation
     turns = as_turns(answer := _cell_as_turns(answer)) or [
         {"role": "assistant", "content": to_text(answer, '"rejected_response"')}
     ]
@@ -169,6 +214,16 @@ def _is_continued_by(row: Mapping[str, Any], turns: list[Message]) -> bool:
     return key == "prompt" and bool(prompt) and turns[0] != prompt[0] and prompt[-1]["role"] != turns[0]["role"]
 
 
+def _require_prompt_repeated(row: Mapping[str, Any], turns: list[Message]) -> None:
+    """A whole conversation stands in for the row's prompt, which must not lose a system prompt by that."""
+    key, prompt = _prompt_turns(row)
+    if prompt and prompt[0]["role"] == "system" and prompt[0] != turns[0]:
+        raise BadRowError(
+            f'the answer is a whole conversation, without the system prompt of "{key}"; give it only the answer, or '
+            f"add --columns {key}={DROP_COLUMN}"
+        )
+
+
 def _without_chosen_answer(row: dict[str, Any], chosen: Any) -> dict[str, Any]:
     """Some files repeat the chosen answer at the end of their turns."""
     key, prompt = _prompt_turns(row)
@@ -180,19 +235,8 @@ def _without_chosen_answer(row: dict[str, Any], chosen: Any) -> dict[str, Any]:
     return row | {key: row[key][:-1]}
 
 
-def _dialogues_in_texts(*texts: str) -> list[list[dict[str, str]]]:
-    """Finds the prompt in two texts that both begin with it."""
-    if all(TRANSCRIPT_TURN.match(f"\n\n{text.lstrip()}") for text in texts):
-        parts = (TRANSCRIPT_TURN.split(f"\n\n{text.lstrip()}")[1:] for text in texts)
-        return [[{"role": role, "content": text} for role, text in zip(it[::2], it[1::2], strict=True)] for it in parts]
-    prompt = os.path.commonprefix(texts)  # noqa: RUF071 - these are no paths
-    prompt = prompt[: max(map(prompt.rfind, " \n\t")) + 1]  # whole words only
-    if not prompt.strip():
-        raise BadRowError(
-            'the row has no "prompt", and its two texts do not begin alike; add it, or name your column, as in '
-            "--columns YOURS=prompt"
-        )
-    return [
-        [{"role": "user", "content": prompt.rstrip()}, {"role": "assistant", "content": text[len(prompt) :]}]
-        for text in texts
-    ]
+def _transcripts(*texts: str) -> list[list[dict[str, str]]]:
+    """Returns the turns of texts that all have speakers' marks, and [] for any others."""
+    texts = tuple(f"\n\n{text.lstrip()}" for text in texts)
+    parts = [TRANSCRIPT_TURN.split(text)[1:] for text in texts] if all(map(TRANSCRIPT_TURN.match, texts)) else []
+    return [[{"role": role, "content": text} for role, text in zip(it[::2], it[1::2], strict=True)] for it in parts]
