@@ -12,6 +12,7 @@ import transformers
 import runs
 import tiny
 from ftswift import InputError, Trainer
+from ftswift.publishing.privacy import strip_local_paths
 from test_pushing import ROOT, WEIGHTS, weights
 
 pytestmark = pytest.mark.slow
@@ -143,3 +144,16 @@ def test_a_models_own_code_goes_and_other_scripts_stay(hubs, cli, model_folder):
     cli("hub", "push", "model", "hf:x")
 
     assert hubs.hf.repo("me/x").files().keys() & code.keys() == {"modeling_x.py", "layers.py"}
+
+
+def test_a_references_folders_are_cut_from_the_pushed_record(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "acme/base").mkdir(parents=True)
+
+    def pushed(**flags):
+        return json.loads(strip_local_paths({"sft_args.json": json.dumps(flags).encode()})["sft_args.json"])
+
+    assert pushed(ref_model="acme/base", ref_adapters="acme/sft") == {"ref_model": "./base", "ref_adapters": "sft"}
+    assert pushed(ref_model=str(tmp_path / "acme/base")) == {"ref_model": "./base"}
+    kept = {"ref_model": "owner/name", "ref_adapters": "hf:me/x@v1", "metric_for_best_model": "loss"}
+    assert pushed(**kept) == kept

@@ -21,10 +21,11 @@ from ftswift_hub.upload_queue import Content, Target, UploadQueue
 logger = logging.getLogger(__name__)
 
 SETTINGS_FILE = re.compile(r"([^/]+/)?(\w*config|configuration|sft_args)\.json")
-MODEL_KEY = re.compile(r"model|\w*_or_path")
+MODEL_KEY = re.compile(r"((ref|teacher|reward)_)?model|\w*_or_path")
 PATH_KEY = re.compile(
     r"\w*_(dir|file|files)|(val_)?dataset|eval_trajectories|resume_from_checkpoint|parent|run_name|deepspeed"
-    r"|pretrain_mm_mlp_adapter|(fsdp|accelerator)_config|eval_metrics|repeat_run"
+    r"|pretrain_mm_mlp_adapter|(fsdp|accelerator)_config|eval_metrics|repeat_run|\w*adapters"
+    r"|external_plugins|reward_funcs"
 )
 TEXT_KEY = re.compile(r"system|\w*template|\w*tokens?(_decoder)?|\w*_(modules|pattern)")
 ABSOLUTE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/]|\\\\)[^\n]*\w[^\n]*")
