@@ -307,3 +307,17 @@ def test_a_killed_infer_finishes_its_own_file_and_no_other(run, tickets, cli):
 def test_a_bad_comparison_is_refused_before_the_model_is_looked_for(cli, dataset, flags, message):
     assert message in cli("eval", "--model", "./none", "--val_dataset", dataset, *flags.split(), code=2).err
     assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("validation", ["--dataset_test_ratio 0.5", "--val_dataset rows.csv --allow_val_overlap"])
+def test_a_runs_own_validation_rows_keep_their_ids(validation, sft, cli):
+    lines = [f"t{number},question {number},red,false,{'long ' * 50}" for number in range(8)]
+    Path("rows.csv").write_text("\n".join(["id,question,answer,text,note", *lines]))
+    sft(*validation.split(), "--max_steps", 1, "--report_to", "none", data="rows.csv")
+
+    result = json.loads(cli("eval", "--ckpt_dir", "out", "--max_new_tokens", 1).out)
+
+    rows = tiny.read_lines(Path(result["results_dir"], "predictions.jsonl").read_text())
+    assert rows and all(row["id"] == f"t{row['messages'][0]['content'][-1]}" for row in rows)
+    assert all(row["text"] == "false" and "note" not in row for row in rows)

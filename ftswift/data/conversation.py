@@ -40,6 +40,8 @@ class Conversation:
     """The values of the columns that a recipe asked to keep."""
     rejected: "Conversation | None" = None
     """In a preference pair, the conversation that this one is preferred to."""
+    spare_columns: dict[str, Any] = field(default_factory=dict, compare=False)
+    """Short values that nothing reads, such as an id. Like the origin, they are no part of `as_row`."""
 
     @classmethod
     def from_row(cls, row: dict[str, Any], origin: str) -> Self:

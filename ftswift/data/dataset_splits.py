@@ -91,6 +91,7 @@ def separate_validation(
     trained = np.union1d(train.metadata("hash"), splits.trained if trained_before is None else trained_before)
     if not allow_overlap:
         validation = remove_trained_rows(validation, trained)
+    validation = {name: replace(rows, shows_spare_columns=True) for name, rows in validation.items()}
     return replace(splits, train=train, validation=validation, trained=trained)
 
 

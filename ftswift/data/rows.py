@@ -35,6 +35,8 @@ class Rows:
 
     parts: tuple[tuple[cache.CacheEntry, np.ndarray], ...]
     """Each cache entry, with the metadata of the rows that are taken from it."""
+    shows_spare_columns: bool = False
+    """Whether iterating puts those among a row's `columns`, to be written with it. `lines` are for tokenizing."""
 
     @classmethod
     def from_entry(cls, entry: cache.CacheEntry) -> Self:
@@ -50,7 +52,8 @@ class Rows:
         return sum(len(metadata) for _, metadata in self.parts)
 
     def __iter__(self) -> Iterator[Conversation]:
-        return map(parse_cached_row, self.lines())
+        rows = map(parse_cached_row, self.lines())
+        return (replace(it, columns=it.spare_columns | it.columns) for it in rows) if self.shows_spare_columns else rows
 
     def lines(self) -> Iterator[bytes]:
         """Yields the rows as JSON lines, which are cheaper than conversations to send to another process."""
@@ -151,7 +154,8 @@ def write_rows(
             hasher.update(content)
             flags = row.has_reasoning, row.text is not None, bool(row.all_images)
             metadata.write(METADATA_STRUCT.pack(offset, row_hash, split_key, _system_hash(row.system), *flags))
-            offset += rows.write(b"[%b,%b]\n" % (content, json.dumps(row.origin).encode()))
+            notes = json.dumps([row.origin, row.spare_columns])
+            offset += rows.write(b"[%b,%b]\n" % (content, notes.encode()))
     bad.raise_unless_skipped(any_good=stats.good_rows > 0)
     formats = ", ".join(sorted(stats.formats)) or "questions"
     unused = f"; not used: {', '.join(sorted(stats.unused))}" if stats.unused else ""
@@ -167,7 +171,9 @@ def hash_row(row: Conversation) -> int:
 
 def parse_cached_row(line: bytes) -> Conversation:
     """Parses one line of a rows file."""
-    return Conversation.from_row(*json.loads(line))
+    content, (origin, spare_columns) = json.loads(line)
+    row = Conversation.from_row(content, origin)
+    return replace(row, spare_columns=spare_columns) if spare_columns else row
 
 
 def _to_json(row: Conversation) -> bytes:

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import date
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ from ftswift.data.formats.values import (
 
 # Beside `text`, these make it an input with a target, not a document.
 TARGET_HINTS = ("label", "labels", "target", "summary", "intent", "input", *ANSWER_KEYS)
+MAX_SPARE_CHARACTERS = 200
 COLUMNS_ADVICE = "name them, as in --columns YOURS=question OTHER=answer"
 
 
@@ -122,6 +125,9 @@ class RowParser:
         conversation = self._parse_row(row, mapped, origin)
         if self._keep_unused:
             return replace(conversation, columns=self._unused_columns(row, mapped))
+        if self.unused:
+            short = {name: row[name] for name in row if name not in self._kept and _is_short(row[name])}
+            conversation = replace(conversation, spare_columns=self._unused_columns(short, mapped))
         return replace(conversation, columns=self._kept_columns(row)) if self._kept else conversation
 
     def _parse_row(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
@@ -146,7 +152,8 @@ class RowParser:
         for name in (name for name in row if name not in used):
             with suppress(BadRowError):
                 columns[name] = to_json_value(row[name], name)
-        return columns
+        is_ours = list(columns) == ["columns"] and isinstance(columns["columns"], dict)  # as `as_row` nests them
+        return columns["columns"] if is_ours else columns
 
     def _kept_columns(self, row: dict[str, Any]) -> dict[str, Any]:
         """A row that ftswift wrote, as in a run's saved validation set, has them under "columns"."""
@@ -311,6 +318,10 @@ def _text_bytes(conversation: Conversation) -> int:
     """Measures in UTF-8 all that a template may render: turns, reasoning, calls and tools."""
     parts = [*(part for message in conversation.messages for part in message.values()), *conversation.tools]
     return len("".join(map(str, filter(None, parts))).encode(errors="surrogatepass"))
+
+
+def _is_short(value: Any) -> bool:
+    return len(value) <= MAX_SPARE_CHARACTERS if isinstance(value, str) else isinstance(value, Number | date)
 
 
 def _has_pair(keys: set[str]) -> bool:
