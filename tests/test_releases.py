@@ -181,6 +181,8 @@ def test_a_preference_run_repeats_with_its_own_flags(model_folder, cli):
     said = cli("rlhf", "--config", "out/sft_args.json", "--output_dir", "again").err
 
     assert weights(3, "again") == weights(3) and "with the same flags" in said
+    for words in (["--config", "out/sft_args.json"], ["--resume_from_checkpoint", "out"]):
+        assert "--rlhf_type simpo" in cli("dpo", *words, code=2).err
 
 
 @pytest.mark.slow
@@ -250,6 +252,9 @@ def test_a_tag_names_the_result_and_is_not_moved_unasked(hub, sft, cli):
         with pytest.raises(InputError, match="whose client cannot"):
             ftswift.hub_push("out/checkpoint-1", reference, **moving)
         assert ftswift.hub_sync(reference, "hf:me/copy", hub_tag="copied")["commit"]
+    merged = ftswift.export_main(["--ckpt_dir", "out", "--merge_lora", "--output_dir", "merged", *pushing[4:-1], "v2"])
+    assert merged.samefile("merged") and (merged / "config.json").is_file()
+    assert [(it["tag"], it["commit"]) for it in merged.hub_pushes] == [("v2", repo.tags["v2"] if has_commits else None)]
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.commands import ExportArguments
@@ -29,7 +30,14 @@ from ftswift.utils.paths import require_writable_folder
 logger = logging.getLogger(__name__)
 
 
-def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
+class ExportedFolder(type(Path())):  # type: ignore[misc]  # before Python 3.12, Path itself takes no subclass
+    """The path of an export's result."""
+
+    hub_pushes: Sequence[dict[str, Any]] = ()
+    """Each `repo` that it was pushed to, with its `url`, `commit` and `tag`."""
+
+
+def export_main(arguments: ExportArguments | Sequence[str]) -> ExportedFolder:
     """Merges an adapter into its base model, converts to GGUF, pushes, or all three. Returns the result's folder."""
     args = as_arguments(ExportArguments, arguments)
     args.log_accepted_flags()
@@ -37,7 +45,7 @@ def export_main(arguments: ExportArguments | Sequence[str]) -> Path:
         return _export(args)
 
 
-def _export(args: ExportArguments) -> Path:
+def _export(args: ExportArguments) -> ExportedFolder:
     require_gguf_tools(args.group(ExportOutputOptions))
     repos, options = args.hub_model_id, args.group(RepoOptions)
     targets = parse_targets(repos, args.use_hf, options, None, args.output_dir) if args.push_to_hub else []
@@ -66,10 +74,11 @@ def _export(args: ExportArguments) -> Path:
             write_export(
                 checkpoint, source, result, output, merging, quantization, stored_as=stored_as, is_private=is_private
             )
-        if targets:
-            for pushed in push_model(ModelToPush(folder=result, trained=checkpoint.folder), targets, args.push_timeout):
-                logger.info("The model is at %s", pushed["url"])
-    return result
+        exported, model = ExportedFolder(result), ModelToPush(folder=result, trained=checkpoint.folder)
+        exported.hub_pushes = push_model(model, targets, args.push_timeout) if targets else []
+    for pushed in exported.hub_pushes:
+        logger.info("The model is at %s", pushed["url"])
+    return exported
 
 
 def _check_merge(args: ExportArguments, checkpoint: Checkpoint) -> None:

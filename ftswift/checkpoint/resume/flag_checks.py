@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ftswift.arguments.model import ModelSourceOptions
-from ftswift.arguments.option import Resume
+from ftswift.arguments.option import Resume, option_names
+from ftswift.arguments.task import ClassifierOptions, Task
 from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.trainer import BatchOptions
 from ftswift.storage.model_identity import ModelIdentity
@@ -27,14 +28,27 @@ def check_same_recipe(record: RunRecord, recipe: str) -> None:
         )
 
 
+def changes_method(record: RunRecord, given: TrainArguments) -> bool:
+    """Tells whether the command names another `--rlhf_type` than the run, whose loss flags would then not fit."""
+    return "rlhf_type" in given.given and record.flags.get("rlhf_type") not in (None, given.rlhf_type)
+
+
 def check_fixed_flags(record: RunRecord, args: TrainArguments, *, only_model: bool) -> None:
     """Refuses a change to any flag whose option says that a resume must keep it."""
     fixed = [] if only_model else args.flags_with(Resume.FIXED)
-    for name in args.flags_with(Resume.FIXED_BY_WEIGHTS) + fixed:
+    head, by_weights = Task.of(record.flags).head, args.flags_with(Resume.FIXED_BY_WEIGHTS)
+    if only_model and head is None and args.sft_type == "lora":  # a language model's adapter may get a new head
+        by_weights = [name for name in by_weights if name not in option_names(ClassifierOptions)]
+    for name in by_weights + fixed:
         now, before = format_value(getattr(args, name)), format_value(recorded_value(record, args, name))
         if before != now:
             advice = "Repeat the run's own flags" + (f", {WEIGHTS_ONLY_ADVICE}" if name in fixed else "")
             raise InputError(f"--{name} is {now}, but the run to resume had it {before}. {advice}.")
+    if head and Task.of(args.to_dict()).head != head:
+        kind, command = ("classifier", "sft") if head.problem_type else ("reward model", "rm")
+        raise InputError(
+            f"The starting checkpoint is a {kind}, which only ftswift {command} continues. Name a language model's."
+        )
 
 
 def check_same_step_size(record: RunRecord, flags: Mapping[str, Any], devices: int) -> None:

@@ -12,7 +12,7 @@ from ftswift.arguments.model import CONTEXT_FLAGS, ModelSourceOptions
 from ftswift.arguments.option import Resume, option_names
 from ftswift.arguments.saving import SaveOptions
 from ftswift.arguments.train import TrainArguments
-from ftswift.checkpoint.resume.flag_checks import format_value
+from ftswift.checkpoint.resume.flag_checks import WEIGHTS_ONLY_ADVICE, changes_method, format_value
 from ftswift.checkpoint.resume.resume_point import AUTO, existing_resume_folder
 from ftswift.checkpoint.run_folder import choose_run_folder
 from ftswift.storage.checkpoint_links import follow_checkpoint_link
@@ -70,6 +70,11 @@ def find_record(given: TrainArguments) -> RunRecord | None:
 
 def with_recorded_flags(given: TrainArguments, record: RunRecord | None) -> TrainArguments:
     """Returns the completed and checked flags. A warm start is a new run, and takes only what its weights depend on."""
+    if record and not given.resume_only_model and changes_method(record, given):
+        raise InputError(
+            f"The run to resume was trained with --rlhf_type {record.flags['rlhf_type']}, not {given.rlhf_type}. "
+            f"Resume it with that, {WEIGHTS_ONLY_ADVICE}."
+        )
     args = given.with_defaults(_inherited_flags(given, record)) if record else given
     args.check_all()
     return args

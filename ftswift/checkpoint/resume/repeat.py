@@ -8,7 +8,7 @@ from ftswift.arguments.hub import PushOptions, PushStrategyOptions, RepoOptions
 from ftswift.arguments.option import Resume, option_names
 from ftswift.arguments.train import TrainArguments
 from ftswift.checkpoint.resume import recorded_flags
-from ftswift.checkpoint.resume.flag_checks import format_value
+from ftswift.checkpoint.resume.flag_checks import changes_method, format_value
 from ftswift.checkpoint.resume.resume_point import AUTO
 from ftswift.data.readers.sources import find_sources
 from ftswift.storage.file_names import RECORD_FILE
@@ -44,6 +44,11 @@ def with_original_flags(given: TrainArguments, recipe: str, *, takes_engine: boo
         return given
     if record.recipe != recipe:
         raise InputError(f"{given.repeat_run} is the record of ftswift {record.recipe}; repeat it with that command.")
+    if changes_method(record, given):
+        raise InputError(
+            f"{given.repeat_run} is the record of --rlhf_type {record.flags['rlhf_type']}, whose settings do not carry "
+            f"over. Repeat it with that, or give {given.rlhf_type} its own flags."
+        )
     flags = recorded_flags.flags_not_given(given, record, given.to_dict().keys() - PUSH_FLAGS)
     if "model" in flags and record.base_model.hub and "model_revision" not in given.given:
         pinned = record.base_model.as_options(trust_remote_code=False)
