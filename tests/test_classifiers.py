@@ -1,11 +1,15 @@
 """Reward models and sequence classifiers: training equals stock transformers', and what is saved loads there."""
 
+import io
 import json
+import logging
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from peft import PeftModel
+from safetensors.torch import load_file
 
 import preference_runs
 import tiny
@@ -30,6 +34,18 @@ def save_bert(folder):
     transformers.BertForPreTraining(config).save_pretrained(folder)
     tiny.tokenizer(None).save_pretrained(folder)
     return folder
+
+
+def save_deberta(folder):
+    """Its classifier has a new pooler, beside the layer that PEFT knows."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.DebertaV2Config(vocab_size=tiny.VOCABULARY, pooler_hidden_size=16, **sizes)
+    transformers.DebertaV2ForMaskedLM(config).save_pretrained(folder)
+    tiny.tokenizer(None).save_pretrained(folder)
+    return folder
+
+
+ENCODERS = {"bert": save_bert, "deberta": save_deberta}
 
 
 def stock_inputs(tokenizer, chats):
@@ -85,10 +101,14 @@ def test_a_classifiers_step_equals_stock_transformers(kind, problem, more, tmp_p
 @slow
 @pytest.mark.parametrize(
     ("kind", "more"),
-    [("llama", ""), ("qwen3", ""), ("llama", "--quantization_bit 4"), ("llama", "--use_dora"), ("bert", "")],
+    [
+        *((kind, "") for kind in ("llama", "qwen3", *ENCODERS)),
+        ("llama", "--quantization_bit 4"),
+        ("llama", "--use_dora"),
+    ],
 )
 def test_a_reward_adapter_loads_in_peft_and_exports_as_a_stock_classifier(kind, more, cli, tmp_path):
-    model = save_bert(tmp_path / "model") if kind == "bert" else tiny.save(tmp_path / "model", kind)
+    model = ENCODERS[kind](tmp_path / "model") if kind in ENCODERS else tiny.save(tmp_path / "model", kind)
     data, rows = write("pairs.jsonl", pair_rows(8)), pair_rows(4, seed=1)
     words = ["--model", model, "--dataset", data, "--val_dataset", write("test.jsonl", rows), "--output_dir", "out"]
 
@@ -100,14 +120,14 @@ def test_a_reward_adapter_loads_in_peft_and_exports_as_a_stock_classifier(kind, 
     merged, report = Classifier.from_pretrained("merged", output_loading_info=True)
     adapted = PeftModel.from_pretrained(Classifier.from_pretrained(model, num_labels=1), "out/checkpoint-6")
     chats = [row["prompt"] + row["chosen"] for row in rows]
-    if kind == "bert":
+    if kind in ENCODERS:
         chats = [tiny.chat("\n".join(turn["content"] for turn in chat)) for chat in chats]
     for stock in (merged, adapted)[: 1 if "quantization" in more else 2]:
         scores = stock.eval()(**stock_inputs(tokenizer, chats)).logits
         assert scores.mean().item() == pytest.approx(logged["eval_rewards/chosen"], abs=1e-3)
     assert not (report["missing_keys"] or report["unexpected_keys"])
     assert json.loads((tmp_path / "merged/config.json").read_text())["architectures"] == [type(merged).__name__]
-    assert ("through PEFT" in exported.err) == (kind == "bert")
+    assert ("through PEFT" in exported.err) == (kind in ENCODERS)
     assert "is a classifier" in cli("export", "--ckpt_dir", "out", "--to_gguf", "f16", code=2).err
 
 
@@ -194,3 +214,68 @@ def test_infer_and_eval_score_pairs_and_single_conversations_with_a_reward_model
     assert [row["score"] for row in alone] == pytest.approx([row["rejected_score"] for row in pairs], abs=1e-4)
     assert [row["correct"] for row in pairs] == [row["score"] > row["rejected_score"] for row in pairs]
     assert (alone[0]["id"], alone[0]["correct"]) == (7, None)
+
+
+def card_scores(run, checkpoint, base, capsys):
+    """Runs the snippet of a run's card, and returns what it prints."""
+    card = Path(run, "README.md").read_text()
+    assert "pipeline_tag: text-classification" in card
+    snippet = card.partition("```python\n")[2].partition("```")[0]
+    exec(snippet.replace("CHECKPOINT_FOLDER", checkpoint).replace("BASE_MODEL_FOLDER", str(base)), {})
+    return json.loads(capsys.readouterr().out)
+
+
+@slow
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+def test_a_prompt_and_the_cards_snippet_are_read_as_the_texts_in_training(tuner, model_folder, sft, cli, capsys):
+    rows = write("rows.jsonl", [{"text": text, "label": 0.5} for text in ("Hello!", *TEXTS)])
+    sft("--task_type", "seq_cls", "--num_labels", 1, "--sft_type", tuner, "--max_steps", 1, data=rows)
+
+    from_file, *_ = tiny.read_lines(cli("infer", "--ckpt_dir", "out", "--val_dataset", rows).out)
+    prompted = json.loads(cli("infer", "--ckpt_dir", "out", "--prompt", "Hello!").out)
+
+    expected = pytest.approx(from_file["scores"], abs=1e-4)
+    assert [prompted] == expected and card_scores("out", "out/checkpoint-1", model_folder, capsys) == expected
+
+
+@slow
+def test_a_reward_model_loads_quietly_has_a_card_and_starts_no_other_method(model_folder, cli, capsys):
+    words = ["--dataset", write("pairs.jsonl", pair_rows(4)), "--max_steps", 1, "--report_to", "none"]
+    transformers.logging.add_handler(handler := logging.StreamHandler(log := io.StringIO()))
+    cli("rm", "--model", model_folder, *words, "--output_dir", "out")
+    transformers.logging.remove_handler(handler)
+
+    rows = write("chat.jsonl", [{"messages": tiny.chat("Hello!", "Hello! How can I help?")}])
+    (row,) = tiny.read_lines(cli("infer", "--ckpt_dir", "out", "--val_dataset", rows).out)
+
+    assert "LOAD REPORT" not in log.getvalue() and "| rlhf_type | rm |" in Path("out/README.md").read_text()
+    assert card_scores("out", "out/checkpoint-1", model_folder, capsys) == pytest.approx([row["score"]], abs=1e-4)
+    assert "is a reward model" in cli("dpo", "--adapters", "out", *words, "--output_dir", "other", code=2).err
+
+
+def test_a_saved_classifier_needs_its_head_and_a_row_that_it_holds(cli, tmp_path):
+    classifier = Classifier.from_pretrained(save_bert(tmp_path / "model"))
+    classifier.save_pretrained("model")
+    rows = write("rows.jsonl", [{"text": "sky " * 600}, {"text": "sky"}])
+    words = ["infer", "--model", "model", "--val_dataset", rows]
+
+    assert "line 1: the row has more tokens than the 512" in cli(*words, code=2).err
+    assert [row["line"] for row in tiny.read_lines(cli(*words, "--skip_bad_rows").out)] == [2]
+    weights = {name: weight for name, weight in classifier.state_dict().items() if "classifier" not in name}
+    classifier.save_pretrained("model", state_dict=weights)
+    assert "such as classifier.bias" in cli(*words, code=2).err
+
+
+@slow
+def test_a_classifier_starts_from_a_language_models_adapter(sft, cli):
+    sft("--max_steps", 2, "--learning_rate", 0.01, "--report_to", "none")
+    rows = write("rows.jsonl", [{"text": text, "label": 1} for text in TEXTS])
+    words = ["--task_type", "seq_cls", "--num_labels", 2, "--max_steps", 1, "--learning_rate", 0, "--report_to", "none"]
+
+    cli("sft", "--adapters", "out", "--dataset", rows, "--output_dir", "classifier", *words)
+
+    before, after = (
+        load_file(f"{it}/adapter_model.safetensors") for it in ("out/checkpoint-2", "classifier/checkpoint-1")
+    )
+    assert after.pop("base_model.model.score.weight").shape[0] == 2
+    torch.testing.assert_close(after, before, rtol=0, atol=0)

@@ -105,16 +105,16 @@ def load_preprocessor(
     """Loads a model's preprocessor, adds `new_tokens` and installs the chosen chat template.
 
     `tokenizer_folder` and `processor_folder`, such as a checkpoint's, take precedence over the model's own files. A
-    classifier needs no template: without one it reads plain text.
+    classifier needs no template: without one it reads plain text. One that trains on plain text keeps none, so that
+    a later prompt is read as its rows were.
     """
     config = load_config(source)
     tokenizer = load_tokenizer(source, tokenizer_folder)
     known_tokens = len(tokenizer)
     images = images or ImageSettings()
     add_tokens(tokenizer, [*new_tokens, *BOUNDARY_TOKENS * images.use_im_start_end])
-    if for_classifier and (
-        template_type == "default-generation" or (template_type == "auto" and not tokenizer.chat_template)
-    ):
+    reads_chats = needs_chat and tokenizer.chat_template
+    if for_classifier and (template_type == "default-generation" or (template_type == "auto" and not reads_chats)):
         tokenizer.chat_template = None
         encoder = ChatEncoder(ChatTemplate(tokenizer, date, enable_thinking), False)
         return Preprocessor(config, tokenizer, "default-generation", encoder, known_tokens)

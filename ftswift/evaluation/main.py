@@ -98,7 +98,10 @@ def _evaluate(args: EvalArguments, ranks: Ranks) -> dict[str, Any]:
 
 def _build_evaluator(args: EvalArguments, models: Sequence[Candidate], data: EvalData) -> GenerationEvaluator:
     if len({model.source.head for model in models}) > 1:
-        raise InputError(f"--baseline {args.baseline} cannot be compared: it has another head than the model.")
+        raise InputError(
+            f"--baseline {args.baseline} cannot be compared: it has another head than the model. Name an earlier run "
+            "of the same kind, or set a threshold with --fail_below."
+        )
     task = models[0].task
     if task.head is None:
         return GenerationEvaluator(args.group(MetricOptions), data.files, data.steps, args.eval_labels)

@@ -14,6 +14,7 @@ from ftswift.arguments.data import LabelOptions, LengthOptions
 from ftswift.arguments.task import MULTI_LABEL, SINGLE_LABEL, ClassifierHead, Task
 from ftswift.data.bad_rows import BadRowError, BadRows
 from ftswift.data.collation import PaddingCollator
+from ftswift.data.conversation import Conversation
 from ftswift.data.pipeline import example_builder
 from ftswift.data.templates.encoder import Example
 from ftswift.data.templates.scored_examples import ScoredBuilder, target_of
@@ -33,6 +34,8 @@ class ScoringPredictor:
         # A row that the run would have dropped is scored whole: every row needs an answer.
         is_cut = flags.get("truncation_strategy") in ("left", "right")
         lengths = LengthOptions(**{name: flags[name] for name in ("max_length", "truncation_strategy") if is_cut})
+        if not is_cut and preprocessor.position_limit:
+            lengths = LengthOptions(max_length=preprocessor.position_limit, truncation_strategy="delete")
         builder = example_builder(preprocessor, lengths, LabelOptions(), Task.for_head(head))
         assert isinstance(builder, ScoredBuilder)
         set_pad_token(loaded.model, preprocessor.tokenizer, preprocessor.pad_token_id)
@@ -47,7 +50,7 @@ class ScoringPredictor:
         for row in pending:
             try:
                 sides = row.question.with_default_system(self._system).sides
-                self._examples[row.number] = [it for side in sides if (it := self._builder.encode(side, adjustments))]
+                self._examples[row.number] = [self._encode(side, adjustments) for side in sides]
             except BadRowError as error:
                 bad.add(row.question.origin, str(error))
         bad.raise_unless_skipped(any_good=bool(self._examples))
@@ -55,6 +58,15 @@ class ScoringPredictor:
             logger.warning("Not scored: %s: %s.", origin, cause)
         self._builder.report(adjustments, rows=len(pending), examples=len(self._examples), name="the rows to score")
         return [row for row in pending if row.number in self._examples]
+
+    def _encode(self, side: Conversation, adjustments: Counter[str]) -> Example:
+        if (example := self._builder.encode(side, own := Counter[str]())) is None:
+            raise BadRowError(
+                f"the row has more tokens than the {self._builder.lengths.max_length:,} that the model holds; shorten "
+                "it. Rows are cut only for a run that was trained with --truncation_strategy"
+            )
+        adjustments.update(own)
+        return example
 
     @torch.no_grad()
     def predict(self, batch: Sequence[Prediction]) -> list[Prediction]:

@@ -10,8 +10,8 @@ from ftswift.models.saved_head import CLASS_SUFFIX
 from ftswift.models.source import ModelSource
 from ftswift.utils.errors import InputError
 
-HEAD_NAMES = ("score", "classifier", "pre_classifier")
-"""What transformers calls a classifier's own layers. PEFT trains and saves these whole."""
+HEAD_NAMES = ("score", "classifier", "pre_classifier", "pooler")
+"""What transformers calls a classifier's own layers, at the top of the model. Under LoRA they train whole."""
 
 
 def is_classifier(model: Any) -> bool:
@@ -22,6 +22,16 @@ def is_classifier(model: Any) -> bool:
 def is_in_head(name: str) -> bool:
     """Tells whether a module or weight of a classifier, with or without an adapter, belongs to its head."""
     return name.removeprefix("base_model.model.").partition(".")[0] in HEAD_NAMES
+
+
+def head_unknown_to_peft(model: Any) -> list[str]:
+    """Returns the head's layers that PEFT trains only if they are named, such as DeBERTa's new pooler."""
+    return ["pooler"] if is_classifier(model) and "pooler" in dict(model.named_children()) else []
+
+
+def is_saved_classifier(config: Any) -> bool:
+    """Tells whether a model's files are a classifier's, and so must hold its head."""
+    return any(name.endswith(CLASS_SUFFIX) for name in config.architectures or ())
 
 
 def score_head(model: Any) -> nn.Module | None:
@@ -46,7 +56,7 @@ def add_head(config: Any, source: ModelSource) -> None:
     """Writes the source's head into its config."""
     assert source.head is not None
     if config.num_labels != source.head.num_labels:
-        if any(name.endswith(CLASS_SUFFIX) for name in config.architectures or ()):
+        if is_saved_classifier(config):
             raise InputError(
                 f"{source.identity.name} is a classifier with {config.num_labels} label(s), and this run needs "
                 f"{source.head.num_labels}. Name its base model."

@@ -1,6 +1,7 @@
 """Loads a model's weights in the right precision, on the right device."""
 
 import json
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -64,7 +65,9 @@ def load_model(
     }
     is_plain = not (quantization_kwargs or source.bitsandbytes_bits)
     try:
-        with compat.without_progress_bars(), plain_model(source.folder) as folder:
+        # A classifier's new head is no fault, and any other missing weight is refused below.
+        report_filter = compat.without_load_report() if source.head else nullcontext()
+        with compat.without_progress_bars(), report_filter, plain_model(source.folder) as folder:
             if deferred and is_plain and (stored := dequantized_weights(source)):
                 settings |= _generation_config(source)
                 model, report = deferred.from_pretrained(build_meta_model(source, options.dtype), stored, **settings)
@@ -81,7 +84,8 @@ def load_model(
         raise InputError(
             f"{name} cannot be loaded: {describe_load_error(error)}. Check --model, --attn_impl and --device_map."
         ) from error
-    if missing := sorted(classifier.without_head(report["missing_keys"]) if source.head else report["missing_keys"]):
+    has_new_head = source.head and not classifier.is_saved_classifier(model.config)
+    if missing := sorted(classifier.without_head(report["missing_keys"]) if has_new_head else report["missing_keys"]):
         raise InputError(
             f"{name} lacks {len(missing)} of the weights that {type(model).__name__} needs, such as {missing[0]}. "
             "Name a whole language model."

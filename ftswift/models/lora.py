@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ftswift.arguments.model import LoraOptions
 from ftswift.models import pissa
-from ftswift.models.classifier import is_classifier
+from ftswift.models.classifier import head_unknown_to_peft, is_classifier
 from ftswift.models.experts import stacked_experts
 from ftswift.models.lora_targets import (
     LoraTargets,
@@ -44,6 +44,8 @@ def attach_lora(
     `excluded` is a pattern of modules that get no LoRA. With `adapts=False` there are no LoRA layers, and only
     `modules_to_save` and those rows train. An adapter that continues a saved one has the targets in `saved_config`.
     """
+    whole_modules = dict.fromkeys([*options.lora_modules_to_save, *head_unknown_to_peft(model)])
+    options = replace(options, lora_modules_to_save=tuple(whole_modules))
     if not adapts:
         targets = LoraTargets(target_modules=DUMMY_TARGET_MODULES)
     elif saved_config:

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import yaml
 
+from ftswift.arguments.task import ClassifierHead, Task
+from ftswift.models.saved_head import head_in_config
 from ftswift.storage.eval_results import StoredResult, find_results
 from ftswift.storage.file_names import (
     ADAPTER_CONFIG,
@@ -28,9 +30,14 @@ from ftswift_hub import Repo, split_hub_prefix
 from ftswift_hub.readme import README, add_signature, is_replaceable
 from ftswift_hub.upload_queue import UploadQueue
 
-VISION_TASK = "image-text-to-text"
-LOADERS = {"text2text-generation": "AutoModelForSeq2SeqLM", VISION_TASK: "AutoModelForImageTextToText"}
+VISION_TASK, CLASSIFIER_TASK = "image-text-to-text", "text-classification"
+LOADERS = {
+    "text2text-generation": "AutoModelForSeq2SeqLM",
+    VISION_TASK: "AutoModelForImageTextToText",
+    CLASSIFIER_TASK: "AutoModelForSequenceClassification",
+}
 SHOWN_SETTINGS = (
+    *("rlhf_type", "loss_type", "beta", "problem_type", "num_labels"),
     *("learning_rate", "lr_scheduler_type", "num_train_epochs", "max_steps", "batch_size"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "weight_decay", "max_length", "seed"),
 )
@@ -62,6 +69,7 @@ class ModelCardData:
     base_name: str | None = None
     is_adapter: bool = False
     task: str | None = None
+    head: ClassifierHead | None = None
     has_template: bool = False
     has_new_tokens: bool = False
     system: str | None = None
@@ -95,6 +103,8 @@ class ModelCardData:
         is_seq2seq = config.get("is_encoder_decoder") or adapter.get("task_type") == "SEQ_2_SEQ_LM"
         generates = (model / "generation_config.json").is_file() or adapter.get("task_type") == "CAUSAL_LM"
         task = "text2text-generation" if is_seq2seq else "text-generation" if generates else None
+        head = (Task.of(record.flags).head if record else None) or head_in_config(config)
+        is_plain = head is not None and record is not None and record.template_type == "default-generation"
         card_settings = {key: flags.get(key) for key in SHOWN_SETTINGS} | {
             key: adapter.get(key) for key in SHOWN_ADAPTER
         }
@@ -102,13 +112,15 @@ class ModelCardData:
             base=Repo(hub, name, revision) if hub else None,
             base_name=name if hub or not name else PureWindowsPath(name).name,
             is_adapter=(model / ADAPTER_CONFIG).is_file(),
-            task=VISION_TASK if record and record.images else task,
-            has_template=any((folder / "chat_template.jinja").is_file() for folder in (model, trained)),
+            task=CLASSIFIER_TASK if head else VISION_TASK if record and record.images else task,
+            head=head,
+            has_template=not is_plain
+            and any((folder / "chat_template.jinja").is_file() for folder in (model, trained)),
             has_new_tokens=bool(record and (record.new_tokens or record.image_settings().use_im_start_end)),
             system=record.system if record else None,
             thinking=record.enable_thinking if record else None,
             data=flags.get("dataset") or () if record else (),
-            settings={key: value for key, value in card_settings.items() if value not in (None, -1)},
+            settings={key: value for key, value in card_settings.items() if value not in (None, -1, [])},
             metrics=_latest_metrics(state.get("log_history", [])),
             step=state.get("global_step") or (record.lineage.step if record else None),
             dropped_rows=record.dropped_rows if record else 0,
@@ -252,6 +264,8 @@ def _usage_snippet(card_data: ModelCardData, repo: Repo | None) -> str:
     ]
     if card_data.is_adapter:
         base = _load_arguments(card_data.base) if card_data.base else repr("BASE_MODEL_FOLDER")
+        if card_data.head:
+            base += f", num_labels={card_data.head.num_labels}, pad_token_id=tokenizer.pad_token_id"
         lines += [f"base = {loader}.from_pretrained({base})"]
         if card_data.has_new_tokens:
             config = "base.config.text_config" if is_vision else "base.config"
@@ -264,13 +278,17 @@ def _usage_snippet(card_data: ModelCardData, repo: Repo | None) -> str:
     if card_data.has_template:
         system = [{"role": "system", "content": card_data.system}] if card_data.system else []
         thinking = "" if card_data.thinking is None else f", enable_thinking={card_data.thinking}"
+        is_reward_model = card_data.head is not None and card_data.head.problem_type is None
+        answer = [{"role": "assistant", "content": "Hello! How can I help?"}] * is_reward_model
         lines += [
-            f"messages = {[*system, {'role': 'user', 'content': 'Hello!'}]!r}",
-            f"options = dict(add_generation_prompt=True, return_tensors='pt'{thinking})",
+            f"messages = {[*system, {'role': 'user', 'content': 'Hello!'}, *answer]!r}",
+            f"options = dict(add_generation_prompt={not answer}, return_tensors='pt'{thinking})",
             "inputs = tokenizer.apply_chat_template(messages, **options)",
         ]
     else:
         lines += ["inputs = tokenizer('Hello!', return_tensors='pt')"]
+    if card_data.head:
+        return "\n".join([*lines, "print(model(**inputs).logits[0].tolist())"])
     start = "0" if card_data.task == "text2text-generation" else "0, inputs['input_ids'].shape[1] :"
     lines += ["output = model.generate(**inputs, max_new_tokens=64)"]
     return "\n".join([*lines, f"print(tokenizer.decode(output[{start}], skip_special_tokens=True))"])

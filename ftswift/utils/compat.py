@@ -1,6 +1,7 @@
 """Every difference between the supported versions of transformers, and every private switch of its that we use."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -98,6 +99,20 @@ def loading_global_batches(trainer: Any, batch_size: int) -> Iterator[None]:
 def declares_loss_scale(trainer: Any) -> bool:
     """Tells whether the user has told the Trainer how their loss is scaled. Older versions cannot be told."""
     return getattr(trainer, "loss_is_scaled_for_ga", None) is not None
+
+
+@contextmanager
+def without_load_report() -> Iterator[None]:
+    """Hides transformers' table of missing and unexpected weights, for a caller that checks those itself."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    (logger := logging.getLogger("transformers.modeling_utils")).addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
 
 
 @contextmanager
