@@ -279,3 +279,14 @@ def test_a_classifier_starts_from_a_language_models_adapter(sft, cli):
     )
     assert after.pop("base_model.model.score.weight").shape[0] == 2
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_pairs_that_differ_only_in_the_rejected_answer_are_not_the_same_test(model_folder, cli):
+    Classifier.from_pretrained(model_folder, num_labels=1).save_pretrained("model")
+    tiny.tokenizer().save_pretrained("model")
+
+    def digest(rejected):
+        rows = write("rows.jsonl", [{"prompt": "sky", "chosen": "blue", "rejected": rejected}])
+        return json.loads(cli("eval", "--model", "model", "--val_dataset", rows).out)["about"]["rows_digest"]
+
+    assert digest("red") == digest("red") != digest("green")

@@ -65,6 +65,8 @@ class EvalData:
         for row in scored:
             messages = row.question.messages[row.question.system is not None :]
             hashed.update(json.dumps([messages or row.question.text, row.question.images, row.label]).encode())
+            if rejected := row.question.rejected:
+                hashed.update(json.dumps(rejected.messages[rejected.system is not None :]).encode())
         return {
             "data": list(map(asdict, self.sources)),
             "rows": {
