@@ -13,20 +13,20 @@ from safetensors.torch import load_file
 
 import tiny
 import write_docs
-from ftswift import ExportArguments, InferArguments, InputError, SftArguments
+from ftswift import DeployArguments, ExportArguments, InferArguments, InputError, SftArguments
 from ftswift.arguments.accepted import find_acceptance
 from ftswift.arguments.command_line import as_arguments, to_typed_command_line
 from ftswift.utils.json_files import read_json
 
-ARGUMENTS = {"sft": SftArguments, "export": ExportArguments, "infer": InferArguments}
+ARGUMENTS = {"sft": SftArguments, "export": ExportArguments, "infer": InferArguments, "deploy": DeployArguments}
 
 
 @pytest.mark.parametrize("version", ["2.6.1", "4.6.0"])
-@pytest.mark.parametrize("command", ["sft", "export"])
+@pytest.mark.parametrize("command", ["sft", "export", "deploy"])
 def test_each_flag_is_taken_or_explained_by_name(command, version):
     arguments, theirs = ARGUMENTS[command], write_docs.ms_swift_flags()[command][version]
 
-    assert len(theirs) > 100
+    assert len(theirs) > 80
     for name in set(theirs) - set(arguments.all_options()):
         if not find_acceptance(name, "other", arguments.accepted_flags):
             with pytest.raises(InputError, match=f"^--{name} is not offered: "):

@@ -18,6 +18,7 @@ COMMANDS = {
     "rlhf": "Train on preferences: DPO, KTO, ORPO, SimPO, CPO or a reward model.",
     "train": "Run a LLaMA-Factory job: ftswift train job.yaml [key=value]...",
     "infer": "Ask a model or checkpoint a question, answer a file, or chat.",
+    "deploy": "Serve a model, or several adapters, over OpenAI's API. Also: serve.",
     "eval": "Score a model or checkpoint by its loss and its answers.",
     "export": "Merge an adapter into its base model, convert to GGUF, push to a hub.",
     "data": "Show a data file as training will see it.",
@@ -35,7 +36,6 @@ COMMANDS = {
 UNSUPPORTED_COMMANDS = {
     "use ftswift export --merge_lora true": "merge-lora merge_lora",
     "there is no sampling for RL; ftswift infer answers a file": "rollout sample",
-    "there is no server; give the merged model to vLLM, llama.cpp or Ollama": "deploy",
     "there is no web UI; ftswift infer chats in the terminal": "web-ui web_ui app app-ui app_ui",
 }
 """ms-swift's other commands."""
@@ -77,4 +77,4 @@ def split_command(words: list[str]) -> tuple[str, list[str]]:
     if name == "hub":
         action, *flags = flags or ["--help"]
         name = action if action in ("-h", "--help") else f"hub {action}"
-    return name, flags
+    return "deploy" if name == "serve" else name, flags

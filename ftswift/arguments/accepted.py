@@ -85,6 +85,20 @@ INFER: AcceptedFlags = {
     "an adapter answers as it is": "merge_lora=false",
 }
 
+DEPLOY: AcceptedFlags = {
+    **_MODELS,
+    **_LOADING,
+    "each request says whether it streams, and whether it wants log-probabilities": "stream logprobs top_logprobs",
+    "answers come from transformers": (
+        "infer_backend vllm_* sglang_* lmdeploy_* gpu_memory_utilization enforce_eager disable_custom_all_reduce "
+        "cache_max_entry_count vision_batch_size"
+    ),
+    "a prompt is never cut, and one past --max_length is refused": "truncation_strategy",
+    "the checkpoint supplies the run's settings": "load_args=true load_args_from_ckpt_dir=true sft_type tuner_type",
+    "an adapter answers as it is, unmerged": "merge_lora merge_device_map",
+    "only failures are logged, and never a prompt; /health shows the load": "verbose log_interval log_level",
+}
+
 EXPORT: AcceptedFlags = {
     **_MODELS,
     "merged weights are always safetensors": "save_safetensors=true safe_serialization=true export_legacy_format=false",

@@ -35,7 +35,8 @@ def parse_command_line(arguments: type[Arguments], words: Sequence[str]) -> dict
     if words and not arguments.positional and is_config_file(words[0]):
         words = ["--config", *words]
     words, others = _take_other_flags(arguments, words)
-    if sum(word.partition("=")[0] == "--adapters" for word in words) > 1:
+    repeats_adapters = sum(word.partition("=")[0] == "--adapters" for word in words) > 1
+    if repeats_adapters and arguments.find_option("adapters").kind is not tuple:
         raise InputError("--adapters is given twice, and one adapter is used at a time; keep one.")
     canonical = [_canonical(arguments, word) for word in words]
     spellings = {
@@ -47,7 +48,9 @@ def parse_command_line(arguments: type[Arguments], words: Sequence[str]) -> dict
         canonical.insert(start, f"--{arguments.positional[0]}")
     with respelled_errors(spellings):
         values, stray = _parser(arguments, "ftswift").parse_known_args(canonical)
-    if stray and any(word.startswith("--hub_token") for word in canonical):  # the stray word may be the token
+    if stray and any(
+        word.startswith(("--hub_token", "--api_key")) for word in canonical
+    ):  # the stray word may be the token
         raise InputError("A word belongs to no flag. Flags start with --, and a value with spaces needs quotes.")
     if stray:
         raise InputError(f"{stray[0]!r} belongs to no flag. Flags start with --, and a value with spaces needs quotes.")

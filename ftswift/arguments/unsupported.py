@@ -148,6 +148,33 @@ INFER: UnsupportedFlags = {
     "use --result_path": "result_dir save_result",
 }
 
+DEPLOY: UnsupportedFlags = {
+    **_MODELS,
+    **_LOADING,
+    "only models that generate are served; ftswift infer scores with a classifier": (
+        "task_type num_labels problem_type reranker_use_activation"
+    ),
+    "--device_map auto spreads a model over devices": "tensor_parallel_size ddp_backend ddp_timeout",
+    "the cache is not quantized, and a request has a fixed limit of images": "quant_policy limit_mm_per_prompt",
+    "an answer is text, chosen freely": "structured_outputs_regex",
+    "the checkpoint always supplies the run's settings": (
+        "load_args load_args_from_ckpt_dir new_special_tokens preserve_thinking norm_bbox"
+    ),
+    "a hub's token comes from its own login or variable": "hub_token",
+    "the server writes no file; see ftswift infer and ftswift export": (
+        "result_path result_dir save_result write_batch_size merge_lora_and_save save_safetensors safe_serialization "
+        "max_shard_size overwrite_generation_config"
+    ),
+    "the server reads no rows; see ftswift infer": (
+        "dataset dataset_* val_dataset val_dataset_shuffle cached_* custom_train_dataset_path custom_val_dataset_path "
+        "load_data_args load_dataset_config split_dataset_ratio self_cognition_sample model_name model_author "
+        "decision_* data_seed columns strict check_dataset_strategy streaming shuffle_buffer_size interleave_prob "
+        "stopping_strategy download_mode load_from_cache_file lazy_tokenize remove_unused_columns "
+        "disable_auto_column_mapping packing packing_* padding_free padding_side loss_scale is_binary_loss_scale "
+        "eval_human metric"
+    ),
+}
+
 EXPORT: UnsupportedFlags = {
     **_MODELS,
     **_SERVING,

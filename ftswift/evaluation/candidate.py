@@ -63,7 +63,7 @@ class Candidate:
         flags: dict[str, Any] = {"system": self.system}
         if checkpoint.is_adapter:
             given = checkpoint.weights_source(self.given)
-            flags |= asdict(self._quantization)
+            flags |= asdict(self.quantization)
         elif record is not None:
             given = record.base_model.as_options(trust_remote_code=self.given.trust_remote_code)
         else:
@@ -119,7 +119,7 @@ class Candidate:
     @property
     def settings(self) -> dict[str, Any]:
         """The flags that decide its answers."""
-        flags = {name: getattr(self.args, name) for name in ANSWER_FLAGS} | asdict(self._quantization)
+        flags = {name: getattr(self.args, name) for name in ANSWER_FLAGS} | asdict(self.quantization)
         return flags | {name: getattr(self.source, name) for name in CONTEXT_FLAGS}
 
     def fingerprint(self) -> Any:
@@ -135,7 +135,7 @@ class Candidate:
         if (head := self.source.head) is not None:
             unused = [name for name in option_names(SamplingOptions) if name != "seed"]
             self.args.reject_if_given([*unused, "images", "fast_path", "skip_loss_eval"], "on a classifier")
-            loaded = self._load((), ())
+            loaded = self.load()
 
             from ftswift.evaluation.scoring import ScoringPredictor
 
@@ -151,17 +151,15 @@ class Candidate:
         """Loads the model as a generator. `images` go with every question."""
         if self.source.head is not None:
             raise InputError("A classifier cannot chat. Give it a --prompt, or a file with --val_dataset.")
-        loaded = self._load(questions, images)
+        loaded = self.load(questions, images)
 
-        from ftswift.generation.generator import Generator
+        from ftswift.generation.loading import make_generator
 
-        kept_tokens, sampling = loaded.record.new_tokens if loaded.record else (), self.args.group(SamplingOptions)
-        return Generator(
-            loaded.model, loaded.preprocessor, sampling, loaded.system, kept_tokens=kept_tokens, images=images
-        )
+        return make_generator(loaded, self.args.group(SamplingOptions), images=images)
 
-    def _load(self, questions: Sequence[Conversation], images: Sequence[str]) -> "LoadedModel":
-        args, quantization = self.args, self._quantization
+    def load(self, questions: Sequence[Conversation] = (), images: Sequence[str] = ()) -> "LoadedModel":
+        """Loads the weights, once `questions` have been checked."""
+        args, quantization = self.args, self.quantization
         with hold_checkpoint(self.source.folder):  # --model may name a live run's checkpoint too
             from ftswift.generation.loading import load_for_inference
 
@@ -178,7 +176,8 @@ class Candidate:
             )
 
     @cached_property
-    def _quantization(self) -> QuantizationOptions:
+    def quantization(self) -> QuantizationOptions:
+        """The flags' quantization, or else the one that an adapter was trained on."""
         given = self.args.group(QuantizationOptions)
         if self.checkpoint is None:
             return given

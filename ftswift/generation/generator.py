@@ -2,10 +2,10 @@
 
 import copy
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
@@ -13,19 +13,24 @@ import torch
 from transformers import LogitsProcessorList
 
 from ftswift.arguments.inference import SamplingOptions
+from ftswift.arguments.option import check_values
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.collation import pad
-from ftswift.data.conversation import Conversation, Message
+from ftswift.data.conversation import Conversation, Message, Tool
 from ftswift.data.formats.attachments import with_images
 from ftswift.data.images import tokens
 from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.templates.chat_template import ChatTemplateError
 from ftswift.generation.prefill import can_share_prefill, prefill_shared
+from ftswift.generation.prompts import Prompt, to_conversation
+from ftswift.generation.replies import ReplyMarks, ReplyParser, without_partial
 from ftswift.generation.requests import Completion, Request
 from ftswift.generation.sampling import SeededSampler
 from ftswift.models.experts import without_router_aux_loss
 from ftswift.models.stop_tokens import drop_unused_sampling_settings, stop_at_end_of_turn, stop_ids
 from ftswift.utils.errors import InputError
+
+SAMPLING_FLAGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "num_beams", "stop_words")
 
 
 class Generator:
@@ -42,12 +47,16 @@ class Generator:
         images: Sequence[str] = (),
         suppressed_tokens: Sequence[int] = (),
         shares_prefill: bool = True,
+        adapters: "Mapping[str, Generator] | None" = None,
+        activate: Callable[[], None] = lambda: None,
     ) -> None:
         """Puts the model in eval mode, resets its generation config and seeds torch.
 
         `kept_tokens` are special tokens that belong in a response. `images` go with every conversation.
         `suppressed_tokens` are never generated. Sharded weights rule out `shares_prefill`, whose passes vary by rank.
+        `adapters` are generators over the same model, each of which `activate`s its own weights before a batch.
         """
+        self.adapters, self.activate = dict(adapters or {}), activate
         self._images, self._suppressed_tokens = images, suppressed_tokens
         self._shares_prefill = shares_prefill and can_share_prefill(model)
         self.model = model.eval()
@@ -63,6 +72,7 @@ class Generator:
         except ChatTemplateError as error:
             raise InputError(f"For a plain conversation, {error}. Choose a --template_type.") from error
         stop_at_end_of_turn(model, end_of_turn)
+        self.stop_ids = stop_ids(model)
         self._stop_string = preprocessor.encoder.answers.end_of_turn if len(end_of_turn) > 1 else None
         # The flags alone decide how to sample, not the model's own settings.
         model.generation_config.do_sample = False
@@ -75,9 +85,20 @@ class Generator:
         """The system prompt of a conversation that has none."""
         return self._system
 
+    @property
+    def sampling(self) -> SamplingOptions:
+        """How a request is completed unless it says otherwise."""
+        return self._sampling
+
+    def for_adapter(self, name: str | None) -> "Generator":
+        """Returns the generator with that adapter's weights, template, system prompt and stops. None is this one."""
+        if name is not None and name not in self.adapters:
+            raise InputError(f"There is no adapter {name!r}; those loaded are: {', '.join(self.adapters) or 'none'}.")
+        return self if name is None else self.adapters[name]
+
     def keep_special_tokens_in(self, texts: Iterable[str]) -> None:
         """Keeps in responses the special tokens that occur in these reference texts, even one that ends generation."""
-        hidden, all_text = self._skipped_tokens.union(stop_ids(self.model)), "\n".join(texts)
+        hidden, all_text = self._skipped_tokens.union(self.stop_ids), "\n".join(texts)
         self._reference_tokens = {
             token for token in hidden if (name := self.preprocessor.tokenizer.decode([token])) and name in all_text
         }
@@ -97,44 +118,61 @@ class Generator:
         except ChatTemplateError:
             return ""
         span = spans[len(question.messages)]
-        return self._decode(self.preprocessor.tokenizer.encode(text[span.start : span.end], add_special_tokens=False))
+        return self.decode(self.preprocessor.tokenizer.encode(text[span.start : span.end], add_special_tokens=False))
 
-    def stream(self, conversation: Conversation, write: Callable[[str], None]) -> str:
+    def stream(self, prompt: Prompt, write: Callable[[str], None], **settings: Any) -> str:
         """Passes the response to `write` in pieces as they are generated, and returns it."""
-        streamer = _Streamer(self._decode, self._stop_string or "", write)
+        request = self.request(prompt, **settings)
+        decode = partial(self.for_adapter(request.adapter).decode, sampling=request.sampling, is_final=False)
+        streamer = _Streamer(decode, write)
         # Which beam wins is known only at the end.
-        (answer,) = self.generate([conversation], streamer if self._sampling.num_beams == 1 else None)
-        streamer.show(answer)
-        return answer
+        (completion,) = self.complete([request], streamer if request.sampling.num_beams == 1 else None)
+        streamer.show(completion.text)
+        return completion.text
 
-    def generate(self, conversations: Sequence[Conversation], streamer: Any = None) -> list[str]:
-        """Returns the text of the response to each conversation."""
-        return [completion.text for completion in self.complete(list(map(self.request, conversations)), streamer)]
+    def generate(self, prompts: Sequence[Prompt], **settings: Any) -> list[str]:
+        """Returns the text of the response to each prompt."""
+        if isinstance(prompts, str):
+            raise InputError("generate takes a list of prompts; put this one in a list, or call chat.")
+        return [completion.text for completion in self.complete([self.request(each, **settings) for each in prompts])]
 
-    def request(self, conversation: Conversation, **settings: Any) -> Request:
-        """Renders a conversation's prompt. `settings` are the request's other fields."""
-        ids = prompt_ids(conversation.with_default_system(self._system), self.preprocessor, self._images)
+    def chat(self, prompt: Prompt, *, tools: Sequence[Tool] = (), **settings: Any) -> Message:
+        """Returns the assistant's next message, with any `reasoning_content` and `tool_calls` parsed."""
+        conversation = to_conversation(prompt, tools)
+        request = self.request(conversation, **settings)
+        parser = ReplyParser(self.for_adapter(request.adapter), request, conversation.tools)
+        return parser.parse(self.complete([request])[0].ids).as_message()
+
+    def request(self, prompt: Prompt, **settings: Any) -> Request:
+        """Renders a question or a conversation. `settings` are the request's other fields, and sampling flags."""
+        generator, conversation = self.for_adapter(settings.get("adapter")), to_conversation(prompt)
+        ids = prompt_ids(conversation.with_default_system(generator.system), generator.preprocessor, self._images)
+        sampling = settings.pop("sampling", self._sampling)
+        if flags := {name: settings.pop(name) for name in SAMPLING_FLAGS if name in settings}:
+            sampling = with_sampling_flags(sampling, flags)
         return replace(
-            Request(prompt_ids=ids, images=self._images or conversation.images, sampling=self._sampling), **settings
+            Request(prompt_ids=ids, images=self._images or conversation.images, sampling=sampling), **settings
         )
 
     def complete(self, requests: Sequence[Request], streamer: Any = None) -> list[Completion]:
-        """Completes the requests. Those with the same settings run as one batch, and share what their prompts do."""
-        batches: dict[tuple[SamplingOptions, bool], list[int]] = {}
+        """Completes the requests. Those with the same adapter and settings run as one batch, on a new cache."""
+        batches: dict[tuple[Generator, SamplingOptions, bool], list[int]] = {}
         for index, request in enumerate(requests):
             # Each has its own limit, or the longest prompt would limit all.
             limit = limit_new_tokens(len(request.prompt_ids), self.preprocessor, request.sampling.max_new_tokens)
-            key = replace(request.sampling, max_new_tokens=limit), request.seed is not None or request.logprobs
+            sampling, is_seeded = replace(request.sampling, max_new_tokens=limit), request.seed is not None
+            key = self.for_adapter(request.adapter), sampling, is_seeded or request.logprobs
             batches.setdefault(key, []).append(index)
         done: dict[int, Completion] = {}
-        for (sampling, is_seeded), indices in batches.items():
+        for (generator, sampling, is_seeded), indices in batches.items():
             batch = [requests[index] for index in indices]
-            done.update(zip(indices, self._complete_batch(batch, sampling, is_seeded, streamer), strict=True))
+            completions = Generator._complete_batch(generator, batch, sampling, is_seeded, streamer)
+            done.update(zip(indices, completions, strict=True))
         return [done[index] for index in range(len(requests))]
 
     def completion(self, ids: list[int], sampling: SamplingOptions, logprobs: list[float] | None = None) -> Completion:
         """Cuts generated tokens after the one that ended them, and decodes them."""
-        stop_tokens, stop_strings = stop_ids(self.model), self.stop_strings(sampling)
+        stop_tokens, stop_strings = self.stop_ids, self.stop_strings(sampling)
         end = next((at + 1 for at, token in enumerate(ids) if token in stop_tokens), len(ids) + 1)
         if stop_strings:
 
@@ -145,7 +183,7 @@ class Generator:
             end = min(end, bisect_left(range(len(ids) + 1), True, key=has_stopped))
         return Completion(
             ids=ids[:end],
-            text=self._decode(ids[:end], sampling),
+            text=self.decode(ids[:end], sampling),
             finish_reason="stop" if end <= len(ids) else "length",
             logprobs=logprobs and logprobs[:end],
         )
@@ -154,10 +192,44 @@ class Generator:
         """Returns the texts that end a completion: an end of turn of several tokens, and the stop words."""
         return [*filter(None, [self._stop_string]), *sampling.stop_words]
 
+    def decode(self, ids: Sequence[int], sampling: SamplingOptions | None = None, *, is_final: bool = True) -> str:
+        """Returns a response's text, up to its stop and without special tokens or outer white space."""
+        text = self.preprocessor.tokenizer.decode(self.shown_ids(ids))
+        return self.cut_at_stop(text, sampling or self._sampling, is_final=is_final).strip()
+
+    def shown_ids(self, ids: Sequence[int], kept: Set[int] = frozenset()) -> list[int]:
+        """Returns the generated tokens that belong in a response's text. `kept` are special tokens that stay."""
+        generated = list(takewhile(lambda token: token not in self.stop_ids, ids))
+        shown = [token for token in generated if token not in self._skipped_tokens or token in kept]
+        return [*shown, *self._reference_tokens.intersection(ids[len(generated) :][:1])]
+
+    def cut_at_stop(self, text: str, sampling: SamplingOptions, stops: Sequence[str] = (), *, is_final: bool) -> str:
+        """Cuts a text after its first stop word, and before an end of turn or any of `stops`.
+
+        Unless it is final, a last character or a stop that is not yet whole is held back.
+        """
+        stops = [*filter(None, [self._stop_string]), *stops]
+        ends = [text.index(word) + len(word) for word in sampling.stop_words if word in text]
+        ends += [text.index(stop) for stop in stops if stop in text]
+        return text[: min(ends, default=None)] if ends or is_final else without_partial(text.rstrip("\ufffd"), stops)
+
+    @cached_property
+    def reply_marks(self) -> ReplyMarks:
+        """How the chat template sets reasoning and tool calls apart from an answer."""
+        return ReplyMarks.from_template(self.preprocessor.encoder)
+
+    def run_model(self, requests: Sequence[Request], sampling: SamplingOptions, **settings: Any) -> list[list[int]]:
+        """Returns the new ids of transformers' `generate` on one batch. It is greedy unless `settings` differ."""
+        self.activate()
+        with without_router_aux_loss(self.model):
+            inputs = self._inputs(requests, may_share=self._shares_prefill and sampling.num_beams == 1)
+            start = 1 if self.preprocessor.encoder.is_encoder_decoder else inputs["input_ids"].shape[1]
+            return self.model.generate(**inputs, **self._generate_kwargs(sampling) | settings)[:, start:].tolist()
+
     def _complete_batch(
         self, requests: Sequence[Request], sampling: SamplingOptions, is_seeded: bool, streamer: Any
     ) -> list[Completion]:
-        settings, sampler = self._generate_kwargs(sampling), None
+        settings, sampler = {"streamer": streamer}, None
         if is_seeded and sampling.num_beams > 1:
             raise InputError("Beam search has neither a seed for each request nor log-probabilities; give one beam.")
         if is_seeded:
@@ -166,10 +238,9 @@ class Generator:
         elif sampling.temperature > 0:
             settings |= {"do_sample": True, "temperature": sampling.temperature}
             settings |= {"top_k": max(sampling.top_k, 0), "top_p": sampling.top_p}
-        with without_router_aux_loss(self.model):
-            inputs = self._inputs(requests, may_share=self._shares_prefill and sampling.num_beams == 1)
-            start = 1 if self.preprocessor.encoder.is_encoder_decoder else inputs["input_ids"].shape[1]
-            rows = self.model.generate(**inputs, streamer=streamer, **settings)[:, start:].tolist()
+        if stops := self.stop_strings(sampling):
+            settings |= {"stop_strings": stops, "tokenizer": self.preprocessor.tokenizer}
+        rows = self.run_model(requests, sampling, **settings)
         logprobs = sampler.logprobs if sampler else [None] * len(rows)
         return [
             self.completion(ids, sampling, each if request.logprobs else None)
@@ -194,25 +265,23 @@ class Generator:
             "repetition_penalty": sampling.repetition_penalty,
             "num_beams": sampling.num_beams,
             "pad_token_id": self.preprocessor.pad_token_id,
+            "eos_token_id": self.stop_ids or None,
             "use_cache": True,
         }
         if self.preprocessor.vision is not None:  # BLIP-2 generates by its language model's settings, and not its own
-            settings |= {"eos_token_id": stop_ids(self.model) or None, "do_sample": False}
+            settings |= {"do_sample": False}
         if self._suppressed_tokens:
             settings |= {"suppress_tokens": list(self._suppressed_tokens)}
-        if stops := self.stop_strings(sampling):
-            settings |= {"stop_strings": stops, "tokenizer": self.preprocessor.tokenizer}
         return settings
 
-    def _decode(self, ids: list[int], sampling: SamplingOptions | None = None) -> str:
-        stops = stop_ids(self.model)
-        generated = list(takewhile(lambda token: token not in stops, ids))
-        kept = [token for token in generated if token not in self._skipped_tokens]
-        kept += self._reference_tokens.intersection(ids[len(generated) :][:1])
-        answer = self.preprocessor.tokenizer.decode(kept)
-        ends = (answer.index(word) + len(word) for word in (sampling or self._sampling).stop_words if word in answer)
-        answer = answer[: min(ends, default=None)]
-        return (answer.partition(self._stop_string)[0] if self._stop_string else answer).strip()
+
+def with_sampling_flags(sampling: SamplingOptions, flags: Mapping[str, Any]) -> SamplingOptions:
+    """Returns `sampling` with checked changes. As in `infer`, top-k or top-p without a temperature samples at 1."""
+    implied: dict[str, Any] = (
+        {"temperature": 1.0} if flags.keys() & {"top_k", "top_p"} and not sampling.temperature else {}
+    )
+    check_values(changed := replace(sampling, **implied | dict(flags)))
+    return changed
 
 
 @contextmanager
@@ -279,8 +348,8 @@ def limit_new_tokens(prompt_length: int, preprocessor: Preprocessor, max_new_tok
 class _Streamer:
     """Streams decoded text. Unlike transformers' streamer, it holds back a partial character or stop string."""
 
-    def __init__(self, decode: Callable[[list[int]], str], stop: str, write: Callable[[str], None]) -> None:
-        self._decode, self._stop, self._write = decode, stop, write
+    def __init__(self, decode: Callable[[list[int]], str], write: Callable[[str], None]) -> None:
+        self._decode, self._write = decode, write
         self._ids: list[int] | None = None
         self._written = ""
 
@@ -289,9 +358,7 @@ class _Streamer:
             self._ids = []
             return
         self._ids += tokens.flatten().tolist()
-        text = self._decode(self._ids).rstrip("\ufffd")
-        partial_length = max((n for n in range(len(self._stop)) if text.endswith(self._stop[:n].rstrip())), default=0)
-        self.show(text.removesuffix(self._stop[:partial_length].rstrip()).rstrip())
+        self.show(self._decode(self._ids))
 
     def end(self) -> None:
         """Does nothing, since `Generator.stream` writes the rest."""

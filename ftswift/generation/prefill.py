@@ -16,7 +16,13 @@ MIN_SAVED_TOKENS = 64
 
 
 def can_share_prefill(model: Any) -> bool:
-    """Tells whether padding may lie between a row's tokens, as it does with full attention and rotary positions."""
+    """Tells whether padding may lie between a row's tokens."""
+    config = introspection.unwrap_peft(model).config.get_text_config()
+    return has_plain_attention(model) and config._attn_implementation in ("sdpa", "eager")  # noqa: SLF001 - no public name
+
+
+def has_plain_attention(model: Any) -> bool:
+    """Tells whether it is a text model whose layers all have full attention and rotary positions."""
     base = introspection.unwrap_peft(model)
     config = base.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ())
@@ -25,7 +31,6 @@ def can_share_prefill(model: Any) -> bool:
         and not (introspection.why_not_packable(model) or introspection.why_batch_dependent(model, 2**31))
         and (layer_types == {"full_attention"} or not (layer_types or getattr(config, "sliding_window", None)))
         and bool(getattr(config, "rope_parameters", None))
-        and config._attn_implementation in ("sdpa", "eager")  # noqa: SLF001 - it has no public name
         and "logits_to_keep" in inspect.signature(type(base).forward).parameters
     )
 

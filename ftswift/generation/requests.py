@@ -18,6 +18,8 @@ class Request:
     seed: int | None = None
     """With one, the sample does not depend on the other requests. Without, it draws from torch's generator."""
     logprobs: bool = False
+    adapter: str | None = None
+    """One of the generator's `adapters`, or None for its own model."""
 
 
 @dataclass(frozen=True, kw_only=True)

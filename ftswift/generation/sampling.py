@@ -31,10 +31,14 @@ class SeededSampler(LogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """Takes and returns (rows, vocabulary size)."""
-        logprobs = (scores / (self._temperature or 1)).log_softmax(-1)
-        tokens = self._draw(input_ids, logprobs) if self._temperature else logprobs.argmax(-1, keepdim=True)
+        tokens, logprobs = self.choose(input_ids, scores)
         self._logprobs.append(logprobs.gather(1, tokens))
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
+
+    def choose(self, input_ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each row's next token, (rows, 1), and every token's log-probability, (rows, vocabulary size)."""
+        logprobs = (scores / (self._temperature or 1)).log_softmax(-1)
+        return self._draw(input_ids, logprobs) if self._temperature else scores.argmax(-1, keepdim=True), logprobs
 
     def _draw(self, input_ids: Tensor, logprobs: Tensor) -> Tensor:
         """Inverts the cumulative distribution, which takes one random number for each row."""

@@ -128,8 +128,8 @@ class SavedAdapter:
         )
 
 
-def load_adapter(model: Any, adapter: SavedAdapter) -> Any:
-    """Returns the model with the adapter loaded.
+def load_adapter(model: Any, adapter: SavedAdapter, peft_name: str = "default", adapted: Any = None) -> Any:
+    """Returns the model with the adapter loaded. For a further adapter, `adapted` is what the last call returned.
 
     A missing or unused tensor is an error, unless it is an added head's.
     """
@@ -138,7 +138,7 @@ def load_adapter(model: Any, adapter: SavedAdapter) -> Any:
     rename = text_class_renaming(model)
     if any(rename(name) != name for name in adapter.tensors):
         with TemporaryDirectory() as scratch:  # PEFT reads only from a folder
-            return load_adapter(model, adapter.renamed(rename, Path(scratch)))
+            return load_adapter(model, adapter.renamed(rename, Path(scratch)), peft_name, adapted)
 
     grow_embeddings(model, adapter.required_vocab_size(model))
     heads = adapter.added_heads(model)
@@ -146,8 +146,9 @@ def load_adapter(model: Any, adapter: SavedAdapter) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys|.*tie_word_embeddings=True")
-            adapted = PeftModel.from_pretrained(model, folder)
-            report = adapted.load_adapter(folder, "default")  # only this call says what it left out
+            if adapted is None:
+                adapted = PeftModel.from_pretrained(model, folder, peft_name)
+            report = adapted.load_adapter(folder, peft_name)  # only this call says what it left out
         extra = {name: stored.read() for name, stored in adapter.extra.items()}
         unused = [name for name in report.unexpected_keys if not _is_duplicate(name, adapter.tensors)]
         unused += adapted.load_state_dict(extra, strict=False).unexpected_keys
