@@ -31,7 +31,8 @@ class StepGate(TrainerCallback):
         """Reports the step's time, loss and peak memory, or a validation's scores."""
         seconds = time.perf_counter() - self._started
         if "loss" in logs:
-            self._report_and_wait({"seconds": seconds, "loss": float(logs["loss"]), "peak_gib": peak_gib()})
+            report = {"seconds": seconds, "loss": float(logs["loss"]), "peak_gib": peak_gib()}
+            self._report_and_wait(report | {"completion_length": logs.get("completions/mean_length")})
         elif "eval_loss" in logs:
             self._report_and_wait({"validation": {name: float(value) for name, value in logs.items()}})
 

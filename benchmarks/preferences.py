@@ -21,7 +21,7 @@ from typing import Any
 
 from make_envs import DEFAULT_ENVS, interpreter
 from settings import OURS, PEERS, ROWS_PER_STEP, SETTINGS, Setting
-from tables import describe_machine
+from tables import describe_machine, print_time_rows
 from worker_process import WorkerProcess
 from workload import DEFAULT_SYSTEM, copy_model
 
@@ -77,14 +77,7 @@ def time_workload(name: str, args: argparse.Namespace, scratch: Path) -> None:
         warm_up, *steps = ([worker.step() for worker in workers] for _ in range(1 + args.steps))
     if not all(math.isclose(report["loss"], math.log(2), abs_tol=2e-3) for report in warm_up):
         raise SystemExit(f"A first loss is not ln 2: {[report['loss'] for report in warm_up]}")
-    ours = [step[0]["seconds"] for step in steps]
-    for setting, reports in zip(settings, zip(*steps, strict=True), strict=True):
-        seconds = [report["seconds"] for report in reports]
-        ratios = [theirs / own for theirs, own in zip(seconds, ours, strict=True)]
-        ratio = f"{sum(seconds) / sum(ours):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(
-            f"| {name} | {setting.label} | {fmean(seconds):.2f} | {ratio} | {reports[-1]['peak_gib']:.1f} |", flush=True
-        )
+    print_time_rows(name, [setting.label for setting in settings], steps)
 
 
 def measure_accuracy(args: argparse.Namespace, scratch: Path) -> None:

@@ -6,6 +6,7 @@ import platform
 import re
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import psutil
 
@@ -114,3 +115,14 @@ def mean_and_range(values: list[float]) -> str:
 def format_table(header: list[str], rows: list[list[str]]) -> str:
     """Formats a Markdown table."""
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def print_time_rows(workload: str, labels: list[str], steps: list[list[dict[str, Any]]]) -> None:
+    """Prints each tool's mean time, its ratio to the first tool's, and its memory, from each step's reports."""
+    ours = [step[0]["seconds"] for step in steps]
+    for label, reports in zip(labels, zip(*steps, strict=True), strict=True):
+        seconds = [report["seconds"] for report in reports]
+        ratios = [theirs / own for theirs, own in zip(seconds, ours, strict=True)]
+        ratio = f"{sum(seconds) / sum(ours):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        mean, peak = sum(seconds) / len(seconds), reports[-1]["peak_gib"]
+        print(f"| {workload} | {label} | {mean:.2f} | {ratio} | {peak:.1f} |", flush=True)

@@ -1,8 +1,14 @@
 """Small preference data, and the runs of `ftswift rlhf` that TRL's trainers and other engines must repeat."""
 
 import json
+import os
 import random
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
+import torch
 
 import tiny
 from ftswift import rlhf_main, sft_main
@@ -72,6 +78,20 @@ def train(words, output, *more, callbacks=()):
 def train_all(runs):
     for words in runs:
         rlhf_main(words)
+
+
+def run_in_trl(program, cases, folder):
+    """Returns each case's logs and gradients. FTSWIFT_TRL names a `pip install --no-deps --target` folder of TRL."""
+    if not (trl := os.environ.get("FTSWIFT_TRL")):
+        assert not os.environ.get("CI"), "FTSWIFT_TRL is not set"
+        pytest.skip("FTSWIFT_TRL is not set")
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name(program), folder / "trl.pt"],
+        input=json.dumps(cases).encode(),
+        env=os.environ | {"PYTHONPATH": trl, "HF_HUB_OFFLINE": "1"},
+        check=True,
+    )
+    return torch.load(folder / "trl.pt")
 
 
 def logged(run):

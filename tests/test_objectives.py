@@ -191,7 +191,7 @@ def test_a_batch_with_scattered_groups_or_lost_images_is_refused():
     with pytest.raises(InputError, match="rows of a group lie apart"):
         StepBatch.from_collated(batch | {"group_ids": torch.tensor([3, 1, 0, 3])}, causal=True)
     with pytest.raises(InputError, match="without pixel_values"):
-        checked_prepare(selecting, StepBatch.from_collated(batch, causal=True), None)
+        checked_prepare(selecting, [StepBatch.from_collated(batch, causal=True)], None)
 
 
 class Drifting(Objective):

@@ -1,13 +1,4 @@
-"""Each method's loss and gradients equal TRL's, however a step is cut and whichever engine runs it.
-
-FTSWIFT_TRL names a `pip install --no-deps --target` folder of TRL.
-"""
-
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Each method's loss and gradients equal TRL's, however a step is cut and whichever engine runs it."""
 
 import numpy as np
 import pytest
@@ -18,7 +9,7 @@ import preference_runs
 import ranks
 import tiny
 from engine_runs import assert_same_weights
-from preference_runs import flags, logged, pair_rows, rated_rows, train
+from preference_runs import flags, logged, pair_rows, rated_rows, run_in_trl, train
 
 pytestmark = pytest.mark.slow
 
@@ -84,9 +75,6 @@ def model_for(inputs, method, words):
 
 @pytest.fixture(scope="module")
 def trl_steps(inputs):
-    if not (trl := os.environ.get("FTSWIFT_TRL")):
-        assert not os.environ.get("CI"), "FTSWIFT_TRL is not set"
-        pytest.skip("FTSWIFT_TRL is not set")
     cases = {}
     for name, (method, words, trainer, settings) in CASES.items():
         rows, (model, adapter) = rows_for(method), model_for(inputs, method, words)
@@ -95,13 +83,7 @@ def trl_steps(inputs):
             rows = [rows[index] for index in ours[theirs.argsort()]]
         cases[name] = {"trainer": trainer, "settings": settings, "rows": rows, "model": model, "adapter": adapter}
         cases[name]["base_is_reference"] = "base" in words
-    subprocess.run(
-        [sys.executable, Path(__file__).with_name("trl_steps.py"), inputs / "trl.pt"],
-        input=json.dumps(cases).encode(),
-        env=os.environ | {"PYTHONPATH": trl, "HF_HUB_OFFLINE": "1"},
-        check=True,
-    )
-    return torch.load(inputs / "trl.pt")
+    return run_in_trl("trl_steps.py", cases, inputs)
 
 
 def test_each_loss_and_its_gradients_equal_trls_under_any_cut(inputs, trl_steps, tmp_path):

@@ -251,7 +251,7 @@ def test_a_reference_with_other_tokens_is_refused(inputs, cli):
         ("dpo --loss_type sigmoid sft --loss_weights 1", "--loss_weights needs 2 number(s)"),
         ("dpo --beta 0", "--beta 0"),
         ("dpo --rlhf_type kto", "is short for"),
-        ("dpo --ref_adapters nowhere", "--ref_adapters nowhere: no such folder"),
+        ("dpo --ref_adapters nowhere --dry_run", "--ref_adapters nowhere: no such folder"),
         ("rm --predict_with_generate", "--predict_with_generate has no effect"),
     ],
 )
@@ -266,6 +266,8 @@ def test_the_defaults_are_ms_swifts():
         return args.beta, args.loss_type, args.peak_learning_rate()
 
     assert defaults("dpo") == (0.1, ("sigmoid",), 1e-4)
+    emptied = RlhfArguments(model="m", dataset=["d"], loss_type=[]).with_method_defaults()
+    assert emptied.loss_type == ("sigmoid",)
     assert defaults("simpo") == (2.0, ("simpo",), 1e-4)
 
 

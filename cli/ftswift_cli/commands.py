@@ -15,7 +15,7 @@ from ftswift.utils.errors import InputError
 COMMANDS = {
     "sft": "Fine-tune a model on conversations.",
     "pt": "Continue pre-training: sft without a chat template, on every token.",
-    "rlhf": "Train on preferences: DPO, KTO, ORPO, SimPO, CPO or a reward model.",
+    "rlhf": "Post-train: DPO, KTO, ORPO, SimPO, CPO, a reward model, GRPO or distillation.",
     "train": "Run a LLaMA-Factory job: ftswift train job.yaml [key=value]...",
     "infer": "Ask a model or checkpoint a question, answer a file, or chat.",
     "deploy": "Serve a model, or several adapters, over OpenAI's API. Also: serve.",
@@ -35,7 +35,7 @@ COMMANDS = {
 }
 UNSUPPORTED_COMMANDS = {
     "use ftswift export --merge_lora true": "merge-lora merge_lora",
-    "there is no sampling for RL; ftswift infer answers a file": "rollout sample",
+    "GRPO samples in the training process, or from a stock vLLM server; ftswift infer answers a file": "rollout sample",
     "there is no web UI; ftswift infer chats in the terminal": "web-ui web_ui app app-ui app_ui",
 }
 """ms-swift's other commands."""

@@ -13,6 +13,7 @@ AcceptedFlags = Mapping[str, str]
 
 OWN_TEMPLATE = "the model's own chat template is used"
 NO_FLASH_ATTENTION = "flash-attn is not installed, so PyTorch's attention runs"
+BUILT_IN_SAMPLER = "the built-in sampler is used, unless --vllm_server_base_url names a server"
 NO_VALIDATION = "there are no validation rows"
 NO_GENERATION = "nothing is generated without --predict_with_generate"
 
@@ -70,7 +71,18 @@ RLHF: AcceptedFlags = {
     "the reference's log-probabilities are computed once, and cached": (
         "precompute_ref_log_probs precompute_ref_batch_size"
     ),
-    "the reference's config says what it is": "ref_model_type",
+    "each model's config says what it is": "ref_model_type reward_model_type teacher_model_type",
+    BUILT_IN_SAMPLER: (
+        "use_vllm vllm_* sleep_level move_model_batches async_generate=false enable_flattened_weight_sync"
+    ),
+    "sampling uses the weights in training, which stay on their device": (
+        "offload_model offload_optimizer gc_collect_after_offload ds3_gather_for_generation"
+    ),
+    "the teacher stays whole on each device": "teacher_deepspeed offload_teacher_model",
+    "--log_completions writes them all to completions.jsonl": "wandb_log_unique_prompts num_completions_to_print",
+    "advantages are GRPO's, and the KL is part of the loss": "advantage_estimator=grpo kl_in_reward=false",
+    "the teacher writes no answers": "seq_kd=false",
+    "a row's other columns always reach the rewards": "remove_unused_columns=false",
     "a reward model is a sequence classifier with one score": "task_type=seq_cls num_labels=1",
 }
 

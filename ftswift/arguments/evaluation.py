@@ -1,43 +1,16 @@
 """Options for evaluating a model by generation, and for reporting on runs."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
 
 from ftswift.arguments.dataset_values import read_dataset_names
+from ftswift.arguments.functions import read_function_names
 from ftswift.arguments.option import Resume, option
 from ftswift.utils.errors import InputError
 
 BASE_MODEL = "base"
 """As `--baseline`: the model that the checkpoint was trained from."""
-
-
-class FunctionMetric(str):
-    """A metric that was passed from Python. As a string it is `module:name`, which is what a run stores of it."""
-
-    function: Callable[..., Any]
-
-    def __new__(cls, function: Callable[..., Any]) -> Self:
-        """Wraps the function under its own name."""
-        named = function if hasattr(function, "__name__") else getattr(function, "func", type(function))
-        given = super().__new__(cls, f"{named.__module__}:{named.__name__}")
-        given.function = function
-        return given
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)  # a copy is for storing
-
-
-def read_metric_names(given: Any) -> tuple[str, ...]:
-    """Converts one metric, or a list of them, to a tuple of names. Each is a name or a function."""
-    items = given if isinstance(given, list | tuple) else [given]
-    if not all(callable(item) or isinstance(item, str) for item in items):
-        raise TypeError(given)
-    names = tuple(FunctionMetric(item) if callable(item) else item for item in items)
-    if repeated := [name for name in names if isinstance(name, FunctionMetric) and names.count(name) > 1]:
-        raise InputError(f"--eval_metrics has two functions named {repeated[0]}; give each a name of its own.")
-    return names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +20,7 @@ class MetricOptions:
     eval_metrics: tuple[str, ...] = option(
         ("exact_match",),
         "exact_match, classification, rouge, bleu, action, grounding, regression, or your own module:function.",
-        reader=read_metric_names,
+        reader=partial(read_function_names, flag="eval_metrics"),
         resume=Resume.FREE,
     )
     skip_loss_eval: bool = option(False, "Do not compute the validation loss.", resume=Resume.FREE)

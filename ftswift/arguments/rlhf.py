@@ -1,17 +1,32 @@
 """The arguments of `ftswift rlhf`, with ms-swift's names and defaults."""
 
+import logging
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from typing_extensions import override
 
 from ftswift.arguments import accepted, unsupported
 from ftswift.arguments.evaluation import EvalGenerationOptions
+from ftswift.arguments.online import (
+    DistillationOptions,
+    GrpoOptions,
+    RewardOptions,
+    RolloutOptions,
+    check_gkd,
+    check_grpo,
+    check_sampling,
+    read_numbers,
+)
 from ftswift.arguments.option import option, option_names
-from ftswift.arguments.task import RLHF_TYPES
+from ftswift.arguments.task import ONLINE_TYPES, RLHF_TYPES, Task
 from ftswift.arguments.train import TrainArguments
+from ftswift.arguments.trainer import BatchOptions
 from ftswift.utils.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 LOSS_TYPES = {
     "dpo": (
@@ -21,6 +36,7 @@ LOSS_TYPES = {
     "cpo": ("sigmoid", "hinge", "ipo", "simpo"),
     "simpo": ("simpo",),
     "kto": ("kto", "apo_zero_unpaired"),
+    "grpo": ("grpo", "dapo", "dr_grpo", "bnpo"),
 }
 """The first of each is the default."""
 SMOOTHED_LOSSES = ("sigmoid", "robust", "exo_pair", "simpo")
@@ -32,7 +48,12 @@ METHOD_FLAGS = {
     "simpo": ("beta", "loss_type", "label_smoothing", "cpo_alpha", "simpo_gamma"),
     "cpo": ("beta", "loss_type", "label_smoothing", "cpo_alpha", "simpo_gamma"),
     "rm": ("center_rewards_coefficient",),
+    "grpo": ("beta", "loss_type"),
+    "gkd": ("beta",),
 }
+METHOD_GROUPS = {"grpo": (RolloutOptions, GrpoOptions, RewardOptions), "gkd": (RolloutOptions, DistillationOptions)}
+ONLINE_GROUPS = (RolloutOptions, GrpoOptions, RewardOptions, DistillationOptions)
+DEFAULT_BETAS = {"simpo": 2.0, "grpo": 0.04, "gkd": 0.5}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,13 +68,21 @@ class MethodOptions:
 class PreferenceLossOptions:
     """Preference training."""
 
-    beta: float | None = option(None, "The scale of the rewards; 0.1 if unset, and 2 for simpo.", minimum=0)
+    beta: float | None = option(
+        None,
+        "The scale of the rewards: 0.1, and 2 for simpo. grpo: the weight of the KL, 0.04. gkd: the teacher's share of "
+        "the mixture, 0.5.",
+        minimum=0,
+    )
     loss_type: tuple[str, ...] = option(
         (),
         f"For dpo, one or a sum of {', '.join(LOSS_TYPES['dpo'])}. For cpo, one of {', '.join(LOSS_TYPES['cpo'])}. "
-        f"For kto, {' or '.join(LOSS_TYPES['kto'])}. If unset, the first.",
+        f"For kto, {' or '.join(LOSS_TYPES['kto'])}. For grpo, one of {', '.join(LOSS_TYPES['grpo'])}. "
+        "If unset, the first.",
     )
-    loss_weights: tuple[str, ...] = option((), "dpo: the weight of each --loss_type; 1 if unset.")
+    loss_weights: tuple[float, ...] = option(
+        (), "dpo: the weight of each --loss_type; 1 if unset.", reader=partial(read_numbers, flag="loss_weights")
+    )
     label_smoothing: float = option(
         0.0, "The chance that a pair is labelled the wrong way round.", minimum=0, below=0.5
     )
@@ -69,13 +98,13 @@ class PreferenceLossOptions:
     @property
     def weighted_losses(self) -> list[tuple[str, float]]:
         """Each `--loss_type` with its weight."""
-        weights = map(float, self.loss_weights or ["1"] * len(self.loss_type))
+        weights = self.loss_weights or [1.0] * len(self.loss_type)
         return list(zip(map(str.lower, self.loss_type), weights, strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReferenceOptions:
-    """The reference of dpo and kto."""
+    """The reference of dpo, kto and grpo."""
 
     ref_model: str | None = option(
         None,
@@ -89,7 +118,13 @@ class ReferenceOptions:
 class RlhfArguments(TrainArguments):
     """The arguments of `rlhf_main`: `RlhfArguments(rlhf_type="dpo", model=..., dataset=[...])`."""
 
-    option_groups = (MethodOptions, PreferenceLossOptions, ReferenceOptions, *TrainArguments.option_groups)
+    option_groups = (
+        MethodOptions,
+        PreferenceLossOptions,
+        ReferenceOptions,
+        *ONLINE_GROUPS,
+        *TrainArguments.option_groups,
+    )
     unsupported_flags, accepted_flags = unsupported.RLHF, accepted.RLHF
 
     @override
@@ -97,17 +132,25 @@ class RlhfArguments(TrainArguments):
         self.reject_if_given(option_names(EvalGenerationOptions), "in rlhf, which validates by its loss and rewards")
         super().check_all()
         method = self.rlhf_type
-        own = METHOD_FLAGS[method] + REFERENCE_FLAGS * (method in ("dpo", "kto"))
-        others = [name for name in option_names(PreferenceLossOptions, ReferenceOptions) if name not in own]
+        own = [*METHOD_FLAGS[method], *option_names(*METHOD_GROUPS.get(method, ()))]
+        own += REFERENCE_FLAGS * (method in ("dpo", "kto", "grpo"))
+        others = [
+            name for name in option_names(PreferenceLossOptions, ReferenceOptions, *ONLINE_GROUPS) if name not in own
+        ]
         self.reject_if_given(others, f"with --rlhf_type {method}")
         self.reject_if_given(["split_turns"], "on preference data, where each answer is scored as one row")
         if self.train_on == "all":
             raise InputError("--train_on all would score the prompt too; give last, or assistant for every round.")
         if method == "rm":
             self.reject_if_given(["train_on"], "on a reward model, which scores a whole conversation")
+        if method in ONLINE_TYPES:
+            check_sampling(self)
+            (check_grpo if method == "grpo" else check_gkd)(self)
+        if Task.of(self.to_dict()).rows == "prompts" and self.train_on != "last":
+            self.reject_if_given(["train_on"], "where only sampled completions are trained")
         if self.label_smoothing_factor:
             raise InputError("--label_smoothing_factor is for cross-entropy; a pair's is --label_smoothing.")
-        if self.beta == 0 and method != "orpo":
+        if self.beta == 0 and method not in ("orpo", *ONLINE_TYPES):
             raise InputError("--beta 0 leaves the preferences out of the loss; give more, such as 0.1.")
         if not self.ref_model:
             self.reject_if_given(["ref_model_revision"], "without --ref_model")
@@ -118,14 +161,49 @@ class RlhfArguments(TrainArguments):
         method = self.rlhf_type
         defaults: dict[str, Any] = {"train_on": default_train_on(method)}
         if method != "rm":
-            defaults["beta"] = 2.0 if method == "simpo" else 0.1
-        return self.with_defaults(defaults | ({"loss_type": LOSS_TYPES[method][:1]} if method in LOSS_TYPES else {}))
+            defaults["beta"] = DEFAULT_BETAS.get(method, 0.1)
+        if method in ONLINE_TYPES:
+            defaults |= {"temperature": 0.9, "top_k": -1}
+        if method == "grpo":
+            defaults |= {"eval_batch_size": self.sampling_batch_size}
+            defaults |= {"truncation_strategy": "left"} if self.max_length else {}
+        args = self.with_defaults(defaults | ({"loss_type": LOSS_TYPES[method][:1]} if method in LOSS_TYPES else {}))
+        return args.replace(loss_type=LOSS_TYPES[method][:1]) if method in LOSS_TYPES and not args.loss_type else args
+
+    @override
+    def fitted_to(self, devices: int) -> Self:
+        rows, accumulation = self.group(BatchOptions).per_device(devices)
+        if self.rlhf_type != "grpo" or not (rows * accumulation * devices) % self.num_generations:
+            return self
+        multiple = self.num_generations // math.gcd(self.num_generations, rows * devices)
+        raised = math.ceil(accumulation / multiple) * multiple
+        logger.info(
+            "A step holds whole groups of %d completions, so it has %d, and not %d.",
+            *(self.num_generations, rows * raised * devices, rows * accumulation * devices),
+        )
+        return self.replace(gradient_accumulation_steps=raised)
+
+    @override
+    def _translate(self, given: dict[str, Any]) -> dict[str, Any]:
+        if (
+            given.get("rlhf_type") in ONLINE_TYPES
+            and "max_completion_length" not in given
+            and "max_new_tokens" in given
+        ):
+            given["max_completion_length"] = given.pop("max_new_tokens")
+        has_temperature, given = "temperature" in given, super()._translate(given)
+        if not has_temperature:
+            given.pop("temperature", None)  # --top_p alone leaves the method's default
+        return given
 
     @override
     def _flags_without_effect(self) -> dict[str, str]:
         is_idle = self.disable_dropout and self.lora_dropout and "lora_dropout" in self.given
         idle = {"lora_dropout": "dropout is off, unless --disable_dropout false"} if is_idle else {}
-        return super()._flags_without_effect() | idle
+        if "vllm_server_timeout" in self.given and not self.vllm_server_base_url:
+            idle["vllm_server_timeout"] = accepted.BUILT_IN_SAMPLER
+        used = accepted.NO_GENERATION if self.rlhf_type in ONLINE_TYPES else None
+        return {name: instead for name, instead in super()._flags_without_effect().items() if instead != used} | idle
 
     def _check_loss_types(self) -> None:
         if (choices := LOSS_TYPES.get(self.rlhf_type)) is None:
@@ -135,9 +213,7 @@ class RlhfArguments(TrainArguments):
             raise InputError(f"--loss_type is {unknown[0]!r}; for {self.rlhf_type}, choose from {', '.join(choices)}.")
         if len(losses) > 1 and self.rlhf_type != "dpo":
             raise InputError(f"Only dpo sums several of --loss_type; give {self.rlhf_type} one.")
-        if self.loss_weights and not (
-            len(self.loss_weights) == len(losses) and all(map(_is_number, self.loss_weights))
-        ):
+        if self.loss_weights and len(self.loss_weights) != len(losses):
             raise InputError(f"--loss_weights needs {len(losses)} number(s), one for each --loss_type.")
         with_these = f"with --loss_type {' '.join(losses)}"
         unused = {
@@ -153,10 +229,3 @@ class RlhfArguments(TrainArguments):
 def default_train_on(rlhf_type: str) -> str:
     """Returns which rounds a method scores. ORPO stands in for SFT, so it takes them all."""
     return "assistant" if rlhf_type == "orpo" else "last"
-
-
-def _is_number(text: str) -> bool:
-    try:
-        return math.isfinite(float(text))
-    except ValueError:
-        return False

@@ -7,7 +7,9 @@ from typing import Any, Literal
 from ftswift.arguments.option import Resume, option
 from ftswift.utils.errors import InputError
 
-RLHF_TYPES = ("dpo", "kto", "orpo", "simpo", "cpo", "rm")
+ONLINE_TYPES = ("grpo", "gkd")
+"""The methods that sample as they train."""
+RLHF_TYPES = ("dpo", "kto", "orpo", "simpo", "cpo", "rm", *ONLINE_TYPES)
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = PROBLEM_TYPES = (
     "single_label_classification",
     "multi_label_classification",
@@ -28,7 +30,7 @@ class ClassifierHead:
 class Task:
     """What a command's rows hold, and the head that scores them if the model is a classifier."""
 
-    rows: Literal["conversations", "pairs", "rated", "classified"] = "conversations"
+    rows: Literal["conversations", "pairs", "rated", "classified", "prompts"] = "conversations"
     """Pairs have a chosen and a rejected answer. A rated row has one answer, marked good or bad."""
     head: ClassifierHead | None = None
 
@@ -47,6 +49,8 @@ class Task:
         """Returns the task that a command's flags, or a run's recorded ones, ask for."""
         if (rlhf_type := flags.get("rlhf_type")) == "rm":
             return cls.for_head(ClassifierHead(num_labels=1))
+        if rlhf_type in ONLINE_TYPES:
+            return cls("prompts" if rlhf_type == "grpo" or flags.get("lmbda") == 1 else "conversations")
         if rlhf_type:
             return cls("rated" if rlhf_type == "kto" else "pairs")
         if flags.get("task_type") != "seq_cls":

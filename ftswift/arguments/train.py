@@ -150,6 +150,10 @@ class TrainArguments(Arguments):
         """Returns a new run's flags with the defaults that depend on its method. Its record holds them for a resume."""
         return self
 
+    def fitted_to(self, devices: int) -> Self:
+        """Returns the flags with a step size that the method can take on this many devices."""
+        return self
+
     def peak_learning_rate(self) -> float:
         """Returns `--learning_rate`, or else the tuner's default."""
         return DEFAULT_LEARNING_RATES[self.sft_type] if self.learning_rate is None else self.learning_rate

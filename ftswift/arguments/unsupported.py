@@ -135,6 +135,22 @@ RLHF: UnsupportedFlags = {
     "use --rlhf_type cpo, which is DPO without a reference": "reference_free",
     "the reference stays as it is through a run": "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps",
     "the loss is the one that --rlhf_type and --loss_type name": "loss_name enable_dft_loss",
+    "a rollout is one turn, with no environment": (
+        "multi_turn_* max_turns use_gym_env gym_env context_manager completion_length_limit_scope"
+    ),
+    "each step samples its own completions; see --gradient_accumulation_steps and --num_iterations": (
+        "steps_per_generation generation_batch_size async_generate"
+    ),
+    "the loss is GRPO's, as --loss_type, --scale_rewards and --importance_sampling_level vary it": (
+        "advantage_estimator kl_in_reward delta tau_pos tau_neg top_entropy_quantile chord_* use_bias_correction_kl "
+        "rollout_importance_sampling_* off_policy_sequence_mask_delta"
+    ),
+    "the sampler's gap is always logged, and entropy is not": "log_entropy log_rollout_offpolicy_metrics",
+    "--reward_model takes a classifier with one score; wrap any other in a function of --reward_funcs": (
+        "reward_model_plugin reward_adapters reward_template reward_model_revision"
+    ),
+    "the teacher runs in the training process, with its whole distribution": "teacher_model_server gkd_logits_topk",
+    "let ftswift infer write the teacher's answers, and train on that file": "seq_kd",
 }
 
 INFER: UnsupportedFlags = {

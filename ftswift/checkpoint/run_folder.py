@@ -16,6 +16,7 @@ from ftswift.storage.checkpoint_list import is_run_folder, list_checkpoints
 from ftswift.storage.file_names import (
     BASELINE_FOLDER,
     CHECKPOINT_NAME,
+    COMPLETIONS_FILE,
     CONFUSIONS_FILE,
     FINAL_MODEL,
     LOG_FILE,
@@ -28,6 +29,7 @@ from ftswift.storage.file_names import (
     ROWS_FOLDER,
     SKIPPED_FILE,
     VAL_DATASET_FILE,
+    VLLM_FOLDER,
 )
 from ftswift.storage.lookup import contains_model
 from ftswift.storage.manifest import Manifest
@@ -196,10 +198,11 @@ def _run_entries(path: Path) -> tuple[Path, ...]:
     The record comes last, so that a deletion that was cut short can be repeated.
     """
     checkpoints = [saved.folder for saved in list_checkpoints(path)]
-    named = [path / name for name in (SKIPPED_FILE, LOSS_CURVE, QUEUE_FOLDER)]
+    named = [path / name for name in (SKIPPED_FILE, LOSS_CURVE, QUEUE_FOLDER, VLLM_FOLDER)]
     named += [path / FINAL_MODEL] * (Manifest.read_if_intact(path / FINAL_MODEL) is not None)
     records = [_recorded_flags(folder) for folder in (path, *checkpoints)]
     named += [path / VAL_DATASET_FILE] * any(map(has_validation_rows, records))
+    named += [path / COMPLETIONS_FILE] * any(flags.get("log_completions") for flags in records)
     has_links = any(flags.get("create_checkpoint_symlink") for flags in records)
     return (
         *(path / name for name in LINK_NAMES if has_links and is_checkpoint_link(path / name)),

@@ -15,6 +15,7 @@ from ftswift.data.conversation import Conversation
 from ftswift.data.formats.class_labels import ClassifiedParser
 from ftswift.data.formats.keys import COLUMN_TARGETS
 from ftswift.data.formats.preferences import PairParser, RatedParser
+from ftswift.data.formats.prompts import PromptParser
 from ftswift.data.formats.row_parser import RowParser
 from ftswift.data.formats.values import normalize_name, without_nulls
 from ftswift.data.readers.file_type import read_file_rows
@@ -28,6 +29,7 @@ PARSERS: dict[str, Any] = {
     "pairs": PairParser,
     "rated": RatedParser,
     "classified": ClassifiedParser,
+    "prompts": PromptParser,
 }
 NAME_PLACEHOLDERS = {"model_name": "{{NAME}}", "model_author": "{{AUTHOR}}"}
 

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.templates.encoder import ChatEncoder, Example
+from ftswift.data.templates.prompt_examples import ROW
 from ftswift.utils.escaping import printable
 
 
@@ -23,7 +24,10 @@ def legend(*, colour: bool) -> str:
 
 
 def format_item(encoder: ChatEncoder, example: Example, *, colour: bool, brief: bool = False) -> str:
-    """Formats an example with its label, or a pair's two sides."""
+    """Formats an example with its label, a pair's two sides, or a prompt."""
+    if ROW in example.get("columns", {}):  # its one label only makes it count
+        prompt = Example(input_ids=example["input_ids"], labels=[IGNORE_INDEX] * len(example["labels"]))
+        return format_example(encoder, prompt, colour=colour, brief=brief) + _highlight("a sampled completion", colour)
     text = format_example(encoder, example, colour=colour, brief=brief)
     if "partner" in example:
         rejected = format_example(encoder, example["partner"], colour=colour, brief=brief)

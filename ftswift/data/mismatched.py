@@ -8,7 +8,7 @@ import numpy as np
 
 from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.examples import Examples
-from ftswift.data.templates.encoder import Example
+from ftswift.data.templates.encoder import Example, answer_start
 from ftswift.data.templates.pair_examples import with_partner
 
 
@@ -43,12 +43,7 @@ class Mismatch:
             partner["labels"] = donor["labels"]
         else:
             # Only the last run of labels is free of images.
-            end, start = _answer_start(example), _answer_start(donor)
+            end, start = answer_start(example), answer_start(donor)
             partner["input_ids"] = (example["input_ids"][:end] + donor["input_ids"][start:])[: self.max_length]
             partner["labels"] = ([IGNORE_INDEX] * end + donor["labels"][start:])[: self.max_length]
         return with_partner(example, partner, example["columns"])
-
-
-def _answer_start(example: Example) -> int:
-    labelled = [label != IGNORE_INDEX for label in example["labels"]]
-    return max(at for at in range(1, len(labelled)) if labelled[at] and not labelled[at - 1])

@@ -25,10 +25,17 @@ def count_draws(sizes: Sequence[int], shares: Sequence[float], stopping_strategy
     return [max(round(length * share), math.ceil(share)) for share in shares]
 
 
-class MixedExamples(Sequence[Any]):
-    """Has `draws[d]` items of data set d in each epoch. Its length is an epoch's, and the indices past it are later
-    epochs', so an index alone decides an item, in any process and after any resume.
+class EpochDataset(Sequence[Any]):
+    """Orders its own items. Its length is an epoch's, and the indices past it are later epochs', so an index alone
+    decides an item, in any process and after any resume.
     """
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+
+class MixedExamples(EpochDataset):
+    """Has `draws[d]` items of data set d in each epoch."""
 
     def __init__(self, items: Any, draws: Sequence[int], *, seed: int, shuffles: bool) -> None:
         """`items` have `dataset_ids` and `lengths`. Unless it `shuffles`, each data set is read in its own order."""
@@ -40,9 +47,6 @@ class MixedExamples(Sequence[Any]):
 
     def __len__(self) -> int:
         return len(self._order)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
         epoch, position = divmod(index, len(self))
@@ -65,7 +69,7 @@ class MixedExamples(Sequence[Any]):
 
 @dataclass
 class EpochSampler:
-    """Yields the indices of one epoch of `MixedExamples`."""
+    """Yields the indices of one epoch of an `EpochDataset`."""
 
     length: int
     epoch: int = 0

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import sys
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -19,6 +20,7 @@ from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.templates.encoder import serialize_for_digest
 from ftswift.data.templates.label_masking import ExampleBuilder
 from ftswift.data.templates.pair_examples import PairBuilder, RatedBuilder
+from ftswift.data.templates.prompt_examples import PromptBuilder
 from ftswift.data.templates.scored_examples import ScoredBuilder
 from ftswift.utils.escaping import printable
 
@@ -47,7 +49,9 @@ def example_builder(
         return ScoredBuilder(
             *settings, head=task.head, pad_token_id=preprocessor.pad_token_id, has_chat_template=has_chat_template
         )
-    return {"pairs": PairBuilder, "rated": RatedBuilder}.get(task.rows, ExampleBuilder)(*settings)
+    return {"pairs": PairBuilder, "rated": RatedBuilder, "prompts": PromptBuilder}.get(task.rows, ExampleBuilder)(
+        *settings
+    )
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class PreparedData:
     """The length limit in effect, or None unless `--max_length` was given."""
     stream: ExampleStream | None
     builder: ExampleBuilder
+    completion_length: int = 0
+    """The most tokens that sampling adds to an example."""
 
     @classmethod
     def from_rows(
@@ -135,6 +141,12 @@ class PreparedData:
 
     @property
     def longest_row(self) -> int:
+        """The length of the longest row that may be trained."""
+        limit = max(self.preprocessor.position_limit or math.inf, longest := self.longest_example)
+        return int(min(longest + self.completion_length, limit))
+
+    @property
+    def longest_example(self) -> int:
         """The length of the longest example. For a stream it is `--max_length`, or else that of its first rows."""
         if self.stream is not None and self.max_length:
             return self.max_length

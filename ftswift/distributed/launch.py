@@ -7,7 +7,7 @@ from typing import Any
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.command_line import to_typed_command_line
 from ftswift.arguments.dataset_values import InMemoryRows
-from ftswift.arguments.evaluation import FunctionMetric
+from ftswift.arguments.functions import NamedFunction
 from ftswift.utils.errors import InputError
 from ftswift_backends.launcher import launch
 from ftswift_backends.placement import Job
@@ -26,8 +26,8 @@ def launch_ranks(job: Job, command: str, args: Arguments, callbacks: Sequence[An
     if callbacks or any(isinstance(value, InMemoryRows) for value in values):
         what = "Callbacks" if callbacks else "Rows from Python"
         raise InputError(f"{what} cannot pass to other processes. Start your own program with torchrun instead.")
-    if any(isinstance(value, FunctionMetric) for value in values):
-        raise InputError("A metric function cannot pass to other processes. Name it as module:function.")
+    if any(isinstance(value, NamedFunction) for value in values):
+        raise InputError("A function cannot pass to other processes. Name it as module:function.")
     token = getattr(args, "hub_token", None)
     return launch(job, RANK_MODULE, [command, *to_typed_command_line(args)], {TOKEN_VARIABLE: token} if token else {})
 

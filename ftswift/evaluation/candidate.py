@@ -14,6 +14,7 @@ from ftswift.arguments.model import CONTEXT_FLAGS, LoadOptions, ModelSourceOptio
 from ftswift.arguments.option import option_names
 from ftswift.arguments.task import Task
 from ftswift.data.conversation import Conversation
+from ftswift.data.formats.prompts import SOLUTION
 from ftswift.evaluation.predictions import Prediction, Predictor
 from ftswift.models.saved_head import with_saved_head
 from ftswift.models.source import ModelSource, locate_model
@@ -97,7 +98,7 @@ class Candidate:
         """Returns a row as this model is asked it, with its reference if it has one."""
         if self.source.head is not None:
             return Prediction.for_classifier(row)
-        is_reference = row.messages[-1]["role"] == "assistant"
+        is_reference = row.messages[-1]["role"] == "assistant" or SOLUTION in row.columns
         asked = Prediction.from_conversation(replace(row, rejected=None)) if is_reference else Prediction(row, "")
         return Prediction(asked.question, "") if row.extras.get("label") is False else asked
 

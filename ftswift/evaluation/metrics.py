@@ -1,17 +1,14 @@
 """Resolves the names in `--eval_metrics` to functions, and collects their results."""
 
 import math
-import pkgutil
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ftswift.arguments.evaluation import FunctionMetric
+from ftswift.arguments.functions import resolve_function
 from ftswift.evaluation.actions import ActionParser
 from ftswift.evaluation.classification import Classification
 from ftswift.evaluation.grounding import grounding
@@ -52,7 +49,7 @@ class EvalResults:
 def find_metric(name: str, actions: ActionParser, classification: Classification) -> Metric:
     """Returns the built-in metric of this name, the user's function, or their `module:function` once imported."""
     if ":" in name:
-        function = name.function if isinstance(name, FunctionMetric) else _import_function(name)
+        function = resolve_function(name, "eval_metrics")
         score = partial(_call_user_metric, name, function)
         return Metric(score, partial(recomputed, score))
     known = {
@@ -80,19 +77,6 @@ def _score_loss(predictions: Sequence[Prediction]) -> Metrics:
 
 LOSS = Metric(_score_loss, _resample_loss)
 """The mean loss and accuracy over all label tokens."""
-
-
-def _import_function(name: str) -> Callable[..., Any]:
-    """Imports `module:function`. As under `python -m`, a module in the working folder is found."""
-    sys.path.append(working_folder := str(Path.cwd()))
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise InputError(f"--eval_metrics {name} cannot be imported: {one_line(error)}. Check the name.") from error
-    finally:
-        sys.path.reverse()
-        sys.path.remove(working_folder)
-        sys.path.reverse()
 
 
 def _call_user_metric(name: str, function: Callable[..., Any], predictions: Sequence[Prediction]) -> Metrics:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 from ftswift.data.conversation import Conversation, Message, count_image_placeholders
+from ftswift.data.formats.prompts import SOLUTION
 from ftswift.evaluation.tool_calls import ReferenceCalls
 from ftswift.utils.errors import InputError
 
@@ -48,6 +49,8 @@ class Prediction:
     @classmethod
     def from_conversation(cls, row: Conversation) -> Self:
         """Makes a row's last answer the reference, and the messages before it the question."""
+        if SOLUTION in row.columns and row.messages and row.messages[-1]["role"] != "assistant":  # a prompt of GRPO's
+            return cls(row, str(row.columns[SOLUTION]))
         answers = [index for index, message in enumerate(row.messages) if message["role"] == "assistant"]
         if not answers or answers[-1] == 0:
             raise InputError(f"{row.origin} has no question and answer to score; give conversations, not plain text.")

@@ -68,15 +68,29 @@ class ScoringPredictor:
         adjustments.update(own)
         return example
 
-    @torch.no_grad()
     def predict(self, batch: Sequence[Prediction]) -> list[Prediction]:
         """Returns the rows with their scores."""
-        groups = [self._examples[row.number] for row in batch]
-        inputs = self._collate(groups)
-        logits = self._model(**{name: inputs[name].to(self._model.device) for name in ("input_ids", "attention_mask")})
-        by_row = logits.logits.float().cpu().split(list(map(len, groups)))
+        by_row = self._scores([self._examples[row.number] for row in batch])
         describe = self._classified if self._head.problem_type else _rewarded
         return [describe(row, scores) for row, scores in zip(batch, by_row, strict=True)]
+
+    def score_each(self, conversations: Sequence[Conversation]) -> list[float | None]:
+        """Returns each conversation's first score, and None for one that cannot be tokenized."""
+        examples: dict[int, Example] = {}
+        for index, conversation in enumerate(conversations):
+            try:
+                if example := self._builder.encode(conversation.with_default_system(self._system), Counter()):
+                    examples[index] = example
+            except BadRowError as error:
+                logger.warning("The reward model passes on a completion: %s.", error)
+        scores = self._scores([list(examples.values())])[0][:, 0].tolist() if examples else []
+        return list(map(dict(zip(examples, scores, strict=True)).get, range(len(conversations))))
+
+    @torch.no_grad()
+    def _scores(self, groups: Sequence[list[Example]]) -> Sequence[Tensor]:
+        inputs = self._collate(groups)
+        output = self._model(**{name: inputs[name].to(self._model.device) for name in ("input_ids", "attention_mask")})
+        return output.logits.float().cpu().split(list(map(len, groups)))
 
     def _classified(self, row: Prediction, scores: Tensor) -> Prediction:
         head, values = self._head, scores[0].tolist()

@@ -6,13 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ftswift.fast.loss import LabelLoss
+from ftswift.fast.loss import LabelLoss, LogitLoss
 from ftswift.fast.transfer import to_device
 from ftswift.models import introspection
 
 
 def plain_label_losses(
-    model: nn.Module, wrapped: nn.Module, inputs: Mapping[str, Any], label_mask: Tensor
+    model: nn.Module,
+    wrapped: nn.Module,
+    inputs: Mapping[str, Any],
+    label_mask: Tensor,
+    *,
+    temperature: float = 1.0,
+    logit_loss: LogitLoss | None = None,
 ) -> LabelLoss:
     """Runs the model's own forward pass on the padded batch, and returns the labels' cross-entropy in row order."""
     inputs = dict(inputs)
@@ -25,7 +31,10 @@ def plain_label_losses(
     # Virtual tokens of prompt tuning come first. In a causal model, position i predicts label i + 1.
     offset = logits.shape[1] - labels.shape[1] - (not is_encoder_decoder)
     logits, targets = logits[rows, positions + offset].float(), labels.to(logits.device)[rows, positions]
-    losses = nn.functional.cross_entropy(logits, targets, reduction="none")
+    if logit_loss is None:
+        losses = nn.functional.cross_entropy(logits / temperature, targets, reduction="none")
+    else:
+        losses = logit_loss(logits / temperature, torch.arange(len(targets)), targets)
     return LabelLoss(losses.sum(), losses, logits.argmax(-1) == targets)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
@@ -12,6 +13,12 @@ from ftswift.fast.kernels.eager import EAGER, Kernels
 
 # The fp32 copies of a chunk's logits that exist while it is recomputed in the backward pass.
 FP32_COPIES = 4
+
+
+LogitLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Returns each label's loss in a chunk, from the logits, the labels' places among all labels, and their ids."""
+ChunkLoss = Callable[[Tensor, int, bool], tuple[Tensor, Tensor, Tensor | None]]
+"""Takes logits, their first label's place, and whether to differentiate. Returns what `Kernels.cross_entropy` does."""
 
 
 @dataclass(frozen=True)
@@ -42,29 +49,41 @@ def chunked_cross_entropy(
     kernels: Kernels = EAGER,
     in_fp16: bool = False,
     per_token_grad: bool = False,
+    logit_loss: LogitLoss | None = None,
 ) -> LabelLoss:
     """Computes the cross-entropy of `lm_head(hidden)` without ever holding more than `chunk_rows` rows of logits.
 
     `hidden` is (labels, hidden size), and `parameters` are the trainable ones that `lm_head` uses. The kernel may
-    overwrite what `lm_head` returns.
+    overwrite what `lm_head` returns. A `logit_loss` takes the cross-entropy's place.
 
     A chunk's gradient is taken in the forward pass, while its logits exist, and the backward pass only scales it. Two
     cases need the incoming gradient first, so they recompute the logits in the backward pass: fp16, which would
     underflow without the loss scale, and a trainable head whose tokens are weighted one by one.
     """
     needs_grad = torch.is_grad_enabled() and (hidden.requires_grad or bool(parameters))
+    short_rows = -(-chunk_rows // FP32_COPIES)
+
+    def chunk_loss(logits: Tensor, start: int, needs_grad: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        labels = targets[start : start + len(logits)].to(logits.device)
+        if logit_loss is None:
+            return kernels.cross_entropy(logits, labels, smoothing, needs_grad)
+        with torch.set_grad_enabled(needs_grad):
+            losses = logit_loss(logits.requires_grad_(needs_grad), torch.arange(start, start + len(logits)), labels)
+            gradient = torch.autograd.grad(losses.sum(), logits)[0] if needs_grad else None
+        return losses.detach(), logits.argmax(1) == labels, gradient
+
     if needs_grad and (in_fp16 or (per_token_grad and parameters)):
 
-        def chunk_loss(rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            logits = lm_head(rows).float()
-            return _ChunkedLoss.apply(logits, labels, torch.clone, kernels, smoothing, chunk_rows, True, per_token_grad)
+        def recomputed(rows: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
+            settings = lambda logits, *_: chunk_loss(logits, start, True), chunk_rows, True, per_token_grad
+            return _ChunkedLoss.apply(lm_head(rows).float(), torch.clone, *settings)
 
-        chunks = zip(*(tensor.split(-(-chunk_rows // FP32_COPIES)) for tensor in (hidden, targets)), strict=True)
-        results = (checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks)
+        chunks = zip(hidden.split(short_rows), count(step=short_rows))
+        results = (checkpoint(recomputed, *chunk, use_reentrant=False) for chunk in chunks)
         totals, losses, is_correct = zip(*results, strict=True)
         return LabelLoss(torch.stack(totals).sum(), torch.cat(losses), torch.cat(is_correct))
-    settings = kernels, smoothing, chunk_rows, needs_grad, per_token_grad
-    return LabelLoss(*_ChunkedLoss.apply(hidden, targets, lm_head, *settings, *parameters))
+    settings = chunk_loss, short_rows if logit_loss else chunk_rows, needs_grad, per_token_grad
+    return LabelLoss(*_ChunkedLoss.apply(hidden, lm_head, *settings, *parameters))
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -72,10 +91,8 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        targets: Tensor,
         lm_head: Callable[[Tensor], Tensor],
-        kernels: Kernels,
-        smoothing: float,
+        chunk_loss: ChunkLoss,
         chunk_rows: int,
         needs_grad: bool,
         per_token_grad: bool,
@@ -92,9 +109,7 @@ class _ChunkedLoss(torch.autograd.Function):
             with torch.set_grad_enabled(needs_grad):
                 chunk = hidden[rows].detach().requires_grad_(needs_grad)
                 logits = lm_head(chunk)
-            losses[rows], is_correct[rows], grad_logits = kernels.cross_entropy(
-                logits.detach(), targets[rows].to(logits.device), smoothing, needs_grad
-            )
+            losses[rows], is_correct[rows], grad_logits = chunk_loss(logits.detach(), rows.start, needs_grad)
             if grad_logits is not None:
                 grad_hidden[rows], *chunk_grads = torch.autograd.grad(
                     logits, [chunk, *parameters], grad_logits, materialize_grads=True
@@ -116,4 +131,4 @@ class _ChunkedLoss(torch.autograd.Function):
         # Row i of `grad_hidden` depends on label i alone, so a token's weight just scales its row.
         scale = (grad_total + grad_losses).unsqueeze(1) if ctx.per_token_grad else grad_total
         grad_hidden, *grad_parameters = (saved.float() * scale.to(saved.device) for saved in ctx.saved_tensors)
-        return (grad_hidden, *[None] * 7, *grad_parameters)
+        return (grad_hidden, *[None] * 5, *grad_parameters)

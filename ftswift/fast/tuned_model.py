@@ -19,7 +19,7 @@ from ftswift.fast.gradient_checkpointing import NO_RECOMPUTATION, Recomputation,
 from ftswift.fast.images import separate_image_rows, split_with_images
 from ftswift.fast.kernels.attention import AttentionKernel
 from ftswift.fast.layers import Fusion, fused_forwards, run_lm_head
-from ftswift.fast.loss import LabelLoss, chunked_cross_entropy
+from ftswift.fast.loss import LabelLoss, LogitLoss, chunked_cross_entropy
 from ftswift.fast.packing import Layout
 from ftswift.fast.transfer import to_device
 from ftswift.models import classifier, introspection
@@ -122,7 +122,13 @@ class TunedModel(nn.Module):
             yield
 
     def forward(
-        self, micro_batch: MicroBatch, wrapped: nn.Module | None = None, *, per_token_grad: bool = False
+        self,
+        micro_batch: MicroBatch,
+        wrapped: nn.Module | None = None,
+        *,
+        per_token_grad: bool = False,
+        temperature: float = 1.0,
+        logit_loss: LogitLoss | None = None,
     ) -> LabelLoss:
         """Runs the model's own forward pass, and takes the labels' cross-entropy from the LM head's input.
 
@@ -139,6 +145,11 @@ class TunedModel(nn.Module):
             inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"], dtype=torch.bool))
             if self.optimizations.row_boundaries:
                 inputs |= _row_boundaries(micro_batch.layout, device)
+        settings: dict[str, Any] = {
+            "per_token_grad": per_token_grad,
+            "temperature": temperature,
+            "logit_loss": logit_loss,
+        }
         with ExitStack() as stack:
             head, head_inputs, losses = base.get_output_embeddings(), [], []
             scores: list[Tensor] = []
@@ -147,14 +158,14 @@ class TunedModel(nn.Module):
             elif self.optimizations.label_logits and self.optimizations.single_head_call:
                 stack.enter_context(_select_positions(head, slots))
             elif self.optimizations.label_logits:
-                head_inputs = stack.enter_context(_capture_head_input(head))
+                head_inputs = stack.enter_context(capture_head_input(head))
 
             def take_loss(_: nn.Module, __: Any, output: Any) -> dict[str, Tensor]:
                 stack.close()
                 losses.append(
                     _scores_at(slots, *scores)
                     if scores
-                    else self._loss(slots, targets, output.logits, *head_inputs, per_token_grad=per_token_grad)
+                    else self._loss(slots, targets, output.logits, *head_inputs, **settings)
                 )
                 return {"loss": losses[0].per_token if per_token_grad else losses[0].total}
 
@@ -172,7 +183,14 @@ class TunedModel(nn.Module):
         return introspection.unwrap_peft(self.model).device
 
     def _loss(
-        self, slots: Tensor, targets: Tensor, logits: Tensor, head_input: Tensor | None = None, *, per_token_grad: bool
+        self,
+        slots: Tensor,
+        targets: Tensor,
+        logits: Tensor,
+        head_input: Tensor | None = None,
+        *,
+        temperature: float,
+        **settings: Any,
     ) -> LabelLoss:
         base = introspection.unwrap_peft(self.model)
         head, config = base.get_output_embeddings(), base.config.get_text_config()
@@ -191,13 +209,13 @@ class TunedModel(nn.Module):
         return chunked_cross_entropy(
             states,
             targets,
-            compute_logits,
+            compute_logits if temperature == 1 else lambda rows: compute_logits(rows).float() / temperature,
             parameters=[] if head_input is None else [p for p in head.parameters() if p.requires_grad],
             smoothing=self.smoothing,
             chunk_rows=max(MIN_CHUNK_ROWS, max_logits_per_chunk(states.device) // logits.shape[-1]),
             kernels=self.optimizations.executor.kernels,
             in_fp16=introspection.compute_dtype(self.model, states.device) == torch.float16,
-            per_token_grad=per_token_grad,
+            **settings,
         )
 
 
@@ -228,7 +246,7 @@ def _select_positions(module: nn.Module, slots: Tensor) -> RemovableHandle:
 
 
 @contextmanager
-def _capture_head_input(head: nn.Module) -> Iterator[list[Tensor]]:
+def capture_head_input(head: nn.Module) -> Iterator[list[Tensor]]:
     """Captures the LM head's input, and gives the head an empty one instead."""
     captured: list[Tensor] = []
 

@@ -33,6 +33,8 @@ class StepBatch:
     """False during validation."""
     totals: Mapping[str, float] = field(default_factory=dict)
     """The objective's `step_totals`, over the whole step. In validation, a step is one batch on each rank."""
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)
+    """What `prepare` has to log, as `loss` would."""
 
     @classmethod
     def from_collated(cls, batch: Any, columns: Sequence[str] = (), *, causal: bool, training: bool = True) -> Self:

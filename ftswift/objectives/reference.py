@@ -10,6 +10,17 @@ from ftswift.objectives.base import Objective, Policy
 from ftswift.objectives.batch import StepBatch
 
 
+class FrozenReference:
+    """A reference that can score any rows, in any step. This one is the policy with its adapter off."""
+
+    def begin_training(self, policy: Policy) -> None:
+        """Runs before the first step."""
+
+    def __call__(self, batch: StepBatch, policy: Policy) -> Tensor:
+        """Returns what `Policy.logprobs` does. Every rank must call it."""
+        return policy.logprobs(batch, reference=True)
+
+
 class Reference:
     """Gives the reference's log-probability of each row's answer. This one switches the adapter off for each batch."""
 

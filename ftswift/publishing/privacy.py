@@ -154,6 +154,8 @@ def _is_hub_id(name: str) -> bool:
 def _strip_paths(value: Any, key: str) -> Any:
     if key == "new_special_tokens" and isinstance(value, list):
         return [_last_part(word) if word.lower().endswith(".txt") else word for word in value]
+    if key == "vllm_server_base_url":  # a machine of the user's
+        return None
     if TEXT_KEY.fullmatch(key):
         return value
     if isinstance(value, dict):

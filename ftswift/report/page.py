@@ -21,7 +21,15 @@ from ftswift.utils.errors import InputError
 from ftswift.utils.log_keys import is_headline_metric
 from ftswift.utils.paths import require_writable_folder
 
-CURVES = {"loss": "Loss", "learning_rate": "Learning rate", "tokens/s": "Tokens a second", "memory(GiB)": "Memory, GiB"}
+CURVES = {
+    "loss": "Loss",
+    "reward": "Reward",
+    "kl": "KL",
+    "completions/mean_length": "Tokens in a completion",
+    "learning_rate": "Learning rate",
+    "tokens/s": "Tokens a second",
+    "memory(GiB)": "Memory, GiB",
+}
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 DASHES = ("solid", "dashed", "dotted")
 GENERATOR_TAG = '<meta name="generator" content="ftswift report">'

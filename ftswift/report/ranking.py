@@ -15,6 +15,7 @@ from ftswift.utils.errors import InputError
 SIDE_BY_SIDE_ROWS, WORST_ROWS = 20, 10
 
 Row = dict[str, Any]
+LOSS_FLAGS = ("rlhf_type", "loss_type", "beta", "reward_funcs", "reward_model", "reward_weights", "teacher_model")
 
 
 @dataclass(frozen=True)
@@ -125,12 +126,20 @@ def _test_ranking(group: dict[str, StoredResult], chosen: str | None) -> Ranking
 
 def _validation_rankings(runs: Sequence[RunData]) -> list[Ranking]:
     """Ranks the best checkpoints of the runs that share their validation rows and metric."""
-    groups: dict[tuple[str, str, bool], list[Entry]] = {}
+    groups: dict[tuple[Any, str, bool], list[Entry]] = {}
     for run in runs:
         best = next((summary for summary in run.checkpoints if summary.best), None)
         if best and best.metric and best.metric[0] != "loss" and run.record and run.record.validation_digest:
             (name, score), direction = best.metric, run.settings.get("greater_is_better")
-            key = run.record.validation_digest, name, is_greater_better(name) if direction is None else direction
+            # Each method's loss, margin and reward is a quantity of its own.
+            method = (
+                [] if name.endswith(("acc", "accuracies")) else [run.settings.get(flag) or None for flag in LOSS_FLAGS]
+            )
+            key = (
+                (run.record.validation_digest, repr(method)),
+                name,
+                is_greater_better(name) if direction is None else direction,
+            )
             groups.setdefault(key, []).append(Entry(None, run.name, best.step, {name: score}))
     return [
         Ranking(data="the validation rows", rows=None, metric=name, entries=_ranked(entries, name, greater_is_better))

@@ -1,6 +1,8 @@
 """Reading what the report shows from a run's folder."""
 
 import json
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Any, Self
 
 from ftswift.storage.checkpoint_list import list_checkpoint_folders
 from ftswift.storage.checkpoint_summary import CheckpointSummary, summarize_checkpoints
-from ftswift.storage.file_names import LOG_FILE, PREDICTIONS_FILE, RECORD_FILE, RESULTS_FOLDER
+from ftswift.storage.file_names import COMPLETIONS_FILE, LOG_FILE, PREDICTIONS_FILE, RECORD_FILE, RESULTS_FOLDER
 from ftswift.storage.lookup import try_read_record
 from ftswift.storage.run_record import LINEAGE_KEY, RunRecord
 from ftswift.utils.errors import InputError
@@ -16,6 +18,7 @@ from ftswift.utils.json_files import read_json
 from ftswift.utils.secrets import without_secrets
 
 SAMPLES = 10
+COMPLETIONS = 16
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class RunData:
     checkpoints: list[CheckpointSummary]
     samples_from: str | None
     samples: list[dict[str, Any]]
+    completions: list[dict[str, Any]]
+    """The first and the last that `--log_completions` wrote."""
 
     @classmethod
     def from_folder(cls, location: str) -> Self:
@@ -53,6 +58,7 @@ class RunData:
             summarize_checkpoints(str(folder), verify=False) if saved else [],
             newest.parent.name if newest else None,
             read_jsonl(newest, SAMPLES) if newest else [],
+            _first_and_last(folder / COMPLETIONS_FILE),
         )
 
     def curve(self, name: str) -> list[tuple[float, float]]:
@@ -62,9 +68,12 @@ class RunData:
 
 def read_jsonl(file: Path, limit: int | None = None) -> list[dict[str, Any]]:
     """Reads a file's rows, without a last one that is still being written."""
-    found = []
+    return list(islice(_iter_jsonl(file), limit))
+
+
+def _iter_jsonl(file: Path) -> Iterator[dict[str, Any]]:
     with file.open("rb") as lines:
-        for number, line in enumerate(islice(lines, limit), start=1):
+        for number, line in enumerate(lines, start=1):
             try:
                 entry = json.loads(line) if line.strip() else {}
             except ValueError as error:
@@ -72,8 +81,12 @@ def read_jsonl(file: Path, limit: int | None = None) -> list[dict[str, Any]]:
                     break
                 raise InputError(f"{file}, line {number} is not JSON. Fix or remove that line.") from error
             if isinstance(entry, dict) and entry:
-                found.append(entry)
-    return found
+                yield entry
+
+
+def _first_and_last(file: Path) -> list[dict[str, Any]]:
+    rows = _iter_jsonl(file) if file.is_file() else iter(())
+    return [*islice(rows, COMPLETIONS), *deque(rows, COMPLETIONS)]
 
 
 def _step_and_time(predictions: Path) -> tuple[int, float]:

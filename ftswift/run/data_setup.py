@@ -10,6 +10,7 @@ from ftswift.arguments.task import Task
 from ftswift.data.constants import CHANNEL
 from ftswift.data.conversation_reader import ConversationReader
 from ftswift.data.dataset_splits import DatasetSplits, read_splits, separate_validation
+from ftswift.utils.errors import InputError
 
 
 def load_data(args: Arguments, *, streaming: bool = False, keep_columns: Sequence[str] = ()) -> DatasetSplits:
@@ -24,7 +25,12 @@ def read_data(args: Arguments, *, streaming: bool = False, keep_columns: Sequenc
     """
     kept = (*keep_columns, *[CHANNEL] * args.enable_channel_loss)
     reader = ConversationReader(args.group(ReaderOptions), args.system, keep_columns=kept, task=Task.of(args.to_dict()))
-    return read_splits(args.group(DatasetOptions), args.val_dataset, reader, streaming=streaming)
+    try:
+        return read_splits(args.group(DatasetOptions), args.val_dataset, reader, streaming=streaming)
+    except InputError as error:
+        if getattr(args, "rlhf_type", None) == "gkd" and getattr(args, "lmbda", 1) < 1 and "answer" in str(error):
+            raise InputError(f"{error} With --lmbda 1, the student writes them all, and rows need none.") from error
+        raise
 
 
 def split_data(

@@ -14,7 +14,7 @@ from ftswift.arguments.hub import DEFAULT_STRATEGY, RepoOptions
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.arguments.peer_defaults import log_differing_defaults, with_peer_defaults
 from ftswift.arguments.saving import SaveOptions
-from ftswift.arguments.task import Task
+from ftswift.arguments.task import ONLINE_TYPES, Task
 from ftswift.arguments.train import TrainArguments
 from ftswift.checkpoint.resume import flag_checks, recorded_flags
 from ftswift.checkpoint.resume.inherited import InheritedState
@@ -77,14 +77,25 @@ def _complete_arguments(
     if record is not None and not given.resume_only_model:
         flag_checks.check_same_recipe(record, recipe.name)
     args = recorded_flags.with_recorded_flags(given, record)
-    if Task.of(args.to_dict()) != Task() and engine_from_flags(args, processes).is_xla:
-        what = f"--rlhf_type {args.rlhf_type}" if recipe.name == "rlhf" else "--task_type seq_cls"
-        raise InputError(f"{what} cannot run on XLA, which would compile each step anew. Use DDP, FSDP2 or DeepSpeed.")
+    _check_engine(args, engine_from_flags(args, processes))
     args.log_accepted_flags()
-    if record is not None and not given.resume_only_model:
-        return args
-    log_differing_defaults(args, processes)
-    return with_peer_defaults(args, processes).with_method_defaults()
+    if record is None or given.resume_only_model:
+        log_differing_defaults(args, processes)
+        args = with_peer_defaults(args, processes).with_method_defaults()
+    return args.fitted_to(processes)
+
+
+def _check_engine(args: TrainArguments, engine: Engine) -> None:
+    method = getattr(args, "rlhf_type", None)
+    if method in ONLINE_TYPES and (engine.is_xla or engine.is_zero_3 or engine.kind == "fsdp"):
+        name = "XLA" if engine.is_xla else "ZeRO-3" if engine.is_zero_3 else "FSDP2"
+        raise InputError(
+            f"--rlhf_type {method} cannot run on {name}: it samples with a whole model on each device, in shapes that "
+            "vary. Use DDP or ZeRO-2."
+        )
+    if engine.is_xla and Task.of(args.to_dict()) != Task():
+        what = f"--rlhf_type {method}" if method else "--task_type seq_cls"
+        raise InputError(f"{what} cannot run on XLA, which would compile each step anew. Use DDP, FSDP2 or DeepSpeed.")
 
 
 def _check_and_train(

@@ -1,17 +1,18 @@
 """Choosing a run's objective from its recipe, flags and data."""
 
-from ftswift.arguments.train import TrainArguments
-from ftswift.data.examples import Examples
+from ftswift.data.pipeline import PreparedData
 from ftswift.objectives.base import Objective
 from ftswift.objectives.weighted_sft import WeightedSftObjective
-from ftswift.run.recipe import Recipe
+from ftswift.run.inputs import RunInputs
 from ftswift.utils.errors import InputError
 
 
-def build_objective(recipe: Recipe, args: TrainArguments, examples: Examples) -> Objective | None:
+def build_objective(inputs: RunInputs, data: PreparedData) -> Objective | None:
     """Returns the recipe's objective, else the one that weights or channels need, and None for plain cross-entropy."""
+    recipe, args = inputs.recipe, inputs.args
     own = recipe.build_objective(args)
-    if not (examples.has_weights or args.enable_channel_loss):
+    recipe.check_data(own, inputs, data)
+    if not (data.examples.has_weights or args.enable_channel_loss):
         return own
     conflicts = {
         f"the loss of this {recipe.name} run": own is not None,

@@ -5,7 +5,6 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import torch
 from transformers import TrainerCallback
@@ -15,6 +14,7 @@ from ftswift.checkpoint.resume.repeat import describe_differences, read_original
 from ftswift.data.file_hashes import hash_dataset
 from ftswift.data.pipeline import PreparedData
 from ftswift.models.weight_files import sample_stored_weights
+from ftswift.run.context import RunContext
 from ftswift.run.inputs import RunInputs
 from ftswift.storage.file_names import RECORD_FILE, SKIPPED_FILE
 from ftswift.storage.lineage import DataFile, Lineage, installed_versions
@@ -22,27 +22,25 @@ from ftswift.storage.lookup import Checkpoint, try_read_record
 from ftswift.storage.run_record import RunRecord
 from ftswift.storage.run_rows import write_run_rows
 from ftswift.utils.durable_writes import write_text_atomically
-from ftswift_backends.base import Backend
 from ftswift_hub import Repo
 
 logger = logging.getLogger(__name__)
 
 
-def build_record(
-    inputs: RunInputs, data: PreparedData, backend: Backend, date: datetime, dtype: str, token_budget: int | None
-) -> RunRecord:
+def build_record(run: RunContext, date: datetime, token_budget: int | None) -> RunRecord:
     """Collects the run's flags and what was worked out from them. Every rank must call it.
 
     A repeat logs how that differs from the original.
     """
+    inputs, data, backend = run.inputs, run.data, run.backend
     args, preprocessor, earlier = inputs.args, data.preprocessor, inputs.inherited.resumed_record
     system, system_share = inputs.rows.train.default_system_prompt(args.system)
     record = RunRecord(
         recipe=inputs.recipe.name,
         base_model=inputs.source.identity,
-        run_id=earlier.run_id if earlier else backend.ranks.broadcast(uuid4().hex[:16]),
+        run_id=run.run_id,
         parent=inputs.inherited.parent,
-        dtype=dtype,
+        dtype=run.dtype,
         template_type=preprocessor.template_type,
         template_date=date.isoformat(),
         system=system,

@@ -4,6 +4,7 @@ import base64
 import logging
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -17,7 +18,7 @@ from ftswift.data.collation import Item, as_group
 from ftswift.data.templates.pair_examples import REFERENCE_KEY
 from ftswift.objectives.base import Policy
 from ftswift.objectives.batch import StepBatch
-from ftswift.objectives.reference import Reference, ReferenceObjective
+from ftswift.objectives.reference import FrozenReference, Reference, ReferenceObjective
 from ftswift.trainer.samplers import ShardingCollator
 from ftswift_backends.ranks import Ranks
 
@@ -26,11 +27,13 @@ logger = logging.getLogger(__name__)
 ROWS_IN_GROUP = 2
 GROUPS_AT_ONCE = 32
 
+Logprobs = Callable[[StepBatch], Tensor]
+
 
 class CachedReference(Reference):
     """Computes each group's reference log-probabilities once. Checkpoints hold them, so a resume needs no reference.
 
-    With `frozen` None, the reference is the policy with its adapter off, and a group is computed when it is first met.
+    `frozen` computes a group that was not precomputed, when it is first met.
     """
 
     def __init__(self, objective: ReferenceObjective, ranks: Ranks, *, is_stream: bool) -> None:
@@ -38,11 +41,12 @@ class CachedReference(Reference):
         self._ranks, self._is_stream = ranks, is_stream
         self._places: dict[int, int] = {}
         self._keys, self._logps = array("q"), array("f")
-        self.frozen: Policy | None = None
+        self.frozen = FrozenReference()
         self.on_begin: Callable[[Policy], None] | None = None
 
     @override
     def begin_training(self, policy: Policy) -> None:
+        self.frozen.begin_training(policy)
         if self.on_begin is not None:
             self.on_begin(policy)
 
@@ -52,7 +56,7 @@ class CachedReference(Reference):
         is_new = torch.tensor([key not in self._places for key in keys]) & batch.label_mask.any(1)
         logps = torch.zeros(len(batch))
         if any(self._ranks.all_gather(bool(is_new.any()))):
-            logps = self._compute(batch.with_labels_only_in(is_new), self.frozen or policy, self.frozen is None)
+            logps = self._compute(batch.with_labels_only_in(is_new), partial(self.frozen, policy=policy))
             if not (self._is_stream and batch.training):  # its cache would grow without end
                 self._store(batch, logps, is_new)
         for row, key in enumerate(keys):
@@ -65,9 +69,9 @@ class CachedReference(Reference):
         return next(self._uncached(datasets), None) is not None
 
     def precompute(
-        self, model: Policy, datasets: Sequence[Any], collate: Callable[[Sequence[Item]], Any], *, causal: bool
+        self, logprobs: Logprobs, datasets: Sequence[Any], collate: Callable[[Sequence[Item]], Any], *, causal: bool
     ) -> None:
-        """Caches every group of the data sets, with `model` as the reference. The ranks share the work."""
+        """Caches every group of the data sets, from the reference's `logprobs`. The ranks share the work."""
         ranks, items = self._ranks, self._uncached(datasets)
         collate_share = ShardingCollator(collate, ranks.rank, ranks.size, None)
         total, hidden = sum(map(len, datasets)), None if ranks.is_main_process else True
@@ -75,7 +79,7 @@ class CachedReference(Reference):
         with tqdm(total=total, desc="Reference", unit="row", delay=2, leave=False, disable=hidden) as bar:
             while chunk := list(islice(items, GROUPS_AT_ONCE * ranks.size)):
                 batch = StepBatch.from_collated(collate_share(chunk), causal=causal, training=False)
-                self._store(batch, self._compute(batch, model, False), batch.label_mask.any(1))
+                self._store(batch, self._compute(batch, logprobs), batch.label_mask.any(1))
                 bar.update(len(chunk))
 
     @override
@@ -90,8 +94,8 @@ class CachedReference(Reference):
         )
         self._add(zip(keys.tolist(), logps.reshape(-1, ROWS_IN_GROUP).tolist(), strict=True))
 
-    def _compute(self, batch: StepBatch, model: Policy, adapter_off: bool) -> Tensor:
-        return self._objective.answer_logps(model.logprobs(batch, reference=adapter_off), batch)
+    def _compute(self, batch: StepBatch, logprobs: Logprobs) -> Tensor:
+        return self._objective.answer_logps(logprobs(batch), batch)
 
     def _store(self, batch: StepBatch, logps: Tensor, is_new: Tensor) -> None:
         """Every rank stores every rank's groups, since the next epoch deals them out anew."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from ftswift.data.collation import DropLastCollator
 from ftswift.data.example_stream import ExampleStream
+from ftswift.data.repeated_prompts import RepeatedPrompts
 from ftswift.trainer.run_setup import RunSetup
 from ftswift.trainer.samplers import ShardingCollator
 from ftswift.trainer.trainers import Seq2SeqTrainer
@@ -47,9 +48,11 @@ class RunTrainer(Seq2SeqTrainer):
         ranks, batch_size, collator = self._ranks, self.args.train_batch_size, self.data_collator
         with ExitStack() as stack:
             if ranks.size > 1:
-                collator = ShardingCollator(
-                    collator, ranks.rank, ranks.size, None if self._loads_whole_steps else batch_size
+                share, keeps_order = (
+                    None if self._loads_whole_steps else batch_size,
+                    isinstance(self.train_dataset, RepeatedPrompts),
                 )
+                collator = ShardingCollator(collator, ranks.rank, ranks.size, share, keeps_order)
                 stack.enter_context(compat.loading_global_batches(self, batch_size * ranks.size))
             if self._would_drop_full_batches(batch_size * ranks.size):
                 collator = DropLastCollator(collator, self._user_batch_size * ranks.size)

@@ -1,7 +1,9 @@
 """Loads the model's preprocessor and tokenizes a command's rows as its flags say."""
 
 import logging
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -9,13 +11,15 @@ import numpy as np
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.data import LabelOptions, LengthOptions, MixOptions
-from ftswift.arguments.task import Task
+from ftswift.arguments.task import ONLINE_TYPES, Task
+from ftswift.arguments.trainer import BatchOptions
 from ftswift.data.dataset_splits import DatasetSplits
 from ftswift.data.examples import Examples
 from ftswift.data.mismatched import Mismatch, MismatchedExamples
 from ftswift.data.mixing import MixedExamples, count_draws
 from ftswift.data.pipeline import PreparedData, StreamSettings
 from ftswift.data.preprocessor import load_preprocessor
+from ftswift.data.repeated_prompts import RepeatedPrompts
 from ftswift.models.source import ModelSource
 from ftswift.run.vision_setup import configure_vision_training, resolve_image_settings
 from ftswift.utils.errors import InputError
@@ -40,6 +44,8 @@ def prepare_data(
     if only_text and task.head is None:
         unused = [*["train_on"] * (args.train_on != "all"), "split_turns", "truncation_strategy"]
         args.reject_if_given(unused, "on plain text, which is all trained")
+    if only_text and task.head is not None:
+        args.reject_if_given(["system"], "on a classifier's plain texts, which have no turns")
     use_im_start_end = engine is not None and args.use_im_start_end
     preprocessor = load_preprocessor(
         source,
@@ -53,7 +59,7 @@ def prepare_data(
     )
     if engine is not None:
         preprocessor = configure_vision_training(preprocessor, args, engine, rows)
-    return PreparedData.from_rows(
+    data = PreparedData.from_rows(
         rows,
         preprocessor,
         args.group(LengthOptions),
@@ -63,6 +69,7 @@ def prepare_data(
         processes=args.dataset_num_proc,
         streaming=_stream_settings(args) if rows.stream else None,
     )
+    return replace(data, completion_length=args.max_completion_length) if engine and is_online(args) else data
 
 
 def as_dataset(examples: Any, data: PreparedData, args: Arguments) -> Any:
@@ -88,6 +95,27 @@ def with_mixing(items: Any, args: Arguments) -> Any:
     parts = (f"{n:,} of the {size:,} in {name}" for n, size, name in zip(draws, sizes, args.dataset, strict=True))
     logger.info("Each epoch draws %s.", ", ".join(parts))
     return MixedExamples(items, draws, seed=_order_seed(args), shuffles=_shuffles(args))
+
+
+def with_sampling(items: Any, args: Arguments, devices: int | None = None) -> Any:
+    """Returns one item for each completion, if the method samples. `devices` is None for validation rows."""
+    if not is_online(args):
+        return items
+    generations = args.num_generations if args.rlhf_type == "grpo" else 1
+    if devices is None:
+        return RepeatedPrompts(examples=items, generations=args.num_generations_eval or generations)
+    return RepeatedPrompts(
+        examples=items,
+        generations=generations,
+        prompts_in_step=math.prod(args.group(BatchOptions).per_device(devices)) * devices // generations,
+        iterations=args.num_iterations,
+        seed=_order_seed(args) if _shuffles(args) else None,
+    )
+
+
+def is_online(args: Arguments) -> bool:
+    """Tells whether the command's method samples as it trains."""
+    return getattr(args, "rlhf_type", None) in ONLINE_TYPES
 
 
 def _stream_settings(args: Arguments) -> StreamSettings:

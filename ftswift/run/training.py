@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
-import torch
 import transformers
 
 from ftswift.arguments.inference import DecodingOptions
@@ -18,23 +18,21 @@ from ftswift.checkpoint.run_folder import RunFolder
 from ftswift.checkpoint.save.auxiliary_files import locate_additional_files
 from ftswift.checkpoint.save.writer import CheckpointWriter
 from ftswift.data.bad_rows import SkippableRowsError
-from ftswift.data.collation import PaddingCollator
 from ftswift.data.pipeline import PreparedData
 from ftswift.distributed.engines import resolve_deepspeed_config
 from ftswift.evaluation.during_training import GenerationValidation
 from ftswift.fast.path import build_tuned_path, is_ruled_out
-from ftswift.models.loading import DTYPES, choose_dtype, get_auto_model_class
-from ftswift.objectives.reference import ReferenceObjective
+from ftswift.models.loading import choose_dtype, get_auto_model_class
 from ftswift.publishing.publisher import Publisher
+from ftswift.run.context import RunContext
 from ftswift.run.finish import finish_if_complete, finish_run, with_resume_command
 from ftswift.run.inputs import RunInputs
 from ftswift.run.memory_check import check_longest_row_fits
 from ftswift.run.model_setup import prepare_model
 from ftswift.run.objective_setup import build_objective
 from ftswift.run.recorder import RunRecorder, build_record, start_date
-from ftswift.run.reference_model import ReferenceSetup
 from ftswift.run.run_trainer import RunTrainer
-from ftswift.run.tokenization import as_dataset, prepare_data, with_mixing
+from ftswift.run.tokenization import as_dataset, prepare_data, with_mixing, with_sampling
 from ftswift.run.training_arguments import build_training_arguments, count_steps
 from ftswift.storage.file_names import SKIPPED_FILE
 from ftswift.trainer.callbacks.early_stopping import EarlyStopping
@@ -60,10 +58,11 @@ def train(
     date = earlier.date if earlier else ranks.on_main_process(lambda: start_date(inputs.args))
     inputs, data = ranks.main_process_first(partial(_tokenize, inputs, date))
     args, preprocessor, items = inputs.args, data.preprocessor, as_dataset(data.train, data, inputs.args)
-    train_dataset = with_mixing(items, args)
-    validation = {name: as_dataset(it, data, args) for name, it in data.validation.items() if not args.skip_loss_eval}
+    train_dataset = with_sampling(with_mixing(items, args), args, ranks.size)
+    held_out = {} if args.skip_loss_eval else data.validation
+    validation = {name: with_sampling(as_dataset(it, data, args), args) for name, it in held_out.items()}
     generation = _generation_validation(inputs, data)
-    objective = build_objective(recipe, args, data.examples)
+    objective = ranks.main_process_first(partial(build_objective, inputs, data))
 
     backend = create_backend(inputs.engine, ranks)
     dtype = choose_dtype(next(iter(args.requested_dtypes()), "auto"), backend)
@@ -91,22 +90,30 @@ def train(
         logger.info("%s", note)
 
     ranks.main_process_first(partial(_download_model, inputs, folder))
-    if isinstance(objective, ReferenceObjective):
-        datasets = [items, *validation.values()]
-        ReferenceSetup(inputs, data, datasets, backend, dtype, training_args).attach(objective)
+    run = RunContext(
+        inputs=inputs,
+        data=data,
+        datasets=[items, *validation.values()],
+        backend=backend,
+        dtype=dtype,
+        training_args=training_args,
+        folder=folder.path,
+        run_id=earlier.run_id if earlier else ranks.broadcast(uuid4().hex[:16]),
+    )
+    own_callbacks = recipe.set_up(objective, run)
     model = prepare_model(inputs, preprocessor, dtype, backend, training_args)
     data.show(folder.path / SKIPPED_FILE)
     options = replace(args.swift_options(), objective=objective)
     if earlier and options.fast_path and options.token_budget in (None, earlier.flags.get("token_budget")):
         options = replace(options, token_budget=earlier.token_budget or options.token_budget)
-    with torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32"):
+    with run.autocast():
         choice = _choose_path(model, options, training_args, backend, data, total_steps * (args.torch_compile is None))
         if args.max_length is None:
             batch_size = training_args.per_device_train_batch_size * ranks.size // backend.devices
             check_longest_row_fits(data.longest_row, model, choice, args, backend, batch_size)
 
     token_budget = choice.path.limits.budget if choice.path else options.token_budget
-    recorder = RunRecorder(build_record(inputs, data, backend, date, dtype, token_budget), data)
+    recorder = RunRecorder(build_record(run, date, token_budget), data)
     checkpoints = RunCheckpoints(
         folder=folder,
         source=inputs.source,
@@ -118,11 +125,11 @@ def train(
     trainer = RunTrainer(
         model,
         build_arguments(whole_steps=True) if choice.loads_whole_steps else training_args,
-        data_collator=PaddingCollator(preprocessor.pad_token_id, preprocessor.vision),
+        data_collator=run.collate,
         train_dataset=train_dataset,
         eval_dataset=validation if len(validation) > 1 else next(iter(validation.values()), () if generation else None),
         processing_class=preprocessor.tokenizer,
-        callbacks=[recorder, *early_stopping, *recipe.build_callbacks(args), *callbacks],
+        callbacks=[recorder, *early_stopping, *own_callbacks, *callbacks],
         swift_options=options,
         run_setup=RunSetup(
             backend=backend,

@@ -129,7 +129,8 @@ def _evaluation_fields(
     own = objective.greater_is_better if objective else {}
     directions = {scope + name: it for scope in scopes[len(names) > 1 :] for name, it in own.items()}
     directions |= generation_metrics
-    metrics = [*(scope + kind for scope in scopes for kind in ("loss", *["acc"] * has_accuracy)), *directions]
+    kinds = ["loss", *["acc"] * has_accuracy] if objective is None or objective.has_validation_loss else []
+    metrics = [*(scope + kind for scope in scopes for kind in kinds), *directions]
     if not metrics or args.eval_strategy == "no":
         return {}
     metric = (args.metric_for_best_model or metrics[0]).removeprefix("eval_")

@@ -1,7 +1,7 @@
 """Checking an objective: what it returns, and that nothing beside it would be ignored."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -39,16 +39,21 @@ def check_trainer_supports(objective: Objective, trainer: PublicTrainer, backend
         raise InputError(f"The objective {type(objective).__name__} cannot be used here, because {reason}.")
 
 
-def checked_prepare(objective: Objective, batch: StepBatch, policy: Policy) -> StepBatch:
-    """Calls `prepare` without gradients, and refuses a result that is no batch or has lost a model input."""
+def checked_prepare(objective: Objective, batches: Sequence[StepBatch], policy: Policy) -> list[StepBatch]:
+    """Calls `prepare_step` without gradients, and refuses a result that is no batch or has lost a model input."""
     name = type(objective).__name__
     with torch.no_grad():
-        prepared = objective.prepare(batch, policy)
-    if not isinstance(prepared, StepBatch):
-        raise InputError(f"{name}.prepare must return a batch, such as batch.with_extras(...).")
-    if lost := batch.inputs.keys() - prepared.inputs.keys():
-        raise InputError(f"{name}.prepare returned a batch without {min(lost)}. To leave a row out, mask its labels.")
-    return prepared
+        results = objective.prepare_step(batches, policy)
+    if not isinstance(results, list) or len(results) != len(batches):
+        raise InputError(f"{name}.prepare_step must return a list with one batch for each that it is given.")
+    for batch, prepared in zip(batches, results, strict=True):
+        if not isinstance(prepared, StepBatch):
+            raise InputError(f"{name}.prepare must return a batch, such as batch.with_extras(...).")
+        if lost := batch.inputs.keys() - prepared.inputs.keys():
+            raise InputError(
+                f"{name}.prepare returned a batch without {min(lost)}. To leave a row out, mask its labels."
+            )
+    return results
 
 
 def checked_denominator(objective: Objective, batch: StepBatch) -> float:

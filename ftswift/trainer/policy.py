@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from ftswift.data.images.inputs import without_lengths
 from ftswift.fast.logprobs import padded_logprobs, plain_label_losses, plain_scores
+from ftswift.fast.loss import LabelLoss, LogitLoss
 from ftswift.fast.path import ForwardPass, TunedPath
 from ftswift.fast.self_check import eval_mode
 from ftswift.fast.transfer import to_device
@@ -55,9 +57,12 @@ class ModelPolicy:
     plan_passes: Callable[..., tuple[TunedPath, list[ForwardPass]] | None]
     """Takes the arguments of `PathSelector.plan`."""
     autocast: Callable[[], AbstractContextManager[Any]]
+    temperature: float = 1.0
 
     @classmethod
-    def for_trainer(cls, trainer: PublicTrainer, backend: Backend, paths: PathSelector, wrapped: nn.Module) -> Self:
+    def for_trainer(
+        cls, trainer: PublicTrainer, backend: Backend, paths: PathSelector, wrapped: nn.Module, temperature: float
+    ) -> Self:
         """Makes the policy of a Trainer's model."""
 
         @contextmanager
@@ -65,18 +70,18 @@ class ModelPolicy:
             with trainer.compute_loss_context_manager(), trainer.accelerator.autocast():
                 yield
 
-        return cls(trainer.model, wrapped, backend, trainer.args.device, paths.plan, autocast)
+        return cls(trainer.model, wrapped, backend, trainer.args.device, paths.plan, autocast, temperature)
 
     @classmethod
     def for_frozen_model(
-        cls, model: nn.Module, backend: Backend, path: TunedPath | None, autocast: Callable[[], Any]
+        cls, model: nn.Module, backend: Backend, path: TunedPath | None, autocast: Callable[[], Any], temperature: float
     ) -> Self:
         """Makes the policy of a model that no Trainer or engine holds."""
 
         def plan(inputs: Any, group_ids: list[int], *, single: bool) -> tuple[TunedPath, list[ForwardPass]] | None:
             return None if path is None or path.unsupported_reason(inputs) else (path, path.split(inputs, group_ids))
 
-        return cls(model, model, backend, backend.device, plan, autocast)
+        return cls(model, model, backend, backend.device, plan, autocast, temperature)
 
     def split(self, batch: StepBatch, *, single: bool = False) -> list[MicroBatchPlan]:
         """Splits a batch into micro-batches of whole groups. Every rank must call it."""
@@ -85,20 +90,26 @@ class ModelPolicy:
         rows = batch.trained_rows()
         return [MicroBatchPlan(batch, rows)] if rows or self.backend.waits_for_every_pass else []
 
-    def forward(self, module: nn.Module, plan: MicroBatchPlan, needs: str) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, module: nn.Module, plan: MicroBatchPlan, needs: str, logit_loss: LogitLoss | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Returns what an objective `needs` of a micro-batch, and how many of its labels were the likeliest token."""
-        batch, per_token = plan.batch, needs != "cross_entropy"
+        batch, per_token = plan.batch, needs in ("logprobs", "scores")
         with self.autocast():
             if plan.tuned is None:
                 inputs = send_to_device(without_lengths(dict(batch.inputs)), self.device)
-                plain = plain_scores if needs == "scores" else plain_label_losses
+                losses = partial(plain_label_losses, temperature=self.temperature, logit_loss=logit_loss)
+                plain: Callable[..., LabelLoss] = plain_scores if needs == "scores" else losses
                 result = plain(self.model, module, inputs, batch.label_mask)
                 label_rows = batch.label_mask.nonzero()[:, 0]
             else:
                 path, micro_batch = plan.tuned[0], plan.tuned[1].micro_batch
                 wrapper = module if self.backend.waits_for_every_pass else None
-                result = path.tuned_model(micro_batch, wrapper, per_token_grad=per_token)
                 label_rows = micro_batch.label_rows
+                in_order = _in_pass_order(logit_loss, label_rows) if logit_loss else None
+                result = path.tuned_model(
+                    micro_batch, wrapper, per_token_grad=per_token, temperature=self.temperature, logit_loss=in_order
+                )
         if not (per_token and plan.rows):
             return result.total, result.correct
         if needs == "scores":
@@ -118,3 +129,15 @@ class ModelPolicy:
                 if plan.rows:
                     logprobs[plan.rows] = outputs.cpu()
         return logprobs
+
+    @contextmanager
+    def generating(self) -> Iterator[nn.Module]:
+        """Gives the model, set up to generate in the run's precision."""
+        with self.autocast():
+            yield self.model
+
+
+def _in_pass_order(logit_loss: LogitLoss, label_rows: Tensor) -> LogitLoss:
+    """An objective numbers the labels row by row, and a pass may hold the rows in any order."""
+    places = label_rows.argsort(stable=True).argsort()
+    return lambda logits, in_pass, labels: logit_loss(logits, places[in_pass], labels)

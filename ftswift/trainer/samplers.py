@@ -10,7 +10,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler, get_length_group
 
 from ftswift.data.collation import Item, as_group
 from ftswift.data.constants import IGNORE_INDEX
-from ftswift.data.mixing import EpochSampler, MixedExamples
+from ftswift.data.mixing import EpochDataset, EpochSampler
 from ftswift.data.templates.encoder import Example
 from ftswift.utils.errors import InputError
 from ftswift_backends.ranks import Ranks
@@ -18,7 +18,7 @@ from ftswift_backends.ranks import Ranks
 
 def choose_sampler(dataset: Any, args: Any, global_batch_size: int, *, by_modality: bool) -> Any:
     """Returns a mix's sampler, one over the data set's `modality_lengths` or `lengths`, or None for the Trainer's."""
-    if isinstance(dataset, MixedExamples):
+    if isinstance(dataset, EpochDataset):
         return EpochSampler(len(dataset))
     if by_modality:
         if (lengths := _lengths(dataset, "modality_lengths")) is None:
@@ -99,11 +99,15 @@ class ShardingCollator:
     world_size: int
     batch_size: int | None
     """Keeps the user's batches. With None the tuned path splits the step anew, and the ranks get equal tokens."""
+    keeps_order: bool = False
+    """Gives each rank consecutive items instead, so that a prompt's completions share its tokens."""
 
     def __call__(self, items: Sequence[Item]) -> Any:
         """Collates this rank's items."""
         if self.batch_size is not None:
             shard = items[self.rank * self.batch_size :][: self.batch_size]
+        elif self.keeps_order:
+            shard = items[len(items) * self.rank // self.world_size : len(items) * (self.rank + 1) // self.world_size]
         else:
             lengths = [sum(len(example["input_ids"]) for example in as_group(item)) for item in items]
             shard = [items[index] for index in balance_by_tokens(lengths, self.world_size)[self.rank]]

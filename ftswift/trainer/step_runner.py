@@ -78,6 +78,11 @@ class StepRunner:
         return self._objective.needs != "cross_entropy"
 
     @property
+    def has_validation_loss(self) -> bool:
+        """Whether the objective's loss means anything in validation."""
+        return self._objective.has_validation_loss
+
+    @property
     def extra_columns(self) -> list[str]:
         """The data set's columns that the Trainer must keep for the objective."""
         return [*self._objective.columns, GROUP_IDS, COLUMNS] if self.uses_logprobs else []
@@ -120,11 +125,11 @@ class StepRunner:
 
     def train_batch(self, model: nn.Module, batch: Any, plain_step: PlainStepCall) -> Tensor:
         """Runs the step's next batch, and returns its share of the step's loss."""
-        self._metrics.count_tokens(batch)
         if self.uses_logprobs:
             if not self._prepared:
                 self._prepare_step(model, self._unprepared or [batch])
             batch = self._prepared.popleft()
+        self._metrics.count_tokens(batch.inputs if self.uses_logprobs else batch)
         run = partial(self._forward_backward, model, batch, plain_step)
         with self._metrics.means.recording_extra_losses(model):
             return self._retry.run(run) if self._retry else run()
@@ -133,7 +138,7 @@ class StepRunner:
         if self._trainer.compute_metrics is not None:  # now, and not at the first validation
             refuse_grouped_predictions(batches[0])
         self._unprepared = ()
-        self._prepared = deque(self._with_totals([self._prepare(model, batch, training=True) for batch in batches]))
+        self._prepared = deque(self._prepare(model, batches, training=True))
         self._denominator = self._sum_over_ranks(
             [checked_denominator(self._objective, batch) for batch in self._prepared]
         )
@@ -163,15 +168,15 @@ class StepRunner:
 
     def _loss(self, policy: ModelPolicy, model: nn.Module, micro_batch: MicroBatchPlan, stats: TokenStats) -> Tensor:
         """Returns the objective's loss, summed over one micro-batch."""
-        device = self._trainer.args.device
-        outputs, correct = policy.forward(model, micro_batch, self._objective.needs)
+        device, objective = self._trainer.args.device, self._objective
         if not micro_batch.rows:  # a dummy pass, which only keeps step with the other ranks
-            return outputs.sum().to(device) * 0
+            return policy.forward(model, micro_batch, objective.needs)[0].sum().to(device) * 0
         batch = micro_batch.batch.select(micro_batch.rows)
-        loss, metrics = checked_loss(
-            self._objective, outputs.to(device), batch.to(device) if self.uses_logprobs else batch
-        )
-        if self._objective.needs != "scores":
+        on_device = batch.to(device) if self.uses_logprobs else batch
+        logit_loss = objective.logit_loss(on_device) if objective.needs == "logits" else None
+        outputs, correct = policy.forward(model, micro_batch, objective.needs, logit_loss)
+        loss, metrics = checked_loss(objective, outputs.to(device), on_device)
+        if objective.needs != "scores" and objective.has_validation_loss:
             stats.add_accuracy(correct, batch.num_labels)
         elif (is_right := (metrics := dict(metrics)).pop("acc", None)) is not None:  # only the objective can tell
             stats.add_accuracy(is_right.sum(), is_right.numel())
@@ -189,7 +194,7 @@ class StepRunner:
     def evaluate_batch(self, model: nn.Module, batch: Any, stats: TokenStats) -> Tensor | None:
         """Adds a validation batch to `stats` and returns its mean loss, or None if it needs the stock step."""
         if self.uses_logprobs:
-            (batch,) = self._with_totals([self._prepare(model, batch, training=False)])
+            (batch,) = self._prepare(model, [batch], training=False)
         policy = self._policy(model)
         micro_batches = self._split(policy, batch, single=False)
         if micro_batches is None or not (micro_batches or self.uses_logprobs):
@@ -202,11 +207,13 @@ class StepRunner:
         stats.add_loss(mean := total / count if count else total * 0, count)
         return mean
 
-    def _prepare(self, model: nn.Module, collated: Any, *, training: bool) -> StepBatch:
-        batch = StepBatch.from_collated(
-            collated, self._objective.columns, causal=self._labels.causal, training=training
-        )
-        return checked_prepare(self._objective, batch, self._policy(model))
+    def _prepare(self, model: nn.Module, collated: Sequence[Any], *, training: bool) -> list[StepBatch]:
+        columns, causal = self._objective.columns, self._labels.causal
+        batches = [StepBatch.from_collated(each, columns, causal=causal, training=training) for each in collated]
+        batches = checked_prepare(self._objective, batches, self._policy(model))
+        for batch in batches:
+            self._metrics.means.record_elements(batch.metrics)
+        return self._with_totals(batches)
 
     def _with_totals(self, batches: list[StepBatch]) -> list[StepBatch]:
         """Adds up the objective's `step_totals`. Every rank must call it."""
@@ -231,7 +238,7 @@ class StepRunner:
         return None if None in counts else sum(counts)
 
     def _policy(self, model: nn.Module) -> ModelPolicy:
-        return ModelPolicy.for_trainer(self._trainer, self._backend, self._paths, model)
+        return ModelPolicy.for_trainer(self._trainer, self._backend, self._paths, model, self._objective.temperature)
 
     def model_inputs(self, batch: Any) -> Any:
         """Returns a collated batch without the entries that are only for the objective."""

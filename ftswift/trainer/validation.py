@@ -60,6 +60,8 @@ class Validation:
         self._dataset_stats = TokenStats()
         with self._metrics.separate_means() as recorded:
             output = stock_loop()
+        if not self._steps.has_validation_loss:
+            output.metrics.pop(f"{prefix}_loss", None)
         for name, mean in recorded.all_reduce(ranks).take_means().items():
             output.metrics.setdefault(f"{prefix}_{name}", mean)
         if self._counts_labels():

@@ -30,10 +30,15 @@ def flush_folder(path: Path) -> None:
 
 
 def write_text_atomically(path: Path, text: str) -> None:
-    """Writes a UTF-8 file through a flushed temporary one, so that a kill leaves the old text or the new."""
+    """Writes a UTF-8 file atomically."""
+    write_bytes_atomically(path, text.encode())
+
+
+def write_bytes_atomically(path: Path, content: bytes) -> None:
+    """Writes a file through a flushed temporary one, so that a kill leaves the old content or the new."""
     draft = path.with_name(f"_{path.name}.draft")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content)
         flush_file(draft)
         draft.replace(path)
     finally:

@@ -16,6 +16,8 @@ from ftswift.storage.model_identity import ModelIdentity
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 
+WEIGHTED_FLAGS = ("loss_type", "reward_funcs", "reward_model")
+"""Their order counts, since their weights go by position."""
 WEIGHTS_ONLY_ADVICE = "or keep only its weights with --resume_only_model"
 
 
@@ -40,7 +42,8 @@ def check_fixed_flags(record: RunRecord, args: TrainArguments, *, only_model: bo
     if only_model and head is None and args.sft_type == "lora":  # a language model's adapter may get a new head
         by_weights = [name for name in by_weights if name not in option_names(ClassifierOptions)]
     for name in by_weights + fixed:
-        now, before = format_value(getattr(args, name)), format_value(recorded_value(record, args, name))
+        values = getattr(args, name), recorded_value(record, args, name)
+        now, before = (" ".join(value) if value and name in WEIGHTED_FLAGS else format_value(value) for value in values)
         if before != now:
             advice = "Repeat the run's own flags" + (f", {WEIGHTS_ONLY_ADVICE}" if name in fixed else "")
             raise InputError(f"--{name} is {now}, but the run to resume had it {before}. {advice}.")

@@ -28,7 +28,13 @@ from ftswift_hub.origin import find_origin
 
 ENGINE_FLAGS = (*(name for name in option_names(BackendOptions) if name != "local_rank"), "use_cpu", "device_map")
 # A record on a hub may be a stranger's, so it chooses nothing that is sent anywhere or imported.
-UNTRUSTED_FLAGS = (*option_names(PushOptions, RepoOptions, PushStrategyOptions), "additional_saved_files", "report_to")
+UNTRUSTED_FLAGS = (
+    *option_names(PushOptions, RepoOptions, PushStrategyOptions),
+    "additional_saved_files",
+    "report_to",
+    "external_plugins",
+    "vllm_server_base_url",
+)
 # Giving one of a group replaces the run's choice of any of them.
 ALTERNATIVE_FLAGS = (
     ("num_train_epochs", "max_steps"),
@@ -186,4 +192,6 @@ def without_untrusted_flags(record: RunRecord | None) -> RunRecord | None:
         return None
     metrics = [name for name in record.flags.get("eval_metrics", ()) if ":" not in name]
     kept = {name: value for name, value in record.flags.items() if name not in (*UNTRUSTED_FLAGS, "eval_metrics")}
+    if any(":" in name for name in kept.get("reward_funcs", ())):
+        del kept["reward_funcs"]  # all of them, since the others alone would be another reward
     return replace(record, flags=kept | ({"eval_metrics": metrics} if metrics else {}))

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 from ftswift.data.bad_rows import BadRowError
+from ftswift.data.constants import IGNORE_INDEX
 from ftswift.data.conversation import Message, Tool
 from ftswift.data.images.references import content_hash
 from ftswift.data.templates.answer_spans import AnswerFinder, Span
@@ -90,3 +91,9 @@ class ChatEncoder:
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             spans = self._calls.with_calls(spans, messages, tools, text)
         return text, spans
+
+
+def answer_start(example: Example) -> int:
+    """Returns where an example's last run of labels begins."""
+    labelled = [label != IGNORE_INDEX for label in example["labels"]]
+    return max(at for at in range(1, len(labelled)) if labelled[at] and not labelled[at - 1])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ftswift.checkpoint.save.writer import CheckpointWriter
+from ftswift.data.repeated_prompts import LongestCompletions
 from ftswift.distributed.engines import resolve_deepspeed_config
 from ftswift.fast.path import forecast_tuned_path
 from ftswift.models.loading import DTYPES, choose_dtype
@@ -19,7 +20,7 @@ from ftswift.run.dry_run.workload import measure_workload, sample_steps
 from ftswift.run.inputs import RunInputs
 from ftswift.run.model_setup import prepare_meta_model
 from ftswift.run.objective_setup import build_objective
-from ftswift.run.tokenization import as_dataset, prepare_data, with_mixing
+from ftswift.run.tokenization import as_dataset, is_online, prepare_data, with_mixing, with_sampling
 from ftswift.run.training_arguments import build_training_arguments, count_steps
 from ftswift_backends.base import SINGLE_PROCESS, Backend, default_device
 from ftswift_backends.choice import create_backend
@@ -30,7 +31,9 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
     args, engine, source, evaluator = inputs.args, inputs.engine, inputs.source, inputs.evaluator
     data = prepare_data(args, inputs.rows, source, datetime.now(), inputs.new_tokens, engine)
     items = with_mixing(as_dataset(data.examples, data, args), args)  # of a stream, only its first
-    objective = build_objective(inputs.recipe, args, data.examples)
+    if is_online(args):
+        items = LongestCompletions(with_sampling(items, args, processes), data.completion_length)
+    objective = build_objective(inputs, data)
     backend = (
         create_backend(engine, SINGLE_PROCESS)
         if engine.kind == "xla"
@@ -83,7 +86,7 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
         data.preprocessor.vision,
         step_rows,
         steps,
-        in_order=training_args.train_sampling_strategy == "sequential",
+        in_order=is_online(args) or training_args.train_sampling_strategy == "sequential",
     )
     workload = measure_workload(sample, model, path, batch_size=batch_size, devices=devices)
     with autocast:

@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 FORMATS = {
     "loss": "loss {:.4f}",
     "rewards/accuracies": "pair accuracy {:.3f}",
+    "reward": "reward {:.3f}",
+    "completions/mean_length": "{:.0f} tokens an answer",
     "acc": "acc {:.3f}",
     "tokens/s": "{:.0f} tokens/s",
     "memory(GiB)": "{:.1f} GiB",

@@ -1,0 +1,1 @@
+"""Sampling completions during training, and rewarding them."""

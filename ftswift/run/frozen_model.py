@@ -1,0 +1,73 @@
+"""Another model beside the one in training: a reference or a teacher."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from ftswift.arguments.model import LoadOptions, ModelSourceOptions, QuantizationOptions
+from ftswift.data.pipeline import PreparedData
+from ftswift.data.preprocessor import load_tokenizer
+from ftswift.models.adapter import SavedAdapter, load_adapter
+from ftswift.models.loading import load_model
+from ftswift.models.saved_head import with_saved_head
+from ftswift.models.source import ModelSource, locate_model
+from ftswift.run.context import RunContext
+from ftswift.run.inputs import RunInputs
+from ftswift.storage.lookup import Checkpoint, open_checkpoint
+from ftswift.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    """Names a model: a base, which is the run's unless it has a `name`, and any adapter or checkpoint on it."""
+
+    role: Literal["reference", "teacher"]
+    name: str | None
+    revision: str | None
+    checkpoint: str | None
+    checkpoint_flag: str
+
+    def check(self, inputs: RunInputs, data: PreparedData) -> None:
+        """Refuses a model that is missing, is a classifier, or has other tokens. It fetches no base's weights."""
+        if not (self.name or self.checkpoint):
+            return
+        with self._open(inputs) as (source, checkpoint):
+            what = f"The {self.role}, {self.checkpoint or source.identity.name},"
+            if with_saved_head(source, checkpoint).head is not None:
+                raise InputError(f"{what} is a classifier. Name a language model.")
+            tokens = load_tokenizer(source, checkpoint.folder if checkpoint else None).get_vocab()
+        # It may have more, as a larger model of a family can.
+        if any(tokens.get(token) != index for token, index in data.preprocessor.tokenizer.get_vocab().items()):
+            raise InputError(
+                f"{what} has another vocabulary than the model in training. Name one with the same tokens."
+            )
+
+    def load(self, run: RunContext) -> Any:
+        """Loads it whole on each rank's device. Every rank must call it."""
+        with run.backend.loading_unsharded(run.training_args), torch.random.fork_rng():
+            return run.backend.ranks.main_process_first(partial(self._load, run)).eval().requires_grad_(False)
+
+    def _load(self, run: RunContext) -> Any:
+        self.check(run.inputs, run.data)
+        with self._open(run.inputs) as (source, checkpoint):
+            args, is_quantized = run.inputs.args, self.role == "reference" and not source.bitsandbytes_bits
+            quantization = args.group(QuantizationOptions) if is_quantized else None  # as the policy's base is
+            model = load_model(
+                source, replace(args.group(LoadOptions), dtype=run.dtype), run.backend.device, quantization
+            )
+            if checkpoint and checkpoint.is_adapter:
+                model = load_adapter(model, SavedAdapter.from_folder(checkpoint.folder))
+        return model
+
+    @contextmanager
+    def _open(self, inputs: RunInputs) -> Iterator[tuple[ModelSource, Checkpoint | None]]:
+        with open_checkpoint(self.checkpoint, self.checkpoint_flag) if self.checkpoint else nullcontext() as checkpoint:
+            name, revision = self.name, self.revision
+            if checkpoint and not checkpoint.is_adapter:
+                name, revision = str(checkpoint.folder.resolve()), None
+            options = replace(inputs.args.group(ModelSourceOptions), model=name, model_revision=revision)
+            yield locate_model(options) if name else inputs.source, checkpoint

@@ -1,0 +1,176 @@
+"""Sets up the sampler, rewards and teacher of a run that learns from its own samples."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerState
+
+from ftswift.arguments.base import Arguments
+from ftswift.arguments.data import PromptOptions
+from ftswift.arguments.inference import DecodingOptions, SamplingOptions
+from ftswift.arguments.model import LoadOptions, ModelSourceOptions, QuantizationOptions
+from ftswift.arguments.online import GrpoOptions
+from ftswift.data.conversation import Conversation
+from ftswift.data.formats.prompts import SOLUTION
+from ftswift.data.pipeline import PreparedData
+from ftswift.evaluation.scoring import ScoringPredictor
+from ftswift.generation.loading import load_for_inference
+from ftswift.models.saved_head import with_saved_head
+from ftswift.models.source import locate_model
+from ftswift.objectives.gkd import GkdObjective
+from ftswift.objectives.grpo import GrpoObjective
+from ftswift.rollouts.groups import GroupSampler
+from ftswift.rollouts.rewards import Rewards
+from ftswift.rollouts.rollout import Rollout
+from ftswift.rollouts.sampler import Sampler
+from ftswift.rollouts.vllm_server import VllmServer
+from ftswift.run.context import RunContext
+from ftswift.run.frozen_model import FrozenModel
+from ftswift.run.inputs import RunInputs
+from ftswift.run.reference_model import ReferenceSetup
+from ftswift.storage.file_names import VLLM_FOLDER
+from ftswift.storage.lookup import open_checkpoint
+from ftswift.trainer.callbacks.rollout_log import CompletionsLog, RolloutWarnings
+from ftswift.trainer.teacher import FrozenTeacher
+from ftswift.utils.errors import FtswiftError, InputError
+
+logger = logging.getLogger(__name__)
+
+REWARD_MODEL_ROWS = 8
+
+
+def check_data(objective: GrpoObjective | GkdObjective, inputs: RunInputs, data: PreparedData) -> None:
+    """Refuses rows or a model that cannot be sampled from, and tries the reward functions on a row."""
+    args = inputs.args
+    method, preprocessor, rows = f"--rlhf_type {args.rlhf_type}", data.preprocessor, data.rows.all_rows
+    if preprocessor.config.is_encoder_decoder:
+        raise InputError(f"{method} needs a causal language model, and this is an encoder-decoder.")
+    if (limit := preprocessor.position_limit) and data.longest_example >= limit:
+        raise InputError(f"A row fills the model's {limit} positions; lower --max_length to leave room for an answer.")
+    if rows.metadata("is_text").any():
+        raise InputError(f"{method} needs questions, and these rows are plain text. Add --columns text=question.")
+    if rows.metadata("has_images").any() and (args.rlhf_type == "gkd" or args.vllm_server_base_url):
+        what = method if args.rlhf_type == "gkd" else "--vllm_server_base_url"
+        raise InputError(f"{what} takes only text, and these rows have images. Leave those rows out.")
+    if isinstance(objective, GrpoObjective):
+        objective.rewards.trainer_state = TrainerState(max_steps=1)
+        objective.rewards.try_on(_trial_rollout(data))
+    else:
+        _teacher(args).check(inputs, data)
+
+
+def set_up_grpo(objective: GrpoObjective, run: RunContext) -> list[Any]:
+    """Gives the objective its reward models, sampler and reference, and returns the run's callbacks."""
+    args, ranks, rewards = run.inputs.args, run.backend.ranks, objective.rewards
+    sampler = _build_sampler(run)
+    for name in args.reward_model:
+        with run.backend.loading_unsharded(run.training_args):
+            predictor = ranks.main_process_first(partial(_load_reward_model, name, run))
+        rewards.add(Path(name).name, partial(_score_with_model, predictor))
+    if args.reward_model:
+        rewards.try_on(_trial_rollout(run.data))
+    options, examples = args.group(GrpoOptions), run.data.examples
+    objective.groups = GroupSampler(options=options, sampler=sampler, rewards=rewards, ranks=ranks, examples=examples)
+    objective.collate = run.collate
+    if args.beta:
+        objective.reference = ReferenceSetup(run, objective.temperature).frozen()
+    log = _completions_log(run, lambda: () if objective.iteration else objective.rollouts)
+    return [_FollowTraining(sampler.server, rewards), RolloutWarnings(), *log]
+
+
+def set_up_gkd(objective: GkdObjective, run: RunContext) -> list[Any]:
+    """Gives the objective its teacher and sampler, and returns the run's callbacks."""
+    objective.sampler, objective.collate = _build_sampler(run), run.collate
+    objective.teacher = FrozenTeacher(_teacher(run.inputs.args).load(run), run.autocast)
+    log = _completions_log(run, lambda: list(chain.from_iterable(run.backend.ranks.all_gather(objective.rollouts))))
+    return [_FollowTraining(objective.sampler.server, None), *log]
+
+
+def _teacher(args: Arguments) -> FrozenModel:
+    return FrozenModel(
+        "teacher", args.teacher_model, args.teacher_model_revision, args.teacher_adapters, "--teacher_adapters"
+    )
+
+
+def _build_sampler(run: RunContext) -> Sampler:
+    args, preprocessor, server = run.inputs.args, run.data.preprocessor, None
+    if args.vllm_server_base_url:
+        server = VllmServer(
+            args.vllm_server_base_url, args.vllm_server_timeout, run.folder / VLLM_FOLDER, run.backend.ranks
+        )
+        run.backend.ranks.on_main_process(server.check)
+    decoding = asdict(args.group(DecodingOptions))
+    sampling = SamplingOptions(**decoding, max_new_tokens=args.max_completion_length, seed=args.seed)
+    return Sampler(preprocessor=preprocessor, sampling=sampling, batch_size=args.sampling_batch_size, server=server)
+
+
+def _trial_rollout(data: PreparedData) -> Rollout:
+    """Answers the first prompt with its solution."""
+    prompt = data.examples[0]
+    blank = Rollout(prompt=prompt, group=0, generation=0, ids=[0], text="", is_truncated=False, sampler_logps=[])
+    return replace(blank, text=str(blank.row.get(SOLUTION, "An answer.")))
+
+
+def _completions_log(run: RunContext, new_rollouts: Callable[[], Sequence[Rollout]]) -> list[CompletionsLog]:
+    return [CompletionsLog(new_rollouts, run.data.preprocessor.tokenizer.decode)] * run.inputs.args.log_completions
+
+
+def _load_reward_model(name: str, run: RunContext) -> ScoringPredictor:
+    args = run.inputs.args
+    given = ModelSourceOptions(use_hf=args.use_hf, trust_remote_code=args.trust_remote_code)
+    with ExitStack() as stack:
+        is_local = Path(name).expanduser().is_dir()
+        checkpoint = stack.enter_context(open_checkpoint(name, "--reward_model")) if is_local else None
+        options = checkpoint.weights_source(given) if checkpoint else replace(given, model=name)
+        source = with_saved_head(locate_model(options), checkpoint)
+        if source.head is None or source.head.num_labels != 1:
+            raise InputError(f"--reward_model {name} is no classifier with one score. Train one with ftswift rm.")
+        quantization = QuantizationOptions()
+        if checkpoint:
+            quantization = checkpoint.quantization(quantization, base_is_quantized=bool(source.bitsandbytes_bits))
+        load = LoadOptions(dtype=run.dtype, device_map=str(run.backend.device))
+        loaded = load_for_inference(source, checkpoint, load, quantization, PromptOptions())
+    return ScoringPredictor(loaded, source.head, skip_bad_rows=True)
+
+
+def _score_with_model(predictor: ScoringPredictor, rollouts: Sequence[Rollout]) -> list[float | None]:
+    """A completion that the model cannot read, such as one with a turn mark in it, gets no score."""
+    scores: list[float | None] = []
+    for start in range(0, len(rollouts), REWARD_MODEL_ROWS):
+        conversations = [
+            Conversation(
+                (*each.row["messages"], {"role": "assistant", "content": each.text}), "", each.row.get("tools", ())
+            )
+            for each in rollouts[start : start + REWARD_MODEL_ROWS]
+        ]
+        scores += predictor.score_each(conversations)
+    return scores
+
+
+@dataclass(eq=False)
+class _FollowTraining(TrainerCallback):
+    """Keeps the rewards and the server in step with the Trainer."""
+
+    server: VllmServer | None
+    rewards: Rewards | None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.rewards is not None:
+            self.rewards.trainer_state = state
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.server is not None:
+            self.server.is_stale = True
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.server is not None and state.is_world_process_zero:
+            try:
+                self.server.unload()
+            except FtswiftError as error:
+                logger.warning("The last adapter stays loaded. %s", error)
