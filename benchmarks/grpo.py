@@ -51,11 +51,11 @@ SETTINGS = [
 
 
 def write_endless_model(folder: Path, layers: int | None) -> None:
-    """Gives the model a head of its own, in which the tokens that end an answer always score 0, far below the rest."""
+    """Gives the model a head of its own, in which the token that ends an answer has only the mean score."""
     model, tokenizer = copy_model(folder, layers)
     model.config.tie_word_embeddings = False
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
-    model.lm_head.weight.data[[*tokenizer.all_special_ids, tokenizer.convert_tokens_to_ids("<|endoftext|>")]] = 0
+    model.lm_head.weight.data[tokenizer.eos_token_id] = model.lm_head.weight.data.mean(0)
     model.save_pretrained(folder)
 
 

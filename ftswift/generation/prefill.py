@@ -8,8 +8,10 @@ import torch
 
 from ftswift.data.collation import pad
 from ftswift.data.templates.chat_template import common_prefix_length
+from ftswift.generation.kv_cache import appending_cache
 from ftswift.models import introspection
 from ftswift.models.vision.parts import is_vision_language_model
+from ftswift.utils import compat
 
 MIN_SAVED_TOKENS = 64
 """Fewer would not repay the extra forward passes."""
@@ -50,15 +52,17 @@ def prefill_shared(model: Any, prompts: Sequence[Sequence[int]], pad_token_id: i
     device, prefix = model.device, torch.tensor([min(places)[:shared]], dtype=torch.long).expand(len(places), -1)
     ids = torch.cat([prefix, pad(rests, pad_token_id, "left")], 1).to(device)
     mask = torch.cat([torch.ones_like(prefix), pad([[1] * len(rest) for rest in rests], 0, "left")], 1).to(device)
-    positions, cache = (mask.cumsum(1) - 1).clamp(min=0), None
+    if ids.shape[1] == 1:
+        return None
+    base, positions = introspection.unwrap_peft(model), (mask.cumsum(1) - 1).clamp(min=0)
+    cache = appending_cache(base.config)
+    with_cache = {compat.cache_argument(base): cache}
     if shared:
-        cache = model(input_ids=ids[:1, :shared], use_cache=True, logits_to_keep=1).past_key_values
+        model(input_ids=ids[:1, :shared], **with_cache, use_cache=True, logits_to_keep=1)
         cache.batch_repeat_interleave(len(places))
     if shared < ids.shape[1] - 1:
         rest = {"input_ids": ids[:, shared:-1], "attention_mask": mask[:, :-1], "position_ids": positions[:, shared:-1]}
-        cache = model(**rest, past_key_values=cache, use_cache=True, logits_to_keep=1).past_key_values
-    if cache is None:  # each prompt is one token
-        return None
+        model(**rest, **with_cache, use_cache=True, logits_to_keep=1)
     rows = torch.tensor([places[tuple(prompt)] for prompt in prompts], device=device)
     cache.batch_select_indices(rows)
-    return {"input_ids": ids[rows], "attention_mask": mask[rows], "past_key_values": cache}
+    return {"input_ids": ids[rows], "attention_mask": mask[rows], **with_cache}

@@ -1,6 +1,7 @@
 """Every difference between the supported versions of transformers, and every private switch of its that we use."""
 
 import dataclasses
+import inspect
 import logging
 import math
 from collections.abc import Iterator
@@ -50,6 +51,11 @@ def gradient_checkpointing_field() -> str:
     """Returns the `TrainingArguments` field that turns gradient checkpointing on; its old name now warns."""
     names = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
     return "activation_checkpointing" if "activation_checkpointing" in names else "gradient_checkpointing"
+
+
+def cache_argument(model: Any) -> str:
+    """Returns the name under which a model's `forward` takes its key-value cache, which transformers 5 has changed."""
+    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
 
 
 def wants_gradient_checkpointing(training_args: Any) -> bool:
