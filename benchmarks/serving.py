@@ -195,7 +195,7 @@ def main() -> None:
         "--parts", nargs="+", choices=["speed", "arrivals", "endurance"], default=["speed", "endurance"]
     )
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--tokens", type=int, default=96, help="the most tokens in an answer")
+    parser.add_argument("--tokens", type=int, default=64, help="the most tokens in an answer")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--gap", type=float, default=1.0, help="seconds between arrivals")
     parser.add_argument("--requests", type=int, default=1000)

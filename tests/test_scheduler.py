@@ -10,10 +10,12 @@ import transformers
 import tiny
 from ftswift import InputError, load_generator
 from ftswift.generation.jobs import Job
-from ftswift.generation.scheduler import Scheduler
+from ftswift.generation.scheduler import ClosedError, Scheduler
+from ftswift.utils.compat import continuous_batching_keeps_attention
 from served import LONG_TEXT, chat_ids, save_adapter, stock_ids, stock_model, wait_until
 
 pytestmark = pytest.mark.slow
+needs_continuous = pytest.mark.skipif(not continuous_batching_keeps_attention(), reason="transformers is too old")
 
 KINDS = {
     "a": {},
@@ -112,7 +114,7 @@ def test_adapters_that_cannot_share_a_base_are_refused(base, adapters, model_fol
         load_generator(adapters={"x": base})
 
 
-@pytest.mark.parametrize("continuous_batching", [True, False])
+@pytest.mark.parametrize("continuous_batching", [pytest.param(True, marks=needs_continuous), False])
 def test_late_requests_join_and_no_adapter_reads_anothers_cache(generator, stock, turns, continuous_batching):
     def request(adapter, ending, limit):
         return generator.request(LONG_TEXT + ending, adapter=adapter, max_new_tokens=limit)
@@ -129,6 +131,7 @@ def test_late_requests_join_and_no_adapter_reads_anothers_cache(generator, stock
             assert job.ids == stock_ids(stock[adapter], job.request.prompt_ids, job.request.sampling.max_new_tokens)
 
 
+@needs_continuous
 def test_sampled_requests_in_a_continuous_batch_keep_to_top_k(generator, stock, turns):
     request = generator.request(LONG_TEXT, adapter="a", max_new_tokens=30, temperature=3, top_k=3)
 
@@ -181,5 +184,6 @@ def test_a_cancelled_job_stops_and_a_failing_one_takes_no_other_with_it(generato
         scheduler.submit([bad, cancelled, kept])
         assert done.wait(60) and scheduler.load() == (0, 0)
 
-    assert isinstance(bad.error, IndexError)
+    scheduler.submit([late := Job(generator, good)])
+    assert isinstance(bad.error, IndexError) and isinstance(late.error, ClosedError)
     assert kept.ids == stock_ids(stock[None], good.prompt_ids, 20) and cancelled.ids == kept.ids[:3]

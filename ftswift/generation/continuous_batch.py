@@ -11,6 +11,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from ftswift.generation.jobs import Job
 from ftswift.generation.prefill import has_plain_attention
 from ftswift.models.introspection import unwrap_peft
+from ftswift.utils.compat import continuous_batching_keeps_attention
 from ftswift.utils.errors import FtswiftError
 
 PAGE_TOKENS = 256
@@ -32,7 +33,10 @@ def takes_continuous_batching(model: Any) -> bool:
     """Tells whether the model answers under continuous batching as it does under `generate`."""
     settings = model.generation_config
     is_on_one_device = len({parameter.device for parameter in model.parameters()}) == 1
-    return has_plain_attention(model) and is_on_one_device and not any(getattr(settings, n) for n in LOGITS_SETTINGS)
+    edits_logits = any(getattr(settings, name) for name in LOGITS_SETTINGS)
+    return (
+        continuous_batching_keeps_attention() and has_plain_attention(model) and is_on_one_device and not edits_logits
+    )
 
 
 def continuous_key(job: Job) -> tuple[Any, ...] | None:

@@ -28,6 +28,10 @@ STARTING_TOKENS = 4
 """A job with no more than these counts as beginning together with those that have none."""
 
 
+class ClosedError(FtswiftError):
+    """A job was still unfinished when its scheduler closed."""
+
+
 class Scheduler:
     """Runs jobs in a thread of its own, from the start of a `with` block to its end."""
 
@@ -45,17 +49,23 @@ class Scheduler:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        with self._changed:
-            self._is_closed = True
-            for job in _unfinished([*self._running, *self._waiting]):
-                job.fail(FtswiftError("generation was shut down"))
-            self._changed.notify()
+        self.close()
         self._thread.join()
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Queues jobs. They report through their `on_change`."""
         with self._changed:
             self._waiting = [*_unfinished(self._waiting), *jobs]
+            if self._is_closed:
+                self.close()
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Ends every job, now and from now on, with a `ClosedError`."""
+        with self._changed:
+            self._is_closed = True
+            for job in _unfinished([*self._running, *self._waiting]):
+                job.fail(ClosedError("The scheduler was closed."))
             self._changed.notify()
 
     def load(self) -> tuple[int, int]:
@@ -79,7 +89,8 @@ class Scheduler:
                     return False
                 self._waiting = []
                 self._changed.wait()
-            self._running = [waiting[0], *self._joiners(waiting[:1], waiting[1:])]
+            under_way_first = sorted(waiting[1:], key=lambda job: not job.ids)
+            self._running = [waiting[0], *self._joiners(waiting[:1], under_way_first)]
             self._waiting = [job for job in waiting if job not in self._running]
             return True
 
@@ -104,7 +115,7 @@ class Scheduler:
         logger.debug("A continuous batch of %d.", len(jobs))
         try:
             continuous_batch.run_continuous_batch(jobs, self._max_batch_size, self._admission_rule())
-        except (ContinuousBatchingError, TypeError, ValueError) as error:
+        except (ContinuousBatchingError, RuntimeError, TypeError, ValueError) as error:
             logger.warning("Continuous batching is off from now on, since it failed: %s.", one_line(error))
             self._is_continuous = False
 

@@ -5,7 +5,6 @@ import logging
 import socket
 import ssl
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.serving import API_KEY_VARIABLE, DeployArguments, ServerOptions
@@ -14,9 +13,6 @@ from ftswift.utils.errors import InputError, one_line, require_extra
 from ftswift.utils.hubs import translate_hub_errors
 
 logger = logging.getLogger(__name__)
-
-SHUTDOWN_SECONDS = 10
-"""How long a signal waits for the requests in progress."""
 
 
 def deploy_main(arguments: DeployArguments | Sequence[str]) -> None:
@@ -27,35 +23,13 @@ def deploy_main(arguments: DeployArguments | Sequence[str]) -> None:
         require_extra(package, "serve", "ftswift deploy", "fastapi uvicorn")
     _check_certificate(options)
     with args.flags_as_typed(), translate_hub_errors(), _bind(options) as listener:
-        address, port, *_ = listener.getsockname()
-        if warning := exposure_warning(address, options):
+        if warning := exposure_warning(listener.getsockname()[0], options):
             logger.warning(warning)
         generator = load_from_arguments(args)
 
-        import uvicorn
+        from ftswift.serve.server import serve
 
-        from ftswift.generation.scheduler import Scheduler
-        from ftswift.serve.app import create_app
-
-        scheduler = Scheduler(generator, args.max_batch_size, continuous_batching=args.continuous_batching)
-        with scheduler, ThreadPoolExecutor(1, "ftswift-requests") as reading_thread:
-            config = uvicorn.Config(
-                create_app(generator, scheduler, reading_thread, args),
-                ssl_certfile=options.ssl_certfile,
-                ssl_keyfile=options.ssl_keyfile,
-                log_config=None,
-                access_log=False,
-                ws="none",
-                lifespan="off",
-                timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-            )
-            listener.listen(config.backlog)
-            names, host = (
-                [args.model_name_in_requests, *generator.adapters],
-                f"[{address}]" if ":" in address else address,
-            )
-            logger.info("Serving %s at http%s://%s:%d/v1", ", ".join(names), "s" * config.is_ssl, host, port)
-            uvicorn.Server(config).run([listener])
+        serve(generator, listener, args)
 
 
 def exposure_warning(address: str, options: ServerOptions) -> str | None:

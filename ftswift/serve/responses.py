@@ -10,6 +10,7 @@ from typing import Any
 
 from ftswift.generation.generator import Generator
 from ftswift.generation.jobs import Job
+from ftswift.generation.scheduler import ClosedError
 from ftswift.serve.choices import ChatChoice, TextChoice
 from ftswift.serve.errors import ApiError
 from ftswift.serve.prompts import Order
@@ -74,7 +75,10 @@ class Answer:
         self._raise_if_failed()
 
     def _raise_if_failed(self) -> None:
-        if error := next((job.error for job in self.jobs if job.error), None):
+        error = next((job.error for job in self.jobs if job.error), None)
+        if isinstance(error, ClosedError):
+            raise ApiError("The server is shutting down.", status=503)
+        if error:
             raise ApiError(f"Generation failed ({type(error).__name__}); the server's log says why.", status=500)
         if self._is_cancelled:
             raise ApiError("The request was cancelled.", status=499)

@@ -138,3 +138,8 @@ def without_progress_bars() -> Iterator[None]:
             switches.enable_progress_bar()
         if was_on and hub_was_off:
             huggingface_hub.utils.disable_progress_bars()
+
+
+def continuous_batching_keeps_attention() -> bool:
+    """Tells whether continuous batching can be kept from swapping in a kernel, which it may fetch from the hub."""
+    return "auto_switch_to_flash" in {field.name for field in dataclasses.fields(transformers.ContinuousBatchingConfig)}
