@@ -33,7 +33,7 @@ class StepGate(TrainerCallback):
         if "loss" in logs:
             report = {"seconds": seconds, "loss": float(logs["loss"]), "peak_gib": peak_gib()}
             self._report_and_wait(report | {"completion_length": logs.get("completions/mean_length")})
-        elif "eval_loss" in logs:
+        elif logs.keys() & {"eval_loss", "eval_reward"}:
             self._report_and_wait({"validation": {name: float(value) for name, value in logs.items()}})
 
     def _report_and_wait(self, report: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """Train GRPO with one tool, through its own entry point, in that tool's environment."""
 
-import json
+import runpy
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +18,16 @@ def checksum(completions: Sequence[Any], **_: Any) -> list[float]:
     return [zlib.crc32(str(completion).encode()) / 2**32 for completion in completions]
 
 
+def load_example() -> dict[str, Any]:
+    """Returns the names that examples/grpo.py defines."""
+    return runpy.run_path(str(Path(__file__).resolve().parents[1] / "examples/grpo.py"))
+
+
+def reward_for(job: Job) -> Any:
+    """A job with test data is the example's."""
+    return load_example()["names_it"] if job.test_data else checksum
+
+
 def train_ftswift(job: Job, callback: Any) -> None:
     """Trains through ftswift's public `rlhf_main`."""
     from ftswift import RlhfArguments, rlhf_main
@@ -26,10 +36,11 @@ def train_ftswift(job: Job, callback: Any) -> None:
         loop_options(job)
         | SHARED
         | {
-            **{"rlhf_type": "grpo", "model": job.model, "dataset": [job.data], "reward_funcs": [checksum]},
+            **{"rlhf_type": "grpo", "model": job.model, "dataset": [job.data], "reward_funcs": [reward_for(job)]},
             **{"lora_rank": RANK, "lora_alpha": ALPHA, "dtype": "fp32", "train_sampler_random": False},
         }
     )
+    options |= {"val_dataset": [job.test_data]} if job.test_data else {}
     rlhf_main(RlhfArguments(**options | job.options), callbacks=[callback])
 
 
@@ -39,13 +50,16 @@ def train_trl(job: Job, callback: Any) -> None:
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
-    rows = [json.loads(line) for line in Path(job.data).read_bytes().splitlines()]
+    def dataset(file: str) -> Dataset:
+        return Dataset.from_json(file).rename_column("messages", "prompt")
+
     options = peer_options(job) | SHARED | {"model_init_kwargs": {"dtype": "float32"}, "shuffle_dataset": False}
     GRPOTrainer(
         model=job.model,
         args=GRPOConfig(**options | job.options),
-        train_dataset=Dataset.from_list([{"prompt": row["messages"]} for row in rows]),
-        reward_funcs=checksum,
+        train_dataset=dataset(job.data),
+        eval_dataset=dataset(job.test_data) if job.test_data else None,
+        reward_funcs=reward_for(job),
         peft_config=LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"),
         callbacks=[callback],
     ).train()

@@ -25,7 +25,7 @@ def install(envs: Path, peer: Peer) -> None:
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", envs / peer.folder], check=True)
     pins = [f"{peer.package}=={peer.version}", f"transformers=={peer.transformers}", f"peft=={peer.peft}"]
-    subprocess.run([python, "-m", "pip", "install", TORCH, *pins, "psutil"], check=True)
+    subprocess.run([python, "-m", "pip", "install", TORCH, *pins, "psutil", "msgspec"], check=True)  # ms-swift's GRPO
 
 
 def drop_media_packages(python: Path) -> None:
