@@ -53,7 +53,8 @@ def swift_examples(checkout: Path) -> Iterator[Example]:
         text = re.sub(r"(?m)^\s*#.*\n", "", script.read_text(encoding="utf-8")).replace("\\\n", " ")
         commands = filter(None, map(SWIFT_COMMAND.search, _expanded(text).splitlines()))
         for number, found in enumerate(commands, start=1):
-            words = [word for word in shlex.split(found[2], comments=True) if word != "&"]
+            # shlex would also take the # of FILE#500 for a comment.
+            words = [word for word in shlex.split(re.sub(r"\s#[^'\"]*$", "", found[2])) if word != "&"]
             flags: dict[str, Any] = {}
             if not words[0].startswith("--"):
                 settings = yaml.safe_load((checkout / words.pop(0)).read_text(encoding="utf-8"))

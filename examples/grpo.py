@@ -2,7 +2,7 @@
 
     python examples/grpo.py [--model MODEL] [--output_dir DIR] [--max_steps N]
 
-The model is shown no answers, only rewarded for its own. Naming one of a prompt's three things at random scores a third.
+The model is shown no answers, only rewarded for its own. Guessing among a prompt's things scores a third.
 """
 
 import argparse

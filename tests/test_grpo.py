@@ -1,9 +1,11 @@
 """GRPO and distillation as whole runs: learning, resuming, groups, the reference, warnings and refusals."""
 
 import os
+import runpy
 import shutil
 import signal
 import statistics
+from pathlib import Path
 
 import pytest
 import torch
@@ -292,3 +294,12 @@ def test_the_defaults_are_ms_swifts():
     assert (grpo.beta, grpo.loss_type, grpo.temperature, grpo.top_k) == (0.04, ("grpo",), 0.9, -1)
     assert (grpo.num_generations, grpo.max_completion_length, grpo.epsilon) == (8, 512, 0.2)
     assert (gkd.beta, gkd.lmbda, gkd.temperature) == (0.5, 0.5, 0.9)
+
+
+@slow
+def test_the_example_runs(model_folder, tmp_path):
+    main = runpy.run_path(str(Path(__file__).parents[1] / "examples/grpo.py"))["main"]
+
+    main(["--model", str(model_folder), "--output_dir", str(tmp_path), "--max_steps", "1"])
+
+    assert len(completions(tmp_path)) == 32 and "eval_reward" in logged(tmp_path)[0]

@@ -20,6 +20,7 @@ from preference_runs import train, write
 PLUGIN = """
 import asyncio
 from swift.rewards import ORM, AsyncORM, orms
+from swift.rollout.multi_turn import MultiTurnScheduler, multi_turns
 from swift.utils import get_logger
 
 logger = get_logger()
@@ -38,6 +39,7 @@ class Length(AsyncORM):
         return [len(text) for text in completions]
 
 
+multi_turns["unused"] = type("Unused", (MultiTurnScheduler,), {})
 orms["mentions"], orms["length"] = Mentions, Length
 """
 
@@ -88,7 +90,7 @@ def test_an_ms_swift_plugin_runs_unchanged_and_leaves_no_stand_in(tmp_path):
 
     assert given == [17, 3, 3] and rollouts[2].rewards == {"mentions": None, "length": 3}
     assert "swift" not in sys.modules
-    plugin.write_text("from swift.infer_engine import TransformersEngine")
+    plugin.write_text("from swift.infer_engine import TransformersEngine\nTransformersEngine()")
     with pytest.raises(InputError, match="a plugin gets only ORM"):
         scores(["format"], rollouts, external_plugins=[str(plugin)])
 

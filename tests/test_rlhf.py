@@ -128,8 +128,7 @@ def test_a_killed_run_resumes_bit_for_bit(inputs, method, more, tmp_path):
     train(words, tmp_path / "whole")
 
     assert runs.finish(runs.start(_train_until_killed, words, tmp_path / "killed")) == -signal.SIGKILL
-    if "--streaming" not in more:  # a checkpoint has all that it needs of the reference
-        shutil.rmtree(parent)
+    shutil.rmtree(parent)  # the run has all that it needs of the reference
     rlhf_main(["--output_dir", str(tmp_path / "killed"), "--resume_from_checkpoint", "auto"])
 
     assert_same_weights(tmp_path / "killed/checkpoint-5", tmp_path / "whole/checkpoint-5")

@@ -50,7 +50,7 @@ def _show_tokens(args: DataArguments, rows: DatasetSplits) -> None:
             echo(f"--- row {number}, {len(example['input_ids'])} tokens")
             echo(display.format_item(data.preprocessor.encoder, example, colour=colour), styled=True)
     if not args.tokens:
-        statistics = display.format_length_statistics(data.examples.lengths, data.examples.label_counts)
+        statistics = display.format_length_statistics(data.examples)
         echo(f"--- {statistics}; {display.legend(colour=colour)}", styled=True)
     sys.stdout.flush()
     report_skipped_rows(data.skipped)

@@ -72,12 +72,14 @@ RLHF: AcceptedFlags = {
         "precompute_ref_log_probs precompute_ref_batch_size"
     ),
     "each model's config says what it is": "ref_model_type reward_model_type teacher_model_type",
-    BUILT_IN_SAMPLER: (
-        "use_vllm vllm_* sleep_level move_model_batches async_generate=false enable_flattened_weight_sync"
-    ),
+    BUILT_IN_SAMPLER: ("use_vllm vllm_* sleep_level move_model_batches enable_flattened_weight_sync"),
     "sampling uses the weights in training, which stay on their device": (
         "offload_model offload_optimizer gc_collect_after_offload ds3_gather_for_generation"
     ),
+    "each step samples its own completions, from the latest weights": (
+        "steps_per_generation generation_batch_size async_generate"
+    ),
+    "the sampler's gap is always logged, and entropy is not": "log_entropy log_rollout_offpolicy_metrics",
     "the teacher stays whole on each device": "teacher_deepspeed offload_teacher_model",
     "--log_completions writes them all to completions.jsonl": "wandb_log_unique_prompts num_completions_to_print",
     "advantages are GRPO's, and the KL is part of the loss": "advantage_estimator=grpo kl_in_reward=false",

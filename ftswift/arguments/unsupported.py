@@ -138,14 +138,10 @@ RLHF: UnsupportedFlags = {
     "a rollout is one turn, with no environment": (
         "multi_turn_* max_turns use_gym_env gym_env context_manager completion_length_limit_scope"
     ),
-    "each step samples its own completions; see --gradient_accumulation_steps and --num_iterations": (
-        "steps_per_generation generation_batch_size async_generate"
-    ),
     "the loss is GRPO's, as --loss_type, --scale_rewards and --importance_sampling_level vary it": (
         "advantage_estimator kl_in_reward delta tau_pos tau_neg top_entropy_quantile chord_* use_bias_correction_kl "
         "rollout_importance_sampling_* off_policy_sequence_mask_delta"
     ),
-    "the sampler's gap is always logged, and entropy is not": "log_entropy log_rollout_offpolicy_metrics",
     "--reward_model takes a classifier with one score; wrap any other in a function of --reward_funcs": (
         "reward_model_plugin reward_adapters reward_template reward_model_revision"
     ),

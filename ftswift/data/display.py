@@ -53,12 +53,13 @@ def format_example(encoder: ChatEncoder, example: Example, *, colour: bool, brie
     return "".join([*segments[:4], " ..."] if brief and len(segments) > 5 else segments)
 
 
-def format_length_statistics(lengths: Any, label_counts: Any) -> str:
-    """Summarizes arrays of each example's token count and label count in one line."""
+def format_length_statistics(examples: Any) -> str:
+    """Summarizes the examples' token counts and label counts in one line."""
+    lengths, is_prompt = examples.lengths, ROW in examples[0].get("columns", {})
     return (
         f"{len(lengths):,} rows; tokens a row: min {lengths.min()}, median {median(lengths.tolist()):.0f}, "
-        f"mean {lengths.mean():.0f}, max {lengths.max()}; labelled: mean {label_counts.mean():.0f}"
-    )
+        f"mean {lengths.mean():.0f}, max {lengths.max()}"
+    ) + ("" if is_prompt else f"; labelled: mean {examples.label_counts.mean():.0f}")
 
 
 def _highlight(text: str, colour: bool) -> str:

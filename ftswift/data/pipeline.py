@@ -175,5 +175,5 @@ class PreparedData:
         warn_about_skipped(self.skipped, skipped_file)
         row = display.format_item(self.preprocessor.encoder, self.examples[0], colour=colour, brief=True)
         logger.info("First row (%s):\n  %s", display.legend(colour=colour), row, extra={"styled": True})
-        statistics = display.format_length_statistics(self.examples.lengths, self.examples.label_counts)
+        statistics = display.format_length_statistics(self.examples)
         logger.info("%s: %s.", "Their tokens" if is_streaming else "Data", statistics)

@@ -5,11 +5,18 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from typing_extensions import override
+
 from ftswift.utils.errors import InputError, one_line
+
+OTHER_REGISTRIES = ("rm_plugins", "multi_turns", "envs", "context_managers")
+"""A plugin may fill these. The flags that would choose from them are refused."""
 
 
 class ORM:
@@ -32,37 +39,59 @@ def load_plugins(files: Sequence[str]) -> dict[str, Any]:
             with _standing_in_for_swift(orms, path.parent):
                 spec.loader.exec_module(module)
         except Exception as error:  # the user's code can fail in any way
-            lacks_swift = isinstance(error, ImportError) and str(error.name).partition(".")[0] == "swift"
-            advice = " Of ms-swift, a plugin gets only ORM, AsyncORM, orms and get_logger." * lacks_swift
             raise InputError(
-                f"--external_plugins {file} cannot be imported: {type(error).__name__}: {one_line(error)}.{advice}"
+                f"--external_plugins {file} cannot be imported: {type(error).__name__}: {one_line(error)}."
             ) from error
     return orms
+
+
+class _Missing:
+    """Any other class or function of ms-swift's. A plugin may import and subclass it, but not call it."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError(
+            f"of ms-swift, a plugin gets only ORM, AsyncORM, orms and get_logger, and not {type(self).__name__}"
+        )
+
+
+class _StandInImporter(MetaPathFinder, Loader):
+    """Makes any `swift` module. ms-swift's own example plugin imports from many, for parts that no reward uses."""
+
+    def __init__(self, orms: dict[str, Any]) -> None:
+        self._names: dict[str, Any] = {"ORM": ORM, "AsyncORM": type("AsyncORM", (ORM,), {}), "orms": orms}
+        self._names |= {"get_logger": lambda *_, **__: logging.getLogger("ftswift.plugin")}
+        self._names |= {name: {} for name in OTHER_REGISTRIES}
+
+    @override
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(fullname, self, is_package=True) if _is_swift(fullname) else None
+
+    @override
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(self._names, __getattr__=_missing)
+
+
+def _missing(name: str) -> type:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return type(name, (_Missing,), {})
+
+
+def _is_swift(module: str) -> bool:
+    return module.partition(".")[0] == "swift"
 
 
 @contextmanager
 def _standing_in_for_swift(orms: dict[str, Any], folder: Path) -> Iterator[None]:
     """Also lets the plugin import the modules beside it."""
-    rewards = {"ORM": ORM, "AsyncORM": type("AsyncORM", (ORM,), {}), "orms": orms}
-    logs = {"get_logger": lambda *_, **__: logging.getLogger("ftswift.plugin")}
-    contents: dict[str, dict[str, Any]] = {
-        "swift": logs,
-        "swift.utils": logs,
-        "swift.rewards": rewards,
-        "swift.rewards.orm": rewards,
-    }
-    contents |= {"swift.plugin": rewards, "swift.plugin.orm": rewards}  # its names before 4.0
-    installed = {name: sys.modules.pop(name) for name in contents if name in sys.modules}
-    for name, attributes in contents.items():
-        sys.modules[name] = module = ModuleType(name)
-        vars(module).update({**attributes, "__path__": []})
-        if parent := name.rpartition(".")[0]:
-            setattr(sys.modules[parent], name.rpartition(".")[2], module)
+    installed = {name: sys.modules.pop(name) for name in list(filter(_is_swift, sys.modules))}
+    sys.meta_path.insert(0, importer := _StandInImporter(orms))
     sys.path.insert(0, str(folder))
     try:
         yield
     finally:
         sys.path.remove(str(folder))
-        for name in contents:
+        sys.meta_path.remove(importer)
+        for name in list(filter(_is_swift, sys.modules)):
             del sys.modules[name]
         sys.modules.update(installed)

@@ -11,6 +11,8 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from ftswift.data.images.inputs import without_lengths
+from ftswift.fast.decoding import decoding_forwards
+from ftswift.fast.layers import patched_forwards
 from ftswift.fast.logprobs import padded_logprobs, plain_label_losses, plain_scores
 from ftswift.fast.loss import LabelLoss, LogitLoss
 from ftswift.fast.path import ForwardPass, TunedPath
@@ -58,6 +60,7 @@ class ModelPolicy:
     """Takes the arguments of `PathSelector.plan`."""
     autocast: Callable[[], AbstractContextManager[Any]]
     temperature: float = 1.0
+    fuses_lora: bool = False
 
     @classmethod
     def for_trainer(
@@ -70,7 +73,8 @@ class ModelPolicy:
             with trainer.compute_loss_context_manager(), trainer.accelerator.autocast():
                 yield
 
-        return cls(trainer.model, wrapped, backend, trainer.args.device, paths.plan, autocast, temperature)
+        fuses_lora = paths.path is not None and paths.path.tuned_model.optimizations.fused_lora
+        return cls(trainer.model, wrapped, backend, trainer.args.device, paths.plan, autocast, temperature, fuses_lora)
 
     @classmethod
     def for_frozen_model(
@@ -133,7 +137,7 @@ class ModelPolicy:
     @contextmanager
     def generating(self) -> Iterator[nn.Module]:
         """Gives the model, set up to generate in the run's precision."""
-        with self.autocast():
+        with self.autocast(), patched_forwards(decoding_forwards(self.model) if self.fuses_lora else {}):
             yield self.model
 
 

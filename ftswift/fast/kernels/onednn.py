@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 # oneDNN and torch each cache 1024 compiled products. Every micro-batch has its own length, so over a run
 # those would take 600 MiB and never be used again. A pass needs about 30.
 CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+FEW_ROWS = 32
 _onednn_failed = False
 
 
@@ -40,6 +41,18 @@ def matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, add_to: Tensor | None = 
     return eager.matmul(a, b, alpha=alpha, add_to=add_to)
 
 
+def few_rows_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Computes a linear layer on any device.
+
+    For a few rows, copying the weight into a library's own layout takes much of the time. oneDNN copies only its right
+    factor, so on an AMD processor the weight goes on the left.
+    """
+    if x.dtype != torch.float32 or not x.is_cpu or not 1 < len(x) <= FEW_ROWS or not _has_onednn_on_amd():
+        return torch.nn.functional.linear(x, weight, bias)
+    product = torch.ops.mkldnn._linear_pointwise(weight.detach(), x, None, "none", [], "").T.contiguous()
+    return product if bias is None else product.add_(bias)
+
+
 def _onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Puts the smaller factor on the left if that one is transposed, since oneDNN then copies it.
 
@@ -57,8 +70,12 @@ def prefers_onednn() -> bool:
 
     The processor decides, not a timing, so that a resumed run rounds as it did before.
     """
-    is_amd = "AuthenticAMD" in _processor()
-    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    return _has_onednn_on_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@cache
+def _has_onednn_on_amd() -> bool:
+    return "AuthenticAMD" in _processor() and torch.backends.mkldnn.is_available()
 
 
 def cpu_matmul_dtype(dtype: torch.dtype) -> torch.dtype:
