@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import random
 import subprocess
 import sys
@@ -14,6 +15,8 @@ import torch
 import transformers
 
 import engine_runs
+import online_runs
+import preference_runs
 import runs
 import tiny
 import triton_checks
@@ -214,3 +217,17 @@ def test_with_full_determinism_a_resumed_run_is_bit_identical(device, tuner, inp
 
     assert json.loads(Path(saved, "sft_args.json").read_text())["use_cpu"] == (device == "cpu")
     engine_runs.assert_same_weights(tmp_path / "resumed/checkpoint-6", tmp_path / "whole/checkpoint-6")
+
+
+def test_post_training_runs_in_bf16(device, tmp_path):
+    folder = online_runs.write_inputs(tmp_path)
+    pairs = preference_runs.write(folder / "pairs.jsonl", preference_runs.pair_rows(6))
+    commands = {method: online_runs.flags(folder, method) for method in ("grpo", "gkd")}
+    commands["dpo"] = ["--model", str(folder / "model"), "--dataset", str(pairs), "--logging_steps", "1", "--report_to", "none"]
+    common = ["--dtype", "bf16", "--use_cpu", device == "cpu", "--adapters", folder / "sft"]
+
+    logs = {name: preference_runs.train(words, folder / name, *common)["log_history"] for name, words in commands.items()}
+
+    assert logs["dpo"][0]["loss"] == pytest.approx(math.log(2), abs=0.02)
+    assert logs["grpo"][0]["kl"] < 0.01 and max(it["sampling/logp_difference"] for it in logs["grpo"][:4]) < 0.05
+    assert 0 < logs["gkd"][3]["loss"] < math.log(2) and all(it[0]["grad_norm"] > 0 for it in logs.values())

@@ -303,3 +303,13 @@ def test_the_example_runs(model_folder, tmp_path):
     main(["--model", str(model_folder), "--output_dir", str(tmp_path), "--max_steps", "1"])
 
     assert len(completions(tmp_path)) == 32 and "eval_reward" in logged(tmp_path)[0]
+
+
+@slow
+def test_a_resume_refuses_rewards_in_another_order(inputs, cli):
+    words = [*flags(inputs, "grpo", "--reward_funcs", "format", "repetition", "--reward_weights", 1, 2), "--output_dir", "out"]
+    cli("rlhf", *override(words, "--max_steps", 1))
+
+    swapped = override(words, "--reward_funcs", "repetition", "format", "--resume_from_checkpoint", "auto")
+
+    assert "had it format repetition" in cli("rlhf", *swapped, code=2).err

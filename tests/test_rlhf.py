@@ -282,3 +282,11 @@ def test_a_lasting_fall_of_the_chosen_answers_is_warned_of_once(caplog):
     assert warnings_after([-1, -1, -1, -3, -3, -1, -3]) == []
     (warning,) = warnings_after([-3] * 7)
     assert "from -100.0 to -130.0" in warning and "--rpo_alpha" in warning
+
+
+@slow
+def test_ratings_that_are_all_alike_are_warned_of(inputs, cli):
+    rows = preference_runs.rated_rows(6)
+    for kept, is_warned in ((rows, False), ([row for row in rows if row["label"]], True)):
+        said = cli("kto", "--model", inputs / "model", "--dataset", preference_runs.write("rows.jsonl", kept), "--dry_run")
+        assert ("Every row is marked good" in said.err) == is_warned

@@ -1,5 +1,6 @@
 """Training after SFT, on preferences, rewards or a teacher: `ftswift rlhf` and `rlhf_main`."""
 
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from ftswift.data.pipeline import PreparedData
     from ftswift.objectives.base import Objective
     from ftswift.run.context import RunContext
+
+logger = logging.getLogger(__name__)
 
 
 def _build_objective(args: RlhfArguments) -> "Objective":
@@ -46,6 +49,11 @@ def _check_data(objective: Any, inputs: RunInputs, data: "PreparedData") -> None
         online_setup.check_data(objective, inputs, data)
     if inputs.inherited.resumed_record is None:  # a checkpoint may have all that it needs of the reference
         named_reference(inputs.args).check(inputs, data)
+    if inputs.args.rlhf_type == "kto" and data.stream is None:
+        labels = (data.examples[row]["columns"]["label"] for row in range(len(data.examples)))
+        first = next(labels)
+        if all(label == first for label in labels):
+            logger.warning("Every row is marked %s. KTO learns from both kinds; check the labels.", "good" if first else "bad")
 
 
 def _set_up(objective: Any, run: "RunContext") -> list[Any]:
