@@ -223,10 +223,21 @@ def test_post_training_runs_in_bf16(device, tmp_path):
     folder = online_runs.write_inputs(tmp_path)
     pairs = preference_runs.write(folder / "pairs.jsonl", preference_runs.pair_rows(6))
     commands = {method: online_runs.flags(folder, method) for method in ("grpo", "gkd")}
-    commands["dpo"] = ["--model", str(folder / "model"), "--dataset", str(pairs), "--logging_steps", "1", "--report_to", "none"]
+    commands["dpo"] = [
+        "--model",
+        str(folder / "model"),
+        "--dataset",
+        str(pairs),
+        "--logging_steps",
+        "1",
+        "--report_to",
+        "none",
+    ]
     common = ["--dtype", "bf16", "--use_cpu", device == "cpu", "--adapters", folder / "sft"]
 
-    logs = {name: preference_runs.train(words, folder / name, *common)["log_history"] for name, words in commands.items()}
+    logs = {
+        name: preference_runs.train(words, folder / name, *common)["log_history"] for name, words in commands.items()
+    }
 
     assert logs["dpo"][0]["loss"] == pytest.approx(math.log(2), abs=0.02)
     assert logs["grpo"][0]["kl"] < 0.01 and max(it["sampling/logp_difference"] for it in logs["grpo"][:4]) < 0.05

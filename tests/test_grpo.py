@@ -22,7 +22,7 @@ from ftswift import RlhfArguments, rlhf_main
 from ftswift.arguments.online import GrpoOptions
 from ftswift.objectives.batch import StepBatch
 from ftswift.objectives.grpo import GrpoObjective
-from online_runs import GENERATIONS, completions, flags, logged, prompt_rows
+from online_runs import GENERATIONS, completions, flags, logged, override, prompt_rows
 from preference_runs import train, write
 
 slow = pytest.mark.slow
@@ -307,7 +307,11 @@ def test_the_example_runs(model_folder, tmp_path):
 
 @slow
 def test_a_resume_refuses_rewards_in_another_order(inputs, cli):
-    words = [*flags(inputs, "grpo", "--reward_funcs", "format", "repetition", "--reward_weights", 1, 2), "--output_dir", "out"]
+    words = [
+        *flags(inputs, "grpo", "--reward_funcs", "format", "repetition", "--reward_weights", 1, 2),
+        "--output_dir",
+        "out",
+    ]
     cli("rlhf", *override(words, "--max_steps", 1))
 
     swapped = override(words, "--reward_funcs", "repetition", "format", "--resume_from_checkpoint", "auto")

@@ -288,5 +288,7 @@ def test_a_lasting_fall_of_the_chosen_answers_is_warned_of_once(caplog):
 def test_ratings_that_are_all_alike_are_warned_of(inputs, cli):
     rows = preference_runs.rated_rows(6)
     for kept, is_warned in ((rows, False), ([row for row in rows if row["label"]], True)):
-        said = cli("kto", "--model", inputs / "model", "--dataset", preference_runs.write("rows.jsonl", kept), "--dry_run")
+        said = cli(
+            "kto", "--model", inputs / "model", "--dataset", preference_runs.write("rows.jsonl", kept), "--dry_run"
+        )
         assert ("Every row is marked good" in said.err) == is_warned

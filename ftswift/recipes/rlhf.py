@@ -53,7 +53,9 @@ def _check_data(objective: Any, inputs: RunInputs, data: "PreparedData") -> None
         labels = (data.examples[row]["columns"]["label"] for row in range(len(data.examples)))
         first = next(labels)
         if all(label == first for label in labels):
-            logger.warning("Every row is marked %s. KTO learns from both kinds; check the labels.", "good" if first else "bad")
+            logger.warning(
+                "Every row is marked %s. KTO learns from both kinds; check the labels.", "good" if first else "bad"
+            )
 
 
 def _set_up(objective: Any, run: "RunContext") -> list[Any]:
