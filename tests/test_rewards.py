@@ -66,8 +66,15 @@ def test_accuracy_compares_values_and_cosine_weighs_them_by_length():
 
     assert scores(["accuracy"], [rollout(text, solution="$1/2$") for text in answers]) == list(answers.values())
     assert scores(["cosine"], by_length) == pytest.approx([1, 0.75, 0.5, -0.5, -0.25, 0])
-    with pytest.raises(InputError, match="--columns YOURS=solution"):
-        scores(["accuracy"], [rollout("3")])
+
+
+@pytest.mark.slow
+def test_a_row_without_a_solution_is_found_before_training(cli, model_folder, tmp_path):
+    (tmp_path / "sums.csv").write_text("question,result\n1+1?,2\n2+2?,\n")
+    words = ["grpo", "--model", model_folder, "--dataset", "sums.csv", "--reward_funcs", "accuracy", "--dry_run"]
+
+    assert "'1+1?' has no" in cli(*words, code=2).err
+    assert "'2+2?' has no" in cli(*words, "--columns", "result=solution", code=2).err
 
 
 def test_format_repetition_and_length():
@@ -137,7 +144,9 @@ def test_each_shape_of_prompt_reads_alike(cli, tmp_path):
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
-        (row,) = tiny.read_lines(cli("data", name, "--rlhf_type", "grpo").out)
+        shown = cli("data", name, "--rlhf_type", "grpo")
+        (row,) = tiny.read_lines(shown.out)
+        assert "not used" not in shown.err
         assert row == {"messages": tiny.chat("1+1?"), "columns": {"solution": "2", "level": "easy"}}, name
 
 

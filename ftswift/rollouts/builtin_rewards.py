@@ -8,15 +8,17 @@ from functools import partial
 from ftswift.arguments.online import RewardOptions
 from ftswift.data.formats.prompts import SOLUTION
 from ftswift.rollouts.rollout import Rollout
-from ftswift.utils.errors import InputError, require_extra
+from ftswift.utils.errors import require_extra
 
+CHECKED_REWARDS = ("accuracy", "cosine")
+"""Those that compare an answer with its row's solution."""
 TAGGED_ANSWER = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 THINK_THEN_ANSWER = re.compile(r"<think>.*</think>\s*<answer>.*</answer>", re.DOTALL)
 
 
 def builtin_reward(name: str, options: RewardOptions, max_completion_length: int) -> Callable[[Rollout], float]:
     """Returns the reward of this name, with its settings."""
-    if name in ("accuracy", "cosine"):
+    if name in CHECKED_REWARDS:
         require_extra("math_verify", "rewards", f"--reward_funcs {name}", distribution="math-verify")
     rewards: dict[str, Callable[[Rollout], float]] = {
         "accuracy": accuracy,
@@ -32,10 +34,9 @@ def accuracy(rollout: Rollout) -> float:
     """Returns 1 if the answer equals the row's solution. Outside answer tags, it must be marked in LaTeX."""
     from math_verify import LatexExtractionConfig, parse, verify
 
-    if (solution := rollout.row.get(SOLUTION)) is None:
-        raise InputError(f'A row has no "{SOLUTION}" to check against. Add it, or --columns YOURS={SOLUTION}.')
     parse_first = partial(parse, extraction_mode="first_match")
-    expected = parse_first(tagged[1] if (tagged := TAGGED_ANSWER.search(str(solution))) else str(solution))
+    solution = str(rollout.row[SOLUTION])
+    expected = parse_first(tagged[1] if (tagged := TAGGED_ANSWER.search(solution)) else solution)
     if tagged := TAGGED_ANSWER.search(rollout.text):
         return float(verify(expected, parse_first(tagged[1])))
     only_marked = LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)

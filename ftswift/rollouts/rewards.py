@@ -11,7 +11,7 @@ from typing import Any
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.functions import resolve_function
 from ftswift.arguments.online import BUILT_IN_REWARDS, RewardOptions
-from ftswift.rollouts.builtin_rewards import builtin_reward
+from ftswift.rollouts.builtin_rewards import CHECKED_REWARDS, builtin_reward
 from ftswift.rollouts.plugins import load_plugins
 from ftswift.rollouts.rollout import Rollout
 from ftswift.utils.errors import FtswiftError, InputError, one_line
@@ -27,6 +27,7 @@ class Rewards:
         """Imports the functions. Models are added later, in the order of `--reward_model`."""
         self._args, self._functions = args, dict[str, RewardFunction]()
         self.trainer_state: Any = None
+        self.needs_solutions = False
         plugins = load_plugins(args.external_plugins)
         for name in args.reward_funcs:
             self.add(name.rpartition(":")[2], self._find(name, plugins))
@@ -64,6 +65,7 @@ class Rewards:
         if name not in BUILT_IN_REWARDS:
             known = ", ".join([*BUILT_IN_REWARDS, *plugins])
             raise InputError(f"--reward_funcs has {name!r}; choose from {known}, or give module:function.")
+        self.needs_solutions |= name in CHECKED_REWARDS
         reward = builtin_reward(name, self._args.group(RewardOptions), self._args.max_completion_length)
         return lambda rollouts: list(map(reward, rollouts))
 

@@ -18,7 +18,9 @@ from ftswift.arguments.model import LoadOptions, ModelSourceOptions, Quantizatio
 from ftswift.arguments.online import GrpoOptions
 from ftswift.data.conversation import Conversation
 from ftswift.data.formats.prompts import SOLUTION
+from ftswift.data.formats.values import quoted
 from ftswift.data.pipeline import PreparedData
+from ftswift.data.templates.prompt_examples import ROW
 from ftswift.evaluation.scoring import ScoringPredictor
 from ftswift.generation.loading import load_for_inference
 from ftswift.models.saved_head import with_saved_head
@@ -59,6 +61,8 @@ def check_data(objective: GrpoObjective | GkdObjective, inputs: RunInputs, data:
         what = method if args.rlhf_type == "gkd" else "--vllm_server_base_url"
         raise InputError(f"{what} takes only text, and these rows have images. Leave those rows out.")
     if isinstance(objective, GrpoObjective):
+        if objective.rewards.needs_solutions:
+            _require_solutions(data)
         objective.rewards.trainer_state = TrainerState(max_steps=1)
         objective.rewards.try_on(_trial_rollout(data))
     else:
@@ -108,6 +112,16 @@ def _build_sampler(run: RunContext) -> Sampler:
     decoding = asdict(args.group(DecodingOptions))
     sampling = SamplingOptions(**decoding, max_new_tokens=args.max_completion_length, seed=args.seed)
     return Sampler(preprocessor=preprocessor, sampling=sampling, batch_size=args.sampling_batch_size, server=server)
+
+
+def _require_solutions(data: PreparedData) -> None:
+    for examples in (data.examples, *data.validation.values()):
+        for row in (examples[index]["columns"][ROW] for index in range(len(examples))):
+            if row.get(SOLUTION) is None or not str(row[SOLUTION]).strip():
+                raise InputError(
+                    f'The row {quoted(str(row["messages"][-1]["content"]))} has no "{SOLUTION}" to check answers '
+                    f"against. Fill it in, or name your column, as in --columns YOURS={SOLUTION}."
+                )
 
 
 def _trial_rollout(data: PreparedData) -> Rollout:

@@ -32,6 +32,7 @@ class PromptParser(RowParser):
     @override
     def parse(self, raw_row: Any, origin: str) -> Conversation:
         row = super().parse(raw_row, origin)
+        self.unused.clear()  # the rewards get them
         spelled = {normalize_name(name): str(name).strip() for name in raw_row} | {SOLUTION: SOLUTION}
         columns = row.columns | row.extras
         saved = columns.pop("columns") if isinstance(columns.get("columns"), dict) else {}  # a run's own rows
