@@ -66,7 +66,7 @@ def test_older_names_set_our_options():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("sample --model m", "The command sample is not offered: there is no sampling"),
+        ("sample --model m", "The command sample is not offered: GRPO samples in the training process"),
         ("merge-lora --ckpt_dir out", "use ftswift export --merge_lora true"),
         ("export --ckpt_dir out --quant-method gptq", "--quant-method gptq is not offered"),
         ("infer --adapters out --infer_backend vllm", "--infer_backend is not offered"),
