@@ -136,6 +136,14 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def unloadable_model(tmp_path_factory):
+    """For refusals that need only its config, which says whether it is a classifier."""
+    folder = tiny.save(tmp_path_factory.mktemp("unloadable"), "llama")
+    (folder / "model.safetensors").write_text("damaged")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def dataset(tmp_path_factory):
     return tiny.write_rows(tmp_path_factory.mktemp("data") / "colours.jsonl", tiny.colour_rows())
 

@@ -304,13 +304,9 @@ def test_a_killed_infer_finishes_its_own_file_and_no_other(run, tickets, cli):
         ("--eval_labels a b", "without --eval_metrics classification"),
     ],
 )
-def test_a_bad_comparison_is_refused_before_the_weights_are_looked_for(cli, model_folder, dataset, flags, message):
-    """The config is read first: it says whether the model is a classifier, which has other metrics."""
-    shutil.copytree(model_folder, "unweighted", ignore=shutil.ignore_patterns("*.safetensors"))
-    Path("unweighted/model.safetensors").write_text("damaged")
-
-    assert message in cli("eval", "--model", "./unweighted", "--val_dataset", dataset, *flags.split(), code=2).err
-    assert list(Path().iterdir()) == [Path("unweighted")]
+def test_a_bad_comparison_is_refused_before_the_weights_load(cli, unloadable_model, dataset, flags, message):
+    assert message in cli("eval", "--model", unloadable_model, "--val_dataset", dataset, *flags.split(), code=2).err
+    assert not list(Path().iterdir())
 
 
 @pytest.mark.slow

@@ -198,8 +198,8 @@ def test_a_metric_that_fails_late_costs_no_other_metric_and_a_files_name_does_no
         ("--only_vis_eval", "name them with --eval_trajectories"),
     ],
 )
-def test_what_cannot_be_scored_is_refused_before_the_model_is_looked_for(cli, dataset, flags, message):
-    assert message in cli("eval", "--model", "./none", "--val_dataset", dataset, *flags.split(), code=2).err
+def test_what_cannot_be_scored_is_refused_before_the_weights_load(cli, unloadable_model, dataset, flags, message):
+    assert message in cli("eval", "--model", unloadable_model, "--val_dataset", dataset, *flags.split(), code=2).err
 
 
 class Page(HTMLParser):
@@ -227,7 +227,7 @@ def test_a_report_overlays_runs_keeps_text_as_text_and_loads_nothing(run, sft, c
 
     page = Page(text := Path("report.html").read_text())
     assert not {tag for tag, _ in page.tags} & {"script", "b", "link", "a"}
-    assert page.texts.count(HOSTILE) == 2 and str(run) in page.texts
+    assert page.texts.count(HOSTILE) >= 2 and str(run) in page.texts  # a setting, and a row in each table of results
     pictures = [attributes for tag, attributes in page.tags if tag == "img"]
     assert all(picture["src"].startswith("data:image/svg+xml") for picture in pictures)
     titles = {picture["alt"].removesuffix(" by step") for picture in pictures}
