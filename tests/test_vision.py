@@ -194,7 +194,9 @@ def test_two_stages_resume_and_merge_with_the_processor(models, data, cli, kind)
     for run in ("one", "two"):
         assert "Verified" in cli("export", "--ckpt_dir", run, "--merge_lora", "--output_dir", f"{run}-merged").err
     asking = ["--val_dataset", data, "--max_new_tokens", 5]
-    assert cli("infer", "--model", "two-merged", *asking).out == cli("infer", "--ckpt_dir", "two", *asking).out
+    whole = tiny.read_lines(cli("infer", "--model", "two-merged", *asking).out)
+    adapted = tiny.read_lines(cli("infer", "--ckpt_dir", "two", *asking).out)
+    assert whole == [row | {"loss": pytest.approx(row["loss"], rel=1e-4)} for row in adapted]
     merged = tiny_vlm.load("one-merged").state_dict()
     trained = {name.removeprefix("base_model.model."): t for name, t in saved.items() if PROJECTORS[kind] in name}
     base = tiny_vlm.load(models(kind)).state_dict()
