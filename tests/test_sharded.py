@@ -318,7 +318,9 @@ def test_infer_eval_and_export_take_it(stored, cli):
     assert not list(Path("run/checkpoint-2-hf").glob("*_shards"))
     for words in (["infer", "--prompt", "sky?"], ["eval", "--val_dataset", "rows.jsonl", "--allow_val_overlap"]):
         ours, theirs = (cli(*words, "--ckpt_dir", it, "--max_new_tokens", 4).out for it in (stored, f"{stored}-hf"))
-        assert ours.partition("results_dir")[0] == theirs.partition("results_dir")[0] != ""
+        # What follows a result's figures names the checkpoint.
+        assert ours.partition('"about"')[0] == theirs.partition('"about"')[0] != ""
+        assert words[0] == "infer" or '"loss"' in ours.partition('"about"')[0]
 
 
 @pytest.mark.slow
