@@ -117,6 +117,8 @@ class GrpoObjective(Objective):
         )
         if self._options.num_iterations > 1:
             sources["old_logps"] = lambda batch, policy: policy.logprobs(batch)
+        if not sources:
+            return
         own: list[Rollout] = []
         for stand_in, of_batch in zip(batches, slots, strict=True):
             own += (rollouts := self._find(of_batch))

@@ -12,7 +12,6 @@ from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.repeated_prompts import Slot
 from ftswift.generation.generator import Generator, preserving_training_state
 from ftswift.generation.requests import Completion, Request
-from ftswift.models.stop_tokens import stop_ids
 from ftswift.rollouts.rollout import Rollout
 from ftswift.rollouts.vllm_server import VllmServer
 
@@ -45,8 +44,7 @@ class Sampler:
             else:
                 batches = (requests[at : at + self.batch_size] for at in range(0, len(requests), self.batch_size))
                 completions = [completion for batch in batches for completion in generator.complete(batch)]
-            stops = stop_ids(model)
-        return [self._rollout(slot, each, stops) for slot, each in zip(slots, completions, strict=True)]
+        return [self._rollout(slot, each, generator.stop_ids) for slot, each in zip(slots, completions, strict=True)]
 
     def _request(self, slot: Slot, attempt: int) -> Request:
         numbers = repr((self.sampling.seed, slot.draw, slot.group, slot.generation, attempt))

@@ -13,7 +13,6 @@ import requests
 
 from ftswift.generation.generator import Generator
 from ftswift.generation.requests import Completion, Request
-from ftswift.models.stop_tokens import stop_ids
 from ftswift.utils.errors import FtswiftError, InputError, one_line
 from ftswift_backends.ranks import Ranks
 
@@ -80,7 +79,7 @@ class VllmServer:
             **{"model": self._adapter, "prompt": list(request.prompt_ids), "max_tokens": sampling.max_new_tokens},
             **{"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or -1},
             **{"min_p": 0, "repetition_penalty": sampling.repetition_penalty, "seed": request.seed},
-            **{"stop": generator.stop_strings(sampling), "stop_token_ids": stop_ids(generator.model)},
+            **{"stop": generator.stop_strings(sampling), "stop_token_ids": generator.stop_ids},
             **{"logprobs": 0, "return_token_ids": True, "skip_special_tokens": False},
         }
         try:
