@@ -10,6 +10,7 @@ import tiny
 from ftswift.arguments.inference import SamplingOptions
 from ftswift.arguments.model import ModelSourceOptions
 from ftswift.data.preprocessor import load_preprocessor
+from ftswift.generation import prefix_attention
 from ftswift.generation.generator import Generator
 from ftswift.generation.prefill import can_share_prefill
 from ftswift.generation.requests import Request
@@ -47,9 +48,31 @@ def test_greedy_tokens_and_logprobs_equal_stock_transformers(kind, shares, promp
         assert completion.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize("prompts", [PROMPTS * 2, [PREFIX] * 8], ids=["padded", "one prompt"])
+def test_many_rows_read_their_shared_prefix_once(dtype, tolerance, prompts, preprocessor):
+    model = tiny.model("llama", max_position_embeddings=512, initializer_range=0.1).to(dtype)
+    model.set_attn_implementation("sdpa")
+    sampling = SamplingOptions(max_new_tokens=5, temperature=1.0, top_k=0)
+    generator = Generator(model, preprocessor, sampling, None)
+    requests = [Request(prompt_ids=ids, sampling=sampling, seed=n, logprobs=True) for n, ids in enumerate(prompts)]
+
+    with torch.profiler.profile(record_shapes=True) as profile:
+        completions = generator.complete(requests)
+
+    keys = [each.input_shapes[1] for each in profile.events() if each.name.endswith("flash_attention_for_cpu")]
+    assert max(length for rows, _, length, _ in keys if rows == len(prompts)) < 12
+    assert model.config._attn_implementation == "sdpa"
+    for prompt, completion in zip(prompts, completions, strict=True):
+        logits = model(input_ids=torch.tensor([prompt + completion.ids])).logits[0, len(prompt) - 1 : -1]
+        expected = logits.float().log_softmax(-1)[range(len(completion.ids)), completion.ids]
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, *tiny.MIXTURES])
-def test_a_shared_prefill_changes_no_architectures_answers(kind, preprocessor):
+def test_a_shared_prefill_changes_no_architectures_answers(kind, preprocessor, monkeypatch):
+    monkeypatch.setattr(prefix_attention, "MIN_SAVED_KEYS", 100)
     model, sampling = tiny.model(kind), SamplingOptions(max_new_tokens=4)
     prompts = [PREFIX[:40], *(PREFIX[:40] + prompt[300:] for prompt in PROMPTS)]
     if not can_share_prefill(model):
@@ -57,6 +80,9 @@ def test_a_shared_prefill_changes_no_architectures_answers(kind, preprocessor):
         return
     generator = Generator(model, preprocessor, sampling, None)
     requests = [Request(prompt_ids=ids, sampling=sampling, logprobs=True) for ids in prompts]
+
+    if model._supports_sdpa:
+        model.set_attn_implementation("sdpa")
 
     for request, completion in zip(requests, generator.complete(requests), strict=True):
         (alone,) = generator.complete([request])

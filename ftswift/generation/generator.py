@@ -21,7 +21,8 @@ from ftswift.data.formats.attachments import with_images
 from ftswift.data.images import tokens
 from ftswift.data.preprocessor import Preprocessor
 from ftswift.data.templates.chat_template import ChatTemplateError
-from ftswift.generation.prefill import can_share_prefill, prefill_shared
+from ftswift.generation.prefill import Prefill, can_share_prefill, prefill_shared
+from ftswift.generation.prefix_attention import shared_prefix_attention
 from ftswift.generation.prompts import Prompt, to_conversation
 from ftswift.generation.replies import ReplyMarks, ReplyParser, without_partial
 from ftswift.generation.requests import Completion, Request
@@ -222,9 +223,10 @@ class Generator:
         """Returns the new ids of transformers' `generate` on one batch. It is greedy unless `settings` differ."""
         self.activate()
         with without_router_aux_loss(self.model):
-            inputs = self._inputs(requests, may_share=self._shares_prefill and sampling.num_beams == 1)
+            inputs, shared = self._prefill(requests, may_share=self._shares_prefill and sampling.num_beams == 1)
             start = 1 if self.preprocessor.encoder.is_encoder_decoder else inputs["input_ids"].shape[1]
-            return self.model.generate(**inputs, **self._generate_kwargs(sampling) | settings)[:, start:].tolist()
+            with shared_prefix_attention(self.model, shared, len(requests)):
+                return self.model.generate(**inputs, **self._generate_kwargs(sampling) | settings)[:, start:].tolist()
 
     def _complete_batch(
         self, requests: Sequence[Request], sampling: SamplingOptions, is_seeded: bool, streamer: Any
@@ -247,17 +249,17 @@ class Generator:
             for request, ids, each in zip(requests, rows, logprobs, strict=True)
         ]
 
-    def _inputs(self, requests: Sequence[Request], *, may_share: bool) -> dict[str, Any]:
+    def _prefill(self, requests: Sequence[Request], *, may_share: bool) -> Prefill:
         prompts, pad_token_id = [request.prompt_ids for request in requests], self.preprocessor.pad_token_id
-        if may_share and (inputs := prefill_shared(self.model, prompts, pad_token_id)):
-            return inputs
+        if may_share and (prefill := prefill_shared(self.model, prompts, pad_token_id)):
+            return prefill
         side = "right" if self.preprocessor.encoder.is_encoder_decoder else "left"
         mask = pad([[1] * len(prompt) for prompt in prompts], 0, side)
         inputs = {"input_ids": pad(prompts, pad_token_id, side), "attention_mask": mask}
         if (vision := self.preprocessor.vision) is not None:
             images = vision.image_inputs([image for request in requests for image in request.images])
             inputs = vision.merge_inputs(inputs, images, padding_side="left")
-        return to_model_device(self.model, inputs)
+        return Prefill(to_model_device(self.model, inputs))
 
     def _generate_kwargs(self, sampling: SamplingOptions) -> dict[str, Any]:
         settings: dict[str, Any] = {

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,9 +37,16 @@ def has_plain_attention(model: Any) -> bool:
     )
 
 
+class Prefill(NamedTuple):
+    """`generate`'s inputs, and the number of tokens with which every row of their cache starts."""
+
+    inputs: dict[str, Any]
+    prefix_length: int = 0
+
+
 @torch.no_grad()
-def prefill_shared(model: Any, prompts: Sequence[Sequence[int]], pad_token_id: int) -> dict[str, Any] | None:
-    """Returns `generate`'s inputs with all but each row's last token in the cache, or None if that saves too little.
+def prefill_shared(model: Any, prompts: Sequence[Sequence[int]], pad_token_id: int) -> Prefill | None:
+    """Puts all but each row's last token in the cache, or returns None if that saves too little.
 
     The prefix that all rows share is computed once, and the rest once for each distinct prompt. A row is then that
     prefix, its padding, and the rest of its prompt.
@@ -65,4 +72,4 @@ def prefill_shared(model: Any, prompts: Sequence[Sequence[int]], pad_token_id: i
         model(**rest, **with_cache, use_cache=True, logits_to_keep=1)
     rows = torch.tensor([places[tuple(prompt)] for prompt in prompts], device=device)
     cache.batch_select_indices(rows)
-    return {"input_ids": ids[rows], "attention_mask": mask[rows], **with_cache}
+    return Prefill({"input_ids": ids[rows], "attention_mask": mask[rows], **with_cache}, shared)
