@@ -36,7 +36,7 @@ RESUME_RULES = {
         learning_rate_new_params use_galore galore_rank galore_target_modules galore_update_proj_gap galore_scale
         galore_proj_type galore_with_embedding galore_optim_per_parameter metric_for_best_model greater_is_better
         seed data_seed freeze_parameters_regex trainable_parameters_regex
-        rope_scaling max_model_len interleave_prob stopping_strategy enable_channel_loss
+        rope_scaling max_model_len interleave_prob stopping_strategy enable_channel_loss enable_dft_loss
     """,
     Resume.SHAPES_DATA: """
         dataset_seed columns encoding allow_val_overlap system template_type train_on split_turns max_length

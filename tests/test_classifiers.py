@@ -173,7 +173,7 @@ def test_flags_that_describe_no_classifier_are_refused(sft, words, message):
 
 @slow
 @pytest.mark.parametrize(("problem", "tuner"), [*((problem, "lora") for problem in PROBLEMS), ("regression", "full")])
-def test_infer_and_eval_give_the_stock_classifiers_scores(problem, tuner, model_folder, cli, tmp_path):
+def test_infer_and_eval_give_the_stock_classifiers_scores(problem, tuner, model_folder, cli, tmp_path, monkeypatch):
     words = [*classifier_flags(model_folder, problem, tmp_path), "--sft_type", tuner, "--system", "Be brief."]
     cli("sft", *words, "--max_steps", 3, "--learning_rate", 0.01, "--val_dataset", "rows.jsonl", "--allow_val_overlap")
     if tuner == "lora":
@@ -191,7 +191,8 @@ def test_infer_and_eval_give_the_stock_classifiers_scores(problem, tuner, model_
     *_, logged = (entry for entry in preference_runs.logged("out") if "eval_loss" in entry)
     assert result["mse" if problem == "regression" else "loss"] == pytest.approx(logged["eval_loss"], rel=1e-4)
     assert result.get("exact_match") == pytest.approx(logged.get("eval_acc"))
-    assert "cannot chat" in cli("infer", "--ckpt_dir", "out", code=2).err
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{TEXTS[0]}\n{TEXTS[1]}\n"))
+    assert tiny.read_lines(cli("infer", "--ckpt_dir", "out").out)[1] == pytest.approx(alone, abs=1e-4)
     assert "cannot be compared" in cli("eval", "--ckpt_dir", "out", "--baseline", "base", code=2).err
 
 

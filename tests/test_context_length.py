@@ -8,8 +8,7 @@ import transformers
 from peft import PeftModel
 
 import tiny
-from ftswift import InferArguments
-from ftswift.evaluation.infer import build_generator
+from ftswift import load_generator
 from ftswift.utils.json_files import read_json
 
 pytestmark = pytest.mark.slow
@@ -44,7 +43,7 @@ def test_an_adapter_keeps_its_scaling(flags, rope, positions, sft, cli, model_fo
     assert first_loss == pytest.approx(stock(model_folder, rope)(**tiny.padded([example])).loss.item(), abs=1e-4)
     expected = PeftModel.from_pretrained(stock(model_folder, rope), "out/checkpoint-2")(IDS).logits
     merged = transformers.AutoModelForCausalLM.from_pretrained("merged")
-    for model in (merged, build_generator(InferArguments(ckpt_dir="out")).model):
+    for model in (merged, load_generator(ckpt_dir="out").model):
         torch.testing.assert_close(model(IDS).logits, expected, rtol=1e-3, atol=1e-3)
     assert merged.config.max_position_embeddings == positions
 

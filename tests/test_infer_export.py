@@ -13,7 +13,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 import tiny
 from ftswift import ExportArguments, InferArguments, SftArguments, export_main, infer_main, sft_main
 from ftswift.data.conversation import Conversation
-from ftswift.evaluation.infer import build_generator
+from ftswift.evaluation.infer import load_responder
 
 pytestmark = pytest.mark.slow
 
@@ -113,7 +113,7 @@ def test_an_answer_streams_in_pieces_that_make_up_the_whole(model_folder):
     arguments = InferArguments(model=model_folder, prompt="Hi", max_new_tokens=40)
     pieces = []
 
-    answer = build_generator(arguments).stream(Conversation(tuple(tiny.chat("Hi")), "here"), pieces.append)
+    answer = load_responder(arguments)(Conversation(tuple(tiny.chat("Hi")), "here"), pieces.append)
 
     assert len(pieces) > 5
     assert "".join(pieces) == answer == infer_main(arguments)[0]["response"]

@@ -117,7 +117,7 @@ def test_launched_ranks_get_the_same_run():
         ("dataset=odd", ["the user_tag 'customer'"]),
         ("dataset_dir=nowhere", ["nowhere/dataset_info.json is missing"]),
         ("cutoff_len=long", ["--cutoff_len is 'long'"]),
-        ("use_apollo=true use_dft_loss=true", ["--use_apollo is not offered", "--use_dft_loss is not offered"]),
+        ("use_apollo=true use_eaft_loss=true", ["--use_apollo is not offered", "--use_eaft_loss is not offered"]),
     ],
 )
 def test_what_is_not_offered_is_named(overrides, parts, cli):

@@ -29,7 +29,7 @@ def write(rows, name="rows.jsonl"):
     return name
 
 
-def weighted_losses(model, exchanges, keep):
+def weighted_losses(model, exchanges, keep, is_dft=False):
     """Each label's weighted loss, from ChatML that is written out here. Only the last `keep` tokens are read."""
     encode, ids, weights = lambda text: tiny.tokenizer().encode(text, add_special_tokens=False), [], []
     for question, answer, weight in exchanges:
@@ -38,6 +38,8 @@ def weighted_losses(model, exchanges, keep):
             ids, weights = ids + encode(text), weights + [scale] * len(encode(text))
     ids, weights = torch.tensor(ids[-keep:]), torch.tensor(weights[-keep:][1:])
     losses = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+    if is_dft:
+        weights = weights * model(ids[None]).logits[0, :-1].softmax(-1).gather(1, ids[1:, None])[:, 0].detach()
     return (losses * weights)[weights > 0]
 
 
@@ -63,6 +65,21 @@ def test_the_loss_its_gradients_and_each_channels_loss_are_the_textbooks(keep, f
     assert {name: log[f"loss_{name}"] for name in channels} == pytest.approx(
         {name: losses.mean().item() for name, losses in channels.items()}, abs=1e-4
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_dft_weights_a_label_by_its_probability_in_training_only(fast_path, cli, model_folder):
+    model, recorder = transformers.AutoModelForCausalLM.from_pretrained(model_folder), tiny.StepRecorder()
+    torch.cat([weighted_losses(model, exchanges, 99, is_dft=True) for _, exchanges in ROWS]).mean().backward()
+    held_out = [("Sea?", "blue", 1)]
+    flags = {"sft_type": "full", "batch_size": 4, "max_grad_norm": 0, "learning_rate": 0, "fast_path": fast_path}
+    flags |= {"dataset": write(ROWS), "val_dataset": write([(None, held_out)], "val.jsonl"), "report_to": "none"}
+
+    result = sft_main(SftArguments(model=model_folder, enable_dft_loss=True, **flags), callbacks=[recorder])
+
+    torch.testing.assert_close(recorder.gradients[0], tiny.gradients(model), rtol=1e-3, atol=1e-7)
+    assert result["best_metric"] == pytest.approx(weighted_losses(model, held_out, 99).mean().item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("flags", [["--split_turns"], ["--train_on", "all"]])

@@ -4,7 +4,7 @@ import sys
 
 from ftswift.arguments.commands import InferArguments
 from ftswift.data.conversation import Conversation, Message
-from ftswift.evaluation.infer import build_generator, generate_results, stream_answer
+from ftswift.evaluation.infer import generate_results, load_responder
 from ftswift_cli.chat_input import read_messages
 from ftswift_cli.console import echo, print_json, print_piece
 
@@ -14,7 +14,7 @@ ARGUMENTS = InferArguments
 def run(args: InferArguments) -> None:
     """Answers `--prompt` or a file, or else starts a chat."""
     if args.prompt is not None:
-        stream_answer(args, print_piece)
+        load_responder(args)(Conversation(({"role": "user", "content": args.prompt},), "--prompt"), print_piece)
         echo()
     elif args.val_dataset or args.load_dataset_config:
         for result in generate_results(args):
@@ -25,7 +25,7 @@ def run(args: InferArguments) -> None:
 
 
 def _chat(args: InferArguments) -> None:
-    generator = build_generator(args)
+    respond = load_responder(args)
     echo('Type a message. "clear" forgets the conversation; "exit" or Ctrl-D ends it.', file=sys.stderr)
     history: list[Message] = []
     for message in read_messages():
@@ -35,6 +35,6 @@ def _chat(args: InferArguments) -> None:
             history.clear()
         elif message:
             history.append({"role": "user", "content": message})
-            answer = generator.stream(Conversation(tuple(history), "The conversation"), print_piece)
+            answer = respond(Conversation(tuple(history), "The conversation"), print_piece)
             history.append({"role": "assistant", "content": answer})
             echo(flush=True)

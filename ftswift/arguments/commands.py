@@ -32,7 +32,7 @@ from ftswift.arguments.model import (
 from ftswift.arguments.option import option_names
 from ftswift.arguments.saving import CheckpointListOptions
 from ftswift.arguments.shared_checks import check_quantization
-from ftswift.arguments.task import ClassifierOptions, PreferenceDataOptions
+from ftswift.arguments.task import ClassifierOptions, PreferenceDataOptions, SftLossOptions
 from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.vision import InputImageOptions, PixelOptions
 from ftswift.utils.errors import InputError
@@ -43,7 +43,7 @@ from ftswift_hub import choose_hub
 class SftArguments(TrainArguments):
     """The arguments of `sft_main`: `SftArguments(model=..., dataset=[...], sft_type="lora")`."""
 
-    option_groups = (*TrainArguments.option_groups, ClassifierOptions)
+    option_groups = (*TrainArguments.option_groups, SftLossOptions, ClassifierOptions)
     unsupported_flags = unsupported.SFT
 
     @override
@@ -51,7 +51,7 @@ class SftArguments(TrainArguments):
         super().check_all()
         self.group(ClassifierOptions).check()
         if self.task_type == "seq_cls":
-            generating = option_names(LabelOptions, EvalGenerationOptions)
+            generating = option_names(LabelOptions, SftLossOptions, EvalGenerationOptions)
             self.reject_if_given([*generating, "save_eos_token"], "on a classifier, which generates nothing")
 
 

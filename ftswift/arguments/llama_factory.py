@@ -68,6 +68,8 @@ SWITCHES = {
     "mask_history": ("train_on", "last"),
     "train_on_prompt": ("train_on", "all"),
     "disable_shuffling": ("train_sampler_random", False),
+    "use_muon": ("optim", "muon"),
+    "use_dft_loss": ("enable_dft_loss", True),
     "pure_bf16": ("bf16", True),
 }
 

@@ -91,6 +91,13 @@ class ClassifierOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SftLossOptions:
+    """Loss."""
+
+    enable_dft_loss: bool = option(False, "Dynamic fine-tuning: weight each label's loss by its own probability.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PreferenceDataOptions:
     """Data."""
 

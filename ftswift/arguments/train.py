@@ -121,6 +121,8 @@ class TrainArguments(Arguments):
         self._check_tuner()
         self._check_vision()
         self._check_galore()
+        if self.optim == "muon":
+            self.reject_if_given(["optim_args", *["use_galore"] * self.use_galore], "with --optim muon")
         if self.warmup_steps is not None:
             self.reject_if_given(["warmup_ratio"], "beside --warmup_steps")
         if self.lr_scheduler_type == "constant":

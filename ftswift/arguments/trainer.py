@@ -134,7 +134,10 @@ class OptimizerOptions:
     warmup_ratio: float = option(0.05, "The share of the steps that warm up.", minimum=0, below=1, resume=Resume.FREE)
     warmup_steps: float | None = option(None, "Warm-up as a number of steps.", minimum=0, resume=Resume.FREE)
     optim: str | None = option(
-        None, "One of transformers' optimizers, such as adamw_8bit; AdamW if unset.", upstream=True
+        None,
+        "muon, or one of transformers' optimizers, such as adamw_8bit; AdamW if unset.",
+        aliases=["optimizer"],
+        upstream=True,
     )
     optim_args: str | None = option(None, "That optimizer's settings: a=1,b=2.", upstream=True)
     weight_decay: float = option(0.1, "Weight decay, for all but norms and biases.", minimum=0, upstream=True)

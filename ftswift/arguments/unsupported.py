@@ -63,7 +63,7 @@ TRAIN: UnsupportedFlags = {
         "galore_gamma_proj galore_queue_size"
     ),
     "use --optim, --use_galore or the per-module learning rates": (
-        "optimizer optim_target_modules use_apollo apollo_* use_badam badam_* use_muon use_adam_mini optim_config"
+        "optim_target_modules use_apollo apollo_* use_badam badam_* use_muon use_adam_mini optim_config"
     ),
     "use --lr_scheduler_type cosine_with_min_lr, with min_lr in --lr_scheduler_kwargs": "min_lr",
     "use --lr_scheduler_type": "lr_scheduler_config",
@@ -123,8 +123,8 @@ TRAIN: UnsupportedFlags = {
 
 SFT: UnsupportedFlags = {
     **TRAIN,
-    "the loss is cross-entropy; for another, put SwiftMixin over your own Trainer": (
-        "loss_name loss_type enable_dft_loss use_*ft_loss asft_alpha eaft_alpha"
+    "the loss is cross-entropy, or DFT's with --enable_dft_loss; for another, give SwiftMixin an objective": (
+        "loss_name loss_type use_*ft_loss asft_alpha eaft_alpha"
     ),
 }
 

@@ -150,8 +150,6 @@ class Candidate:
 
     def load_generator(self, questions: Sequence[Conversation] = (), images: Sequence[str] = ()) -> "Generator":
         """Loads the model as a generator. `images` go with every question."""
-        if self.source.head is not None:
-            raise InputError("A classifier cannot chat. Give it a --prompt, or a file with --val_dataset.")
         loaded = self.load(questions, images)
 
         from ftswift.generation.loading import make_generator

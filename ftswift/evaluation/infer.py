@@ -5,8 +5,9 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from ftswift.arguments.command_line import as_arguments
 from ftswift.arguments.commands import InferArguments
@@ -20,16 +21,16 @@ from ftswift.data.images.references import ImageError, open_image, to_image_refe
 from ftswift.evaluation.batches import BatchRunner
 from ftswift.evaluation.candidate import Candidate
 from ftswift.evaluation.journal import Journal, job_key, journal_folder
-from ftswift.evaluation.predictions import Prediction, json_line
+from ftswift.evaluation.predictions import Prediction, Predictor, json_line
 from ftswift.storage.lookup import Checkpoint, open_checkpoint
 from ftswift.storage.run_rows import require_validation_file
 from ftswift.utils.errors import InputError
 from ftswift.utils.paths import require_writable_folder
 
-if TYPE_CHECKING:
-    from ftswift.generation.generator import Generator
-
 logger = logging.getLogger(__name__)
+
+Responder = Callable[[Conversation, Callable[[str], None]], str]
+"""Answers a conversation, and hands a function the answer piece by piece."""
 
 
 def infer_main(arguments: InferArguments | Sequence[str]) -> list[dict[str, Any]]:
@@ -74,29 +75,22 @@ def generate_results(args: InferArguments) -> Iterator[dict[str, Any]]:
         logger.info("Exact match: %d of %d (%.1f%%).", sum(matches), len(matches), 100 * sum(matches) / len(matches))
 
 
-def stream_answer(args: InferArguments, write: Callable[[str], None]) -> None:
-    """Answers `--prompt`, and hands `write` the answer piece by piece. A classifier's comes whole."""
-    question = Conversation(({"role": "user", "content": args.prompt},), "--prompt")
+def load_responder(args: InferArguments) -> Responder:
+    """Loads the model for `--prompt` or a chat. Once it is loaded, a live run may delete its checkpoint."""
     with _open_checkpoint(args) as checkpoint:
         model = Candidate.from_arguments(args, checkpoint)
         if model.source.head is not None:
-            predictor = model.load_predictor((), scores=False)
-            write(predictor.predict(predictor.prepare([Prediction.for_classifier(question)]))[0].response)
-            return
-        generator = _load_generator(args, model)
-    generator.stream(question, write)
+            return partial(_classify, model.load_predictor((), scores=False))
+        images = _given_images(args)
+        questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")] if images else []
+        return model.load_generator(questions, images).stream
 
 
-def build_generator(args: InferArguments) -> "Generator":
-    """Loads the generator for a chat. Once it is loaded, a live run may delete its checkpoint."""
-    with _open_checkpoint(args) as checkpoint:
-        return _load_generator(args, Candidate.from_arguments(args, checkpoint))
-
-
-def _load_generator(args: InferArguments, model: Candidate) -> "Generator":
-    images = _given_images(args)
-    questions = [Conversation(({"role": "user", "content": args.prompt or "?"},), "--images")] if images else []
-    return model.load_generator(questions, images)
+def _classify(predictor: Predictor, conversation: Conversation, write: Callable[[str], None]) -> str:
+    """Classifies the last message alone, since the earlier answers are labels and not part of a text."""
+    question = Prediction.for_classifier(replace(conversation, messages=conversation.messages[-1:]))
+    write(response := predictor.predict(predictor.prepare([question]))[0].response)
+    return response
 
 
 def _open_checkpoint(args: InferArguments) -> AbstractContextManager[Checkpoint | None]:

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning with a weight for each turn, and a logged loss for each channel of the data."""
+"""Supervised fine-tuning with a weight for each turn or token, and a logged loss for each channel of the data."""
 
 import torch
 from torch import Tensor
@@ -12,9 +12,16 @@ from ftswift.objectives.batch import StepBatch
 class WeightedSftObjective(Objective):
     """Minimizes -sum(weight * log p(label | prefix)) / labels. The weights do not enter the denominator."""
 
+    def __init__(self, *, is_dft: bool = False) -> None:
+        """With `is_dft`, a label's probability is a further, constant weight (Wu et al., 2025)."""
+        self._is_dft = is_dft
+
     def loss(self, outputs: Tensor, batch: StepBatch) -> tuple[Tensor, LossMetrics]:
         """Returns the weighted sum, and the weighted loss of each label under `loss_<channel>`."""
         losses, mask = -outputs, batch.label_mask
+        # Not in validation: -p log p also falls as p nears 0, so it could not choose the best checkpoint.
+        if self._is_dft and outputs.requires_grad:
+            losses = losses * outputs.detach().exp()
         if LABEL_WEIGHTS in batch:
             weights = [_row_weights(runs, labels) for runs, labels in zip(batch[LABEL_WEIGHTS], mask, strict=True)]
             losses = losses * torch.stack(weights)

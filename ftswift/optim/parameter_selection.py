@@ -65,6 +65,15 @@ def embeddings(model: nn.Module) -> list[Tensor]:
     return embedding_tables + [parameters[name] for name in matching(parameters, ["lora_embedding_A"])]
 
 
+def hidden_matrices(model: nn.Module) -> list[Tensor]:
+    """Returns the matrices of all linear layers, an adapter's too, but for the LM head and a classifier's."""
+    linear = [module for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]
+    head = getattr(unwrap_peft(model), "get_output_embeddings", lambda: None)()
+    names = set(_parameter_names(model, linear)) - set(_parameter_names(model, [head] if head else []))
+    hidden = names - new_parameters(model, names)
+    return [weight for name, weight in model.named_parameters() if name in hidden and weight.ndim == 2]
+
+
 def galore_targets(model: nn.Module, trainable: Mapping[str, nn.Parameter], config: GaLoreConfig) -> set[str]:
     """Returns the names of the trainable matrices that GaLore projects. A target that matches none is an error."""
     base: Any = unwrap_peft(model)

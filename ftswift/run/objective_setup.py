@@ -1,5 +1,6 @@
 """Choosing a run's objective from its recipe, flags and data."""
 
+from ftswift.arguments.commands import SftArguments
 from ftswift.data.pipeline import PreparedData
 from ftswift.objectives.base import Objective
 from ftswift.objectives.weighted_sft import WeightedSftObjective
@@ -12,7 +13,13 @@ def build_objective(inputs: RunInputs, data: PreparedData) -> Objective | None:
     recipe, args = inputs.recipe, inputs.args
     own = recipe.build_objective(args)
     recipe.check_data(own, inputs, data)
-    if not (data.examples.has_weights or args.enable_channel_loss):
+    is_dft = isinstance(args, SftArguments) and args.enable_dft_loss
+    reasons = {
+        "--enable_dft_loss": is_dft,
+        "--enable_channel_loss": args.enable_channel_loss,
+        "A turn's weight other than 0 or 1": data.examples.has_weights,
+    }
+    if not (asked := next((name for name, applies in reasons.items() if applies), None)):
         return own
     conflicts = {
         f"the loss of this {recipe.name} run": own is not None,
@@ -20,6 +27,5 @@ def build_objective(inputs: RunInputs, data: PreparedData) -> Objective | None:
         "--router_aux_loss_coef": args.router_aux_loss_coef,
     }
     if conflict := next((name for name, applies in conflicts.items() if applies), None):
-        asked = "--enable_channel_loss" if args.enable_channel_loss else "A turn's weight other than 0 or 1"
         raise InputError(f"{asked} cannot go with {conflict}; leave one of them out.")
-    return WeightedSftObjective()
+    return WeightedSftObjective(is_dft=is_dft)

@@ -23,6 +23,7 @@ from ftswift.distributed.engines import resolve_deepspeed_config
 from ftswift.evaluation.during_training import GenerationValidation
 from ftswift.fast.path import build_tuned_path, is_ruled_out
 from ftswift.models.loading import choose_dtype, get_auto_model_class
+from ftswift.optim.muon import muon_class_and_kwargs
 from ftswift.publishing.publisher import Publisher
 from ftswift.run.context import RunContext
 from ftswift.run.finish import finish_if_complete, finish_run, with_resume_command
@@ -141,6 +142,8 @@ def train(
         run_publisher=publisher,
         batch_size=training_args.per_device_train_batch_size,
     )
+    if args.optim == "muon":  # Seq2SeqTrainer does not take it as an argument
+        trainer.optimizer_cls_and_kwargs = muon_class_and_kwargs(model, training_args)
     with ranks.together():
         if folder.replaced:
             writer = CheckpointWriter(options=options, source=inputs.source).for_model(model, folder.path)

@@ -73,6 +73,8 @@ def build_training_arguments(
         fields["max_grad_norm"] = 0.0
         if dtype == "fp16":
             raise InputError("--galore_optim_per_parameter cannot unscale fp16 gradients; use --dtype bf16 or fp32.")
+    if args.optim == "muon":  # transformers has no name for it, and is given the class
+        fields["optim"] = "adamw_torch"
     if "bit" in (args.optim or "") and "torch" not in args.optim:
         require_extra("bitsandbytes", "quant", f"--optim {args.optim}")
         import_bitsandbytes()

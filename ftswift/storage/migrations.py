@@ -22,7 +22,7 @@ ADDED_FLAGS: dict[str, Any] = {
             *("use_im_start_end", "group_by_modality_length", "use_galore", "galore_with_embedding"),
             *("galore_optim_per_parameter", "predict_with_generate", "skip_loss_eval", "only_vis_eval", "push_to_hub"),
             *("dry_run", "fsdp", "freeze_llm"),
-            *("enable_channel_loss", "ignore_empty_think", "create_checkpoint_symlink"),
+            *("enable_channel_loss", "ignore_empty_think", "create_checkpoint_symlink", "enable_dft_loss"),
         ),
         False,
     ),
