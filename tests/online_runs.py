@@ -66,14 +66,3 @@ def override(words, *more):
 
 def completions(run):
     return [json.loads(line) for line in Path(run, "completions.jsonl").read_bytes().splitlines()]
-
-
-def logged(run):
-    """What a log says of training, without what depends on the process."""
-    entries = tiny.read_lines(Path(run, "logging.jsonl").read_text())
-    kept = ("loss", "grad_norm", "reward", "frac_", "kl", "completions/", "clip_ratio/")
-    return [
-        {name: value for name, value in entry.items() if name.removeprefix("eval_").startswith(kept)}
-        for entry in entries
-        if "train_loss" not in entry
-    ]

@@ -97,7 +97,7 @@ def run_in_trl(program, cases, folder):
 def logged(run):
     """What a log says of training, without what depends on the process."""
     entries = tiny.read_lines(Path(run, "logging.jsonl").read_text())
-    kept = ("loss", "grad_norm", "rewards/", "logps/", "nll_loss", "kl", "acc")
+    kept = ("loss", "grad_norm", "reward", "logps/", "nll_loss", "kl", "acc", "frac_", "completions/", "clip_ratio/")
     return [
         {name: value for name, value in entry.items() if name.removeprefix("eval_").startswith(kept)}
         for entry in entries

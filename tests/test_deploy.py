@@ -239,6 +239,7 @@ def test_bad_requests_get_openais_errors_and_the_server_goes_on(server, client):
         (400, "messages.0.content.0.type", asking([{"type": "video_url"}])),
         (400, "cannot be given", asking([{"type": "image_url", "image_url": {"url": "data:,"}}])),
         (400, "tokens, and with its answer may have 30100", asking("9" * 30100)),
+        (400, "far more than the 30100", asking("9" * 900000)),
         (400, "characters", asking("9" * 10**6)),
         (413, "1 MiB", asking("9" * 2**20)),
         (413, "1 MiB", iter([b" " * 2**19] * 3)),

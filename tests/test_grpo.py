@@ -22,8 +22,8 @@ from ftswift import RlhfArguments, rlhf_main
 from ftswift.arguments.online import GrpoOptions
 from ftswift.objectives.batch import StepBatch
 from ftswift.objectives.grpo import GrpoObjective
-from online_runs import GENERATIONS, completions, flags, logged, override, prompt_rows
-from preference_runs import train, write
+from online_runs import GENERATIONS, completions, flags, override, prompt_rows
+from preference_runs import logged, train, write
 
 slow = pytest.mark.slow
 
@@ -44,8 +44,13 @@ def mostly_flat(completions, solution, **_):
     return [0.0 if len(text.split()) % 2 else reward for reward, text in pairs]
 
 
-def constant(completions, **_):
-    return [1.0] * len(completions)
+def sometimes_passing(completions, completion_ids, **_):
+    pairs = zip(online_runs.colourful(completions), completion_ids, strict=True)
+    return [None if sum(ids) % 3 == 0 else reward - 5 for reward, ids in pairs]
+
+
+def constant(completions, completion_ids, **_):
+    return [1.0 if ids[0] % 2 else None for ids in completion_ids]
 
 
 @slow
@@ -62,7 +67,8 @@ def test_a_short_form_plans_learns_pushes_reports_and_exports(inputs, cli, hubs,
     ]
     words = [*flags(inputs, "grpo", *more)[2:], "--output_dir", "out"]
 
-    assert "20 of 12 rows" in cli("grpo", *words, "--dry_run").out
+    plan = cli("grpo", *words, "--dry_run").out
+    assert "20 of 12 rows" in plan and "other models" not in plan
     trained = cli("grpo", *words, "--push_to_hub", "--hub_model_id", "hf:me/rewarded", "--use_vllm", "true")
     cli("export", "--ckpt_dir", "out", "--merge_lora", "true", "--output_dir", "merged")
     cli("report", "out", "--output", "report.html")
@@ -89,7 +95,7 @@ def _train_until_killed(words, output):
     "more",
     [
         "grpo --adapters SFT --num_iterations 2",  # killed between two steps on the same completions
-        "grpo --sft_type full --dynamic_sample true --reward_funcs test_grpo:mostly_flat",
+        "grpo --sft_type full --num_iterations 2 --dynamic_sample true --reward_funcs test_grpo:mostly_flat",
         "gkd --top_p 0.9",
     ],
 )
@@ -103,6 +109,7 @@ def test_a_killed_run_resumes_bit_for_bit_with_the_same_samples(inputs, more, tm
     rlhf_main(["--output_dir", str(tmp_path / "killed"), "--resume_from_checkpoint", "auto"])
 
     assert_same_weights(tmp_path / "killed/checkpoint-8", tmp_path / "whole/checkpoint-8")
+    assert tiny.SYSTEM not in (tmp_path / "whole/checkpoint-3/ftswift_state.json").read_text()  # it may be pushed
     assert logged(tmp_path / "killed") == logged(tmp_path / "whole")
     assert completions(tmp_path / "killed") == completions(tmp_path / "whole") != []
 
@@ -127,15 +134,17 @@ def test_the_sampler_follows_the_policy_and_never_writes_to_the_base(inputs, sta
 
 @slow
 def test_a_step_holds_whole_groups_whatever_the_batch_size(inputs, cli):
-    said = cli(
-        "rlhf", *flags(inputs, "grpo", "--batch_size", 3, "--gradient_accumulation_steps", 3), "--output_dir", "out"
-    ).err
+    more = ["--batch_size", 3, "--gradient_accumulation_steps", 3, "--reward_funcs", "test_grpo:sometimes_passing"]
+    said = cli("rlhf", *flags(inputs, "grpo", *more), "--output_dir", "out").err
 
     assert "so it has 12, and not 9" in said
     assert len(groups("out")) == 7 + 3 and len({group[0]["prompt"] for group in groups("out")[:7]}) == 7
+    assert any(row["rewards"]["sometimes_passing"] is None for row in completions("out"))
     for group in groups("out"):
-        rewards = torch.tensor([row["reward"] for row in group], dtype=torch.float64)
-        expected = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+        rewards = torch.tensor([row["reward"] or torch.nan for row in group], dtype=torch.float64)
+        scored = rewards[~rewards.isnan()].tolist()
+        deviation = statistics.stdev(scored) if len(scored) > 1 else 0
+        expected = ((rewards - rewards.nanmean()) / (deviation + 1e-4)).nan_to_num()
         assert len({row["prompt"] for row in group}) == 1
         assert [row["advantage"] for row in group] == pytest.approx(expected.tolist())
 
@@ -246,16 +255,31 @@ def test_distillation_on_the_datas_answers_equals_the_formula_on_stock_models(in
 
 
 @slow
+def test_a_run_teaches_from_its_own_base_a_student_with_padding_rows(inputs, cli, tmp_path):
+    student = tiny.save(tmp_path / "student", "llama", preference_runs.TEMPLATE, vocab_size=tiny.VOCABULARY + 64)
+    more = ["--model", student, "--teacher_model", inputs / "sft", "--lmbda", 1, "--max_steps", 1]
+    words = [*flags(inputs, "gkd", *more, "--max_completion_length", 32), "--output_dir", "out"]
+
+    assert "other models" in cli("rlhf", *words, "--dry_run").out
+    cli("rlhf", *words)
+
+    assert logged("out")[0]["loss"] > 0
+
+
+@slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ("gkd --new_special_tokens <new>", "another vocabulary"),
         ("gkd --dataset PROMPTS", "--lmbda 1"),
+        ("gkd --teacher_adapters MODEL", "is a full model"),
+        ("gkd --teacher_model ./nowhere", "The teacher cannot be used"),
+        ("grpo --sft_type full --new_special_tokens <new>", "lacks the run's new tokens"),
         ("grpo --fsdp --nproc_per_node 2 --dry_run", "cannot run on FSDP2"),
         ("grpo --deepspeed zero3 --dry_run", "cannot run on ZeRO-3"),
         ("grpo --reward_funcs math:sqrt", "The reward sqrt failed"),
         ("grpo --reward_funcs acuracy --dry_run", "choose from accuracy, format"),
-        ("grpo --reward_model MODEL", "no classifier with one score"),
+        ("grpo --reward_model MODEL --dry_run", "no classifier with one score"),
     ],
 )
 def test_what_cannot_work_is_refused_before_training(inputs, cli, words, message):
@@ -276,6 +300,7 @@ def test_what_cannot_work_is_refused_before_training(inputs, cli, words, message
         ("grpo --reward_funcs format --lmbda 1", "--lmbda has no effect with --rlhf_type grpo"),
         ("grpo --reward_funcs format --sft_type full --vllm_server_base_url http://127.0.0.1:9", "full training"),
         ("grpo --reward_funcs format --vllm_server_base_url http://me:key@127.0.0.1:9", "VLLM_API_KEY"),
+        ("grpo --reward_funcs format --neftune_noise_alpha 5", "than the one that samples"),
         ("dpo --num_generations 4", "--num_generations has no effect with --rlhf_type dpo"),
         ("gkd", "needs --teacher_model"),
         ("gkd --teacher_model other --seq_kd true", "ftswift infer"),

@@ -8,8 +8,8 @@ import ranks
 import tiny
 from engine_runs import assert_same_weights
 from ftswift.objectives import gkd, grpo
-from online_runs import completions, flags, logged, override
-from preference_runs import run_in_trl, train
+from online_runs import completions, flags, override
+from preference_runs import logged, run_in_trl, train
 
 pytestmark = pytest.mark.slow
 

@@ -1,5 +1,6 @@
 """GRPO's rows and rewards: the built-in ones, TRL's functions and ms-swift's plugins."""
 
+import asyncio
 import json
 import sys
 from dataclasses import replace
@@ -11,6 +12,7 @@ import online_runs
 import tiny
 from ftswift import RlhfArguments
 from ftswift.checkpoint.resume.recorded_flags import without_untrusted_flags
+from ftswift.data.formats.prompts import PromptParser
 from ftswift.rollouts.rewards import Rewards
 from ftswift.rollouts.rollout import Rollout
 from ftswift.storage.run_record import RunRecord
@@ -65,6 +67,15 @@ def test_accuracy_compares_values_and_cosine_weighs_them_by_length():
     by_length = [rollout(rf"\boxed{{{answer}}}", tokens, solution=3) for answer in (3, 4) for tokens in (0, 5, 10)]
 
     assert scores(["accuracy"], [rollout(text, solution="$1/2$") for text in answers]) == list(answers.values())
+    for solution, right, wrong in [
+        (r"2\sqrt{3}", r"\boxed{\sqrt{12}}", r"\boxed{2}"),
+        (r"2\sqrt{3}", r"<answer>2\sqrt 3</answer>", r"<answer>2\sqrt{5}</answer>"),
+        ("(3, 4)", r"\boxed{(3,4)}", r"\boxed{4}"),
+        ("New York", r"\boxed{\text{new york}}", "<answer>York</answer>"),
+        ("48/2 = 24 more.\n#### 1,072", "<answer>It is 1072.</answer>", r"\boxed{24}"),
+        ("1 000", "<answer>1000</answer>", "<answer></answer>"),
+    ]:
+        assert scores(["accuracy"], [rollout(text, solution=solution) for text in (right, wrong)]) == [1, 0], solution
     assert scores(["cosine"], by_length) == pytest.approx([1, 0.75, 0.5, -0.5, -0.25, 0])
 
 
@@ -120,6 +131,35 @@ def test_a_function_is_called_as_trl_calls_it():
             "trainer_state": None,
         }
     ]
+
+
+def test_a_text_prompt_gives_texts_and_columns_keep_their_types():
+    def recording(prompts, completions, answer, question, **_):
+        calls.append((prompts, completions, answer, question))
+        return [0, 0]
+
+    rows = [{"prompt": "Why?", "answer": 4}, {"prompt": tiny.chat("How?"), "question": "raw", "answer": ["a", "b"]}]
+    calls, parsed = [], [PromptParser({}).parse(row, "") for row in rows]
+
+    scores([recording], [rollout("So.", messages=list(row.messages), **row.columns) for row in parsed])
+
+    completions = ["So.", [{"role": "assistant", "content": "So."}]]
+    assert calls == [(["Why?", tiny.chat("How?")], completions, [4, ["a", "b"]], [None, "raw"])]
+
+
+def test_an_async_function_keeps_its_loop_even_inside_another():
+    async def judge(**_):
+        loops.append(asyncio.get_running_loop())
+        return [1]
+
+    async def notebook_cell():
+        rewards.score([rollout("")])
+
+    loops, rewards = [], Rewards(RlhfArguments(rlhf_type="grpo", model="m", dataset=["d"], reward_funcs=[judge]))
+    rewards.score([rollout("")])
+    asyncio.run(notebook_cell())
+
+    assert loops[0] is loops[1]
 
 
 @pytest.mark.parametrize(

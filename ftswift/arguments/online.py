@@ -113,9 +113,9 @@ class RewardOptions:
 class DistillationOptions:
     """Distillation."""
 
-    teacher_model: str | None = option(None, "The teacher: a folder or a hub id.")
+    teacher_model: str | None = option(None, "The teacher: a folder, a run or a hub id.")
     teacher_model_revision: str | None = option(None, "A branch, tag or commit of it.")
-    teacher_adapters: str | None = option(None, "An adapter or its run, on the teacher.")
+    teacher_adapters: str | None = option(None, "An adapter or its run, on --teacher_model or else on its own base.")
     lmbda: float = option(0.5, "The chance that the student writes a step's answers, and not the data.", minimum=0)
     sft_alpha: float = option(0.0, "The weight of the cross-entropy, on the data's own answers.", minimum=0)
 
@@ -127,6 +127,8 @@ def check_sampling(args: Arguments) -> None:
         raise InputError(f"{method} learns from samples; give a --temperature above 0, and no --do_sample false.")
     if args.streaming:
         raise InputError(f"{method} takes no stream; drop --streaming, and sample a large file with FILE#10000.")
+    if args.neftune_noise_alpha and args.rlhf_type == "grpo":
+        raise InputError("--neftune_noise_alpha would train another model than the one that samples; leave it out.")
     if args.truncation_strategy == "right":
         raise InputError("--truncation_strategy right would cut off the question to answer; give left or delete.")
     if args.group(BatchOptions).sampling == "group_by_length":

@@ -1,7 +1,7 @@
 """Group relative policy optimization (Shao et al., 2024), with DAPO's, Dr. GRPO's and GSPO's variants."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -66,6 +66,8 @@ class GrpoObjective(Objective):
         if self.iteration == 0 or not self.rollouts:
             self.rollouts = self.groups.sample_groups(all_slots, policy)
             self._add_fixed_logps(batches, slots, policy)
+        for slot, rollout in zip(all_slots, self._find(all_slots), strict=True):
+            rollout.prompt = rollout.prompt or self.groups.prompt_of(slot, rollout.attempt)  # a checkpoint has none
         prepared = [self._to_batch(batch, self._find(own)) for batch, own in zip(batches, slots, strict=True)]
         return [replace(prepared[0], metrics=step_metrics(self.rollouts)), *prepared[1:]]
 
@@ -104,7 +106,8 @@ class GrpoObjective(Objective):
     @override
     def state_dict(self) -> dict[str, Any]:
         is_used_again = self.iteration + 1 < self._options.num_iterations
-        return {"rollouts": list(map(asdict, self.rollouts)) if is_used_again else []}
+        # A checkpoint may be pushed, so it holds none of the data's rows.
+        return {"rollouts": [vars(each) | {"prompt": {}, "text": ""} for each in self.rollouts if is_used_again]}
 
     @override
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ftswift.arguments.online import RewardOptions
 from ftswift.data.formats.prompts import SOLUTION
@@ -13,6 +14,11 @@ from ftswift.utils.errors import require_extra
 CHECKED_REWARDS = ("accuracy", "cosine")
 """Those that compare an answer with its row's solution."""
 TAGGED_ANSWER = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
+LATEX_TEXT = re.compile(r"\\text\w*\{([^{}]*)\}")
+PROSE_OR_MARKED = re.compile(
+    r"(?<!\S)[a-zA-Z]{2,}[.,:]?(?!\S)|[^ -~]|\d \d{3}"  # a word, a line break or another script, spaced thousands
+    r"|[$#]|\*\*|\\boxed|(?<!\\)\\[(\[]"  # what marks an answer within a text
+)
 THINK_THEN_ANSWER = re.compile(r"<think>.*</think>\s*<answer>.*</answer>", re.DOTALL)
 
 
@@ -34,13 +40,29 @@ def accuracy(rollout: Rollout) -> float:
     """Returns 1 if the answer equals the row's solution. Outside answer tags, it must be marked in LaTeX."""
     from math_verify import LatexExtractionConfig, parse, verify
 
-    parse_first = partial(parse, extraction_mode="first_match")
     solution = str(rollout.row[SOLUTION])
-    expected = parse_first(tagged[1] if (tagged := TAGGED_ANSWER.search(solution)) else solution)
+    solution = tagged[1] if (tagged := TAGGED_ANSWER.search(solution)) else solution
     if tagged := TAGGED_ANSWER.search(rollout.text):
-        return float(verify(expected, parse_first(tagged[1])))
-    only_marked = LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)
-    return float(verify(expected, parse_first(rollout.text, [only_marked])))
+        given = [*_parse_answer(tagged[1]), tagged[1]]
+    else:
+        only_marked = LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)
+        given = parse(rollout.text, [only_marked], extraction_mode="first_match")
+    if expected := _parse_answer(solution):
+        return float(verify(expected, given))
+    return float(any(isinstance(each, str) and _plain_words(each) == _plain_words(solution) for each in given))
+
+
+def _parse_answer(text: str) -> list[Any]:
+    """Marks a bare formula as LaTeX. math-verify would take it for prose, and pick one number out of it."""
+    from math_verify import parse
+
+    formula = text.strip().removesuffix(".")
+    is_bare = not PROSE_OR_MARKED.search(LATEX_TEXT.sub("x", formula))
+    return parse(f"${formula}$" if is_bare else text, extraction_mode="first_match")
+
+
+def _plain_words(text: str) -> list[str]:
+    return LATEX_TEXT.sub(r"\1", text).strip().removesuffix(".").casefold().split()
 
 
 def cosine(options: RewardOptions, full_length: int, rollout: Rollout) -> float:

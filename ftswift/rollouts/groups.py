@@ -34,7 +34,7 @@ class GroupSampler:
 
     def sample(self, slots: Sequence[Slot], policy: GeneratingPolicy, attempt: int = 0) -> list[Rollout]:
         """Returns the rewarded rollouts of all ranks' slots, in order. Every rank must call it."""
-        rollouts = self.sampler.sample(slots, policy, attempt)
+        rollouts = [replace(each, attempt=attempt) for each in self.sampler.sample(slots, policy, attempt)]
         with self.ranks.together():
             self.rewards.score(rollouts)
         return self.gather(rollouts)
@@ -45,12 +45,12 @@ class GroupSampler:
         for attempt in range(1, self.options.max_resample_times + 1) if self.options.dynamic_sample else ():
             if not (flat := {number for number, group in groups.items() if _is_flat(group)}):
                 break
-            again = [self._with_another_prompt(slot, attempt) for slot in slots if slot.group in flat]
+            again = [replace(slot, example=self.prompt_of(slot, attempt)) for slot in slots if slot.group in flat]
             redrawn = _by_group(self.sample(again, policy, attempt))
             groups |= {number: group for number, group in redrawn.items() if not _is_flat(group)}
         rollouts = list(chain.from_iterable(groups.values()))
         step_deviation = _deviation(rollouts)
-        for group in groups.values():
+        for group in filter(None, map(_scored, groups.values())):
             mean = fmean(rollout.reward for rollout in group)
             deviation = {"group": _deviation(group), "batch": step_deviation}.get(self.options.scale_rewards)
             for rollout in group:
@@ -61,15 +61,16 @@ class GroupSampler:
         """Returns all ranks' rollouts, by group."""
         return sorted(chain.from_iterable(self.ranks.all_gather(own)), key=attrgetter("group", "generation"))
 
-    def _with_another_prompt(self, slot: Slot, attempt: int) -> Slot:
+    def prompt_of(self, slot: Slot, attempt: int) -> Example:
+        """Returns the slot's own prompt, or the one that `--dynamic_sample` draws in its place."""
         draw = random.Random(repr((self.sampler.sampling.seed, slot.draw, slot.group, attempt)))
-        return replace(slot, example=self.examples[int(draw.random() * len(self.examples))])
+        return self.examples[int(draw.random() * len(self.examples))] if attempt else slot.example
 
 
 def mean_metrics(rollouts: Sequence[Rollout]) -> dict[str, Tensor]:
     """Returns the log entries that are means over completions."""
     return {
-        "reward": torch.tensor([rollout.reward for rollout in rollouts]),
+        "reward": torch.tensor([rollout.reward for rollout in _scored(rollouts) or rollouts]),
         **{f"rewards/{name}/mean": values for name, values in _rewards_by_name(rollouts).items()},
         "completions/mean_length": torch.tensor([len(rollout.ids) for rollout in rollouts]),
         "completions/clipped_ratio": torch.tensor([rollout.is_truncated for rollout in rollouts]),
@@ -97,9 +98,13 @@ def _by_group(rollouts: Sequence[Rollout]) -> dict[int, list[Rollout]]:
     return {number: list(group) for number, group in groupby(rollouts, attrgetter("group"))}
 
 
+def _scored(rollouts: Sequence[Rollout]) -> list[Rollout]:
+    return [rollout for rollout in rollouts if rollout.is_scored]
+
+
 def _deviation(rollouts: Sequence[Rollout]) -> float:
-    return stdev(rollout.reward for rollout in rollouts)
+    return 0.0 if _is_flat(rollouts) else stdev(rollout.reward for rollout in _scored(rollouts))
 
 
 def _is_flat(group: Sequence[Rollout]) -> bool:
-    return len({rollout.reward for rollout in group}) == 1
+    return len({rollout.reward for rollout in _scored(group)}) <= 1

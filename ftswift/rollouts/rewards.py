@@ -4,13 +4,15 @@ import asyncio
 import copy
 import inspect
 import math
+import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.functions import resolve_function
 from ftswift.arguments.online import BUILT_IN_REWARDS, RewardOptions
+from ftswift.data.formats.prompts import PROMPT
 from ftswift.rollouts.builtin_rewards import CHECKED_REWARDS, builtin_reward
 from ftswift.rollouts.plugins import load_plugins
 from ftswift.rollouts.rollout import Rollout
@@ -42,7 +44,7 @@ class Rewards:
         """Sets each rollout's rewards."""
         weights = self._args.reward_weights or [1.0] * len(self._functions)
         for (name, function), weight in zip(self._functions.items() if rollouts else (), weights, strict=False):
-            for rollout, value in zip(rollouts, _call(name, function, rollouts), strict=True):
+            for rollout, value in zip(rollouts, _call(name, partial(self._result, function), rollouts), strict=True):
                 rollout.rewards[name] = value
                 rollout.reward += weight * (value or 0.0)
 
@@ -52,6 +54,17 @@ class Rewards:
             self.score([rollout])
         except FtswiftError as error:
             raise InputError(str(error)) from error
+
+    def _result(self, function: RewardFunction, rollouts: Sequence[Rollout]) -> Any:
+        result = function(rollouts)
+        return asyncio.run_coroutine_threadsafe(result, self._loop).result() if inspect.iscoroutine(result) else result
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """One for the whole run, since a reward's client is bound to it. A notebook has its own in this thread."""
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, name="ftswift-rewards", daemon=True).start()
+        return loop
 
     def _find(self, name: str, plugins: dict[str, Any]) -> RewardFunction:
         if name in plugins:
@@ -70,10 +83,16 @@ class Rewards:
         return lambda rollouts: list(map(reward, rollouts))
 
     def _call_as_trl(self, function: Callable[..., Any], rollouts: Sequence[Rollout]) -> Any:
-        columns = _columns(rollouts)
+        """A row whose `prompt` is a text gives texts, and any other gives messages."""
+        columns, texts = _columns(rollouts), [rollout.row.get(PROMPT) for rollout in rollouts]
+        rows = [
+            (text, rollout.text) if isinstance(text, str) else (turns, [_answer(rollout)])
+            for text, turns, rollout in zip(texts, columns.pop("messages"), rollouts, strict=True)
+        ]
+        columns.pop(PROMPT, None)
         own = {
-            "prompts": columns.pop("messages"),
-            "completions": [[_answer(rollout)] for rollout in rollouts],
+            "prompts": [prompt for prompt, _ in rows],
+            "completions": [completion for _, completion in rows],
             "completion_ids": [list(rollout.ids) for rollout in rollouts],
             "trainer_state": self.trainer_state,
         }
@@ -94,9 +113,7 @@ class Rewards:
 
 def _call(name: str, function: RewardFunction, rollouts: Sequence[Rollout]) -> list[float | None]:
     try:
-        result = function(rollouts)
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
-        values = [None if value is None or math.isnan(value) else float(value) for value in result]
+        values = [None if value is None or math.isnan(value) else float(value) for value in function(rollouts)]
     except FtswiftError:
         raise
     except Exception as error:  # the user's code can fail in any way

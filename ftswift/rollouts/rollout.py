@@ -24,6 +24,8 @@ class Rollout:
     """With what the template wrote of the answer, such as an opening think tag, and with special tokens."""
     is_truncated: bool
     sampler_logps: list[float]
+    attempt: int = 0
+    """Which draw of `--dynamic_sample` it comes from; 0 has the step's own prompt."""
     rewards: dict[str, float | None] = field(default_factory=dict)
     """By function; None where one passed."""
     reward: float = 0.0
@@ -36,6 +38,11 @@ class Rollout:
     def row(self) -> dict[str, Any]:
         """The prompt's `messages`, and its row's other columns."""
         return self.prompt.get("columns", {}).get(ROW, {})
+
+    @property
+    def is_scored(self) -> bool:
+        """False if every reward passed on it, so that its 0 is no judgement."""
+        return any(value is not None for value in self.rewards.values())
 
     def as_example(self, *, is_trained: bool = True) -> Example:
         """Returns the prompt and the completion, with the completion's tokens labelled."""

@@ -1,6 +1,7 @@
 """Reads and splits a command's rows as its flags say. Imports no torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,9 +29,18 @@ def read_data(args: Arguments, *, streaming: bool = False, keep_columns: Sequenc
     try:
         return read_splits(args.group(DatasetOptions), args.val_dataset, reader, streaming=streaming)
     except InputError as error:
-        if getattr(args, "rlhf_type", None) == "gkd" and getattr(args, "lmbda", 1) < 1 and "answer" in str(error):
-            raise InputError(f"{error} With --lmbda 1, the student writes them all, and rows need none.") from error
+        if getattr(args, "rlhf_type", None) == "gkd" and reader.task.rows != "prompts" and _are_prompts(args, reader):
+            raise InputError(f"{error} With --lmbda 1, the student writes all answers, and rows need none.") from error
         raise
+
+
+def _are_prompts(args: Arguments, reader: ConversationReader) -> bool:
+    """Tells whether the rows can be read once they need no answers."""
+    try:
+        read_splits(args.group(DatasetOptions), args.val_dataset, replace(reader, task=Task("prompts")))
+    except InputError:
+        return False
+    return True
 
 
 def split_data(

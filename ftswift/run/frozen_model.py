@@ -23,7 +23,10 @@ from ftswift.utils.errors import InputError
 
 @dataclass(frozen=True)
 class FrozenModel:
-    """Names a model: a base, which is the run's unless it has a `name`, and any adapter or checkpoint on it."""
+    """Names a model: a base, and any adapter or checkpoint on it.
+
+    Without a `name`, a reference has the base of the run, and a teacher the one that its adapter was trained on.
+    """
 
     role: Literal["reference", "teacher"]
     name: str | None
@@ -47,12 +50,16 @@ class FrozenModel:
             )
 
     def load(self, run: RunContext) -> Any:
-        """Loads it whole on each rank's device. Every rank must call it."""
+        """Loads it whole on each rank's device, once `check` has passed. Every rank must call it."""
         with run.backend.loading_unsharded(run.training_args), torch.random.fork_rng():
             return run.backend.ranks.main_process_first(partial(self._load, run)).eval().requires_grad_(False)
 
+    def locate(self, inputs: RunInputs) -> ModelSource:
+        """Returns the source of its base."""
+        with self._open(inputs) as (source, _):
+            return source
+
     def _load(self, run: RunContext) -> Any:
-        self.check(run.inputs, run.data)
         with self._open(run.inputs) as (source, checkpoint):
             args, is_quantized = run.inputs.args, self.role == "reference" and not source.bitsandbytes_bits
             quantization = args.group(QuantizationOptions) if is_quantized else None  # as the policy's base is
@@ -68,6 +75,18 @@ class FrozenModel:
         with open_checkpoint(self.checkpoint, self.checkpoint_flag) if self.checkpoint else nullcontext() as checkpoint:
             name, revision = self.name, self.revision
             if checkpoint and not checkpoint.is_adapter:
-                name, revision = str(checkpoint.folder.resolve()), None
+                if name:
+                    raise InputError(f"{self.checkpoint_flag} {self.checkpoint} is a full model; leave out {name}.")
+                name = str(checkpoint.folder.resolve())
             options = replace(inputs.args.group(ModelSourceOptions), model=name, model_revision=revision)
-            yield locate_model(options) if name else inputs.source, checkpoint
+            if checkpoint and not name and self.role == "teacher":  # which may be larger than the student
+                options = checkpoint.weights_source(replace(options, use_hf=None))
+            yield locate_other_model(options, self.role) if options.model else inputs.source, checkpoint
+
+
+def locate_other_model(options: ModelSourceOptions, role: str) -> ModelSource:
+    """Finds a model beside the one in training. An error says which, since its advice names `--model`."""
+    try:
+        return locate_model(options)
+    except InputError as error:
+        raise InputError(f"The {role} cannot be used. {error}") from error

@@ -1,8 +1,8 @@
 """Sets up the sampler, rewards and teacher of a run that learns from its own samples."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
@@ -24,7 +24,7 @@ from ftswift.data.templates.prompt_examples import ROW
 from ftswift.evaluation.scoring import ScoringPredictor
 from ftswift.generation.loading import load_for_inference
 from ftswift.models.saved_head import with_saved_head
-from ftswift.models.source import locate_model
+from ftswift.models.source import ModelSource
 from ftswift.objectives.gkd import GkdObjective
 from ftswift.objectives.grpo import GrpoObjective
 from ftswift.rollouts.groups import GroupSampler
@@ -33,14 +33,15 @@ from ftswift.rollouts.rollout import Rollout
 from ftswift.rollouts.sampler import Sampler
 from ftswift.rollouts.vllm_server import VllmServer
 from ftswift.run.context import RunContext
-from ftswift.run.frozen_model import FrozenModel
+from ftswift.run.frozen_model import FrozenModel, locate_other_model
 from ftswift.run.inputs import RunInputs
-from ftswift.run.reference_model import ReferenceSetup
+from ftswift.run.reference_model import ReferenceSetup, named_reference
 from ftswift.storage.file_names import VLLM_FOLDER
-from ftswift.storage.lookup import open_checkpoint
+from ftswift.storage.lookup import Checkpoint, open_checkpoint
 from ftswift.trainer.callbacks.rollout_log import CompletionsLog, RolloutWarnings
 from ftswift.trainer.teacher import FrozenTeacher
 from ftswift.utils.errors import FtswiftError, InputError
+from ftswift.utils.hubs import is_repo_reference
 
 logger = logging.getLogger(__name__)
 
@@ -57,16 +58,42 @@ def check_data(objective: GrpoObjective | GkdObjective, inputs: RunInputs, data:
         raise InputError(f"A row fills the model's {limit} positions; lower --max_length to leave room for an answer.")
     if rows.metadata("is_text").any():
         raise InputError(f"{method} needs questions, and these rows are plain text. Add --columns text=question.")
-    if rows.metadata("has_images").any() and (args.rlhf_type == "gkd" or args.vllm_server_base_url):
-        what = method if args.rlhf_type == "gkd" else "--vllm_server_base_url"
+    text_only = {
+        method: args.rlhf_type == "gkd",
+        "--vllm_server_base_url": args.vllm_server_base_url,
+        "--reward_model": args.reward_model,
+    }
+    if (what := next(filter(text_only.get, text_only), None)) and rows.metadata("has_images").any():
         raise InputError(f"{what} takes only text, and these rows have images. Leave those rows out.")
     if isinstance(objective, GrpoObjective):
+        has_base_as_reference = args.beta and not (args.ref_model or args.ref_adapters or inputs.inherited.parent)
+        if (
+            has_base_as_reference
+            and args.sft_type != "lora"
+            and len(preprocessor.tokenizer) > preprocessor.known_tokens
+        ):
+            raise InputError(
+                "The reference lacks the run's new tokens. Add them by ftswift sft first, or give --beta 0."
+            )
         if objective.rewards.needs_solutions:
             _require_solutions(data)
         objective.rewards.trainer_state = TrainerState(max_steps=1)
         objective.rewards.try_on(_trial_rollout(data))
     else:
         _teacher(args).check(inputs, data)
+
+
+def other_models(inputs: RunInputs) -> list[ModelSource]:
+    """Returns the teacher, reward models and reference that stay in memory beside the model in training."""
+    args, sources = inputs.args, []
+    if args.rlhf_type == "gkd":
+        return [_teacher(args).locate(inputs)]
+    for name in args.reward_model:
+        with _open_reward_model(name, args) as (source, _):
+            sources.append(source)
+    if args.beta and (args.sft_type != "lora" or args.ref_adapters or args.ref_model not in (None, args.model)):
+        sources.append(named_reference(args).locate(inputs))
+    return sources
 
 
 def set_up_grpo(objective: GrpoObjective, run: RunContext) -> list[Any]:
@@ -97,6 +124,10 @@ def set_up_gkd(objective: GkdObjective, run: RunContext) -> list[Any]:
 
 
 def _teacher(args: Arguments) -> FrozenModel:
+    folder = Path(args.teacher_model or "").expanduser()
+    if not args.teacher_adapters and folder.is_dir() and not (folder / "config.json").exists():  # a run or an adapter
+        args.reject_if_given(["teacher_model_revision"], "on a folder")
+        return FrozenModel("teacher", None, None, args.teacher_model, "--teacher_model")
     return FrozenModel(
         "teacher", args.teacher_model, args.teacher_model_revision, args.teacher_adapters, "--teacher_adapters"
     )
@@ -135,16 +166,21 @@ def _completions_log(run: RunContext, new_rollouts: Callable[[], Sequence[Rollou
     return [CompletionsLog(new_rollouts, run.data.preprocessor.tokenizer.decode)] * run.inputs.args.log_completions
 
 
-def _load_reward_model(name: str, run: RunContext) -> ScoringPredictor:
-    args = run.inputs.args
-    given = ModelSourceOptions(use_hf=args.use_hf, trust_remote_code=args.trust_remote_code)
-    with ExitStack() as stack:
-        is_local = Path(name).expanduser().is_dir()
-        checkpoint = stack.enter_context(open_checkpoint(name, "--reward_model")) if is_local else None
-        options = checkpoint.weights_source(given) if checkpoint else replace(given, model=name)
-        source = with_saved_head(locate_model(options), checkpoint)
+@contextmanager
+def _open_reward_model(name: str, args: Arguments) -> Iterator[tuple[ModelSource, Checkpoint | None]]:
+    given = ModelSourceOptions(trust_remote_code=args.trust_remote_code)
+    may_be_run = is_repo_reference(name) or Path(name).expanduser().is_dir()
+    with open_checkpoint(name, "--reward_model") if may_be_run else nullcontext() as checkpoint:
+        options = checkpoint.weights_source(given) if checkpoint else replace(given, model=name, use_hf=args.use_hf)
+        source = with_saved_head(locate_other_model(options, "reward model"), checkpoint)
         if source.head is None or source.head.num_labels != 1:
             raise InputError(f"--reward_model {name} is no classifier with one score. Train one with ftswift rm.")
+        yield source, checkpoint
+
+
+def _load_reward_model(name: str, run: RunContext) -> ScoringPredictor:
+    with _open_reward_model(name, run.inputs.args) as (source, checkpoint):
+        assert source.head is not None
         quantization = QuantizationOptions()
         if checkpoint:
             quantization = checkpoint.quantization(quantization, base_is_quantized=bool(source.bitsandbytes_bits))

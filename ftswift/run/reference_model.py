@@ -118,6 +118,8 @@ class ReferenceSetup:
         named = named_reference(args)
         if self._checkpoint != named.checkpoint:
             named = replace(named, checkpoint=self._checkpoint, checkpoint_flag="The reference is the run's start,")
+        if self._is_resumed or self._checkpoint != args.ref_adapters:  # or else it was checked with the data
+            run.backend.ranks.main_process_first(partial(named.check, run.inputs, run.data))
         model = named.load(run)
         with run.autocast():
             path = build_tuned_path(

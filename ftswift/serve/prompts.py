@@ -27,6 +27,7 @@ MAX_IMAGES = 16
 DEFAULT_MAX_LENGTH = 8192
 CHARACTERS_PER_TOKEN = 32
 """A longer text is refused without being tokenized."""
+CHARACTERS_AT_ONCE = 16384
 LEAST_TEMPERATURE = 1e-5
 """Below it, decoding is greedy, since dividing by it could overflow."""
 
@@ -63,6 +64,9 @@ class OrderReader:
         try:
             conversation = _conversation(body)
             self._check_characters(len(json_text([conversation.messages, conversation.tools], "messages")), "messages")
+            # A template may leave out parts of earlier answers.
+            asked = "\n".join(turn["content"] for turn in conversation.messages if turn["role"] != "assistant")
+            self._check_start(asked, model, "messages")
             request = self._generator.request(conversation, adapter=self.adapters[model], logprobs=body.logprobs)
             self._check_tokens(request, "messages")
             for image in request.images:
@@ -88,6 +92,7 @@ class OrderReader:
         settings: dict[str, Any] = {"adapter": self.adapters[model], "logprobs": body.logprobs is not None}
         requests = []
         for prompt in prompts:
+            self._check_start(prompt if isinstance(prompt, str) else "", model, "prompt")
             ids = self._token_ids(prompt, self._generator.for_adapter(settings["adapter"]))
             requests.append(Request(prompt_ids=ids, sampling=self._generator.sampling, **settings))
             self._check_tokens(requests[-1], "prompt")
@@ -126,6 +131,15 @@ class OrderReader:
         if count > (limit := min(CHARACTERS_PER_TOKEN * self.max_length, MAX_CONVERSATION_BYTES)):
             message = f"The prompt has {count:,} characters, and the limit is {limit:,}; shorten it."
             raise ApiError(message, param=param, code="context_length_exceeded")
+
+    def _check_start(self, text: str, model: str, param: str) -> None:
+        """Refuses a text far over the limit from its first pieces, since all other requests wait for the tokenizer."""
+        tokenizer, count = self._generator.for_adapter(self.adapters[model]).preprocessor.tokenizer, 0
+        for start in range(0, len(text) - CHARACTERS_AT_ONCE, CHARACTERS_AT_ONCE):
+            count += len(tokenizer.encode(text[start : start + CHARACTERS_AT_ONCE], verbose=False))
+            if count > 2 * self.max_length:  # the cuts add a few
+                message = f"The prompt has far more than the {self.max_length} tokens that it may have; shorten it."
+                raise ApiError(message, param=param, code="context_length_exceeded")
 
     def _check_tokens(self, request: Request, param: str) -> None:
         if (count := len(request.prompt_ids)) >= self.max_length:

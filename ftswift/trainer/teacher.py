@@ -26,9 +26,11 @@ class FrozenTeacher:
     def hidden_states(self, batch: StepBatch) -> list[Tensor]:
         """Returns, for each row, the (labels, hidden size) states that predict its labels."""
         head, device, states = introspection.unwrap_peft(self.model).get_output_embeddings(), self.model.device, []
+        # A student with more padding rows may sample one of them.
+        tokens = batch["input_ids"].clamp(max=introspection.embedding_shape(self.model)[0] - 1)
         size = max(TOKENS_AT_ONCE // batch["input_ids"].shape[1], 1)
         for ids, mask, labelled in zip(
-            *(each.split(size) for each in (batch["input_ids"], batch["attention_mask"], batch.label_mask)), strict=True
+            *(each.split(size) for each in (tokens, batch["attention_mask"], batch.label_mask)), strict=True
         ):
             width = int(mask.sum(1).max())
             with self.autocast(), capture_head_input(head) as captured:

@@ -41,6 +41,16 @@ def estimate_static_memory(
     }
 
 
+def estimate_sampler_cache(model: Any, tokens: int, bytes_per_value: int) -> int:
+    """Estimates the keys and values that sampling holds for this many tokens, as if every layer had full attention."""
+    config = introspection.unwrap_peft(model).config.get_text_config()
+    if not (heads := getattr(config, "num_attention_heads", None)):  # a recurrent model's state does not grow
+        return 0
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = head_size * (getattr(config, "num_key_value_heads", None) or heads)
+    return 2 * config.num_hidden_layers * width * tokens * bytes_per_value
+
+
 def estimate_step_memory(
     model: Any, path: TunedPath | None, workload: Workload, backend: Backend, *, recomputes: bool | None
 ) -> dict[str, int]:

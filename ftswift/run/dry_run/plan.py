@@ -12,14 +12,15 @@ from ftswift.checkpoint.save.writer import CheckpointWriter
 from ftswift.data.repeated_prompts import LongestCompletions
 from ftswift.distributed.engines import resolve_deepspeed_config
 from ftswift.fast.path import forecast_tuned_path
-from ftswift.models.loading import DTYPES, choose_dtype
+from ftswift.models.loading import DTYPES, build_meta_model, choose_dtype
 from ftswift.models.lora import count_parameters
 from ftswift.optim.groups import parameter_groups
-from ftswift.run.dry_run.memory import estimate_static_memory, estimate_step_memory
+from ftswift.run.dry_run.memory import estimate_sampler_cache, estimate_static_memory, estimate_step_memory
 from ftswift.run.dry_run.workload import measure_workload, sample_steps
 from ftswift.run.inputs import RunInputs
 from ftswift.run.model_setup import prepare_meta_model
 from ftswift.run.objective_setup import build_objective
+from ftswift.run.online_setup import other_models
 from ftswift.run.tokenization import as_dataset, is_online, prepare_data, with_mixing, with_sampling
 from ftswift.run.training_arguments import build_training_arguments, count_steps
 from ftswift_backends.base import SINGLE_PROCESS, Backend, default_device
@@ -66,9 +67,11 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
     static_bytes = estimate_static_memory(
         model, args, shards=shards, state_bytes_per_parameter=sharding.bytes_per_parameter(backend.device.type)
     )
+    if is_online(args) and (others := other_models(inputs)):
+        static_bytes["other models"] = sum(build_meta_model(each, dtype).get_memory_footprint() for each in others)
     autocast = torch.autocast(backend.device.type, DTYPES[dtype], enabled=dtype != "fp32")
     with autocast:
-        free = backend.free_memory() - static_bytes["weights"]
+        free = backend.free_memory() - static_bytes["weights"] - static_bytes.get("other models", 0)
         path = forecast_tuned_path(
             model,
             options,
@@ -91,6 +94,11 @@ def plan_run(inputs: RunInputs, processes: int) -> dict[str, Any]:
     workload = measure_workload(sample, model, path, batch_size=batch_size, devices=devices)
     with autocast:
         step_bytes = estimate_step_memory(model, path, workload, backend, recomputes=args.gradient_checkpointing)
+    if is_online(args) and not args.vllm_server_base_url and (args.rlhf_type == "grpo" or args.lmbda):
+        tokens = min(args.sampling_batch_size, step_rows // devices) * data.longest_row
+        # It is freed before the passes that train.
+        if (cache := estimate_sampler_cache(model, tokens, DTYPES[dtype].itemsize)) > step_bytes["activations"]:
+            step_bytes = {"sampler's cache": cache, "libraries": step_bytes["libraries"]}
     dropped = len(items) % (batch_size * devices) if training_args.dataloader_drop_last else 0
     epoch_rows = steps * step_rows if args.streaming else len(items) - dropped
     epoch_steps = math.ceil(epoch_rows / step_rows)

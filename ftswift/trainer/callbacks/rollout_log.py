@@ -16,8 +16,8 @@ logger = logging.getLogger(__name__)
 
 WARNINGS = {
     ("completions/clipped_ratio", 1.0): (
-        "Every completion so far was cut off at --max_completion_length, so a reward that needs a finished answer is "
-        "0. Raise it, or ask for shorter answers."
+        "Every completion since the last log was cut off at --max_completion_length, so a reward that needs a finished "
+        "answer is 0. Raise it, or ask for shorter answers."
     ),
     ("frac_reward_zero_std", 1.0): (
         "In every group since the last log, all completions got the same reward, so there is nothing to learn. "
