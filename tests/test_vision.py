@@ -203,6 +203,20 @@ def test_two_stages_resume_and_merge_with_the_processor(models, data, cli, kind)
     assert all(merged[name].equal(tensor) and not base[name].equal(tensor) for name, tensor in trained.items())
 
 
+def test_ms_swifts_max_pixels_variable_is_one_of_its_defaults(models, model_folder, dataset, cli, monkeypatch):
+    monkeypatch.setenv("MAX_PIXELS", "100")
+    tiny_vlm.noise(0, (90, 90)).save("big.png")
+    Path("big.jsonl").write_text(json.dumps({"image": "big.png", "query": "?", "response": "red"}))
+    flags = ["--max_steps", 1, "--report_to", "none", "--defaults", "ms-swift"]
+
+    cli("sft", "--model", model_folder, "--dataset", dataset, "--output_dir", "text", *flags)
+    log = cli("sft", "--model", models("qwen2_vl"), "--dataset", "big.jsonl", "--output_dir", "run", *flags).err
+
+    assert "Not read" not in log
+    assert json.loads(Path("run/sft_args.json").read_text())["ftswift"]["images"]["max_pixels"] == 100
+    assert "Not read: MAX_PIXELS." in cli("data", "big.jsonl", "--model", models("qwen2_vl")).err
+
+
 @pytest.mark.parametrize(("kind", "tokens"), [("idefics3", (20, 1)), ("qwen2_vl", (25, 1))])
 def test_max_pixels_bounds_an_image_in_training_in_answers_and_after_export(models, cli, kind, tokens):
     tiny_vlm.noise(0, (90, 90)).save("big.png")

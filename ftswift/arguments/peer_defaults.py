@@ -50,6 +50,7 @@ def _whose_defaults(args: TrainArguments) -> str | None:
 def _ms_swift_defaults(args: TrainArguments, devices: int) -> dict[str, Any]:
     """Lists those of ms-swift 4.6's defaults that would change this run."""
     accumulation = math.ceil(DEFAULT_STEP_ROWS / (args.batch_size or 1) / devices)
+    max_pixels = os.environ.get("MAX_PIXELS", "").strip()
     candidates = {
         "gradient_accumulation_steps": (
             accumulation,
@@ -63,6 +64,7 @@ def _ms_swift_defaults(args: TrainArguments, devices: int) -> dict[str, Any]:
         "save_steps": (500, args.save_strategy == "steps"),
         "train_sampler_random": (True, _keeps_order(args) and not args.streaming),
         "push_hub_strategy": ("every_save", args.push_to_hub),
+        "max_pixels": (max_pixels, max_pixels.isdecimal() and int(max_pixels) > 0),
     }
     return {name: value for name, (value, applies) in candidates.items() if applies and name not in args.given}
 

@@ -1,5 +1,7 @@
 """Loads a model's config, tokenizer, chat template and image processor: all that encodes data, without weights."""
 
+import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -23,6 +25,13 @@ from ftswift.models.source import ModelSource
 from ftswift.models.vision.parts import is_vision_language_model
 from ftswift.models.vocabulary import add_tokens
 from ftswift.utils.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+MEDIA_VARIABLES = (
+    *("MAX_PIXELS", "MIN_PIXELS", "IMAGE_MAX_TOKEN_NUM", "IMAGE_MIN_TOKEN_NUM", "FPS_MAX_FRAMES", "FPS_MIN_FRAMES"),
+    *("VIDEO_MAX_PIXELS", "VIDEO_MIN_PIXELS", "VIDEO_MAX_TOKEN_NUM", "VIDEO_MIN_TOKEN_NUM"),
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,20 @@ class Preprocessor:
         with _template_errors_as_input_errors():
             if not self.encoder.template.has_thinking_switch():
                 raise InputError("--enable_thinking has no effect on this model's chat template; leave it out.")
+
+    def check_image_size(self, *, has_flag: bool) -> None:
+        """Refuses `--max_pixels` on a model without images. For one with them, it names ms-swift's unread variables."""
+        if self.vision is None:
+            if has_flag:
+                raise InputError(
+                    f"--max_pixels has no effect: the model is given no images: {self.encoder.why_no_images}."
+                )
+            return
+        unread = [name for name in MEDIA_VARIABLES if os.environ.get(name)]
+        if unread := [name for name in unread if name != "MAX_PIXELS" or self.vision.settings.max_pixels is None]:
+            logger.warning(
+                "Not read: %s. --max_pixels bounds an image, and the processor sizes a video.", ", ".join(unread)
+            )
 
 
 @contextmanager
@@ -156,8 +179,6 @@ def load_vision(
         model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
         if getattr(model_class, "main_input_name", "input_ids") != "input_ids":
             raise InputError(f"{name} needs an image with every input, and cannot be given one: {reason}.")
-    if settings.max_pixels is not None:
-        raise InputError(f"--max_pixels has no effect on {name}, which is given no images: {reason}.")
     return None, reason
 
 

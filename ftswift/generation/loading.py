@@ -128,6 +128,7 @@ def _load_preprocessor(
     )
     if record and preprocessor.tokenizer.chat_template and not (checkpoint and checkpoint.is_adapter):
         remove_serving_defaults(preprocessor.tokenizer, record.system, trained_thinking)
+    preprocessor.check_image_size(has_flag=max_pixels is not None)
     if prompt.enable_thinking is not None:
         preprocessor.require_thinking_switch()
     return preprocessor

@@ -57,6 +57,7 @@ def prepare_data(
         for_classifier=task.head is not None,
         images=resolve_image_settings(source, args.max_pixels, use_im_start_end=use_im_start_end),
     )
+    preprocessor.check_image_size(has_flag=args.max_pixels is not None and "max_pixels" in args.given)
     if engine is not None:
         preprocessor = configure_vision_training(preprocessor, args, engine, rows)
     data = PreparedData.from_rows(
