@@ -11,22 +11,22 @@ a warm-up step. `learning` runs the task and settings of examples/grpo.py in fts
 
 import argparse
 import json
-import sys
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from grpo_worker import load_example
-from make_envs import DEFAULT_ENVS, interpreter
-from settings import OURS, PEERS, Setting
+from post_training import comparison_parser, print_times, start_worker
+from settings import OURS, Setting
 from tables import describe_machine, print_time_rows
-from worker_process import WorkerProcess
 from workload import DEFAULT_SYSTEM, copy_model
 
 COMPLETIONS, TOKENS = 8, 128
+start = partial(start_worker, program="grpo_worker.py")
 
 
 def _micro_batches(rows: int) -> dict[str, int]:
@@ -78,12 +78,9 @@ def time_workload(name: str, args: argparse.Namespace, scratch: Path) -> None:
     is_chosen = {it.label: it.name in args.settings or (it.fastest and "fastest" in args.settings) for it in SETTINGS}
     settings = [it for it in SETTINGS if it.tool == OURS or (it.tool in args.tools and is_chosen[it.label])]
     with ExitStack() as stack:
-        workers = [
-            stack.enter_context(
-                closing(start(setting, args, scratch, data, 1 + args.steps, max_completion_length=TOKENS))
-            )
-            for setting in settings
-        ]
+        job = {"data": data, "steps": 1 + args.steps}
+        settings = [replace(it, options=it.options | {"max_completion_length": TOKENS}) for it in settings]
+        workers = [stack.enter_context(start(setting, args.envs, scratch, **job)) for setting in settings]
         if len({worker.receive()["trainable"] for worker in workers}) > 1:
             raise SystemExit("The tools train different numbers of weights.")
         _, *steps = ([worker.step() for worker in workers] for _ in range(1 + args.steps))
@@ -100,8 +97,8 @@ def measure_learning(args: argparse.Namespace, scratch: Path) -> None:
     options, steps = example["SETTINGS"], example["STEPS"]
     for tool in (tool for tool in (OURS, "trl") if tool in args.tools):
         own = {} if tool == OURS else _TRL | {"per_device_eval_batch_size": 32}
-        files, rewards, seconds = (scratch / "TRAIN.jsonl", steps, scratch / "TEST.jsonl"), [], 0.0
-        with closing(start(Setting(tool, "", own), args, scratch, *files, **options)) as worker:
+        files, rewards, seconds = {"data": scratch / "TRAIN.jsonl", "test_data": str(scratch / "TEST.jsonl")}, [], 0.0
+        with start(Setting(tool, "", own | options), args.envs, scratch, steps=steps, **files) as worker:
             worker.receive()
             while len(rewards) <= steps // options["eval_steps"]:
                 report = worker.step()
@@ -110,39 +107,12 @@ def measure_learning(args: argparse.Namespace, scratch: Path) -> None:
         print(f"| {tool} | {', '.join(rewards)} | {seconds:.0f} |", flush=True)
 
 
-def start(
-    setting: Setting,
-    args: argparse.Namespace,
-    scratch: Path,
-    data: Path,
-    steps: int,
-    test_data: Path | None = None,
-    **options: Any,
-) -> WorkerProcess:
-    """Starts one tool's training process."""
-    return WorkerProcess(
-        Setting(setting.tool, setting.name, setting.options | options),
-        python=Path(sys.executable) if setting.tool == OURS else interpreter(args.envs.resolve(), PEERS[setting.tool]),
-        model=scratch / "model",
-        data=data,
-        steps=steps,
-        folder=Path(tempfile.mkdtemp(dir=scratch), "worker"),
-        program="grpo_worker.py",
-        test_data=test_data and str(test_data),
-    )
-
-
 def main() -> None:
     """Runs the measurement that the command line names."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = comparison_parser(__doc__, [OURS, "trl", "ms-swift"], steps=2)
     parser.add_argument("measure", choices=["time", "learning"])
-    parser.add_argument("--data_dir", type=Path, default=Path(), help="holds <workload>.jsonl")
     parser.add_argument("--workloads", nargs="+", default=["math", "intents"])
-    parser.add_argument("--tools", nargs="+", choices=[OURS, "trl", "ms-swift"], default=[OURS, "trl", "ms-swift"])
     parser.add_argument("--settings", nargs="+", default=["fastest"], help="the peers' (default: fastest)")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps (default: 2)")
-    parser.add_argument("--layers", type=int, help="keep only this many of the model's layers, for a quick trial")
-    parser.add_argument("--envs", type=Path, default=DEFAULT_ENVS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="grpo-") as scratch:
         (write_endless_model if args.measure == "time" else copy_model)(Path(scratch, "model"), args.layers)
@@ -150,10 +120,8 @@ def main() -> None:
         if args.measure == "learning":
             print("| tool | held-out reward at each validation | s in steps |\n| --- | --- | --- |")
             measure_learning(args, Path(scratch))
-            return
-        print("| workload | tool | s per step | time / ftswift's (range by step) | peak GiB |\n" + "| --- " * 5 + "|")
-        for name in args.workloads:
-            time_workload(name, args, Path(scratch))
+        else:
+            print_times(time_workload, args, Path(scratch))
 
 
 if __name__ == "__main__":

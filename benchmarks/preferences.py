@@ -12,17 +12,16 @@ they take turns after a warm-up step. Every pair is new to each tool, so every s
 import argparse
 import json
 import math
-import sys
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from make_envs import DEFAULT_ENVS, interpreter
+from post_training import comparison_parser, print_times, start_worker
 from settings import OURS, PEERS, ROWS_PER_STEP, SETTINGS, Setting
 from tables import describe_machine, print_time_rows
-from worker_process import WorkerProcess
 from workload import DEFAULT_SYSTEM, copy_model
 
 WORKLOADS = ("preferences", "dialogues", "intents")
@@ -30,6 +29,7 @@ LEARNING = {
     **{"learning_rate": 5e-4, "lr_scheduler_type": "linear", "warmup_steps": 0, "weight_decay": 0.0},
     **{"adam_beta2": 0.999, "eval_strategy": "steps"},
 }
+start = partial(start_worker, program="preference_worker.py")
 
 
 def write_pairs(source: Path, target: Path) -> list[dict[str, Any]]:
@@ -47,31 +47,13 @@ def write_pairs(source: Path, target: Path) -> list[dict[str, Any]]:
     return pairs
 
 
-def start(
-    setting: Setting, args: argparse.Namespace, scratch: Path, data: Path, steps: int, **job: Any
-) -> WorkerProcess:
-    """Starts one tool's training process."""
-    return WorkerProcess(
-        setting,
-        python=Path(sys.executable) if setting.tool == OURS else interpreter(args.envs.resolve(), PEERS[setting.tool]),
-        model=scratch / "model",
-        data=data,
-        steps=steps,
-        folder=Path(tempfile.mkdtemp(dir=scratch), "worker"),
-        program="preference_worker.py",
-        **job,
-    )
-
-
 def time_workload(name: str, args: argparse.Namespace, scratch: Path) -> None:
     """Prints a row for each setting."""
     write_pairs(args.data_dir / f"{name}.jsonl", data := scratch / f"{name}.jsonl")
     settings = [it for it in SETTINGS if it.tool == OURS or (it.tool in args.tools and it.name in args.settings)]
     with ExitStack() as stack:
-        workers = [
-            stack.enter_context(closing(start(setting, args, scratch, data, 1 + args.steps, method="dpo")))
-            for setting in settings
-        ]
+        job = {"data": data, "steps": 1 + args.steps, "method": "dpo"}
+        workers = [stack.enter_context(start(setting, args.envs, scratch, **job)) for setting in settings]
         if len({worker.receive()["trainable"] for worker in workers}) > 1:
             raise SystemExit("The tools train different numbers of weights.")
         warm_up, *steps = ([worker.step() for worker in workers] for _ in range(1 + args.steps))
@@ -92,8 +74,8 @@ def measure_accuracy(args: argparse.Namespace, scratch: Path) -> None:
             fastest = next(it for it in SETTINGS if it.tool == tool and it.fastest)
             options = fastest.options | LEARNING | {"eval_steps": steps, "max_steps": steps}
             options |= {} if tool == OURS else {"per_device_eval_batch_size": 1}
-            job = {"method": method, "test_data": str(test_data)}
-            with closing(start(Setting(tool, method, options), args, scratch, data, steps, **job)) as worker:
+            job = {"data": data, "steps": steps, "method": method, "test_data": str(test_data)}
+            with start(Setting(tool, method, options), args.envs, scratch, **job) as worker:
                 worker.receive()
                 while not (scores := worker.step().get("validation")):
                     pass
@@ -103,16 +85,11 @@ def measure_accuracy(args: argparse.Namespace, scratch: Path) -> None:
 
 def main() -> None:
     """Runs the measurement that the command line names."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = comparison_parser(__doc__, [OURS, *PEERS], steps=3)
     parser.add_argument("measure", choices=["time", "accuracy"])
-    parser.add_argument("--data_dir", type=Path, required=True, help="holds <workload>.jsonl")
     parser.add_argument("--workloads", nargs="+", default=WORKLOADS)
     parser.add_argument("--methods", nargs="+", choices=["dpo", "rm"], default=["dpo", "rm"], help="for accuracy")
-    parser.add_argument("--tools", nargs="+", choices=[OURS, *PEERS], default=[OURS, *PEERS])
     parser.add_argument("--settings", nargs="+", default=["1x8"], help="the peers', from settings.py (default: 1x8)")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps (default: 3)")
-    parser.add_argument("--layers", type=int, help="keep only this many of the model's layers, for a quick trial")
-    parser.add_argument("--envs", type=Path, default=DEFAULT_ENVS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="preferences-") as scratch:
         copy_model(Path(scratch, "model"), args.layers)
@@ -120,10 +97,8 @@ def main() -> None:
         if args.measure == "accuracy":
             print("| method | tool | held-out accuracy | held-out loss |\n| --- | --- | --- | --- |")
             measure_accuracy(args, Path(scratch))
-            return
-        print("| workload | tool | s per step | time / ftswift's (range by step) | peak GiB |\n" + "| --- " * 5 + "|")
-        for name in args.workloads:
-            time_workload(name, args, Path(scratch))
+        else:
+            print_times(time_workload, args, Path(scratch))
 
 
 if __name__ == "__main__":
