@@ -18,7 +18,7 @@ import runs
 import tiny
 import tiny_vlm
 from engine_runs import assert_same_weights
-from ftswift import RlhfArguments, rlhf_main
+from ftswift import InputError, RlhfArguments, rlhf_main
 from ftswift.arguments.online import GrpoOptions
 from ftswift.objectives.batch import StepBatch
 from ftswift.objectives.grpo import GrpoObjective
@@ -199,6 +199,11 @@ def test_a_reward_model_scores_as_the_stock_classifier_does(inputs, tmp_path):
         ids = tokenizer.apply_chat_template(chat, return_tensors="pt", return_dict=False)
         assert row["rewards"]["judge"] == pytest.approx(judge(input_ids=ids).logits.item(), abs=1e-4)
         assert row["reward"] == pytest.approx(2 * row["rewards"]["colourful"] - row["rewards"]["judge"])
+    resume = ["--output_dir", str(tmp_path / "out"), "--resume_from_checkpoint", "auto", "--max_steps", "2"]
+    train(["--rlhf_type", "rm", "--model", str(inputs / "model"), "--seed", "1", *pairs], tmp_path / "other")
+    with pytest.raises(InputError, match="had its reward models with other weights"):
+        rlhf_main([*resume, "--reward_model", str(tmp_path / "other")])
+    assert rlhf_main(resume)["global_step"] == 2
 
 
 @slow
@@ -342,3 +347,17 @@ def test_a_resume_refuses_rewards_in_another_order(inputs, cli):
     swapped = override(words, "--reward_funcs", "repetition", "format", "--resume_from_checkpoint", "auto")
 
     assert "had it format repetition" in cli("rlhf", *swapped, code=2).err
+
+
+@slow
+def test_a_resume_takes_a_teacher_that_has_moved_and_refuses_one_that_has_changed(inputs, cli):
+    shutil.copytree(inputs / "teacher", "teacher")
+    cli("rlhf", *flags(inputs, "gkd", "--teacher_model", "teacher", "--max_steps", 1, "--output_dir", "out"))
+    Path("teacher").rename("moved")
+    shutil.copytree(inputs / "padded_teacher", "teacher")
+    resume = ["rlhf", "--output_dir", "out", "--resume_from_checkpoint", "auto", "--max_steps", 2]
+
+    assert "had its teacher with other weights" in cli(*resume, code=2).err
+    cli(*resume, "--teacher_model", "moved")
+
+    assert Path("out/checkpoint-2").is_dir()

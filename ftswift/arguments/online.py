@@ -88,7 +88,9 @@ class RewardOptions:
     external_plugins: tuple[str, ...] = option(
         (), "Python files that add rewards to ms-swift's orms.", resume=Resume.FREE
     )
-    reward_model: tuple[str, ...] = option((), "Reward models: runs of ftswift rm, folders or hub ids.")
+    reward_model: tuple[str, ...] = option(
+        (), "Reward models: runs of ftswift rm, folders or hub ids.", resume=Resume.FREE
+    )
     reward_weights: tuple[float, ...] = option(
         (),
         "The weight of each function, then of each model; 1 if unset.",
@@ -113,9 +115,11 @@ class RewardOptions:
 class DistillationOptions:
     """Distillation."""
 
-    teacher_model: str | None = option(None, "The teacher: a folder, a run or a hub id.")
-    teacher_model_revision: str | None = option(None, "A branch, tag or commit of it.")
-    teacher_adapters: str | None = option(None, "An adapter or its run, on --teacher_model or else on its own base.")
+    teacher_model: str | None = option(None, "The teacher: a folder, a run or a hub id.", resume=Resume.FREE)
+    teacher_model_revision: str | None = option(None, "A branch, tag or commit of it.", resume=Resume.FREE)
+    teacher_adapters: str | None = option(
+        None, "An adapter or its run, on --teacher_model or else on its own base.", resume=Resume.FREE
+    )
     lmbda: float = option(0.5, "The chance that the student writes a step's answers, and not the data.", minimum=0)
     sft_alpha: float = option(0.0, "The weight of the cross-entropy, on the data's own answers.", minimum=0)
 

@@ -1,5 +1,6 @@
 """Another model beside the one in training: a reference or a teacher."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+import xxhash
 
 from ftswift.arguments.model import LoadOptions, ModelSourceOptions, QuantizationOptions
 from ftswift.data.pipeline import PreparedData
@@ -15,6 +17,7 @@ from ftswift.models.adapter import SavedAdapter, load_adapter
 from ftswift.models.loading import load_model
 from ftswift.models.saved_head import with_saved_head
 from ftswift.models.source import ModelSource, locate_model
+from ftswift.models.weight_files import sample_stored_weights
 from ftswift.run.context import RunContext
 from ftswift.run.inputs import RunInputs
 from ftswift.storage.lookup import Checkpoint, open_checkpoint
@@ -59,6 +62,11 @@ class FrozenModel:
         with self._open(inputs) as (source, _):
             return source
 
+    def hash(self, inputs: RunInputs) -> str:
+        """Identifies its weights, once they have been fetched."""
+        with self._open(inputs) as (source, checkpoint):
+            return hash_model(source, checkpoint)
+
     def _load(self, run: RunContext) -> Any:
         with self._open(run.inputs) as (source, checkpoint):
             args, is_quantized = run.inputs.args, self.role == "reference" and not source.bitsandbytes_bits
@@ -82,6 +90,12 @@ class FrozenModel:
             if checkpoint and not name and self.role == "teacher":  # which may be larger than the student
                 options = checkpoint.weights_source(replace(options, use_hf=None))
             yield locate_other_model(options, self.role) if options.model else inputs.source, checkpoint
+
+
+def hash_model(source: ModelSource, checkpoint: Checkpoint | None) -> str:
+    """Hashes a sample of the base's weights, which are too large to read once more, and all of an adapter's."""
+    adapter = checkpoint.hash_weights() if checkpoint and checkpoint.is_adapter else None
+    return xxhash.xxh3_128_hexdigest(json.dumps([sample_stored_weights(source.folder), adapter]).encode())
 
 
 def locate_other_model(options: ModelSourceOptions, role: str) -> ModelSource:

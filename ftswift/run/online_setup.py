@@ -16,6 +16,7 @@ from ftswift.arguments.data import PromptOptions
 from ftswift.arguments.inference import DecodingOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, ModelSourceOptions, QuantizationOptions
 from ftswift.arguments.online import GrpoOptions
+from ftswift.checkpoint.resume.flag_checks import WEIGHTS_ONLY_ADVICE
 from ftswift.data.conversation import Conversation
 from ftswift.data.formats.prompts import SOLUTION
 from ftswift.data.formats.values import quoted
@@ -33,7 +34,7 @@ from ftswift.rollouts.rollout import Rollout
 from ftswift.rollouts.sampler import Sampler
 from ftswift.rollouts.vllm_server import VllmServer
 from ftswift.run.context import RunContext
-from ftswift.run.frozen_model import FrozenModel, locate_other_model
+from ftswift.run.frozen_model import FrozenModel, hash_model, locate_other_model
 from ftswift.run.inputs import RunInputs
 from ftswift.run.reference_model import ReferenceSetup, named_reference
 from ftswift.storage.file_names import VLLM_FOLDER
@@ -96,6 +97,17 @@ def other_models(inputs: RunInputs) -> list[ModelSource]:
     return sources
 
 
+def hash_models(inputs: RunInputs) -> list[str]:
+    """Identifies the teacher, or each reward model."""
+    args, hashes = inputs.args, []
+    if args.rlhf_type == "gkd":
+        return [_teacher(args).hash(inputs)]
+    for name in args.reward_model:
+        with _open_reward_model(name, args) as (source, checkpoint):
+            hashes.append(hash_model(source, checkpoint))
+    return hashes
+
+
 def set_up_grpo(objective: GrpoObjective, run: RunContext) -> list[Any]:
     """Gives the objective its reward models, sampler and reference, and returns the run's callbacks."""
     args, ranks, rewards = run.inputs.args, run.backend.ranks, objective.rewards
@@ -104,6 +116,7 @@ def set_up_grpo(objective: GrpoObjective, run: RunContext) -> list[Any]:
         with run.backend.loading_unsharded(run.training_args):
             predictor = ranks.main_process_first(partial(_load_reward_model, name, run))
         rewards.add(Path(name).name, partial(_score_with_model, predictor))
+    _require_same_models(run.inputs, "reward models")
     if args.reward_model:
         rewards.try_on(_trial_rollout(run.data))
     options, examples = args.group(GrpoOptions), run.data.examples
@@ -119,8 +132,16 @@ def set_up_gkd(objective: GkdObjective, run: RunContext) -> list[Any]:
     """Gives the objective its teacher and sampler, and returns the run's callbacks."""
     objective.sampler, objective.collate = _build_sampler(run), run.collate
     objective.teacher = FrozenTeacher(_teacher(run.inputs.args).load(run), run.autocast)
+    _require_same_models(run.inputs, "teacher")
     log = _completions_log(run, lambda: list(chain.from_iterable(run.backend.ranks.all_gather(objective.rollouts))))
     return [_FollowTraining(objective.sampler.server, None), *log]
+
+
+def _require_same_models(inputs: RunInputs, what: str) -> None:
+    if (record := inputs.inherited.resumed_record) and list(record.lineage.frozen_models) != hash_models(inputs):
+        raise InputError(
+            f"The run to resume had its {what} with other weights. Name what it began with, {WEIGHTS_ONLY_ADVICE}."
+        )
 
 
 def _teacher(args: Arguments) -> FrozenModel:

@@ -84,6 +84,7 @@ def _build_lineage(inputs: RunInputs, device: torch.device) -> Lineage:
         ],
         validation_data=[hash_dataset(spec, for_training=False) for spec in args.val_dataset],
         ancestors=ancestors,
+        frozen_models=inputs.recipe.hash_models(inputs),
         versions=installed_versions(),
         hardware=_describe_device(device),
     )

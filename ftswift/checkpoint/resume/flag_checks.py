@@ -16,7 +16,7 @@ from ftswift.storage.model_identity import ModelIdentity
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 
-WEIGHTED_FLAGS = ("loss_type", "reward_funcs", "reward_model")
+WEIGHTED_FLAGS = ("loss_type", "reward_funcs")
 """Their order counts, since their weights go by position."""
 WEIGHTS_ONLY_ADVICE = "or keep only its weights with --resume_only_model"
 

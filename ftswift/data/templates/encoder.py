@@ -74,8 +74,8 @@ class ChatEncoder:
         """Raises if a row has tools and the template would leave them out."""
         if tools and not self.template.shows_tools:
             raise BadRowError(
-                "the chat template leaves out the tool list; use --template_type chatml, which shows it, or drop it "
-                "with --columns tools=_"
+                "the chat template leaves out the tool list; use --template_type chatml, which shows it, or leave the "
+                "tools out (in a file, with --columns tools=_)"
             )
 
     def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
