@@ -13,15 +13,16 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 for name in ("repo", "tag", "train_file", "test_file"):
     parser.add_argument(name)
 parser.add_argument("--last", help="the tag of the last release")
-parser.add_argument("--model", default="hf:HuggingFaceTB/SmolLM2-135M-Instruct", help="the base, for the first week")
+parser.add_argument("--model", help="the base; after the first week, only a local folder must be named again")
 parser.add_argument("--config", help="a YAML file of more flags for training")
 args = parser.parse_args()
 
 last = args.last and f"{args.repo}@{args.last}"
-start = {"adapters": last} if last else {"model": args.model}
+base = {"model": args.model if last else None}
+start = {"adapters": last, **base} if last else {"model": args.model or "hf:HuggingFaceTB/SmolLM2-135M-Instruct"}
 run = sft_main(SftArguments(config=args.config, dataset=args.train_file, output_dir=f"runs/{args.tag}", **start))
 
-scoring = {"val_dataset": args.test_file, "eval_metrics": "classification", "max_new_tokens": 24}
+scoring = {"val_dataset": args.test_file, "eval_metrics": "classification", "max_new_tokens": 24, **base}
 result = eval_main(EvalArguments(ckpt_dir=run["output_dir"], baseline=last or "base", fail_if_worse=True, **scoring))
 change = result["comparison"]["metrics"]["accuracy"]
 print(f"Accuracy {result['accuracy']:.3f}: {change['difference']:+.3f} ({change['low']:+.3f} to {change['high']:+.3f})")

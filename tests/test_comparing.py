@@ -241,6 +241,15 @@ def test_the_base_is_asked_as_the_run_is_and_a_metric_may_be_a_function(run, tic
         eval_main(EvalArguments(ckpt_dir=run, nproc_per_node=2, **flags))
 
 
+def test_a_solution_is_the_reference_unless_it_is_empty(model_folder, cli):
+    rows = [{"question": "Colour?", "solution": solution} for solution in (None, "", "red", 0, ["red"])]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    answers = cli("infer", "--model", model_folder, "--val_dataset", "rows.jsonl", "--max_new_tokens", 1).out
+
+    assert [row["label"] for row in tiny.read_lines(answers)] == [None, None, "red", "0", '["red"]']
+
+
 def killed_in_batch(number, words):
     generate, calls = Generator.generate, count(1)
 

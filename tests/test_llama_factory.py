@@ -25,6 +25,8 @@ INFO = {
     "pairs": {"file_name": "pairs.json", "ranking": True, "columns": {"chosen": "good", "rejected": "bad"}},
     "rated": {"file_name": "pairs.json", "columns": {"response": "good", "kto_tag": "liked"}},
     "odd": {"file_name": "chats.jsonl", "formatting": "sharegpt", "tags": {"user_tag": "customer"}},
+    "bare": "alpaca.json",
+    "listed": {"file_name": "alpaca.json", "columns": ["instruction"]},
 }
 JOB = """
 model_name_or_path: {model}
@@ -44,6 +46,9 @@ report_to: none
 ddp_timeout: 180000000
 freeze_vision_tower: true
 resume_from_checkpoint: null
+cache_dir: downloads
+use_badam: false
+enable_thinking: true
 """
 
 
@@ -115,6 +120,10 @@ def test_launched_ranks_get_the_same_run():
         ("dataset=alpaka", ["no data set 'alpaka'. Did you mean alpaca?"]),
         ("dataset=pairs", ["'pairs' in data/dataset_info.json is preference data"]),
         ("dataset=odd", ["the user_tag 'customer'"]),
+        ("dataset=bare", ["is not an object"]),
+        ("dataset=listed", ["has the columns ['instruction']; give an object"]),
+        ("mask_history=ture", ["mask_history is 'ture'"]),
+        ("mask_history=true train_on_prompt=true", ["keep one"]),
         ("dataset_dir=nowhere", ["nowhere/dataset_info.json is missing"]),
         ("cutoff_len=long", ["--cutoff_len is 'long'"]),
         ("use_apollo=true use_eaft_loss=true", ["--use_apollo is not offered", "--use_eaft_loss is not offered"]),

@@ -137,6 +137,8 @@ def test_all_refusals_come_in_one_message(cli):
         ("sft --model m --dataset d --target_regex (", "--target_regex is no regular expression"),
         ("sft --model m --dataset d --target_regex a --target_modules b", "--target_modules has no effect"),
         ("sft --model m --dataset d --adapters a --resume_from_checkpoint auto", "drop --resume_from_checkpoint"),
+        ("sft --model m --dataset d --resume_from_checkpoint a --overwrite_output_dir", "the run to be resumed"),
+        ("sft --repeat_run a --defaults ms-swift", "--defaults has no effect in a repeat"),
         ("sft --model m --dataset d --model_name a b c", "takes one name"),
     ],
 )
@@ -194,8 +196,13 @@ def test_regular_expressions_choose_what_trains(sft, model_folder):
 def test_adapters_starts_a_new_run_from_an_adapter(sft):
     sft("--max_steps", 2, "--lora_rank", 2, "--output_dir", "first")
 
-    sft("--adapters", "first", "--max_steps", 1, "--learning_rate", 0)
+    words = ["--adapters", "first", "--max_steps", 1, "--learning_rate", 0, "--overwrite_output_dir"]
+    sft(*words)
+    replaced = recorded()["ftswift"]["run_id"]
+    sft(*words)
 
+    assert recorded()["ftswift"]["run_id"] != replaced
+    assert "which this run reads" in sft(*words, "--output_dir", "first", code=2).err
     before = load_file("first/checkpoint-2/adapter_model.safetensors")
     after = load_file("out/checkpoint-1/adapter_model.safetensors")
     assert before.keys() == after.keys() and all(before[name].equal(after[name]) for name in before)

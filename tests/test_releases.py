@@ -172,11 +172,12 @@ def test_a_run_repeated_from_its_pulled_record_has_the_same_weights(
 
 
 @pytest.mark.slow
-def test_a_preference_run_repeats_with_its_own_flags(model_folder, cli):
+def test_a_preference_run_repeats_with_its_own_flags(model_folder, cli, monkeypatch):
     rows = [{"prompt": f"{number}?", "chosen": "red", "rejected": "blue"} for number in range(4)]
     Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     words = ["--model", model_folder, "--dataset", "pairs.jsonl", "--max_steps", 3, "--report_to", "none"]
     cli("rlhf", "--rlhf_type", "simpo", "--beta", 0.7, *words, "--output_dir", "out")
+    monkeypatch.setenv("FTSWIFT_DEFAULTS", "llama-factory")
 
     said = cli("rlhf", "--config", "out/sft_args.json", "--output_dir", "again").err
 
@@ -193,7 +194,7 @@ def test_runs_without_a_test_are_ranked_by_validation_and_their_checkpoints_list
     Path("fast/eval_results/edited").mkdir(parents=True)
     Path("fast/eval_results/edited/metrics.json").write_text('{"about": {}, "rows": 3}')
 
-    warning, *ranked = cli("report", "slow", "fast").err.splitlines()
+    warning, *ranked = cli("report", "slow/", "slow", "fast").err.splitlines()
 
     assert "metrics.json is not as ftswift eval wrote it" in warning
 

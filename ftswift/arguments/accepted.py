@@ -45,20 +45,33 @@ TRAIN: AcceptedFlags = {
         "enable_activation_checkpointing"
     ),
     "tokens are always cached, by the files' content": (
-        "lazy_tokenize load_from_cache_file overwrite_cache tokenized_path"
+        "lazy_tokenize load_from_cache_file overwrite_cache tokenized_path preprocessing_batch_size "
+        "data_shared_file_system download_mode=reuse_dataset_if_exists"
     ),
     "rows are always checked": "strict=true",
     "validation scores every row, in order": "val_dataset_shuffle",
     "a run always trains, and step 1 is always logged": "do_train=true logging_first_step",
     "validation's answers go to a file": "stream",
     "the tuned path has its own kernels": "flash_attn use_v1_kernels kernel_config",
-    "the engine decides how weights are loaded and stored": "init_config save_ckpt_as_hf bnb_4bit_quant_storage",
+    "the engine decides how weights are loaded and stored": (
+        "init_config save_ckpt_as_hf bnb_4bit_quant_storage low_cpu_mem_usage offload_folder quantization_device_map "
+        "use_fast_tokenizer=true max_shard_size use_flash_ckpt"
+    ),
+    "downloads go to the hub client's cache, which HF_HOME or MODELSCOPE_CACHE moves": "cache_dir",
+    "the parameter groups are always listed": "print_param_status",
+    "it is so anyway": (
+        "ignore_pad_token_for_loss=true remove_unused_columns=true acc_strategy=token lora_bias=none load_args=false "
+        "load_data_args=false resize_vocab=false create_new_adapter=false upcast_layernorm=false shift_attn=false "
+        "train_from_scratch=false use_llama_pro=false use_badam=false use_apollo=false use_adam_mini=false "
+        "use_swanlab=false use_ray=false fp8=false do_predict=false eval_use_evalscope=false"
+    ),
     "answers come from transformers": "sample_backend=hf",
     "the loss curve, accuracy and speed are always logged": (
         "plot_loss compute_accuracy include_effective_tokens_per_second"
     ),
     "a PiSSA adapter is always saved as a plain one": "pissa_convert=true",
-    "the model's own processor samples and sizes a video": "video_max_pixels video_fps video_maxlen",
+    "the model's own processor samples and sizes a video": "video_max_pixels video_min_pixels video_fps video_maxlen",
+    "the model's own processor sets an image's least size": "image_min_pixels",
     "a run makes its own batches": "label_names=labels batching_workers",
     "no row is split over devices": "sequence_parallel_size=1 cp_mode",
     "no row is split over devices, so each takes rows of its own, and a step has that many times more": (

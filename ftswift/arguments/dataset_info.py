@@ -19,6 +19,10 @@ KNOWN_TAGS = {
     "function_tag": ("function_call", "tool_call", "function"),
     "system_tag": ("system", "developer"),
 }
+ENTRY_TYPES = {
+    **dict.fromkeys(("columns", "tags"), dict),
+    **dict.fromkeys(("file_name", "hf_hub_url", "ms_hub_url", "folder"), str),
+}
 
 
 class DatasetInfo:
@@ -29,7 +33,7 @@ class DatasetInfo:
         self._file = None if folder == "ONLINE" else Path(folder).expanduser() / "dataset_info.json"
         if self._file and not self._file.is_file():
             raise InputError(f"{self._file} is missing; set dataset_dir to the local folder that has it.")
-        self._entries: Mapping[str, Any] = read_json(self._file) if self._file else {}
+        self._entries: Mapping[str, Any] = read_json(self._file, "correct it") if self._file else {}
         self._columns: dict[str, str] = {}
 
     @property
@@ -43,12 +47,13 @@ class DatasetInfo:
         return [self._locate(name, self._file) if self._file else f"{self._hub}:{name}" for name in names]
 
     def _locate(self, name: str, file: Path) -> str:
-        if not isinstance(entry := self._entries.get(name), Mapping):
+        if (entry := self._entries.get(name)) is None:
             nearest = difflib.get_close_matches(name, self._entries, n=1)
             raise InputError(
                 f"{file} has no data set {name!r}. " + (f"Did you mean {nearest[0]}?" if nearest else "Add it.")
             )
         where = f"{name!r} in {file}"
+        _check_entry(entry, where)
         if entry.get("ranking") and self._stage in ("sft", "pt"):
             raise InputError(f"{where} is preference data; train on it with the stage dpo, kto or rm.")
         for tag, value in (entry.get("tags") or {}).items():
@@ -60,7 +65,7 @@ class DatasetInfo:
             if repo := entry.get(f"{hub}_hub_url"):
                 address = "/".join(filter(None, (repo, entry.get("folder"))))
                 return f"{hub}:{address}:{entry.get('subset') or ''}:{entry.get('split') or ''}".rstrip(":") + count
-        if not isinstance(entry.get("file_name"), str):
+        if not entry.get("file_name"):
             raise InputError(f"{where} has no file_name, hf_hub_url or ms_hub_url; give one. Scripts are not run.")
         return f"{(file.parent / entry['file_name']).absolute()}{count}"
 
@@ -76,4 +81,12 @@ class DatasetInfo:
         for part, column in parts.items():
             target = COLUMN_NAMES.get(part, part)
             if self._columns.setdefault(str(column).lower(), target) != target:
-                raise InputError(f"{where} reads the column {column!r} otherwise than another data set; rename one.")
+                raise InputError(f"{where} reads the column {column!r} as two different parts; rename one.")
+
+
+def _check_entry(entry: Any, where: str) -> None:
+    if not isinstance(entry, Mapping):
+        raise InputError(f'{where} is not an object; write it like {{"file_name": "rows.jsonl"}}.')
+    for key, kind in ENTRY_TYPES.items():
+        if entry.get(key) and not isinstance(entry[key], kind):
+            raise InputError(f"{where} has the {key} {entry[key]!r}; give {'text' if kind is str else 'an object'}.")

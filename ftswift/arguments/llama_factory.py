@@ -12,7 +12,7 @@ from ftswift.arguments.command_line import is_config_file, parse_command_line
 from ftswift.arguments.commands import ExportArguments, SftArguments
 from ftswift.arguments.config_file import read_config_file
 from ftswift.arguments.dataset_info import DatasetInfo
-from ftswift.arguments.option import TRUE_WORDS
+from ftswift.arguments.option import FALSE_WORDS, TRUE_WORDS
 from ftswift.arguments.peer_defaults import LLAMA_FACTORY_CUTOFF
 from ftswift.arguments.rlhf import RlhfArguments
 from ftswift.arguments.spelling import respelled_errors
@@ -84,20 +84,27 @@ def training_arguments(words: Sequence[str]) -> TrainArguments:
     job = _read_job(SftArguments, words)
     if (stage := str(job.pop("stage", "sft")).lower()) not in (*SUPERVISED_STAGES, *PREFERENCE_STAGES):
         raise InputError(f"The stage {stage} is not offered. Use sft, pt, dpo, kto or rm.")
+    if _read_switch(job, "mask_history") and _read_switch(job, "train_on_prompt"):
+        raise InputError("mask_history trains only the last answer, and train_on_prompt every token; keep one.")
     for key, (name, value) in SWITCHES.items():
-        if _is_true(job.pop(key, False)):
+        if _read_switch(job, key):
             job[name] = value
+        job.pop(key, None)
     for key, default in FROZEN_BY_DEFAULT.items():
-        if key in job and _is_true(job[key]) == default:
+        if key in job and _read_switch(job, key) == default:
             del job[key]
     iterations = job.pop("pissa_iter", 16)
-    if _is_true(job.pop("pissa_init", False)):
+    if _read_switch(job, "pissa_init"):
         job["init_lora_weights"] = "pissa" if str(iterations) == "-1" else f"pissa_niter_{iterations}"
+    job.pop("pissa_init", None)
     if "resume_from_checkpoint" in job:
         job.pop("overwrite_output_dir", None)
     elif not (_is_true(job.get("overwrite_output_dir")) or "adapter_name_or_path" in job):
         job["resume_from_checkpoint"] = "auto"
     idle = {}
+    if _read_switch(job, "enable_thinking"):  # its default, which its web UI writes for every model
+        del job["enable_thinking"]
+        idle["enable_thinking"] = "thinking is on if the rows have reasoning"
     if _count_processes(job) == 1 and job.pop("ddp_timeout", None):
         idle["ddp_timeout"] = "there is one process; NPROC_PER_NODE starts more"
     if stage == "pt" and job.pop("template", None):
@@ -201,6 +208,12 @@ def _translated(kind: type[Kind], job: dict[str, Any], names: dict[str, str], id
     args.spellings.update(spellings)
     args.without_effect.update(idle)
     return args
+
+
+def _read_switch(job: dict[str, Any], key: str) -> bool:
+    if str(job.get(key, False)).strip().lower() not in (*TRUE_WORDS, *FALSE_WORDS):
+        raise InputError(f"{key} is {job[key]!r}; give true or false.")
+    return _is_true(job.get(key))
 
 
 def _is_true(value: Any) -> bool:

@@ -40,6 +40,8 @@ def log_differing_defaults(args: TrainArguments, devices: int) -> None:
 
 
 def _whose_defaults(args: TrainArguments) -> str | None:
+    if args.repeat_run:
+        return "ftswift"  # the record holds any peer's defaults that the original took
     if args.defaults or not (setting := os.environ.get(DEFAULTS_VARIABLE, "").strip()):
         return args.defaults
     if setting.lower() not in (choices := args.find_option("defaults").choices):

@@ -60,8 +60,6 @@ class SaveOptions:
     )
 
     def __post_init__(self) -> None:
-        if self.overwrite_output_dir and self.resume_from_checkpoint:
-            raise InputError("--overwrite_output_dir would delete the run to be resumed; give one of the two.")
         if self.overwrite_output_dir and self.add_version:
             raise InputError("--overwrite_output_dir has no effect with --add_version, whose folder is new; give one.")
         if self.resume_from_checkpoint == "":

@@ -104,6 +104,11 @@ class TrainArguments(Arguments):
 
     @override
     def check(self) -> None:
+        request = self.resume_from_checkpoint
+        if self.overwrite_output_dir and request and (request == "auto" or not self.resume_only_model):
+            raise InputError("--overwrite_output_dir would delete the run to be resumed; give one of the two.")
+        if self.repeat_run:
+            self.reject_if_given(["defaults"], "in a repeat, whose defaults are the original's flags")
         if not (self.resume_from_checkpoint or self.repeat_run):  # these first take the missing flags from a record
             self.check_all()
 

@@ -142,7 +142,9 @@ def inspect_run_folder(
     """
     path, request = store.run_dir, options.resume_from_checkpoint
     point = choose_resume_point(request, store, only_model=only_model) if request else None
-    if point and point.folder.absolute().parent.resolve() == path.resolve():
+    if point and options.overwrite_output_dir:
+        inputs = [point.folder, *inputs]
+    elif point and point.folder.absolute().parent.resolve() == path.resolve():
         return RunFolder(store, point)
     if contains_model(path):
         raise InputError(f"--output_dir {path} holds a model's config, which would hide the run; choose another.")
@@ -152,7 +154,7 @@ def inspect_run_folder(
         return RunFolder(store, point)
     if request == AUTO:  # the run ended before its first save, so this is its parent or nothing
         return RunFolder(store, point)
-    if point:
+    if point and not options.overwrite_output_dir:
         raise InputError(
             f"--output_dir {path} holds another run than the one to resume. Choose another folder, or continue "
             "that one with --resume_from_checkpoint auto."
@@ -171,7 +173,7 @@ def inspect_run_folder(
     for needed in inputs:
         if any(needed.resolve().is_relative_to(entry.resolve()) for entry in replaced):
             raise InputError(f"--overwrite_output_dir would delete {needed}, which this run reads; copy it elsewhere.")
-    return RunFolder(store, None, replaced)
+    return RunFolder(store, point, replaced)
 
 
 def _reject_run_on_other_machine(path: Path, ranks: Ranks) -> None:

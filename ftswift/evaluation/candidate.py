@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, Self
 
 from ftswift.arguments.base import Arguments
@@ -14,7 +14,6 @@ from ftswift.arguments.model import CONTEXT_FLAGS, LoadOptions, ModelSourceOptio
 from ftswift.arguments.option import option_names
 from ftswift.arguments.task import Task
 from ftswift.data.conversation import Conversation
-from ftswift.data.formats.prompts import SOLUTION
 from ftswift.evaluation.predictions import Prediction, Predictor
 from ftswift.models.saved_head import with_saved_head
 from ftswift.models.source import ModelSource, locate_model
@@ -55,6 +54,9 @@ class Candidate:
         records = [each.record for each in (self.checkpoint, checkpoint) if each and each.is_adapter and each.record]
         shares_base = len(records) == 2 and len({PurePath(record.base_model.name).name for record in records}) == 1
         given = self.given if shares_base else replace(self.given, model=None, model_revision=None)
+        if checkpoint.is_adapter and not shares_base:
+            advice = f"Merge it first: ftswift export --ckpt_dir {location} --model FOLDER --merge_lora true."
+            _require_local_base(checkpoint, location, advice)
         return replace(self, given=given, checkpoint=checkpoint, location=location)
 
     def base_model(self) -> Self:
@@ -66,6 +68,7 @@ class Candidate:
             given = checkpoint.weights_source(self.given)
             flags |= asdict(self.quantization)
         elif record is not None:
+            _require_local_base(checkpoint, BASE_MODEL, "Give that folder as the baseline.")
             given = record.base_model.as_options(trust_remote_code=self.given.trust_remote_code)
         else:
             raise InputError(f"--baseline {BASE_MODEL}: {checkpoint.folder} does not name its base. Name that model.")
@@ -98,8 +101,7 @@ class Candidate:
         """Returns a row as this model is asked it, with its reference if it has one."""
         if self.source.head is not None:
             return Prediction.for_classifier(row)
-        is_reference = row.messages[-1]["role"] == "assistant" or SOLUTION in row.columns
-        asked = Prediction.from_conversation(replace(row, rejected=None)) if is_reference else Prediction(row, "")
+        asked = Prediction.from_conversation(replace(row, rejected=None), needs_answer=False)
         return Prediction(asked.question, "") if row.extras.get("label") is False else asked
 
     @cached_property
@@ -181,3 +183,10 @@ class Candidate:
         if self.checkpoint is None:
             return given
         return self.checkpoint.quantization(given, base_is_quantized=bool(self.source.bitsandbytes_bits))
+
+
+def _require_local_base(checkpoint: Checkpoint, baseline: str, advice: str) -> None:
+    """The usual error advises `--model`, which does not reach this baseline."""
+    base = checkpoint.record.base_model if checkpoint.record else None
+    if base and base.hub is None and not Path(base.name).is_dir():
+        raise InputError(f"--baseline {baseline} needs the base model {base.name}, which is not here. {advice}")

@@ -47,10 +47,14 @@ class Prediction:
     """What else the model gave for the row, as JSON values to write beside the response."""
 
     @classmethod
-    def from_conversation(cls, row: Conversation) -> Self:
-        """Makes a row's last answer the reference, and the messages before it the question."""
-        if SOLUTION in row.columns and row.messages and row.messages[-1]["role"] != "assistant":  # a prompt of GRPO's
-            return cls(row, str(row.columns[SOLUTION]))
+    def from_conversation(cls, row: Conversation, *, needs_answer: bool = True) -> Self:
+        """Makes a row's last answer the reference, and the messages before it the question.
+
+        A row that ends in a question, as GRPO's do, has its `solution` as the reference.
+        """
+        solution = row.columns.get(SOLUTION)
+        if row.messages and row.messages[-1]["role"] != "assistant" and (solution is not None or not needs_answer):
+            return cls(row, solution if isinstance(solution, str) else _as_json(solution))
         answers = [index for index, message in enumerate(row.messages) if message["role"] == "assistant"]
         if not answers or answers[-1] == 0:
             raise InputError(f"{row.origin} has no question and answer to score; give conversations, not plain text.")
@@ -136,6 +140,10 @@ class Predictor(Protocol):
 def json_line(row: Mapping[str, Any]) -> str:
     """Returns a row as a line of JSONL. A byte of a file's name that is not text stays an escape."""
     return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n"
+
+
+def _as_json(value: Any) -> str:
+    return "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _place(origin: str) -> dict[str, Any]:

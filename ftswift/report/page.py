@@ -37,7 +37,8 @@ GENERATOR_TAG = '<meta name="generator" content="ftswift report">'
 
 def write_page(args: ReportArguments) -> dict[str, Any]:
     """Writes one page for the runs, and returns its `path` and the `rankings`. It replaces only an earlier report."""
-    runs, output = [RunData.from_folder(location) for location in dict.fromkeys(args.runs)], args.output
+    by_folder = {Path(location).expanduser().resolve(): location for location in args.runs}
+    runs, output = [RunData.from_folder(location) for location in by_folder.values()], args.output
     rankings, path = rank_runs(runs, args.rank_by), Path(output).expanduser()
     if path.is_dir() or (path.exists() and GENERATOR_TAG.encode() not in path.read_bytes()):
         raise InputError(f"--output {output} exists and is not a report; choose another name.")

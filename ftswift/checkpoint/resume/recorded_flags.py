@@ -125,7 +125,7 @@ def describe_changes(given: TrainArguments, args: TrainArguments, record: RunRec
 
 def repeats_warm_start(args: TrainArguments, files_digest: str) -> bool:
     """Tells whether `--output_dir` holds the run that this very command began, so that it should be resumed."""
-    record = _earlier_attempt(args) if args.resume_only_model else None
+    record = _earlier_attempt(args) if args.resume_only_model and not args.overwrite_output_dir else None
     if record is None or record.files_digest != files_digest:
         return False
     named = Path(args.resume_from_checkpoint).expanduser()
