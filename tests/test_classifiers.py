@@ -148,7 +148,19 @@ def test_a_reward_adapter_loads_in_peft_and_exports_as_a_stock_classifier(kind, 
         ({"text": "fine", "label": [0, 1]}, "", "add --problem_type multi_label_classification"),
         ({"text": "fine", "label": [0, 1, 1]}, "--problem_type multi_label_classification", "names a class twice"),
         ({"text": "fine", "label": 0.5}, "--problem_type regression", "--num_labels is 3"),
-        ({"text": "fine"}, "", 'no "label"'),
+        ({"text": "fine", "label": [1, 0]}, "--problem_type multi_label_classification --num_labels 2", "a 0 or 1"),
+        ({"text": "fine", "target": 1}, "", "--columns YOURS=label"),
+        ({"text": "fine", "intent": "praise", "label": 1}, "", {"text": "fine", "label": 1}),
+        ({"sentence": "fine", "label": 1}, "", "--columns YOURS=text"),
+        ({"sentence": "fine", "label": 1}, "--columns sentence=text", {"text": "fine", "label": 1}),
+        ({"prompt": json.dumps(tiny.chat("fine")), "label": 1}, "", {"messages": tiny.chat("fine"), "label": 1}),
+        ({"question": "a", "text": "b", "label": 1}, "", "--columns question=question text=input"),
+        ({"text": "a", "text_pair": "b", "label": 1}, "", "--columns text=question text_pair=input"),
+        (
+            {"text": "a", "text_pair": "b", "label": 1},
+            "--columns text=question text_pair=input",
+            {"messages": tiny.chat("a\nb"), "label": 1},
+        ),
     ],
 )
 def test_a_label_is_read_or_refused_with_its_cause(cli, row, flags, expected):
@@ -207,6 +219,8 @@ def test_infer_and_eval_score_pairs_and_single_conversations_with_a_reward_model
     pairs = tiny.read_lines(cli("infer", "--ckpt_dir", "out", "--load_dataset_config", "true").out)
     alone = tiny.read_lines(cli("infer", "--ckpt_dir", "out", "--val_dataset", single).out)
     cli("report", "out")
+    unpaired = write("unpaired.jsonl", [{"prompt": row["prompt"], "chosen": row["rejected"]} for row in rows])
+    unpaired = tiny.read_lines(cli("infer", "--ckpt_dir", "out", "--val_dataset", unpaired).out)
 
     *_, logged = (entry for entry in preference_runs.logged("out") if "eval_loss" in entry)
     assert (result["loss"], result["acc"]) == pytest.approx(
@@ -214,6 +228,7 @@ def test_infer_and_eval_score_pairs_and_single_conversations_with_a_reward_model
     )
     assert [row["score"] for row in alone] == pytest.approx([row["rejected_score"] for row in pairs], abs=1e-4)
     assert [row["correct"] for row in pairs] == [row["score"] > row["rejected_score"] for row in pairs]
+    assert [row["score"] for row in unpaired] == [row["score"] for row in alone]
     assert (alone[0]["id"], alone[0]["correct"]) == (7, None)
 
 
@@ -269,7 +284,7 @@ def test_a_saved_classifier_needs_its_head_and_a_row_that_it_holds(cli, tmp_path
 
 @slow
 def test_a_classifier_starts_from_a_language_models_adapter(sft, cli):
-    sft("--max_steps", 2, "--learning_rate", 0.01, "--report_to", "none")
+    sft("--max_steps", 2, "--learning_rate", 0.01, "--report_to", "none", "--template_type", "chatml")
     rows = write("rows.jsonl", [{"text": text, "label": 1} for text in TEXTS])
     words = ["--task_type", "seq_cls", "--num_labels", 2, "--max_steps", 1, "--learning_rate", 0, "--report_to", "none"]
 
@@ -280,6 +295,11 @@ def test_a_classifier_starts_from_a_language_models_adapter(sft, cli):
     )
     assert after.pop("base_model.model.score.weight").shape[0] == 2
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert json.loads(Path("classifier/sft_args.json").read_text())["ftswift"]["template_type"] == "default-generation"
+    assert (
+        "--template_type has no effect"
+        in sft(*words, "--template_type", "chatml", "--dry_run", "--output_dir", "other", data=rows, code=2).err
+    )
 
 
 def test_pairs_that_differ_only_in_the_rejected_answer_are_not_the_same_test(model_folder, cli):

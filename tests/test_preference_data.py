@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,7 @@ SHAPES = {
         "chosen": {"from": "gpt", "value": GOOD},
         "rejected": {"from": "gpt", "value": BAD},
     },
+    "chosen and rejected_response": {"prompt": QUESTION, "chosen": GOOD, "rejected_response": BAD},
     "other case": {"Question": QUESTION, " CHOSEN": GOOD, "Rejected": BAD, "id": 7},
 }
 
@@ -44,9 +46,16 @@ def shown(cli, rows, *flags, method="dpo", code=0):
     return finished.err if code else tiny.read_lines(finished.out)
 
 
+def shown_as_table(cli, row, method="dpo"):
+    """Its cells hold lists and objects as pandas writes them."""
+    with Path("rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([row, row.values()])
+    return tiny.read_lines(cli("data", "rows.csv", "--rlhf_type", method).out)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_shape_of_a_pair_reads_alike(cli, shape):
-    assert shown(cli, [SHAPES[shape]] * 2) == [PAIR] * 2
+    assert shown(cli, [SHAPES[shape]] * 2) == shown_as_table(cli, SHAPES[shape]) * 2 == [PAIR] * 2
 
 
 def test_a_spreadsheet_reads_alike_with_its_own_names_or_turns_in_its_cells(cli, tmp_path):
@@ -76,8 +85,11 @@ def test_answers_that_begin_alike_do_not_stand_in_for_a_missing_prompt(cli):
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto"])
-@pytest.mark.parametrize(("answer", "text"), [("[]", "[]"), ("null", "null"), (False, "false"), (0, "0")])
-def test_an_answer_that_looks_empty_is_text(cli, method, answer, text):
+@pytest.mark.parametrize(
+    ("answer", "text"),
+    [*((it, it) for it in ("[]", "null", '[{"value": 3}]', '[{"role": "chef"}]')), (False, "false"), (0, "0")],
+)
+def test_an_answer_that_looks_empty_or_like_turns_is_text(cli, method, answer, text):
     rows = [
         {"prompt": QUESTION, "chosen": answer, "rejected": answer},
         {"prompt": QUESTION, "completion": answer, "rejected_response": answer},
@@ -117,7 +129,11 @@ def test_a_rejected_response_replaces_the_whole_last_round_and_both_sides_keep_t
     ],
 )
 def test_every_shape_of_a_rated_row_reads_alike(cli, row, label):
-    assert shown(cli, [row], method="kto") == [{"messages": [USER, CHOSEN], "label": label}]
+    assert (
+        shown(cli, [row], method="kto")
+        == shown_as_table(cli, row, "kto")
+        == [{"messages": [USER, CHOSEN], "label": label}]
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,6 +146,9 @@ def test_every_shape_of_a_rated_row_reads_alike(cli, row, label):
         ("dpo", {"messages": [USER, CHOSEN, USER], "rejected_response": BAD}, "does not end with an answer"),
         ("dpo", {"prompt": "", "chosen": GOOD, "rejected": BAD}, 'no "prompt", or an empty one'),
         ("dpo", {"my task": QUESTION, "chosen": GOOD, "rejected": BAD}, "--columns 'my task=prompt'"),
+        ("dpo", {"context": [USER], "chosen": GOOD, "rejected": BAD}, "--columns context=prompt"),
+        ("dpo", {"task": "草是什么颜色", "chosen": GOOD, "rejected": BAD}, "--columns task=prompt"),
+        ("dpo", SHAPES["ms-swift"] | {"rejected_response": [USER, REJECTED]}, "rejected_response=rejected_messages"),
         ("dpo", SHAPES["TRL, no prompt"] | {"prompt": tiny.chat(QUESTION, system="S")}, "without the system prompt"),
         ("dpo", SHAPES["TRL, turns"] | {"rejected": [REJECTED | {"content": ""}]}, "on the rejected side"),
         ("rm", SHAPES["TRL"] | {"margin": "wide"}, "\"margin\" is 'wide'"),

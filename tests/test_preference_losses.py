@@ -99,6 +99,7 @@ def test_each_loss_and_its_gradients_equal_trls_under_any_cut(inputs, trl_steps,
             for log, gradients, their_log, their_gradients in steps:
                 assert log["grad_norm"] == pytest.approx(their_log["grad_norm"], rel=1e-4), (name, cut)
                 tiny.assert_same_step((log["loss"], gradients), (their_log["loss"], their_gradients))
+                assert "rewards/margins" in log
                 for key in log.keys() & their_log.keys() & {"rewards/margins", "logps/chosen", "nll_loss", "kl"}:
                     assert log[key] == pytest.approx(their_log[key], rel=1e-3, abs=1e-4), key
     assert all(log["kl"] > 0.1 for log in trl_steps["kto"][0])  # or the clamp would hide a wrong KL

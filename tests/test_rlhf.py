@@ -241,6 +241,21 @@ def test_a_reference_with_other_tokens_is_refused(inputs, cli):
 
 
 @pytest.mark.parametrize(
+    ("method", "flag", "folder"),
+    [
+        ("dpo", "--ref_adapters", "out"),
+        ("kto", "--ref_adapters", "out/checkpoint-4"),
+        ("gkd", "--teacher_model", "out"),
+    ],
+)
+def test_overwriting_spares_another_model_that_the_run_reads(inputs, cli, method, flag, folder):
+    shutil.copytree(inputs / "sft", "out")
+    words = ["--rlhf_type", method, "--model", inputs / "model", flag, folder, "--overwrite_output_dir"]
+    words += ["--dataset", inputs / ("sft.jsonl" if method == "gkd" else "pairs.jsonl"), "--output_dir", "out"]
+    assert "which this run reads" in cli("rlhf", *words, code=2).err
+
+
+@pytest.mark.parametrize(
     ("words", "message"),
     [
         ("dpo --simpo_gamma 1", "--simpo_gamma has no effect with --rlhf_type dpo"),

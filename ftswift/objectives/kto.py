@@ -36,7 +36,8 @@ class KtoObjective(ReferenceObjective):
 
     @override
     def step_totals(self, batch: StepBatch) -> Mapping[str, float]:
-        return {"rows": batch.num_groups, "log_ratios": float(batch["mismatched_log_ratios"].sum())}
+        good, log_ratios = int(torch.as_tensor(batch["label"])[::2].sum()), float(batch["mismatched_log_ratios"].sum())
+        return {"rows": batch.num_groups, "good": good, "log_ratios": log_ratios}
 
     @override
     def loss(self, outputs: Tensor, batch: StepBatch) -> tuple[Tensor, LossMetrics]:
@@ -50,4 +51,7 @@ class KtoObjective(ReferenceObjective):
         metrics = {"kl": torch.full_like(rewards, kl)}
         for name, rows in (("chosen", is_good), ("rejected", ~is_good)):
             metrics |= {f"rewards/{name}": rewards[rows], f"logps/{name}": logps[rows]}
+        good, bad = batch.totals["good"], batch.totals["rows"] - batch.totals["good"]
+        if good and bad:  # over the step, their mean is the good rows' mean reward less the bad rows'
+            metrics["rewards/margins"] = (good + bad) * torch.where(is_good, rewards / good, -rewards / bad)
         return losses.sum(), metrics

@@ -47,6 +47,11 @@ def build_evaluator(args: TrainArguments, rows: DatasetSplits) -> GenerationEval
 def input_paths(args: TrainArguments) -> list[Path]:
     """Returns the files and folders that the run reads, which `--overwrite_output_dir` must not delete."""
     named = [Path(name).expanduser() for name in (args.model, *args.additional_saved_files)]
+    flags = args.to_dict()
+    others = [flags.get(name) for name in ("ref_model", "ref_adapters", "teacher_model", "teacher_adapters")]
+    for name in filter(None, [*others, *flags.get("reward_model", ()), args.pretrain_mm_mlp_adapter]):
+        path = Path(name).expanduser()
+        named += [path, *path.glob("checkpoint-*")]  # a run stands for one of its checkpoints
     return named + [parse_spec(spec)[0] for spec in args.dataset + args.val_dataset + args.eval_trajectories]
 
 

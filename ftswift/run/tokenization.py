@@ -44,12 +44,15 @@ def prepare_data(
     if only_text and task.head is None:
         unused = [*["train_on"] * (args.train_on != "all"), "split_turns", "truncation_strategy"]
         args.reject_if_given(unused, "on plain text, which is all trained")
+    template_type = args.template_type
     if only_text and task.head is not None:
-        args.reject_if_given(["system"], "on a classifier's plain texts, which have no turns")
+        unused = ["system", *["template_type"] * (template_type not in ("auto", "default-generation"))]
+        args.reject_if_given(unused, "on a classifier's plain texts, which have no turns")
+        template_type = "default-generation"  # not that of a starting adapter, or a prompt would be read otherwise
     use_im_start_end = engine is not None and args.use_im_start_end
     preprocessor = load_preprocessor(
         source,
-        args.template_type,
+        template_type,
         date=date,
         enable_thinking=args.enable_thinking,
         new_tokens=new_tokens,

@@ -1,6 +1,6 @@
 """Parses a classifier's rows: a text or a conversation, with its label."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +9,10 @@ from typing_extensions import override
 from ftswift.arguments.task import MULTI_LABEL, REGRESSION, ClassifierHead
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation
-from ftswift.data.formats.preferences import PROMPT_KEYS, parse_number
-from ftswift.data.formats.row_parser import RowParser
-from ftswift.data.formats.values import MAX_CONVERSATION_BYTES, normalize_name, quoted, to_structure, to_text
+from ftswift.data.formats.keys import DROP_COLUMN, QUESTION_KEYS
+from ftswift.data.formats.preferences import PROMPT_KEYS, parse_number, with_cells_as_turns
+from ftswift.data.formats.row_parser import TARGET_HINTS, RowParser
+from ftswift.data.formats.values import MAX_CONVERSATION_BYTES, is_blank, normalize_name, quoted, to_structure, to_text
 
 LABEL_KEYS = ("label", "labels")
 
@@ -29,7 +30,8 @@ class ClassifiedParser(RowParser):
     @override
     def header_score(self, names: Iterable[str]) -> int:
         names = list(names)
-        return 2 if self.has_question_and_answer(names) else super().header_score(names)
+        has_label = any(self._key(name) in LABEL_KEYS for name in names)
+        return 2 if self.has_question_and_answer(names) else max(super().header_score(names), has_label)
 
     @override
     def has_question_and_answer(self, names: Iterable[str]) -> bool:
@@ -38,10 +40,15 @@ class ClassifiedParser(RowParser):
 
     @override
     def _parse_row(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
-        conversation = self._parse(*self._without_own_keys(row, mapped), origin)
+        _require_one_input(row, mapped)
         key = next((key for key in LABEL_KEYS if normalize_name(row.get(key)) not in ("none", "", "nan")), None)
         if key is None and self._needs_label:
             raise BadRowError('the row has no "label"; add it, or name your column, as in --columns YOURS=label')
+        rest, mapped = self._without_own_keys(with_cells_as_turns(row), mapped)
+        if rest.keys().isdisjoint(PROMPT_KEYS):  # to sft, such a column would be the text's answer
+            self.unused.update(hints := (rest.keys() & TARGET_HINTS) - mapped)
+            rest = {name: value for name, value in rest.items() if name not in hints}
+        conversation = self._parse(rest, mapped, origin)
         return replace(conversation, extras={"label": self._parse_label(row[key])} if key else {})
 
     @override
@@ -63,12 +70,20 @@ class ClassifiedParser(RowParser):
             numbers = [parse_number(each, '"label"') for each in values]
             return numbers if head.num_labels > 1 else numbers[0]
         if head.problem_type == MULTI_LABEL:
-            if len(classes := sorted(set(map(self._parse_class, values)))) < len(values):
-                raise BadRowError('"label" names a class twice; list the numbers of the row\'s classes, as in [0, 3]')
-            return classes
+            return self._parse_classes(values)
         if len(values) != 1:
             raise BadRowError(f'"label" is a list; for several classes in a row, add --problem_type {MULTI_LABEL}')
         return self._parse_class(values[0])
+
+    def _parse_classes(self, values: Sequence[Any]) -> list[int]:
+        classes = list(map(self._parse_class, values))
+        if len(set(classes)) < len(classes):
+            problem = "names a class twice"
+        elif classes == [1, 0] and self._head.num_labels == 2:
+            problem = "may be a 0 or 1 for each class"
+        else:
+            return sorted(classes)
+        raise BadRowError(f'"label" {problem}; list the numbers of the row\'s classes in rising order, as in [0, 1]')
 
     def _parse_class(self, value: Any) -> int:
         text = normalize_name(value).removesuffix(".0")
@@ -79,3 +94,17 @@ class ClassifiedParser(RowParser):
                 "--num_labels"
             )
         return int(text)
+
+
+def _require_one_input(row: Mapping[str, Any], mapped: Collection[str]) -> None:
+    """Raises unless the columns say what to classify, with none of it left out."""
+    if row.keys().isdisjoint((*PROMPT_KEYS, "text")):
+        names = ", ".join(map(quoted, list(row)[:8]))
+        raise BadRowError(f"the columns ({names}) do not say which is the text; name it, as in --columns YOURS=text")
+    others = [key for key in (*QUESTION_KEYS, "input", "text_pair") if not is_blank(row.get(key))]
+    if others and not is_blank(row.get("text")) and {"text", *others}.isdisjoint(mapped):
+        first, second = ("text", others[0]) if others[0] in ("input", "text_pair") else (others[0], "text")
+        raise BadRowError(
+            f'"{first}" and "{second}" may both be what is classified; add --columns {first}=question {second}=input '
+            f"to join them, or drop one, as in {second}={DROP_COLUMN}"
+        )

@@ -15,7 +15,7 @@ from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation, Message, last_round_start
 from ftswift.data.formats.attachments import ATTACHMENT_KEYS, IMAGE_KEYS, VIDEO_KEYS
 from ftswift.data.formats.keys import DROP_COLUMN, PAIR_EXTRAS, PREFERENCE_KEYS, QUESTION_KEYS, TURN_KEYS
-from ftswift.data.formats.messages import parse_turns
+from ftswift.data.formats.messages import ROLES, parse_turns
 from ftswift.data.formats.row_parser import RowParser, as_turns
 from ftswift.data.formats.values import is_blank, normalize_name, quoted, to_structure, to_text
 
@@ -29,6 +29,12 @@ RATINGS = {
 PROMPT_KEYS = (*TURN_KEYS, *QUESTION_KEYS, "input")
 TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 """How Anthropic's HH data marks turns within one text."""
+TURNS_IN_CELL = re.compile(
+    r"""(?=\s*(\[\s*)?\{\s*["'](role|from|content|value)["'])(?=.*["'](content|value|tool_calls)["']\s*:)"""
+    rf""".*["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""",
+    re.DOTALL | re.IGNORECASE,
+)
+"""A speaker tells turns from an answer that is JSON itself, such as `[{"value": 3}]`."""
 
 
 class PairParser(RowParser):
@@ -43,7 +49,12 @@ class PairParser(RowParser):
 
     @override
     def _parse_row(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
+        row = with_cells_as_turns(row)
+        if _has_value(row, "chosen") and not _has_value(row, "rejected") and "rejected_response" in row:
+            row["rejected"] = row.pop("rejected_response")
         rest, mapped = self._without_own_keys(row, mapped)
+        if _has_value(row, "chosen") and not (self._need_answers or _has_value(row, "rejected")):
+            return self._parse_side(_without_chosen_answer(rest, row["chosen"]), mapped, row["chosen"], origin)
         if _has_value(row, "chosen") or _has_value(row, "rejected"):
             chosen, rejected = self._parse_both(row, rest, mapped, origin)
         elif not any(_has_value(row, key) for key in REJECTED_KEYS):
@@ -68,6 +79,11 @@ class PairParser(RowParser):
     ) -> Conversation:
         if _has_value(row, "rejected_messages"):
             return self._parse_dialogue(rest, row["rejected_messages"], origin)
+        if _is_whole_conversation(row.get("rejected_response")):
+            raise BadRowError(
+                '"rejected_response" begins with a question or a system prompt; give it only the answer, or if it is '
+                "the whole conversation, add --columns rejected_response=rejected_messages"
+            )
         side = self._parse(rest, mapped, origin)
         return _with_last_round(side, row["rejected_response"]) if _has_value(row, "rejected_response") else side
 
@@ -76,7 +92,7 @@ class PairParser(RowParser):
     ) -> tuple[Conversation, Conversation]:
         if missing := [key for key in ("chosen", "rejected") if not _has_value(row, key)]:
             raise BadRowError(f'the row has no "{missing[0]}", or an empty one; fill it in or remove the row')
-        chosen, rejected = (_cell_as_turns(row[key]) for key in ("chosen", "rejected"))
+        chosen, rejected = row["chosen"], row["rejected"]
         if all(is_blank(rest.get(key)) for key in PROMPT_KEYS) and not (as_turns(chosen) and as_turns(rejected)):
             texts = to_text(chosen, '"chosen"'), to_text(rejected, '"rejected"')
             chosen, rejected = _transcripts(*texts) or self._split_at_shared_start(rest, *texts)
@@ -92,7 +108,7 @@ class PairParser(RowParser):
         if key := next((key for key in PROMPT_KEYS if key in rest), self.format and self.format.question):
             raise BadRowError(f'the row has no "{key}", or an empty one; fill it in or remove the row')
         for key in sorted(rest.keys() - {*PAIR_EXTRAS, *ATTACHMENT_KEYS, *self._kept}):
-            if isinstance(rest[key], str) and len(rest[key].split()) > 1:
+            if _may_be_prompt(rest[key]):
                 raise BadRowError(
                     f'the row has no "prompt"; if {quoted(key)} is that, add --columns {shlex.quote(f"{key}=prompt")}, '
                     f"or if both texts begin with the prompt, {shlex.quote(f'{key}={DROP_COLUMN}')}"
@@ -110,8 +126,7 @@ class PairParser(RowParser):
         ]
 
     def _parse_side(self, row: dict[str, Any], mapped: Collection[str], answer: Any, origin: str) -> Conversation:
-        turns = parse_turns(answer, "chosen", []) if isinstance(answer, list) and as_turns(answer) else []
-        if turns and turns[0]["role"] in ("system", "user") and not _is_continued_by(row, turns):
+        if _is_whole_conversation(answer) and not _is_continued_by(row, turns := parse_turns(answer, "chosen", [])):
             _require_prompt_repeated(row, turns)
             return self._parse_dialogue(row, answer, origin)
         return self._parse(row | {"answer": answer}, {*mapped, "answer"}, origin)
@@ -141,7 +156,7 @@ class RatedParser(PairParser):
             )
         if (is_good := RATINGS.get(normalize_name(row[key]))) is None:
             raise BadRowError(f'"{key}" is {quoted(row[key])}; write true for a good answer, and false for a bad one')
-        conversation = self._parse(*self._without_own_keys(row, mapped), origin)
+        conversation = self._parse(*self._without_own_keys(with_cells_as_turns(row), mapped), origin)
         require_final_answer(conversation)
         return replace(conversation, extras={"label": is_good})
 
@@ -166,6 +181,12 @@ def parse_number(value: Any, what: str) -> float:
     return number
 
 
+def with_cells_as_turns(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Parses the turns that a table's cells hold as JSON, or as Python prints them. Any other text stays text."""
+    keys = (*TURN_KEYS, "prompt", "completion", *PREFERENCE_KEYS)
+    return {key: _cell_as_turns(value) if key in keys else value for key, value in row.items()}
+
+
 def _has_value(row: Mapping[str, Any], key: str) -> bool:
     """An answer may be `[]`, `null` or false, which in any other column mean that it is empty."""
     if key in PREFERENCE_KEYS and isinstance(row.get(key), str | bool):
@@ -182,9 +203,20 @@ def _naming_rejected_side() -> Iterator[None]:
 
 
 def _cell_as_turns(value: Any) -> Any:
-    """A table's cell holds turns as JSON. Any other text stays text."""
-    looks_like_turns = isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", value)
-    return to_structure(value, "the answer") if looks_like_turns or hasattr(value, "tolist") else value
+    is_text = isinstance(value, str) and not TURNS_IN_CELL.match(value)
+    return value if is_text else to_structure(value, "a cell of turns")
+
+
+def _is_whole_conversation(answer: Any) -> bool:
+    turns = parse_turns(answer, "chosen", []) if isinstance(answer, list) and as_turns(answer) else []
+    return bool(turns) and turns[0]["role"] in ("system", "user")
+
+
+def _may_be_prompt(value: Any) -> bool:
+    """Tells turns and sentences from an id or a tag. Chinese and Japanese have no spaces."""
+    if isinstance(value, str):
+        return len(value.split()) > 1 or not value.isascii()
+    return bool(as_turns(value))
 
 
 def _with_rejected_media(rest: dict[str, Any], row: Mapping[str, Any]) -> dict[str, Any]:
@@ -196,9 +228,7 @@ def _with_rejected_media(rest: dict[str, Any], row: Mapping[str, Any]) -> dict[s
 
 def _with_last_round(conversation: Conversation, answer: Any) -> Conversation:
     """Puts `answer` in place of all that follows the last question."""
-    turns = as_turns(answer := _cell_as_turns(answer)) or [
-        {"role": "assistant", "content": to_text(answer, '"rejected_response"')}
-    ]
+    turns = as_turns(answer) or [{"role": "assistant", "content": to_text(answer, '"rejected_response"')}]
     prompt = conversation.messages[: last_round_start(conversation.messages)]
     return replace(conversation, messages=(*prompt, *parse_turns(turns, "rejected_response")))
 
