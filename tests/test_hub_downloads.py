@@ -99,6 +99,7 @@ def test_not_found_is_final(hubs):
     assert hubs.hf.requests == []
     assert "not found on Hugging Face" in hubs.locate(model="hf:acme/none")
     assert "no revision 'v9'" in hubs.locate(use_hf=True, model_revision="v9")
+    assert "Give a tag with --model_revision" in hubs.locate(model=f"hf:{REPO}@v1")
 
 
 @pytest.mark.parametrize(("use_hf", "expected"), [(True, FROM_HF), (False, FROM_MS)])

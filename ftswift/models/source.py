@@ -114,7 +114,8 @@ def _find_model(options: ModelSourceOptions) -> ModelSource:
     if prefix is None and _is_meant_as_path(name):
         return _local_model(Path(name).expanduser(), options)
     if not HUB_ID.fullmatch(name):
-        raise InputError(f"--model {options.model} is not a hub id; those look like owner/name.")
+        advice = "; those look like owner/name" if "@" not in name else ". Give a tag with --model_revision"
+        raise InputError(f"--model {options.model} is not a hub id{advice}.")
     with _translate_hub_errors():
         chosen = prefix or ftswift_hub.choose_hub(options.use_hf)
         if prefix and options.use_hf is not None and ftswift_hub.choose_hub(options.use_hf) != prefix:
