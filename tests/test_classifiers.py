@@ -311,3 +311,19 @@ def test_pairs_that_differ_only_in_the_rejected_answer_are_not_the_same_test(mod
         return json.loads(cli("eval", "--model", "model", "--val_dataset", rows).out)["about"]["rows_digest"]
 
     assert digest("red") == digest("red") != digest("green")
+
+
+@pytest.mark.slow
+def test_a_classifier_starts_from_an_adapter_with_new_tokens_on_an_untied_model(sft, cli):
+    flags = ["--model", tiny.save(Path("untied"), "llama", tie_word_embeddings=False), "--learning_rate", 0.01]
+    sft(*flags, "--new_special_tokens", "<tool>", "--report_to", "none")
+    rows = write("rows.jsonl", [{"text": text, "label": 1} for text in TEXTS])
+    words = ["--task_type", "seq_cls", "--num_labels", 2, "--max_steps", 1, "--learning_rate", 0, "--report_to", "none"]
+
+    cli("sft", "--adapters", "out", "--dataset", rows, "--output_dir", "classifier", *words)
+
+    before, after = (
+        load_file(f"{it}/adapter_model.safetensors") for it in ("out/checkpoint-2", "classifier/checkpoint-1")
+    )
+    (embedding,) = (name for name in before if "embed_tokens" in name)
+    assert torch.equal(after[embedding], before[embedding]) and not any("lm_head" in name for name in after)

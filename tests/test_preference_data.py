@@ -233,3 +233,35 @@ def test_a_rejected_side_may_have_its_own_image_which_is_checked_too(cli, tmp_pa
     assert (read["images"], read["rejected_images"]) == ([str(tmp_path / "0.png")], [str(tmp_path / "1.png")])
     assert read["messages"] == read["rejected_messages"] == tiny.chat(f"<image>{QUESTION}", GOOD)
     assert "gone.png" in shown(cli, [row | {"rejected_images": ["gone.png"]}], code=2)
+
+
+def test_turns_in_a_tables_cells_are_turns_for_every_method(cli):
+    row = {"prompt": [USER], "completion": [CHOSEN]}
+    assert shown_as_table(cli, row, "gkd") == [{"messages": [USER, CHOSEN]}]
+    assert shown_as_table(cli, {"prompt": [USER]}, "grpo") == [{"messages": [USER]}]
+    (judged,) = shown_as_table(cli, row | {"completion": "Polite."}, "gkd")
+    assert judged["messages"][0]["content"] == str([USER])
+
+
+def test_two_methods_share_no_cached_tokens(cli, model_folder):
+    Path("pairs.jsonl").write_text(json.dumps({"prompt": QUESTION, "chosen": GOOD, "rejected": BAD}))
+    words = ["data", "pairs.jsonl", "--model", model_folder, "--tokens", "--rlhf_type"]
+
+    rated, (pair,) = (tiny.read_lines(cli(*words, method).out) for method in ("kto", "dpo"))
+
+    assert [row["columns"]["label"] for row in rated] == [True, False]
+    assert [pair["input_ids"], pair["partner"]["input_ids"]] == [row["input_ids"] for row in rated]
+
+
+@pytest.mark.parametrize(
+    ("flags", "table"),
+    [
+        ("--rlhf_type dpo", "yours,better,worse\nSky?,Blue.,Red.\n"),
+        ("--rlhf_type kto", "yours,other,rating\nSky?,Blue.,1\n"),
+        ("--task_type seq_cls --num_labels 2", "yours,other\nFine.,1\n"),
+    ],
+)
+def test_the_advice_on_an_unknown_header_works_for_each_kind_of_row(flags, table, cli):
+    Path("rows.csv").write_text(table)
+    advice = cli("data", "rows.csv", *flags.split(), code=2).err.partition("as in ")[2].partition(";")[0]
+    assert len(tiny.read_lines(cli("data", "rows.csv", *flags.split(), *advice.split()).out)) == 1

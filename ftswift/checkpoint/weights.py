@@ -127,7 +127,7 @@ def _load_adapters(model: PeftModel, folder: Path) -> tuple[set[str], set[str]]:
         if not saved_config.get("trainable_token_indices"):
             state = _token_rows(model, name) | state
         if config.task_type == "SEQ_CLS" and saved_config.get("task_type") == "CAUSAL_LM":
-            state = _new_head(model, name) | state
+            state = _new_head(model, name) | {key: it for key, it in state.items() if ".lm_head." not in key}
         result = set_peft_model_state_dict(model, state, adapter_name=name)
         missing &= set(result.missing_keys)
         unexpected |= set(result.unexpected_keys)

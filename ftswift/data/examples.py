@@ -6,7 +6,7 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import accumulate, chain, islice
 from pathlib import Path
@@ -73,10 +73,11 @@ class Examples(Sequence[Example]):
 def tokenize(rows: Rows, builder: ExampleBuilder, name: str, *, skip_bad_rows: bool, processes: int | None) -> Examples:
     """Tokenizes rows into the cache, and logs what was truncated or dropped, on a cache hit too."""
     encoder = builder.encoder
-    key = rows.key, encoder.template.fingerprint, encoder.is_encoder_decoder, builder.lengths, builder.options
+    settings = [getattr(builder, each.name) for each in fields(builder) if each.name != "encoder"]
+    key = rows.key, type(builder).__name__, settings, encoder.template.fingerprint, encoder.is_encoder_decoder
     vision_key = encoder.vision and encoder.vision.fingerprint
     entry = cache.get_or_build(
-        (key, vision_key, builder.weights, getattr(builder, "head", None), skip_bad_rows),
+        (key, vision_key, skip_bad_rows),
         partial(_write_examples, rows, builder, skip_bad_rows, processes),
     )
     builder.report(entry.summary["adjustments"], rows=len(rows), examples=sum(entry.summary["batches"]), name=name)

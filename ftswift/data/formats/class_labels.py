@@ -20,6 +20,7 @@ LABEL_KEYS = ("label", "labels")
 class ClassifiedParser(RowParser):
     """Puts a row's label among its extras: a class's number, a list of them, or the values to regress."""
 
+    columns_advice = "name them, as in --columns YOURS=text OTHER=label"
     own_keys = LABEL_KEYS
 
     def __init__(self, *args: Any, head: ClassifierHead, need_answers: bool, **kwargs: Any) -> None:

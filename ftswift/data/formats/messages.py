@@ -1,5 +1,6 @@
 """Parses a list of turns, in OpenAI's, ShareGPT's or ms-swift's format, into messages."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,17 @@ PAIR_KEYS = (("human", "assistant"), ("user", "assistant"), ("query", "response"
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # This changes what a row means, so dropping it like any other extra key would train the wrong thing.
 AUDIO_KEYS = ("audios",)
+TURNS_IN_CELL = re.compile(
+    r"""(?=\s*(\[\s*)?\{\s*["'](role|from|content|value)["'])(?=.*["'](content|value|tool_calls)["']\s*:)"""
+    rf""".*["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""",
+    re.DOTALL | re.IGNORECASE,
+)
+
+
+def cell_as_turns(value: Any) -> Any:
+    """Parses the turns that a table's cell holds as JSON, or as Python prints them. Any other text stays text."""
+    is_text = isinstance(value, str) and not TURNS_IN_CELL.match(value)
+    return value if is_text else to_structure(value, "a cell of turns")
 
 
 def parse_turns(value: Any, key: str, images: list[Any] | None = None) -> list[Message]:

@@ -15,9 +15,9 @@ from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation, Message, last_round_start
 from ftswift.data.formats.attachments import ATTACHMENT_KEYS, IMAGE_KEYS, VIDEO_KEYS
 from ftswift.data.formats.keys import DROP_COLUMN, PAIR_EXTRAS, PREFERENCE_KEYS, QUESTION_KEYS, TURN_KEYS
-from ftswift.data.formats.messages import ROLES, parse_turns
+from ftswift.data.formats.messages import cell_as_turns, parse_turns
 from ftswift.data.formats.row_parser import RowParser, as_turns
-from ftswift.data.formats.values import is_blank, normalize_name, quoted, to_structure, to_text
+from ftswift.data.formats.values import is_blank, normalize_name, quoted, to_text
 
 REJECTED_KEYS = ("rejected_response", "rejected_messages", "rejected_images", "rejected_videos")
 PAIR_KEYS = ("chosen", "rejected", *REJECTED_KEYS, "margin")
@@ -29,17 +29,13 @@ RATINGS = {
 PROMPT_KEYS = (*TURN_KEYS, *QUESTION_KEYS, "input")
 TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 """How Anthropic's HH data marks turns within one text."""
-TURNS_IN_CELL = re.compile(
-    r"""(?=\s*(\[\s*)?\{\s*["'](role|from|content|value)["'])(?=.*["'](content|value|tool_calls)["']\s*:)"""
-    rf""".*["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""",
-    re.DOTALL | re.IGNORECASE,
-)
 """A speaker tells turns from an answer that is JSON itself, such as `[{"value": 3}]`."""
 
 
 class PairParser(RowParser):
     """Parses a row into its chosen conversation, which holds the rejected one."""
 
+    columns_advice = "name them, as in --columns YOURS=prompt BETTER=chosen WORSE=rejected"
     own_keys: tuple[str, ...] = PAIR_KEYS
 
     @override
@@ -142,6 +138,7 @@ class PairParser(RowParser):
 class RatedParser(PairParser):
     """Parses KTO's rows: an answer with a label that says whether it is good. A pair counts as one of each."""
 
+    columns_advice = "name them, as in --columns YOURS=prompt OTHER=completion RATING=label"
     own_keys = (*PAIR_KEYS, *RATING_KEYS)
 
     @override
@@ -182,9 +179,9 @@ def parse_number(value: Any, what: str) -> float:
 
 
 def with_cells_as_turns(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Parses the turns that a table's cells hold as JSON, or as Python prints them. Any other text stays text."""
+    """Parses each cell that may hold turns."""
     keys = (*TURN_KEYS, "prompt", "completion", *PREFERENCE_KEYS)
-    return {key: _cell_as_turns(value) if key in keys else value for key, value in row.items()}
+    return {key: cell_as_turns(value) if key in keys else value for key, value in row.items()}
 
 
 def _has_value(row: Mapping[str, Any], key: str) -> bool:
@@ -200,11 +197,6 @@ def _naming_rejected_side() -> Iterator[None]:
         yield
     except BadRowError as error:
         raise BadRowError(f"on the rejected side, {error}") from error
-
-
-def _cell_as_turns(value: Any) -> Any:
-    is_text = isinstance(value, str) and not TURNS_IN_CELL.match(value)
-    return value if is_text else to_structure(value, "a cell of turns")
 
 
 def _is_whole_conversation(answer: Any) -> bool:

@@ -9,6 +9,7 @@ from typing_extensions import override
 from ftswift.data.bad_rows import BadRowError
 from ftswift.data.conversation import Conversation, get_answer, last_round_start
 from ftswift.data.formats.keys import ANSWER_KEYS, QUESTION_KEYS, TURN_KEYS
+from ftswift.data.formats.messages import cell_as_turns
 from ftswift.data.formats.row_parser import RowParser, as_turns
 from ftswift.data.formats.values import normalize_name, to_json_value
 
@@ -46,6 +47,7 @@ class PromptParser(RowParser):
 
     @override
     def _parse_row(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
+        row = row | {key: cell_as_turns(row[key]) for key in row.keys() & {PROMPT, "completion"}}
         for_rewards = {*self.own_keys, *_only_for_rewards(row, mapped)}
         for_model = {key: value for key, value in row.items() if key not in for_rewards}
         conversation = self._parse(for_model, {*mapped} - for_rewards, origin)

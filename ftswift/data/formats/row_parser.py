@@ -23,7 +23,14 @@ from ftswift.data.formats.keys import (
     TURN_KEYS,
     usual_key,
 )
-from ftswift.data.formats.messages import parse_exchange, parse_nonempty_turn, parse_turns, reject_audio
+from ftswift.data.formats.messages import (
+    TURNS_IN_CELL,
+    cell_as_turns,
+    parse_exchange,
+    parse_nonempty_turn,
+    parse_turns,
+    reject_audio,
+)
 from ftswift.data.formats.tools import parse_tools
 from ftswift.data.formats.unclear_rows import reject_object_placeholders, reject_preference_data, reject_unused_choices
 from ftswift.data.formats.values import (
@@ -82,6 +89,8 @@ class RowParser:
 
     own_keys: tuple[str, ...] = ()
     """The columns that a subclass reads itself, such as a rejected answer."""
+    columns_advice = COLUMNS_ADVICE
+    """What to do about a table whose header has no known name."""
 
     def __init__(
         self,
@@ -132,6 +141,9 @@ class RowParser:
 
     def _parse_row(self, row: dict[str, Any], mapped: Collection[str], origin: str) -> Conversation:
         """`mapped` are the keys that `--columns` gave. A subclass calls `_parse` for each conversation in the row."""
+        # Only both together: one alone may be a conversation that the model is to judge, or to write.
+        if all(isinstance(row.get(key), str) and TURNS_IN_CELL.match(row[key]) for key in ("prompt", "completion")):
+            row = row | {key: cell_as_turns(row[key]) for key in ("prompt", "completion")}
         return self._parse(row, mapped, origin)
 
     def _without_own_keys(self, row: dict[str, Any], mapped: Collection[str]) -> tuple[dict[str, Any], set[str]]:

@@ -34,10 +34,10 @@ def read_delimited_rows(
         if header := find_header(rows, parser):
             candidates.append((header, separator))
     if not candidates:
-        raise_no_header(name, None)
+        raise_no_header(name, None, parser)
     header, separator = max(candidates, key=lambda pair: (pair[0].score, len(pair[0].cells)))
     if not header.score:
-        raise_no_header(name, header)
+        raise_no_header(name, header, parser)
     header_line = first_lines[header.number - 1]
     spaced = separator != "\t" and 0 < header_line.count(f"{separator} ") == header_line.count(separator)
     body = _rows(chain(first_lines[header.number :], lines), header.number + 1, separator, name, spaced=spaced)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ftswift.data.bad_rows import BadRowError
-from ftswift.data.formats.row_parser import COLUMNS_ADVICE, RowParser
+from ftswift.data.formats.row_parser import RowParser
 from ftswift.data.formats.values import normalize_name, quoted
 from ftswift.utils.errors import InputError
 
@@ -40,14 +40,14 @@ def find_header(rows: Iterable[tuple[int, Cells | BadRowError]], parser: RowPars
     return next((header for header in full if header.number < best.number), best)
 
 
-def raise_no_header(name: str, header: Header | None) -> NoReturn:
+def raise_no_header(name: str, header: Header | None, parser: RowParser) -> NoReturn:
     """Raises the error for a table in which no row names known columns."""
     if header is None:
         raise InputError(f"{name} is empty: it has no rows. It needs a header, such as question,answer, and rows.")
     names = ", ".join(quoted(cell) for cell in header.cells[:8] if normalize_name(cell))
     raise InputError(
         f"{name}: the columns ({names}) do not say which is the question and the answer. If that is the header, "
-        f"{COLUMNS_ADVICE}; if there is none, add one."
+        f"{parser.columns_advice}; if there is none, add one."
     )
 
 

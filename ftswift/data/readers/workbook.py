@@ -39,7 +39,9 @@ def read_workbook_rows(
         with_header = [(header, sheet) for header, sheet in found if header is not None]
         best = max((header.score for header, _ in with_header), default=0)
         if not best:
-            raise_no_header(name, max((header for header, _ in with_header), key=lambda h: len(h.cells), default=None))
+            raise_no_header(
+                name, max((header for header, _ in with_header), key=lambda h: len(h.cells), default=None), parser
+            )
         (header, sheet), *others = [(header, sheet) for header, sheet in with_header if header.score == best]
         if others:
             raise InputError(
