@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 # oneDNN and torch each cache 1024 compiled products. Every micro-batch has its own length, so over a run
 # those would take 600 MiB and never be used again. A pass needs about 30.
 CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
-FEW_ROWS = 32
+FEW_ROWS, FEW_ROWS_FOR_MKL = 32, 8
 _onednn_failed = False
 
 
@@ -44,12 +44,16 @@ def matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, add_to: Tensor | None = 
 def few_rows_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Computes a linear layer on any device.
 
-    For a few rows, copying the weight into a library's own layout takes much of the time. oneDNN copies only its right
-    factor, so on an AMD processor the weight goes on the left.
+    For a few rows, copying the weight into a library's own layout takes much of the time. With the weight as the left
+    factor, both oneDNN and MKL are faster.
     """
-    if x.dtype != torch.float32 or not x.is_cpu or not 1 < len(x) <= FEW_ROWS or not _has_onednn_on_amd():
+    is_few = x.dtype == torch.float32 and x.is_cpu and 1 < len(x) <= FEW_ROWS
+    if is_few and _has_onednn_on_amd():
+        product = torch.ops.mkldnn._linear_pointwise(weight.detach(), x, None, "none", [], "").T.contiguous()
+    elif is_few and len(x) >= FEW_ROWS_FOR_MKL and torch.backends.mkl.is_available():
+        product = (weight.detach() @ x.T).T.contiguous()
+    else:
         return torch.nn.functional.linear(x, weight, bias)
-    product = torch.ops.mkldnn._linear_pointwise(weight.detach(), x, None, "none", [], "").T.contiguous()
     return product if bias is None else product.add_(bias)
 
 
