@@ -1,20 +1,24 @@
 """The self-check in half precision: what it rejects, and what then runs instead."""
 
+import json
 import logging
 from dataclasses import replace
 
 import pytest
 import torch
 
+import runs
 import tiny
 import wrong_kernels
 from ftswift import Trainer
 from ftswift.fast import self_check
 from ftswift.fast.kernels import attention_varlen, choice
 from ftswift.fast.kernels.attention import PER_ROW
+from ftswift.fast.kernels.attention_cpu import BLOCKWISE
 from ftswift.fast.kernels.attention_flex import FLEX
 from ftswift.fast.kernels.attention_varlen import VARLEN
 from ftswift.fast.kernels.eager import EAGER
+from ftswift.fast.path_comparison import PathComparison
 from ftswift_backends.base import Backend
 from ftswift_cli.console import console
 
@@ -150,3 +154,23 @@ def test_without_triton_the_layers_are_fused_over_torchs_operators(monkeypatch):
     (note,) = verdict.notes
     assert "Triton is not installed" in note
     assert verdict.optimizations.fused_layers
+
+
+@pytest.mark.parametrize("same_software", [True, False])
+def test_a_resume_keeps_the_kernels_that_the_run_began_with(same_software, tmp_path, monkeypatch):
+    """The attention kernel fails at the start, and would pass on the checkpoint's weights."""
+    with monkeypatch.context() as patch:
+        patch.setattr(PathComparison, "_check_attention", lambda _, it: "off" if it.attention is BLOCKWISE else None)
+        runs.trained(tmp_path / "whole", bf16_model(), bf16=True, max_steps=4)
+    if not same_software:
+        monkeypatch.setattr("ftswift.fast.verdict.installed_versions", dict)
+
+    runs.trained(tmp_path / "again", bf16_model(), resume=str(tmp_path / "whole/checkpoint-3"), bf16=True, max_steps=4)
+
+    before, after = (
+        json.loads((tmp_path / run / "checkpoint-4/ftswift_state.json").read_text())["self_check"]["chosen"][
+            "attention"
+        ]
+        for run in ("whole", "again")
+    )
+    assert (before, after) == (PER_ROW.name, (PER_ROW if same_software else BLOCKWISE).name)

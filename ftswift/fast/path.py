@@ -26,6 +26,7 @@ from ftswift.fast.kernels.choice import attention_kernels_for
 from ftswift.fast.kernels.compiled import choose_compiler
 from ftswift.fast.self_check import run_self_check
 from ftswift.fast.tuned_model import Optimizations, TunedModel
+from ftswift.fast.verdict import Verdict
 from ftswift.models import introspection
 from ftswift.models.classifier import score_head
 from ftswift.utils import compat
@@ -61,6 +62,7 @@ class TunedPath:
     """What every pass recomputes."""
     max_recomputation: Recomputation
     """The most that a row over the budget may recompute."""
+    verdict: Verdict | None = None
 
     def unsupported_reason(self, batch: Mapping[str, Any]) -> str | None:
         """Returns why this batch must take the plain path, or None."""
@@ -148,6 +150,7 @@ def build_tuned_path(
     longest_row: int = 0,
     vision: VisionProcessor | None = None,
     compile_over_steps: int = 0,
+    earlier: Verdict | None = None,
 ) -> TunedPath | None:
     """Runs the self-check on `sample_rows` and returns the tuned path, or logs why not and returns None.
 
@@ -159,7 +162,9 @@ def build_tuned_path(
     compiler = choose_compiler(
         training_args, backend.device, introspection.embedding_shape(model)[1], compile_over_steps
     )
-    result = run_self_check(model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler)
+    result = run_self_check(
+        model, backend, sample_rows, vision=vision, smoothing=smoothing, compiler=compiler, earlier=earlier
+    )
     reason = backend.ranks.first_of(None if result.optimizations else result.notes[0])
     if result.optimizations is None or reason:
         log_plain_path(str(reason))
@@ -178,7 +183,7 @@ def build_tuned_path(
         logger.warning("Tuned path: on, with a budget of %d tokens. %s.", budget, ". ".join(result.notes))
     else:
         logger.info("Tuned path: on (%s, budget %d tokens).", ", ".join(_optimization_names(path)), budget)
-    return path
+    return replace(path, verdict=result.verdict)
 
 
 def forecast_tuned_path(

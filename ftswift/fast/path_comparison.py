@@ -104,6 +104,10 @@ class PathComparison:
             checks = [self._check_rows_stay_apart, *checks]
         return next(filter(None, (self._run_check(check, optimizations) for check in checks)), None)
 
+    def matches_as_a_whole(self, optimizations: Optimizations) -> bool:
+        """Leaves out the checks of single components, whose margins are narrow."""
+        return self._run_check(self._check_whole_model, optimizations) is None
+
     def _run_check(self, check: Callable[[Optimizations], str | None], optimizations: Optimizations) -> str | None:
         torch.clear_autocast_cache()  # before torch 2.11, a cast cached under no_grad never gets a gradient
         try:

@@ -19,6 +19,7 @@ from ftswift.fast.layers import Fusion, fused_forwards
 from ftswift.fast.path_comparison import PathComparison
 from ftswift.fast.score_comparison import ScoreComparison
 from ftswift.fast.tuned_model import Optimizations
+from ftswift.fast.verdict import Verdict, chosen_in, describe_verdict
 from ftswift.models import introspection
 from ftswift.models.classifier import score_head
 from ftswift_backends.base import Backend
@@ -42,6 +43,7 @@ class SelfCheckResult:
     """None if even padded micro-batches do not give the model's own loss. The only note then says why."""
     notes: tuple[str, ...] = ()
     """For each optimization that is off, a sentence without its full stop that says why."""
+    verdict: Verdict | None = None
 
 
 def run_self_check(
@@ -52,12 +54,15 @@ def run_self_check(
     vision: VisionProcessor | None = None,
     smoothing: float = 0.0,
     compiler: Compiler | None = None,
+    earlier: Verdict | None = None,
 ) -> SelfCheckResult:
     """Compares the tuned path with the plain one on a few short `rows`, and keeps the optimizations that match.
 
     With sharded weights, the whole model's gradient is not compared: it would end up in the engine's own buffers.
+    An `earlier` verdict under the same conditions stands, as long as the whole model matches.
     """
     candidate, notes = _candidate_optimizations(model, backend, compiler)
+    device = introspection.unwrap_peft(model).device
     if vision and candidate.attention and introspection.has_bidirectional_images(model):
         candidate = replace(candidate, pads_images=True)
     with eval_mode_and_forked_rng(model), torch.set_grad_enabled(not backend.shards_weights):
@@ -66,17 +71,33 @@ def run_self_check(
         )
         if comparison.unsupported_reason:
             return SelfCheckResult(None, (comparison.unsupported_reason,))
-        if comparison.find_mismatch(candidate) is None:
-            return SelfCheckResult(candidate, tuple(notes))
-        optimizations = Optimizations(single_head_call=backend.single_head_call)
-        if mismatch := comparison.find_mismatch(optimizations):
-            return SelfCheckResult(None, (f"this model's batches cannot be split: {mismatch}",))
-        if candidate.attention:
-            optimizations = replace(
-                optimizations, pads_images=candidate.pads_images, row_boundaries=candidate.row_boundaries
-            )
-            optimizations = _choose_attention(optimizations, comparison, introspection.unwrap_peft(model).device, notes)
-        return SelfCheckResult(_add_passing_optimizations(optimizations, candidate, comparison, notes), tuple(notes))
+        result = _choose(candidate, comparison, device, notes)
+        if result.optimizations is None:
+            return result
+        verdict = describe_verdict(result.optimizations, candidate, device, introspection.compute_dtype(model, device))
+        stands = earlier is not None and earlier != verdict and earlier["conditions"] == verdict["conditions"]
+        if backend.shards_weights:  # every rank must make the same passes
+            stands = all(backend.ranks.all_gather(stands))
+        if earlier and stands and comparison.matches_as_a_whole(kept := chosen_in(earlier, candidate, device)):
+            return SelfCheckResult(kept, (*notes, "The kernels are those that the run began with"), earlier)
+        return replace(result, verdict=verdict)
+
+
+def _choose(
+    candidate: Optimizations, comparison: PathComparison, device: torch.device, known_notes: Sequence[str]
+) -> SelfCheckResult:
+    notes = list(known_notes)
+    if comparison.find_mismatch(candidate) is None:
+        return SelfCheckResult(candidate, tuple(notes))
+    optimizations = Optimizations(single_head_call=candidate.single_head_call)
+    if mismatch := comparison.find_mismatch(optimizations):
+        return SelfCheckResult(None, (f"this model's batches cannot be split: {mismatch}",))
+    if candidate.attention:
+        optimizations = replace(
+            optimizations, pads_images=candidate.pads_images, row_boundaries=candidate.row_boundaries
+        )
+        optimizations = _choose_attention(optimizations, comparison, device, notes)
+    return SelfCheckResult(_add_passing_optimizations(optimizations, candidate, comparison, notes), tuple(notes))
 
 
 def _candidate_optimizations(

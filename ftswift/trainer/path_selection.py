@@ -11,6 +11,7 @@ from ftswift.arguments.trainer import TunedPathOptions
 from ftswift.data.collation import PaddingCollator
 from ftswift.fast.batching import TEXT_INPUTS
 from ftswift.fast.path import ForwardPass, TunedPath, build_tuned_path, log_plain_path
+from ftswift.fast.verdict import Verdict
 from ftswift.trainer.overrides import overridden_step_method
 from ftswift.utils import compat
 from ftswift.utils.errors import InputError
@@ -50,6 +51,7 @@ class PathSelector:
         self._is_required = choice is not None and choice.waits_for_engine and choice.joins_batches
         self._chosen_for = trainer.model if choice and not choice.waits_for_engine else None
         self._logged_reasons: set[str] = set()
+        self._saved_verdict: Verdict | None = None
         self.path = choice.path if choice else None
 
     @property
@@ -96,11 +98,13 @@ class PathSelector:
             self._on_budget_change(budget)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the token budget. One chosen anew from free memory would change the order of sums and of dropout."""
-        return {"token_budget": self.path.limits.budget if self.path else None}
+        """Returns the token budget and the kernels. Chosen anew, they would change the order of sums and of dropout."""
+        path = self.path
+        return {"token_budget": path and path.limits.budget, "self_check": path and path.verdict}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes the saved token budget, unless the user gave one."""
+        """Takes the saved token budget, unless the user gave one, and the verdict for a path not yet built."""
+        self._saved_verdict = state.get("self_check")
         if (budget := state.get("token_budget")) and self.is_enabled and self._options.token_budget is None:
             self._set_budget(budget)
 
@@ -132,7 +136,13 @@ class PathSelector:
             vision = trainer.data_collator.vision if isinstance(trainer.data_collator, PaddingCollator) else None
             with trainer.accelerator.autocast():
                 return build_tuned_path(
-                    trainer.model, self._options, trainer.args, self._backend, sample_rows=_rows(batch), vision=vision
+                    trainer.model,
+                    self._options,
+                    trainer.args,
+                    self._backend,
+                    sample_rows=_rows(batch),
+                    vision=vision,
+                    earlier=self._saved_verdict,
                 )
         return None
 
