@@ -4,6 +4,7 @@ On a signal torchrun kills its ranks after 30 s, and on a failure it prints page
 signals blocked and its stderr in a file. Signals go straight to the ranks, and each rank reports through a file.
 """
 
+import atexit
 import os
 import pickle
 import re
@@ -87,6 +88,7 @@ def run_rank(work: Callable[[], Any], *, expected_errors: tuple[type, ...], clea
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_exit_with_launcher, args=(int(os.environ[LAUNCHER_PID_VARIABLE]),), daemon=True).start()
     rank = int(os.environ["RANK"])
+    atexit.register(_exit_before_teardown)  # now, so that it runs after the handlers that `work` adds
     try:
         result = work()
         report = _Report(rank, time.time(), result)
@@ -97,7 +99,17 @@ def run_rank(work: Callable[[], Any], *, expected_errors: tuple[type, ...], clea
     temporary = Path(os.environ[REPORTS_VARIABLE], f"{rank}.draft")
     temporary.write_bytes(pickle.dumps(report))
     temporary.rename(temporary.with_suffix(".report"))
-    return int(not isinstance(report.error, (type(None), *clean_exit_errors)))
+    if isinstance(report.error, (type(None), *clean_exit_errors)):
+        atexit.unregister(_exit_before_teardown)
+        return 0
+    return 1
+
+
+def _exit_before_teardown() -> None:
+    """A failed rank's process group may live on. Its threads would abort the process as the interpreter shuts down."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
 
 
 def _result_or_raise(job: Job, reports: list[_Report], torchrun_log: str, *, failed: bool) -> Any:
