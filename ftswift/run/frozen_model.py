@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-import xxhash
 
 from ftswift.arguments.model import LoadOptions, ModelSourceOptions, QuantizationOptions
+from ftswift.data.cache import hash_content
 from ftswift.data.pipeline import PreparedData
 from ftswift.data.preprocessor import load_tokenizer
 from ftswift.models.adapter import SavedAdapter, load_adapter
@@ -41,7 +41,7 @@ class FrozenModel:
         """Refuses a model that is missing, is a classifier, or has other tokens. It fetches no base's weights."""
         if not (self.name or self.checkpoint):
             return
-        with self._open(inputs) as (source, checkpoint):
+        with self.open(inputs) as (source, checkpoint):
             what = f"The {self.role}, {self.checkpoint or source.identity.name},"
             if with_saved_head(source, checkpoint).head is not None:
                 raise InputError(f"{what} is a classifier. Name a language model.")
@@ -57,18 +57,8 @@ class FrozenModel:
         with run.backend.loading_unsharded(run.training_args), torch.random.fork_rng():
             return run.backend.ranks.main_process_first(partial(self._load, run)).eval().requires_grad_(False)
 
-    def locate(self, inputs: RunInputs) -> ModelSource:
-        """Returns the source of its base."""
-        with self._open(inputs) as (source, _):
-            return source
-
-    def hash(self, inputs: RunInputs) -> str:
-        """Identifies its weights, once they have been fetched."""
-        with self._open(inputs) as (source, checkpoint):
-            return hash_model(source, checkpoint)
-
     def _load(self, run: RunContext) -> Any:
-        with self._open(run.inputs) as (source, checkpoint):
+        with self.open(run.inputs) as (source, checkpoint):
             args, is_quantized = run.inputs.args, self.role == "reference" and not source.bitsandbytes_bits
             quantization = args.group(QuantizationOptions) if is_quantized else None  # as the policy's base is
             model = load_model(
@@ -79,7 +69,8 @@ class FrozenModel:
         return model
 
     @contextmanager
-    def _open(self, inputs: RunInputs) -> Iterator[tuple[ModelSource, Checkpoint | None]]:
+    def open(self, inputs: RunInputs) -> Iterator[tuple[ModelSource, Checkpoint | None]]:
+        """Gives the source of its base, and any checkpoint, which is held for the block."""
         with open_checkpoint(self.checkpoint, self.checkpoint_flag) if self.checkpoint else nullcontext() as checkpoint:
             name, revision = self.name, self.revision
             if checkpoint and not checkpoint.is_adapter:
@@ -95,7 +86,7 @@ class FrozenModel:
 def hash_model(source: ModelSource, checkpoint: Checkpoint | None) -> str:
     """Hashes a sample of the base's weights, which are too large to read once more, and all of an adapter's."""
     adapter = checkpoint.hash_weights() if checkpoint and checkpoint.is_adapter else None
-    return xxhash.xxh3_128_hexdigest(json.dumps([sample_stored_weights(source.folder), adapter]).encode())
+    return hash_content(json.dumps([sample_stored_weights(source.folder), adapter]))
 
 
 def locate_other_model(options: ModelSourceOptions, role: str) -> ModelSource:

@@ -86,26 +86,28 @@ def check_data(objective: GrpoObjective | GkdObjective, inputs: RunInputs, data:
 
 def other_models(inputs: RunInputs) -> list[ModelSource]:
     """Returns the teacher, reward models and reference that stay in memory beside the model in training."""
-    args, sources = inputs.args, []
-    if args.rlhf_type == "gkd":
-        return [_teacher(args).locate(inputs)]
-    for name in args.reward_model:
-        with _open_reward_model(name, args) as (source, _):
+    args, sources = inputs.args, [source for source, _ in _teacher_or_reward_models(inputs)]
+    has_own_weights = args.sft_type != "lora" or args.ref_adapters or args.ref_model not in (None, args.model)
+    if args.rlhf_type == "grpo" and args.beta and has_own_weights:
+        with named_reference(args).open(inputs) as (source, _):
             sources.append(source)
-    if args.beta and (args.sft_type != "lora" or args.ref_adapters or args.ref_model not in (None, args.model)):
-        sources.append(named_reference(args).locate(inputs))
     return sources
 
 
 def hash_models(inputs: RunInputs) -> list[str]:
-    """Identifies the teacher, or each reward model."""
-    args, hashes = inputs.args, []
-    if args.rlhf_type == "gkd":
-        return [_teacher(args).hash(inputs)]
-    for name in args.reward_model:
-        with _open_reward_model(name, args) as (source, checkpoint):
-            hashes.append(hash_model(source, checkpoint))
-    return hashes
+    """Identifies the teacher, or each reward model, once their weights have been fetched."""
+    return [hash_model(source, checkpoint) for source, checkpoint in _teacher_or_reward_models(inputs)]
+
+
+def _teacher_or_reward_models(inputs: RunInputs) -> Iterator[tuple[ModelSource, Checkpoint | None]]:
+    """Yields each while its checkpoint is held."""
+    if inputs.args.rlhf_type == "gkd":
+        with _teacher(inputs.args).open(inputs) as opened:
+            yield opened
+    else:
+        for name in inputs.args.reward_model:
+            with _open_reward_model(name, inputs.args) as opened:
+                yield opened
 
 
 def set_up_grpo(objective: GrpoObjective, run: RunContext) -> list[Any]:

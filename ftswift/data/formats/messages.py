@@ -35,6 +35,7 @@ TURNS_IN_CELL = re.compile(
     rf""".*["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""",
     re.DOTALL | re.IGNORECASE,
 )
+"""A speaker tells turns from an answer that is JSON itself, such as `[{"value": 3}]`."""
 
 
 def cell_as_turns(value: Any) -> Any:

@@ -29,7 +29,6 @@ RATINGS = {
 PROMPT_KEYS = (*TURN_KEYS, *QUESTION_KEYS, "input")
 TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 """How Anthropic's HH data marks turns within one text."""
-"""A speaker tells turns from an answer that is JSON itself, such as `[{"value": 3}]`."""
 
 
 class PairParser(RowParser):
