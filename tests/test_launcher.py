@@ -18,13 +18,52 @@ from ftswift_backends.placement import Job
 pytestmark = pytest.mark.slow
 
 FAULTY_RANK = """
-import os, sys, time
+import atexit, os, signal, sys, time
+import psutil
 from ftswift_backends.launcher import run_rank
 
-def work():
-    time.sleep(600) if os.environ["RANK"] == "0" else 1 / 0
+rank, torchrun = int(os.environ["RANK"]), psutil.Process().parent()
 
-sys.exit(run_rank(work, expected_errors=(), clean_exit_errors=()))
+def wait_for(condition):
+    while not condition():
+        time.sleep(0.01)
+
+def raises():
+    time.sleep(600) if rank == 0 else 1 / 0
+
+def killed_unseen():
+    # torchrun is paused until both have ended, as when they end between two of its polls.
+    wait_for(lambda: len(torchrun.children()) == 2)
+    (other,) = (child for child in torchrun.children() if child.pid != os.getpid())
+    if rank == 1:
+        time.sleep(600)
+    torchrun.suspend()
+    other.kill()
+    wait_for(lambda: other.status() == psutil.STATUS_ZOMBIE)
+    # The pipe closes when this rank ends.
+    psutil.Popen(["sh", "-c", f"read end; sleep 0.2; kill -CONT {torchrun.pid}"], stdin=os.pipe()[0])
+    raise ConnectionError("closed by peer")
+
+def killed_slowly():
+    # The kill shows only after torchrun has begun to stop the job, as when a device is slow to let go.
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    ready = os.path.join(os.path.dirname(__file__), "ready")
+    if rank == 1:
+        os.mkdir(ready)
+        time.sleep(600)
+    wait_for(lambda: os.path.exists(ready))
+    raise ConnectionError("closed by peer")
+
+class AbortsInTeardown:
+    def __del__(self, abort=os.abort):
+        abort()
+
+def succeeds():
+    sys.kept = AbortsInTeardown()
+    atexit.register(os.mkdir, os.path.join(os.path.dirname(__file__), f"cleaned-{rank}"))
+    return f"result of {rank}"
+
+sys.exit(run_rank(globals()[sys.argv[1]], expected_errors=(), clean_exit_errors=()))
 """
 
 
@@ -125,8 +164,24 @@ def test_a_kill_ends_every_rank(one_process, tmp_path, victim):
         assert "error: Rank 1 was killed by SIGKILL" in err and "Traceback" not in err
 
 
-def test_an_unforeseen_error_is_shown_with_its_rank(tmp_path):
-    (tmp_path / "faulty.py").write_text(FAULTY_RANK)
+def launch_faulty(folder, fault):
+    (folder / "faulty.py").write_text(FAULTY_RANK)
+    return launch(Job(processes=2), "faulty", [fault], {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])})
 
-    with pytest.raises(RankFailedError, match=r"(?s)Rank 1 failed:.*in work.*ZeroDivisionError"):
-        launch(Job(processes=2), "faulty", [], {"PYTHONPATH": str(tmp_path)})
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raises", r"(?s)Rank 1 failed:.*in raises.*ZeroDivisionError"),
+        ("killed_unseen", "Rank 1 was killed by SIGKILL"),
+        ("killed_slowly", "Rank 1 was killed by SIGKILL"),
+    ],
+)
+def test_the_rank_that_caused_a_failure_is_named(tmp_path, fault, message):
+    with pytest.raises(RankFailedError, match=message):
+        launch_faulty(tmp_path, fault)
+
+
+def test_a_finished_job_runs_its_exit_handlers_and_cannot_fail_in_teardown(tmp_path):
+    assert launch_faulty(tmp_path, "succeeds") == "result of 0"
+    assert sorted(path.name for path in tmp_path.glob("cleaned-*")) == ["cleaned-0", "cleaned-1"]

@@ -32,7 +32,9 @@ REPORTS_VARIABLE, LAUNCHER_PID_VARIABLE = "FTSWIFT_REPORTS", "FTSWIFT_LAUNCHER"
 STOP_SIGNALS = tuple(
     signal.Signals[name] for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGINT") if hasattr(signal, name)
 )
-FIRST_FAILURE = re.compile(r"failed \(exitcode: (?P<code>-?\d+)\) local_rank: (?P<rank>\d+)")
+FAILURE = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\s+exitcode +: (-?\d+) \(pid: (\d+)\)")
+TERMINATED = re.compile(r"Sending process (\d+) closing signal")
+KILLED = re.compile(r"Unable to shutdown process (\d+) ")
 
 
 class RankFailedError(Exception):
@@ -75,7 +77,7 @@ def launch(job: Job, module: str, arguments: Sequence[str], environment: Mapping
         torchrun_log = Path(folder, "log").read_text(errors="replace")
     if received and torchrun.returncode and not any(report.is_expected for report in reports):
         signal.raise_signal(received[0])  # it came before training began, so there was nothing to save
-    return _result_or_raise(job, reports, torchrun_log, failed=bool(torchrun.returncode))
+    return _result_or_raise(reports, torchrun_log, failed=bool(torchrun.returncode))
 
 
 def run_rank(work: Callable[[], Any], *, expected_errors: tuple[type, ...], clean_exit_errors: tuple[type, ...]) -> int:
@@ -88,7 +90,8 @@ def run_rank(work: Callable[[], Any], *, expected_errors: tuple[type, ...], clea
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_exit_with_launcher, args=(int(os.environ[LAUNCHER_PID_VARIABLE]),), daemon=True).start()
     rank = int(os.environ["RANK"])
-    atexit.register(_exit_before_teardown)  # now, so that it runs after the handlers that `work` adds
+    code = 1
+    atexit.register(lambda: _exit_before_teardown(code))  # now, so that it runs after the handlers that `work` adds
     try:
         result = work()
         report = _Report(rank, time.time(), result)
@@ -99,26 +102,38 @@ def run_rank(work: Callable[[], Any], *, expected_errors: tuple[type, ...], clea
     temporary = Path(os.environ[REPORTS_VARIABLE], f"{rank}.draft")
     temporary.write_bytes(pickle.dumps(report))
     temporary.rename(temporary.with_suffix(".report"))
-    if isinstance(report.error, (type(None), *clean_exit_errors)):
-        atexit.unregister(_exit_before_teardown)
-        return 0
-    return 1
+    code = 0 if isinstance(report.error, (type(None), *clean_exit_errors)) else 1
+    return code
 
 
-def _exit_before_teardown() -> None:
-    """A failed rank's process group may live on. Its threads would abort the process as the interpreter shuts down."""
+def _exit_before_teardown(code: int) -> None:
+    """A process group's threads live on, and can abort the process as the interpreter shuts down."""
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(1)
+    os._exit(code)
 
 
-def _result_or_raise(job: Job, reports: list[_Report], torchrun_log: str, *, failed: bool) -> Any:
-    if first := FIRST_FAILURE.search(torchrun_log):
-        rank, code = job.node_rank * job.processes + int(first["rank"]), int(first["code"])
-        if rank not in {report.rank for report in reports}:
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            advice = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
-            raise RankFailedError(f"Rank {rank} {how}, so all were stopped.{advice}")
+def _exit_codes(torchrun_log: str) -> dict[int, int]:
+    """Returns the exit code of each failed rank that torchrun did not end itself.
+
+    Its own "root cause" is no guide: of ranks that end between two of its polls, it names the lowest.
+    """
+    terminated, killed = TERMINATED.findall(torchrun_log), KILLED.findall(torchrun_log)
+    return {
+        int(rank): int(code)
+        for rank, code, pid in FAILURE.findall(torchrun_log)
+        if pid not in (killed if int(code) == -signal.SIGKILL else terminated)
+    }
+
+
+def _result_or_raise(reports: list[_Report], torchrun_log: str, *, failed: bool) -> Any:
+    codes = _exit_codes(torchrun_log)
+    if unreported := codes.keys() - {report.rank for report in reports}:  # its peers' errors only follow from this
+        rank = min(unreported)
+        code = codes[rank]
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        advice = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
+        raise RankFailedError(f"Rank {rank} {how}, so all were stopped.{advice}")
     errors = sorted(
         (r for r in reports if r.error is not None), key=lambda report: (not report.is_original, report.time)
     )
