@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -307,3 +308,33 @@ def test_ratings_that_are_all_alike_are_warned_of(inputs, cli):
             "kto", "--model", inputs / "model", "--dataset", preference_runs.write("rows.jsonl", kept), "--dry_run"
         )
         assert ("Every row is marked good" in said.err) == is_warned
+
+
+@slow
+@pytest.mark.parametrize("more", ["--streaming", ""])
+def test_a_resume_knows_its_reference_by_its_weights(inputs, cli, more):
+    """A stream reads the reference again, and other runs have all that they need in the checkpoint."""
+    shutil.copytree(inputs / "sft/checkpoint-4", "reference")
+    words = [*flags(inputs, "dpo"), "--ref_adapters", "reference", "--lr_scheduler_type", "constant", *more.split()]
+    train(words, "whole")
+    train(words, "out")
+    shutil.rmtree("out/checkpoint-4")
+    Path("reference").rename("moved")
+    shutil.copytree("whole/checkpoint-4", "reference")
+    resume = ["rlhf", "--output_dir", "out", "--resume_from_checkpoint", "out/checkpoint-2"]
+
+    other = [] if more else ["--ref_adapters", "whole"]
+    assert "had its reference with other weights" in cli(*resume, *other, code=2).err
+    cli(*resume, "--ref_adapters", "moved")
+
+    assert_same_weights(Path("out/checkpoint-4"), Path("whole/checkpoint-4"))
+    repeated = cli("rlhf", "--config", "whole/sft_args.json", "--output_dir", "again").err
+    assert "the weights of the reference differ" in repeated
+
+
+@slow
+def test_a_resume_takes_no_reference_that_the_run_did_not_have(inputs, cli):
+    train(flags(inputs, "dpo"), "out")
+    resume = ["rlhf", "--output_dir", "out", "--resume_from_checkpoint", "auto", "--max_steps", 6]
+
+    assert "had its reference with other weights" in cli(*resume, "--ref_adapters", inputs / "sft", code=2).err

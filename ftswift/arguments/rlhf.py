@@ -20,7 +20,7 @@ from ftswift.arguments.online import (
     check_sampling,
     read_numbers,
 )
-from ftswift.arguments.option import option, option_names
+from ftswift.arguments.option import Resume, option, option_names
 from ftswift.arguments.task import ONLINE_TYPES, RLHF_TYPES, Task
 from ftswift.arguments.train import TrainArguments
 from ftswift.arguments.trainer import BatchOptions
@@ -110,9 +110,12 @@ class ReferenceOptions:
         None,
         "A folder or a hub id. With neither this nor --ref_adapters, the reference is the model as the run starts.",
         aliases=["ref_model_id_or_path"],
+        resume=Resume.FREE,
     )
-    ref_model_revision: str | None = option(None, "A branch, tag or commit of --ref_model.")
-    ref_adapters: str | None = option(None, "An adapter or its run, on --ref_model or else on --model.")
+    ref_model_revision: str | None = option(None, "A branch, tag or commit of --ref_model.", resume=Resume.FREE)
+    ref_adapters: str | None = option(
+        None, "An adapter or its run, on --ref_model or else on --model.", resume=Resume.FREE
+    )
 
 
 class RlhfArguments(TrainArguments):

@@ -74,19 +74,12 @@ def _set_up(objective: Any, run: "RunContext") -> list[Any]:
     return [ChosenLikelihoodWarning(args.beta)] if args.rlhf_type == "dpo" and not has_nll else []
 
 
-def _hash_models(inputs: RunInputs) -> list[str]:
-    from ftswift.run import online_setup
-
-    return online_setup.hash_models(inputs)
-
-
 RLHF = Recipe(
     name="rlhf",
     arguments=RlhfArguments,
     build_objective=_build_objective,
     check_data=_check_data,
     set_up=_set_up,
-    hash_models=_hash_models,
 )
 
 

@@ -1,5 +1,6 @@
 """What a recipe is given to set its objective up with, once the data is ready and before the policy loads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ class RunContext:
     training_args: Any
     folder: Path
     run_id: str
+    frozen_models: dict[str, Sequence[str]]
+    """The hashes of the other models, by role, for the record. A resume starts with the recorded ones."""
 
     @property
     def collate(self) -> PaddingCollator:

@@ -1,7 +1,7 @@
 """Another model beside the one in training: a reference or a teacher."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from ftswift.arguments.model import LoadOptions, ModelSourceOptions, QuantizationOptions
+from ftswift.checkpoint.resume.flag_checks import WEIGHTS_ONLY_ADVICE
 from ftswift.data.cache import hash_content
 from ftswift.data.pipeline import PreparedData
 from ftswift.data.preprocessor import load_tokenizer
@@ -22,6 +23,8 @@ from ftswift.run.context import RunContext
 from ftswift.run.inputs import RunInputs
 from ftswift.storage.lookup import Checkpoint, open_checkpoint
 from ftswift.utils.errors import InputError
+
+OpenModel = tuple[ModelSource, Checkpoint | None]
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,15 @@ class FrozenModel:
                 f"{what} has another vocabulary than the model in training. Name one with the same tokens."
             )
 
+    def pin(self, run: RunContext) -> None:
+        """Records its weights, and refuses a resume with others. Every rank must call it."""
+
+        def opened() -> Iterator[OpenModel]:
+            with self.open(run.inputs) as model:
+                yield model
+
+        pin_weights(run, self.role, opened())
+
     def load(self, run: RunContext) -> Any:
         """Loads it whole on each rank's device, once `check` has passed. Every rank must call it."""
         with run.backend.loading_unsharded(run.training_args), torch.random.fork_rng():
@@ -69,7 +81,7 @@ class FrozenModel:
         return model
 
     @contextmanager
-    def open(self, inputs: RunInputs) -> Iterator[tuple[ModelSource, Checkpoint | None]]:
+    def open(self, inputs: RunInputs) -> Iterator[OpenModel]:
         """Gives the source of its base, and any checkpoint, which is held for the block."""
         with open_checkpoint(self.checkpoint, self.checkpoint_flag) if self.checkpoint else nullcontext() as checkpoint:
             name, revision = self.name, self.revision
@@ -83,8 +95,24 @@ class FrozenModel:
             yield locate_other_model(options, self.role) if options.model else inputs.source, checkpoint
 
 
-def hash_model(source: ModelSource, checkpoint: Checkpoint | None) -> str:
+def pin_weights(run: RunContext, role: str, models: Iterable[OpenModel]) -> None:
+    """Records the weights of the models in a role, and refuses a resume with others. Every rank must call it."""
+    hashes = run.backend.ranks.on_main_process(lambda: [_hash_model(*model) for model in models])
+    if run.frozen_models.setdefault(role, hashes) != hashes:
+        raise other_weights_error(role)
+
+
+def other_weights_error(role: str) -> InputError:
+    """Returns the error for a resume whose models in a role are not those that the run had."""
+    return InputError(
+        f"The run to resume had its {role.replace('_', ' ')} with other weights. Name what it began with, "
+        f"{WEIGHTS_ONLY_ADVICE}."
+    )
+
+
+def _hash_model(source: ModelSource, checkpoint: Checkpoint | None) -> str:
     """Hashes a sample of the base's weights, which are too large to read once more, and all of an adapter's."""
+    source.fetch_weights()
     adapter = checkpoint.hash_weights() if checkpoint and checkpoint.is_adapter else None
     return hash_content(json.dumps([sample_stored_weights(source.folder), adapter]))
 

@@ -16,7 +16,6 @@ from ftswift.arguments.data import PromptOptions
 from ftswift.arguments.inference import DecodingOptions, SamplingOptions
 from ftswift.arguments.model import LoadOptions, ModelSourceOptions, QuantizationOptions
 from ftswift.arguments.online import GrpoOptions
-from ftswift.checkpoint.resume.flag_checks import WEIGHTS_ONLY_ADVICE
 from ftswift.data.conversation import Conversation
 from ftswift.data.formats.prompts import SOLUTION
 from ftswift.data.formats.values import quoted
@@ -34,11 +33,11 @@ from ftswift.rollouts.rollout import Rollout
 from ftswift.rollouts.sampler import Sampler
 from ftswift.rollouts.vllm_server import VllmServer
 from ftswift.run.context import RunContext
-from ftswift.run.frozen_model import FrozenModel, hash_model, locate_other_model
+from ftswift.run.frozen_model import FrozenModel, OpenModel, locate_other_model, pin_weights
 from ftswift.run.inputs import RunInputs
 from ftswift.run.reference_model import ReferenceSetup, named_reference
 from ftswift.storage.file_names import VLLM_FOLDER
-from ftswift.storage.lookup import Checkpoint, open_checkpoint
+from ftswift.storage.lookup import open_checkpoint
 from ftswift.trainer.callbacks.rollout_log import CompletionsLog, RolloutWarnings
 from ftswift.trainer.teacher import FrozenTeacher
 from ftswift.utils.errors import FtswiftError, InputError
@@ -86,39 +85,24 @@ def check_data(objective: GrpoObjective | GkdObjective, inputs: RunInputs, data:
 
 def other_models(inputs: RunInputs) -> list[ModelSource]:
     """Returns the teacher, reward models and reference that stay in memory beside the model in training."""
-    args, sources = inputs.args, [source for source, _ in _teacher_or_reward_models(inputs)]
+    args = inputs.args
+    sources = [source for source, _ in _reward_models(args)]
     has_own_weights = args.sft_type != "lora" or args.ref_adapters or args.ref_model not in (None, args.model)
-    if args.rlhf_type == "grpo" and args.beta and has_own_weights:
-        with named_reference(args).open(inputs) as (source, _):
+    if args.rlhf_type == "gkd" or (args.beta and has_own_weights):
+        with (_teacher if args.rlhf_type == "gkd" else named_reference)(args).open(inputs) as (source, _):
             sources.append(source)
     return sources
-
-
-def hash_models(inputs: RunInputs) -> list[str]:
-    """Identifies the teacher, or each reward model, once their weights have been fetched."""
-    return [hash_model(source, checkpoint) for source, checkpoint in _teacher_or_reward_models(inputs)]
-
-
-def _teacher_or_reward_models(inputs: RunInputs) -> Iterator[tuple[ModelSource, Checkpoint | None]]:
-    """Yields each while its checkpoint is held."""
-    if inputs.args.rlhf_type == "gkd":
-        with _teacher(inputs.args).open(inputs) as opened:
-            yield opened
-    else:
-        for name in inputs.args.reward_model:
-            with _open_reward_model(name, inputs.args) as opened:
-                yield opened
 
 
 def set_up_grpo(objective: GrpoObjective, run: RunContext) -> list[Any]:
     """Gives the objective its reward models, sampler and reference, and returns the run's callbacks."""
     args, ranks, rewards = run.inputs.args, run.backend.ranks, objective.rewards
     sampler = _build_sampler(run)
+    pin_weights(run, "reward_models", _reward_models(args))
     for name in args.reward_model:
         with run.backend.loading_unsharded(run.training_args):
             predictor = ranks.main_process_first(partial(_load_reward_model, name, run))
         rewards.add(Path(name).name, partial(_score_with_model, predictor))
-    _require_same_models(run.inputs, "reward models")
     if args.reward_model:
         rewards.try_on(_trial_rollout(run.data))
     options, examples = args.group(GrpoOptions), run.data.examples
@@ -133,17 +117,11 @@ def set_up_grpo(objective: GrpoObjective, run: RunContext) -> list[Any]:
 def set_up_gkd(objective: GkdObjective, run: RunContext) -> list[Any]:
     """Gives the objective its teacher and sampler, and returns the run's callbacks."""
     objective.sampler, objective.collate = _build_sampler(run), run.collate
-    objective.teacher = FrozenTeacher(_teacher(run.inputs.args).load(run), run.autocast)
-    _require_same_models(run.inputs, "teacher")
+    teacher = _teacher(run.inputs.args)
+    teacher.pin(run)
+    objective.teacher = FrozenTeacher(teacher.load(run), run.autocast)
     log = _completions_log(run, lambda: list(chain.from_iterable(run.backend.ranks.all_gather(objective.rollouts))))
     return [_FollowTraining(objective.sampler.server, None), *log]
-
-
-def _require_same_models(inputs: RunInputs, what: str) -> None:
-    if (record := inputs.inherited.resumed_record) and list(record.lineage.frozen_models) != hash_models(inputs):
-        raise InputError(
-            f"The run to resume had its {what} with other weights. Name what it began with, {WEIGHTS_ONLY_ADVICE}."
-        )
 
 
 def _teacher(args: Arguments) -> FrozenModel:
@@ -189,8 +167,15 @@ def _completions_log(run: RunContext, new_rollouts: Callable[[], Sequence[Rollou
     return [CompletionsLog(new_rollouts, run.data.preprocessor.tokenizer.decode)] * run.inputs.args.log_completions
 
 
+def _reward_models(args: Arguments) -> Iterator[OpenModel]:
+    """Yields each while its checkpoint is held."""
+    for name in args.reward_model:
+        with _open_reward_model(name, args) as opened:
+            yield opened
+
+
 @contextmanager
-def _open_reward_model(name: str, args: Arguments) -> Iterator[tuple[ModelSource, Checkpoint | None]]:
+def _open_reward_model(name: str, args: Arguments) -> Iterator[OpenModel]:
     given = ModelSourceOptions(trust_remote_code=args.trust_remote_code)
     may_be_run = is_repo_reference(name) or Path(name).expanduser().is_dir()
     with open_checkpoint(name, "--reward_model") if may_be_run else nullcontext() as checkpoint:

@@ -28,5 +28,3 @@ class Recipe:
     """Refuses what it can before any weights are fetched, also under `--dry_run`."""
     set_up: "Callable[[Any, RunContext], list[Any]]" = lambda objective, run: []
     """Gives the objective any other models, before the policy loads. Returns the run's callbacks."""
-    hash_models: "Callable[[RunInputs], list[str]]" = lambda inputs: []
-    """Identifies those of them that a resume needs unchanged, wherever they lie then."""

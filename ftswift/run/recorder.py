@@ -15,7 +15,6 @@ from ftswift.data.file_hashes import hash_dataset
 from ftswift.data.pipeline import PreparedData
 from ftswift.models.weight_files import sample_stored_weights
 from ftswift.run.context import RunContext
-from ftswift.run.inputs import RunInputs
 from ftswift.storage.file_names import RECORD_FILE, SKIPPED_FILE
 from ftswift.storage.lineage import DataFile, Lineage, installed_versions
 from ftswift.storage.lookup import Checkpoint, try_read_record
@@ -56,7 +55,7 @@ def build_record(run: RunContext, date: datetime, token_budget: int | None) -> R
         new_tokens=inputs.new_tokens,
         base_sample=sample_stored_weights(inputs.source.folder) if args.sft_type == "lora" else {},
         images=preprocessor.vision.settings if preprocessor.vision else None,
-        lineage=backend.ranks.on_main_process(lambda: _build_lineage(inputs, backend.device)),
+        lineage=backend.ranks.on_main_process(lambda: _build_lineage(run)),
         flags=args.to_dict(),
     )
     if backend.ranks.is_main_process and (original := read_original(args)):
@@ -72,7 +71,8 @@ def start_date(args: TrainArguments) -> datetime:
     return original.date if (original := read_original(args)) else datetime.now().replace(microsecond=0)
 
 
-def _build_lineage(inputs: RunInputs, device: torch.device) -> Lineage:
+def _build_lineage(run: RunContext) -> Lineage:
+    inputs = run.inputs
     args, base, ancestors = inputs.args, inputs.source.identity, inputs.inherited.ancestors
     if inputs.inherited.record is None and (base_record := try_read_record(inputs.source.folder)):
         name = str(Repo(base.hub, base.name, base.revision)) if base.hub else base.name
@@ -84,9 +84,9 @@ def _build_lineage(inputs: RunInputs, device: torch.device) -> Lineage:
         ],
         validation_data=[hash_dataset(spec, for_training=False) for spec in args.val_dataset],
         ancestors=ancestors,
-        frozen_models=inputs.recipe.hash_models(inputs),
+        frozen_models=run.frozen_models,
         versions=installed_versions(),
-        hardware=_describe_device(device),
+        hardware=_describe_device(run.backend.device),
     )
 
 

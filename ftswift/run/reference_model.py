@@ -15,12 +15,13 @@ from typing_extensions import override
 
 from ftswift.arguments.base import Arguments
 from ftswift.arguments.model import LoraOptions
+from ftswift.arguments.rlhf import REFERENCE_FLAGS
 from ftswift.fast.path import build_tuned_path
 from ftswift.objectives.base import Policy
 from ftswift.objectives.batch import StepBatch
 from ftswift.objectives.reference import FrozenReference, ReferenceObjective
 from ftswift.run.context import RunContext
-from ftswift.run.frozen_model import FrozenModel
+from ftswift.run.frozen_model import FrozenModel, other_weights_error
 from ftswift.run.reference_cache import CachedReference
 from ftswift.storage.file_names import ROWS_FOLDER
 from ftswift.storage.lookup import resolve_model_folder
@@ -53,7 +54,7 @@ class ReferenceSetup:
         if args.streaming or self._is_policy_without_adapter:
             cache.frozen = self.frozen()
             return
-        self._log()
+        self._begin()
         if self._is_resumed:  # its cache lacks only rows that a newer release labels differently
             cache.on_begin = lambda _: self._precompute_apart(cache) if cache.lacks_any(self.run.datasets) else None
         elif self._is_starting_policy:
@@ -63,7 +64,7 @@ class ReferenceSetup:
 
     def frozen(self) -> FrozenReference:
         """Returns a reference that can score any rows, in any step."""
-        self._log()
+        self._begin()
         if self._is_policy_without_adapter:
             return FrozenReference()
         run, file = self.run, self.run.folder / ROWS_FOLDER / f"{Path(self.run.run_id).name}.reference"
@@ -73,8 +74,13 @@ class ReferenceSetup:
                 return StartingAdapter(file if run.backend.ranks.is_main_process else None, saved and load(saved))
         return OtherModel(self._load())
 
-    def _log(self) -> None:
-        args = self.run.inputs.args
+    def _begin(self) -> None:
+        """Pins a newly named reference. A resume may name its new place, and needs none that it does not load."""
+        run, args, earlier = self.run, self.run.inputs.args, self.run.inputs.inherited.resumed_record
+        if any(getattr(args, name) != (earlier.flags.get(name) if earlier else None) for name in REFERENCE_FLAGS):
+            if earlier and "reference" not in run.frozen_models:
+                raise other_weights_error("reference")
+            self._model.pin(run)
         logger.info("Reference: %s.", " with ".join(filter(None, (args.ref_model or args.model, self._checkpoint))))
 
     @property
@@ -86,6 +92,13 @@ class ReferenceSetup:
         """The adapter or full checkpoint that the reference takes its weights from."""
         args = self.run.inputs.args
         return args.ref_adapters or (None if args.ref_model else self.run.inputs.inherited.parent)
+
+    @property
+    def _model(self) -> FrozenModel:
+        named = named_reference(self.run.inputs.args)
+        if self._checkpoint == named.checkpoint:
+            return named
+        return replace(named, checkpoint=self._checkpoint, checkpoint_flag="The reference is the run's start,")
 
     @property
     def _has_same_base(self) -> bool:
@@ -115,11 +128,10 @@ class ReferenceSetup:
 
     def _load(self) -> ModelPolicy:
         run, args, alone = self.run, self.run.inputs.args, Backend(self.run.backend.device)
-        named = named_reference(args)
-        if self._checkpoint != named.checkpoint:
-            named = replace(named, checkpoint=self._checkpoint, checkpoint_flag="The reference is the run's start,")
+        named = self._model
         if self._is_resumed or self._checkpoint != args.ref_adapters:  # or else it was checked with the data
             run.backend.ranks.main_process_first(partial(named.check, run.inputs, run.data))
+        named.pin(run)
         model = named.load(run)
         with run.autocast():
             path = build_tuned_path(

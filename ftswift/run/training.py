@@ -100,6 +100,7 @@ def train(
         training_args=training_args,
         folder=folder.path,
         run_id=earlier.run_id if earlier else ranks.broadcast(uuid4().hex[:16]),
+        frozen_models=dict(earlier.lineage.frozen_models) if earlier else {},
     )
     own_callbacks = recipe.set_up(objective, run)
     model = prepare_model(inputs, preprocessor, dtype, backend, training_args)

@@ -40,8 +40,8 @@ class Lineage:
     validation_data: Sequence[DataFile] = ()
     ancestors: Sequence[Ancestor] = ()
     """The parent first."""
-    frozen_models: Sequence[str] = ()
-    """A hash of the teacher, or of each reward model."""
+    frozen_models: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Hashes of the `reference`, the `teacher` or the `reward_models`."""
     versions: Mapping[str, str] = field(default_factory=dict)
     hardware: str | None = None
 

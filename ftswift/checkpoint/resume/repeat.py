@@ -79,6 +79,9 @@ def describe_differences(original: RunRecord, repeat: RunRecord, args: TrainArgu
         differences.append("the training rows give other tokens or labels")
     if original.base_sample and repeat.base_sample and original.base_sample != repeat.base_sample:
         differences.append("the base model has other weights")
+    for role, hashes in original.lineage.frozen_models.items():
+        if repeat.lineage.frozen_models.get(role) != hashes:
+            differences.append(f"the weights of the {role.replace('_', ' ')} differ")
     ignored = {*args.flags_with(Resume.PER_COMMAND), *PUSH_FLAGS, *COMPARED_BY_CONTENT, *DATA_FLAGS}
     for name, value in original.flags.items():
         if name not in repeat.flags and name not in ADDED_FLAGS:  # reading adds those, also another command's
