@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 
 import preference_runs
@@ -327,3 +327,43 @@ def test_a_classifier_starts_from_an_adapter_with_new_tokens_on_an_untied_model(
     )
     (embedding,) = (name for name in before if "embed_tokens" in name)
     assert torch.equal(after[embedding], before[embedding]) and not any("lm_head" in name for name in after)
+
+
+def save_foreign_adapter(base, labels):
+    """As TRL's RewardTrainer or a plain Trainer leaves it: PEFT's two files, and no number of labels."""
+    config = LoraConfig(r=2, lora_alpha=3, task_type="SEQ_CLS", target_modules="all-linear", init_lora_weights=False)
+    model = get_peft_model(Classifier.from_pretrained(base, num_labels=labels, pad_token_id=2), config)
+    model.save_pretrained("foreign")
+    return model.eval()
+
+
+@slow
+@pytest.mark.parametrize(("kind", "labels"), [("llama", 1), ("llama", 3), ("bert", 3)])
+def test_another_tools_adapter_scores_and_merges_as_in_peft(model_folder, cli, kind, labels):
+    base = model_folder if kind == "llama" else save_bert(Path("bert"))
+    model, chats = save_foreign_adapter(base, labels), [tiny.chat(text, "blue")[: 1 + (labels == 1)] for text in TEXTS]
+    inputs = stock_inputs(transformers.AutoTokenizer.from_pretrained(base), chats)
+    rows = write("rows.jsonl", [{"messages": chat} for chat in chats])
+
+    cli("infer", "--ckpt_dir", "foreign", "--val_dataset", rows, "--result_path", "scores.jsonl")
+    cli("export", "--ckpt_dir", "foreign", "--merge_lora", "true", "--output_dir", "merged")
+
+    predictions = tiny.read_lines(Path("scores.jsonl").read_text())
+    scores = torch.tensor([[row["score"]] if labels == 1 else row["scores"] for row in predictions])
+    with torch.no_grad():
+        for logits in (scores, Classifier.from_pretrained("merged")(**inputs).logits):
+            torch.testing.assert_close(logits, model(**inputs).logits, rtol=0, atol=1e-4)
+
+
+@slow
+def test_another_tools_reward_model_trains_on_as_one_and_as_nothing_else(model_folder, cli):
+    save_foreign_adapter(model_folder, 1)
+    once = ["--max_steps", 1, "--learning_rate", 0, "--report_to", "none"]
+    pairs, texts = write("pairs.jsonl", pair_rows(4)), write("rows.jsonl", [{"text": "Sky", "label": 1}])
+
+    cli("rm", "--model", model_folder, "--adapters", "foreign", "--dataset", pairs, "--output_dir", "out", *once)
+
+    before, after = (load_file(f"{it}/adapter_model.safetensors") for it in ("foreign", "out/checkpoint-1"))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    words = ["--adapters", "out", "--task_type", "seq_cls", "--num_labels", 2, "--dataset", texts, *once]
+    assert "is a reward model, which only ftswift rm continues" in cli("sft", *words, code=2).err

@@ -259,3 +259,20 @@ def test_an_additional_file_that_cannot_be_read_costs_no_checkpoint(model_folder
     sft_main([*map(str, words), "assets", "README.md"], callbacks=[runs.At({1: Path("target").unlink})])
 
     assert Path("out/checkpoint-2/README.md").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "shape", [{"r": 3, "lora_alpha": 5.0, "use_rslora": True, "modules_to_save": ["norm"]}, {"r": 2, "use_dora": True}]
+)
+def test_a_warm_start_takes_the_shape_of_another_tools_adapter(sft, model_folder, shape):
+    base = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM", **shape)
+    get_peft_model(base, config).save_pretrained("foreign")
+
+    assert "There is no folder foriegn to start from" in sft("--adapters", "foriegn", code=2).err
+    sft("--adapters", "foreign", "--max_steps", 1, "--learning_rate", 0)
+
+    before, after = (load_file(f"{it}/adapter_model.safetensors") for it in ("foreign", "out/checkpoint-1"))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    saved = LoraConfig.from_pretrained("out/checkpoint-1")
+    assert {name: getattr(saved, name) for name in shape} == shape

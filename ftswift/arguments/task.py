@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from ftswift.arguments.option import Resume, option
 from ftswift.utils.errors import InputError
@@ -15,6 +15,9 @@ SINGLE_LABEL, MULTI_LABEL, REGRESSION = PROBLEM_TYPES = (
     "multi_label_classification",
     "regression",
 )
+CLASS_SUFFIX = "ForSequenceClassification"
+HEAD_NAMES = ("score", "classifier", "pre_classifier", "pooler")
+"""What transformers calls a classifier's own layers, at the top of the model. Under LoRA they train whole."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,19 @@ class ClassifierHead:
     num_labels: int
     problem_type: str | None = None
     """None for a reward model, whose one score has no target."""
+
+    @classmethod
+    def as_saved(cls, num_labels: int, problem_type: str | None) -> Self:
+        """Returns a saved model's head. Without a problem type, one score is a reward, and several are classes."""
+        return cls(num_labels=num_labels, problem_type=problem_type or (SINGLE_LABEL if num_labels > 1 else None))
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self | None:
+        """Returns the head that the content of a `config.json` describes, if it is a classifier's."""
+        if not any(name.endswith(CLASS_SUFFIX) for name in config.get("architectures") or ()):
+            return None
+        num_labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
+        return cls.as_saved(num_labels, config.get("problem_type"))
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,9 @@ from typing import Any
 import transformers
 from torch import nn
 
-from ftswift.models.saved_head import CLASS_SUFFIX
+from ftswift.arguments.task import CLASS_SUFFIX, HEAD_NAMES
 from ftswift.models.source import ModelSource
 from ftswift.utils.errors import InputError
-
-HEAD_NAMES = ("score", "classifier", "pre_classifier", "pooler")
-"""What transformers calls a classifier's own layers, at the top of the model. Under LoRA they train whole."""
 
 
 def is_classifier(model: Any) -> bool:

@@ -1,29 +1,38 @@
-"""Finds out from its files whether a model is a sequence classifier. Imports no torch."""
+"""Finds out from its files whether a model is a sequence classifier."""
 
-from collections.abc import Mapping
+import re
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
-from ftswift.arguments.task import SINGLE_LABEL, ClassifierHead, Task
+from ftswift.arguments.task import PROBLEM_TYPES, ClassifierHead, Task
 from ftswift.models.source import ModelSource
+from ftswift.storage.file_names import ADAPTER_CONFIG
+from ftswift.storage.foreign_adapters import read_adapter_settings
 from ftswift.storage.lookup import Checkpoint
 from ftswift.utils.json_files import read_json
 
-CLASS_SUFFIX = "ForSequenceClassification"
+OUTPUT_WEIGHT = re.compile(r"base_model\.model\.(score|classifier)(\.out_proj)?\.weight")
 
 
 def with_saved_head(source: ModelSource, checkpoint: Checkpoint | None) -> ModelSource:
-    """Returns the source with the head that an adapter's run trained, or that the model's own config names."""
+    """Returns the source with the head that an adapter was trained with, or that the model's own config names."""
     if checkpoint and checkpoint.is_adapter and checkpoint.record:
         return replace(source, head=Task.of(checkpoint.record.flags).head)
-    head = head_in_config(read_json(source.folder / "config.json"))
+    head = ClassifierHead.from_config(read_json(source.folder / "config.json"))
+    if not head and checkpoint and checkpoint.is_adapter:
+        head = _head_in_adapter(checkpoint.folder)
     return replace(source, head=head) if head else source
 
 
-def head_in_config(config: Mapping[str, Any]) -> ClassifierHead | None:
-    """Returns the head that the content of a `config.json` describes, if it is a classifier's."""
-    if not any(name.endswith(CLASS_SUFFIX) for name in config.get("architectures") or ()):
+def _head_in_adapter(folder: Path) -> ClassifierHead | None:
+    """Another tool's adapter tells its number of labels only by the shape of its head."""
+    if read_json(folder / ADAPTER_CONFIG).get("task_type") != "SEQ_CLS":
         return None
-    num_labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
-    problem_type = config.get("problem_type") or (SINGLE_LABEL if num_labels > 1 else None)
-    return ClassifierHead(num_labels=num_labels, problem_type=problem_type)
+    from ftswift.models.adapter import SavedAdapter  # which imports torch
+
+    adapter = SavedAdapter.from_folder(folder)
+    weight = next((tensor for name, tensor in adapter.tensors.items() if OUTPUT_WEIGHT.fullmatch(name)), None)
+    if weight is None:
+        raise adapter.mismatch_error("it is a classifier's, and holds no head")
+    problem_type = read_adapter_settings(folder).get("problem_type")
+    return ClassifierHead.as_saved(weight.shape[0], problem_type if problem_type in PROBLEM_TYPES else None)

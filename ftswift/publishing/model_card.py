@@ -9,7 +9,6 @@ from typing import Any, Self
 import yaml
 
 from ftswift.arguments.task import ClassifierHead, Task
-from ftswift.models.saved_head import head_in_config
 from ftswift.storage.eval_results import StoredResult, find_results
 from ftswift.storage.file_names import (
     ADAPTER_CONFIG,
@@ -103,7 +102,7 @@ class ModelCardData:
         is_seq2seq = config.get("is_encoder_decoder") or adapter.get("task_type") == "SEQ_2_SEQ_LM"
         generates = (model / "generation_config.json").is_file() or adapter.get("task_type") == "CAUSAL_LM"
         task = "text2text-generation" if is_seq2seq else "text-generation" if generates else None
-        head = (Task.of(record.flags).head if record else None) or head_in_config(config)
+        head = (Task.of(record.flags).head if record else None) or ClassifierHead.from_config(config)
         is_plain = head is not None and record is not None and record.template_type == "default-generation"
         card_settings = {key: flags.get(key) for key in SHOWN_SETTINGS} | {
             key: adapter.get(key) for key in SHOWN_ADAPTER

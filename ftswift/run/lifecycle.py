@@ -57,18 +57,25 @@ def run_recipe(
         engine = engine_from_flags(given, processes)
         with _using_hub_token(given):
             if given.dry_run:
-                args = _complete_arguments(recipe, given, recorded_flags.find_record(given), processes)
+                args = _complete_arguments(recipe, *_look_up_start(given, Ranks()), processes)
                 return {"plan": _plan(recipe, args, engine_from_flags(args, processes), processes)}
             # DeepSpeed needs a launcher even for one process.
             if job or (engine.deepspeed_config is not None and rank_info is None):
                 return launch_ranks(job or Job(processes=1), recipe.name, given, callbacks)
             ranks = init_distributed(engine, rank_info)
-            record = ranks.on_main_process(lambda: recorded_flags.find_record(given))
+            given, record = _look_up_start(given, ranks)
         with main_process_logging(ranks):
             args = _complete_arguments(recipe, given, record, processes)
             with _using_hub_token(args):
                 engine = engine_from_flags(args, processes)
                 return _check_and_train(recipe, given, args, record, engine, ranks, callbacks)
+
+
+def _look_up_start(given: TrainArguments, ranks: Ranks) -> tuple[TrainArguments, RunRecord | None]:
+    """Finds the record of the checkpoint to start from. Without one, an adapter's own config completes the flags."""
+    if record := ranks.on_main_process(lambda: recorded_flags.find_record(given)):
+        return given, record
+    return given.with_defaults(ranks.on_main_process(lambda: recorded_flags.find_adapter_flags(given))), None
 
 
 def _complete_arguments(

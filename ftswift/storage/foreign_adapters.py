@@ -1,17 +1,25 @@
 """Reading the base model and settings of an adapter from another tool, or from a user's own Trainer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ftswift.arguments.model import CONTEXT_FLAGS, ROPE_TYPES, ModelSourceOptions, QuantizationOptions
+from ftswift.arguments.model import CONTEXT_FLAGS, ROPE_TYPES, LoraOptions, ModelSourceOptions, QuantizationOptions
 from ftswift.arguments.option import Option, list_options
+from ftswift.arguments.task import HEAD_NAMES
 from ftswift.storage.file_names import ADAPTER_CONFIG, CONFIGURATION_FILE, RECORD_FILE
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import HUB_ID
 from ftswift.utils.json_files import read_json
 
 SWIFT_ARGUMENTS = "args.json"
+LORA_SHAPE = {
+    "r": "lora_rank",
+    "lora_alpha": "lora_alpha",
+    "use_dora": "use_dora",
+    "use_rslora": "use_rslora",
+    "modules_to_save": "lora_modules_to_save",
+}
 
 
 def read_adapter_settings(folder: Path) -> dict[str, Any]:
@@ -61,22 +69,37 @@ def read_quantization(folder: Path) -> QuantizationOptions:
 
     Only bitsandbytes quantizes on loading; with other methods, the base is stored quantized.
     """
-    if str(read_adapter_settings(folder).get("quant_method", "bnb")).strip().lower() not in ("bnb", "bitsandbytes"):
+    settings = read_adapter_settings(folder)
+    if str(settings.get("quant_method", "bnb")).strip().lower() not in ("bnb", "bitsandbytes"):
         return QuantizationOptions()
-    values = _read_flags(folder, list_options(QuantizationOptions))
+    values = _read_flags(folder, list_options(QuantizationOptions), settings)
     return QuantizationOptions(**values) if values.get("quantization_bit") else QuantizationOptions()
 
 
 def read_context(folder: Path) -> dict[str, Any]:
     """Returns the `--rope_scaling` and `--max_model_len` that the adapter was trained with, if any."""
-    saved = read_adapter_settings(folder).get("rope_scaling")
+    settings = read_adapter_settings(folder)
+    saved = settings.get("rope_scaling")
     if isinstance(saved, dict) and saved.get("rope_type", saved.get("type")) not in ROPE_TYPES:
         return {}  # ms-swift has copied the base's own
-    return _read_flags(folder, (flag for flag in list_options(ModelSourceOptions) if flag.name in CONTEXT_FLAGS))
+    flags = (flag for flag in list_options(ModelSourceOptions) if flag.name in CONTEXT_FLAGS)
+    return _read_flags(folder, flags, settings)
 
 
-def _read_flags(folder: Path, flags: Iterable[Option]) -> dict[str, Any]:
-    settings, values = read_adapter_settings(folder), {}
+def read_lora_shape(folder: Path) -> dict[str, Any]:
+    """Returns the LoRA flags with which a run can train the adapter further."""
+    config = read_json(folder / ADAPTER_CONFIG)
+    if config.get("peft_type") != "LORA":
+        return {}
+    settings = {flag: config[key] for key, flag in LORA_SHAPE.items() if key in config}
+    if config.get("task_type") == "SEQ_CLS":  # PEFT lists all of its names for a head, whichever the model has
+        whole = settings.get("lora_modules_to_save") or ()
+        settings["lora_modules_to_save"] = [name for name in whole if name not in HEAD_NAMES] or None
+    return _read_flags(folder, list_options(LoraOptions), settings)
+
+
+def _read_flags(folder: Path, flags: Iterable[Option], settings: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
     for flag in flags:
         if (value := next((settings[n] for n in (flag.name, *flag.aliases) if n in settings), None)) is not None:
             try:

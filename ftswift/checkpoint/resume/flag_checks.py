@@ -39,6 +39,12 @@ def check_fixed_flags(record: RunRecord, args: TrainArguments, *, only_model: bo
     """Refuses a change to any flag whose option says that a resume must keep it."""
     fixed = [] if only_model else args.flags_with(Resume.FIXED)
     head, by_weights = Task.of(record.flags).head, args.flags_with(Resume.FIXED_BY_WEIGHTS)
+    new_head = Task.of(args.to_dict()).head
+    if head and (new_head is None or bool(new_head.problem_type) != bool(head.problem_type)):
+        kind, command = ("classifier", "sft --task_type seq_cls") if head.problem_type else ("reward model", "rm")
+        raise InputError(
+            f"The starting checkpoint is a {kind}, which only ftswift {command} continues. Name a language model's."
+        )
     if only_model and head is None and args.sft_type == "lora":  # a language model's adapter may get a new head
         by_weights = [name for name in by_weights if name not in option_names(ClassifierOptions)]
     for name in by_weights + fixed:
@@ -47,11 +53,6 @@ def check_fixed_flags(record: RunRecord, args: TrainArguments, *, only_model: bo
         if before != now:
             advice = "Repeat the run's own flags" + (f", {WEIGHTS_ONLY_ADVICE}" if name in fixed else "")
             raise InputError(f"--{name} is {now}, but the run to resume had it {before}. {advice}.")
-    if head and Task.of(args.to_dict()).head != head:
-        kind, command = ("classifier", "sft") if head.problem_type else ("reward model", "rm")
-        raise InputError(
-            f"The starting checkpoint is a {kind}, which only ftswift {command} continues. Name a language model's."
-        )
 
 
 def check_same_step_size(record: RunRecord, flags: Mapping[str, Any], devices: int) -> None:

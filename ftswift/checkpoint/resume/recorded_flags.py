@@ -17,7 +17,8 @@ from ftswift.checkpoint.resume.resume_point import AUTO, existing_resume_folder
 from ftswift.checkpoint.run_folder import choose_run_folder
 from ftswift.storage.checkpoint_links import follow_checkpoint_link
 from ftswift.storage.checkpoint_list import list_checkpoints
-from ftswift.storage.file_names import RECORD_FILE
+from ftswift.storage.file_names import ADAPTER_CONFIG, RECORD_FILE
+from ftswift.storage.foreign_adapters import read_lora_shape
 from ftswift.storage.hub_checkpoints import fetch_checkpoint, fetch_model
 from ftswift.storage.lookup import resolve_model_folder, try_read_record
 from ftswift.storage.run_record import RunRecord
@@ -65,13 +66,22 @@ def find_record(given: TrainArguments) -> RunRecord | None:
     if request == AUTO:
         folder = choose_run_folder(given.group(SaveOptions), given.model or "", only_model=False)
     else:
-        folder = existing_resume_folder(request)
+        folder = existing_resume_folder(request, only_model=only_model)
     if only_model:
         return try_read_record(resolve_model_folder(folder))
     checkpoints = reversed(list_checkpoints(folder))
     intact = (saved.folder for saved in checkpoints if saved.has_intact_file(RECORD_FILE))
     record = try_read_record(folder) or next(map(RunRecord.read, intact), None)
     return without_untrusted_flags(record) if came_from_a_hub(folder) else record
+
+
+def find_adapter_flags(given: TrainArguments) -> dict[str, Any]:
+    """Returns the LoRA shape of a warm start's parent, for when that has no record: it is another tool's adapter."""
+    request = given.resume_from_checkpoint
+    if not (request and given.resume_only_model) or request == AUTO:
+        return {}
+    folder = fetch_model(request) if is_repo_reference(request) else resolve_model_folder(Path(request).expanduser())
+    return read_lora_shape(folder) if (folder / ADAPTER_CONFIG).is_file() else {}
 
 
 def with_recorded_flags(given: TrainArguments, record: RunRecord | None) -> TrainArguments:
