@@ -1,6 +1,7 @@
 """GRPO and distillation as whole runs: learning, resuming, groups, the reference, warnings and refusals."""
 
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -223,6 +224,21 @@ def test_prompts_with_images_give_the_plain_paths_steps(inputs, tmp_path):
     assert logged(tmp_path / "tuned") == [
         pytest.approx(entry, rel=1e-3, abs=1e-5) for entry in logged(tmp_path / "plain")
     ]
+    with pytest.raises(InputError, match="--reward_model takes only text"):
+        train(words, tmp_path / "judged", "--reward_model", inputs / "model")
+
+
+def test_a_plan_counts_the_samplers_cache_where_it_outweighs_a_pass(inputs, cli):
+    more = ["--reward_funcs", "format", "--batch_size", 256, "--sampling_batch_size", 256, "--token_budget", 64]
+
+    def memory(completion_length):
+        plan = cli("rlhf", *flags(inputs, "grpo", *more, "--max_completion_length", completion_length), "--dry_run")
+        number, unit = re.search(r"sampler's cache ([\d.]+) (\w+)", plan.out).groups()
+        return float(number) * {"KiB": 2**10, "MiB": 2**20}[unit]
+
+    config = transformers.AutoConfig.from_pretrained(inputs / "model")
+    keys_and_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
+    assert memory(108) - memory(8) == pytest.approx(256 * 100 * keys_and_values, rel=0.1)
 
 
 @slow

@@ -127,6 +127,9 @@ def test_launched_ranks_get_the_same_run():
         ("dataset_dir=nowhere", ["nowhere/dataset_info.json is missing"]),
         ("cutoff_len=long", ["--cutoff_len is 'long'"]),
         ("use_apollo=true use_eaft_loss=true", ["--use_apollo is not offered", "--use_eaft_loss is not offered"]),
+        ("use_kt=true tool_format=qwen", ["KTransformers", "--tool_format is not offered"]),
+        ("train_from_scratch=true", ["--train_from_scratch is not offered"]),
+        ("stage=dpo dataset=pairs pref_bco_weight=0.1", ["list bco_pair in --loss_type"]),
     ],
 )
 def test_what_is_not_offered_is_named(overrides, parts, cli):

@@ -63,9 +63,13 @@ TRAIN: AcceptedFlags = {
         "ignore_pad_token_for_loss=true remove_unused_columns=true acc_strategy=token lora_bias=none load_args=false "
         "load_data_args=false resize_vocab=false create_new_adapter=false upcast_layernorm=false shift_attn=false "
         "train_from_scratch=false use_llama_pro=false use_badam=false use_apollo=false use_adam_mini=false "
-        "use_swanlab=false use_ray=false fp8=false do_predict=false eval_use_evalscope=false"
+        "use_swanlab=false use_ray=false fp8=false do_predict=false eval_use_evalscope=false "
+        "upcast_lmhead_output=false split_special_tokens=false use_mca=false use_megatron_bridge=false use_kt=false "
+        "use_hyper_parallel=false enable_torch_profiler=false use_audio_in_video=false image_do_pan_and_scan=false "
+        "crop_to_patches=false"
     ),
-    "answers come from transformers": "sample_backend=hf",
+    "each validation data set is always scored by itself": "eval_on_each_dataset",
+    "answers come from transformers": "sample_backend=hf infer_backend=huggingface use_kv_cache",
     "the loss curve, accuracy and speed are always logged": (
         "plot_loss compute_accuracy include_effective_tokens_per_second"
     ),

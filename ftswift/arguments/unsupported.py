@@ -8,6 +8,8 @@ UnsupportedFlags = Mapping[str, str]
 
 _MODELS: UnsupportedFlags = {
     "name the model with --model, as a folder or a hub id": "model_cache_dir local_repo_path",
+    "name the adapter's own folder, as in hf:owner/name/folder": "adapter_folder",
+    "the hubs are Hugging Face and ModelScope": "om_hub_token",
     "a model loads as its config.json says; edit a copy of its folder": (
         "model_kwargs init_strategy enable_npu_model_patch"
     ),
@@ -52,10 +54,30 @@ TRAIN: UnsupportedFlags = {
     **_MODELS,
     **_LOADING,
     "give true or false": "packing",
+    "the engines are PyTorch's, DeepSpeed and XLA; there is no Megatron Bridge, HyperParallel or KTransformers": (
+        "use_mca use_megatron_bridge use_hyper_parallel hyper_parallel_* use_kt kt_* *_parallel_size recompute_* "
+        "account_for_* *_fusion moe_grouped_gemm moe_token_dispatcher_type calculate_per_token_loss overlap_* "
+        "use_distributed_optimizer use_packed_sequences mixed_precision megatron_* export_hf_on_finish extra_config"
+    ),
+    "set MASTER_ADDR and MASTER_PORT": "master_addr master_port",
+    "from Python, give sft_main a callback that steps torch.profiler": (
+        "enable_torch_profiler profiler_* profile_modules"
+    ),
+    "a model is trained from its own weights; see --dtype for their precision": (
+        "train_from_scratch upcast_layernorm upcast_lmhead_output"
+    ),
+    "attention is the model's own; see --rope_scaling": "shift_attn",
+    "text goes through the model's own tokenizer, as it is saved": "use_fast_tokenizer split_special_tokens",
+    "padding is never trained or scored": "ignore_pad_token_for_loss",
+    "a PiSSA adapter is always saved as a plain one": "pissa_convert",
+    "tool calls are written as the model's chat template writes them": "tool_format",
+    "the model's own processor tiles an image; see --max_pixels": "image_do_pan_and_scan crop_to_patches",
+    "audio is not read": "use_audio_in_video audio_sampling_rate",
+    "use --num_beams": "eval_num_beams",
     "the tuned path already fits micro-batches to memory; see --token_budget": "test_oom_error",
     "the tuners are LoRA, with its variants, and full training": (
         "adalora_* adapter_act adapter_length boft_* fourier_* ia3_* lisa_* llamapro_* lora_ga_* reft_* vera_* "
-        "oft_* freeze_trainable_* use_llama_pro mixture_of_depths"
+        "oft_* module_dropout freeze_trainable_* freeze_extra_modules use_llama_pro mixture_of_depths"
     ),
     "an adapter is fp32, and trains no biases": "lora_dtype lora_bias lora_bias_trainable",
     "GaLore's projectors are not quantized; --optim adamw_8bit shrinks its state": (
@@ -89,7 +111,7 @@ TRAIN: UnsupportedFlags = {
     "sft always trains, and validates if it has rows for that": "do_train do_eval do_predict",
     "validation generates text, by --max_new_tokens and the decoding flags of ftswift infer": (
         "logprobs top_logprobs structured_outputs_regex generation_config generation_max_length "
-        "generation_num_beams ds3_gather_for_generation"
+        "generation_num_beams ds3_gather_for_generation length_penalty skip_special_tokens"
     ),
     "use --predict_with_generate with --eval_metrics; there is no EvalScope": (
         "eval_metric eval_use_evalscope eval_dataset eval_dataset_args eval_limit eval_generation_config "
@@ -104,7 +126,9 @@ TRAIN: UnsupportedFlags = {
     "a loss that is not finite always stops the run": "logging_nan_inf_filter",
     "TensorBoard's files go to runs/ in --output_dir": "logging_dir",
     "name the tracker with --report_to, and set it up through its own variables": "use_swanlab swanlab_* trackio_*",
-    "--new_special_tokens adds tokens, and grows the embedding for them": "resize_vocab add_tokens",
+    "--new_special_tokens adds tokens, and grows the embedding for them": (
+        "resize_vocab add_tokens init_special_tokens new_special_tokens_config"
+    ),
     "merge the adapter with ftswift export, and train on that model": "create_new_adapter",
     "an image's path starts at its data file's folder": "media_dir",
     "use --hub_token, or HF_TOKEN and MODELSCOPE_API_TOKEN": "hf_hub_token ms_hub_token",
@@ -135,6 +159,11 @@ RLHF: UnsupportedFlags = {
     **TRAIN,
     "--rlhf_type rm trains a reward model, and ftswift sft other classifiers": "task_type num_labels problem_type",
     "DPO's divergence is the reverse KL": "f_divergence_type f_alpha_divergence_coef use_weighting",
+    "there is no PPO; see --rlhf_type grpo": "ppo_*",
+    "list bco_pair in --loss_type, with its weight in --loss_weights": "pref_bco_weight",
+    "the reference is quantized as the model is, and a reward model as it was trained": (
+        "ref_model_quantization_bit reward_model_quantization_bit"
+    ),
     "use --rlhf_type cpo, which is DPO without a reference": "reference_free",
     "the reference stays as it is through a run": "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps",
     "the loss is the one that --rlhf_type and --loss_type name": "loss_name enable_dft_loss",
@@ -146,7 +175,7 @@ RLHF: UnsupportedFlags = {
         "rollout_importance_sampling_* off_policy_sequence_mask_delta"
     ),
     "--reward_model takes a classifier with one score; wrap any other in a function of --reward_funcs": (
-        "reward_model_plugin reward_adapters reward_template reward_model_revision"
+        "reward_model_plugin reward_adapters reward_model_adapters reward_template reward_model_revision"
     ),
     "the teacher runs in the training process, with its whole distribution": "teacher_model_server gkd_logits_topk",
     "let ftswift infer write the teacher's answers, and train on that file": "seq_kd",
