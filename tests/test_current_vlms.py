@@ -262,8 +262,10 @@ def test_a_full_checkpoint_keeps_the_weights_that_transformers_does_not_load(fla
 
     assert "at step 2 of 3" in resumed.err
     for folder in map(Path, ["out/final-model"] if "sharded" in flags else ["out/checkpoint-1", "out/checkpoint-3"]):
-        places = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+        index = json.loads((folder / "model.safetensors.index.json").read_text())
+        places = index["weight_map"]
         assert places.keys() == stored.keys()
+        assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in stored.values())
         assert load_file(folder / places["mtp.fc.weight"])["mtp.fc.weight"].equal(stored["mtp.fc.weight"])
         loading = transformers.AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)[1]
         assert not any(loading.values())

@@ -3,8 +3,8 @@
 Other programs serve with them. They go into a file of their own, which a full checkpoint's index lists.
 """
 
-import json
 import logging
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,11 @@ from torch import Tensor
 from ftswift.models.quantized_files import dequantized_weights
 from ftswift.models.source import ModelSource
 from ftswift.models.weight_files import StoredWeights
-from ftswift.storage.file_names import UNLOADED_WEIGHTS
+from ftswift.models.weight_writer import write_index
+from ftswift.storage.file_names import UNLOADED_WEIGHTS, WEIGHTS_INDEX
 from ftswift.utils.errors import InputError, one_line
 
 logger = logging.getLogger(__name__)
-
-INDEX = "model.safetensors.index.json"
 
 
 def read_unloaded_weights(model: Any, source: ModelSource) -> dict[str, Tensor]:
@@ -40,11 +39,10 @@ def read_unloaded_weights(model: Any, source: ModelSource) -> dict[str, Tensor]:
 def index_unloaded_weights(folder: Path) -> None:
     """Lists that file in the folder's index, once the model's other weights are there too."""
     single = folder / "model.safetensors"
-    if not ((folder / UNLOADED_WEIGHTS).is_file() and (single.is_file() or (folder / INDEX).is_file())):
+    if not ((folder / UNLOADED_WEIGHTS).is_file() and (single.is_file() or (folder / WEIGHTS_INDEX).is_file())):
         return
     if single.is_file():  # loaders would take it in place of the index
         single.rename(folder / "model-00001-of-00001.safetensors")
     stored = StoredWeights.from_files(sorted(folder.glob("model-*-of-*.safetensors")))
-    size = sum(Path(file).stat().st_size for file in {tensor.file for tensor in stored.values()})
-    index = {"metadata": {"total_size": size}, "weight_map": {name: it.file.name for name, it in stored.items()}}
-    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+    size = sum(math.prod(it.shape) * it.dtype.itemsize for it in stored.values())
+    write_index(folder, {name: it.file.name for name, it in stored.items()}, size)

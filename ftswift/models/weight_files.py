@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ftswift.storage.file_names import WEIGHTS_INDEX
 from ftswift.utils.errors import InputError
 from ftswift.utils.permissions import require_readable
 
@@ -58,7 +59,7 @@ class StoredWeights(dict[str, StoredTensor]):
         """Lists a model's tensors. The result is empty for a model that is not in safetensors files."""
         if (folder / "model.safetensors").is_file():
             return cls.from_files([folder / "model.safetensors"])
-        if not (index := folder / "model.safetensors.index.json").is_file():
+        if not (index := folder / WEIGHTS_INDEX).is_file():
             return cls()
         try:
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))

@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ftswift.models.weight_files import DTYPE_CODES
+from ftswift.storage.file_names import WEIGHTS_INDEX
 from ftswift.utils.durable_writes import flush_file
 
 CODES = {dtype: code for code, dtype in DTYPE_CODES.items()}
@@ -54,8 +55,13 @@ def write_safetensors(tensors: Sequence[PlannedTensor], folder: Path, limit: int
             _write_shard(shard, folder / name, bar.update)
     if len(shards) > 1:
         places = {tensor.name: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+        write_index(folder, places, total)
+
+
+def write_index(folder: Path, weight_map: dict[str, str], total_size: int) -> None:
+    """Writes the index that tells loaders each tensor's shard, and the bytes of all tensors."""
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
 def _write_shard(tensors: Sequence[PlannedTensor], path: Path, on_written: Callable[[int], object]) -> None:

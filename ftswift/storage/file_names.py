@@ -35,6 +35,7 @@ CONFIGURATION_FILE = "configuration.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 EXTRA_WEIGHTS = "ftswift_extra.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 UNLOADED_WEIGHTS = "model-00000-of-00000.safetensors"
 PROJECTOR_FILE = "mm_projector.bin"
 OPTIMIZER_FILE, SCHEDULE_FILE, RNG_FILE = RESUME_FILES = ("optimizer.pt", "scheduler.pt", "rng_state.pth")

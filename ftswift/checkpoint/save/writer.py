@@ -34,6 +34,7 @@ from ftswift.storage.file_names import (
     EXTRA_WEIGHTS,
     RECORD_FILE,
     UNLOADED_WEIGHTS,
+    WEIGHTS_INDEX,
     WEIGHTS_NAME,
 )
 from ftswift.storage.run_record import RunRecord
@@ -206,7 +207,7 @@ class ModelWriter:
         for file in files:
             torch.save(load_file(file), file.with_name(_bin_name(file.name)))
             file.unlink()
-        for index in folder.glob("model.safetensors.index.json"):
+        for index in folder.glob(WEIGHTS_INDEX):
             content = read_json(index)
             content["weight_map"] = {name: _bin_name(shard) for name, shard in content["weight_map"].items()}
             index.with_name(_bin_name(index.name)).write_text(json.dumps(content, indent=2), encoding="utf-8")
