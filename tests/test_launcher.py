@@ -58,10 +58,16 @@ class AbortsInTeardown:
     def __del__(self, abort=os.abort):
         abort()
 
-def succeeds():
+def aborts_in_teardown():
     sys.kept = AbortsInTeardown()
-    atexit.register(os.mkdir, os.path.join(os.path.dirname(__file__), f"cleaned-{rank}"))
+    ready = os.path.join(os.environ["FTSWIFT_REPORTS"], f"{1 - rank}.report")
+    atexit.register(wait_for, lambda: os.path.exists(ready))  # a job's ranks finish together
     return f"result of {rank}"
+
+def leaves_a_file_open():
+    global log
+    log = open(os.path.join(os.path.dirname(__file__), f"log-{rank}"), "w")
+    log.write("buffered")
 
 sys.exit(run_rank(globals()[sys.argv[1]], expected_errors=(), clean_exit_errors=()))
 """
@@ -182,6 +188,11 @@ def test_the_rank_that_caused_a_failure_is_named(tmp_path, fault, message):
         launch_faulty(tmp_path, fault)
 
 
-def test_a_finished_job_runs_its_exit_handlers_and_cannot_fail_in_teardown(tmp_path):
-    assert launch_faulty(tmp_path, "succeeds") == "result of 0"
-    assert sorted(path.name for path in tmp_path.glob("cleaned-*")) == ["cleaned-0", "cleaned-1"]
+def test_a_finished_job_cannot_fail_in_teardown(tmp_path):
+    assert launch_faulty(tmp_path, "aborts_in_teardown") == "result of 0"
+
+
+def test_a_finished_rank_writes_out_the_files_that_are_still_open(tmp_path):
+    launch_faulty(tmp_path, "leaves_a_file_open")
+
+    assert [path.read_text() for path in tmp_path.glob("log-*")] == ["buffered"] * 2

@@ -77,7 +77,7 @@ def launch(job: Job, module: str, arguments: Sequence[str], environment: Mapping
         torchrun_log = Path(folder, "log").read_text(errors="replace")
     if received and torchrun.returncode and not any(report.is_expected for report in reports):
         signal.raise_signal(received[0])  # it came before training began, so there was nothing to save
-    return _result_or_raise(reports, torchrun_log, failed=bool(torchrun.returncode))
+    return _result_or_raise(job, reports, torchrun_log)
 
 
 def run_rank(work: Callable[[], Any], *, expected_errors: tuple[type, ...], clean_exit_errors: tuple[type, ...]) -> int:
@@ -90,8 +90,7 @@ def run_rank(work: Callable[[], Any], *, expected_errors: tuple[type, ...], clea
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_exit_with_launcher, args=(int(os.environ[LAUNCHER_PID_VARIABLE]),), daemon=True).start()
     rank = int(os.environ["RANK"])
-    code = 1
-    atexit.register(lambda: _exit_before_teardown(code))  # now, so that it runs after the handlers that `work` adds
+    atexit.register(_exit_before_teardown)  # now, so that it runs after the handlers that `work` adds
     try:
         result = work()
         report = _Report(rank, time.time(), result)
@@ -102,15 +101,17 @@ def run_rank(work: Callable[[], Any], *, expected_errors: tuple[type, ...], clea
     temporary = Path(os.environ[REPORTS_VARIABLE], f"{rank}.draft")
     temporary.write_bytes(pickle.dumps(report))
     temporary.rename(temporary.with_suffix(".report"))
-    code = 0 if isinstance(report.error, (type(None), *clean_exit_errors)) else 1
-    return code
+    if isinstance(report.error, (type(None), *clean_exit_errors)):
+        atexit.unregister(_exit_before_teardown)  # the teardown closes any file that the user's code left open
+        return 0
+    return 1
 
 
-def _exit_before_teardown(code: int) -> None:
-    """A process group's threads live on, and can abort the process as the interpreter shuts down."""
+def _exit_before_teardown() -> None:
+    """A failed rank's process group may live on. Its threads would abort the process as the interpreter shuts down."""
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(code)
+    os._exit(1)
 
 
 def _exit_codes(torchrun_log: str) -> dict[int, int]:
@@ -126,7 +127,7 @@ def _exit_codes(torchrun_log: str) -> dict[int, int]:
     }
 
 
-def _result_or_raise(reports: list[_Report], torchrun_log: str, *, failed: bool) -> Any:
+def _result_or_raise(job: Job, reports: list[_Report], torchrun_log: str) -> Any:
     codes = _exit_codes(torchrun_log)
     if unreported := codes.keys() - {report.rank for report in reports}:  # its peers' errors only follow from this
         rank = min(unreported)
@@ -139,7 +140,7 @@ def _result_or_raise(reports: list[_Report], torchrun_log: str, *, failed: bool)
     )
     if errors and errors[0].error is not None:
         raise errors[0].error
-    if failed or not reports:
+    if len(reports) < job.processes:  # or else the work is done, even if a rank then crashed in its teardown
         last_line = torchrun_log.strip().rpartition("\n")[2]
         raise RankFailedError(f"torchrun failed ({last_line}). Check MASTER_ADDR, MASTER_PORT and NNODES.")
     return min(reports, key=lambda report: report.rank).result
