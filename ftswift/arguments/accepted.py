@@ -68,7 +68,7 @@ TRAIN: AcceptedFlags = {
         "use_hyper_parallel=false enable_torch_profiler=false use_audio_in_video=false image_do_pan_and_scan=false "
         "crop_to_patches=false"
     ),
-    "each validation data set is always scored by itself": "eval_on_each_dataset",
+    "each --val_dataset is always scored by itself": "eval_on_each_dataset",
     "answers come from transformers": "sample_backend=hf infer_backend=huggingface use_kv_cache",
     "the loss curve, accuracy and speed are always logged": (
         "plot_loss compute_accuracy include_effective_tokens_per_second"
@@ -100,6 +100,7 @@ RLHF: AcceptedFlags = {
     "the teacher stays whole on each device": "teacher_deepspeed offload_teacher_model",
     "--log_completions writes them all to completions.jsonl": "wandb_log_unique_prompts num_completions_to_print",
     "advantages are GRPO's, and the KL is part of the loss": "advantage_estimator=grpo kl_in_reward=false",
+    "the losses are those of --loss_type": "pref_bco_weight=0 pref_bco_weight=0.0",
     "the teacher writes no answers": "seq_kd=false",
     "a row's other columns always reach the rewards": "remove_unused_columns=false",
     "a reward model is a sequence classifier with one score": "task_type=seq_cls num_labels=1",

@@ -74,6 +74,7 @@ TRAIN: UnsupportedFlags = {
     "the model's own processor tiles an image; see --max_pixels": "image_do_pan_and_scan crop_to_patches",
     "audio is not read": "use_audio_in_video audio_sampling_rate",
     "use --num_beams": "eval_num_beams",
+    "validation's answers come from transformers": "infer_backend",
     "the tuned path already fits micro-batches to memory; see --token_budget": "test_oom_error",
     "the tuners are LoRA, with its variants, and full training": (
         "adalora_* adapter_act adapter_length boft_* fourier_* ia3_* lisa_* llamapro_* lora_ga_* reft_* vera_* "
@@ -175,8 +176,9 @@ RLHF: UnsupportedFlags = {
         "rollout_importance_sampling_* off_policy_sequence_mask_delta"
     ),
     "--reward_model takes a classifier with one score; wrap any other in a function of --reward_funcs": (
-        "reward_model_plugin reward_adapters reward_model_adapters reward_template reward_model_revision"
+        "reward_model_plugin reward_template reward_model_revision"
     ),
+    "name the adapter or its run with --reward_model": "reward_adapters reward_model_adapters",
     "the teacher runs in the training process, with its whole distribution": "teacher_model_server gkd_logits_topk",
     "let ftswift infer write the teacher's answers, and train on that file": "seq_kd",
 }
