@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from peft import PeftModel
+from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
 import preference_runs
@@ -338,3 +339,29 @@ def test_a_resume_takes_no_reference_that_the_run_did_not_have(inputs, cli):
     resume = ["rlhf", "--output_dir", "out", "--resume_from_checkpoint", "auto", "--max_steps", 6]
 
     assert "had its reference with other weights" in cli(*resume, "--ref_adapters", inputs / "sft", code=2).err
+
+
+@slow
+def test_a_resume_in_another_folder_knows_the_starting_adapter_that_was_its_reference(inputs, cli):
+    shutil.copytree(inputs / "sft/checkpoint-4", "start")
+    train([*flags(inputs, "dpo"), "--adapters", "start", "--streaming"], "whole")
+    shutil.copytree("start", "moved")
+    config = Path("start/adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 1000}))
+    Path("start/ftswift_manifest.json").unlink()
+    resume = ["rlhf", "--output_dir", "out", "--resume_from_checkpoint", "whole/checkpoint-2"]
+
+    assert "had its reference with other weights" in cli(*resume, code=2).err
+    cli(*resume, "--ref_adapters", "moved")
+
+    ours, whole = (load_file(f"{it}/checkpoint-4/adapter_model.safetensors") for it in ("out", "whole"))
+    torch.testing.assert_close(ours, whole, rtol=0, atol=1e-5)
+
+
+@slow
+def test_a_run_from_a_sharded_checkpoint_has_it_as_its_reference(inputs, cli):
+    full = [*flags(inputs, "dpo"), "--sft_type", "full"]
+    cli("rlhf", *full, "--checkpoint_format", "sharded", "--output_dir", "first")
+    cli("rlhf", *full, "--resume_from_checkpoint", "first/checkpoint-2", "--resume_only_model", "--output_dir", "out")
+
+    assert logged(Path("out"))[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)

@@ -21,8 +21,11 @@ from ftswift.models.source import ModelSource, locate_model
 from ftswift.models.weight_files import sample_stored_weights
 from ftswift.run.context import RunContext
 from ftswift.run.inputs import RunInputs
+from ftswift.storage.adapter_config import SCALE_SETTINGS
+from ftswift.storage.file_names import ADAPTER_CONFIG
 from ftswift.storage.lookup import Checkpoint, open_checkpoint
 from ftswift.utils.errors import InputError
+from ftswift.utils.json_files import read_json
 
 OpenModel = tuple[ModelSource, Checkpoint | None]
 
@@ -99,22 +102,20 @@ def pin_weights(run: RunContext, role: str, models: Iterable[OpenModel]) -> None
     """Records the weights of the models in a role, and refuses a resume with others. Every rank must call it."""
     hashes = run.backend.ranks.on_main_process(lambda: [_hash_model(*model) for model in models])
     if run.frozen_models.setdefault(role, hashes) != hashes:
-        raise other_weights_error(role)
-
-
-def other_weights_error(role: str) -> InputError:
-    """Returns the error for a resume whose models in a role are not those that the run had."""
-    return InputError(
-        f"The run to resume had its {role.replace('_', ' ')} with other weights. Name what it began with, "
-        f"{WEIGHTS_ONLY_ADVICE}."
-    )
+        raise InputError(
+            f"The run to resume had its {role.replace('_', ' ')} with other weights. Name what it began with, "
+            f"{WEIGHTS_ONLY_ADVICE}."
+        )
 
 
 def _hash_model(source: ModelSource, checkpoint: Checkpoint | None) -> str:
     """Hashes a sample of the base's weights, which are too large to read once more, and all of an adapter's."""
     source.fetch_weights()
-    adapter = checkpoint.hash_weights() if checkpoint and checkpoint.is_adapter else None
-    return hash_content(json.dumps([sample_stored_weights(source.folder), adapter]))
+    parts: list[Any] = [sample_stored_weights(source.folder)]
+    if checkpoint and checkpoint.is_adapter:
+        config = read_json(checkpoint.folder / ADAPTER_CONFIG)
+        parts += [checkpoint.hash_weights(), *(config.get(name) for name in SCALE_SETTINGS)]
+    return hash_content(json.dumps(parts, sort_keys=True))
 
 
 def locate_other_model(options: ModelSourceOptions, role: str) -> ModelSource:

@@ -21,7 +21,7 @@ from ftswift.objectives.base import Policy
 from ftswift.objectives.batch import StepBatch
 from ftswift.objectives.reference import FrozenReference, ReferenceObjective
 from ftswift.run.context import RunContext
-from ftswift.run.frozen_model import FrozenModel, other_weights_error
+from ftswift.run.frozen_model import FrozenModel
 from ftswift.run.reference_cache import CachedReference
 from ftswift.storage.file_names import ROWS_FOLDER
 from ftswift.storage.lookup import resolve_model_folder
@@ -75,11 +75,9 @@ class ReferenceSetup:
         return OtherModel(self._load())
 
     def _begin(self) -> None:
-        """Pins a newly named reference. A resume may name its new place, and needs none that it does not load."""
+        """Pins a new run's reference. A resume may name its new place, and needs none that it does not load."""
         run, args, earlier = self.run, self.run.inputs.args, self.run.inputs.inherited.resumed_record
-        if any(getattr(args, name) != (earlier.flags.get(name) if earlier else None) for name in REFERENCE_FLAGS):
-            if earlier and "reference" not in run.frozen_models:
-                raise other_weights_error("reference")
+        if earlier is None or any(getattr(args, name) != earlier.flags.get(name) for name in REFERENCE_FLAGS):
             self._model.pin(run)
         logger.info("Reference: %s.", " with ".join(filter(None, (args.ref_model or args.model, self._checkpoint))))
 
@@ -131,7 +129,8 @@ class ReferenceSetup:
         named = self._model
         if self._is_resumed or self._checkpoint != args.ref_adapters:  # or else it was checked with the data
             run.backend.ranks.main_process_first(partial(named.check, run.inputs, run.data))
-        named.pin(run)
+        if self._is_resumed:
+            named.pin(run)
         model = named.load(run)
         with run.autocast():
             path = build_tuned_path(
