@@ -262,13 +262,18 @@ def test_an_additional_file_that_cannot_be_read_costs_no_checkpoint(model_folder
 
 
 @pytest.mark.parametrize(
-    "shape", [{"r": 3, "lora_alpha": 5.0, "use_rslora": True, "modules_to_save": ["norm"]}, {"r": 2, "use_dora": True}]
+    "shape",
+    [
+        {"r": 3, "lora_alpha": 5.0, "use_rslora": True, "modules_to_save": ["norm"]},
+        {"r": 2, "use_dora": True, "layers_to_transform": 0},
+    ],
 )
 def test_a_warm_start_takes_the_shape_of_another_tools_adapter(sft, model_folder, shape):
     base = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
     config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM", **shape)
-    get_peft_model(base, config).save_pretrained("foreign")
+    (adapted := get_peft_model(base, config)).save_pretrained("foreign")
 
+    assert f"{adapted.get_nb_trainable_parameters()[0]:,} of" in sft("--adapters", "foreign", "--dry_run").out
     assert "There is no folder foriegn to start from" in sft("--adapters", "foriegn", code=2).err
     sft("--adapters", "foreign", "--max_steps", 1, "--learning_rate", 0)
 
@@ -276,3 +281,17 @@ def test_a_warm_start_takes_the_shape_of_another_tools_adapter(sft, model_folder
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     saved = LoraConfig.from_pretrained("out/checkpoint-1")
     assert {name: getattr(saved, name) for name in shape} == shape
+
+
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+def test_an_adapter_that_changed_its_base_trains_on_only_merged(sft, cli, model_folder, init):
+    """Its matrices would otherwise go on the base as stored, which is another model."""
+    base = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    adapted = get_peft_model(base, LoraConfig(target_modules=["q_proj"], init_lora_weights=init, task_type="CAUSAL_LM"))
+    adapted.save_pretrained("foreign")
+
+    assert "Merge it with ftswift export" in sft("--adapters", "foreign", code=2).err
+    cli("export", "--ckpt_dir", "foreign", "--merge_lora", "true", "--output_dir", "merged")
+
+    merged, ids = transformers.AutoModelForCausalLM.from_pretrained("merged"), torch.tensor([[0, 5, 6, 9]])
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, rtol=0, atol=1e-4)

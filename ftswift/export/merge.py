@@ -14,13 +14,14 @@ from ftswift.export.model_layout import ModelLayout
 from ftswift.export.serving_settings import ServingSettings
 from ftswift.export.streaming_merge import StreamedMerge, TrainingQuantization
 from ftswift.export.verification import MAX_BASE_ERROR, Verification, fits_in_memory
-from ftswift.export.weight_edits import NotStreamableError, modifies_base_weights
+from ftswift.export.weight_edits import NotStreamableError
 from ftswift.models.adapter import PREFIX, SavedAdapter
 from ftswift.models.loading import DTYPES
 from ftswift.models.source import ModelSource
 from ftswift.models.weight_files import find_changed_weight
 from ftswift.models.weight_writer import write_safetensors
 from ftswift.publishing.model_card import CardDetails, ModelCardData, render_card, write_card
+from ftswift.storage.adapter_config import init_changes_base
 from ftswift.storage.file_names import ADAPTER_CONFIG, RESUME_STATE_FILE
 from ftswift.storage.lookup import Checkpoint
 from ftswift.utils import disk_space
@@ -195,7 +196,7 @@ class Merge:
     def _refuse_another_base(self, state: Mapping[str, Mapping[str, list[float]]]) -> None:
         record = self._checkpoint.record
         sample = record.base_sample if record else {}
-        if not sample and not modifies_base_weights(self._adapter):
+        if not sample and not init_changes_base(self._adapter.config):
             frozen = {
                 k.removeprefix(PREFIX).replace(".base_layer", ""): v for k, v in state.get("frozen_sample", {}).items()
             }

@@ -16,16 +16,8 @@ from ftswift.export.expert_lora import ExpertPart
 from ftswift.export.model_layout import ModelLayout
 from ftswift.models.adapter import PREFIX, SavedAdapter
 from ftswift.models.weight_files import StoredTensor
+from ftswift.storage.adapter_config import unlike_plain_lora
 
-# Settings that the merge obeys or that cannot change it. Any other that is set may, so PEFT must do the merge.
-KNOWN_SETTINGS = {
-    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "init_lora_weights"),
-    *("modules_to_save", "trainable_token_indices", "bias", "fan_in_fan_out", "ensure_weight_tying"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout", "task_type"),
-    *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping", "eva_config"),
-    *("megatron_core", "qalora_group_size", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "target_parameters"),
-}
-INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 LORA_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save)(?=\.)")
@@ -61,7 +53,8 @@ def read_edits(adapter: SavedAdapter, layout: ModelLayout) -> dict[str, WeightEd
     it.
     """
     config = adapter.config
-    _require_plain_lora(config)
+    if reason := unlike_plain_lora(config):
+        raise NotStreamableError(reason)
     edits: dict[str, WeightEdit] = {}
     copies: dict[str, StoredTensor] = {}
 
@@ -111,20 +104,6 @@ def read_edits(adapter: SavedAdapter, layout: ModelLayout) -> dict[str, WeightEd
     for name in sorted(stacks):
         edits.update(_split_over_experts(name, edits.pop(name), adapter, layout))
     return edits
-
-
-def modifies_base_weights(adapter: SavedAdapter) -> bool:
-    """Says whether the adapter's initialization changed the base weights, as PiSSA's does."""
-    return adapter.config.get("init_lora_weights", True) not in INITS_THAT_KEEP_THE_BASE
-
-
-def _require_plain_lora(config: dict[str, Any]) -> None:
-    if config.get("peft_type") != "LORA":
-        raise NotStreamableError(f"it is of type {config.get('peft_type')}")
-    if (start := config.get("init_lora_weights", True)) not in INITS_THAT_KEEP_THE_BASE:
-        raise NotStreamableError(f"its {start} initialization must be subtracted from the base again")
-    if unknown := [name for name, value in config.items() if value and name not in KNOWN_SETTINGS]:
-        raise NotStreamableError(f"it sets {unknown[0]}")
 
 
 def _weight_name(name: str, layout: ModelLayout) -> str:

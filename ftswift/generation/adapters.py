@@ -4,9 +4,8 @@ from typing import Any
 
 from ftswift.models.adapter import SavedAdapter, load_adapter
 from ftswift.models.introspection import embedding_shape
+from ftswift.storage.adapter_config import init_changes_base
 from ftswift.utils.errors import InputError
-
-BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class AdapterSwitch:
@@ -53,7 +52,7 @@ def require_shareable_base(name: str, adapter: SavedAdapter) -> None:
             adapter.extra
             or config.get("bias", "none") != "none"
             or config.get("layer_replication")
-            or str(config.get("init_lora_weights")).lower().startswith(BASE_CHANGING_INITS)
+            or init_changes_base(config)
             or any(".base_layer.weight" in key for key in adapter.tensors)
         ),
     }

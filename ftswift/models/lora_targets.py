@@ -32,13 +32,16 @@ class LoraTargets:
     target_modules: list[str] | str | None = None
     target_parameters: list[str] | None = None
     exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[str] | str | None = None
     rank_pattern: dict[str, int] = field(default_factory=dict)
     alpha_pattern: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def from_saved(cls, config: Mapping[str, Any]) -> Self:
         """Takes them from an `adapter_config.json`."""
-        return cls(**{each.name: config[each.name] for each in fields(cls) if config.get(each.name)})
+        saved: dict[str, Any] = {each.name: config.get(each.name) for each in fields(cls)}
+        return cls(**{name: value for name, value in saved.items() if value or value == 0})
 
     @classmethod
     def from_options(cls, model: Any, options: LoraOptions, excluded: str | None) -> Self:

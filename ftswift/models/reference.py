@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from peft import PeftModel
 from torch import nn
 
+from ftswift.storage.adapter_config import init_changes_base
 from ftswift.utils.errors import InputError
-
-# These initializations move part of each weight into the adapter, or change it.
-BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @contextmanager
@@ -44,8 +42,8 @@ def _why_no_reference(model: nn.Module) -> str | None:
     if not isinstance(model, PeftModel):
         return "this model has none"
     for config in model.peft_config.values():
-        if str(init := getattr(config, "init_lora_weights", "")).lower().startswith(BASE_CHANGING_INITS):
-            return f"init_lora_weights={init!r} has changed the base model's weights"
+        if init_changes_base(settings := vars(config)):
+            return f"init_lora_weights={settings['init_lora_weights']!r} has changed the base model's weights"
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and not model.peft_config.keys() & name.split("."):
             return f"{name} trains outside it, so the reference would drift"

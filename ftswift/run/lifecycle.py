@@ -30,6 +30,7 @@ from ftswift.run.data_setup import load_data, read_data, split_data
 from ftswift.run.inputs import RunInputs, build_evaluator, input_paths, read_new_tokens
 from ftswift.run.recipe import Recipe
 from ftswift.storage.file_names import FINAL_MODEL
+from ftswift.storage.foreign_adapters import read_trainable_config
 from ftswift.storage.lookup import is_sharded
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
@@ -57,8 +58,7 @@ def run_recipe(
         engine = engine_from_flags(given, processes)
         with _using_hub_token(given):
             if given.dry_run:
-                args = _complete_arguments(recipe, *_look_up_start(given, Ranks()), processes)
-                return {"plan": _plan(recipe, args, engine_from_flags(args, processes), processes)}
+                return {"plan": _plan(recipe, *_look_up_start(given, Ranks()), processes)}
             # DeepSpeed needs a launcher even for one process.
             if job or (engine.deepspeed_config is not None and rank_info is None):
                 return launch_ranks(job or Job(processes=1), recipe.name, given, callbacks)
@@ -154,7 +154,10 @@ def _check_and_train(
             return train(inputs, ranks, folder, publisher, callbacks)
 
 
-def _plan(recipe: Recipe, args: TrainArguments, engine: Engine, processes: int) -> str:
+def _plan(recipe: Recipe, given: TrainArguments, record: RunRecord | None, processes: int) -> str:
+    args = _complete_arguments(recipe, given, record, processes)
+    engine = engine_from_flags(args, processes)
+    adapter = None if record else recorded_flags.find_foreign_adapter(given)
     init_distributed(engine, None)
     rows = load_data(args, streaming=args.streaming, keep_columns=recipe.columns)
     inputs = RunInputs(
@@ -165,7 +168,7 @@ def _plan(recipe: Recipe, args: TrainArguments, engine: Engine, processes: int) 
         new_tokens=read_new_tokens(args.new_special_tokens),
         source=_locate_base(args.group(ModelSourceOptions), args),
         evaluator=build_evaluator(args, rows),
-        inherited=InheritedState(),
+        inherited=InheritedState(adapter_config=read_trainable_config(adapter) if adapter else None),
     )
     with gc_disabled():
         from ftswift.run.dry_run.plan import plan_run

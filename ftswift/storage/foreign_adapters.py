@@ -7,6 +7,7 @@ from typing import Any
 from ftswift.arguments.model import CONTEXT_FLAGS, ROPE_TYPES, LoraOptions, ModelSourceOptions, QuantizationOptions
 from ftswift.arguments.option import Option, list_options
 from ftswift.arguments.task import HEAD_NAMES
+from ftswift.storage.adapter_config import unlike_plain_lora
 from ftswift.storage.file_names import ADAPTER_CONFIG, CONFIGURATION_FILE, RECORD_FILE
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import HUB_ID
@@ -86,11 +87,20 @@ def read_context(folder: Path) -> dict[str, Any]:
     return _read_flags(folder, flags, settings)
 
 
+def read_trainable_config(folder: Path) -> dict[str, Any]:
+    """Returns the config of an adapter to train further. One whose weights would then mean another model is refused."""
+    config = read_json(folder / ADAPTER_CONFIG)
+    if reason := unlike_plain_lora(config):
+        raise InputError(
+            f"The adapter in {folder} cannot be trained further, because {reason}. Merge it with "
+            "ftswift export --merge_lora true, and give the result as --model."
+        )
+    return config
+
+
 def read_lora_shape(folder: Path) -> dict[str, Any]:
     """Returns the LoRA flags with which a run can train the adapter further."""
-    config = read_json(folder / ADAPTER_CONFIG)
-    if config.get("peft_type") != "LORA":
-        return {}
+    config = read_trainable_config(folder)
     settings = {flag: config[key] for key, flag in LORA_SHAPE.items() if key in config}
     if config.get("task_type") == "SEQ_CLS":  # PEFT lists all of its names for a head, whichever the model has
         whole = settings.get("lora_modules_to_save") or ()

@@ -10,6 +10,7 @@ from ftswift.checkpoint.resume.resume_point import ResumePoint
 from ftswift.data.dataset_splits import DatasetSplits
 from ftswift.data.validation_split import read_held_out_hashes, sample_held_out_hashes
 from ftswift.storage.file_names import ADAPTER_CONFIG
+from ftswift.storage.foreign_adapters import read_trainable_config
 from ftswift.storage.lineage import Ancestor
 from ftswift.storage.lookup import Checkpoint
 from ftswift.storage.run_record import RunRecord
@@ -52,7 +53,10 @@ class InheritedState:
             held_out = read_held_out_hashes(find_validation_file(checkpoint), rows.train)
             if held_out is None and not record.holds_out_by_hash:
                 held_out = sample_held_out_hashes(rows.train, test_ratio, dataset_seed)
-        adapter = read_json(point.folder / ADAPTER_CONFIG) if checkpoint.is_adapter else {}
+        adapter: dict[str, Any] = {}
+        if checkpoint.is_adapter:  # a run's own is plain LoRA, whatever settings a newer PEFT has added to its config
+            is_own = record and record.flags
+            adapter = read_json(point.folder / ADAPTER_CONFIG) if is_own else read_trainable_config(point.folder)
         tables = adapter.get("trainable_token_indices") or []
         parts = tables.values() if isinstance(tables, dict) else [tables]
         return cls(

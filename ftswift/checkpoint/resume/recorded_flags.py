@@ -75,13 +75,18 @@ def find_record(given: TrainArguments) -> RunRecord | None:
     return without_untrusted_flags(record) if came_from_a_hub(folder) else record
 
 
-def find_adapter_flags(given: TrainArguments) -> dict[str, Any]:
-    """Returns the LoRA shape of a warm start's parent, for when that has no record: it is another tool's adapter."""
+def find_foreign_adapter(given: TrainArguments) -> Path | None:
+    """Returns the folder of a warm start's adapter, for when that has no record: it is another tool's."""
     request = given.resume_from_checkpoint
     if not (request and given.resume_only_model) or request == AUTO:
-        return {}
+        return None
     folder = fetch_model(request) if is_repo_reference(request) else resolve_model_folder(Path(request).expanduser())
-    return read_lora_shape(folder) if (folder / ADAPTER_CONFIG).is_file() else {}
+    return folder if (folder / ADAPTER_CONFIG).is_file() else None
+
+
+def find_adapter_flags(given: TrainArguments) -> dict[str, Any]:
+    """Returns the LoRA shape of another tool's adapter, if the run starts from one."""
+    return read_lora_shape(folder) if (folder := find_foreign_adapter(given)) else {}
 
 
 def with_recorded_flags(given: TrainArguments, record: RunRecord | None) -> TrainArguments:
