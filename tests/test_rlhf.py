@@ -365,3 +365,17 @@ def test_a_run_from_a_sharded_checkpoint_has_it_as_its_reference(inputs, cli):
     cli("rlhf", *full, "--resume_from_checkpoint", "first/checkpoint-2", "--resume_only_model", "--output_dir", "out")
 
     assert logged(Path("out"))[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("stored", ["--checkpoint_format sharded", "--save_safetensors false"])
+def test_a_resume_knows_a_reference_whose_weights_cannot_be_sampled(inputs, cli, stored):
+    train([*flags(inputs, "dpo"), "--sft_type", "full", *stored.split()], "full")
+    train([*flags(inputs, "dpo"), "--ref_adapters", "full/checkpoint-2"], "out")
+    shutil.copytree("full/checkpoint-2", "moved")
+    resume = ["rlhf", "--output_dir", "out", "--resume_from_checkpoint", "auto", "--max_steps", 6]
+
+    assert "had its reference with other weights" in cli(*resume, "--ref_adapters", "full/checkpoint-4", code=2).err
+    cli(*resume, "--ref_adapters", "moved")
+
+    assert Path("out/checkpoint-6").is_dir()

@@ -111,7 +111,8 @@ def pin_weights(run: RunContext, role: str, models: Iterable[OpenModel]) -> None
 def _hash_model(source: ModelSource, checkpoint: Checkpoint | None) -> str:
     """Hashes a sample of the base's weights, which are too large to read once more, and all of an adapter's."""
     source.fetch_weights()
-    parts: list[Any] = [sample_stored_weights(source.folder)]
+    # Shards and .bin files cannot be sampled, so they are hashed whole.
+    parts: list[Any] = [sample_stored_weights(source.folder) or Checkpoint(source.folder, None).hash_weights()]
     if checkpoint and checkpoint.is_adapter:
         config = read_json(checkpoint.folder / ADAPTER_CONFIG)
         parts += [checkpoint.hash_weights(), *(config.get(name) for name in SCALE_SETTINGS)]
