@@ -89,7 +89,8 @@ def other_models(inputs: RunInputs) -> list[ModelSource]:
     sources = [source for source, _ in _reward_models(args)]
     has_own_weights = args.sft_type != "lora" or args.ref_adapters or args.ref_model not in (None, args.model)
     if args.rlhf_type == "gkd" or (args.beta and has_own_weights):
-        with (_teacher if args.rlhf_type == "gkd" else named_reference)(args).open(inputs) as (source, _):
+        model = _teacher(args) if args.rlhf_type == "gkd" else named_reference(args)
+        with model.open(inputs) as (source, _):
             sources.append(source)
     return sources
 

@@ -13,14 +13,14 @@ from ftswift.arguments.option import Resume, option_names
 from ftswift.arguments.saving import SaveOptions
 from ftswift.arguments.train import TrainArguments
 from ftswift.checkpoint.resume.flag_checks import WEIGHTS_ONLY_ADVICE, changes_method, format_value
-from ftswift.checkpoint.resume.resume_point import AUTO, existing_resume_folder
+from ftswift.checkpoint.resume.resume_point import AUTO, existing_resume_folder, warm_start_folder
 from ftswift.checkpoint.run_folder import choose_run_folder
 from ftswift.storage.checkpoint_links import follow_checkpoint_link
 from ftswift.storage.checkpoint_list import list_checkpoints
 from ftswift.storage.file_names import ADAPTER_CONFIG, RECORD_FILE
 from ftswift.storage.foreign_adapters import read_lora_shape
 from ftswift.storage.hub_checkpoints import fetch_checkpoint, fetch_model
-from ftswift.storage.lookup import resolve_model_folder, try_read_record
+from ftswift.storage.lookup import try_read_record
 from ftswift.storage.run_record import RunRecord
 from ftswift.utils.errors import InputError
 from ftswift.utils.hubs import is_repo_reference
@@ -63,12 +63,12 @@ def find_record(given: TrainArguments) -> RunRecord | None:
         )
     if only_model and (own := _earlier_attempt(given)) and not Path(request).expanduser().is_dir():
         return own  # its own saves have since pushed the parent out
+    if only_model:
+        return try_read_record(warm_start_folder(request))
     if request == AUTO:
         folder = choose_run_folder(given.group(SaveOptions), given.model or "", only_model=False)
     else:
-        folder = existing_resume_folder(request, only_model=only_model)
-    if only_model:
-        return try_read_record(resolve_model_folder(folder))
+        folder = existing_resume_folder(request)
     checkpoints = reversed(list_checkpoints(folder))
     intact = (saved.folder for saved in checkpoints if saved.has_intact_file(RECORD_FILE))
     record = try_read_record(folder) or next(map(RunRecord.read, intact), None)
@@ -80,7 +80,7 @@ def find_foreign_adapter(given: TrainArguments) -> Path | None:
     request = given.resume_from_checkpoint
     if not (request and given.resume_only_model) or request == AUTO:
         return None
-    folder = fetch_model(request) if is_repo_reference(request) else resolve_model_folder(Path(request).expanduser())
+    folder = fetch_model(request) if is_repo_reference(request) else warm_start_folder(request)
     return folder if (folder / ADAPTER_CONFIG).is_file() else None
 
 

@@ -87,8 +87,7 @@ def choose_resume_point(request: str, store: CheckpointStore, *, only_model: boo
                 f"The checkpoint from {request} is damaged: {damage}. Name another, as in {request}/checkpoint-N."
             )
         return ResumePoint(saved, only_model, repo=request)
-    folder = existing_resume_folder(request, only_model=only_model)
-    folder = resolve_model_folder(folder) if only_model else folder
+    folder = warm_start_folder(request) if only_model else existing_resume_folder(request)
     named = SavedCheckpoint.from_folder(folder)
     # A run's folder may hold a final model and a state file of its own, beside its checkpoints.
     if not only_model and (point := _newest_intact(folder, store)):
@@ -119,13 +118,18 @@ def choose_trainer_resume_point(request: object, store: CheckpointStore, *, only
     return point
 
 
-def existing_resume_folder(request: str, *, only_model: bool) -> Path:
-    """Returns the local folder that `--resume_from_checkpoint` or `--adapters` names, which must exist."""
-    if (folder := Path(request).expanduser()).is_dir():
-        return folder
-    if only_model:
+def existing_resume_folder(request: str) -> Path:
+    """Returns the local folder that `--resume_from_checkpoint` names, which must exist."""
+    if not (folder := Path(request).expanduser()).is_dir():
+        raise InputError(f"--resume_from_checkpoint {request}: no such folder. Name a checkpoint, a run, or auto.")
+    return folder
+
+
+def warm_start_folder(request: str) -> Path:
+    """Returns the local folder that a warm start takes its weights from: of a run, its best or last checkpoint."""
+    if not (folder := Path(request).expanduser()).is_dir():
         raise InputError(f"There is no folder {request} to start from. Name a checkpoint, a run, or hf:owner/name.")
-    raise InputError(f"--resume_from_checkpoint {request}: no such folder. Name a checkpoint, a run, or auto.")
+    return resolve_model_folder(folder)
 
 
 def is_in_engine_format(request: object, run: Path) -> bool:
